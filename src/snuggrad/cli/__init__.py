@@ -1,0 +1,27 @@
+"""The `snuggrad` command. Results go to standard output, and all else to standard error."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from snuggrad.cli.devices import devices
+from snuggrad.cli.generate import generate
+from snuggrad.core.errors import SnuggradError
+
+app = typer.Typer(
+    help="A lazy tensor compiler that plans its memory and tunes its own kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(devices)
+
+
+def main() -> None:
+    try:
+        app(prog_name="snuggrad")
+    except SnuggradError as error:
+        sys.exit(f"snuggrad: {error}")

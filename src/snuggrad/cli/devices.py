@@ -1,0 +1,46 @@
+"""`snuggrad devices`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from snuggrad.core.errors import DeviceError
+from snuggrad.core.target import Target
+from snuggrad.core.units import format_bytes
+from snuggrad.runtime.registry import EXTRAS, device_names, get_device
+
+
+def devices(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """List each device with its limits, and what a missing back end needs."""
+    targets, missing = {"cpu": get_device("cpu").target}, {}
+    for kind in EXTRAS:
+        try:
+            targets |= {name: get_device(name).target for name in device_names(kind)}
+        except DeviceError as error:
+            missing[kind] = str(error)
+    default = get_device().name
+    if as_json:
+        found = {name: dataclasses.asdict(target) for name, target in targets.items()}
+        print(json.dumps({"default": default, "devices": found, "missing": missing}))
+        return
+    for name, target in targets.items():
+        print(f"{name}{' (default)' * (name == default)}: {target.name}\n  {_limits(target)}")
+    for reason in missing.values():
+        print(reason)
+
+
+def _limits(target: Target) -> str:
+    memory = f"{format_bytes(target.memory_bytes)} of memory, {format_bytes(target.cache_bytes)} of cache"
+    if target.is_cpu:
+        return f"{target.cores} threads, {8 * target.vector_bytes}-bit vectors, {memory}"
+    return (
+        f"{target.cores} compute units, {memory}, largest buffer {format_bytes(target.max_buffer_bytes)}\n"
+        f"  work-groups of {target.max_threads} threads with {format_bytes(target.local_bytes)} of "
+        f"local memory, {'with' if target.has_float64 else 'no'} float64"
+    )

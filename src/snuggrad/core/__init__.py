@@ -1,0 +1,1 @@
+"""What every stage shares: dtypes, sizes, operators, targets, settings and errors."""

@@ -1,0 +1,146 @@
+"""Element types, how they promote, and the bits of their values."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from snuggrad.core.errors import DTypeError
+
+Number = bool | int | float
+
+
+class Kind(enum.Enum):
+    BOOL = "bool"
+    SIGNED = "signed integer"
+    UNSIGNED = "unsigned integer"
+    FLOAT = "real floating"
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """An element type. There is one object for each, so `is` compares them."""
+
+    name: str
+    kind: Kind
+    itemsize: int
+    numpy: np.dtype[Any]
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.itemsize
+
+    @functools.cached_property
+    def is_float(self) -> bool:
+        return self.kind is Kind.FLOAT
+
+    @functools.cached_property
+    def is_integer(self) -> bool:
+        return self.kind in (Kind.SIGNED, Kind.UNSIGNED)
+
+    @functools.cached_property
+    def is_half(self) -> bool:
+        return self.is_float and self.itemsize == 2
+
+    @property
+    def computed_as(self) -> DType:
+        """The type that arithmetic and sums use: halves are only a way to store and round."""
+        return float32 if self.is_half else self
+
+    @functools.cached_property
+    def lowest(self) -> Number:
+        if self.is_integer:
+            return int(np.iinfo(self.numpy).min)
+        return -math.inf if self.is_float else False
+
+    @functools.cached_property
+    def highest(self) -> Number:
+        if self.is_integer:
+            return int(np.iinfo(self.numpy).max)
+        return math.inf if self.is_float else True
+
+    def encode(self, value: Number) -> int:
+        """The bits of `value` in this type. Unlike floats, bits tell -0.0 from 0.0, and NaN too."""
+        with np.errstate(over="ignore"):
+            return int(np.array(value, self.numpy).view(f"u{self.itemsize}"))
+
+    def decode(self, bits: int) -> Number:
+        value = np.array(bits, f"u{self.itemsize}").view(self.numpy)
+        return float(value) if self.is_float else int(value) if self.is_integer else bool(value)
+
+
+def _define(kind: Kind, scalar_type: Any) -> DType:
+    numpy = np.dtype(scalar_type)
+    return DType(numpy.name, kind, numpy.itemsize, numpy)
+
+
+bool_ = _define(Kind.BOOL, np.bool_)
+int8 = _define(Kind.SIGNED, np.int8)
+int16 = _define(Kind.SIGNED, np.int16)
+int32 = _define(Kind.SIGNED, np.int32)
+int64 = _define(Kind.SIGNED, np.int64)
+uint8 = _define(Kind.UNSIGNED, np.uint8)
+uint16 = _define(Kind.UNSIGNED, np.uint16)
+uint32 = _define(Kind.UNSIGNED, np.uint32)
+uint64 = _define(Kind.UNSIGNED, np.uint64)
+float16 = _define(Kind.FLOAT, np.float16)
+bfloat16 = _define(Kind.FLOAT, ml_dtypes.bfloat16)
+float32 = _define(Kind.FLOAT, np.float32)
+float64 = _define(Kind.FLOAT, np.float64)
+
+SIGNED = {1: int8, 2: int16, 4: int32, 8: int64}
+UNSIGNED = {1: uint8, 2: uint16, 4: uint32, 8: uint64}
+ALL = (bool_, *SIGNED.values(), *UNSIGNED.values(), float16, bfloat16, float32, float64)
+_BY_NAME = {dtype.name: dtype for dtype in ALL}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+
+
+def as_dtype(dtype: Any) -> DType:
+    """The `DType` for a name, a NumPy dtype or a `DType`."""
+    if isinstance(dtype, DType):
+        return dtype
+    if isinstance(dtype, np.dtype) and dtype in _BY_NUMPY:
+        return _BY_NUMPY[dtype]
+    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+    if name not in _BY_NAME:
+        raise DTypeError(f"{name!r} is not a supported dtype. Use one of: {', '.join(_BY_NAME)}.")
+    return _BY_NAME[name]
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The array API standard's promotion, and PyTorch's where the standard is silent."""
+    if a is b or b is bool_:
+        return a
+    if a is bool_:
+        return b
+    if a.is_float != b.is_float:
+        return a if a.is_float else b
+    if a.is_half and b.is_half:
+        return float32
+    if a.kind is b.kind:
+        return a if a.itemsize > b.itemsize else b
+    signed, unsigned = (a, b) if a.kind is Kind.SIGNED else (b, a)
+    if unsigned is uint64:
+        raise DTypeError(f"No integer type holds both {a} and {b}. Convert one with astype.")
+    return SIGNED[max(signed.itemsize, 2 * unsigned.itemsize)]
+
+
+def promote_with_number(dtype: DType, number: Number) -> DType:
+    """A Python number takes the tensor's dtype, unless it is of a higher kind."""
+    if dtype.is_float or isinstance(number, bool):
+        return dtype
+    if isinstance(number, float):
+        return float32
+    return int64 if dtype is bool_ else dtype

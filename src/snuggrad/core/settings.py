@@ -1,0 +1,99 @@
+"""Settings: from `config` blocks first, then `set_defaults`, then SNUGGRAD_<NAME> variables."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snuggrad.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str | None = None  # None picks the best that is present
+    tune: float = 0.0  # seconds of search for each new program
+    threads: int = 0  # 0 takes every core that the process may use
+    cache_dir: Path | None = None  # None is the user's cache folder
+    plan_memory: bool = True
+    debug: int = 0
+
+
+def _flag(value: Any) -> bool:
+    spellings = {"1": True, "true": True, "0": False, "false": False}
+    return spellings[str(value).lower()]
+
+
+def _amount(kind: type[int] | type[float]) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        if not 0 <= kind(value) < math.inf:
+            raise ValueError(value)
+        return kind(value)
+
+    return parse
+
+
+_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "device": (lambda name: name and str(name), "a device name"),
+    "tune": (_amount(float), "a number of seconds, 0 or more"),
+    "threads": (_amount(int), "a whole number, 0 or more"),
+    "cache_dir": (lambda path: path and Path(path).expanduser(), "a folder"),
+    "plan_memory": (_flag, "true or false (1 or 0)"),
+    "debug": (_amount(int), "a whole number, 0 or more"),
+}
+
+
+def _parsed(values: Mapping[str, Any], spell: Callable[[str], str] = str) -> dict[str, Any]:
+    parsed = {}
+    for name, value in values.items():
+        if name not in _PARSERS:
+            raise InputError(f"There is no setting {name!r}. There are: {', '.join(_PARSERS)}.")
+        parse, expected = _PARSERS[name]
+        try:
+            parsed[name] = parse(value)
+        except (ValueError, TypeError, KeyError):
+            raise InputError(f"{spell(name)} must be {expected}, not {value!r}.") from None
+    return parsed
+
+
+def _variable(name: str) -> str:
+    return f"SNUGGRAD_{name.upper()}"
+
+
+_defaults: Settings | None = None
+_block: contextvars.ContextVar[Settings | None] = contextvars.ContextVar("settings", default=None)
+
+
+def _process_settings() -> Settings:
+    global _defaults
+    if _defaults is None:
+        found = {name: text for name in _PARSERS if (text := os.environ.get(_variable(name)))}
+        _defaults = Settings(**_parsed(found, _variable))
+    return _defaults
+
+
+def settings() -> Settings:
+    """The settings in force on this thread."""
+    return _block.get() or _process_settings()
+
+
+def set_defaults(**values: Any) -> None:
+    """Change settings for the whole process. A `config` block that is open keeps its own."""
+    global _defaults
+    _defaults = dataclasses.replace(_process_settings(), **_parsed(values))
+
+
+@contextlib.contextmanager
+def config(**values: Any) -> Iterator[None]:
+    """Change settings for this thread until the block ends."""
+    token = _block.set(dataclasses.replace(settings(), **_parsed(values)))
+    try:
+        yield
+    finally:
+        _block.reset(token)

@@ -1,0 +1,36 @@
+"""What the compiler knows about a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device's limits and features. Fusion, generators and planning see this, never the device.
+
+    On a CPU, a work-group is one task of the thread pool, and has a single thread.
+    """
+
+    language: Literal["llvm", "cuda", "opencl"]
+    name: str
+    architecture: str  # LLVM's name for a CPU, or CUDA's `sm_90`
+    cores: int  # threads of a CPU, or compute units of a GPU
+    memory_bytes: int
+    max_buffer_bytes: int
+    cache_bytes: int  # the last level
+    local_bytes: int  # scratch that one work-group may use
+    vector_bytes: int = 16
+    vector_registers: int = 0  # CPUs only
+    core_cache_bytes: int = 0  # the largest cache that a CPU core has to itself
+    max_threads: int = 1  # in one work-group
+    subgroup: int = 1  # threads that can exchange registers
+    max_operands: int = 48  # buffers that one kernel may take
+    alignment: int = 64
+    has_float64: bool = True
+    has_bfloat16: bool = False  # an instruction that rounds to it
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.language == "llvm"

@@ -1,0 +1,1 @@
+"""Calls the stages in order, and runs what they make."""

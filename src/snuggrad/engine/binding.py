@@ -1,0 +1,105 @@
+"""Runs a program on a device: commits its memory, patches what has moved, and replays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from snuggrad.core.activity import totals
+from snuggrad.core.dtypes import DType, Number, uint64
+from snuggrad.core.index import Var, evaluate
+from snuggrad.engine.program import Program
+from snuggrad.planning.plan import Home, Place
+from snuggrad.runtime.allocator import Block
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.device import Device, Launch, Region, Replay
+from snuggrad.runtime.kernels import load_kernels
+
+
+class Binding:
+    """A call's blocks are one list: the inputs, the outputs, the arena, the parameters, the flag."""
+
+    def __init__(self, program: Program, device: Device) -> None:
+        self.program, self.device = program, device
+        self._kernels = load_kernels(device, [step.source for step in program.steps])
+        self._checks_indices = any(step.checks_indices for step in program.steps)
+        self._replay: Replay | None = None
+        self._blocks: list[Block | None] = []
+        self._users: dict[int, list[tuple[int, int, int]]] = {}  # launch, argument, offset
+
+    def run(
+        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> list[Buffer]:
+        """Needs the device's lock. Gives a buffer for each output; for state, that of its input."""
+        program, device = self.program, self.device
+        outputs = [
+            inputs[program.state[slot]]
+            if slot in program.state
+            else Buffer(device, evaluate(size, sizes), dtype)
+            for slot, (size, dtype) in enumerate(program.outputs)
+        ]
+        if not program.steps:
+            return outputs
+        parameters = self._parameter_block(numbers, sizes)
+        fault = device.fault_flag() if self._checks_indices else None
+        arena = device.arena(program.arena_bytes) if program.arena_bytes else None
+        blocks = [x.block for x in (*inputs, *outputs)] + [
+            arena,
+            parameters and parameters.block,
+            fault,
+        ]
+        if blocks != self._blocks:
+            self._move_to(blocks, len(inputs))
+        assert self._replay is not None
+        device.may_have_faulted |= self._checks_indices
+        self._replay.run()
+        totals.launches += len(program.steps)
+        return outputs
+
+    def _parameter_block(
+        self, numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> Buffer | None:
+        words = list(map(DType.encode, self.program.parameters, numbers))
+        words += [sizes[symbol] % 2**64 for symbol in self.program.symbols]
+        if not words:
+            return None
+        buffer = Buffer(self.device, len(words), uint64)
+        self.device.copy_in(buffer.block, np.array(words, np.uint64).view(np.uint8))
+        return buffer
+
+    def _move_to(self, blocks: list[Block | None], inputs: int) -> None:
+        before, self._blocks = self._blocks, []  # if this is interrupted, the next call starts over
+        if self._replay and before:
+            for number, block in enumerate(blocks):
+                if block and block is not before[number]:
+                    for launch, argument, offset in self._users.get(number, ()):
+                        self._replay.rebind(launch, argument, Region(block, offset))
+        else:
+            self._replay = self._record(blocks, inputs)
+        self._blocks = blocks
+
+    def _record(self, blocks: Sequence[Block | None], inputs: int) -> Replay:
+        def locate(place: Place) -> tuple[int, int]:
+            match place.home:
+                case Home.INPUT:
+                    return place.at, 0
+                case Home.OUTPUT:
+                    return inputs + place.at, 0
+                case Home.ARENA:
+                    return len(blocks) - 3, place.at
+                case Home.PARAMETER:
+                    return len(blocks) - 2, 8 * place.at
+
+        launches, self._users = [], {}
+        for step, kernel in zip(self.program.steps, self._kernels, strict=True):
+            regions: list[Region] = []
+            for number, offset in [
+                *map(locate, step.arguments),
+                *[(len(blocks) - 1, 0)] * step.checks_indices,
+            ]:
+                self._users.setdefault(number, []).append((len(launches), len(regions), offset))
+                assert (block := blocks[number]) is not None
+                regions.append(Region(block, offset))
+            launches.append(Launch(step.source, kernel, regions))
+        return self.device.record(launches)

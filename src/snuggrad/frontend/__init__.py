@@ -1,0 +1,1 @@
+"""What users touch: `Tensor`, the array functions and `jit`."""

@@ -1,0 +1,101 @@
+"""Sorts the arguments of a call under `jit` into tensors, dynamic sizes, and what must stay the same."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from snuggrad.core.errors import InputError, ShapeError
+from snuggrad.core.index import Size, Var
+from snuggrad.core.shapes import Shape
+from snuggrad.frontend import tree
+from snuggrad.frontend.creation import asarray
+from snuggrad.frontend.guards import plain_key
+from snuggrad.frontend.handle import Handle, node_of
+from snuggrad.frontend.sizes import Dim, as_axis, shown
+
+DynamicSpec = Mapping[str, Dim | Mapping[int, Dim]]
+
+
+class Arguments:
+    """Calls whose `key` is equal can share one program."""
+
+    def __init__(self, named: Sequence[tuple[str, Any]], dynamic: DynamicSpec) -> None:
+        self.tensors: list[Handle] = []
+        self.shapes: list[Shape] = []
+        self.sizes: dict[Var, int] = {}
+        self.objects: list[tuple[Any, str]] = []  # known by their identity
+        self._trees: list[tuple[list[Any], tree.Structure]] = []
+        keys: list[Hashable] = []
+        for name, value in named:
+            leaves, structure = tree.flatten(value)
+            self._trees.append((leaves, structure))
+            spec = dynamic.get(name)
+            keys.append(
+                (
+                    name,
+                    structure,
+                    *[self._key_of(leaves, n, name, spec) for n in range(len(leaves))],
+                )
+            )
+        self.key = tuple(keys)
+
+    def rebuilt(self, stand_ins: Sequence[Handle]) -> list[Any]:
+        """The arguments as the function sees them while it is captured."""
+        swap = {
+            id(tensor): stand_in for tensor, stand_in in zip(self.tensors, stand_ins, strict=True)
+        }
+        return [
+            tree.unflatten(s, (swap.get(id(x), x) for x in leaves)) for leaves, s in self._trees
+        ]
+
+    def _key_of(self, leaves: list[Any], n: int, name: str, spec: Any) -> Hashable:
+        if isinstance(leaves[n], np.ndarray):
+            leaves[n] = asarray(leaves[n])
+        leaf = leaves[n]
+        if isinstance(leaf, Handle):
+            return self._tensor_key(leaf, name, spec)
+        if isinstance(spec, Dim):
+            if isinstance(leaf, bool) or not isinstance(leaf, int | np.integer):
+                raise InputError(f"{name} is dynamic, so it must be an integer, not {leaf!r}.")
+            leaves[n] = shown(self._bind(spec, operator.index(leaf), name))
+            return None
+        if (key := plain_key(leaf)) is None:
+            self.objects.append((leaf, name))
+        return key or id(leaf)
+
+    def _tensor_key(self, tensor: Handle, name: str, spec: Any) -> Hashable:
+        node = node_of(tensor)
+        shape = node.shape
+        if isinstance(spec, Dim):
+            raise InputError(f"{name} is a tensor, so name its dynamic axes: {{0: Dim(...)}}.")
+        if spec:
+            sizes: list[Any] = list(shape)
+            for axis, dim in spec.items():
+                sizes[axis] = self._bind(
+                    dim, sizes[as_axis(axis, len(shape))], f"Axis {axis} of {name}"
+                )
+            shape = tuple(sizes)
+        slot = next((n for n, seen in enumerate(self.tensors) if seen is tensor), len(self.tensors))
+        if slot == len(self.tensors):
+            self.tensors.append(tensor)
+            self.shapes.append(shape)
+        elif self.shapes[slot] != shape:  # the same tensor, but under other dynamic sizes
+            raise InputError(
+                f"{name} is the same tensor as another argument with other dynamic axes. Pass a `.copy()`."
+            )
+        return slot, shape, node.dtype, node.device
+
+    def _bind(self, dim: Dim, value: int, what: str) -> Size:
+        if not dim.min <= value <= dim.max:
+            raise ShapeError(
+                f"{what} is {value}, but {dim.name!r} goes from {dim.min} to {dim.max}."
+            )
+        if self.sizes.setdefault(symbol := dim.symbol, value) != value:
+            raise ShapeError(
+                f"{what} is {value}, but {dim.name!r} is {self.sizes[symbol]} elsewhere."
+            )
+        return symbol + 0

@@ -1,0 +1,166 @@
+"""Notices when the Python state that a captured function could see has changed.
+
+Watched are the function's closure cells and the globals that it names, and from there the items
+of lists and dicts and the attributes of objects, a few levels deep. A tensor is watched only for
+which one it is, since a replay reads its value afresh.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import itertools
+import operator
+import sys
+import types
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from snuggrad.core.dtypes import DType
+from snuggrad.core.errors import CaptureError
+from snuggrad.frontend.handle import Handle
+
+DEPTH = 4
+MOST_ITEMS = 4096  # a larger container is data, not settings, and would slow every call
+MOST_ARRAY_BYTES = 1 << 16
+_PLAIN = (bool, int, str, bytes, type(None), type(...), range, DType, enum.Enum, np.dtype)
+_MISSING = object()
+
+
+class Stateful:
+    """A base for objects, such as modules, that are watched however deep they lie."""
+
+
+def plain_key(value: Any) -> Hashable | None:
+    """Equal for values that no function could tell apart, and None if only identity can say."""
+    if isinstance(value, float | np.generic | slice):
+        return type(value), repr(value)
+    if type(value) is tuple:
+        keys = tuple(map(plain_key, value))
+        return None if None in keys else keys
+    return (type(value), value) if isinstance(value, _PLAIN) else None
+
+
+@dataclass(frozen=True)
+class _Variable:
+    """A closure cell or a global, as a live collection of its one value."""
+
+    holder: types.CellType | dict[str, Any]
+    name: str
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Any]:
+        if isinstance(self.holder, dict):
+            return iter([self.holder.get(self.name, _MISSING)])
+        try:
+            return iter([self.holder.cell_contents])
+        except ValueError:
+            return iter([_MISSING])
+
+
+class Guards:
+    def __init__(self) -> None:
+        self._views: list[Any] = []  # live collections
+        self._before: list[tuple[str, list[Any]]] = []  # the name and first contents of each
+        self._arrays: list[tuple[str, Any, bytes]] = []
+        self._seen: dict[int, Any] = {}
+        self._lengths: list[int] = []
+        self._items: list[Any] = []
+
+    def watch(self, value: Any, name: str) -> None:
+        pending = [(value, name, DEPTH)]
+        for value, name, depth in pending:  # grows as it goes, so the nearest are seen first
+            depth = DEPTH if isinstance(value, Stateful) else depth
+            if depth and id(value) not in self._seen and plain_key(value) is None:
+                self._seen[id(value)] = value
+                pending += [(child, label, depth - 1) for label, child in self._open(value, name)]
+
+    def settle(self) -> None:
+        """Call after the capture. The function may have added entries, but changed none."""
+        for view, (name, before) in zip(self._views, self._before, strict=True):
+            now = list(view)
+            is_leaked = any(isinstance(x, Handle) and x._born for x in now[len(before) :])
+            if is_leaked or len(now) < len(before) or not all(map(_same, before, now)):
+                raise _changed(name)
+        for name, array, before_bytes in self._arrays:
+            if array.tobytes() != before_bytes:
+                raise _changed(name)
+        self._before.clear()
+        self._lengths = list(map(len, self._views))
+        self._items = list(itertools.chain.from_iterable(self._views))
+
+    def hold(self) -> bool:
+        if list(map(len, self._views)) != self._lengths:
+            return False
+        now = itertools.chain.from_iterable
+        return (
+            all(map(operator.is_, now(self._views), self._items))
+            or all(map(_same, now(self._views), self._items))
+        ) and all(array.tobytes() == before for _, array, before in self._arrays)
+
+    def _open(self, value: Any, name: str) -> Iterator[tuple[str, Any]]:
+        """Start to watch what `value` holds, and give each of those with a name for messages."""
+        if isinstance(value, types.FunctionType):
+            if not value.__module__ or value.__module__.partition(".")[0] not in _NOT_WATCHED:
+                for variable in _variables(value):
+                    self._add(variable, variable.name)
+                    yield variable.name, *variable
+        elif isinstance(value, types.MethodType):
+            yield from ((name, value.__func__), ("self", value.__self__))
+        elif isinstance(value, functools.partial):
+            yield from (
+                (name, part) for part in (value.func, *value.args, *value.keywords.values())
+            )
+        elif isinstance(value, np.ndarray) and value.nbytes <= MOST_ARRAY_BYTES:
+            self._arrays.append((name, value, value.tobytes()))
+        elif isinstance(value, list | tuple | dict) and len(value) <= MOST_ITEMS:
+            views = [value, value.values()] if isinstance(value, dict) else [value]
+            for view in [] if isinstance(value, tuple) else views:
+                self._add(view, name)
+            yield from ((f"{name}[...]", item) for item in views[-1])
+        elif _has_own_attributes(value):
+            self._add(vars(value).values(), f"an attribute of {name}")
+            yield from ((f"{name}.{key}", item) for key, item in vars(value).items())
+
+    def _add(self, view: Collection[Any] | _Variable, name: str) -> None:
+        self._views.append(view)
+        self._before.append((name, list(view)))
+
+
+_NOT_WATCHED = (sys.stdlib_module_names - {"types", "argparse"}) | {"numpy", "snuggrad"}
+
+
+def _has_own_attributes(value: Any) -> bool:
+    is_foreign = type(value).__module__.partition(".")[0] in _NOT_WATCHED
+    is_plain = (
+        not is_foreign and not isinstance(value, type | Handle) and hasattr(value, "__dict__")
+    )
+    return is_plain or isinstance(value, Stateful)
+
+
+def _variables(function: types.FunctionType) -> Iterator[_Variable]:
+    yield from map(_Variable, function.__closure__ or (), function.__code__.co_freevars)
+    codes = [function.__code__]
+    for code in codes:
+        codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+    used = (x for code in codes for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL"))
+    for name in dict.fromkeys(instruction.argval for instruction in used):
+        if name in function.__globals__:
+            yield _Variable(function.__globals__, name)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or ((key := plain_key(a)) is not None and key == plain_key(b))
+
+
+def _changed(name: str) -> CaptureError:
+    return CaptureError(
+        f"The function changed {name}, which a replay would not do again. Keep such state in a "
+        "tensor and write to it (`count += 1`, `x[...] = y`), or change it outside jit."
+    )

@@ -1,0 +1,107 @@
+"""Turns what users pass to an operation into nodes of one dtype on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snuggrad.core.dtypes import (
+    DType,
+    Number,
+    as_dtype,
+    bool_,
+    float32,
+    int64,
+    promote,
+    promote_with_number,
+)
+from snuggrad.core.errors import DeviceError, DTypeError
+from snuggrad.core.shapes import Shape
+from snuggrad.frontend.capture import active
+from snuggrad.frontend.handle import Handle, node_of
+from snuggrad.frontend.sizes import Dynamic
+from snuggrad.graph import build
+from snuggrad.graph.node import Data, Node, Scalar
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.registry import get_device
+
+Operand = Handle | Number | Dynamic | NDArray[Any] | np.generic
+
+
+def upload(array: NDArray[Any], dtype: DType, device: str | None) -> Node:
+    buffer = Buffer(get_device(device), array.size, dtype)
+    buffer.write(array.astype(np.float32) if dtype.is_half and array.dtype == np.float64 else array)
+    return Node(Data(buffer), (), array.shape, dtype, buffer.device.name)
+
+
+def filled(value: Number | Dynamic, shape: Shape, dtype: DType, device: str) -> Node:
+    """Outside `jit` a number is a run-time value, so that another number compiles nothing."""
+    if isinstance(value, Dynamic):
+        single = build.reshape(build.arange(1, device, start=value.size), ())
+        return build.broadcast(build.cast(single, dtype), shape)
+    if dtype.is_integer and not dtype.lowest <= value <= dtype.highest:
+        raise DTypeError(f"{value} does not fit in {dtype}.")
+    value = float(value) if dtype.is_float else value
+    if active.capture:
+        return build.constant(value, shape, dtype, device)
+    return Node(Scalar(value), (), shape, dtype, device)
+
+
+def number_dtype(value: Number | Dynamic) -> DType:
+    return bool_ if isinstance(value, bool) else float32 if isinstance(value, float) else int64
+
+
+def as_number(value: Any) -> Any:
+    """A Python number for a scalar of any kind, and None for anything else."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    return value if isinstance(value, bool | int | float | Dynamic) else None
+
+
+def as_node(value: Any, device: str) -> Node:
+    """A tensor, which must be on `device`, or an array, which is put there."""
+    if isinstance(value, np.ndarray):
+        return upload(value, as_dtype(value.dtype), device)
+    node = tensor_node(value)
+    if node.device != device:
+        raise DeviceError(
+            f"Tensors on {device} and {node.device} cannot be mixed. Move one with .to()."
+        )
+    return node
+
+
+def tensor_node(value: Any) -> Node:
+    if not isinstance(value, Handle):
+        raise DTypeError(
+            f"Expected a tensor, not {type(value).__name__}. Convert it with sg.asarray."
+        )
+    return node_of(value)
+
+
+def promoted(
+    values: Sequence[Any], to_float: bool = False, device: str | None = None
+) -> list[Node]:
+    """One of `values` must be a tensor, unless `device` is given."""
+    device = (
+        device or tensor_node(next((x for x in values if isinstance(x, Handle)), values[0])).device
+    )
+    nodes = [None if as_number(x) is not None else as_node(x, device) for x in values]
+    dtype: DType = bool_
+    shape: Shape = ()
+    for node in nodes:
+        if node is not None:
+            dtype, shape = promote(dtype, node.dtype), node.shape
+    for node, value in zip(nodes, values, strict=True):
+        if node is None:
+            dtype = promote_with_number(
+                dtype, 0 if isinstance(value, Dynamic) else as_number(value)
+            )
+    if to_float and not dtype.is_float:
+        dtype = float32
+    return [
+        filled(as_number(value), shape, dtype, device) if node is None else build.cast(node, dtype)
+        for node, value in zip(nodes, values, strict=True)
+    ]

@@ -1,0 +1,193 @@
+"""`Tensor`: a handle with the array functions as its operators and methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snuggrad.core.dtypes import Kind, Number
+from snuggrad.core.errors import DTypeError, InputError, ShapeError
+from snuggrad.frontend import (
+    creation,
+    elementwise,
+    indexing,
+    linear_algebra,
+    manipulation,
+    reductions,
+)
+from snuggrad.frontend.capture import active
+from snuggrad.frontend.handle import Handle, initialise, node_of, point_at, wrap
+from snuggrad.frontend.operands import as_number
+from snuggrad.graph import build
+
+Method = Callable[[Handle, Any], "Tensor"]
+
+
+def _operators(function: Callable[[Any, Any], Tensor]) -> tuple[Method, Method, Method]:
+    """The plain, reflected and in-place forms of a binary operator."""
+
+    def plain(self: Any, other: Any) -> Any:
+        return function(self, other) if _is_operand(other) else NotImplemented
+
+    def reflected(self: Handle, other: Any) -> Any:
+        return function(other, self) if _is_operand(other) else NotImplemented
+
+    def in_place(self: Any, other: Any) -> Any:
+        old, new = node_of(self), node_of(function(self, other))
+        if new.shape != old.shape:
+            raise ShapeError(
+                f"A result of shape {new.shape} cannot replace a tensor of {old.shape}."
+            )
+        if _rank(new.dtype.kind) > _rank(old.dtype.kind):
+            raise DTypeError(
+                f"A {new.dtype} result cannot be written into a tensor of {old.dtype}."
+            )
+        point_at(self, build.cast(new, old.dtype))
+        return self
+
+    return plain, reflected, in_place
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, Handle | np.ndarray) or as_number(value) is not None
+
+
+def _rank(kind: Kind) -> int:
+    return {Kind.BOOL: 0, Kind.FLOAT: 2}.get(kind, 1)
+
+
+class Tensor(Handle):
+    """An array on a device. Operations are lazy: nothing runs until a value is read.
+
+    `x -= y` and `x[i] = v` change this tensor for all who hold it. A slice or a view is a value of
+    its own, and does not see later writes.
+    """
+
+    __slots__ = ()
+    __array_ufunc__ = None  # `array + tensor` comes here, and stays on the device
+
+    def __init__(self, data: Any) -> None:
+        initialise(self, node_of(creation.asarray(data)))
+
+    __add__, __radd__, __iadd__ = _operators(elementwise.add)
+    __sub__, __rsub__, __isub__ = _operators(elementwise.subtract)
+    __mul__, __rmul__, __imul__ = _operators(elementwise.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(elementwise.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(elementwise.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(elementwise.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(elementwise.pow)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(linear_algebra.matmul)
+    __and__, __rand__, __iand__ = _operators(elementwise.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(elementwise.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(elementwise.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(elementwise.bitwise_left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(elementwise.bitwise_right_shift)
+    __lt__, __gt__, _ = _operators(elementwise.less)
+    __le__, __ge__, _ = _operators(elementwise.less_equal)
+    __eq__ = _operators(elementwise.equal)[0]  # type: ignore[assignment]
+    __ne__ = _operators(elementwise.not_equal)[0]  # type: ignore[assignment]
+    del _
+    __hash__ = object.__hash__
+    __neg__, __abs__, __invert__ = elementwise.negative, elementwise.abs, elementwise.bitwise_invert
+    __getitem__, __setitem__ = indexing.get_item, indexing.set_item
+
+    astype, to = creation.astype, creation.to
+    abs, sqrt, exp, log = elementwise.abs, elementwise.sqrt, elementwise.exp, elementwise.log
+    sin, cos, tanh, clip = elementwise.sin, elementwise.cos, elementwise.tanh, elementwise.clip
+    sum, prod, mean = reductions.sum, reductions.prod, reductions.mean
+    var, std, any, all = reductions.var, reductions.std, reductions.any, reductions.all
+    max, min, argmax, argmin = reductions.max, reductions.min, reductions.argmax, reductions.argmin
+    swapaxes, squeeze = manipulation.swapaxes, manipulation.squeeze
+
+    @property
+    def mT(self) -> Tensor:
+        return manipulation.matrix_transpose(self)
+
+    @property
+    def T(self) -> Tensor:
+        if self.ndim != 2:
+            raise ShapeError(f".T needs a matrix, not the shape {self.shape}. Use .mT or .permute.")
+        return self.mT
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """The sizes, as one tuple or one by one."""
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def permute(self, *axes: Any) -> Tensor:
+        """The new order of the axes, as one tuple or one by one."""
+        is_packed = len(axes) == 1 and isinstance(axes[0], tuple | list)
+        return manipulation.permute_dims(self, axes[0] if is_packed else axes)
+
+    def transpose(self, *axes: Any) -> NoReturn:
+        raise InputError(
+            "NumPy and PyTorch mean different things by transpose. Use x.swapaxes(a, b) to "
+            "exchange two axes, or x.permute(...) to order all of them."
+        )
+
+    def copy(self) -> Tensor:
+        """A tensor that can be written without changing this one. Nothing is copied until then."""
+        return wrap(node_of(self))
+
+    __copy__ = __pos__ = copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self.numpy(), self.device)
+
+    def item(self) -> Number:
+        if self.size != 1:
+            raise ShapeError(
+                f"Only a tensor of one element is a number, not one of shape {self.shape}."
+            )
+        number: Number = self.numpy().item()
+        return number
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise InputError("A tensor cannot become a NumPy array without a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if not self.dtype.is_integer:
+            raise DTypeError(f"Only an integer tensor can stand for an index, not {self.dtype}.")
+        return int(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("A tensor of no dimensions has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        node = self._node
+        if self._born or active.capture:
+            values = f"shape={node.shape}"
+        else:
+            values = np.array2string(self.numpy(), separator=", ", prefix=f"{type(self).__name__}(")
+        return f"{type(self).__name__}({values}, dtype={node.dtype}, device={node.device!r})"
+
+
+def _restore(kind: type[Tensor], array: NDArray[Any], device: str) -> Tensor:
+    return kind(creation.asarray(array, device=device))
+
+
+Handle._tensor_type = Tensor

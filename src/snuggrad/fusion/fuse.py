@@ -1,0 +1,98 @@
+"""Gathers the stored nodes of a graph into as few kernels as can share their points."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from snuggrad.core.operators import Op
+from snuggrad.core.target import Target
+from snuggrad.fusion import kernel as ir
+from snuggrad.fusion.group import Group
+from snuggrad.fusion.kernel import Call
+from snuggrad.fusion.prepare import prepare
+from snuggrad.fusion.stored import choose_stored
+from snuggrad.graph import build
+from snuggrad.graph import node as ops
+from snuggrad.graph.node import Node
+from snuggrad.graph.walk import topological
+
+MOST_NODES = 256  # in one kernel
+RESERVED_OPERANDS = 4  # for symbols and the fault flag
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Calls in an order that works, and the values among their writes that the caller wants."""
+
+    calls: tuple[Call, ...]
+    outputs: tuple[Node, ...]
+
+
+@dataclass
+class _Draft:
+    group: Group
+    reads: set[Node]
+    nodes: int
+
+    def take(self, other: _Draft, stored: set[Node], target: Target) -> bool:
+        operands = len(self.reads.union(other.reads, self.group.members, other.group.members))
+        if (
+            operands > target.max_operands - RESERVED_OPERANDS
+            or self.nodes + other.nodes > MOST_NODES
+        ):
+            return False
+        if grown := self.group.with_member(other.group.members[0], stored):
+            self.group, self.reads = grown, self.reads | other.reads
+            self.nodes += other.nodes
+        return grown is not None
+
+
+def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
+    """Each stored node joins the last kernel that it waits for, or one that reads what it reads.
+
+    Everything else that it needs comes from earlier kernels, so joining never makes a cycle.
+    """
+    outputs = prepare(outputs, target)
+    order = topological(outputs)
+    stored = choose_stored(order, outputs, target)
+    drafts: list[_Draft] = []
+    writer: dict[Node, int] = {}
+    last_reader: dict[Node, int] = {}
+    for node in order:
+        if node not in stored or isinstance(node.op, ops.Input) or not node.nbytes:
+            continue
+        own = _draft(node, stored)
+        producer = max((writer[x] for x in own.reads if x in writer), default=-1)
+        size = node.inputs[0].size if isinstance(node.op, ops.Reduce) else node.size
+        siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size != 1}
+        candidates = [producer] * (producer >= 0) + [
+            number
+            for number in sorted(siblings, reverse=True)
+            if number > producer and not isinstance(drafts[number].group.anchor, ir.Contraction)
+        ]
+        home = next((n for n in candidates if drafts[n].take(own, stored, target)), len(drafts))
+        if home == len(drafts):
+            drafts.append(own)
+        writer[node] = home
+        last_reader.update(dict.fromkeys(own.reads, home))
+    written = set(outputs).union(*(draft.reads.difference(draft.group.members) for draft in drafts))
+    return Schedule(tuple(draft.group.to_call(stored, written) for draft in drafts), tuple(outputs))
+
+
+def _draft(node: Node, stored: set[Node]) -> _Draft:
+    reads, inlined, pending = set(), {node}, list(node.inputs)
+    while pending:
+        source = pending.pop()
+        if source in stored or isinstance(source.op, ops.Parameter):
+            reads.add(source)
+        elif source not in inlined:
+            inlined.add(source)
+            pending += source.inputs
+    return _Draft(Group.of(node), reads, len(inlined))
+
+
+def copy_call(source: Node) -> Call:
+    """A call that writes a new value equal to `source`."""
+    copy = build.elementwise(Op.COPY, source)
+    return Group.of(copy).to_call(stored={source}, written={copy})

@@ -1,0 +1,276 @@
+"""The grammar of kernels. A `Kernel` says what to compute at each point, and nothing about how.
+
+Its anchor names the points. Its values are a list, each defined by earlier ones, which it refers
+to by position. Kernels that do the same work on other buffers compare equal.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from snuggrad.core.dtypes import DType
+from snuggrad.core.index import Size, Var, high, variables
+from snuggrad.core.operators import Op
+from snuggrad.core.shapes import product
+from snuggrad.graph.node import Node
+
+Ref = int  # a position in `Kernel.values`
+Conditions = tuple[Size, ...]  # they hold where none is negative
+
+# Values
+
+
+@dataclass(frozen=True)
+class Literal:
+    dtype: DType
+    bits: int
+
+
+@dataclass(frozen=True)
+class Position:
+    """An index expression as a number."""
+
+    dtype: DType
+    index: Size
+
+
+@dataclass(frozen=True)
+class Holds:
+    dtype: DType
+    conditions: Conditions
+
+
+@dataclass(frozen=True)
+class Load:
+    """An element as it was before the kernel ran. Where `valid` fails, nothing is read."""
+
+    dtype: DType
+    operand: int
+    offset: Size
+    valid: Conditions
+
+
+@dataclass(frozen=True)
+class Apply:
+    dtype: DType
+    op: Op
+    arguments: tuple[Ref, ...]
+
+
+@dataclass(frozen=True)
+class Convert:
+    dtype: DType
+    argument: Ref
+
+
+@dataclass(frozen=True)
+class Reinterpret:
+    dtype: DType
+    argument: Ref
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Give `var` the argument's value, so that offsets can use it.
+
+    A value outside the range of `var` becomes 0, and is reported as a fault where `valid` holds.
+    """
+
+    dtype: DType
+    var: Var
+    argument: Ref
+    valid: Conditions
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The argument, combined over all columns of a `Rows` anchor."""
+
+    dtype: DType
+    op: Op
+    argument: Ref
+
+
+@dataclass(frozen=True)
+class Product:
+    """The result of a `Contraction` anchor, before it is rounded."""
+
+    dtype: DType
+
+
+Value = (
+    Literal | Position | Holds | Load | Apply | Convert | Reinterpret | Lookup | Reduction | Product
+)
+
+# Anchors
+
+
+@dataclass(frozen=True)
+class Map:
+    """Every point stands alone."""
+
+    row: Var
+    column: Var
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The columns of each (outer, row) are reduced, perhaps several times, and may be stored."""
+
+    outer: Var
+    row: Var
+    column: Var
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """For each (batch, row, column), the sum over `depth` of `left * right`."""
+
+    batch: Var
+    row: Var
+    column: Var
+    depth: Var
+    left: Ref
+    right: Ref
+
+
+@dataclass(frozen=True)
+class Scattering:
+    """Each step is combined into what is stored already, in order. Columns stand alone."""
+
+    step: Var
+    column: Var
+    op: Op
+
+
+Anchor = Map | Rows | Contraction | Scattering
+
+
+@dataclass(frozen=True)
+class Store:
+    operand: int
+    offset: Size
+    value: Ref
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: DType
+    size: Size
+
+
+@dataclass(frozen=True)
+class Kernel:
+    anchor: Anchor
+    operands: tuple[Operand, ...]  # those that it loads, then one for each store
+    values: tuple[Value, ...]
+    stores: tuple[Store, ...]
+    in_place: tuple[tuple[int, int], ...] = ()  # (stored operand, loaded operand) in one buffer
+
+    @functools.cached_property
+    def axes(self) -> tuple[Var, ...]:
+        return tuple(field for field in vars(self.anchor).values() if isinstance(field, Var))
+
+    @functools.cached_property
+    def symbols(self) -> tuple[Var, ...]:
+        """The sizes that it must be told at run time."""
+        extents = [var.extent for var in (*self.axes, *self.lookups)]
+        found = {var for index in (*extents, *self.indices()) for var in variables(index)}
+        return tuple(sorted((var for var in found if var.is_symbol), key=repr))
+
+    @functools.cached_property
+    def lookups(self) -> dict[Var, Ref]:
+        return {v.var: ref for ref, v in enumerate(self.values) if isinstance(v, Lookup)}
+
+    @functools.cached_property
+    def sources(self) -> tuple[tuple[Ref, ...], ...]:
+        """For each value, those that it is directly made from."""
+        return tuple((*arguments_of(v), *self.lookups_in(*indices_of(v))) for v in self.values)
+
+    @functools.cached_property
+    def varies_with(self) -> tuple[frozenset[Var], ...]:
+        """For each value, the axes that it depends on."""
+        found: list[frozenset[Var]] = []
+        for value, sources in zip(self.values, self.sources, strict=True):
+            axes = {var for index in indices_of(value) for var in variables(index)}
+            axes.update(*(found[source] for source in sources))
+            match value, self.anchor:
+                case Reduction(), Rows(column=column):
+                    axes.discard(column)
+                case Product(), Contraction(batch, row, column):
+                    axes = {batch, row, column}
+            found.append(frozenset(axes.intersection(self.axes)))
+        return tuple(found)
+
+    def lookups_in(self, *indices: Size) -> list[Ref]:
+        used = {var for index in indices for var in variables(index)}
+        return [ref for var, ref in self.lookups.items() if var in used]
+
+    def indices(self) -> Iterator[Size]:
+        for value in self.values:
+            yield from indices_of(value)
+        yield from (store.offset for store in self.stores)
+
+    def needed_by(self, *refs: Ref) -> list[Ref]:
+        """`refs` and all that they are made from, in order."""
+        needed = set(refs)
+        for ref in range(max(refs, default=-1), -1, -1):
+            if ref in needed:
+                needed.update(self.sources[ref])
+        return sorted(needed)
+
+    def loads(self, *refs: Ref) -> list[Load]:
+        values = (self.values[ref] for ref in self.needed_by(*refs)) if refs else self.values
+        return [value for value in values if isinstance(value, Load)]
+
+    @property
+    def points(self) -> int:
+        return high(product([axis.extent for axis in self.axes]))
+
+    def can_overwrite(self, loaded: int, store: Store) -> bool:
+        """Whether each element of `loaded` is read only by the point that `store` puts there."""
+        if self.operands[loaded] != self.operands[store.operand]:
+            return False
+        match self.anchor:
+            case Scattering():
+                return False
+            case Rows(column=column) if column not in variables(store.offset):
+                return False  # every thread that shares the row reads it, and one writes
+            case Contraction(left=left, right=right):
+                if any(load.operand == loaded for load in self.loads(left, right)):
+                    return False
+        return all(load.offset == store.offset for load in self.loads() if load.operand == loaded)
+
+
+def arguments_of(value: Value) -> tuple[Ref, ...]:
+    match value:
+        case Apply():
+            return value.arguments
+        case Convert() | Reinterpret() | Lookup() | Reduction():
+            return (value.argument,)
+    return ()
+
+
+def indices_of(value: Value) -> tuple[Size, ...]:
+    match value:
+        case Position():
+            return (value.index,)
+        case Holds():
+            return value.conditions
+        case Load():
+            return (value.offset, *value.valid)
+        case Lookup():
+            return value.valid
+    return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A kernel, and the graph's values that its operands hold."""
+
+    kernel: Kernel
+    reads: tuple[Node, ...]
+    writes: tuple[Node, ...]
+    base: Node | None = None  # if set, the one write starts as this value and is changed in part

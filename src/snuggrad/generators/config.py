@@ -1,0 +1,102 @@
+"""What every family has: a config that says how to build a kernel, and knows its neighbours."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from snuggrad.core.index import Size, Var, high, stride_along, within
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Kernel, Load
+from snuggrad.generators.points import Frame
+from snuggrad.loops.builder import Builder
+
+
+def powers_of_two(least: int, most: int) -> tuple[int, ...]:
+    return tuple(1 << n for n in range(least.bit_length() - 1, most.bit_length()))
+
+
+TASKS = powers_of_two(1, 1024)
+
+
+@dataclass(frozen=True)
+class Config(abc.ABC):
+    """One way to build a kernel. A subclass is a family, and its fields are the family's knobs."""
+
+    CHOICES: ClassVar[Mapping[str, Sequence[Any]]]  # for each knob, its values in order
+
+    @classmethod
+    @abc.abstractmethod
+    def applies(cls, kernel: Kernel, target: Target) -> bool: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        """A legal config that is good without any search."""
+
+    @abc.abstractmethod
+    def fits(self, kernel: Kernel, target: Target) -> bool:
+        """Whether these knobs go together, within the target's limits."""
+
+    @abc.abstractmethod
+    def build(self, frame: Frame) -> None: ...
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        is_offered = all(getattr(self, knob) in values for knob, values in self.CHOICES.items())
+        return is_offered and self.applies(kernel, target) and self.fits(kernel, target)
+
+    def neighbours(self, kernel: Kernel, target: Target) -> Iterator[Self]:
+        """For each knob and direction, the nearest legal config."""
+        for knob, values in self.CHOICES.items():
+            at = values.index(getattr(self, knob))
+            for further in (values[at + 1 :], values[:at][::-1]):
+                moved = (dataclasses.replace(self, **{knob: value}) for value in further)
+                if nearest := next((c for c in moved if c.fits(kernel, target)), None):
+                    yield nearest
+
+
+def round_up_power(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def round_down_power(size: int) -> int:
+    return 1 << max(size, 1).bit_length() - 1
+
+
+def length_of(axis: Var) -> int:
+    return max(axis.high + 1, 1)
+
+
+def is_contiguous(loads: Sequence[Load], axis: Var) -> bool:
+    return any(stride_along(load.offset, axis) == 1 for load in loads)
+
+
+def natural_lanes(kernel: Kernel, target: Target, axis: Var) -> int:
+    """A CPU fills its registers with the widest value; a GPU loads 16 bytes of the widest operand."""
+    if target.is_cpu:
+        floats = [value.dtype.itemsize for value in kernel.values if value.dtype.is_float]
+        itemsize = max([4, *(floats or [x.dtype.itemsize for x in kernel.operands])])
+    else:
+        largest = max(high(x.size) for x in kernel.operands)
+        itemsize = max([2, *(x.dtype.itemsize for x in kernel.operands if high(x.size) == largest)])
+    return min(target.vector_bytes // itemsize, round_up_power(length_of(axis)))
+
+
+def natural_tasks(work: int, target: Target) -> int:
+    """Several tasks for each core, so that a slow core holds nobody up, unless the work is tiny."""
+    if target.cores == 1 or not target.is_cpu:
+        return 1
+    return min(round_down_power(work // 16384), round_up_power(4 * target.cores), TASKS[-1])
+
+
+@contextlib.contextmanager
+def spread(code: Builder, items: Size, tasks: int) -> Iterator[Size]:
+    """On a CPU, run the block once for each item, with an even share of them in each task."""
+    tasks = max(min(tasks, high(items)), 1)
+    task, _ = code.launch(tasks)
+    with code.loop(start=task * items // tasks, stop=(task + 1) * items // tasks) as item:
+        yield within(item, items)

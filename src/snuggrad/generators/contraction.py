@@ -1,0 +1,55 @@
+"""What the matmul families share: the two operands and the epilogue, as callbacks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from snuggrad.core.dtypes import DType
+from snuggrad.core.index import Size, Var
+from snuggrad.fusion.kernel import Contraction, Kernel, Product, Ref
+from snuggrad.generators.config import is_contiguous
+from snuggrad.generators.points import Frame
+from snuggrad.loops.ir import Value
+
+
+def sum_dtype(kernel: Kernel) -> DType:
+    return next(value.dtype for value in kernel.values if isinstance(value, Product))
+
+
+@dataclass(frozen=True)
+class Side:
+    """One operand: a matrix whose axes are `outer` (rows or columns) and the depth."""
+
+    frame: Frame
+    anchor: Contraction
+    ref: Ref
+    outer: Var
+
+    @property
+    def is_depth_contiguous(self) -> bool:
+        loads = self.frame.kernel.loads(self.ref)
+        return is_contiguous(loads, self.anchor.depth) and not is_contiguous(loads, self.outer)
+
+    def load(self, batch: Size, outer: Size, depth: Size) -> Value:
+        """Elements in the dtype of the sum. Past the end of the depth, they are zero."""
+        code, anchor = self.frame.code, self.anchor
+        point = self.frame.at({anchor.batch: batch, self.outer: outer, anchor.depth: depth})
+        value = code.convert(point.value(self.ref), sum_dtype(self.frame.kernel))
+        return code.select(point.is_inside(anchor.depth), value, 0)
+
+
+def sides_of(frame: Frame) -> tuple[Side, Side]:
+    assert isinstance(anchor := frame.kernel.anchor, Contraction)
+    return Side(frame, anchor, anchor.left, anchor.row), Side(
+        frame, anchor, anchor.right, anchor.column
+    )
+
+
+def finish(frame: Frame, batch: Size, row: Size, column: Size, sums: Value) -> None:
+    """Run the epilogue on finished sums, and store what it gives."""
+    kernel = frame.kernel
+    assert isinstance(anchor := kernel.anchor, Contraction)
+    known = {ref: sums for ref, value in enumerate(kernel.values) if isinstance(value, Product)}
+    frame.at({anchor.batch: batch, anchor.row: row, anchor.column: column}, known).store(
+        kernel.stores
+    )

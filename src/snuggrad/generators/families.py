@@ -1,0 +1,70 @@
+"""The list of families, and the way from a kernel to source text."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from snuggrad.core.dtypes import float64
+from snuggrad.core.errors import DTypeError
+from snuggrad.core.target import Target
+from snuggrad.fusion.inspect import kernel_name, verify_kernel
+from snuggrad.fusion.kernel import Kernel
+from snuggrad.generators.config import Config
+from snuggrad.generators.cpu_matmul import PackedMatmul
+from snuggrad.generators.map import CpuMap, GpuMap
+from snuggrad.generators.points import Frame
+from snuggrad.generators.rows import RowSweep
+from snuggrad.generators.scatter import OwnedScatter
+from snuggrad.generators.tiled_matmul import TiledMatmul
+from snuggrad.loops.builder import Builder
+from snuggrad.loops.cuda import print_cuda
+from snuggrad.loops.inspect import verify_function
+from snuggrad.loops.ir import Function
+from snuggrad.loops.llvm import print_llvm
+from snuggrad.loops.opencl import print_opencl
+
+# The first that applies to a kernel gives its default.
+FAMILIES: tuple[type[Config], ...] = (
+    CpuMap,
+    GpuMap,
+    RowSweep,
+    PackedMatmul,
+    TiledMatmul,
+    OwnedScatter,
+)
+_PRINTERS = {"llvm": print_llvm, "opencl": print_opencl, "cuda": print_cuda}
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that a device needs to compile and launch a kernel."""
+
+    name: str
+    text: str
+    groups: int
+    threads: int
+    local_bytes: int
+
+
+def default_configs(kernel: Kernel, target: Target) -> list[Config]:
+    """The default of each family that applies, the preferred one first."""
+    return [family.default(kernel, target) for family in FAMILIES if family.applies(kernel, target)]
+
+
+def build_function(kernel: Kernel, config: Config, target: Target) -> Function:
+    verify_kernel(kernel)
+    if not target.has_float64 and any(value.dtype is float64 for value in kernel.values):
+        raise DTypeError(f"{target.name} has no float64. Use float32, or another device.")
+    code = Builder(target)
+    config.build(Frame(kernel, code))
+    function = code.finish(kernel_name(kernel))
+    verify_function(function)
+    return function
+
+
+@functools.lru_cache(maxsize=512)
+def generate(kernel: Kernel, config: Config, target: Target) -> Source:
+    function = build_function(kernel, config, target)
+    launch = function.group.high + 1, function.thread.high + 1, function.local_bytes
+    return Source(function.name, _PRINTERS[target.language](function), *launch)

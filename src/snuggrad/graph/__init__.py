@@ -1,0 +1,1 @@
+"""The first IR: immutable operations on whole tensors."""

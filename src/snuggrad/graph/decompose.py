@@ -1,0 +1,50 @@
+"""Large operations written with smaller ones: the fallback where no generator takes them whole."""
+
+from __future__ import annotations
+
+import math
+
+from snuggrad.core.operators import Op
+from snuggrad.graph import build
+from snuggrad.graph.build import cast, elementwise, filled_like, reshape
+from snuggrad.graph.node import Attention, Node
+
+
+def decompose_attention(node: Node) -> Node:
+    assert isinstance(node.op, Attention)
+    query, key, value, *bias = node.inputs
+    batch, heads, queries, features = query.shape
+    key_heads, keys = key.shape[1:3]
+    # The heads that share their keys become more rows of one product.
+    rows = (batch, key_heads, heads // key_heads * queries)
+    scores = build.matmul(reshape(query, (*rows, features)), build.permute(key, (0, 1, 3, 2)))
+    scores = cast(reshape(scores, (batch, heads, queries, keys)), node.dtype.computed_as)
+    scores = elementwise(Op.MULTIPLY, scores, filled_like(scores, node.op.scale))
+    if bias:
+        scores = elementwise(Op.ADD, scores, cast(bias[0], scores.dtype))
+    if node.op.diagonal is not None:
+        last_seen = build.positions(scores.shape, 2, node.device, start=node.op.diagonal)
+        seen = elementwise(Op.LESS_EQUAL, build.positions(scores.shape, 3, node.device), last_seen)
+        scores = elementwise(Op.WHERE, seen, scores, filled_like(scores, -math.inf))
+    weights = cast(_softmax_or_zero(scores), node.dtype)
+    return reshape(build.matmul(reshape(weights, (*rows, keys)), value), node.shape)
+
+
+def _softmax_or_zero(scores: Node) -> Node:
+    """Softmax along the last axis. A query that may see no key gets zeros, not NaN."""
+    top = build.reduce(Op.MAXIMUM, scores, [3])
+    blind = elementwise(Op.EQUAL, top, filled_like(top, -math.inf))
+    top = elementwise(Op.WHERE, blind, filled_like(top, 0), top)
+    powers = elementwise(Op.EXP, elementwise(Op.SUBTRACT, scores, top))
+    total = elementwise(Op.WHERE, blind, filled_like(top, 1), build.reduce(Op.ADD, powers, [3]))
+    return elementwise(Op.DIVIDE, powers, total)
+
+
+def decompose_contract(node: Node) -> Node:
+    """Multiply, then sum. This is the fast form when one side is a vector."""
+    left, right = (cast(x, node.dtype.computed_as) for x in node.inputs)
+    (batch, m, k), n = left.shape, right.shape[2]
+    products = elementwise(
+        Op.MULTIPLY, reshape(left, (batch, m, k, 1)), reshape(right, (batch, 1, k, n))
+    )
+    return reshape(cast(build.reduce(Op.ADD, products, [2]), node.dtype), node.shape)

@@ -1,0 +1,143 @@
+"""What each operation means, in NumPy. This is the `reference` device and the constant folder."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snuggrad.core import index
+from snuggrad.core.dtypes import DType, float32
+from snuggrad.core.errors import IndexingError
+from snuggrad.core.index import Var
+from snuggrad.core.operators import C_FUNCTIONS, Op, identity
+from snuggrad.core.shapes import Shape
+from snuggrad.graph import node as ops
+from snuggrad.graph.node import Node
+
+Array = NDArray[Any]
+
+
+def _power(base: Array, exponent: Array) -> Any:
+    if base.dtype.kind == "f":
+        return np.power(base, exponent)
+    # A negative exponent gives a fraction, which truncates to zero unless the base is 1 or -1.
+    whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, whole)
+
+
+_SPELLED_OTHERWISE: dict[Op, Callable[..., Any]] = {
+    Op.NOT: np.invert,
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
+    Op.SHIFT_LEFT: np.left_shift,
+    Op.SHIFT_RIGHT: np.right_shift,
+    Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+    Op.POW: _power,
+}
+
+
+def _function(op: Op) -> Any:
+    return _SPELLED_OTHERWISE.get(op) or getattr(np, op.value)
+
+
+def _widened(array: Array, dtype: DType) -> Array:
+    return array.astype(np.float64) if dtype.is_float else array
+
+
+def _converted(array: Array, dtype: DType) -> Array:
+    return (array.astype(float32.numpy) if dtype.is_half else array).astype(dtype.numpy)
+
+
+def evaluate_node(node: Node, inputs: Sequence[Array], sizes: Mapping[Var, int]) -> Array:
+    """The value of `node`, given those of its inputs and of the symbols."""
+    shape = _concrete(node.shape, sizes)
+    with np.errstate(all="ignore"):
+        result = np.asarray(_compute(node, inputs, shape, sizes))
+        if result.dtype != node.dtype.numpy:
+            result = _converted(result, node.dtype)
+    return np.broadcast_to(result, shape)
+
+
+def _compute(
+    node: Node, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Mapping[Var, int]
+) -> Any:
+    dtype = node.dtype
+    match node.op:
+        case ops.Constant(bits):
+            return np.array(dtype.decode(bits), dtype.numpy)
+        case ops.Arange(start):
+            return np.arange(shape[0]) + index.evaluate(start, sizes)
+        case ops.Elementwise(op):
+            operand = node.inputs[-1].dtype
+            if op in C_FUNCTIONS:
+                inputs = [_widened(x, operand) for x in inputs]
+            elif operand.is_half:
+                inputs = [x.astype(np.float32) for x in inputs]
+            return _function(op)(*inputs)
+        case ops.Cast() | ops.Broadcast():
+            return inputs[0]
+        case ops.Bitcast():
+            return inputs[0].view(dtype.numpy)
+        case ops.Reshape():
+            return inputs[0].reshape(shape)
+        case ops.Permute(axes):
+            return inputs[0].transpose(axes)
+        case ops.Slice(starts, steps):
+            return inputs[0][_grid(_concrete(starts, sizes), steps, shape)]
+        case ops.Concat(axis):
+            return np.concatenate(inputs, axis)
+        case ops.Gather():
+            return inputs[0][_checked(inputs[1:], inputs[0].shape)]
+        case ops.Update(starts, steps):
+            result = inputs[0].copy()
+            result[_grid(_concrete(starts, sizes), steps, inputs[1].shape)] = inputs[1]
+            return result
+        case ops.Scatter(op):
+            result, where = inputs[0].copy(), _checked(inputs[2:], shape)
+            if op is Op.COPY:
+                result[where] = inputs[1]
+            else:
+                _function(op).at(result, where, inputs[1])
+            return result
+        case ops.Reduce(op, axis):
+            wide = _widened(inputs[0], dtype)
+            return _function(op).reduce(
+                wide, axis, wide.dtype, keepdims=True, initial=identity(op, dtype)
+            )
+        case ops.Contract():
+            return _widened(inputs[0], dtype) @ _widened(inputs[1], dtype)
+        case ops.Attention(scale, diagonal):
+            reach = None if diagonal is None else index.evaluate(diagonal, sizes)
+            return _attention([_widened(x, dtype) for x in inputs], scale, reach)
+    raise AssertionError(f"{node} has no value of its own")
+
+
+def _concrete(shape: Shape, sizes: Mapping[Var, int]) -> tuple[int, ...]:
+    return tuple(index.evaluate(size, sizes) for size in shape)
+
+
+def _grid(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Any:
+    return np.ix_(*(a + b * np.arange(n) for a, b, n in zip(starts, steps, shape, strict=True)))
+
+
+def _checked(indices: Sequence[Array], shape: Sequence[int]) -> tuple[Array, ...]:
+    for positions, size in zip(indices, shape, strict=False):
+        if ((positions < 0) | (positions >= size)).any():
+            raise IndexingError(f"An index tensor is out of range for an axis of size {size}.")
+    return tuple(indices)
+
+
+def _attention(inputs: Sequence[Array], scale: float, diagonal: int | None) -> Any:
+    query, key, value, *bias = inputs
+    key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
+    scores = query @ key.swapaxes(2, 3) * scale + sum(bias)
+    if diagonal is not None:
+        scores = np.where(np.tri(scores.shape[2], scores.shape[3], diagonal, bool), scores, -np.inf)
+    top = scores.max(axis=3, keepdims=True, initial=-np.inf)
+    powers = np.exp(scores - top)
+    return np.where(top == -np.inf, 0, powers / powers.sum(axis=3, keepdims=True)) @ value

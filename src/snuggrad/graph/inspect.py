@@ -1,0 +1,83 @@
+"""The graph's printer and verifier."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from snuggrad.core.dtypes import bool_, int64
+from snuggrad.core.errors import VerificationError
+from snuggrad.core.operators import Op, result_dtype
+from snuggrad.core.shapes import with_size
+from snuggrad.graph import node as ops
+from snuggrad.graph.node import Node
+from snuggrad.graph.walk import topological
+
+
+def format_graph(outputs: Sequence[Node]) -> str:
+    names = {node: f"%{number}" for number, node in enumerate(topological(outputs))}
+    lines = [
+        " ".join([f"{name}: {node.dtype}{list(node.shape)} =", _format_operation(node)])
+        + "".join(f" {names[x]}" for x in node.inputs)
+        for node, name in names.items()
+    ]
+    return "\n".join([*lines, "return " + " ".join(names[node] for node in outputs)])
+
+
+def _format_operation(node: Node) -> str:
+    match node.op:
+        case ops.Elementwise(op):
+            return op.value
+        case ops.Constant(bits):
+            return str(node.dtype.decode(bits))
+        case ops.Reduce(op, axis):
+            return f"reduce({op}, axis={axis})"
+    return repr(node.op).lower().removesuffix("()")
+
+
+def verify_graph(outputs: Sequence[Node]) -> None:
+    for node in topological(outputs):
+        if not _is_well_formed(node) or any(x.device != node.device for x in node.inputs):
+            raise VerificationError(f"{node} cannot be made from {list(node.inputs)}.")
+
+
+def _is_well_formed(node: Node) -> bool:
+    shapes, dtypes = [x.shape for x in node.inputs], [x.dtype for x in node.inputs]
+    same_shape, same_dtype = set(shapes) == {node.shape}, set(dtypes) == {node.dtype}
+    match node.op:
+        case ops.Elementwise(Op.WHERE):
+            return same_shape and dtypes == [bool_, node.dtype, node.dtype]
+        case ops.Elementwise(op):
+            return (
+                same_shape and len(set(dtypes)) == 1 and result_dtype(op, dtypes[0]) is node.dtype
+            )
+        case ops.Cast():
+            return same_shape
+        case ops.Bitcast():
+            return same_shape and dtypes[0].itemsize == node.dtype.itemsize
+        case ops.Reshape():
+            return same_dtype and node.inputs[0].size == node.size
+        case ops.Permute(axes):
+            return same_dtype and node.shape == tuple(shapes[0][axis] for axis in axes)
+        case ops.Broadcast():
+            return same_dtype and all(
+                a in (1, b) for a, b in zip(shapes[0], node.shape, strict=True)
+            )
+        case ops.Slice(starts, steps) | ops.Update(starts, steps):
+            return same_dtype and len({len(x) for x in (starts, steps, node.shape, *shapes)}) == 1
+        case ops.Concat(axis):
+            length = sum(shape[axis] for shape in shapes)
+            return same_dtype and {with_size(s, axis, length) for s in shapes} == {node.shape}
+        case ops.Gather():
+            expected = {shape + shapes[0][len(shapes) - 1 :] for shape in shapes[1:]}
+            return set(dtypes[1:]) == {int64} and expected == {node.shape}
+        case ops.Scatter():
+            expected = {shape + node.shape[len(shapes) - 2 :] for shape in shapes[2:]}
+            return set(dtypes[2:]) == {int64} and expected == {shapes[1]}
+        case ops.Reduce(_, axis):
+            return same_dtype and node.shape == with_size(shapes[0], axis, 1)
+        case ops.Contract():
+            (batch, m, n), k = node.shape, shapes[0][2]
+            return same_dtype and shapes == [(batch, m, k), (batch, k, n)]
+        case ops.Attention():
+            return same_dtype and all(len(shape) == 4 for shape in shapes)
+    return not node.inputs

@@ -1,0 +1,220 @@
+"""The grammar of the graph. A `Node` is a value: an operation applied to other values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from snuggrad.core.dtypes import DType, Number
+from snuggrad.core.index import Size
+from snuggrad.core.operators import Op
+from snuggrad.core.shapes import Shape, most_bytes, product
+
+# Leaves
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Data:
+    """A value that has been computed. Only this node refers to the buffer."""
+
+    buffer: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """The place of a value that a program is given when it runs."""
+
+    slot: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scalar:
+    """One Python number in every element. Programs take it at run time, as a `Parameter`."""
+
+    value: Number
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """One number in every element, which a program is given when it runs."""
+
+    slot: int
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """One number in every element, compiled into the kernels."""
+
+    bits: int
+
+
+@dataclass(frozen=True, slots=True)
+class Arange:
+    """A vector that counts up from `start`, which makes a size into a value too."""
+
+    start: Size
+
+
+# Elementwise: all inputs have the node's shape
+
+
+@dataclass(frozen=True, slots=True)
+class Elementwise:
+    op: Op
+
+
+@dataclass(frozen=True, slots=True)
+class Cast:
+    """The nearest value in the node's dtype."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bitcast:
+    """The same bits, read as the node's dtype."""
+
+
+# Views: index arithmetic, with no data moved
+
+
+@dataclass(frozen=True, slots=True)
+class Reshape:
+    """The same elements in row-major order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Permute:
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Broadcast:
+    """Axes of size one are repeated. The rank stays."""
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """Element `i` along an axis is the input's element `start + i * step`."""
+
+    starts: Shape
+    steps: tuple[int, ...]
+
+
+# Moving elements
+
+
+@dataclass(frozen=True, slots=True)
+class Concat:
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """`source[indices]` for inputs `(source, *indices)`: one index for each leading axis."""
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """For inputs `(base, values)`, the base with this slice of it replaced."""
+
+    starts: Shape
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Scatter:
+    """For inputs `(base, values, *indices)`, the base with `values` combined into `base[indices]`.
+
+    The indices are vectors and apply in order. `Op.COPY` replaces, so the last of a repeat wins.
+    """
+
+    op: Op
+
+
+# Combining elements. Halves accumulate in float32 and are rounded once.
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """Combine along one axis, which is left with size one."""
+
+    op: Op
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Contract:
+    """Matrix products: (batch, m, k) with (batch, k, n) gives (batch, m, n)."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """`softmax(q @ k.T * scale + bias) @ v` for inputs `(q, k, v)` or `(q, k, v, bias)`.
+
+    Each has the axes (batch, head, position, feature), and consecutive heads of `q` may share one
+    of `k` and `v`. With a `diagonal`, query `i` sees only the keys up to `i + diagonal`.
+    """
+
+    scale: float
+    diagonal: Size | None
+
+
+View = Reshape | Permute | Broadcast | Slice
+Fill = Scalar | Parameter | Constant
+Operation = (
+    Data
+    | Input
+    | Fill
+    | Arange
+    | Elementwise
+    | Cast
+    | Bitcast
+    | View
+    | Concat
+    | Gather
+    | Update
+    | Scatter
+    | Reduce
+    | Contract
+    | Attention
+)
+
+
+class Node:
+    """A value. What it stands for never changes, though `settle` swaps its recipe for its data."""
+
+    __slots__ = ("__weakref__", "depth", "device", "dtype", "holder", "inputs", "op", "shape")
+
+    def __init__(
+        self, op: Operation, inputs: tuple[Node, ...], shape: Shape, dtype: DType, device: str
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.holder: Any = None  # a weak reference to the tensor that names this value, if any
+        depth = 0  # the longest chain of operations that have yet to run
+        for source in inputs:
+            if source.depth >= depth:
+                depth = source.depth + 1
+        self.depth: int = depth
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return most_bytes(self.shape, self.dtype)
+
+    def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
+        if inputs == self.inputs:
+            return self
+        return Node(self.op, inputs, self.shape, self.dtype, self.device)
+
+    def settle(self, buffer: Any) -> None:
+        """Keep the computed data, and let go of everything that it was computed from."""
+        self.op, self.inputs, self.depth = Data(buffer), (), 0
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)}>"

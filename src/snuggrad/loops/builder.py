@@ -1,0 +1,264 @@
+"""Writes loop code from Python. It merges repeated work and drops conditions that bounds prove."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from snuggrad.core import index
+from snuggrad.core.dtypes import DType, Number, bfloat16, bool_, float32, int64, uint16, uint32
+from snuggrad.core.index import Size, Var, counter, high, is_nonnegative, low, substitute, variables
+from snuggrad.core.operators import Op, result_dtype
+from snuggrad.core.target import Target
+from snuggrad.loops import ir
+from snuggrad.loops.ir import Conditions, Memory, Register, Value
+
+Operand = Value | Number  # a number takes the type of the values beside it
+
+
+class Builder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.group, self.thread = counter("group", 1), counter("thread", 1)
+        self._parameters: list[Memory] = []
+        self._locals: list[Memory] = []
+        self._local_bytes = 0
+        self._blocks: list[list[ir.Statement]] = [[]]
+        self._known: ChainMap[Any, Value] = ChainMap()
+        self._widths: dict[Var, int] = {}  # of the variables that are bound to vectors
+        self._numbers = itertools.count()
+
+    def finish(self, name: str) -> ir.Function:
+        memory = tuple(self._parameters), tuple(self._locals), self._local_bytes
+        return ir.Function(name, *memory, self.group, self.thread, self._blocks[0])
+
+    def launch(self, groups: int, threads: int = 1) -> tuple[Size, Size]:
+        """Say how many work-groups run the function and how large they are. Gives who this is."""
+        self.group, self.thread = counter("group", groups), counter("thread", threads)
+        return self.group + 0, self.thread + 0
+
+    # Memory
+
+    def parameter(self, dtype: DType, is_written: bool = False) -> Memory:
+        memory = Memory(f"p{len(self._parameters)}", dtype, ir.Space.GLOBAL, is_written)
+        self._parameters.append(memory)
+        return memory
+
+    def local(self, dtype: DType, size: int) -> Memory:
+        memory = Memory(self._name("s"), dtype, ir.Space.LOCAL, True, size, self._local_bytes)
+        self._locals.append(memory)
+        self._local_bytes += -(-size * dtype.itemsize // 64) * 64
+        return memory
+
+    def load(
+        self, memory: Memory, offset: Size, valid: Iterable[Size] = (), is_stable: bool = False
+    ) -> Value:
+        """With `is_stable`, the caller promises that an earlier load of it is still good."""
+        load = ir.Load(memory, substitute(offset, {}), self._unproven(valid))
+        lanes = self._lanes_of(load.offset, *load.valid)
+        return self._define(load, memory.dtype, lanes, is_stable or not memory.is_written)
+
+    def store(
+        self, memory: Memory, offset: Size, value: Operand, valid: Iterable[Size] = ()
+    ) -> None:
+        offset, conditions = substitute(offset, {}), self._unproven(valid)
+        lanes = self._lanes_of(offset, *conditions)
+        self._emit(ir.Store(memory, offset, self._fitted(value, memory.dtype, lanes), conditions))
+
+    def prefetch(self, memory: Memory, offset: Size) -> None:
+        self._emit(ir.Prefetch(memory, substitute(offset, {})))
+
+    def barrier(self) -> None:
+        self._emit(ir.Barrier())
+
+    # Registers
+
+    def register(self, initial: Operand, dtype: DType, lanes: int = 1) -> Register:
+        register = Register(self._name("r"), dtype, lanes)
+        self._emit(ir.Declare(register, self._fitted(initial, dtype, lanes)))
+        return register
+
+    def read(self, register: Register) -> Value:
+        return self._define(ir.Read(register), register.dtype, register.lanes, is_pure=False)
+
+    def assign(self, register: Register, value: Operand) -> None:
+        self._emit(ir.Assign(register, self._fitted(value, register.dtype, register.lanes)))
+
+    # Control
+
+    @contextlib.contextmanager
+    def loop(self, stop: Size, start: Size = 0, unroll: int = 1) -> Iterator[Size]:
+        start, stop = substitute(start, {}), substitute(stop, {})
+        if stop - start == 1:
+            yield start
+            return
+        top = stop - 1 if index.is_fixed(stop) and high(stop) > low(start) else None
+        least = low(start)
+        var = Var.of(
+            self._name("k"), least, max(high(stop) - 1, least) if top is None else top, False
+        )
+        with self._inside(ir.Loop(var, start, stop, unroll), is_reached=high(stop) > least):
+            yield var + 0
+
+    @contextlib.contextmanager
+    def when(self, *conditions: Size) -> Iterator[None]:
+        """Run the block if no condition is negative. They must be the same in every lane."""
+        if holds := self.holds(conditions):
+            with self.when_true(holds):
+                yield
+        else:
+            yield
+
+    def when_true(self, condition: Value) -> contextlib.AbstractContextManager[None]:
+        return self._inside(ir.When(condition))
+
+    # Indices as values, and values as indices
+
+    def position(self, position: Size) -> Value:
+        position = substitute(position, {})
+        return self._define(ir.Position(position), int64, self._lanes_of(position))
+
+    def holds(self, conditions: Iterable[Size]) -> Value | None:
+        """Where no condition is negative, or None if that is everywhere."""
+        left = self._unproven(conditions)
+        return self._define(ir.Holds(left), bool_, self._lanes_of(*left)) if left else None
+
+    def bind(self, value: Value, extent: Size) -> Var:
+        """A variable for `value`, which the caller has made to lie in `range(extent)`."""
+        var = counter(self._name("x"), extent)
+        self.bind_to(var, value)
+        return var
+
+    def bind_to(self, var: Var, value: Value) -> None:
+        self._widths[var] = value.lanes
+        self._emit(ir.Bind(var, value))
+
+    # Arithmetic
+
+    def literal(self, value: Number, dtype: DType, lanes: int = 1) -> Value:
+        return self.literal_bits(dtype.encode(value), dtype, lanes)
+
+    def literal_bits(self, bits: int, dtype: DType, lanes: int = 1) -> Value:
+        return self._define(ir.Literal(bits), dtype, lanes)
+
+    def apply(self, op: Op, *operands: Operand) -> Value:
+        values = [x for x in operands if isinstance(x, Value)]
+        dtype, lanes = values[-1].dtype, max(x.lanes for x in values)
+        arguments = tuple(self._fitted(x, dtype, lanes) for x in operands)
+        return self._define(ir.Operation(op, arguments), result_dtype(op, dtype), lanes)
+
+    def add(self, a: Operand, b: Operand) -> Value:
+        return self.apply(Op.ADD, a, b)
+
+    def subtract(self, a: Operand, b: Operand) -> Value:
+        return self.apply(Op.SUBTRACT, a, b)
+
+    def multiply(self, a: Operand, b: Operand) -> Value:
+        return self.apply(Op.MULTIPLY, a, b)
+
+    def multiply_add(self, a: Value, b: Operand, c: Operand) -> Value:
+        """`a * b + c`, with one rounding. Nothing else is ever fused."""
+        return self.apply(Op.FMA, a, b, c) if a.dtype.is_float else self.add(self.multiply(a, b), c)
+
+    def less(self, a: Operand, b: Operand) -> Value:
+        return self.apply(Op.LESS, a, b)
+
+    def equal(self, a: Operand, b: Operand) -> Value:
+        return self.apply(Op.EQUAL, a, b)
+
+    def select(self, condition: Value | None, chosen: Operand, otherwise: Operand) -> Value:
+        """A condition of None is always true, as `holds` gives it."""
+        if condition is None:
+            assert isinstance(chosen, Value)
+            return chosen
+        return self.apply(Op.WHERE, condition, chosen, otherwise)
+
+    def convert(self, value: Value, dtype: DType) -> Value:
+        if value.dtype is dtype:
+            return value
+        if (value.dtype.is_half or dtype.is_half) and float32 not in (value.dtype, dtype):
+            value = self.convert(value, float32)
+        if dtype is bool_:
+            return self.apply(Op.NOT_EQUAL, value, 0)
+        if value.dtype is bfloat16:
+            bits = self.convert(self.reinterpret(value, uint16), uint32)
+            return self.reinterpret(self.apply(Op.SHIFT_LEFT, bits, 16), float32)
+        if dtype is bfloat16 and not self.target.has_bfloat16:
+            return self._rounded_to_bfloat16(value)
+        return self._define(ir.Convert(value), dtype, value.lanes)
+
+    def _rounded_to_bfloat16(self, value: Value) -> Value:
+        """To nearest, ties to even. A NaN could carry into an infinity, so it is replaced."""
+        bits = self.reinterpret(value, uint32)
+        is_odd = self.apply(Op.AND, self.apply(Op.SHIFT_RIGHT, bits, 16), 1)
+        rounded = self.apply(Op.SHIFT_RIGHT, self.add(self.add(bits, 0x7FFF), is_odd), 16)
+        rounded = self.select(self.equal(value, value), rounded, 0x7FC0)
+        return self.reinterpret(self.convert(rounded, uint16), bfloat16)
+
+    def reinterpret(self, value: Value, dtype: DType) -> Value:
+        if value.dtype is dtype:
+            return value
+        return self._define(ir.Reinterpret(value), dtype, value.lanes)
+
+    def shuffle(self, values: Sequence[Value], picks: Iterable[int]) -> Value:
+        shuffle = ir.Shuffle(tuple(values), tuple(picks))
+        return self._define(shuffle, values[0].dtype, len(shuffle.picks))
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        assert value.lanes in (1, lanes), f"{value} does not fit {lanes} lanes"
+        return value if value.lanes == lanes else self.shuffle([value], [0] * lanes)
+
+    def exchange(self, value: Value, distance: int) -> Value:
+        return self._define(ir.Exchange(value, distance), value.dtype, value.lanes, is_pure=False)
+
+    def _name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def _emit(self, statement: ir.Statement) -> None:
+        self._blocks[-1].append(statement)
+
+    def _define(
+        self, expression: ir.Expression, dtype: DType, lanes: int, is_pure: bool = True
+    ) -> Value:
+        key = expression, dtype, lanes
+        if is_pure and (known := self._known.get(key)):
+            return known
+        value = Value(self._name("v"), dtype, lanes)
+        self._emit(ir.Define(value, expression))
+        if is_pure:
+            self._known[key] = value
+        return value
+
+    def _fitted(self, operand: Operand, dtype: DType, lanes: int) -> Value:
+        if isinstance(operand, Value):
+            return self.splat(operand, lanes)
+        return self.literal(operand, dtype, lanes)
+
+    def _lanes_of(self, *indices: Size) -> int:
+        used = (var for expression in indices for var in variables(expression))
+        return max(
+            (v.high + 1 if v.name == "lane" else self._widths.get(v, 1) for v in used), default=1
+        )
+
+    def _unproven(self, conditions: Iterable[Size]) -> Conditions:
+        left: dict[Size, None] = {}
+        for condition in conditions:
+            if not is_nonnegative(condition):
+                condition = substitute(condition, {})
+                # Division keeps the sign, and may show that all lanes agree.
+                coarse = condition // self._lanes_of(condition)
+                left[coarse if self._lanes_of(coarse) == 1 else condition] = None
+        return tuple(condition for condition in left if not is_nonnegative(condition))
+
+    @contextlib.contextmanager
+    def _inside(self, block: ir.Loop | ir.When, is_reached: bool = True) -> Iterator[None]:
+        if is_reached:
+            self._emit(block)
+        self._blocks.append(block.body)
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self._blocks.pop()

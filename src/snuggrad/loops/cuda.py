@@ -1,0 +1,76 @@
+"""Prints loop code as CUDA C that needs no headers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
+from snuggrad.loops import ir
+from snuggrad.loops.c import CPrinter, index_dtype
+
+_PACK = "template <class T, int N> struct __align__(sizeof(T) * N) Pack { T at[N]; };"
+_REINTERPRET = {
+    float32: "__int_as_float",
+    float64: "__longlong_as_double",
+    int32: "__float_as_int",
+    int64: "__double_as_longlong",
+}
+_CONVERSIONS = {
+    float32: 'float to_float32(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));',
+    float16: 'u16 to_float16(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));',
+    bfloat16: 'u16 to_bfloat16(float x) { u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));',
+}
+
+
+def print_cuda(function: ir.Function) -> str:
+    return _Printer(function).source()
+
+
+class _Printer(CPrinter):
+    barrier = "__syncthreads();"
+
+    def __init__(self, function: ir.Function) -> None:
+        super().__init__(function)
+        self.helpers: dict[str, None] = {}
+
+    def opening(self) -> list[str]:
+        function = self.function
+        arguments = (f"{self.pointer(m)} __restrict__ {m.name}" for m in function.parameters)
+        return [
+            self.typedefs("long long"),
+            _PACK,
+            *self.helpers,
+            f'extern "C" __global__ void __launch_bounds__({function.thread.high + 1})',
+            f"{function.name}({', '.join(arguments)}) {{",
+            "  extern __shared__ __align__(64) char scratch[];",
+            *(
+                f"  {self.pointer(m)} {m.name} = ({self.pointer(m)})(scratch + {m.start});"
+                for m in function.locals
+            ),
+            f"  {self.type(index_dtype(function.group))} group = blockIdx.x;",
+            "  i32 thread = threadIdx.x;",
+        ]
+
+    def pointer(self, memory: ir.Memory, kind: str | None = None) -> str:
+        return f"{'' if memory.is_written else 'const '}{kind or self.type(memory.dtype)}*"
+
+    def wide_access(self, memory: ir.Memory, offset: str, count: int) -> tuple[str, str, list[str]]:
+        kind = f"Pack<{self.type(memory.dtype)}, {count}>"
+        place = f"*({self.pointer(memory, kind)})({memory.name} + {offset})"
+        return kind, place, [f".at[{number}]" for number in range(count)]
+
+    def zero(self, kind: str) -> str:
+        return "{}"
+
+    def reinterpret(self, value: str, source: DType, dtype: DType) -> str:
+        return f"{_REINTERPRET[dtype]}({value})"
+
+    def convert_half(self, value: str, source: DType, dtype: DType) -> str:
+        self.helpers[f"__device__ inline {_CONVERSIONS[dtype]} return y; }}"] = None
+        return f"to_{dtype}({value})"
+
+    def function_call(self, name: str, dtype: DType, arguments: Sequence[str]) -> str:
+        return f"{name}{'f' * (dtype is float32)}({', '.join(arguments)})"
+
+    def exchange(self, value: str, dtype: DType, distance: int) -> str:
+        return f"__shfl_xor_sync(0xffffffffu, {value}, {distance})"

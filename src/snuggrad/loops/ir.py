@@ -1,0 +1,212 @@
+"""The grammar of loop code. A `Function` is what one thread of one work-group does.
+
+Values are scalars or vectors, and are assigned once. A half-precision value can only be moved,
+selected, reinterpreted, or converted to and from float32. Addresses are index expressions. In one
+that goes with a vector, the variable `lane(width)` stands for the position within the vector.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from snuggrad.core.dtypes import DType
+from snuggrad.core.index import Size, Var, counter
+from snuggrad.core.operators import Op
+
+Conditions = tuple[Size, ...]  # they hold where none is negative
+
+
+def lane(width: int) -> Var:
+    return counter("lane", width)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    name: str
+    dtype: DType
+    lanes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    """A variable: unlike a `Value`, it can be assigned again."""
+
+    name: str
+    dtype: DType
+    lanes: int
+
+
+class Space(enum.Enum):
+    GLOBAL = "global"
+    LOCAL = "local"  # shared by a work-group
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """An array that no other overlaps. It starts on a multiple of the widest vector."""
+
+    name: str
+    dtype: DType
+    space: Space
+    is_written: bool
+    size: int = 0  # local memory only: its elements,
+    start: int = 0  # and its first byte within the work-group's scratch
+
+
+# Expressions
+
+
+@dataclass(frozen=True)
+class Literal:
+    bits: int
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What the hardware does: integer division and shifts are only defined for safe operands."""
+
+    op: Op
+    arguments: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Convert:
+    argument: Value
+
+
+@dataclass(frozen=True)
+class Reinterpret:
+    argument: Value
+
+
+@dataclass(frozen=True)
+class Position:
+    index: Size
+
+
+@dataclass(frozen=True)
+class Holds:
+    conditions: Conditions
+
+
+@dataclass(frozen=True)
+class Load:
+    """Lanes for which `valid` fails touch no memory, and give zero."""
+
+    memory: Memory
+    offset: Size
+    valid: Conditions
+
+
+@dataclass(frozen=True)
+class Read:
+    register: Register
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Lane `i` is lane `picks[i]` of the arguments laid end to end."""
+
+    arguments: tuple[Value, ...]
+    picks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The argument as the thread `thread ^ distance` of the same subgroup has it."""
+
+    argument: Value
+    distance: int
+
+
+Expression = (
+    Literal
+    | Operation
+    | Convert
+    | Reinterpret
+    | Position
+    | Holds
+    | Load
+    | Read
+    | Shuffle
+    | Exchange
+)
+
+# Statements
+
+
+@dataclass(frozen=True)
+class Define:
+    value: Value
+    expression: Expression
+
+
+@dataclass(frozen=True)
+class Declare:
+    register: Register
+    value: Value
+
+
+@dataclass(frozen=True)
+class Assign:
+    register: Register
+    value: Value
+
+
+@dataclass(frozen=True)
+class Bind:
+    """Make an integer value, which must lie within the bounds of `var`, usable in indices."""
+
+    var: Var
+    value: Value
+
+
+@dataclass(frozen=True)
+class Store:
+    memory: Memory
+    offset: Size
+    value: Value
+    valid: Conditions
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint that this address will be loaded soon. It need not be valid."""
+
+    memory: Memory
+    offset: Size
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Wait for the whole work-group, and see what it stored in local memory."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    var: Var
+    start: Size
+    stop: Size
+    unroll: int
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class When:
+    condition: Value
+    body: list[Statement] = field(default_factory=list)
+
+
+Statement = Define | Declare | Assign | Bind | Store | Prefetch | Barrier | Loop | When
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: tuple[Memory, ...]
+    locals: tuple[Memory, ...]
+    local_bytes: int
+    group: Var  # which work-group this is; the launch has one for each value
+    thread: Var  # likewise, which thread of the work-group
+    body: list[Statement]

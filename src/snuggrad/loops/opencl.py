@@ -1,0 +1,78 @@
+"""Prints loop code as OpenCL C 1.2. Each buffer is two arguments: a block, and a byte offset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from snuggrad.core.dtypes import DType, float16, float64
+from snuggrad.loops import ir
+from snuggrad.loops.c import CPrinter, index_dtype
+
+_BUILT_IN = {"8": "char", "16": "short", "32": "int", "64": "long"}
+
+# These work without cl_khr_fp16, which most drivers lack.
+_HALVES = """\
+static float from_half(u16 bits) { return vload_half(0, (const __private half*)&bits); }
+static u16 to_half(float x) { u16 bits; vstore_half_rte(x, 0, (__private half*)&bits); return bits; }\
+"""
+
+
+def print_opencl(function: ir.Function) -> str:
+    return _Printer(function).source()
+
+
+class _Printer(CPrinter):
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
+    uses_halves = False
+
+    def opening(self) -> list[str]:
+        function = self.function
+        threads = function.thread.high + 1
+        dtypes = {x.dtype for x in (*self.values, *function.parameters)}
+        arguments = (
+            f"__global char* restrict {m.name}_block, u64 {m.name}_at" for m in function.parameters
+        )
+        return [
+            "#pragma OPENCL FP_CONTRACT OFF",
+            *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * (float64 in dtypes),
+            self.typedefs("long"),
+            *[_HALVES] * self.uses_halves,
+            f"__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))",
+            f"void {function.name}({', '.join(arguments)}) {{",
+            *(
+                f"  __local {self.type(m.dtype)} {m.name}[{m.size}] __attribute__((aligned(16)));"
+                for m in function.locals
+            ),
+            *(
+                f"  {self.pointer(m)} {m.name} = ({self.pointer(m)})({m.name}_block + {m.name}_at);"
+                for m in function.parameters
+            ),
+            f"  {self.type(index_dtype(function.group))} group = get_group_id(0);",
+            "  i32 thread = get_local_id(0);",
+        ]
+
+    def pointer(self, memory: ir.Memory, kind: str | None = None) -> str:
+        const = "" if memory.is_written else "const "
+        return f"{const}__{memory.space.value} {kind or self.type(memory.dtype)}*"
+
+    def built_in(self, dtype: DType) -> str:
+        name = self.type(dtype)
+        return "u" * (name[0] == "u") + _BUILT_IN.get(name[1:], name)
+
+    def wide_access(self, memory: ir.Memory, offset: str, count: int) -> tuple[str, str, list[str]]:
+        kind = f"{self.built_in(memory.dtype)}{count}"
+        place = f"*({self.pointer(memory, kind)})({memory.name} + {offset})"
+        return kind, place, [f".s{number:x}" for number in range(count)]
+
+    def zero(self, kind: str) -> str:
+        return f"({kind})(0)"
+
+    def reinterpret(self, value: str, source: DType, dtype: DType) -> str:
+        return f"as_{self.built_in(dtype)}({value})"
+
+    def convert_half(self, value: str, source: DType, dtype: DType) -> str:
+        self.uses_halves = True
+        return f"{'to_half' if dtype is float16 else 'from_half'}({value})"
+
+    def function_call(self, name: str, dtype: DType, arguments: Sequence[str]) -> str:
+        return f"{name}({', '.join(arguments)})"

@@ -1,0 +1,1 @@
+"""Language models that the `generate` command runs, written on the public API."""

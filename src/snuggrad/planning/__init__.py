@@ -1,0 +1,1 @@
+"""Decides the order of calls and where every value lives."""

@@ -1,0 +1,69 @@
+"""Checks a plan by playing it through. It shares no reasoning with the planner."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Collection
+
+from snuggrad.core.errors import VerificationError
+from snuggrad.fusion.kernel import Call
+from snuggrad.graph.node import Input, Node, Parameter
+from snuggrad.planning.plan import Home, MemoryPlan, Place
+
+
+def check_plan(plan: MemoryPlan, state_slots: Collection[int]) -> None:
+    """Every value is whole when it is read and when the program ends, and only state is changed."""
+    memory = _Memory(plan)
+    for node in plan.places:
+        if isinstance(node.op, Input):
+            memory.write(node)
+    for step, call in enumerate(plan.calls):
+        needed = [x for x in (*call.reads, call.base) if x and not isinstance(x.op, Parameter)]
+        _require(all(map(memory.holds, needed)), f"call {step} reads a value that is not there")
+        for node in call.writes:
+            home, at = plan.places[node]
+            _require(home is not Home.INPUT or at in state_slots, f"call {step} changes an input")
+            _require(home is not Home.ARENA or at + node.nbytes <= plan.arena_bytes, "too small")
+            _require(not call.base or plan.places[call.base] == (home, at), "an update moves")
+            memory.write(node)
+        shared = _shared_reads(call, plan)
+        kept = [x for x in (*needed, *call.writes) if x is not call.base and x not in shared]
+        _require(all(map(memory.holds, kept)), f"call {step} overwrites its own operand")
+        _require(call.base not in call.reads or call.base in shared, f"call {step} reads its base")
+    _require(all(memory.holds(x) for x in plan.outputs if x.nbytes), "an output is lost")
+
+
+def _shared_reads(call: Call, plan: MemoryPlan) -> list[Node]:
+    operands, stores = (*call.reads, *call.writes), {s.operand: s for s in call.kernel.stores}
+    for stored, loaded in call.kernel.in_place:
+        _require(plan.places[operands[stored]] == plan.places[operands[loaded]], "a buffer is two")
+        _require(call.kernel.can_overwrite(loaded, stores[stored]), "a kernel is not in place")
+    return [operands[loaded] for _, loaded in call.kernel.in_place]
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise VerificationError(f"The memory plan is unsound: {complaint}.")
+
+
+class _Memory:
+    """Which values are intact, as sorted byte ranges in each buffer."""
+
+    def __init__(self, plan: MemoryPlan) -> None:
+        self.plan = plan
+        self.ranges: defaultdict[Place, list[tuple[int, int, Node]]] = defaultdict(list)
+        self.intact: set[Node] = set()
+
+    def holds(self, node: Node) -> bool:
+        return node in self.intact
+
+    def write(self, node: Node) -> None:
+        place = self.plan.places[node]
+        start = place.at if place.home is Home.ARENA else 0
+        ranges, end = self.ranges[place._replace(at=place.at - start)], start + node.nbytes
+        first = bisect.bisect_right(ranges, start, key=lambda entry: entry[1])
+        last = bisect.bisect_left(ranges, end, key=lambda entry: entry[0])
+        self.intact.difference_update(entry[2] for entry in ranges[first:last])
+        ranges[first:last] = [(start, end, node)]
+        self.intact.add(node)

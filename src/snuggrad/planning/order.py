@@ -1,0 +1,98 @@
+"""Orders calls so that updates and new state can take over the storage of what they replace."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from snuggrad.fusion.fuse import Schedule, copy_call
+from snuggrad.fusion.kernel import Call
+from snuggrad.graph.node import Input, Node
+
+Successions = dict[Node, Node]  # a value, and the earlier one whose storage it takes
+
+
+def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call], Successions]:
+    """`state` names, for some outputs, the input that each must overwrite.
+
+    A value is overwritten only once all its readers have run. Where that cannot be, it is copied.
+    """
+    calls, takes_over = _claim_storage(schedule, state)
+    readers = Counter(node for call in calls for node in call.reads)
+    unwritten = {node for call in calls for node in call.writes}
+    ordered: list[Call] = []
+
+    def victims(call: Call) -> list[Node]:
+        return [takes_over[node] for node in call.writes if node in takes_over]
+
+    def still_needed(call: Call) -> list[Node]:
+        return [node for node in victims(call) if readers[node] > call.reads.count(node)]
+
+    def has_inputs(call: Call) -> bool:
+        return unwritten.isdisjoint((*call.reads, call.base))
+
+    def save(node: Node) -> Node:
+        ordered.append(copy_call(node))
+        return ordered[-1].writes[0]
+
+    while calls:
+        call = next((c for c in calls if has_inputs(c) and not still_needed(c)), None)
+        call = call or next(filter(has_inputs, calls))
+        calls.remove(call)
+        for node in still_needed(call):  # its readers wait for this very call
+            saved = save(node)
+            calls = [_reading(other, node, saved) for other in calls]
+        readers.subtract(call.reads)
+        for written in call.writes:
+            if (victim := takes_over.get(written)) in call.reads:
+                call = in_place(call, written, victim) or _reading(call, victim, save(victim))
+        unwritten.difference_update(call.writes)
+        ordered.append(call)
+    return ordered, takes_over
+
+
+def in_place(call: Call, written: Node, read: Node) -> Call | None:
+    """`call` with one buffer for both values, if its kernel can work that way."""
+    kernel, loaded = call.kernel, call.reads.index(read)
+    store = kernel.stores[call.writes.index(written)]
+    if not kernel.can_overwrite(loaded, store):
+        return None
+    return replace(
+        call, kernel=replace(kernel, in_place=(*kernel.in_place, (store.operand, loaded)))
+    )
+
+
+def _reading(call: Call, old: Node, new: Node) -> Call:
+    if old not in call.reads:
+        return call
+    return replace(call, reads=tuple(new if node is old else node for node in call.reads))
+
+
+def _claim_storage(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call], Successions]:
+    """Give each update a base that nothing else claims, and each state output its input."""
+    writer = {node: call for call in schedule.calls for node in call.writes}
+    used = (node for call in schedule.calls for node in (*call.reads, call.base) if node)
+    inputs = {node.op.slot: node for node in used if isinstance(node.op, Input)}
+    claimed = set(schedule.outputs)
+    takes_over: Successions = {}
+    copied_first: dict[Call, list[Call]] = {}
+
+    def claim_chain(node: Node, own_input: Node | None) -> Node:
+        while node not in takes_over and (call := writer.get(node)) and (base := call.base):
+            if base in claimed or (isinstance(base.op, Input) and base is not own_input):
+                copy = copy_call(base)
+                base = copy.writes[0]
+                copied_first[call] = [copy, replace(call, base=base)]
+            claimed.add(base)
+            takes_over[node] = base
+            node = base
+        return node
+
+    for output, slot in state.items():
+        first = claim_chain(schedule.outputs[output], inputs.get(slot))
+        if slot in inputs and first is not inputs[slot]:
+            takes_over[first] = inputs[slot]
+    for node in writer:
+        claim_chain(node, None)
+    return [c for call in schedule.calls for c in copied_first.get(call, [call])], takes_over

@@ -1,0 +1,1 @@
+"""Live devices: their memory, their compilers and their queues."""

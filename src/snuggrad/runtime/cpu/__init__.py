@@ -1,0 +1,1 @@
+"""The CPU back end: LLVM in this process, and a pool of threads."""

@@ -1,0 +1,63 @@
+"""Compiles LLVM IR for this processor, and links the result into the process."""
+
+from __future__ import annotations
+
+import itertools
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from snuggrad.core.errors import CompileError
+
+
+@dataclass(frozen=True)
+class Linked:
+    """Machine code, which stays in memory for as long as this object does."""
+
+    addresses: tuple[int, ...]
+    library: Any
+
+
+class Compiler:
+    def __init__(self) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self.cpu: str = llvm.get_host_cpu_name()
+        self.features: str = llvm.get_host_cpu_features().flatten()
+        self.identity = (
+            f"LLVM {llvm.llvm_version_info} {platform.system()} {self.cpu} {self.features}"
+        )
+        self._machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            cpu=self.cpu, features=self.features, opt=2, reloc="pic", codemodel="small"
+        )
+        self._linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        self._numbers = itertools.count()
+
+    def compile(self, text: str) -> bytes:
+        # The generators have chosen the vectors and the unrolling already.
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        with llvm.create_context() as context:
+            try:
+                module = llvm.parse_assembly(text, context)
+                module.verify()
+            except RuntimeError as error:
+                raise CompileError(f"LLVM refused a kernel: {error}\n{text}") from None
+            module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
+            with module, llvm.create_pass_builder(self._machine, options) as passes:
+                with passes.getModulePassManager() as pipeline:
+                    pipeline.run(module, passes)
+                return bytes(self._machine.emit_object(module))
+
+    def link(self, binary: bytes, *names: str) -> Linked:
+        builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        try:
+            library = builder.link(self._linker, f"library{next(self._numbers)}")
+        except RuntimeError as error:
+            raise CompileError(f"{names[0]} cannot be linked on this processor: {error}") from None
+        return Linked(tuple(library[name] for name in names), library)

@@ -1,0 +1,138 @@
+"""The `cpu` device."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from snuggrad.core.settings import settings
+from snuggrad.core.target import Target
+from snuggrad.generators.families import Source
+from snuggrad.runtime.cpu import pool
+from snuggrad.runtime.cpu.compiler import Compiler, Linked
+from snuggrad.runtime.device import Launch, Region, Replay
+from snuggrad.runtime.host import HostDevice, physical_memory
+from snuggrad.runtime.kernels import BINARIES
+
+
+class CpuDevice(HostDevice):
+    compiles_in_parallel = False  # llvmlite takes one call at a time
+
+    def __init__(self) -> None:
+        self._compiler = Compiler()
+        super().__init__("cpu", _describe(self._compiler), self._compiler.identity)
+
+    @property
+    def target(self) -> Target:
+        return (
+            _with_cores(self._target, threads) if (threads := settings().threads) else self._target
+        )
+
+    @functools.cached_property
+    def pool(self) -> pool.Pool:
+        key = self.compiler + pool.SOURCE
+        if not (binary := BINARIES.get(key)):
+            BINARIES.put(key, binary := self._compiler.compile(pool.SOURCE))
+        return pool.Pool(self._compiler.link(binary, "run", "work"))
+
+    def compile(self, source: Source) -> bytes:
+        return self._compiler.compile(source.text)
+
+    def load(self, source: Source, binary: bytes) -> Linked:
+        return self._compiler.link(binary, source.name)
+
+    def record(self, launches: Sequence[Launch]) -> Replay:
+        return _Table(self, launches)
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        if "pool" in vars(self):
+            self.pool = pool.Pool(self.pool.linked)
+
+
+class _Table(Replay):
+    """The launches as the pool reads them."""
+
+    def __init__(self, device: CpuDevice, launches: Sequence[Launch]) -> None:
+        self.device, self.code = device, [launch.loaded for launch in launches]
+        self.threads = min(device.target.cores, max(launch.source.groups for launch in launches))
+        self.starts = [0, *itertools.accumulate(len(launch.arguments) for launch in launches)]
+        self.buffers = np.array([_address(r) for x in launches for r in x.arguments], np.int64)
+        rows = [
+            (launch.loaded.addresses[0], self.buffers.ctypes.data + 8 * start, launch.source.groups)
+            for launch, start in zip(launches, self.starts, strict=False)
+        ]
+        self.table = np.array(rows, np.int64)
+        self.address = self.table.ctypes.data
+
+    def run(self) -> None:
+        self.device.pool.run(self.address, len(self.code), self.threads)
+
+    def rebind(self, launch: int, argument: int, region: Region) -> None:
+        self.buffers[self.starts[launch] + argument] = _address(region)
+
+    def time(self) -> float:
+        start = time.perf_counter()
+        self.run()
+        return time.perf_counter() - start
+
+
+def _address(region: Region) -> int:
+    address: int = region.block.handle.address
+    return address + region.offset
+
+
+@functools.cache
+def _with_cores(target: Target, cores: int) -> Target:
+    return dataclasses.replace(target, cores=cores)
+
+
+def _describe(compiler: Compiler) -> Target:
+    features = compiler.features.split(",")
+    vector_bytes = 64 if "+avx512vl" in features else 32 if "+avx" in features else 16
+    caches = {
+        int((folder / "level").read_text()): 1024 * int(size.read_text().rstrip("K\n"))
+        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        for folder in [size.parent]
+    }
+    limit = _container_limit("memory.max")
+    memory = min([physical_memory(), *limit])
+    return Target(
+        language="llvm",
+        name=compiler.cpu,
+        architecture=compiler.cpu,
+        cores=_usable_cores(),
+        memory_bytes=memory,
+        max_buffer_bytes=memory,
+        cache_bytes=max(caches.values(), default=8 << 20),
+        core_cache_bytes=caches.get(2, 512 << 10),
+        local_bytes=pool.SCRATCH_BYTES,
+        vector_bytes=vector_bytes,
+        vector_registers=16 if "+sse2" in features and vector_bytes < 64 else 32,
+    )
+
+
+def _usable_cores() -> int:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    match _container_limit("cpu.max"):
+        case [quota, period]:
+            return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _container_limit(name: str) -> list[int]:
+    """The numbers in a cgroup file. Where there is no limit, it has the word `max` instead."""
+    path = Path("/sys/fs/cgroup", name)
+    return (
+        [int(word) for word in path.read_text().split() if word.isdigit()] if path.exists() else []
+    )

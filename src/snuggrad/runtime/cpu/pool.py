@@ -1,0 +1,181 @@
+"""The thread pool. A whole list of launches runs in one native call, without the GIL.
+
+The caller publishes one launch at a time, and every thread, itself included, claims tasks from a
+counter. So no launch ever waits for a worker that is asleep, or that has lost its core.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import platform
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from snuggrad.runtime.cpu.compiler import Linked
+from snuggrad.runtime.host import allocate_host
+
+SCRATCH_BYTES = 4 << 20  # for each thread; pages that no kernel touches cost nothing
+_PAUSE = "llvm.x86.sse2.pause" if platform.machine() == "x86_64" else "llvm.donothing"
+
+# The board has one cache line each for: tasks unclaimed and the launch; tasks done; whether a call
+# is running. A launch is three words: its function, its buffers, and its number of tasks.
+SOURCE = f"""
+declare void @{_PAUSE}()
+declare i32 @sched_yield()
+
+define internal void @wait(i64 %spins) {{
+  %low = and i64 %spins, 127
+  %polite = icmp eq i64 %low, 127
+  br i1 %polite, label %yield, label %pause
+yield:
+  call i32 @sched_yield()
+  ret void
+pause:
+  call void @{_PAUSE}()
+  ret void
+}}
+
+; Run one task, unless all are claimed. A launch cannot end while a task of it is claimed.
+define internal i1 @help(ptr %board, ptr %scratch) {{
+  br label %look
+look:
+  %left = load atomic i64, ptr %board monotonic, align 8
+  %none = icmp eq i64 %left, 0
+  br i1 %none, label %idle, label %claim
+claim:
+  %fewer = sub i64 %left, 1
+  %swap = cmpxchg ptr %board, i64 %left, i64 %fewer acquire monotonic
+  %won = extractvalue {{i64, i1}} %swap, 1
+  br i1 %won, label %work, label %look
+work:
+  %launch.at = getelementptr i64, ptr %board, i64 1
+  %launch = load ptr, ptr %launch.at
+  %words = load {{ptr, ptr, i64}}, ptr %launch
+  %function = extractvalue {{ptr, ptr, i64}} %words, 0
+  %buffers = extractvalue {{ptr, ptr, i64}} %words, 1
+  %tasks = extractvalue {{ptr, ptr, i64}} %words, 2
+  %task = sub i64 %tasks, %left
+  call void %function(ptr %buffers, i64 %task, ptr %scratch)
+  %done.at = getelementptr i64, ptr %board, i64 8
+  atomicrmw add ptr %done.at, i64 1 release
+  ret i1 true
+idle:
+  ret i1 false
+}}
+
+; Help until no call has been running for this many spins.
+define void @work(ptr %board, ptr %scratch, i64 %patience) {{
+entry:
+  %running.at = getelementptr i64, ptr %board, i64 16
+  br label %try
+try:
+  %spins = phi i64 [0, %entry], [0, %try], [%spins.next, %idle]
+  %bored = phi i64 [0, %entry], [0, %try], [%bored.next, %idle]
+  %helped = call i1 @help(ptr %board, ptr %scratch)
+  br i1 %helped, label %try, label %idle
+idle:
+  call void @wait(i64 %spins)
+  %spins.next = add i64 %spins, 1
+  %running = load atomic i64, ptr %running.at monotonic, align 8
+  %is.running = icmp ne i64 %running, 0
+  %longer = add i64 %bored, 1
+  %bored.next = select i1 %is.running, i64 0, i64 %longer
+  %stay = icmp ult i64 %bored.next, %patience
+  br i1 %stay, label %try, label %sleep
+sleep:
+  ret void
+}}
+
+define void @run(ptr %board, ptr %scratch, ptr %launches, i64 %count) {{
+entry:
+  %launch.at = getelementptr i64, ptr %board, i64 1
+  %done.at = getelementptr i64, ptr %board, i64 8
+  %running.at = getelementptr i64, ptr %board, i64 16
+  store atomic i64 1, ptr %running.at monotonic, align 8
+  br label %next
+next:
+  %number = phi i64 [0, %entry], [%following, %alone], [%following, %join]
+  %following = add i64 %number, 1
+  %more = icmp ult i64 %number, %count
+  br i1 %more, label %fetch, label %end
+fetch:
+  %launch = getelementptr {{ptr, ptr, i64}}, ptr %launches, i64 %number
+  %words = load {{ptr, ptr, i64}}, ptr %launch
+  %tasks = extractvalue {{ptr, ptr, i64}} %words, 2
+  %single = icmp eq i64 %tasks, 1
+  br i1 %single, label %alone, label %publish
+alone:
+  %function = extractvalue {{ptr, ptr, i64}} %words, 0
+  %buffers = extractvalue {{ptr, ptr, i64}} %words, 1
+  call void %function(ptr %buffers, i64 0, ptr %scratch)
+  br label %next
+publish:
+  store ptr %launch, ptr %launch.at
+  store atomic i64 0, ptr %done.at monotonic, align 8
+  store atomic i64 %tasks, ptr %board release, align 8
+  br label %share
+share:
+  %helped = call i1 @help(ptr %board, ptr %scratch)
+  br i1 %helped, label %share, label %join
+join:
+  %spins = phi i64 [0, %share], [%spins.next, %linger]
+  %done = load atomic i64, ptr %done.at acquire, align 8
+  %finished = icmp eq i64 %done, %tasks
+  br i1 %finished, label %next, label %linger
+linger:
+  call void @wait(i64 %spins)
+  %spins.next = add i64 %spins, 1
+  br label %join
+end:
+  store atomic i64 0, ptr %running.at monotonic, align 8
+  ret void
+}}
+"""
+PATIENCE = 20_000  # spins, or roughly half a millisecond
+
+_WORD = ctypes.c_int64
+
+
+class Pool:
+    def __init__(self, linked: Linked) -> None:
+        """Needs `SOURCE`, linked for the names `run` and `work`."""
+        self.linked = linked
+        self._run: Callable[..., None] = ctypes.CFUNCTYPE(None, *[_WORD] * 4)(linked.addresses[0])
+        self._work: Callable[..., None] = ctypes.CFUNCTYPE(None, *[_WORD] * 3)(linked.addresses[1])
+        self._board, self._scratch = allocate_host(3 * 64), allocate_host(SCRATCH_BYTES)
+        self._board.data[:] = np.uint8(0)
+        self._workers: list[tuple[threading.Thread, threading.Lock]] = []
+        self._is_closed = False
+        atexit.register(self._close)
+
+    def run(self, launches: int, count: int, threads: int) -> None:
+        """Run `count` launches from the table at the address `launches`. One caller at a time."""
+        while len(self._workers) < threads - 1 and not self._is_closed:
+            bell = threading.Lock()
+            worker = threading.Thread(
+                target=self._serve, args=(bell,), name="snuggrad", daemon=True
+            )
+            worker.start()
+            self._workers.append((worker, bell))
+        self._wake(threads - 1)
+        self._run(self._board.address, self._scratch.address, launches, count)
+
+    def _wake(self, count: int) -> None:
+        for _, bell in self._workers[:count]:
+            if bell.locked():
+                bell.release()
+
+    def _serve(self, bell: threading.Lock) -> None:
+        scratch = allocate_host(SCRATCH_BYTES)
+        while bell.acquire() and not self._is_closed:
+            self._work(self._board.address, scratch.address, PATIENCE)
+
+    def _close(self) -> None:
+        """No worker may still be in the machine code when the interpreter unloads it."""
+        self._is_closed = True
+        self._wake(len(self._workers))
+        for worker, _ in self._workers:
+            worker.join(timeout=1)

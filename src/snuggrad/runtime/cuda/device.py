@@ -1,0 +1,129 @@
+"""The `cuda` devices."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from snuggrad.core.errors import CompileError, DeviceError
+from snuggrad.core.target import Target
+from snuggrad.generators.families import Source
+from snuggrad.runtime.allocator import Block
+from snuggrad.runtime.cuda import compiler
+from snuggrad.runtime.cuda.driver import checked, destroy_with
+from snuggrad.runtime.cuda.replay import Function, GraphReplay, Queue
+from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Replay
+
+
+def _attribute(name: str, index: int) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(cu.cuDeviceGetAttribute(attribute, checked(cu.cuDeviceGet(index)))))
+
+
+def _capability(index: int) -> int:
+    major, minor = (_attribute(f"COMPUTE_CAPABILITY_{part}", index) for part in ("MAJOR", "MINOR"))
+    return 10 * major + minor
+
+
+@functools.cache
+def find() -> list[bool]:
+    try:
+        checked(cu.cuInit(0))
+    except Exception:  # the bindings raise errors of their own when the driver's library is missing
+        raise DeviceError("cuda has no device. It needs an NVIDIA GPU and its driver.") from None
+    try:
+        major, supported = compiler.version()[0], compiler.architectures()
+    except Exception:
+        raise DeviceError("cuda cannot find NVRTC. Install the `cuda` extra.") from None
+    if checked(cu.cuDriverGetVersion()) // 1000 < major:
+        raise DeviceError(f"cuda needs a driver for CUDA {major}. Update it, or use opencl.")
+    if (capability := _capability(0)) not in supported:
+        raise DeviceError(
+            f"NVRTC {major} cannot compile for this GPU (sm_{capability}). Use opencl."
+        )
+    return [True] * int(checked(cu.cuDeviceGetCount()))
+
+
+def open_device(index: int) -> Device:
+    return CudaDevice(index)
+
+
+def _describe(index: int) -> Target:
+    device = checked(cu.cuDeviceGet(index))
+    memory = checked(cu.cuDeviceTotalMem(device))
+    return Target(
+        language="cuda",
+        name=checked(cu.cuDeviceGetName(128, device)).partition(b"\0")[0].decode(),
+        architecture=f"sm_{_capability(index)}",
+        cores=_attribute("MULTIPROCESSOR_COUNT", index),
+        memory_bytes=memory,
+        max_buffer_bytes=memory,
+        cache_bytes=_attribute("L2_CACHE_SIZE", index),
+        local_bytes=_attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", index),
+        max_threads=_attribute("MAX_THREADS_PER_BLOCK", index),
+        subgroup=32,
+        alignment=256,
+        has_bfloat16=_capability(index) >= 80,
+    )
+
+
+class CudaDevice(DriverDevice):
+    def __init__(self, index: int) -> None:
+        self.queue, target = Queue(index), _describe(index)
+        identity = f"NVRTC {compiler.version()} {target.architecture} {compiler.OPTIONS}"
+        super().__init__(f"cuda:{index}", target, identity)
+
+    def allocate(self, nbytes: int) -> int:
+        self.queue.enter()
+        return int(checked(cu.cuMemAlloc(nbytes)))
+
+    def free(self, handle: int) -> None:
+        self.synchronize()
+        checked(cu.cuMemFree(handle))
+
+    def copy_in(self, block: Block, data: Bytes) -> None:
+        # The driver stages ordinary memory before it returns. Only pinned memory is read later,
+        # and an array that owns its data, as a copy does, is never pinned.
+        staged = data.copy() if len(data) <= 1 << 16 else data
+        checked(
+            cu.cuMemcpyHtoDAsync(block.handle, staged.ctypes.data, len(data), self.queue.enter())
+        )
+        if staged is data:
+            self.synchronize()
+
+    def copy_out(self, block: Block, data: Bytes) -> None:
+        checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), self.queue.enter()))
+        self.synchronize()
+
+    def copy(self, destination: Block, source: Block, nbytes: int) -> None:
+        checked(cu.cuMemcpyDtoDAsync(destination.handle, source.handle, nbytes, self.queue.enter()))
+
+    def compile(self, source: Source) -> bytes:
+        return compiler.compile_cuda(source.text, self.target.architecture)
+
+    def load(self, source: Source, binary: bytes) -> Function:
+        self.queue.enter()
+        try:
+            module = checked(cu.cuModuleLoadData(binary))
+        except DeviceError as error:
+            raise CompileError(
+                f"{self.name} refused the binary of {source.name}: {error}"
+            ) from None
+        function = Function(checked(cu.cuModuleGetFunction(module, source.name.encode())))
+        destroy_with(function, self._unload, module, self.queue.context)
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(cu.cuFuncSetAttribute(function.handle, limit, source.local_bytes))
+        return function
+
+    def _unload(self, module: Any) -> None:
+        cu.cuStreamSynchronize(self.queue.stream)
+        cu.cuModuleUnload(module)
+
+    def record(self, launches: Sequence[Launch]) -> Replay:
+        return GraphReplay(self.queue, launches)
+
+    def synchronize(self) -> None:
+        checked(cu.cuStreamSynchronize(self.queue.enter()))

@@ -1,0 +1,114 @@
+"""Replays launches as one CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from snuggrad.runtime.cuda.driver import checked, destroy_with
+from snuggrad.runtime.device import Launch, Region, Replay
+
+
+class Queue:
+    """A stream in the device's primary context, which other CUDA libraries share."""
+
+    def __init__(self, index: int) -> None:
+        self.context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
+        checked(cu.cuCtxSetCurrent(self.context))
+        self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+
+    def enter(self) -> Any:
+        """Make the context current on this thread, and give the stream."""
+        cu.cuCtxSetCurrent(self.context)
+        return self.stream
+
+
+@dataclass(eq=False)
+class Function:
+    handle: Any
+
+
+class _Node:
+    """One launch, with its arguments laid out as the driver reads them."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.function, self.source = launch.loaded, launch.source
+        self.addresses = np.array([_address(region) for region in launch.arguments], np.int64)
+        self.pointers = self.addresses.ctypes.data + 8 * np.arange(len(self.addresses))
+        self.handle: Any = None
+        self.settings = settings = cu.CUDA_KERNEL_NODE_PARAMS()
+        settings.func, settings.sharedMemBytes = self.function.handle, self.source.local_bytes
+        settings.gridDimX, settings.gridDimY, settings.gridDimZ = self.source.groups, 1, 1
+        settings.blockDimX, settings.blockDimY, settings.blockDimZ = self.source.threads, 1, 1
+        settings.kernelParams = self.table = self.pointers.ctypes.data
+
+    def launch(self, stream: Any) -> None:
+        source = self.source
+        shape = source.groups, 1, 1, source.threads, 1, 1
+        checked(
+            cu.cuLaunchKernel(
+                self.function.handle, *shape, source.local_bytes, stream, self.table, 0
+            )
+        )
+
+
+class GraphReplay(Replay):
+    """A graph pays off only when there are several launches and they run again."""
+
+    def __init__(self, queue: Queue, launches: Sequence[Launch]) -> None:
+        self.queue, self.nodes = queue, [_Node(launch) for launch in launches]
+        self.moved: set[_Node] = set()
+        self.graph: Any = None
+        self.has_run = False
+
+    def run(self) -> None:
+        stream = self.queue.enter()
+        if len(self.nodes) > 2 and self.has_run:
+            checked(cu.cuGraphLaunch(self._current_graph(), stream))
+        else:
+            for node in self.nodes:
+                node.launch(stream)
+        self.has_run = True
+
+    def rebind(self, launch: int, argument: int, region: Region) -> None:
+        self.nodes[launch].addresses[argument] = _address(region)
+        self.moved.add(self.nodes[launch])
+
+    def time(self) -> float:
+        stream, graph = self.queue.enter(), self._current_graph()
+        start, end = (checked(cu.cuEventCreate(0)) for _ in range(2))
+        try:
+            checked(cu.cuEventRecord(start, stream))
+            checked(cu.cuGraphLaunch(graph, stream))
+            checked(cu.cuEventRecord(end, stream))
+            checked(cu.cuEventSynchronize(end))
+            return 1e-3 * float(checked(cu.cuEventElapsedTime(start, end)))
+        finally:
+            cu.cuEventDestroy(start)
+            cu.cuEventDestroy(end)
+
+    def _current_graph(self) -> Any:
+        if self.graph is None:
+            template, before = checked(cu.cuGraphCreate(0)), list[Any]()
+            destroy_with(self, cu.cuGraphDestroy, template, self.queue.context)
+            for node in self.nodes:
+                node.handle = checked(
+                    cu.cuGraphAddKernelNode(template, before, len(before), node.settings)
+                )
+                before = [node.handle]
+            self.graph = checked(cu.cuGraphInstantiate(template, 0))
+            destroy_with(self, cu.cuGraphExecDestroy, self.graph, self.queue.context)
+        else:
+            for node in self.moved:
+                checked(cu.cuGraphExecKernelNodeSetParams(self.graph, node.handle, node.settings))
+        self.moved.clear()
+        return self.graph
+
+
+def _address(region: Region) -> int:
+    start: int = region.block.handle
+    return start + region.offset

@@ -1,0 +1,168 @@
+"""What a back end must provide, and the little that all of them share."""
+
+from __future__ import annotations
+
+import abc
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snuggrad.core.errors import DeviceError, OutOfMemoryError
+from snuggrad.core.target import Target
+from snuggrad.core.units import format_bytes
+from snuggrad.generators.families import Source
+from snuggrad.runtime.allocator import Allocator, Block
+
+Bytes = NDArray[np.uint8]
+
+
+class Region(NamedTuple):
+    block: Block
+    offset: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: Source
+    loaded: Any  # what `Device.load` gave
+    arguments: Sequence[Region]
+
+
+class Replay(abc.ABC):
+    """Launches that are bound to their memory, ready to run any number of times."""
+
+    @abc.abstractmethod
+    def run(self) -> None:
+        """Put them in the device's queue."""
+
+    @abc.abstractmethod
+    def rebind(self, launch: int, argument: int, region: Region) -> None:
+        """Move one argument. Runs that are already in the queue keep the old one."""
+
+    @abc.abstractmethod
+    def time(self) -> float:
+        """Run, wait, and give the seconds that the device took."""
+
+
+class Device(abc.ABC):
+    """One queue, in which copies and launches happen in order. Callers hold `lock`."""
+
+    compiles_in_parallel = True
+
+    def __init__(self, name: str, target: Target, compiler: str) -> None:
+        self.name, self._target = name, target
+        self.compiler = compiler  # all besides the source that shapes a binary
+        self.lock = threading.RLock()
+        self.allocator = Allocator(name, target.memory_bytes, self.allocate, self.free)
+        self.may_have_faulted = False
+        self._arena: Block | None = None
+        self._fault: Block | None = None
+
+    @property
+    def target(self) -> Target:
+        return self._target
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """A handle to new memory. Raises MemoryError if the driver has none."""
+
+    @abc.abstractmethod
+    def free(self, handle: Any) -> None:
+        """Release memory, once the queue is done with it."""
+
+    @abc.abstractmethod
+    def copy_in(self, block: Block, data: Bytes) -> None:
+        """The caller may change `data` as soon as this returns."""
+
+    @abc.abstractmethod
+    def copy_out(self, block: Block, data: Bytes) -> None:
+        """Wait for the queue, and fill `data`."""
+
+    @abc.abstractmethod
+    def copy(self, destination: Block, source: Block, nbytes: int) -> None: ...
+
+    @abc.abstractmethod
+    def compile(self, source: Source) -> bytes:
+        """A binary that can be kept on disk."""
+
+    @abc.abstractmethod
+    def load(self, source: Source, binary: bytes) -> Any:
+        """Make a binary launchable for as long as the result lives. Raises CompileError."""
+
+    @abc.abstractmethod
+    def record(self, launches: Sequence[Launch]) -> Replay: ...
+
+    @abc.abstractmethod
+    def synchronize(self) -> None: ...
+
+    def take(self, nbytes: int, exact: bool = False) -> Block:
+        if nbytes > self._target.max_buffer_bytes:
+            raise OutOfMemoryError(
+                f"{self.name} cannot give {format_bytes(nbytes)} in one piece: its largest "
+                f"buffer is {format_bytes(self._target.max_buffer_bytes)}."
+            )
+        with self.lock:
+            try:
+                return self.allocator.take(nbytes, exact)
+            except OutOfMemoryError:
+                if not self._arena:
+                    raise
+            self.release_arena()
+            return self.allocator.take(nbytes, exact)
+
+    def arena(self, nbytes: int) -> Block:
+        """The memory for temporaries that all programs share. Any later `take` may release it."""
+        if self._arena is None or self._arena.nbytes < nbytes:
+            self.release_arena()
+            self._arena = self.take(nbytes, exact=True)
+        return self._arena
+
+    def release_arena(self) -> None:
+        with self.lock:
+            arena, self._arena = self._arena, None
+            if arena:
+                self.allocator.discard(arena)
+
+    def fault_flag(self) -> Block:
+        """The word that a kernel sets when it meets an index out of range."""
+        if self._fault is None:
+            self._fault = self.take(4)
+            self.copy_in(self._fault, np.zeros(4, np.uint8))
+        return self._fault
+
+    def has_faulted(self) -> bool:
+        """Whether a kernel has set the flag since this was last asked."""
+        if not self.may_have_faulted:
+            return False
+        word = np.zeros(4, np.uint8)
+        self.copy_out(self.fault_flag(), word)
+        self.may_have_faulted = False
+        if has_faulted := bool(word[0]):
+            self.copy_in(self.fault_flag(), np.zeros(4, np.uint8))
+        return has_faulted
+
+    def after_fork(self) -> None:
+        """Only the forking thread lives on in a child, so locks that others held are replaced."""
+        self.lock, self.allocator.lock = threading.RLock(), threading.RLock()
+
+
+class DriverDevice(Device):
+    """A device behind a driver, whose state does not survive a fork."""
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.lock = _Refusal(self.name)  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    name: str
+
+    def __enter__(self) -> None:
+        raise DeviceError(f"{self.name} cannot be used after a fork. Start processes with 'spawn'.")
+
+    def __exit__(self, *error: object) -> None: ...

@@ -1,0 +1,99 @@
+"""Finds devices by name. A back end is imported only when it is asked for."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import re
+import threading
+from typing import Protocol, cast
+
+from snuggrad.core.errors import DeviceError
+from snuggrad.core.settings import settings
+from snuggrad.runtime.device import Device
+from snuggrad.runtime.host import ReferenceDevice
+
+EXTRAS = {
+    "cuda": "the `cuda` extra",
+    "opencl": "the `opencl` extra, or `pocl` for a CPU driver too",
+}
+
+_devices: dict[str, Device] = {}
+_lock = threading.RLock()
+
+
+class Backend(Protocol):
+    """A module for a kind of device of which there may be several."""
+
+    def find(self) -> list[bool]:
+        """For each device, whether it is a GPU. Raises DeviceError, with the cause, if none."""
+
+    def open_device(self, index: int) -> Device: ...
+
+
+def _backend(kind: str) -> Backend:
+    try:
+        return cast(Backend, importlib.import_module(f"snuggrad.runtime.{kind}.device"))
+    except ImportError as error:
+        raise DeviceError(f"{kind} is not available ({error}). Install {EXTRAS[kind]}.") from None
+
+
+def device_names(kind: str) -> list[str]:
+    """Every device of a back end in `EXTRAS`. Raises DeviceError, with the cause, if none."""
+    return [f"{kind}:{index}" for index in range(len(_backend(kind).find()))]
+
+
+@functools.cache
+def _best_name() -> str:
+    for kind in EXTRAS:
+        try:
+            if _backend(kind).find()[0]:
+                return kind
+        except DeviceError:
+            continue
+    return "cpu"
+
+
+def get_device(name: str | None = None) -> Device:
+    """The device of this name. With none: that of the settings, else CUDA, an OpenCL GPU, the CPU."""
+    name = (settings().device or _best_name()) if name is None else name
+    if device := _devices.get(name):
+        return device
+    with _lock:
+        found = re.fullmatch(r"(cpu|reference)|(cuda|opencl)(?::([0-9]{1,4}))?", str(name))
+        if not found:
+            raise DeviceError(
+                f"Unknown device {name!r}. Use cpu, cuda[:N], opencl[:N] or reference."
+            )
+        full_name = found[1] or f"{found[2]}:{int(found[3] or 0)}"
+        if full_name not in _devices:
+            _devices[full_name] = _open(full_name)
+        return _devices.setdefault(name, _devices[full_name])
+
+
+def _open(name: str) -> Device:
+    if name == "reference":
+        return ReferenceDevice()
+    if name == "cpu":
+        from snuggrad.runtime.cpu.device import CpuDevice
+
+        return CpuDevice()
+    kind, index = name.split(":")
+    if name not in (names := device_names(kind)):
+        raise DeviceError(f"There is no {name}. This machine has {', '.join(names)}.")
+    return _backend(kind).open_device(int(index))
+
+
+def open_devices() -> list[Device]:
+    return list(dict.fromkeys(_devices.values()))
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for device in open_devices():
+        device.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Finds fast configs by timing them on the device, and remembers the winners."""

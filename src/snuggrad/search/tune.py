@@ -1,0 +1,64 @@
+"""Chooses a config for every kernel of a program, searching within one budget of time."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from snuggrad.core.activity import report_progress
+from snuggrad.core.index import high
+from snuggrad.fusion.kernel import Kernel
+from snuggrad.generators.config import Config
+from snuggrad.generators.families import default_configs
+from snuggrad.runtime.device import Device
+from snuggrad.search import results
+from snuggrad.search.beam import Search
+from snuggrad.search.worker import Worker, WorkerLost
+
+LEAST_SECONDS = 1.5  # with less, a search hardly gets past its first few candidates
+
+
+def choose_configs(kernels: Sequence[Kernel], device: Device, seconds: float) -> list[Config]:
+    """Winners from the disk are always used. A budget that was spent before is not spent again."""
+    target, launches = device.target, Counter(kernels)
+    chosen = {
+        k: results.stored_config(k, target) or default_configs(k, target)[0] for k in launches
+    }
+    if launches and seconds and results.seconds_spent(launches, target) < seconds:
+        with contextlib.closing(Worker(device)) as worker:
+            is_done = _search(chosen, launches, worker, seconds)
+        if is_done:
+            results.store_seconds_spent(launches, target, seconds)
+        report_progress("Tuning", seconds, seconds)
+    return [chosen[kernel] for kernel in kernels]
+
+
+def _search(
+    chosen: dict[Kernel, Config], launches: Mapping[Kernel, int], worker: Worker, seconds: float
+) -> bool:
+    """Improve `chosen`, giving each kernel time by its share of the program's. True if any was."""
+    target, start = worker.device.target, time.monotonic()
+    deadline = start + seconds
+    nbytes = {
+        k: n * sum(high(x.size) * x.dtype.itemsize for x in k.operands) for k, n in launches.items()
+    }
+    is_cold = len(launches) > 1 and sum(nbytes.values()) > target.cache_bytes
+    searches = {
+        k: Search(k, [config, *default_configs(k, target)], worker, is_cold)
+        for k, config in chosen.items()
+    }
+    shares = dict.fromkeys(searches, 1.0) if len(searches) == 1 else {}
+    for kernel in sorted(searches.keys() - shares, key=lambda k: -launches[k] * k.points):
+        report_progress("Tuning", time.monotonic() - start, seconds)
+        if not shares or time.monotonic() < start + seconds / 4:
+            with contextlib.suppress(WorkerLost):
+                shares[kernel] = launches[kernel] * searches[kernel].time_incumbent(deadline)
+    while shares and (now := time.monotonic()) < deadline:
+        report_progress("Tuning", now - start, seconds)
+        kernel, total = max(shares, key=shares.__getitem__), sum(shares.values())
+        allowed = max((deadline - now) * shares.pop(kernel) / total, LEAST_SECONDS)
+        chosen[kernel] = searches[kernel].run(min(now + allowed, deadline))
+        results.store_config(kernel, target, chosen[kernel])
+    return any(search.times for search in searches.values())
