@@ -31,14 +31,22 @@ class Precision(enum.StrEnum):
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue.")] = "The meaning of life is",
-    model: Annotated[str, typer.Option(help="A Hugging Face id, or a folder.")] = "openai-community/gpt2",
-    device: Annotated[str | None, typer.Option(help="cpu, cuda[:N], opencl[:N] or reference.")] = None,
-    dtype: Annotated[Precision, typer.Option(help="Of weights and activations.")] = Precision.float32,
+    model: Annotated[
+        str, typer.Option(help="A Hugging Face id, or a folder.")
+    ] = "openai-community/gpt2",
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda[:N], opencl[:N] or reference.")
+    ] = None,
+    dtype: Annotated[
+        Precision, typer.Option(help="Of weights and activations.")
+    ] = Precision.float32,
     max_tokens: Annotated[int, typer.Option(min=0, help="The most new tokens.")] = 64,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,
     top_k: Annotated[int, typer.Option(min=0, help="Draw from this many tokens; 0 is all.")] = 50,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes the draws repeatable.")] = None,
-    tune: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Search for faster kernels.")] = None,
+    tune: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Search for faster kernels.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Continue a text with a GPT-2 model."""
@@ -64,10 +72,14 @@ def generate(
     speed = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
     peak = sg.memory.stats(chosen.name).peak_bytes
     if as_json:
-        print(json.dumps({"text": text, "token_ids": new, "tokens_per_second": speed, "peak_bytes": peak}))
+        print(
+            json.dumps(
+                {"text": text, "token_ids": new, "tokens_per_second": speed, "peak_bytes": peak}
+            )
+        )
         return
     _stream(text + "\n", shown)
-    plan = generator.step.plan(generator.on_device(ids[-1:]), 0)
+    plan = generator.plan()
     summary = {
         "device": f"{chosen.name} ({chosen.target.name}), {dtype.value}",
         "kernels": f"{len(plan.kernels)} for each token, {sg.counters().compiles} compiled",
@@ -90,7 +102,9 @@ def _encoded(prompt: str, tokenizer: Any, checkpoint: Checkpoint) -> list[int]:
         ids = [checkpoint.start_token]
     check_length(ids, checkpoint.config.n_positions)
     if max(ids) >= checkpoint.config.vocab_size:
-        raise InputError(f"The tokenizer gave the id {max(ids)}, which the model's vocabulary lacks.")
+        raise InputError(
+            f"The tokenizer gave the id {max(ids)}, which the model's vocabulary lacks."
+        )
     return ids
 
 

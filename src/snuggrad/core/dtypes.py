@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from snuggrad.core.errors import DTypeError
@@ -30,13 +29,20 @@ class DType:
     name: str
     kind: Kind
     itemsize: int
-    numpy: np.dtype[Any]
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is bfloat16:
+            import ml_dtypes  # slow to import, so only those who use bfloat16 wait for it
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
 
     @property
     def bits(self) -> int:
@@ -81,30 +87,25 @@ class DType:
         return float(value) if self.is_float else int(value) if self.is_integer else bool(value)
 
 
-def _define(kind: Kind, scalar_type: Any) -> DType:
-    numpy = np.dtype(scalar_type)
-    return DType(numpy.name, kind, numpy.itemsize, numpy)
-
-
-bool_ = _define(Kind.BOOL, np.bool_)
-int8 = _define(Kind.SIGNED, np.int8)
-int16 = _define(Kind.SIGNED, np.int16)
-int32 = _define(Kind.SIGNED, np.int32)
-int64 = _define(Kind.SIGNED, np.int64)
-uint8 = _define(Kind.UNSIGNED, np.uint8)
-uint16 = _define(Kind.UNSIGNED, np.uint16)
-uint32 = _define(Kind.UNSIGNED, np.uint32)
-uint64 = _define(Kind.UNSIGNED, np.uint64)
-float16 = _define(Kind.FLOAT, np.float16)
-bfloat16 = _define(Kind.FLOAT, ml_dtypes.bfloat16)
-float32 = _define(Kind.FLOAT, np.float32)
-float64 = _define(Kind.FLOAT, np.float64)
+bool_ = DType("bool", Kind.BOOL, 1)
+int8 = DType("int8", Kind.SIGNED, 1)
+int16 = DType("int16", Kind.SIGNED, 2)
+int32 = DType("int32", Kind.SIGNED, 4)
+int64 = DType("int64", Kind.SIGNED, 8)
+uint8 = DType("uint8", Kind.UNSIGNED, 1)
+uint16 = DType("uint16", Kind.UNSIGNED, 2)
+uint32 = DType("uint32", Kind.UNSIGNED, 4)
+uint64 = DType("uint64", Kind.UNSIGNED, 8)
+bfloat16 = DType("bfloat16", Kind.FLOAT, 2)
+float16 = DType("float16", Kind.FLOAT, 2)
+float32 = DType("float32", Kind.FLOAT, 4)
+float64 = DType("float64", Kind.FLOAT, 8)
 
 SIGNED = {1: int8, 2: int16, 4: int32, 8: int64}
 UNSIGNED = {1: uint8, 2: uint16, 4: uint32, 8: uint64}
 ALL = (bool_, *SIGNED.values(), *UNSIGNED.values(), float16, bfloat16, float32, float64)
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL if dtype is not bfloat16}
 
 
 def as_dtype(dtype: Any) -> DType:

@@ -131,7 +131,8 @@ class Var(Atom):
 
     def __init__(self, name: str, least: int, top: Size, is_symbol: bool) -> None:
         self._describe(name, least, top)
-        self.name, self.is_symbol, self.variables = name, is_symbol, frozenset({self})
+        self.name = "symbol" if is_symbol else name  # users name symbols, so only `text` has that
+        self.is_symbol, self.variables = is_symbol, frozenset({self})
 
     @property
     def extent(self) -> Size:
@@ -314,15 +315,15 @@ def _divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
     whole, rest = _split_multiples(numerator, divisor)
     if is_nonnegative(rest) and is_nonnegative(divisor - 1 - rest):
         return whole, rest
-    if isinstance(divisor, int):
-        if (same := low(rest) // divisor) == high(rest) // divisor:
-            return whole + same, rest - same * divisor
-        # Low digits that cannot carry stay out of the division: (4a + b) // 8 is a // 2 for b < 4.
-        for unit in sorted({math.gcd(f, divisor) for _, f in terms_of(rest)} - {1}, reverse=True):
-            coarse, fine = _split_multiples(rest, unit)
-            if low(fine) >= 0 and high(fine) < unit:
-                quotient, remainder = divide(coarse, divisor // unit)
-                return whole + quotient, remainder * unit + fine
+    if isinstance(divisor, int) and (same := low(rest) // divisor) == high(rest) // divisor:
+        return whole + same, rest - same * divisor
+    # Low digits that cannot carry stay out of the division: (4a + b) // 8 is a // 2 for b < 4.
+    common = math.gcd(*(factor for _, factor in terms_of(divisor)))
+    for unit in sorted({math.gcd(f, common) for _, f in terms_of(rest)} - {1}, reverse=True):
+        coarse, fine = _split_multiples(rest, unit)
+        if low(fine) >= 0 and high(fine) < unit:
+            quotient, remainder = divide(coarse, divisor // unit)
+            return whole + quotient, remainder * unit + fine
     quotient, remainder = Quotient.of(rest, divisor), Remainder.of(rest, divisor)
     if isinstance(rest, Quotient):
         quotient = rest.numerator // (rest.divisor * divisor)

@@ -20,6 +20,7 @@ class Settings:
     device: str | None = None  # None picks the best that is present
     tune: float = 0.0  # seconds of search for each new program
     threads: int = 0  # 0 takes every core that the process may use
+    cache: bool = True  # whether compiled kernels and tuning results are kept on disk
     cache_dir: Path | None = None  # None is the user's cache folder
     plan_memory: bool = True
     debug: int = 0
@@ -43,6 +44,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "device": (lambda name: name and str(name), "a device name"),
     "tune": (_amount(float), "a number of seconds, 0 or more"),
     "threads": (_amount(int), "a whole number, 0 or more"),
+    "cache": (_flag, "true or false (1 or 0)"),
     "cache_dir": (lambda path: path and Path(path).expanduser(), "a folder"),
     "plan_memory": (_flag, "true or false (1 or 0)"),
     "debug": (_amount(int), "a whole number, 0 or more"),

@@ -71,7 +71,9 @@ def _worth_keeping(order: Sequence[Node], wanted: Sequence[Node]) -> list[Node]:
     Left out are views, and anything larger than what the program has in memory anyway.
     """
     named = [
-        unreshaped(x) for x in order if x.inputs and x.holder and x.holder() is not None and x not in wanted
+        unreshaped(x)
+        for x in order
+        if x.inputs and x.holder and x.holder() is not None and x not in wanted
     ]
     named = [x for x in named if x.inputs and not isinstance(x.op, ops.View)]
     if not named:

@@ -24,19 +24,15 @@ class Slot:
     current: Node
 
 
-@dataclass(frozen=True)
-class Requirement:
-    """Something about dynamic sizes that each call checks: `condition` is not negative."""
-
-    condition: Size
-    error: SnuggradError
+# What each call checks about its dynamic sizes: if a key is negative, its error is raised.
+Requirements = dict[Size, SnuggradError]
 
 
 @dataclass(eq=False)
 class Capture:
     watch: Callable[[Any, str], None]  # guards the Python state of an object that is used
     slots: dict[int, Slot] = field(default_factory=dict)  # by the tensor's id, in input order
-    requirements: list[Requirement] = field(default_factory=list)
+    requirements: Requirements = field(default_factory=dict)
 
     def slot_of(self, tensor: Any, like: Node) -> Slot:
         if id(tensor) not in self.slots:
@@ -59,4 +55,4 @@ def require(condition: Size, error: Callable[[], SnuggradError]) -> None:
     if not is_nonnegative(condition):
         if active.capture is None:
             raise CaptureError("A dynamic size was used outside its function under jit.")
-        active.capture.requirements.append(Requirement(condition, error()))
+        active.capture.requirements.setdefault(condition, error())

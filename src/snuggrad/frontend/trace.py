@@ -14,7 +14,7 @@ from snuggrad.engine.executable import Executable
 from snuggrad.engine.program import Graph
 from snuggrad.engine.realize import buffer_of, realize
 from snuggrad.frontend import tree
-from snuggrad.frontend.capture import Capture, Requirement, active
+from snuggrad.frontend.capture import Capture, Requirements, active
 from snuggrad.frontend.guards import Guards, plain_key
 from snuggrad.frontend.handle import Handle, node_of, point_at, wrap
 from snuggrad.frontend.sizes import Dynamic
@@ -48,16 +48,16 @@ class Trace:
     inputs: list[Node]
     captured: list[Handle]
     returned: tuple[list[Any], tree.Structure]
-    requirements: list[Requirement]
+    requirements: Requirements
     guards: Guards
     executable: Executable | None = None
 
     def replay(self, arguments: list[Handle], sizes: Mapping[Var, int]) -> Any:
         assert self.executable is not None
-        for requirement in self.requirements:
-            if evaluate(requirement.condition, sizes) < 0:
+        for condition, error in self.requirements.items():
+            if evaluate(condition, sizes) < 0:
                 values = ", ".join(f"{symbol} = {value}" for symbol, value in sizes.items())
-                raise type(requirement.error)(f"{requirement.error} Here {values}.")
+                raise type(error)(f"{error} Here {values}.")
         tensors, written = arguments + self.captured, self.graph.state.values()
         if written:
             self._refuse_aliases(arguments)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from snuggrad.core.index import ceil_divide, high
+from snuggrad.core.index import Size, ceil_divide, counter, high, stride_along
 from snuggrad.core.operators import Op, identity
-from snuggrad.core.shapes import product, with_size
+from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
+from snuggrad.fusion.lower import view_offset
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.decompose import decompose_attention, decompose_contract
@@ -33,8 +34,23 @@ def _without_attention(node: Node) -> Node:
 
 
 def _without_vector_products(node: Node) -> Node:
-    is_vector_product = isinstance(node.op, ops.Contract) and 1 in node.shape[1:]
-    return decompose_contract(node) if is_vector_product else node
+    """The sum runs along the last axis if that is how the matrix lies in memory."""
+    if not isinstance(node.op, ops.Contract) or 1 not in node.shape[1:]:
+        return node
+    left, right = node.inputs
+    stride = _stride_in_memory(left, 2) if node.shape[2] == 1 else _stride_in_memory(right, 1)
+    return decompose_contract(node, depth_last=stride == 1 or node.shape[1:] == (1, 1))
+
+
+def _stride_in_memory(node: Node, axis: int) -> Size | None:
+    """The step along `axis` in the data behind the views and casts of `node`."""
+    along = counter("along", node.shape[axis])
+    offset = along * strides_of(node.shape)[axis]
+    while isinstance(node.op, ops.View | ops.Cast):
+        if not isinstance(node.op, ops.Reshape | ops.Cast):
+            offset = view_offset(node.op, node.inputs[0].shape, node.shape, offset)
+        node = node.inputs[0]
+    return stride_along(offset, along)
 
 
 def _with_real_base(node: Node) -> Node:
@@ -51,18 +67,32 @@ def _split_if_long(node: Node, target: Target) -> Node:
     if not isinstance(node.op, ops.Reduce):
         return node
     (x,), op, axis = node.inputs, node.op.op, node.op.axis
-    length, is_strided = x.shape[axis], product(x.shape[axis + 1 :]) != 1
-    if is_strided:
-        is_idle, shortest = high(node.size) < 16 * target.cores, 256
-        is_long = high(length) > (1 << 12 if is_idle else 1 << 16)
-    else:
-        is_idle, shortest = high(node.size) < 2 * target.cores, 4096
-        is_long = high(length) > (1 << 16 if is_idle else 1 << 20)
-    if not is_long:
+    length, chunk = x.shape[axis], _chunk(x, axis, target)
+    if chunk is None:
         return node
-    chunk = max(shortest, 1 << (high(length).bit_length() + 1) // 2)
     chunks = ceil_divide(length, chunk)
     padded = build.pad(x, axis, 0, chunks * chunk - length, identity(op, x.dtype))
     parts = build.reshape(padded, with_size(x.shape, axis, chunks, chunk))
     total = build.reduce(op, build.reduce(op, parts, [axis + 1]), [axis])
     return build.reshape(total, node.shape)
+
+
+def _chunk(x: Node, axis: int, target: Target) -> int | None:
+    """How much of `axis` the first step should take, or None if one step is best."""
+    outer, length, inner = (
+        high(product(x.shape[a:b])) for a, b in ((0, axis), (axis, axis + 1), (axis + 1, None))
+    )
+    balanced = 1 << (length.bit_length() + 1) // 2
+    if inner == 1:
+        return (
+            max(balanced, 4096) if length > 1 << (16 if outer < 2 * target.cores else 20) else None
+        )
+    if length > 1 << 16 or (
+        length > 1 << 12 and not target.is_cpu and outer * inner < 16 * target.cores
+    ):
+        return max(balanced, 256)
+    # A CPU reads memory far faster in one run than in strips, so threads take slabs, not columns.
+    slabs = min(2 * target.cores // outer, length // 16, length * inner >> 16)
+    if not target.is_cpu or target.cores == 1 or slabs < 2:
+        return None
+    return -(-length // next((n for n in range(slabs, 2 * slabs) if length % n == 0), slabs))

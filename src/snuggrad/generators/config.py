@@ -100,3 +100,11 @@ def spread(code: Builder, items: Size, tasks: int) -> Iterator[Size]:
     task, _ = code.launch(tasks)
     with code.loop(start=task * items // tasks, stop=(task + 1) * items // tasks) as item:
         yield within(item, items)
+
+
+def unless_idle(code: Builder, room: Size) -> contextlib.AbstractContextManager[None]:
+    """Skip a work-group that a dynamic size leaves without work: one whose `room` is negative.
+
+    This only saves time. PoCL miscompiles barriers under a condition, so OpenCL does without.
+    """
+    return code.when(room) if code.target.language == "cuda" else contextlib.nullcontext()

@@ -16,6 +16,7 @@ from snuggrad.generators.map import CpuMap, GpuMap
 from snuggrad.generators.points import Frame
 from snuggrad.generators.rows import RowSweep
 from snuggrad.generators.scatter import OwnedScatter
+from snuggrad.generators.streamed_rows import StreamedRows
 from snuggrad.generators.tiled_matmul import TiledMatmul
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.cuda import print_cuda
@@ -28,6 +29,7 @@ from snuggrad.loops.opencl import print_opencl
 FAMILIES: tuple[type[Config], ...] = (
     CpuMap,
     GpuMap,
+    StreamedRows,
     RowSweep,
     PackedMatmul,
     TiledMatmul,

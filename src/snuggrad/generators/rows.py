@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from snuggrad.core.index import Size, ceil_divide, divide, high, variables, within
-from snuggrad.core.operators import Op, identity
+from snuggrad.core.operators import identity
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Apply, Kernel, Reduction, Ref, Rows
+from snuggrad.fusion.kernel import Kernel, Reduction, Ref, Rows
 from snuggrad.generators import config
 from snuggrad.generators.config import (
     Config,
@@ -22,9 +22,10 @@ from snuggrad.generators.config import (
     round_up_power,
 )
 from snuggrad.generators.points import Frame, Point, across_lanes
+from snuggrad.generators.reduction import reads_across, reduced, rounds_of
 from snuggrad.generators.sharing import Sharers
 from snuggrad.loops.arithmetic import compute
-from snuggrad.loops.ir import Register, lane
+from snuggrad.loops.ir import lane
 
 MOST_UNROLLED = 4096  # lanes of values in one sweep's body, which bounds the time to compile
 
@@ -58,25 +59,17 @@ class RowSweep(Config):
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
         assert isinstance(anchor := kernel.anchor, Rows)
-        swept = [load for load in kernel.loads() if anchor.column in variables(load.offset)]
-        wide = [load for load in swept if anchor.row in variables(load.offset)] or swept
-        across = anchor.row.high > 0 and (
-            length_of(anchor.column) < 4
-            or (
-                config.is_contiguous(wide, anchor.row)
-                and not config.is_contiguous(wide, anchor.column)
-            )
-        )
+        across = reads_across(kernel, anchor)
         lanes = config.natural_lanes(kernel, target, anchor.row if across else anchor.column)
         plain = cls(across, lanes, 1, 1, 1, 1, config.natural_tasks(kernel.points, target))
         if target.is_cpu:
-            best = plain._for_cpu(anchor, target, rows_share_loads=len(wide) < len(swept))
+            best = plain._for_cpu(anchor, target)
         else:
             best = plain._for_gpu(anchor, target)
         smaller = (best, replace(best, unroll=1), replace(best, unroll=1, height=1), plain)
         return next(candidate for candidate in smaller if candidate.fits(kernel, target))
 
-    def _for_cpu(self, anchor: Rows, target: Target, rows_share_loads: bool) -> Self:
+    def _for_cpu(self, anchor: Rows, target: Target) -> Self:
         """Enough independent sums to keep the adders busy, in long runs through memory."""
         if self.across:
             vectors = -(-length_of(anchor.row) // self.lanes)
@@ -88,8 +81,6 @@ class RowSweep(Config):
                 return -(-items // cores) * (height + 2)
 
             return replace(self, height=min(heights, key=time))
-        if rows_share_loads and length_of(anchor.row) >= 4:
-            return replace(self, height=4, unroll=2)
         return replace(
             self, unroll=min(4, round_down_power(length_of(anchor.column) // self.lanes))
         )
@@ -152,7 +143,7 @@ class RowSweep(Config):
         group, thread = code.launch(-(-high(slots) // in_group), self.threads)
         # Neighbouring threads take whatever lies side by side in memory.
         sharers = Sharers(code, self.sharers, spacing=in_group if self.across else 1)
-        with code.when(slots - 1 - group * in_group):
+        with config.unless_idle(code, slots - 1 - group * in_group):
             run(
                 group * in_group + (thread % in_group if self.across else thread // self.sharers),
                 sharers,
@@ -172,7 +163,7 @@ class _Slot:
 
     def run(self) -> None:
         column, stores = self.anchor.column, self.kernel.stores
-        for reductions in _rounds(self.kernel):
+        for reductions in rounds_of(self.kernel):
             self.reduce(reductions)
         if whole := [store for store in stores if column in variables(store.offset)]:
             self.sweep(
@@ -196,7 +187,8 @@ class _Slot:
 
         def accumulate(point: Point, row: int, turn: int) -> None:
             for ref, reduction in reductions.items():
-                self.accumulate(point, reduction, sums[ref, row, turn % chains])
+                total = sums[ref, row, turn % chains]
+                code.assign(total, reduced(point, reduction, code.read(total)))
 
         self.sweep([reduction.argument for reduction in reductions.values()], accumulate)
         for ref, reduction in reductions.items():
@@ -207,21 +199,6 @@ class _Slot:
                 if not knobs.across:
                     total = across_lanes(code, reduction.op, total)
                 row.values[ref] = self.sharers.combine(reduction.op, total)
-
-    def accumulate(self, point: Point, reduction: Reduction, total: Register) -> None:
-        code, argument = self.code, self.kernel.values[reduction.argument]
-        so_far = code.read(total)
-        if (
-            reduction.op is Op.ADD
-            and isinstance(argument, Apply)
-            and argument.op is Op.MULTIPLY
-            and total.dtype.is_float
-        ):
-            left, right = map(point.value, argument.arguments)
-            combined = code.multiply_add(left, right, so_far)
-        else:
-            combined = compute(code, reduction.op, point.value(reduction.argument), so_far)
-        code.assign(total, code.select(point.is_inside(self.anchor.column), combined, so_far))
 
     def sweep(self, wanted: Sequence[Ref], visit: Callable[[Point, int, int], None]) -> None:
         """Call `visit(point, row, turn)` for this thread's share of the columns."""
@@ -249,15 +226,3 @@ class _Slot:
         else:
             with code.loop(steps, start=loops * knobs.unroll) as last:
                 visit_step(last, 0, is_whole=False)
-
-
-def _rounds(kernel: Kernel) -> list[dict[Ref, Reduction]]:
-    """The reductions, with those that do not wait for one another together."""
-    depths: list[int] = []
-    rounds: dict[int, dict[Ref, Reduction]] = {}
-    for ref, value in enumerate(kernel.values):
-        depth = max((depths[source] for source in kernel.sources[ref]), default=0)
-        depths.append(depth + isinstance(value, Reduction))
-        if isinstance(value, Reduction):
-            rounds.setdefault(depth, {})[ref] = value
-    return [rounds[depth] for depth in sorted(rounds)]

@@ -6,11 +6,11 @@ import itertools
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from snuggrad.core.index import Size, ceil_divide, divide, high, within
+from snuggrad.core.index import Size, ceil_divide, divide, high
 from snuggrad.core.shapes import unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel
-from snuggrad.generators.config import Config, length_of, powers_of_two
+from snuggrad.generators.config import Config, length_of, powers_of_two, unless_idle
 from snuggrad.generators.contraction import Side, finish, sides_of, sum_dtype
 from snuggrad.generators.points import Frame
 from snuggrad.loops.builder import Builder
@@ -86,14 +86,14 @@ class TiledMatmul(Config):
         )
         blocks = grid[0] * grid[1] * grid[2]
         group, thread = code.launch(high(blocks), self.threads)
-        batch, down, across = unflatten(within(group, blocks), grid)
+        batch, down, across = unflatten(group, grid)
         own_row, own_column = divide(thread, self.block_columns // self.thread_columns)
         sides = sides_of(frame)
         left = _Staged(self, sides[0], batch, down, self.block_rows, own_row, self.thread_rows)
         right = _Staged(
             self, sides[1], batch, across, self.block_columns, own_column, self.thread_columns
         )
-        with code.when(blocks - 1 - group):
+        with unless_idle(code, blocks - 1 - group):
             places = itertools.product(range(self.thread_rows), range(len(right.owned)))
             sums = {place: code.register(0, dtype, right.lanes) for place in places}
             for side in (left, right):

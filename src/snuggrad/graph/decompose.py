@@ -40,11 +40,15 @@ def _softmax_or_zero(scores: Node) -> Node:
     return elementwise(Op.DIVIDE, powers, total)
 
 
-def decompose_contract(node: Node) -> Node:
-    """Multiply, then sum. This is the fast form when one side is a vector."""
+def decompose_contract(node: Node, depth_last: bool) -> Node:
+    """Multiply, then sum: the fast form when one side is a vector.
+
+    The products have the axes (batch, m, k, n) or, with `depth_last`, (batch, m, n, k).
+    """
     left, right = (cast(x, node.dtype.computed_as) for x in node.inputs)
     (batch, m, k), n = left.shape, right.shape[2]
-    products = elementwise(
-        Op.MULTIPLY, reshape(left, (batch, m, k, 1)), reshape(right, (batch, 1, k, n))
-    )
-    return reshape(cast(build.reduce(Op.ADD, products, [2]), node.dtype), node.shape)
+    sides = [reshape(left, (batch, m, k, 1)), reshape(right, (batch, 1, k, n))]
+    if depth_last or n == 1:
+        sides = [build.permute(x, (0, 1, 3, 2) if depth_last else (0, 3, 2, 1)) for x in sides]
+    total = build.reduce(Op.ADD, elementwise(Op.MULTIPLY, *sides), [3 if depth_last else 2])
+    return reshape(cast(total, node.dtype), node.shape)

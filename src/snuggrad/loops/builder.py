@@ -68,9 +68,6 @@ class Builder:
         lanes = self._lanes_of(offset, *conditions)
         self._emit(ir.Store(memory, offset, self._fitted(value, memory.dtype, lanes), conditions))
 
-    def prefetch(self, memory: Memory, offset: Size) -> None:
-        self._emit(ir.Prefetch(memory, substitute(offset, {})))
-
     def barrier(self) -> None:
         self._emit(ir.Barrier())
 

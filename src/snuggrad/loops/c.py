@@ -148,8 +148,6 @@ class CPrinter(abc.ABC):
                     self.nested(head, body)
                 case ir.When(condition, body):
                     self.nested(f"if ({self.values[condition][0]})", body)
-                case ir.Prefetch():
-                    pass  # other threads hide the wait
 
     # Indices
 
@@ -179,7 +177,9 @@ class CPrinter(abc.ABC):
         if text not in self.divisions:
             name = self.divisions[text] = f"n{next(self.numbers)}"
             self.line(f"i{bits} {name} = {text};")
-        return f"({self.divisions[text]} - {lift})" if lift and sign == "/" else self.divisions[text]
+        return (
+            f"({self.divisions[text]} - {lift})" if lift and sign == "/" else self.divisions[text]
+        )
 
     def holds(self, conditions: ir.Conditions, lane: int) -> str:
         return "(" + " && ".join(f"{self.index(c, lane)} >= 0" for c in conditions) + ")"

@@ -171,14 +171,6 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Prefetch:
-    """A hint that this address will be loaded soon. It need not be valid."""
-
-    memory: Memory
-    offset: Size
-
-
-@dataclass(frozen=True)
 class Barrier:
     """Wait for the whole work-group, and see what it stored in local memory."""
 
@@ -198,7 +190,7 @@ class When:
     body: list[Statement] = field(default_factory=list)
 
 
-Statement = Define | Declare | Assign | Bind | Store | Prefetch | Barrier | Loop | When
+Statement = Define | Declare | Assign | Bind | Store | Barrier | Loop | When
 
 
 @dataclass(frozen=True)

@@ -143,11 +143,6 @@ class _Printer:
                     self.indices[var] = self.values[value], value.lanes
                 case ir.Store():
                     self.store(statement)
-                case ir.Prefetch(memory, offset):
-                    flags = ("i32", "0"), ("i32", "3"), ("i32", "1")  # read, keep close, data
-                    self.call(
-                        "void", "llvm.prefetch.p0", ("ptr", self.address(memory, offset)), *flags
-                    )
                 case ir.Loop():
                     self.loop(statement)
                 case ir.When(condition, body):

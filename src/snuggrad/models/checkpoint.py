@@ -14,7 +14,9 @@ class Checkpoint:
         """`model` is a folder, or an id on the Hugging Face Hub."""
         self.name, values = model, hub.read_config(model)
         if (architecture := values.get("model_type")) != "gpt2":
-            raise InputError(f"{model} has the architecture {architecture!r}. Only 'gpt2' is supported.")
+            raise InputError(
+                f"{model} has the architecture {architecture!r}. Only 'gpt2' is supported."
+            )
         self.config = GPT2Config.from_json(values)
         stop = values.get("eos_token_id")
         self.stop_tokens: list[int] = stop if isinstance(stop, list) else [stop]
@@ -22,4 +24,6 @@ class Checkpoint:
 
     def load(self, dtype: DType, device: str) -> GPT2:
         path = hub.model_file(self.name, "model.safetensors")
-        return GPT2(self.config, read_weights(path, self.config.shapes(), "transformer.", dtype, device))
+        return GPT2(
+            self.config, read_weights(path, self.config.shapes(), "transformer.", dtype, device)
+        )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import snuggrad as sg
 from snuggrad.core.errors import InputError
-from snuggrad.models.gpt2 import GPT2
+from snuggrad.models.gpt2 import GPT2, Cache
 
 CHUNK = 128  # prompt tokens in one call, which bounds the arena
 READING_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
@@ -37,24 +37,28 @@ class Sampling:
 
 def check_length(prompt: Sequence[int], context: int) -> None:
     if not 0 < len(prompt) <= context:
-        raise InputError(f"The prompt has {len(prompt)} tokens, but the model's context holds 1 to {context}.")
+        raise InputError(
+            f"The prompt has {len(prompt)} tokens, but the model's context holds 1 to {context}."
+        )
 
 
 class Generator:
-    """The position and the prompt's length are run-time values, so no token compiles anything."""
+    """Positions and lengths are run-time values, so no token and no prompt compiles anything."""
 
     def __init__(self, model: GPT2, tune: float = 0) -> None:
         self.model, self.context = model, model.config.n_positions
-        cache = model.new_cache(self.context)
-        position = sg.Dim("position", max=self.context - 1)
         chunk = sg.Dim("chunk", min=1, max=min(CHUNK, self.context))
+        dynamic: dict[str, Any] = {
+            "position": sg.Dim("position", max=self.context - 1),
+            "cache": {2: sg.Dim("length", min=1, max=self.context)},
+        }
 
-        @sg.jit(tune=tune * READING_SHARE, dynamic={"tokens": {0: chunk}, "position": position})
-        def read(tokens: sg.Tensor, position: int) -> None:
+        @sg.jit(tune=tune * READING_SHARE, dynamic=dynamic | {"tokens": {0: chunk}})
+        def read(tokens: sg.Tensor, position: int, cache: Cache) -> None:
             model.hidden(tokens, position, cache)
 
-        @sg.jit(tune=tune * (1 - READING_SHARE), dynamic={"position": position})
-        def step(token: sg.Tensor, position: int) -> tuple[sg.Tensor, sg.Tensor]:
+        @sg.jit(tune=tune * (1 - READING_SHARE), dynamic=dynamic)
+        def step(token: sg.Tensor, position: int, cache: Cache) -> tuple[sg.Tensor, sg.Tensor]:
             logits = model.logits(model.hidden(token, position, cache))[0].astype(sg.float32)
             return logits, logits.argmax(keepdims=True)
 
@@ -64,17 +68,23 @@ class Generator:
         """Up to `max_tokens` tokens, and fewer if the context fills."""
         check_length(prompt, self.context)
         random, known = np.random.default_rng(sampling.seed), prompt[:-1]
+        length = min(len(known) + max_tokens, self.context)
+        cache = self.model.new_cache(length)
         for start in range(0, len(known), CHUNK):
-            self.read(self.on_device(known[start : start + CHUNK]), start)
+            self.read(self.on_device(known[start : start + CHUNK]), start, cache)
         token = self.on_device(prompt[-1:])
-        for position in range(len(known), min(len(known) + max_tokens, self.context)):
-            logits, token = self.step(token, position)
+        for position in range(len(known), length):
+            logits, token = self.step(token, position, cache)
             if sampling.temperature:
                 chosen = sampling.draw(logits.numpy(), random)
                 token = self.on_device([chosen])
             else:
                 chosen = int(token)
             yield chosen
+
+    def plan(self) -> sg.Plan:
+        """Of one step."""
+        return self.step.plan(self.on_device([0]), 0, self.model.new_cache(1))
 
     def on_device(self, tokens: Sequence[int]) -> sg.Tensor:
         return sg.asarray(np.array(tokens, np.int64), device=self.model.device)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 import snuggrad as sg
 from snuggrad.core.errors import InputError
 from snuggrad.nn import functional as F
@@ -40,11 +42,17 @@ class GPT2Config:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        given = {f.name: values[f.name] for f in dataclasses.fields(cls) if values.get(f.name) is not None}
+        given = {
+            f.name: values[f.name]
+            for f in dataclasses.fields(cls)
+            if values.get(f.name) is not None
+        }
         for name, value in given.items():
             kind = type(getattr(cls, name))
             if type(value) is not kind or (kind is int and value <= 0):
-                raise InputError(f"config.json has {value!r} for {name}, which must be like {getattr(cls, name)!r}.")
+                raise InputError(
+                    f"config.json has {value!r} for {name}, which must be like {getattr(cls, name)!r}."
+                )
         config = cls(**given)
         if config.activation_function not in _ACTIVATIONS:
             raise InputError(f"The activation {config.activation_function!r} is not supported.")
@@ -62,11 +70,20 @@ class GPT2Config:
             "mlp.c_fc": (width, inner),
             "mlp.c_proj": (inner, width),
         }
-        layers = {f"h.{n}.{name}": shape for n in range(self.n_layer) for name, shape in block.items()}
-        shapes: dict[str, tuple[int, ...]] = {"wte.weight": (self.vocab_size, width), "wpe.weight": (self.n_positions, width)}
+        layers = {
+            f"h.{n}.{name}": shape for n in range(self.n_layer) for name, shape in block.items()
+        }
+        shapes: dict[str, tuple[int, ...]] = {
+            "wte.weight": (self.vocab_size, width),
+            "wpe.weight": (self.n_positions, width),
+        }
         for name, shape in (layers | {"ln_f": (width,)}).items():
             shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-        return shapes if self.tie_word_embeddings else shapes | {"lm_head.weight": shapes["wte.weight"]}
+        return (
+            shapes
+            if self.tie_word_embeddings
+            else shapes | {"lm_head.weight": shapes["wte.weight"]}
+        )
 
 
 @dataclass(eq=False)
@@ -81,12 +98,16 @@ class GPT2:
     def new_cache(self, length: int) -> Cache:
         config, dtype = self.config, self.weights["wte.weight"].dtype
         shape = 2, config.n_head, length, config.n_embd // config.n_head
-        return [sg.zeros(shape, dtype=dtype, device=self.device) for _ in range(config.n_layer)]
+        zeros = np.zeros(shape, np.float32)  # an upload, since a kernel would serve one length only
+        return [sg.asarray(zeros, dtype=dtype, device=self.device) for _ in range(config.n_layer)]
 
     def hidden(self, tokens: sg.Tensor, position: int, cache: Cache) -> sg.Tensor:
         """The last layer's output for `tokens`, which follow the `position` tokens in `cache`."""
         end = position + tokens.shape[0]
-        x = F.embedding(tokens, self.weights["wte.weight"]) + self.weights["wpe.weight"][position:end]
+        x = (
+            F.embedding(tokens, self.weights["wte.weight"])
+            + self.weights["wpe.weight"][position:end]
+        )
         activation = _ACTIVATIONS[self.config.activation_function]
         for layer in range(self.config.n_layer):
             x = x + self._attend(self._norm(x, f"h.{layer}.ln_1"), layer, position, cache[layer])
@@ -109,7 +130,9 @@ class GPT2:
         scale /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
         keys, values = cache[0, :, :end], cache[1, :, :end]
         mixed = F.scaled_dot_product_attention(parts[0], keys, values, seen, scale=scale)
-        return self._affine(mixed.swapaxes(0, 1).reshape(count, config.n_embd), f"h.{layer}.attn.c_proj")
+        return self._affine(
+            mixed.swapaxes(0, 1).reshape(count, config.n_embd), f"h.{layer}.attn.c_proj"
+        )
 
     def _affine(self, x: sg.Tensor, name: str) -> sg.Tensor:
         return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -26,12 +27,20 @@ def read_weights(
                 if name not in stored:
                     raise InputError(f"{path} has no tensor {name}.")
                 if (found := tuple(file.get_slice(stored[name]).get_shape())) != shape:
-                    raise InputError(f"{name} in {path} has the shape {found}, but config.json implies {shape}.")
+                    raise InputError(
+                        f"{name} in {path} has the shape {found}, but config.json implies {shape}."
+                    )
             weights = {}
             # The largest come first, while there is the most room for their copy on the host.
             for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
-                weights[name] = asarray(file.get_tensor(stored[name]), dtype=dtype, device=device)
+                weights[name] = asarray(_read(file, stored[name]), dtype=dtype, device=device)
                 report_progress("Loading", len(weights), len(shapes))
             return weights
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is truncated or damaged: {error}") from None
+
+
+def _read(file: Any, name: str) -> Any:
+    if file.get_slice(name).get_dtype() == "BF16":
+        import ml_dtypes  # noqa: F401  (it teaches NumPy the name that safetensors asks for)
+    return file.get_tensor(name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,10 +25,18 @@ class Region(NamedTuple):
     offset: int
 
 
+@dataclass(eq=False)
+class Loaded:
+    """A kernel that can be launched for as long as this object lives."""
+
+    handle: Any
+    binary: Callable[[], bytes]  # some drivers take longer for this than to compile
+
+
 @dataclass(frozen=True)
 class Launch:
     source: Source
-    loaded: Any  # what `Device.load` gave
+    loaded: Loaded
     arguments: Sequence[Region]
 
 
@@ -86,12 +94,12 @@ class Device(abc.ABC):
     def copy(self, destination: Block, source: Block, nbytes: int) -> None: ...
 
     @abc.abstractmethod
-    def compile(self, source: Source) -> bytes:
-        """A binary that can be kept on disk."""
+    def compile(self, source: Source) -> Loaded:
+        """Raises CompileError. This is the one method that needs no lock."""
 
     @abc.abstractmethod
-    def load(self, source: Source, binary: bytes) -> Any:
-        """Make a binary launchable for as long as the result lives. Raises CompileError."""
+    def load(self, source: Source, binary: bytes) -> Loaded:
+        """The kernel for a binary that an earlier `compile` gave. Raises CompileError."""
 
     @abc.abstractmethod
     def record(self, launches: Sequence[Launch]) -> Replay: ...

@@ -30,6 +30,8 @@ class DiskCache:
     most_entries: int = 20_000
 
     def get(self, key: str) -> bytes | None:
+        if not settings().cache:
+            return None
         path = self._path(key)
         try:
             content = path.read_bytes()
@@ -42,6 +44,8 @@ class DiskCache:
         return content[32:]
 
     def put(self, key: str, data: bytes) -> None:
+        if not settings().cache:
+            return
         path = self._path(key)
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

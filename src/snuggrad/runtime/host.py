@@ -7,14 +7,13 @@ import mmap
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from snuggrad.core.target import Target
 from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Block
-from snuggrad.runtime.device import Bytes, Device, Launch, Replay
+from snuggrad.runtime.device import Bytes, Device, Launch, Loaded, Replay
 
 MAPPED_FROM = 1 << 18  # the C allocator would keep larger blocks from the system after a free
 
@@ -73,10 +72,10 @@ class ReferenceDevice(HostDevice):
         memory = physical_memory()
         super().__init__("reference", Target("llvm", "NumPy", "", 1, memory, memory, 0, 0), "")
 
-    def compile(self, source: Source) -> bytes:
+    def compile(self, source: Source) -> Loaded:
         raise NotImplementedError
 
-    def load(self, source: Source, binary: bytes) -> Any:
+    def load(self, source: Source, binary: bytes) -> Loaded:
         raise NotImplementedError
 
     def record(self, launches: Sequence[Launch]) -> Replay:

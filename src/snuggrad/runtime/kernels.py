@@ -6,35 +6,34 @@ import contextlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from snuggrad.core.activity import report_progress, totals
 from snuggrad.core.errors import CompileError
 from snuggrad.core.lru import Lru
+from snuggrad.core.settings import settings
 from snuggrad.generators.families import Source
-from snuggrad.runtime.device import Device
+from snuggrad.runtime.device import Device, Loaded
 from snuggrad.runtime.disk_cache import DiskCache
 
 BINARIES = DiskCache("kernels", most_bytes=512 << 20)
-_loaded: Lru[tuple[Device, Source], Any] = Lru(1024)
+_loaded: Lru[tuple[Device, Source], Loaded] = Lru(1024)
 
 
-def load_kernels(device: Device, sources: Sequence[Source]) -> list[Any]:
-    found = {source: _cached(device, source) for source in dict.fromkeys(sources)}
-    missing = [source for source, loaded in found.items() if loaded is None]
+def load_kernels(device: Device, sources: Sequence[Source]) -> list[Loaded]:
+    found = {source: loaded for source in set(sources) if (loaded := _cached(device, source))}
+    missing = [source for source in dict.fromkeys(sources) if source not in found]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         each = pool.map if device.compiles_in_parallel and len(missing) > 1 else map
-        for done, (source, binary) in enumerate(
-            zip(missing, each(device.compile, missing), strict=True)
-        ):
+        for done, loaded in enumerate(each(device.compile, missing)):
             totals.compiles += 1
-            found[source] = _loaded.put((device, source), device.load(source, binary))
-            BINARIES.put(device.compiler + source.text, binary)
+            found[missing[done]] = _loaded.put((device, missing[done]), loaded)
+            if settings().cache:
+                BINARIES.put(device.compiler + missing[done].text, loaded.binary())
             report_progress("Compiling", done + 1, len(missing))
     return [found[source] for source in sources]
 
 
-def _cached(device: Device, source: Source) -> Any:
+def _cached(device: Device, source: Source) -> Loaded | None:
     if loaded := _loaded.get((device, source)):
         return loaded
     if binary := BINARIES.get(device.compiler + source.text):

@@ -18,7 +18,7 @@ from snuggrad.core.index import high
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.families import Source
 from snuggrad.runtime.buffer import Buffer
-from snuggrad.runtime.device import Device, Launch, Region, Replay
+from snuggrad.runtime.device import Device, Launch, Loaded, Region, Replay
 
 MOST_LAUNCHES = 32  # in one sample
 SAMPLE_SECONDS = 5e-4  # a sample repeats a short kernel until it takes about this long
@@ -64,25 +64,24 @@ class Bench:
         ]
         self.expected: list[NDArray[Any]] | None = None
         self.replays: dict[Source, tuple[Replay, int]] = {}
-        self.binaries: dict[Source, bytes | None] = {}
+        self.compiled: dict[Source, Loaded | None] = {}
 
     def compile(self, sources: Sequence[Source]) -> None:
-        def attempt(source: Source) -> bytes | None:
+        def attempt(source: Source) -> Loaded | None:
             try:
                 return self.device.compile(source)
             except SnuggradError:
                 return None
 
         with ThreadPoolExecutor(os.cpu_count() if self.device.compiles_in_parallel else 1) as pool:
-            self.binaries.update(zip(sources, pool.map(attempt, sources), strict=True))
+            self.compiled.update(zip(sources, pool.map(attempt, sources), strict=True))
 
     def measure(self, source: Source, cutoff: float) -> float | None:
         """Seconds for one launch, or None if it is wrong. Past `cutoff`, a rough figure will do."""
-        if source not in self.binaries:
+        if source not in self.compiled:
             self.compile([source])
-        if not (binary := self.binaries[source]):
+        if not (loaded := self.compiled[source]):
             return None
-        loaded = self.device.load(source, binary)
         launches = [
             Launch(source, loaded, [Region(b.block, 0) for b in copy]) for copy in self.copies
         ]

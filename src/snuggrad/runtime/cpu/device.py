@@ -17,8 +17,8 @@ from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.families import Source
 from snuggrad.runtime.cpu import pool
-from snuggrad.runtime.cpu.compiler import Compiler, Linked
-from snuggrad.runtime.device import Launch, Region, Replay
+from snuggrad.runtime.cpu.compiler import Compiler
+from snuggrad.runtime.device import Launch, Loaded, Region, Replay
 from snuggrad.runtime.host import HostDevice, physical_memory
 from snuggrad.runtime.kernels import BINARIES
 
@@ -43,11 +43,11 @@ class CpuDevice(HostDevice):
             BINARIES.put(key, binary := self._compiler.compile(pool.SOURCE))
         return pool.Pool(self._compiler.link(binary, "run", "work"))
 
-    def compile(self, source: Source) -> bytes:
-        return self._compiler.compile(source.text)
+    def compile(self, source: Source) -> Loaded:
+        return self.load(source, self._compiler.compile(source.text))
 
-    def load(self, source: Source, binary: bytes) -> Linked:
-        return self._compiler.link(binary, source.name)
+    def load(self, source: Source, binary: bytes) -> Loaded:
+        return Loaded(self._compiler.link(binary, source.name), lambda: binary)
 
     def record(self, launches: Sequence[Launch]) -> Replay:
         return _Table(self, launches)
@@ -67,7 +67,11 @@ class _Table(Replay):
         self.starts = [0, *itertools.accumulate(len(launch.arguments) for launch in launches)]
         self.buffers = np.array([_address(r) for x in launches for r in x.arguments], np.int64)
         rows = [
-            (launch.loaded.addresses[0], self.buffers.ctypes.data + 8 * start, launch.source.groups)
+            (
+                launch.loaded.handle.addresses[0],
+                self.buffers.ctypes.data + 8 * start,
+                launch.source.groups,
+            )
             for launch, start in zip(launches, self.starts, strict=False)
         ]
         self.table = np.array(rows, np.int64)

@@ -14,8 +14,8 @@ from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.cuda import compiler
 from snuggrad.runtime.cuda.driver import checked, destroy_with
-from snuggrad.runtime.cuda.replay import Function, GraphReplay, Queue
-from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Replay
+from snuggrad.runtime.cuda.replay import GraphReplay, Queue
+from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Replay
 
 
 def _attribute(name: str, index: int) -> int:
@@ -101,10 +101,10 @@ class CudaDevice(DriverDevice):
     def copy(self, destination: Block, source: Block, nbytes: int) -> None:
         checked(cu.cuMemcpyDtoDAsync(destination.handle, source.handle, nbytes, self.queue.enter()))
 
-    def compile(self, source: Source) -> bytes:
-        return compiler.compile_cuda(source.text, self.target.architecture)
+    def compile(self, source: Source) -> Loaded:
+        return self.load(source, compiler.compile_cuda(source.text, self.target.architecture))
 
-    def load(self, source: Source, binary: bytes) -> Function:
+    def load(self, source: Source, binary: bytes) -> Loaded:
         self.queue.enter()
         try:
             module = checked(cu.cuModuleLoadData(binary))
@@ -112,7 +112,9 @@ class CudaDevice(DriverDevice):
             raise CompileError(
                 f"{self.name} refused the binary of {source.name}: {error}"
             ) from None
-        function = Function(checked(cu.cuModuleGetFunction(module, source.name.encode())))
+        function = Loaded(
+            checked(cu.cuModuleGetFunction(module, source.name.encode())), lambda: binary
+        )
         destroy_with(function, self._unload, module, self.queue.context)
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cu.cuFuncSetAttribute(function.handle, limit, source.local_bytes))

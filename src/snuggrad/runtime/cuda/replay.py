@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,11 +24,6 @@ class Queue:
         """Make the context current on this thread, and give the stream."""
         cu.cuCtxSetCurrent(self.context)
         return self.stream
-
-
-@dataclass(eq=False)
-class Function:
-    handle: Any
 
 
 class _Node:

@@ -15,7 +15,7 @@ from snuggrad.core.errors import CompileError, DeviceError
 from snuggrad.core.target import Target
 from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Block
-from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Region, Replay
+from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Region, Replay
 
 STAGED_UP_TO = 1 << 16  # smaller uploads are copied on the host, so that they need not wait
 
@@ -112,20 +112,19 @@ class OpenClDevice(DriverDevice):
     def copy(self, destination: Block, source: Block, nbytes: int) -> None:
         cl.enqueue_copy(self.queue, destination.handle, source.handle, byte_count=nbytes)
 
-    def compile(self, source: Source) -> bytes:
+    def compile(self, source: Source) -> Loaded:
         try:
             program = cl.Program(self.context, source.text).build(self.options, cache_dir=False)
         except cl.Error as error:
             raise CompileError(f"{self.name} refused a kernel: {error}\n{source.text}") from None
-        return bytes(program.binaries[0])
+        return Loaded(program, lambda: bytes(program.binaries[0]))
 
-    def load(self, source: Source, binary: bytes) -> Any:
+    def load(self, source: Source, binary: bytes) -> Loaded:
         try:
-            return cl.Program(self.context, [self.device], [binary]).build(self.options)
+            program = cl.Program(self.context, [self.device], [binary]).build(self.options)
         except cl.Error as error:
-            raise CompileError(
-                f"{self.name} refused the binary of {source.name}: {error}"
-            ) from None
+            raise CompileError(f"{self.name} refused a binary of {source.name}: {error}") from None
+        return Loaded(program, lambda: binary)
 
     def record(self, launches: Sequence[Launch]) -> Replay:
         return _BoundKernels(self, launches)
@@ -141,7 +140,7 @@ class _BoundKernels(Replay):
         self.device = device
         self.launches = [
             (
-                cl.Kernel(x.loaded, x.source.name),
+                cl.Kernel(x.loaded.handle, x.source.name),
                 (x.source.groups * x.source.threads,),
                 (x.source.threads,),
             )

@@ -1,0 +1,50 @@
+"""What the benchmarks share: checking, timing in turns, and the table of ratios."""
+
+import statistics
+import sys
+import time
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+
+def relative_error(actual, expected):
+    """The largest error in any row, relative to that row's largest value."""
+    actual, expected = (np.asarray(x, np.float64) for x in (actual, expected))
+    return (np.abs(actual - expected).max(-1) / np.abs(expected).max(-1)).max()
+
+
+def check(name, actual, expected, tolerance):
+    error = relative_error(actual, expected)
+    if not error <= tolerance:
+        sys.exit(f"{name} is wrong: relative error {error:.1e}, allowed {tolerance:.0e}")
+    return error
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def in_turns(timers, rounds):
+    """The median of what each timer returns. They take turns, so that noise hits all alike."""
+    samples = [[timer() for timer in timers] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+
+
+class Report:
+    def __init__(self, title):
+        self.table = Table("Work", "snuggrad", "Peer", "Ratio", "Target", title=title, box=None)
+
+    def add(self, work, ours, peer="", ratio=None, target=""):
+        """A ratio above 1 means that snuggrad is ahead."""
+        self.table.add_row(work, ours, peer, "" if ratio is None else f"{ratio:.2f}", target)
+        print(f"measured {work}", file=sys.stderr, flush=True)
+
+    def add_times(self, work, ours, peer, peer_name, target=""):
+        self.add(work, f"{ours * 1e3:.3f} ms", f"{peer * 1e3:.3f} ms ({peer_name})", peer / ours, target)
+
+    def print(self):
+        Console(width=140).print(self.table)

@@ -1,0 +1,74 @@
+import os
+
+import hypothesis
+import pytest
+
+# A hidden seed would make failures come and go, and compiling takes too long for a deadline.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--peers", action="store_true", help="also run tests that download models or need PyTorch")
+    parser.addoption("--devices", help="comma-separated devices to test, instead of all that are present")
+
+
+def pytest_configure(config):
+    """Tests, and the processes that they start, leave the user's settings and cache alone."""
+    for name in [name for name in os.environ if name.startswith("SNUGGRAD_")]:
+        del os.environ[name]
+    os.environ |= {"SNUGGRAD_CACHE": "0", "SNUGGRAD_DEVICE": "cpu"}
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("peers") and not config.getoption("--peers"):
+            item.add_marker(pytest.mark.skip(reason="needs --peers"))
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("--devices")
+    names = chosen.split(",") if chosen else ["reference", "cpu", "opencl", "cuda"]
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", names, indirect=True)
+    if "compiled" in metafunc.fixturenames:
+        metafunc.parametrize("compiled", [n for n in names if n != "reference"], indirect=True)
+
+
+def _as_default(request):
+    import snuggrad as sg
+
+    try:
+        sg.memory.stats(request.param)
+    except sg.SnuggradError as error:
+        if request.config.getoption("--devices"):
+            raise
+        pytest.skip(str(error))
+    with sg.config(device=request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(request):
+    """Each device in turn, as the default."""
+    yield from _as_default(request)
+
+
+@pytest.fixture
+def compiled(request):
+    """Each device that runs generated kernels, as the default."""
+    yield from _as_default(request)
+
+
+@pytest.fixture
+def disk_cache(tmp_path, monkeypatch):
+    """An empty cache folder, for this process and those that it starts."""
+    import snuggrad as sg
+
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("SNUGGRAD_CACHE", "1")
+    monkeypatch.setenv("SNUGGRAD_CACHE_DIR", str(folder))
+    with sg.config(cache=True, cache_dir=folder):
+        yield folder

@@ -1,0 +1,116 @@
+"""Random programs of views, broadcasts, reductions and writes on odd sizes."""
+
+import random
+
+from helpers import sample
+
+import snuggrad as sg
+
+SIZES = [1, 2, 3, 5, 8, 17, 33]
+MOST_ELEMENTS = 20_000
+
+
+def random_inputs(seed):
+    """Small integers, so that every order of summation gives the same bits."""
+    rng = random.Random(seed)
+    shapes = [[rng.choice(SIZES) for _ in range(rng.randint(1, 3))] for _ in range(2)]
+    return [sample(*shape, dtype=sg.int32, seed=seed % 1000) for shape in shapes]
+
+
+def random_program(seed, *inputs, steps=10):
+    """The same seed and shapes give the same program. It may write to its inputs."""
+    rng, values = random.Random(seed), list(inputs)
+    for _ in range(steps):
+        x = rng.choice(values[-3:] if rng.random() < 0.7 else values)
+        y = rng.choice(STEPS)(rng, x if x.ndim else x[None], values)
+        if y.size <= MOST_ELEMENTS:
+            values.append(y)
+    return [values[-1], rng.choice(values), rng.choice(values)]
+
+
+def _like(rng, shape, values):
+    """Some earlier value, cut or repeated to broadcast with `shape`."""
+    other = rng.choice(values)
+    if other.shape == shape:
+        return other
+    shape = [size if rng.random() < 0.7 else 1 for size in shape]
+    count = sg.zeros(shape).size
+    flat = other.reshape(-1)
+    repeated = sg.broadcast_to(flat, (count // flat.size + 1, flat.size)).reshape(-1)
+    return repeated[:count].reshape(shape)
+
+
+def _key(rng, x):
+    def part(size):
+        start = rng.randrange(size)
+        return rng.choice([slice(None), start, slice(start, None, rng.choice([1, 2, -1, -3]))])
+
+    return tuple(part(size) for size in x.shape)
+
+
+def _combine(rng, x, values):
+    function = rng.choice([sg.add, sg.subtract, sg.multiply, sg.maximum, sg.remainder])
+    return function(x, _like(rng, x.shape, values))
+
+
+def _reshape(rng, x, values):
+    divisors = [n for n in range(1, 40) if x.size % n == 0]
+    return x.reshape(rng.choice([(rng.choice(divisors), -1), (-1, rng.choice(divisors)), (-1,)]))
+
+
+def _reduce(rng, x, values):
+    axes = rng.sample(range(x.ndim), rng.randint(1, x.ndim))
+    return rng.choice([sg.sum, sg.max, sg.min])(x, axes, keepdims=rng.random() < 0.5).astype(sg.int32)
+
+
+def _normalise(rng, x, values):
+    return x - x.max(rng.randrange(x.ndim), keepdims=True)
+
+
+def _matmul(rng, x, values):
+    shape = x.shape[-1], rng.choice(SIZES)
+    return x @ sg.broadcast_to(_like(rng, shape, values), shape)
+
+
+def _multiply_and_sum(rng, x, values):
+    rows = x.reshape(-1, x.shape[-1])[:20]
+    return (rows[:, None] * rows[None, ::-1]).sum(2, dtype=sg.int32)
+
+
+def _concat(rng, x, values):
+    other = sg.broadcast_to(_like(rng, x.shape, values), x.shape)
+    return sg.concat([x, other, x][: rng.randint(2, 3)], rng.randrange(x.ndim))
+
+
+def _gather(rng, x, values):
+    axis = rng.randrange(x.ndim)
+    return sg.take(x, _like(rng, (rng.choice(SIZES),), values) % x.shape[axis], axis)
+
+
+def _assign(rng, x, values):
+    x = x if rng.random() < 0.5 and x._base is None else x.copy()
+    key = _key(rng, x) if rng.random() < 0.7 else _like(rng, (3,), values) % x.shape[0]
+    x[key] = _like(rng, x[key].shape, values)
+    return x.copy()
+
+
+def _add_in_place(rng, x, values):
+    x += _like(rng, x.shape, values)
+    return x.copy()
+
+
+STEPS = [
+    *[_combine] * 3,
+    lambda rng, x, values: x.permute(rng.sample(range(x.ndim), x.ndim)),
+    lambda rng, x, values: x[_key(rng, x)],
+    lambda rng, x, values: sg.where(x > 0, x + 3, sg.arange(x.shape[-1], dtype=sg.int32)),
+    _reshape,
+    _reduce,
+    _normalise,
+    _matmul,
+    _multiply_and_sum,
+    _concat,
+    _gather,
+    _assign,
+    _add_in_place,
+]

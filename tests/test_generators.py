@@ -1,0 +1,99 @@
+"""Every family, with configs other than its default, and for targets that are not here."""
+
+import dataclasses
+import random
+
+import pytest
+from helpers import CUDA_TARGET, plan_of, sample
+
+import snuggrad as sg
+from snuggrad.generators.families import FAMILIES, build_function, default_configs, generate
+from snuggrad.loops.inspect import format_function
+from snuggrad.nn import functional as F
+from snuggrad.runtime.registry import get_device
+from snuggrad.search.bench import Bench, arguments_of
+
+
+def scatter(x, ids, rows):
+    x = x + 1
+    x[ids] = rows
+    return x
+
+
+CASES = {
+    "map": (lambda x, y: x.T * 2 + y[:, :1], [(37, 45), (45, 37)]),
+    "softmax": (F.softmax, [(21, 301)]),
+    "columns": (lambda x: x.sum(0), [(75, 333)]),
+    "matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 45, 150), (2, 150, 67), (67,)]),
+    "matmul turned": (lambda a, b: a.T @ b.T, [(130, 36), (52, 130)]),
+}
+
+
+def kernel_of(case, target=None, dtype=sg.float32):
+    if case == "scatter":
+        inputs = [sample(9, 21), abs(sample(30, dtype=sg.int64)) % 9, sample(30, 21)]
+        return plan_of(scatter, *inputs, target=target).calls[-1].kernel
+    function, shapes = CASES[case]
+    (call,) = plan_of(function, *(sample(*s, dtype=dtype) for s in shapes), target=target).calls
+    return call.kernel
+
+
+def random_configs(kernel, target, count):
+    rng, configs = random.Random(0), default_configs(kernel, target)
+    for _ in range(count):
+        config = rng.choice(default_configs(kernel, target))
+        for _ in range(12):
+            config = rng.choice(list(config.neighbours(kernel, target)))
+        configs.append(config)
+    return configs
+
+
+@pytest.mark.parametrize("case", [*CASES, "scatter"])
+def test_legal_configs_agree_with_the_default(compiled, case):
+    """The default itself is held to NumPy by the conformance tests."""
+    device, kernel = get_device(), kernel_of(case)
+    bench = Bench(device, arguments_of(kernel), is_cold=False)
+    for config in random_configs(kernel, device.target, 2 if compiled == "opencl" else 12):
+        assert config.is_legal(kernel, device.target)
+        assert bench.measure(generate(kernel, config, device.target), cutoff=0) is not None, config
+
+
+@pytest.mark.parametrize("case", [*CASES, "scatter"])
+@pytest.mark.parametrize(("architecture", "dtype"), [("sm_90", sg.bfloat16), ("sm_75", sg.float16)], ids=str)
+def test_cuda_kernels_compile_without_a_gpu(case, architecture, dtype):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from snuggrad.runtime.cuda.compiler import compile_cuda
+
+    target = dataclasses.replace(CUDA_TARGET, architecture=architecture, has_bfloat16=dtype is sg.bfloat16)
+    kernel = kernel_of(case, target, dtype)
+    for config in random_configs(kernel, target, 1):
+        assert compile_cuda(generate(kernel, config, target).text, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("case", [*CASES, "scatter"])
+def test_defaults_stay_within_small_limits(case):
+    target = dataclasses.replace(CUDA_TARGET, language="opencl", subgroup=1, max_threads=32, local_bytes=4096)
+    kernel = kernel_of(case, target)
+    source = generate(kernel, default_configs(kernel, target)[0], target)
+    assert source.threads <= 32
+    assert source.local_bytes <= 4096
+    assert "double" not in source.text
+
+
+def test_every_family_is_covered():
+    pairs = [(kernel_of(case, t), t) for case in [*CASES, "scatter"] for t in (get_device().target, CUDA_TARGET)]
+    assert {type(config) for pair in pairs for config in default_configs(*pair)} == set(FAMILIES)
+
+
+def test_float64_is_refused_by_name_where_a_device_lacks_it():
+    target = dataclasses.replace(CUDA_TARGET, has_float64=False)
+    kernel = kernel_of("map", target, sg.float64)
+    with pytest.raises(TypeError, match="H100 has no float64"):
+        generate(kernel, default_configs(kernel, target)[0], target)
+
+
+def test_loop_code_prints():
+    kernel = kernel_of("softmax", CUDA_TARGET)
+    text = format_function(build_function(kernel, default_configs(kernel, CUDA_TARGET)[0], CUDA_TARGET))
+    assert text.startswith("rows_21x301(p0: float32, p1: float32")
+    assert "= exp v" in text
