@@ -25,7 +25,9 @@ def function_of(kind, functional):
     return {
         "matmul": lambda a, b: a @ b,
         "softmax": lambda x: functional.softmax(x, -1),
-        "norm_gelu": lambda x: functional.gelu(functional.layer_norm(x, x.shape[-1:]), approximate="tanh"),
+        "norm_gelu": lambda x: functional.gelu(
+            functional.layer_norm(x, x.shape[-1:]), approximate="tanh"
+        ),
     }[kind]
 
 
@@ -53,7 +55,7 @@ def serve_pytorch(connection, settings):
         else:
             function = function_of(WORKS[work][0], torch.nn.functional)
             inputs = [torch.from_numpy(x) for x in inputs_of(WORKS[work][1])]
-            connection.send(best_of_a_few(lambda: function(*inputs)))  # noqa: B023
+            connection.send(best_of_a_few(lambda: function(*inputs)))
 
 
 def start_peers():
@@ -81,7 +83,11 @@ def measure_process(report):
         peaks.append(os.wait4(process.pid, 0)[2].ru_maxrss * 1024)
     weights = 124_439_808 * 4
     report.add("GPT-2 first token, warm cache", f"{np.median(firsts):.2f} s", target="3 s")
-    report.add("GPT-2 peak RSS beyond its weights", f"{(max(peaks) - weights) / 1e6:.0f} MB", target="250 MB")
+    report.add(
+        "GPT-2 peak RSS beyond its weights",
+        f"{(max(peaks) - weights) / 1e6:.0f} MB",
+        target="250 MB",
+    )
 
 
 def main():
@@ -103,15 +109,23 @@ def main():
     generator = Generator(Checkpoint(MODEL).load(sg.float32, "cpu"), tune)
     error = gpt2.check_against(generator, gpt2.load_peer(MODEL), 1e-4)
     report.add("GPT-2 logits, largest error", f"{error:.1e}", target="1e-4")
-    ours, *theirs = in_turns([lambda: gpt2.tokens_per_second(gpt2.our_steps(generator)), *peers("decode")], 5)
+    ours, *theirs = in_turns(
+        [lambda: gpt2.tokens_per_second(gpt2.our_steps(generator)), *peers("decode")], 5
+    )
     best = max(theirs)
-    report.add("GPT-2 decoding", f"{ours:.1f} tokens/s", f"{best:.1f} (transformers)", ours / best, "1.5")
+    report.add(
+        "GPT-2 decoding", f"{ours:.1f} tokens/s", f"{best:.1f} (transformers)", ours / best, "1.5"
+    )
     for work, (kind, shapes, target) in WORKS.items():
         arrays, function = inputs_of(shapes), sg.jit(function_of(kind, sg.nn.functional), tune=tune)
         inputs = [sg.asarray(x) for x in arrays]
-        expected = function_of(kind, torch.nn.functional)(*(torch.from_numpy(x).double() for x in arrays))
+        expected = function_of(kind, torch.nn.functional)(
+            *(torch.from_numpy(x).double() for x in arrays)
+        )
         check(work, function(*inputs).numpy(), expected, 1e-5)
-        ours, *theirs = in_turns([lambda: best_of_a_few(lambda: function(*inputs)), *peers(work)], 7)  # noqa: B023
+        ours, *theirs = in_turns(
+            [lambda: best_of_a_few(lambda: function(*inputs)), *peers(work)], 7
+        )
         report.add_times(work, ours, min(theirs), "PyTorch", target)
     search.measure(report, "cpu", 1024)
     report.print()

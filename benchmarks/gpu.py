@@ -40,7 +40,9 @@ def timer(function, synchronize):
 def measure_kernel(report, work, device, tune):
     function, shapes, dtype = WORKS[work]
     theirs = [torch.randn(shape, device="cuda").to(getattr(torch, dtype)) for shape in shapes]
-    ours = [sg.asarray(x.float().cpu().numpy(), dtype=getattr(sg, dtype), device=device) for x in theirs]
+    ours = [
+        sg.asarray(x.float().cpu().numpy(), dtype=getattr(sg, dtype), device=device) for x in theirs
+    ]
     jitted = sg.jit(lambda *inputs: function(sg.nn.functional, *inputs), tune=tune)
     expected = function(torch.nn.functional, *(x.double() for x in theirs)).cpu()
     check(work, jitted(*ours).numpy(), expected, 1e-5 if dtype == "float32" else 2e-2)
@@ -58,7 +60,11 @@ def measure_gpt2(report, devices, name, tune):
         for device in devices:
             generator = Generator(checkpoint.load(getattr(sg, dtype), device), tune)
             error = gpt2.check_against(generator, oracle, 1e-4 if is_exact else 0.1, is_exact)
-            report.add(f"{device}: GPT-2 {dtype} logits, largest error", f"{error:.1e}", target="1e-4" * is_exact)
+            report.add(
+                f"{device}: GPT-2 {dtype} logits, largest error",
+                f"{error:.1e}",
+                target="1e-4" * is_exact,
+            )
             steps = (lambda g=generator: gpt2.our_steps(g), lambda p=peer: gpt2.peer_steps(p))
             ours, theirs = in_turns([lambda s=s: gpt2.tokens_per_second(s()) for s in steps], 3)
             target = "1000 tokens/s" * (device == "cuda" and not is_exact)

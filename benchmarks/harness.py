@@ -44,7 +44,9 @@ class Report:
         print(f"measured {work}", file=sys.stderr, flush=True)
 
     def add_times(self, work, ours, peer, peer_name, target=""):
-        self.add(work, f"{ours * 1e3:.3f} ms", f"{peer * 1e3:.3f} ms ({peer_name})", peer / ours, target)
+        self.add(
+            work, f"{ours * 1e3:.3f} ms", f"{peer * 1e3:.3f} ms ({peer_name})", peer / ours, target
+        )
 
     def print(self):
         Console(width=140).print(self.table)

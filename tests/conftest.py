@@ -5,14 +5,22 @@ import pytest
 
 # A hidden seed would make failures come and go, and compiling takes too long for a deadline.
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--peers", action="store_true", help="also run tests that download models or need PyTorch")
-    parser.addoption("--devices", help="comma-separated devices to test, instead of all that are present")
+    parser.addoption(
+        "--peers", action="store_true", help="also run tests that download models or need PyTorch"
+    )
+    parser.addoption(
+        "--devices", help="comma-separated devices to test, instead of all that are present"
+    )
 
 
 def pytest_configure(config):

@@ -60,7 +60,9 @@ def _reshape(rng, x, values):
 
 def _reduce(rng, x, values):
     axes = rng.sample(range(x.ndim), rng.randint(1, x.ndim))
-    return rng.choice([sg.sum, sg.max, sg.min])(x, axes, keepdims=rng.random() < 0.5).astype(sg.int32)
+    return rng.choice([sg.sum, sg.max, sg.min])(x, axes, keepdims=rng.random() < 0.5).astype(
+        sg.int32
+    )
 
 
 def _normalise(rng, x, values):

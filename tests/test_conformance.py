@@ -14,11 +14,38 @@ pytestmark = pytest.mark.usefixtures("device")
 INTEGERS = [sg.int8, sg.int16, sg.int32, sg.int64, sg.uint8, sg.uint16, sg.uint32, sg.uint64]
 FLOATS = [sg.float16, sg.bfloat16, sg.float32, sg.float64]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 7.25, math.inf, -math.inf, math.nan]
-UNARY = """abs negative sqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh
-    asinh acosh atanh floor ceil trunc round square isnan""".split()
-COMPARISONS = "equal not_equal less less_equal greater greater_equal".split()
-ARITHMETIC = "add subtract multiply floor_divide remainder maximum minimum".split()
-BITWISE = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift".split()
+UNARY = [
+    "abs",
+    "negative",
+    "sqrt",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "asinh",
+    "acosh",
+    "atanh",
+    "floor",
+    "ceil",
+    "trunc",
+    "round",
+    "square",
+    "isnan",
+]
+COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
+ARITHMETIC = ["add", "subtract", "multiply", "floor_divide", "remainder", "maximum", "minimum"]
+BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"]
 
 
 def all_pairs(values, dtype):
@@ -36,7 +63,10 @@ def check_each_element(names, dtype, *arrays):
             rounded = expected.astype(dtype.numpy).astype(np.float64)
         if expected.dtype.kind == "f":
             assert result.dtype is dtype
-            actual, rtol = result.numpy().astype(np.float64), 2.0 ** -{2: 7, 4: 21, 8: 49}[dtype.itemsize]
+            actual, rtol = (
+                result.numpy().astype(np.float64),
+                2.0 ** -{2: 7, 4: 21, 8: 49}[dtype.itemsize],
+            )
             np.testing.assert_allclose(actual, rounded, rtol, err_msg=name)
         else:
             np.testing.assert_array_equal(result.numpy(), expected, err_msg=name, strict=True)
@@ -62,7 +92,9 @@ def test_binary_functions_of_integers(dtype):
 def test_boolean_functions():
     names = ["logical_and", "logical_or", "logical_xor", "add", "multiply", "maximum", *COMPARISONS]
     check_each_element(names, sg.bool, *all_pairs([False, True], sg.bool))
-    check(lambda xp, x, n: (~x, ~n, abs(n), -n), sample(9, dtype=sg.bool), sample(9, dtype=sg.int32))
+    check(
+        lambda xp, x, n: (~x, ~n, abs(n), -n), sample(9, dtype=sg.bool), sample(9, dtype=sg.int32)
+    )
 
 
 def test_integer_powers():
@@ -85,7 +117,9 @@ def test_elementary_functions_are_accurate(device, name, exact, low, high):
     expected = exact(x.astype(np.float64))
     error = np.abs(getattr(sg, name)(sg.asarray(x)).numpy() - expected)
     ulps = error / np.spacing(np.abs(expected).astype(np.float32))
-    assert ulps.max() <= (2 if device == "cpu" else 16 if name == "erf" else 5)  # OpenCL's own bounds
+    assert ulps.max() <= (
+        2 if device == "cpu" else 16 if name == "erf" else 5
+    )  # OpenCL's own bounds
 
 
 def test_erf_at_the_extremes():
@@ -117,7 +151,14 @@ def test_fused_halves_round_as_stored_ones_do(half):
 
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((7,), 0), ((5, 301), 1), ((67, 35), 0), ((40, 700), 0), ((3, 5, 7, 9), (0, 2)), ((6, 10), None)],
+    [
+        ((7,), 0),
+        ((5, 301), 1),
+        ((67, 35), 0),
+        ((40, 700), 0),
+        ((3, 5, 7, 9), (0, 2)),
+        ((6, 10), None),
+    ],
 )
 def test_reductions(shape, axis):
     names = ["sum", "max", "min", "mean", "var"]
@@ -125,7 +166,9 @@ def test_reductions(shape, axis):
 
 
 def test_reductions_of_other_dtypes():
-    check(lambda xp, x: (x.sum(axis=1), x.max(axis=1), x.prod(axis=1)), sample(4, 11, dtype=sg.int8))
+    check(
+        lambda xp, x: (x.sum(axis=1), x.max(axis=1), x.prod(axis=1)), sample(4, 11, dtype=sg.int8)
+    )
     check(lambda xp, x: (x.any(axis=0), x.all(axis=0), x.sum(axis=0)), sample(3, 21, dtype=sg.bool))
     check(lambda xp, x: x.std(axis=1, keepdims=True), sample(3, 70, dtype=sg.float64))
 
@@ -133,7 +176,12 @@ def test_reductions_of_other_dtypes():
 @pytest.mark.parametrize(("shape", "axis"), [((3_000_001,), 0), ((70_001, 3), 0)])
 def test_long_sums_stay_accurate(shape, axis):
     x = np.abs(sample(*shape))
-    check(lambda xp, x: x.sum(axis), x, oracle=lambda x: x.sum(axis, np.float64).astype(np.float32), tolerance=2e-6)
+    check(
+        lambda xp, x: x.sum(axis),
+        x,
+        oracle=lambda x: x.sum(axis, np.float64).astype(np.float32),
+        tolerance=2e-6,
+    )
 
 
 def test_argmax_takes_the_first_and_sees_nan():
@@ -171,7 +219,12 @@ def test_matmul_dtypes(dtype):
     def exact(a, b):
         return (a.astype(np.float64) @ b.astype(np.float64)).astype(dtype.numpy)
 
-    check(lambda xp, a, b: a @ b, sample(19, 300, dtype=dtype), sample(300, 24, dtype=dtype), oracle=exact)
+    check(
+        lambda xp, a, b: a @ b,
+        sample(19, 300, dtype=dtype),
+        sample(300, 24, dtype=dtype),
+        oracle=exact,
+    )
 
 
 def test_views():
@@ -190,7 +243,11 @@ def test_views():
 def test_concat_and_stack():
     def joined(xp, a, b):
         many = xp.concat([a[:, n : n + 1] * n for n in range(9)], axis=1)
-        return xp.concat([a, b, a[:, :0]], axis=1).sum(axis=1), xp.stack([a[:, :3], b], axis=-1), many
+        return (
+            xp.concat([a, b, a[:, :0]], axis=1).sum(axis=1),
+            xp.stack([a[:, :3], b], axis=-1),
+            many,
+        )
 
     check(joined, sample(5, 18), sample(5, 3))
 
@@ -239,7 +296,13 @@ def test_where_and_clip():
 
 def test_empty_tensors():
     def empties(xp, x):
-        return x + 1, x.sum(axis=0), x.T @ x, x @ x.T, xp.concat([x, xp.ones((1, 3), dtype=x.dtype)])
+        return (
+            x + 1,
+            x.sum(axis=0),
+            x.T @ x,
+            x @ x.T,
+            xp.concat([x, xp.ones((1, 3), dtype=x.dtype)]),
+        )
 
     check(empties, sample(0, 3))
 
@@ -256,10 +319,17 @@ def test_softmax(axis):
 
 def test_layer_norm_and_activations():
     def oracle(x, weight):
-        y = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * weight + weight
+        y = (x - x.mean(1, keepdims=True)) / np.sqrt(
+            x.var(1, keepdims=True) + 1e-5
+        ) * weight + weight
         inner = math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)
         erf = np.vectorize(math.erf, otypes=[np.float32])(y / math.sqrt(2))
-        return y / 2 * (1 + np.tanh(inner)), y / 2 * (1 + erf), y / (1 + np.exp(-y)), np.log(softmax(y))
+        return (
+            y / 2 * (1 + np.tanh(inner)),
+            y / 2 * (1 + erf),
+            y / (1 + np.exp(-y)),
+            np.log(softmax(y)),
+        )
 
     def layers(xp, x, weight):
         y = F.layer_norm(x, 100, weight, weight)

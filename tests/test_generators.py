@@ -59,20 +59,28 @@ def test_legal_configs_agree_with_the_default(compiled, case):
 
 
 @pytest.mark.parametrize("case", [*CASES, "scatter"])
-@pytest.mark.parametrize(("architecture", "dtype"), [("sm_90", sg.bfloat16), ("sm_75", sg.float16)], ids=str)
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [("sm_90", sg.bfloat16), ("sm_75", sg.float16)], ids=str
+)
 def test_cuda_kernels_compile_without_a_gpu(case, architecture, dtype):
     pytest.importorskip("cuda.bindings.nvrtc")
     from snuggrad.runtime.cuda.compiler import compile_cuda
 
-    target = dataclasses.replace(CUDA_TARGET, architecture=architecture, has_bfloat16=dtype is sg.bfloat16)
+    target = dataclasses.replace(
+        CUDA_TARGET, architecture=architecture, has_bfloat16=dtype is sg.bfloat16
+    )
     kernel = kernel_of(case, target, dtype)
     for config in random_configs(kernel, target, 1):
-        assert compile_cuda(generate(kernel, config, target).text, architecture).startswith(b"\x7fELF")
+        assert compile_cuda(generate(kernel, config, target).text, architecture).startswith(
+            b"\x7fELF"
+        )
 
 
 @pytest.mark.parametrize("case", [*CASES, "scatter"])
 def test_defaults_stay_within_small_limits(case):
-    target = dataclasses.replace(CUDA_TARGET, language="opencl", subgroup=1, max_threads=32, local_bytes=4096)
+    target = dataclasses.replace(
+        CUDA_TARGET, language="opencl", subgroup=1, max_threads=32, local_bytes=4096
+    )
     kernel = kernel_of(case, target)
     source = generate(kernel, default_configs(kernel, target)[0], target)
     assert source.threads <= 32
@@ -81,7 +89,11 @@ def test_defaults_stay_within_small_limits(case):
 
 
 def test_every_family_is_covered():
-    pairs = [(kernel_of(case, t), t) for case in [*CASES, "scatter"] for t in (get_device().target, CUDA_TARGET)]
+    pairs = [
+        (kernel_of(case, t), t)
+        for case in [*CASES, "scatter"]
+        for t in (get_device().target, CUDA_TARGET)
+    ]
     assert {type(config) for pair in pairs for config in default_configs(*pair)} == set(FAMILIES)
 
 
@@ -94,6 +106,8 @@ def test_float64_is_refused_by_name_where_a_device_lacks_it():
 
 def test_loop_code_prints():
     kernel = kernel_of("softmax", CUDA_TARGET)
-    text = format_function(build_function(kernel, default_configs(kernel, CUDA_TARGET)[0], CUDA_TARGET))
+    text = format_function(
+        build_function(kernel, default_configs(kernel, CUDA_TARGET)[0], CUDA_TARGET)
+    )
     assert text.startswith("rows_21x301(p0: float32, p1: float32")
     assert "= exp v" in text

@@ -71,7 +71,12 @@ def test_python_arguments_are_not_frozen():
 
 
 def test_closures_globals_attributes_and_arrays_are_watched(monkeypatch):
-    offset, options, weights, array = 1, types.SimpleNamespace(sign=1), {"w": tensor(1)}, np.ones(1, np.float32)
+    offset, options, weights, array = (
+        1,
+        types.SimpleNamespace(sign=1),
+        {"w": tensor(1)},
+        np.ones(1, np.float32),
+    )
     function = sg.jit(lambda x: (x * SCALE + offset) * options.sign * weights["w"] * array)
     assert function(tensor(1)).item() == 3
     offset = 2
@@ -166,7 +171,12 @@ def test_state_counts_though_nothing_reads_it_and_old_values_stay(device):
     kept, pending, view = count.copy(), count * 10, count.reshape(2, 1)
     tick()
     tick()
-    assert [x.tolist() for x in (count, kept, pending, view)] == [[3, 0], [1, 0], [10, 0], [[1], [0]]]
+    assert [x.tolist() for x in (count, kept, pending, view)] == [
+        [3, 0],
+        [1, 0],
+        [10, 0],
+        [[1], [0]],
+    ]
 
 
 def test_state_that_must_be_read_before_it_is_written(device):
@@ -203,7 +213,9 @@ class Result:
 
 def test_containers_keywords_and_nesting():
     inner = sg.jit(lambda x: x + 1)
-    outer = sg.jit(lambda pair, *, extra: {"r": Result(inner(pair[0]) + pair[1] + extra["x"], "sum")})
+    outer = sg.jit(
+        lambda pair, *, extra: {"r": Result(inner(pair[0]) + pair[1] + extra["x"], "sum")}
+    )
     for n in (1, 2):
         result = outer([tensor(n), np.ones(1, np.float32)], extra={"x": tensor(10)})["r"]
         assert (result.total.item(), result.label) == (n + 12, "sum")
@@ -213,14 +225,23 @@ def test_one_program_serves_every_dynamic_size(device):
     def function(xp, x, table, count):
         scores = x @ table[:count].T
         joined = xp.concat([scores, x], axis=1)
-        return joined.reshape(-1) * count, (scores @ table[:count]).sum(axis=0), x.T @ x / (x.shape[0] + 1)
+        return (
+            joined.reshape(-1) * count,
+            (scores @ table[:count]).sum(axis=0),
+            x.T @ x / (x.shape[0] + 1),
+        )
 
     dynamic = {"x": {0: sg.Dim("rows", max=70)}, "count": sg.Dim("count", max=40)}
-    jitted, table = sg.jit(lambda x, count: function(sg, x, weights, count), dynamic=dynamic), sample(40, 9)
+    jitted, table = (
+        sg.jit(lambda x, count: function(sg, x, weights, count), dynamic=dynamic),
+        sample(40, 9),
+    )
     weights, compiles = sg.asarray(table), set()
     for rows, count in [(1, 1), (70, 40), (33, 7), (0, 5), (5, 0)]:
         x = sample(rows, 9)
-        for ours, theirs in zip(jitted(sg.asarray(x), count), function(np, x, table, count), strict=True):
+        for ours, theirs in zip(
+            jitted(sg.asarray(x), count), function(np, x, table, count), strict=True
+        ):
             assert_close(ours, theirs)
         compiles.add(sg.counters().compiles)
     assert len(compiles) == 1
@@ -241,9 +262,13 @@ def test_dynamic_sizes_are_checked_before_anything_runs():
     assert cache.tolist() == [0, 0, 0, 0, 0, 0, 1, 2]
 
 
-@pytest.mark.parametrize("branch", [lambda n: n == 1, lambda n: n != 1, lambda n: n > 2, bool, range, float])
+@pytest.mark.parametrize(
+    "branch", [lambda n: n == 1, lambda n: n != 1, lambda n: n > 2, bool, range, float]
+)
 def test_python_cannot_branch_on_a_dynamic_size(branch):
-    function = sg.jit(lambda x: x if branch(x.shape[0]) else -x, dynamic={"x": {0: sg.Dim("n", max=4)}})
+    function = sg.jit(
+        lambda x: x if branch(x.shape[0]) else -x, dynamic={"x": {0: sg.Dim("n", max=4)}}
+    )
     with pytest.raises(sg.SnuggradError, match="is dynamic"):
         function(tensor(1))
 
@@ -267,7 +292,11 @@ def test_a_plan_compiles_and_runs_nothing():
     assert sg.counters() == before
     assert len(plan.kernels) == 4
     size = 64 * 64 * 4
-    assert (plan.resident_bytes, plan.arena_bytes, plan.unshared_bytes) == (2 * size, 2 * size, 3 * size)
+    assert (plan.resident_bytes, plan.arena_bytes, plan.unshared_bytes) == (
+        2 * size,
+        2 * size,
+        3 * size,
+    )
 
 
 def test_threads_share_a_function(device):

@@ -23,7 +23,9 @@ def results(seed, device, wrapper=lambda function: function):
 
 
 def check_seed(seed, device, wrapper):
-    for ours, theirs in zip(results(seed, device, wrapper), results(seed, "reference"), strict=True):
+    for ours, theirs in zip(
+        results(seed, device, wrapper), results(seed, "reference"), strict=True
+    ):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
@@ -38,7 +40,9 @@ def test_jitted_programs(compiled):
 
 
 def test_lazy_programs(compiled):
-    for_seeds(2 if compiled == "opencl" else 40, lambda seed: check_seed(seed, compiled, lambda f: f))
+    for_seeds(
+        2 if compiled == "opencl" else 40, lambda seed: check_seed(seed, compiled, lambda f: f)
+    )
 
 
 def test_programs_without_planning():

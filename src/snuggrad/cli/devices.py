@@ -36,11 +36,13 @@ def devices(
 
 
 def _limits(target: Target) -> str:
-    memory = f"{format_bytes(target.memory_bytes)} of memory, {format_bytes(target.cache_bytes)} of cache"
+    sizes = target.memory_bytes, target.cache_bytes, target.max_buffer_bytes, target.local_bytes
+    memory, cache, largest, local = map(format_bytes, sizes)
+    stores = f"{memory} of memory, {cache} of cache"
     if target.is_cpu:
-        return f"{target.cores} threads, {8 * target.vector_bytes}-bit vectors, {memory}"
+        return f"{target.cores} threads, {8 * target.vector_bytes}-bit vectors, {stores}"
     return (
-        f"{target.cores} compute units, {memory}, largest buffer {format_bytes(target.max_buffer_bytes)}\n"
-        f"  work-groups of {target.max_threads} threads with {format_bytes(target.local_bytes)} of "
-        f"local memory, {'with' if target.has_float64 else 'no'} float64"
+        f"{target.cores} compute units, {stores}, largest buffer {largest}\n"
+        f"  work-groups of {target.max_threads} threads with {local} of local memory, "
+        f"{'with' if target.has_float64 else 'no'} float64"
     )

@@ -83,7 +83,8 @@ def generate(
     summary = {
         "device": f"{chosen.name} ({chosen.target.name}), {dtype.value}",
         "kernels": f"{len(plan.kernels)} for each token, {sg.counters().compiles} compiled",
-        "temporaries": f"{format_bytes(plan.unshared_bytes)} unshared, {format_bytes(plan.arena_bytes)} planned",
+        "temporaries": f"{format_bytes(plan.unshared_bytes)} unshared, "
+        f"{format_bytes(plan.arena_bytes)} planned",
         "peak memory": format_bytes(peak),
         "speed": f"{speed:.1f} tokens/s",
     }

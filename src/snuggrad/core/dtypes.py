@@ -6,7 +6,7 @@ import enum
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class DType:
         if self is bfloat16:
             import ml_dtypes  # slow to import, so only those who use bfloat16 wait for it
 
-            return np.dtype(ml_dtypes.bfloat16)
+            return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
         return np.dtype(self.name)
 
     @property

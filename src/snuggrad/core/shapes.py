@@ -13,7 +13,7 @@ Shape = tuple[int | Expr, ...]
 
 
 def product(sizes: Sequence[Size]) -> Size:
-    result: Size = math.prod(sizes)  # type: ignore[arg-type]
+    result: Size = math.prod(sizes)
     return result
 
 

@@ -18,7 +18,7 @@ from snuggrad.runtime.kernels import load_kernels
 
 
 class Binding:
-    """A call's blocks are one list: the inputs, the outputs, the arena, the parameters, the flag."""
+    """A call's blocks are one list: inputs, outputs, the arena, the parameters, the fault flag."""
 
     def __init__(self, program: Program, device: Device) -> None:
         self.program, self.device = program, device
@@ -46,7 +46,7 @@ class Binding:
         arena = device.arena(program.arena_bytes) if program.arena_bytes else None
         blocks = [x.block for x in (*inputs, *outputs)] + [
             arena,
-            parameters and parameters.block,
+            parameters.block if parameters else None,
             fault,
         ]
         if blocks != self._blocks:
@@ -91,7 +91,8 @@ class Binding:
                 case Home.PARAMETER:
                     return len(blocks) - 2, 8 * place.at
 
-        launches, self._users = [], {}
+        launches: list[Launch] = []
+        self._users = {}
         for step, kernel in zip(self.program.steps, self._kernels, strict=True):
             regions: list[Region] = []
             for number, offset in [
@@ -99,7 +100,8 @@ class Binding:
                 *[(len(blocks) - 1, 0)] * step.checks_indices,
             ]:
                 self._users.setdefault(number, []).append((len(launches), len(regions), offset))
-                assert (block := blocks[number]) is not None
+                block = blocks[number]
+                assert block is not None
                 regions.append(Region(block, offset))
             launches.append(Launch(step.source, kernel, regions))
         return self.device.record(launches)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
@@ -85,7 +86,7 @@ def _worth_keeping(order: Sequence[Node], wanted: Sequence[Node]) -> list[Node]:
 
 def _without_data(order: Sequence[Node], outputs: Sequence[Node]) -> Graph:
     copies: dict[Node, Node] = {}
-    inputs, parameters = 0, []
+    inputs, parameters = 0, list[DType]()
     for node in order:
         op = node.op
         if isinstance(op, ops.Data):

@@ -1,4 +1,4 @@
-"""Sorts the arguments of a call under `jit` into tensors, dynamic sizes, and what must stay the same."""
+"""Sorts the arguments under `jit` into tensors, dynamic sizes, and what must stay the same."""
 
 from __future__ import annotations
 
@@ -85,7 +85,8 @@ class Arguments:
             self.shapes.append(shape)
         elif self.shapes[slot] != shape:  # the same tensor, but under other dynamic sizes
             raise InputError(
-                f"{name} is the same tensor as another argument with other dynamic axes. Pass a `.copy()`."
+                f"{name} is the same tensor as another argument with other dynamic axes. "
+                "Pass a `.copy()`."
             )
         return slot, shape, node.dtype, node.device
 

@@ -6,12 +6,13 @@ Tensors from outside are never changed during a capture. Their reads and writes 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from snuggrad.core.errors import CaptureError, SnuggradError
 from snuggrad.core.index import Size, high, is_nonnegative
+from snuggrad.core.settings import settings
 from snuggrad.graph.node import Input, Node
 
 
@@ -46,6 +47,11 @@ class _Active(threading.local):
 
 
 active = _Active()
+
+
+def ambient() -> Hashable:
+    """What shapes a graph besides its inputs. A capture serves only calls with the same."""
+    return settings()
 
 
 def require(condition: Size, error: Callable[[], SnuggradError]) -> None:

@@ -14,7 +14,7 @@ import itertools
 import operator
 import sys
 import types
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ class Stateful:
     """A base for objects, such as modules, that are watched however deep they lie."""
 
 
-def plain_key(value: Any) -> Hashable | None:
+def plain_key(value: Any) -> Any:
     """Equal for values that no function could tell apart, and None if only identity can say."""
     if isinstance(value, float | np.generic | slice):
         return type(value), repr(value)
@@ -110,7 +110,7 @@ class Guards:
             if not value.__module__ or value.__module__.partition(".")[0] not in _NOT_WATCHED:
                 for variable in _variables(value):
                     self._add(variable, variable.name)
-                    yield variable.name, *variable
+                    yield variable.name, next(iter(variable))
         elif isinstance(value, types.MethodType):
             yield from ((name, value.__func__), ("self", value.__self__))
         elif isinstance(value, functools.partial):

@@ -192,7 +192,7 @@ def _from_start(index: Node, size: Size) -> Node:
 
 
 def _span(span: slice, size: Size) -> tuple[Size, int, Size]:
-    """The start, step and length of a slice. Dynamic bounds must be in range; others are clamped."""
+    """Start, step and length. Dynamic bounds must be in range; others are clamped."""
     step = 1 if span.step is None else operator.index(span.step)
     if step == 0:
         raise IndexingError("The step of a slice must not be zero.")

@@ -18,7 +18,7 @@ from snuggrad.engine.executable import make_executable
 from snuggrad.engine.program import plan_graph
 from snuggrad.frontend import tree
 from snuggrad.frontend.arguments import Arguments, DynamicSpec
-from snuggrad.frontend.capture import active
+from snuggrad.frontend.capture import active, ambient
 from snuggrad.frontend.guards import Guards
 from snuggrad.frontend.handle import Handle
 from snuggrad.frontend.plan import Plan, describe
@@ -97,7 +97,7 @@ class Jitted(Generic[P, R]):
         )
         named = [*zip(names, args, strict=False), *kwargs.items()]
         arguments = Arguments(named, self._dynamic)
-        key = settings(), len(args), arguments.key
+        key = ambient(), len(args), arguments.key
         trace = self._traces.get(key)
         if trace is None or not trace.guards.hold():
             with self._lock:

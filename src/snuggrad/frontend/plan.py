@@ -37,8 +37,8 @@ class Plan:
             ),
         )
         return (
-            f"{len(self.kernels)} kernels, peak {peak}: {resident} resident and an arena of {arena} "
-            f"(lower bound {bound}, unshared {unshared})"
+            f"{len(self.kernels)} kernels, peak {peak}: {resident} resident "
+            f"and an arena of {arena} (lower bound {bound}, unshared {unshared})"
         )
 
 

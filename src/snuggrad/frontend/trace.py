@@ -127,7 +127,7 @@ def capture(
     try:
         stand_ins: list[Handle] = []
         for tensor, shape in arguments:
-            stand_in = wrap(
+            stand_in: Handle = wrap(
                 Node(Input(len(stand_ins)), (), shape, tensor._node.dtype, tensor._node.device)
             )
             stand_in._base = tensor._base

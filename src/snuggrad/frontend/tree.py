@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-Structure = Hashable  # None for a leaf, and otherwise (type, keys, the structures of the children)
+Structure = Any  # None for a leaf, and otherwise (type, keys, the structures of the children)
 
 
 def flatten(value: Any, dataclass_too: bool = False) -> tuple[list[Any], Structure]:

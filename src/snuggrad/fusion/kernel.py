@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, Var, high, variables
@@ -16,6 +17,7 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product
 from snuggrad.graph.node import Node
 
+A = TypeVar("A")
 Ref = int  # a position in `Kernel.values`
 Conditions = tuple[Size, ...]  # they hold where none is negative
 
@@ -203,6 +205,10 @@ class Kernel:
                     axes = {batch, row, column}
             found.append(frozenset(axes.intersection(self.axes)))
         return tuple(found)
+
+    def anchor_as(self, kind: type[A]) -> A:
+        assert isinstance(self.anchor, kind)
+        return self.anchor
 
     def lookups_in(self, *indices: Size) -> list[Ref]:
         used = {var for index in indices for var in variables(index)}

@@ -76,7 +76,7 @@ def is_contiguous(loads: Sequence[Load], axis: Var) -> bool:
 
 
 def natural_lanes(kernel: Kernel, target: Target, axis: Var) -> int:
-    """A CPU fills its registers with the widest value; a GPU loads 16 bytes of the widest operand."""
+    """A CPU fills a register with the widest value; a GPU loads 16 bytes of the largest operand."""
     if target.is_cpu:
         floats = [value.dtype.itemsize for value in kernel.values if value.dtype.is_float]
         itemsize = max([4, *(floats or [x.dtype.itemsize for x in kernel.operands])])

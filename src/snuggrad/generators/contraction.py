@@ -39,7 +39,7 @@ class Side:
 
 
 def sides_of(frame: Frame) -> tuple[Side, Side]:
-    assert isinstance(anchor := frame.kernel.anchor, Contraction)
+    anchor = frame.kernel.anchor_as(Contraction)
     return Side(frame, anchor, anchor.left, anchor.row), Side(
         frame, anchor, anchor.right, anchor.column
     )
@@ -48,7 +48,7 @@ def sides_of(frame: Frame) -> tuple[Side, Side]:
 def finish(frame: Frame, batch: Size, row: Size, column: Size, sums: Value) -> None:
     """Run the epilogue on finished sums, and store what it gives."""
     kernel = frame.kernel
-    assert isinstance(anchor := kernel.anchor, Contraction)
+    anchor = kernel.anchor_as(Contraction)
     known = {ref: sums for ref, value in enumerate(kernel.values) if isinstance(value, Product)}
     frame.at({anchor.batch: batch, anchor.row: row, anchor.column: column}, known).store(
         kernel.stores

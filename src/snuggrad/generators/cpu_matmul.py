@@ -50,7 +50,7 @@ class PackedMatmul(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        assert isinstance(anchor := kernel.anchor, Contraction)
+        anchor = kernel.anchor_as(Contraction)
         m, n, k = map(length_of, (anchor.row, anchor.column, anchor.depth))
         lanes = _lanes(kernel, target)
 
@@ -75,7 +75,7 @@ class PackedMatmul(Config):
 
     def _cost(self, kernel: Kernel, target: Target) -> float:
         """The time that the busiest core takes for each term of the sums, in vector operations."""
-        assert isinstance(anchor := kernel.anchor, Contraction)
+        anchor = kernel.anchor_as(Contraction)
         n, lanes = length_of(anchor.column), _lanes(kernel, target)
         height = -(-length_of(anchor.row) // (self.row_blocks * self.rows)) * self.rows
         width = min(self.panels, -(-n // (self.vectors * lanes))) * self.vectors * lanes
@@ -86,7 +86,7 @@ class PackedMatmul(Config):
         return (-(-blocks // target.cores) + 0.1) * one * (1 if is_cached else 1.2)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        assert isinstance(anchor := kernel.anchor, Contraction)
+        anchor = kernel.anchor_as(Contraction)
         sizes = self._local_sizes(anchor, _lanes(kernel, target))
         return (
             _registers(self.rows, self.vectors) <= target.vector_registers
@@ -115,7 +115,7 @@ def _registers(rows: int, vectors: int) -> int:
 
 class _Blocks:
     def __init__(self, knobs: PackedMatmul, frame: Frame) -> None:
-        assert isinstance(anchor := frame.kernel.anchor, Contraction)
+        anchor = frame.kernel.anchor_as(Contraction)
         self.knobs, self.frame, self.code, self.anchor = knobs, frame, frame.code, anchor
         self.left, self.right = sides_of(frame)
         self.dtype, self.lanes = sum_dtype(frame.kernel), _lanes(frame.kernel, frame.code.target)

@@ -15,7 +15,7 @@ from snuggrad.loops.ir import lane
 
 
 def _is_transposing(kernel: Kernel, anchor: Map) -> bool:
-    """Whether a load that jumps from column to column could reuse its cache line in the next row."""
+    """Whether a load that jumps between columns could reuse its cache line in the next row."""
     strides = [stride_along(load.offset, anchor.column) for load in kernel.loads()]
     return anchor.row.high > 0 and any(s is not None and high(s) >= 16 for s in strides)
 
@@ -42,7 +42,7 @@ class CpuMap(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        assert isinstance(anchor := kernel.anchor, Map)
+        anchor = kernel.anchor_as(Map)
         height, width = (64, 1) if _is_transposing(kernel, anchor) else (1, 256)
         lanes = config.natural_lanes(kernel, target, anchor.column)
         return cls(lanes, height, width, config.natural_tasks(kernel.points, target))
@@ -52,7 +52,7 @@ class CpuMap(Config):
 
     def build(self, frame: Frame) -> None:
         code, stores = frame.code, frame.kernel.stores
-        assert isinstance(anchor := frame.kernel.anchor, Map)
+        anchor = frame.kernel.anchor_as(Map)
         rows, columns = anchor.row.extent, anchor.column.extent
         vectors, ragged = divide(columns, self.lanes)
         strips = ceil_divide(columns, self.width * self.lanes)
@@ -94,7 +94,7 @@ class GpuMap(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        assert isinstance(anchor := kernel.anchor, Map)
+        anchor = kernel.anchor_as(Map)
         lanes = config.natural_lanes(kernel, target, anchor.column)
         while lanes > 1 and (anchor.column.extent % lanes != 0 or kernel.points < 1024 * lanes):
             lanes //= 2
@@ -102,11 +102,11 @@ class GpuMap(Config):
         return cls(lanes, height, 1, min(256, config.round_down_power(target.max_threads)))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        assert isinstance(anchor := kernel.anchor, Map)
+        anchor = kernel.anchor_as(Map)
         return self.threads <= target.max_threads and self.lanes < 2 * length_of(anchor.column)
 
     def build(self, frame: Frame) -> None:
-        assert isinstance(anchor := frame.kernel.anchor, Map)
+        anchor = frame.kernel.anchor_as(Map)
         vectors, share = ceil_divide(anchor.column.extent, self.lanes), self.threads * self.items
         bands = ceil_divide(anchor.row.extent, self.height)
         groups = -(-high(bands * vectors * self.height) // share)

@@ -15,7 +15,7 @@ from snuggrad.loops.ir import Value
 
 
 class Frame:
-    """A kernel's parameters: its operands, then its symbols, then the fault flag if it needs one."""
+    """A kernel's parameters: its operands, its symbols, and the fault flag if it needs one."""
 
     def __init__(self, kernel: Kernel, code: Builder) -> None:
         self.kernel, self.code = kernel, code

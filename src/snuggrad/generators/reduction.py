@@ -22,7 +22,7 @@ def reads_across(kernel: Kernel, anchor: Rows) -> bool:
 def reduced(point: Point, reduction: Reduction, so_far: Value) -> Value:
     """`so_far`, with the point's term combined into it. A sum of products rounds once a term."""
     code, term = point.code, point.kernel.values[reduction.argument]
-    assert isinstance(anchor := point.kernel.anchor, Rows)
+    anchor = point.kernel.anchor_as(Rows)
     is_product = isinstance(term, Apply) and term.op is Op.MULTIPLY and term.dtype.is_float
     if reduction.op is Op.ADD and isinstance(term, Apply) and is_product:
         left, right = map(point.value, term.arguments)

@@ -58,14 +58,11 @@ class RowSweep(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        assert isinstance(anchor := kernel.anchor, Rows)
+        anchor = kernel.anchor_as(Rows)
         across = reads_across(kernel, anchor)
         lanes = config.natural_lanes(kernel, target, anchor.row if across else anchor.column)
         plain = cls(across, lanes, 1, 1, 1, 1, config.natural_tasks(kernel.points, target))
-        if target.is_cpu:
-            best = plain._for_cpu(anchor, target)
-        else:
-            best = plain._for_gpu(anchor, target)
+        best = (plain._for_cpu if target.is_cpu else plain._for_gpu)(anchor, target)
         smaller = (best, replace(best, unroll=1), replace(best, unroll=1, height=1), plain)
         return next(candidate for candidate in smaller if candidate.fits(kernel, target))
 
@@ -123,7 +120,7 @@ class RowSweep(Config):
 
     def build(self, frame: Frame) -> None:
         code = frame.code
-        assert isinstance(anchor := frame.kernel.anchor, Rows)
+        anchor = frame.kernel.anchor_as(Rows)
         row_lanes = self.lanes if self.across else 1
         blocks = ceil_divide(anchor.row.extent, self.height * row_lanes)
         slots = anchor.outer.extent * blocks
@@ -156,7 +153,7 @@ class _Slot:
     def __init__(
         self, knobs: RowSweep, frame: Frame, outer: Size, rows: Sequence[Size], sharers: Sharers
     ) -> None:
-        assert isinstance(anchor := frame.kernel.anchor, Rows)
+        anchor = frame.kernel.anchor_as(Rows)
         self.knobs, self.frame, self.sharers, self.anchor = knobs, frame, sharers, anchor
         self.code, self.kernel = frame.code, frame.kernel
         self.rows = [frame.at({anchor.outer: outer, anchor.row: row}) for row in rows]

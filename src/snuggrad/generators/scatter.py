@@ -36,7 +36,7 @@ class OwnedScatter(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        assert isinstance(anchor := kernel.anchor, Scattering)
+        anchor = kernel.anchor_as(Scattering)
         lanes = min(config.natural_lanes(kernel, target, anchor.column), 16)
         if target.is_cpu:
             return cls(
@@ -53,7 +53,7 @@ class OwnedScatter(Config):
 
     def build(self, frame: Frame) -> None:
         code = frame.code
-        assert isinstance(anchor := frame.kernel.anchor, Scattering)
+        anchor = frame.kernel.anchor_as(Scattering)
         vectors = ceil_divide(anchor.column.extent, self.lanes)
         if code.target.is_cpu:
             owner, _ = code.launch(self.owners)

@@ -1,4 +1,4 @@
-"""CPU reductions down the columns of a wide matrix, reading it in the order in which it is stored."""
+"""CPU reductions down the columns of a wide matrix, read in the order in which it is stored."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class StreamedRows(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        assert isinstance(anchor := kernel.anchor, Rows)
+        anchor = kernel.anchor_as(Rows)
         lanes = config.natural_lanes(kernel, target, anchor.row)
         return cls(lanes, 256, 4, config.natural_tasks(kernel.points, target))
 
@@ -57,7 +57,7 @@ class StreamedRows(Config):
 
     def build(self, frame: Frame) -> None:
         code, (reductions,) = frame.code, rounds_of(frame.kernel)
-        assert isinstance(anchor := frame.kernel.anchor, Rows)
+        anchor = frame.kernel.anchor_as(Rows)
         totals = {
             ref: code.local(r.dtype, self.strip * self.lanes) for ref, r in reductions.items()
         }

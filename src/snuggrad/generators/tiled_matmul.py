@@ -48,7 +48,7 @@ class TiledMatmul(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        assert isinstance(anchor := kernel.anchor, Contraction)
+        anchor = kernel.anchor_as(Contraction)
         shapes = [(128, 128, 8, 8, 8), (128, 64, 8, 4, 16), (64, 64, 4, 4, 16), (32, 64, 4, 4, 16)]
         shapes += [(32, 32, 2, 4, 32), (16, 32, 2, 2, 32), (16, 16, 2, 4, 8), (4, 4, 4, 4, 4)]
 
@@ -78,7 +78,7 @@ class TiledMatmul(Config):
 
     def build(self, frame: Frame) -> None:
         code, dtype = frame.code, sum_dtype(frame.kernel)
-        assert isinstance(anchor := frame.kernel.anchor, Contraction)
+        anchor = frame.kernel.anchor_as(Contraction)
         grid = (
             anchor.batch.extent,
             ceil_divide(anchor.row.extent, self.block_rows),

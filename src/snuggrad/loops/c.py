@@ -11,7 +11,16 @@ from collections.abc import Sequence
 
 from snuggrad.core import index
 from snuggrad.core.dtypes import SIGNED, UNSIGNED, DType, Kind, bool_, int32, int64
-from snuggrad.core.index import Size, Var, high, stride_along, substitute, term_range, terms_of
+from snuggrad.core.index import (
+    Atom,
+    Size,
+    Var,
+    high,
+    stride_along,
+    substitute,
+    term_range,
+    terms_of,
+)
 from snuggrad.core.operators import Op
 from snuggrad.loops import ir
 
@@ -161,7 +170,7 @@ class CPrinter(abc.ABC):
         text = text.removeprefix(" +").strip() or "0"
         return text if text.isalnum() else f"({text})"
 
-    def atom(self, atom: index.Atom, lane: int) -> str:
+    def atom(self, atom: Atom, lane: int) -> str:
         match atom:
             case Var():
                 names = self.indices[atom]
@@ -210,12 +219,8 @@ class CPrinter(abc.ABC):
                 continue
             kind, place, fields = self.wide_access(memory, self.index(offset, lane), width)
             name = f"w{next(self.numbers)}"
-            if valid:
-                self.line(
-                    f"{kind} {name} = {self.zero(kind)}; if {self.holds(valid, lane)} {name} = {place};"
-                )
-            else:
-                self.line(f"{kind} {name} = {place};")
+            guarded = f"{self.zero(kind)}; if {self.holds(valid, lane)} {name} = " if valid else ""
+            self.line(f"{kind} {name} = {guarded}{place};")
             lanes += [name + field for field in fields]
         if result.dtype is bool_:
             lanes = [f"({text}) != 0" for text in lanes]

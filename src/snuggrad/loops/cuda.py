@@ -18,7 +18,8 @@ _REINTERPRET = {
 _CONVERSIONS = {
     float32: 'float to_float32(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));',
     float16: 'u16 to_float16(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));',
-    bfloat16: 'u16 to_bfloat16(float x) { u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));',
+    bfloat16: "u16 to_bfloat16(float x) { u16 y; "
+    'asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));',
 }
 
 

@@ -51,7 +51,7 @@ def _text(part: Any) -> str:
 
 
 def verify_function(function: ir.Function) -> None:
-    """Everything is defined before it is used, types agree, and only written memory is stored to."""
+    """All is defined before it is used, types agree, and only written memory is stored to."""
     known = {function.group, function.thread, *function.parameters, *function.locals}
     _verify_block(function.body, known)
 

@@ -11,7 +11,7 @@ import struct
 
 from snuggrad.core import index
 from snuggrad.core.dtypes import DType, Kind, bfloat16, bool_, float16, float32
-from snuggrad.core.index import Size, Var, stride_along, substitute, terms_of, variables
+from snuggrad.core.index import Atom, Size, Var, stride_along, substitute, terms_of, variables
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.loops import ir
 
@@ -201,7 +201,7 @@ class _Printer:
             total = term if total is None else self.let(f"add nsw {kind} {total}, {term}")
         return total or "0"
 
-    def atom(self, atom: index.Atom, lanes: int) -> str:
+    def atom(self, atom: Atom, lanes: int) -> str:
         if lanes > 1 and not self.varies(atom):
             return self.index(atom, lanes)
         kind = _vector("i64", lanes)

@@ -13,7 +13,7 @@ _BUILT_IN = {"8": "char", "16": "short", "32": "int", "64": "long"}
 # These work without cl_khr_fp16, which most drivers lack.
 _HALVES = """\
 static float from_half(u16 bits) { return vload_half(0, (const __private half*)&bits); }
-static u16 to_half(float x) { u16 bits; vstore_half_rte(x, 0, (__private half*)&bits); return bits; }\
+static u16 to_half(float x) { u16 y; vstore_half_rte(x, 0, (__private half*)&y); return y; }\
 """
 
 

@@ -1,4 +1,4 @@
-"""A model in Hugging Face's layout. The weights are read last, once all else is known to be sound."""
+"""A model in Hugging Face's layout. Its weights are read last, once all else is sound."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Checkpoint:
             )
         self.config = GPT2Config.from_json(values)
         stop = values.get("eos_token_id")
-        self.stop_tokens: list[int] = stop if isinstance(stop, list) else [stop]
+        self.stop_tokens: list[int | None] = stop if isinstance(stop, list) else [stop]
         self.start_token: int | None = values.get("bos_token_id")
 
     def load(self, dtype: DType, device: str) -> GPT2:

@@ -51,7 +51,8 @@ class GPT2Config:
             kind = type(getattr(cls, name))
             if type(value) is not kind or (kind is int and value <= 0):
                 raise InputError(
-                    f"config.json has {value!r} for {name}, which must be like {getattr(cls, name)!r}."
+                    f"config.json has {value!r} for {name}, which must be "
+                    f"like {getattr(cls, name)!r}."
                 )
         config = cls(**given)
         if config.activation_function not in _ACTIVATIONS:

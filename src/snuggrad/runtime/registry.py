@@ -56,7 +56,7 @@ def _best_name() -> str:
 
 
 def get_device(name: str | None = None) -> Device:
-    """The device of this name. With none: that of the settings, else CUDA, an OpenCL GPU, the CPU."""
+    """With no name: the device of the settings, else CUDA, else an OpenCL GPU, else the CPU."""
     name = (settings().device or _best_name()) if name is None else name
     if device := _devices.get(name):
         return device

@@ -35,7 +35,8 @@ def _all_devices() -> list[Any]:
         devices = []
     if not devices:
         raise DeviceError(
-            "opencl has no device. Install your GPU's OpenCL driver, or the `pocl` extra for the CPU."
+            "opencl has no device. Install your GPU's OpenCL driver, "
+            "or the `pocl` extra for the CPU."
         )
     return sorted(devices, key=lambda device: not _is_gpu(device))
 
