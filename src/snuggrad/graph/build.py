@@ -144,6 +144,48 @@ def reduce(op: Op, x: Node, axes: Sequence[int]) -> Node:
     return cast(result, x.dtype)
 
 
+def scan(op: Op, x: Node, axis: int) -> Node:
+    wide = cast(x, x.dtype.computed_as)
+    return cast(derive(ops.Scan(op, axis), (wide,), x.shape, wide.dtype), x.dtype)
+
+
+def argsort(x: Node, axis: int) -> Node:
+    return derive(ops.Sort(axis), (x,), x.shape, int64)
+
+
+def window_count(length: Size, size: Size, step: int, dilation: int) -> Size:
+    return (length - (size - 1) * dilation - 1) // step + 1
+
+
+def windows(x: Node, axis: int, size: Size, step: int = 1, dilation: int = 1) -> Node:
+    """Every whole window along `axis`, which becomes the two axes (count, size)."""
+    shape = with_size(x.shape, axis, window_count(x.shape[axis], size, step, dilation), size)
+    return derive(ops.Windows(axis, step, dilation), (x,), shape, x.dtype)
+
+
+def fold(x: Node, axis: int, length: Size, step: int = 1, dilation: int = 1) -> Node:
+    """The transpose of taking `windows` from an axis of this `length`."""
+    shape = (*x.shape[:axis], length, *x.shape[axis + 2 :])
+    return derive(ops.Fold(axis, step, dilation), (x,), shape, x.dtype)
+
+
+def conv(image: Node, weights: Node, geometry: ops.Geometry) -> Node:
+    padded = (size + sum(pad) for size, pad in zip(image.shape[2:], geometry.padding, strict=True))
+    space = map(window_count, padded, weights.shape[2:], geometry.steps, geometry.dilations)
+    shape = (image.shape[0], weights.shape[0], *space)
+    return derive(ops.Conv(geometry), (image, weights), shape, image.dtype)
+
+
+def conv_image(result: Node, weights: Node, geometry: ops.Geometry, shape: Shape) -> Node:
+    """Needs the `shape` of an image for which `conv` gives the shape of `result`."""
+    return derive(ops.ConvImage(geometry), (result, weights), shape, result.dtype)
+
+
+def conv_weights(image: Node, result: Node, geometry: ops.Geometry, shape: Shape) -> Node:
+    """Needs the `shape` of weights for which `conv` gives the shape of `result`."""
+    return derive(ops.ConvWeights(geometry), (image, result), shape, image.dtype)
+
+
 def matmul(a: Node, b: Node) -> Node:
     """Multiply the matrices in the last two axes. The leading axes broadcast."""
     (m, k), n = a.shape[-2:], b.shape[-1]

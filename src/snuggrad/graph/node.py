@@ -99,6 +99,15 @@ class Slice:
     steps: tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Windows:
+    """One axis becomes two. Element `(i, j)` there is the input's `i * step + j * dilation`."""
+
+    axis: int
+    step: int
+    dilation: int
+
+
 # Moving elements
 
 
@@ -142,6 +151,64 @@ class Reduce:
 
 
 @dataclass(frozen=True, slots=True)
+class Scan:
+    """Each element combined with all those before it along one axis."""
+
+    op: Op
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sort:
+    """The positions that put one axis in ascending order. It is stable, and NaN comes last."""
+
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fold:
+    """The reverse of `Windows`: two axes become one, and what overlaps is added."""
+
+    axis: int
+    step: int
+    dilation: int
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """How a filter slides over an image, with one entry for each spatial axis.
+
+    Images are (batch, channels, *space), and weights (outputs, channels // groups, *filter).
+    """
+
+    steps: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]  # zeros before and after
+    dilations: tuple[int, ...]
+    groups: int
+
+
+@dataclass(frozen=True, slots=True)
+class Conv:
+    """For inputs `(image, weights)`, their cross-correlation: the result."""
+
+    geometry: Geometry
+
+
+@dataclass(frozen=True, slots=True)
+class ConvImage:
+    """For inputs `(result, weights)`, the transpose of `Conv` in its image."""
+
+    geometry: Geometry
+
+
+@dataclass(frozen=True, slots=True)
+class ConvWeights:
+    """For inputs `(image, result)`, the transpose of `Conv` in its weights."""
+
+    geometry: Geometry
+
+
+@dataclass(frozen=True, slots=True)
 class Contract:
     """Matrix products: (batch, m, k) with (batch, k, n) gives (batch, m, n)."""
 
@@ -158,7 +225,7 @@ class Attention:
     diagonal: Size | None
 
 
-View = Reshape | Permute | Broadcast | Slice
+View = Reshape | Permute | Broadcast | Slice | Windows
 Fill = Scalar | Parameter | Constant
 Operation = (
     Data
@@ -174,6 +241,12 @@ Operation = (
     | Update
     | Scatter
     | Reduce
+    | Scan
+    | Sort
+    | Fold
+    | Conv
+    | ConvImage
+    | ConvWeights
     | Contract
     | Attention
 )
