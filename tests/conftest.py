@@ -80,3 +80,15 @@ def disk_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SNUGGRAD_CACHE_DIR", str(folder))
     with sg.config(cache=True, cache_dir=folder):
         yield folder
+
+
+@pytest.fixture
+def fast_device(device):
+    """Like `device`, for broad sweeps: without a CPU's OpenCL driver, which compiles slowly."""
+    from snuggrad.runtime import registry
+
+    if device.startswith("opencl"):
+        index = int(registry.get_device(device).name.partition(":")[2])
+        if not registry._backend("opencl").find()[index]:
+            pytest.skip("too slow to compile without a GPU")
+    return device
