@@ -44,7 +44,11 @@ class Program:
     state: Mapping[int, int]
     parameters: tuple[DType, ...]  # in the parameter block, the symbols follow them
     symbols: tuple[Var, ...]
-    arena_bytes: int
+    arenas: tuple[int, ...]  # the bytes of each; none if there are no temporaries
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(self.arenas)
 
 
 def plan_graph(graph: Graph, target: Target) -> MemoryPlan:
@@ -78,7 +82,8 @@ def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -
         for call, source in zip(plan.calls, sources, strict=True)
     )
     outputs = tuple((node.size, node.dtype) for node in graph.outputs)
-    return Program(steps, outputs, graph.state, graph.parameters, symbols, plan.arena_bytes)
+    arenas = (plan.arena_bytes,) if plan.arena_bytes else ()
+    return Program(steps, outputs, graph.state, graph.parameters, symbols, arenas)
 
 
 def _show(

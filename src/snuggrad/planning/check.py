@@ -22,10 +22,12 @@ def check_plan(plan: MemoryPlan, state_slots: Collection[int]) -> None:
         needed = [x for x in (*call.reads, call.base) if x and not isinstance(x.op, Parameter)]
         _require(all(map(memory.holds, needed)), f"call {step} reads a value that is not there")
         for node in call.writes:
-            home, at = plan.places[node]
+            home, at, _ = plan.places[node]
             _require(home is not Home.INPUT or at in state_slots, f"call {step} changes an input")
             _require(home is not Home.ARENA or at + node.nbytes <= plan.arena_bytes, "too small")
-            _require(not call.base or plan.places[call.base] == (home, at), "an update moves")
+            _require(
+                not call.base or plan.places[call.base] == plan.places[node], "an update moves"
+            )
             memory.write(node)
         shared = _shared_reads(call, plan)
         kept = [x for x in (*needed, *call.writes) if x is not call.base and x not in shared]

@@ -25,6 +25,7 @@ class Home(enum.Enum):
 class Place(NamedTuple):
     home: Home
     at: int  # a byte offset in the arena, and otherwise a slot
+    arena: int = 0  # which arena, where a device's largest buffer makes several necessary
 
 
 @dataclass(frozen=True)
