@@ -35,6 +35,7 @@ class Op(enum.StrEnum):
     XOR = enum.auto()
     SHIFT_LEFT = enum.auto()
     SHIFT_RIGHT = enum.auto()
+    THREEFRY = enum.auto()  # random bits from a key and a counter, all uint64
 
     # From here on, each is the C function of the same name.
     SQRT = enum.auto()

@@ -19,6 +19,7 @@ from snuggrad.core.dtypes import (
     promote_with_number,
 )
 from snuggrad.core.errors import DeviceError, DTypeError
+from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape
 from snuggrad.frontend.capture import active
 from snuggrad.frontend.handle import Handle, node_of
@@ -48,6 +49,13 @@ def filled(value: Number | Dynamic, shape: Shape, dtype: DType, device: str) -> 
     if active.capture:
         return build.constant(value, shape, dtype, device)
     return Node(Scalar(value), (), shape, dtype, device)
+
+
+def apply(op: Op, *operands: Node | Number) -> Node:
+    """For formulas: a number becomes a constant, in the dtype of the last node."""
+    like = [x for x in operands if isinstance(x, Node)][-1]
+    nodes = (x if isinstance(x, Node) else build.filled_like(like, x) for x in operands)
+    return build.elementwise(op, *nodes)
 
 
 def number_dtype(value: Number | Dynamic) -> DType:

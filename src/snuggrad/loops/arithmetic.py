@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from snuggrad.core.dtypes import Kind, bool_, float32
+from snuggrad.core.dtypes import Kind, bool_, float32, uint32, uint64
 from snuggrad.core.operators import Op
+from snuggrad.core.threefry import encrypt
 from snuggrad.loops import elementary
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value
@@ -39,6 +40,8 @@ def compute(code: Builder, op: Op, *arguments: Value) -> Value:
             return code.select(code.less(x, 0), code.apply(Op.NEGATIVE, x), x)
         case Op.POW if dtype.is_integer:
             return _integer_power(code, x, y)
+        case Op.THREEFRY:
+            return _random_bits(code, x, y)
         case Op.SHIFT_LEFT | Op.SHIFT_RIGHT:
             last = dtype.bits - 1
             fits = code.equal(code.apply(Op.AND, y, last), y)
@@ -46,6 +49,15 @@ def compute(code: Builder, op: Op, *arguments: Value) -> Value:
             keeps_sign = op is Op.SHIFT_RIGHT and dtype.kind is Kind.SIGNED
             return shifted if keeps_sign else code.select(fits, shifted, 0)
     return code.apply(op, *arguments)
+
+
+def _random_bits(code: Builder, key: Value, counter: Value) -> Value:
+    words = (
+        [code.convert(part, uint32) for part in (x, code.apply(Op.SHIFT_RIGHT, x, 32))]
+        for x in (key, counter)
+    )
+    low, high = (code.convert(x, uint64) for x in encrypt(code.apply, *words))
+    return code.apply(Op.OR, code.apply(Op.SHIFT_LEFT, high, 32), low)
 
 
 def _rounded_wrongly(code: Builder, remainder: Value, divisor: Value) -> Value:

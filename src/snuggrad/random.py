@@ -1,0 +1,260 @@
+"""Random numbers. Each is a pure function of the seed and a counter, so it fuses like any other.
+
+A draw takes its counters when it is made, whenever it is read. Each device counts for itself, and
+after the same calls all devices give the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from snuggrad.core.dtypes import DType, as_dtype, float32, float64, int32, int64, uint32, uint64
+from snuggrad.core.errors import CaptureError, DTypeError, InputError
+from snuggrad.core.index import Size
+from snuggrad.core.operators import Op
+from snuggrad.core.shapes import Shape, product
+from snuggrad.frontend import indexing, reductions
+from snuggrad.frontend.capture import active
+from snuggrad.frontend.handle import Handle, node_of, point_at, wrap
+from snuggrad.frontend.operands import apply, filled, tensor_node
+from snuggrad.frontend.sizes import ShapeLike, SizeLike, as_axis, as_shape, shown
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.graph import build
+from snuggrad.graph.node import Constant, Elementwise, Node, Scalar
+from snuggrad.runtime.registry import get_device
+
+__all__ = [
+    "categorical",
+    "get_state",
+    "normal",
+    "permutation",
+    "randint",
+    "seed",
+    "set_state",
+    "uniform",
+]
+
+_PERIOD = 1 << 64
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """One device's state. These tensors are only ever written, so captures keep up with them."""
+
+    key: Tensor
+    counter: Tensor
+
+
+_lock = threading.RLock()
+_streams: dict[str, _Stream] = {}
+_seed = int.from_bytes(os.urandom(8)) >> 1
+_starts: dict[str, int] = {}  # the counters from `set_state`, for devices that have yet to draw
+
+
+def seed(seed: int) -> None:
+    """Start every device's numbers again. Without a call, each process has a seed of its own."""
+    set_state({"seed": seed, "counters": {}})
+
+
+def get_state() -> dict[str, Any]:
+    """The seed and each device's counter, as plain integers that `sg.save` can store."""
+    _refuse_capture()
+    with _lock:
+        counters = {name: _value(stream.counter) for name, stream in _streams.items()}
+        return {"seed": _seed, "counters": {k: n for k, n in (_starts | counters).items() if n}}
+
+
+def set_state(state: Mapping[str, Any]) -> None:
+    """Go on from where `get_state` was called. Functions under `jit` follow too."""
+    global _seed, _starts
+    _refuse_capture()
+    try:
+        key, counters = state["seed"], dict(state["counters"])
+    except (KeyError, TypeError, ValueError, IndexError):
+        raise InputError("set_state takes the dict that get_state gave.") from None
+    with _lock:
+        _seed, _starts = _word(key, "seed"), {k: _word(n, "counter") for k, n in counters.items()}
+        for name, stream in _streams.items():
+            point_at(stream.key, _number(_seed, name))
+            point_at(stream.counter, _number(_starts.get(name, 0), name))
+
+
+def uniform(
+    shape: ShapeLike = (),
+    low: float = 0.0,
+    high: float = 1.0,
+    *,
+    dtype: DType | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Evenly spread from `low` up to but without `high`."""
+    dtype = _float_dtype("uniform", dtype)
+    wide = dtype.computed_as
+    if not 0 <= high - low < math.inf:
+        raise InputError(f"uniform needs finite bounds with low <= high, not {low} and {high}.")
+    result = _fraction(_bits(as_shape(shape), device), wide)
+    if (low, high, dtype) == (0, 1, wide):
+        return wrap(result)
+    result = build.cast(_stretched(result, high - low, low), dtype)
+    first, end = (filled(x, result.shape, dtype, result.device) for x in (low, high))
+    return wrap(apply(Op.WHERE, apply(Op.LESS, result, end), result, first))  # if rounded up
+
+
+def normal(
+    shape: ShapeLike = (),
+    mean: float = 0.0,
+    std: float = 1.0,
+    *,
+    dtype: DType | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Normally distributed. Devices agree to within the rounding of `log` and `cos`."""
+    dtype, sizes = _float_dtype("normal", dtype), as_shape(shape)
+    if not std >= 0:
+        raise InputError(f"normal needs std >= 0, not {std}.")
+    bits = _bits(sizes, device)
+    if dtype is float64:
+        height = apply(Op.SUBTRACT, 1, _fraction(bits, float64))
+        turn = _fraction(_bits(sizes, device), float64)
+    else:
+        height, turn = _positive_fraction(bits), _fraction(bits, float32)
+    # The transform of Box and Muller, which needs no rejection and so no loop.
+    radius = apply(Op.SQRT, apply(Op.MULTIPLY, apply(Op.LOG, height), -2))
+    result = apply(Op.MULTIPLY, radius, apply(Op.COS, apply(Op.MULTIPLY, turn, math.tau)))
+    return wrap(
+        build.cast(result if (mean, std) == (0, 1) else _stretched(result, std, mean), dtype)
+    )
+
+
+def randint(
+    low: int,
+    high: int,
+    shape: ShapeLike = (),
+    *,
+    dtype: DType | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Integers from `low` up to but without `high`: 64 random bits, modulo the difference."""
+    dtype, low, high = as_dtype(dtype or int64), operator.index(low), operator.index(high)
+    if not dtype.is_integer:
+        raise DTypeError(f"randint makes integers, not {dtype}.")
+    if not dtype.lowest <= low < high <= dtype.highest + 1:
+        raise InputError(f"randint needs low < high, both within {dtype}, not {low} and {high}.")
+    bits = _bits(as_shape(shape), device)
+    span, first = (filled(x % _PERIOD, bits.shape, uint64, bits.device) for x in (high - low, low))
+    offset = bits if high - low == _PERIOD else apply(Op.REMAINDER, bits, span)
+    return wrap(build.cast(apply(Op.ADD, offset, first), dtype))
+
+
+def categorical(logits: Tensor, axis: int = -1) -> Tensor:
+    """A position along `axis`, drawn with the probabilities `softmax(logits, axis)`."""
+    node = tensor_node(logits)
+    if not node.dtype.is_float:
+        raise DTypeError(f"categorical takes float logits, not {node.dtype}.")
+    axis, wide = as_axis(axis, len(node.shape)), node.dtype.computed_as
+    # Each position waits an exponential time, shorter for a larger logit, and the first wins.
+    # Rare positions win by very short waits, so those must be the finely spaced ones.
+    fraction = apply(Op.MINIMUM, _positive_fraction(_bits(node.shape, node.device)), 1 - 2**-24)
+    wait = apply(Op.NEGATIVE, apply(Op.LOG1P, apply(Op.NEGATIVE, fraction)))
+    node = build.cast(node, wide)
+    if 0 not in node.shape:  # large logits would round the noise away
+        node = apply(Op.SUBTRACT, node, build.reduce(Op.MAXIMUM, node, [axis]))
+    scores = apply(Op.SUBTRACT, node, build.cast(apply(Op.LOG, wait), wide))
+    return reductions.argmax(wrap(scores), axis)
+
+
+def permutation(x: SizeLike | Tensor, /, axis: int = 0, *, device: str | None = None) -> Tensor:
+    """The integers below `x` in a random order or, for a tensor, its slices along `axis`."""
+    if not isinstance(x, Handle):
+        return wrap(build.argsort(_bits(as_shape([x]), device), 0))
+    order = permutation(x.shape[as_axis(axis, x.ndim)], device=device or x.device)
+    return indexing.take(x, order, axis=axis)
+
+
+def _bits(shape: Shape, device: str | None) -> Node:
+    """64 random bits in each element, from counters that no other draw gets."""
+    name, count = get_device(device).name, product(shape)
+    with _lock:
+        stream = _streams.get(name) or _open(name)
+        key, first = node_of(stream.key), node_of(stream.counter)
+        point_at(stream.counter, _advanced(first, count))
+    offsets = build.reshape(build.cast(build.arange(count, name), uint64), shape)
+    return apply(Op.THREEFRY, key, apply(Op.ADD, offsets, first))
+
+
+def _open(name: str) -> _Stream:
+    capture, active.capture = active.capture, None  # the state outlives a capture that starts it
+    try:
+        key, counter = (wrap(_number(x, name)) for x in (_seed, _starts.get(name, 0)))
+    finally:
+        active.capture = capture
+    return _streams.setdefault(name, _Stream(key, counter))
+
+
+def _advanced(counter: Node, count: Size) -> Node:
+    """Known steps are added up here, or else each draw would compile a longer chain of sums."""
+    base: Node | None = counter
+    if isinstance(count, int):
+        if isinstance(counter.op, Scalar):
+            base, count = None, int(counter.op.value) + count
+        elif counter.op == Elementwise(Op.ADD):
+            match counter.inputs[1].op:
+                case Scalar(taken) | Constant(taken):
+                    base, count = counter.inputs[0], int(taken) + count
+        count %= _PERIOD
+    step = filled(shown(count), (), uint64, counter.device)
+    return step if base is None else apply(Op.ADD, base, step)
+
+
+def _fraction(bits: Node, dtype: DType) -> Node:
+    """The high bits, as evenly spaced numbers from 0 up to but without 1."""
+    digits, holder = (53, int64) if dtype is float64 else (24, int32)
+    whole = build.cast(apply(Op.SHIFT_RIGHT, bits, 64 - digits), holder)
+    return apply(Op.MULTIPLY, build.cast(whole, dtype), 2.0**-digits)
+
+
+def _positive_fraction(bits: Node) -> Node:
+    """The low 32 bits, as a float32 above 0 and up to 1."""
+    whole = build.cast(build.cast(bits, uint32), float32)
+    return apply(Op.MULTIPLY, apply(Op.ADD, whole, 0.5), 2.0**-32)
+
+
+def _stretched(x: Node, scale: float, shift: float) -> Node:
+    factor, offset = (filled(number, x.shape, x.dtype, x.device) for number in (scale, shift))
+    return apply(Op.ADD, apply(Op.MULTIPLY, x, factor), offset)
+
+
+def _float_dtype(name: str, dtype: DType | None) -> DType:
+    dtype = as_dtype(dtype or float32)
+    if not dtype.is_float:
+        raise DTypeError(f"{name} makes floats, not {dtype}. For integers, use randint.")
+    return dtype
+
+
+def _number(value: int, device: str) -> Node:
+    return Node(Scalar(value), (), (), uint64, device)
+
+
+def _value(counter: Tensor) -> int:
+    op = node_of(counter).op
+    return int(op.value if isinstance(op, Scalar) else counter)
+
+
+def _word(value: Any, name: str) -> int:
+    if not (hasattr(value, "__index__") and 0 <= operator.index(value) < _PERIOD):
+        raise InputError(f"A {name} must be an integer from 0 to 2**64 - 1, not {value!r}.")
+    return operator.index(value)
+
+
+def _refuse_capture() -> None:
+    if active.capture:
+        raise CaptureError(
+            "The random state cannot be set or read inside jit, since a replay does not run "
+            "Python. Do it before the call: the function follows it."
+        )
