@@ -7,7 +7,11 @@ import pytest
 from helpers import CUDA_TARGET, plan_of, sample
 
 import snuggrad as sg
+from snuggrad.core.operators import Op
+from snuggrad.frontend.handle import node_of, wrap
+from snuggrad.fusion.kernel import Map
 from snuggrad.generators.families import FAMILIES, build_function, default_configs, generate
+from snuggrad.graph import build
 from snuggrad.loops.inspect import format_function
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
@@ -25,6 +29,8 @@ CASES = {
     "softmax": (F.softmax, [(21, 301)]),
     "columns": (lambda x: x.sum(0), [(75, 333)]),
     "matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 45, 150), (2, 150, 67), (67,)]),
+    "scan": (lambda x: wrap(build.scan(Op.ADD, node_of(x), 1)), [(5, 33, 9)]),
+    "sort": (lambda x: wrap(build.argsort(node_of(x), 1)).astype(sg.int32), [(5, 23)]),
     "matmul turned": (lambda a, b: a.T @ b.T, [(130, 36), (52, 130)]),
 }
 
@@ -34,8 +40,10 @@ def kernel_of(case, target=None, dtype=sg.float32):
         inputs = [sample(9, 21), abs(sample(30, dtype=sg.int64)) % 9, sample(30, 21)]
         return plan_of(scatter, *inputs, target=target).calls[-1].kernel
     function, shapes = CASES[case]
-    (call,) = plan_of(function, *(sample(*s, dtype=dtype) for s in shapes), target=target).calls
-    return call.kernel
+    calls = plan_of(function, *(sample(*s, dtype=dtype) for s in shapes), target=target).calls
+    return max(
+        (call.kernel for call in calls), key=lambda kernel: not isinstance(kernel.anchor, Map)
+    )
 
 
 def random_configs(kernel, target, count):

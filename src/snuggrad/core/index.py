@@ -240,6 +240,30 @@ def term_range(atoms: Monomial, factor: int) -> tuple[int, int]:
     return least, most
 
 
+def reach(size: Size) -> int:
+    """A bound on the magnitude of every partial result in computing `size`."""
+    total, inner = 0, [0]
+    for atoms, factor in terms_of(size):
+        total += max(map(abs, term_range(atoms, factor)))
+        inner += [reach(x) for a in atoms if isinstance(a, Division) for x in a.as_unsigned()]
+    return max(total, *inner)
+
+
+def recombined(size: Size) -> Size:
+    """`size` with `n // d * d + n % d` written as `n`."""
+    for atoms, factor in terms_of(size):
+        if len(atoms) == 1 and isinstance(rest := atoms[0], Remainder):
+            whole = rest.numerator // rest.divisor * rest.divisor
+            shorter = size + factor * (rest.numerator - whole - rest)
+            if _divisions(shorter) < _divisions(size):
+                return recombined(shorter)
+    return size
+
+
+def _divisions(size: Size) -> int:
+    return sum(isinstance(atom, Division) for atoms, _ in terms_of(size) for atom in atoms)
+
+
 def is_nonnegative(size: Size) -> bool:
     """True if that can be proven. False means only that it could not be."""
     return low(size) >= 0 or (high(size) >= 0 and low(_extreme(size, largest=False)) >= 0)

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 
 from snuggrad.core import index
 from snuggrad.core.index import Size, counter, exact_quotient, high, stride_along, substitute
-from snuggrad.core.shapes import flatten, product
+from snuggrad.core.shapes import Shape, flatten, product
 from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.kernel import Call, Kernel, Ref
 from snuggrad.fusion.lower import Body, view_offset
+from snuggrad.fusion.ordered import Merge
+from snuggrad.fusion.stored import ANCHORED
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import unreshaped
@@ -18,24 +20,34 @@ from snuggrad.graph.walk import unreshaped
 
 def anchor_of(node: Node) -> ir.Anchor:
     """The points over which `node` would be computed in a kernel of its own."""
-    match node.op:
+    op: object = node.op
+    match op:
         case ops.Reduce(_, axis):
-            shape = node.inputs[0].shape
-            outer, inner = product(shape[:axis]), product(shape[axis + 1 :])
-            outer, rows = (1, outer) if inner == 1 else (outer, inner)
-            return ir.Rows(
-                counter("outer", outer), counter("row", rows), counter("column", shape[axis])
-            )
+            return ir.Rows(*_around(node.inputs[0].shape, axis))
+        case ops.Scan(combine, axis):
+            return ir.Scanning(*_around(node.shape, axis), combine)
+        case Merge(width, runs):
+            points = _map(*node.shape)
+            return ir.Merging(points.row, points.column, width, runs, key=-1)
         case ops.Contract():
             extents = (*node.shape, node.inputs[0].shape[2])
             batch, row, column, depth = map(counter, ("batch", "row", "column", "depth"), extents)
             return ir.Contraction(batch, row, column, depth, left=-1, right=-1)
-        case ops.Scatter(op):
+        case ops.Scatter(combine):
             steps, *trailing = node.inputs[1].shape
-            return ir.Scattering(counter("step", steps), counter("column", product(trailing)), op)
+            return ir.Scattering(
+                counter("step", steps), counter("column", product(trailing)), combine
+            )
         case ops.Update():
             return _map(1, node.inputs[1].size)
     return _map(1, node.size)
+
+
+def _around(shape: Shape, axis: int) -> tuple[index.Var, index.Var, index.Var]:
+    """(outer, row, column), where the columns run along `axis`."""
+    outer, inner = product(shape[:axis]), product(shape[axis + 1 :])
+    outer, rows = (1, outer) if inner == 1 else (outer, inner)
+    return counter("outer", outer), counter("row", rows), counter("column", shape[axis])
 
 
 def _map(rows: Size, columns: Size) -> ir.Map:
@@ -56,21 +68,26 @@ class Group:
 
     @classmethod
     def of(cls, node: Node) -> Group:
-        is_strided = isinstance(node.op, ops.Reduce) and product(node.shape[node.op.axis :]) != 1
+        is_strided = (
+            isinstance(node.op, ops.Reduce | ops.Scan)
+            and product(node.shape[node.op.axis + 1 :]) != 1
+        )
         return cls(anchor_of(node), (node,), is_strided)
 
     def with_member(self, node: Node, stored: Container[Node]) -> Group | None:
         """This group with `node` added, if the same points can compute it."""
-        if isinstance(self.members[0].op, ops.Update | ops.Scatter):
+        first, grown = self.members[0], replace(self, members=(*self.members, node))
+        if isinstance(self.anchor, ir.Merging):
+            return grown if node.op == first.op and node.inputs[0] is first.inputs[0] else None
+        if isinstance(first.op, ops.Update | ops.Scatter | ops.Scan):
             return None
-        grown = replace(self, members=(*self.members, node))
         if isinstance(node.op, ops.Reduce):
             own = Group.of(node)
             if isinstance(self.anchor, ir.Map) and self.members[0].size == node.inputs[0].size:
                 grown = replace(own, members=grown.members)
             elif (self.anchor, self.is_strided) != (own.anchor, own.is_strided):
                 return None
-        elif isinstance(node.op, ops.Contract | ops.Update | ops.Scatter):
+        elif isinstance(node.op, ANCHORED):
             return None
         if grown.offset_of(node) is None:
             return None
@@ -87,13 +104,13 @@ class Group:
         """Which element of `node` a point computes, or None if its size does not fit the anchor."""
         layouts: list[tuple[index.Var, ...]]
         match self.anchor:
-            case ir.Map(row, column):
+            case ir.Map(row, column) | ir.Merging(row, column):
                 layouts = [(row, column)]
             case ir.Contraction(batch, row, column):
                 layouts = [(batch, row, column)]
-            case ir.Rows(outer, row, column):
+            case ir.Rows(outer, row, column) | ir.Scanning(outer, row, column):
                 whole = (outer, column, row) if self.is_strided else (outer, row, column)
-                layouts = [(outer, row), whole]
+                layouts = [whole, (outer, row)]
             case ir.Scattering(step, column):
                 layouts = [(step, column)]
         fitting = (a for a in layouts if product([axis.extent for axis in a]) == node.size)
@@ -106,7 +123,10 @@ class Group:
 
     def _define(self, node: Node, body: Body) -> tuple[Ref, Size]:
         """The value that a point gives to `node`, and the offset at which it belongs."""
-        match node.op:
+        operation: object = node.op
+        match operation:
+            case ops.Scan() | Merge():
+                return body.element(node.inputs[-1], self._at(node)), self._at(node)
             case ops.Reduce(op, _):
                 argument = body.element(node.inputs[0], self._at(node.inputs[0]))
                 return body.add(ir.Reduction(node.dtype, op, argument)), self._at(node)
@@ -144,6 +164,8 @@ class Group:
                 first.inputs[1], _offset(anchor.batch, anchor.depth, anchor.column)
             )
             anchor = replace(anchor, left=left, right=right)
+        elif isinstance(anchor, ir.Merging):
+            anchor = replace(anchor, key=body.element(first.inputs[0], self._at(first)))
         offsets = {}
         for node in self.members:
             body.computed[node], offsets[node] = self._define(node, body)

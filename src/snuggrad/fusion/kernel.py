@@ -147,7 +147,28 @@ class Scattering:
     op: Op
 
 
-Anchor = Map | Rows | Contraction | Scattering
+@dataclass(frozen=True)
+class Scanning:
+    """What is stored is the value combined with those of all earlier columns."""
+
+    outer: Var
+    row: Var
+    column: Var
+    op: Op
+
+
+@dataclass(frozen=True)
+class Merging:
+    """A row's keys are sorted in runs of `width`. Values go to the column that merging gives."""
+
+    row: Var
+    column: Var
+    width: int
+    runs: int
+    key: Ref
+
+
+Anchor = Map | Rows | Contraction | Scattering | Scanning | Merging
 
 
 @dataclass(frozen=True)
@@ -240,7 +261,7 @@ class Kernel:
         if self.operands[loaded] != self.operands[store.operand]:
             return False
         match self.anchor:
-            case Scattering():
+            case Scattering() | Merging():
                 return False
             case Rows(column=column) if column not in variables(store.offset):
                 return False  # every thread that shares the row reads it, and one writes

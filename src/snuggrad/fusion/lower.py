@@ -6,9 +6,9 @@ import functools
 from collections.abc import Container
 
 from snuggrad.core.dtypes import bool_, int64
-from snuggrad.core.index import Size, counter, is_nonnegative, substitute, within
+from snuggrad.core.index import Size, counter, is_nonnegative, recombined, substitute, within
 from snuggrad.core.operators import Op
-from snuggrad.core.shapes import Shape, flatten, product, strides_of, unflatten
+from snuggrad.core.shapes import Shape, flatten, product, strides_of, unflatten, with_size
 from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.kernel import Conditions, Ref
 from snuggrad.graph import node as ops
@@ -60,7 +60,7 @@ class Body:
                 return self.add(ir.Reinterpret(dtype, self.element(inputs[0], offset, valid)))
             case ops.Reshape():
                 return self.element(inputs[0], offset, valid)
-            case ops.Permute() | ops.Broadcast() | ops.Slice():
+            case ops.Permute() | ops.Broadcast() | ops.Slice() | ops.Windows():
                 moved = view_offset(node.op, inputs[0].shape, node.shape, offset)
                 return self.element(inputs[0], moved, valid)
             case ops.Concat(axis):
@@ -90,7 +90,7 @@ class Body:
 
     def _load(self, node: Node, offset: Size, valid: Conditions) -> Ref:
         operand = self.reads.setdefault(node, len(self.reads))
-        return self.add(ir.Load(node.dtype, operand, substitute(offset, {}), valid))
+        return self.add(ir.Load(node.dtype, operand, recombined(substitute(offset, {})), valid))
 
     def _concatenated(self, node: Node, axis: int, offset: Size, valid: Conditions) -> Ref:
         outer, inner = product(node.shape[:axis]), product(node.shape[axis + 1 :])
@@ -116,7 +116,10 @@ def _unproven(condition: Size) -> Conditions:
 
 @functools.lru_cache(maxsize=1 << 12)
 def view_offset(
-    view: ops.Permute | ops.Broadcast | ops.Slice, source: Shape, shape: Shape, offset: Size
+    view: ops.Permute | ops.Broadcast | ops.Slice | ops.Windows,
+    source: Shape,
+    shape: Shape,
+    offset: Size,
 ) -> Size:
     """Where the view's element at `offset` lies in its source."""
     strides = strides_of(source)
@@ -129,6 +132,8 @@ def view_offset(
         case ops.Slice(starts, steps):
             start = flatten(starts, source)
             strides = tuple(stride * step for stride, step in zip(strides, steps, strict=True))
+        case ops.Windows(axis, step, dilation):
+            strides = with_size(strides, axis, strides[axis] * step, strides[axis] * dilation)
     # Axes that lie back to back count as one, so that they cost no division.
     runs: list[tuple[Size, Size]] = []
     for size, stride in zip(shape, strides, strict=True):

@@ -9,8 +9,10 @@ from snuggrad.core.operators import Op, identity
 from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.lower import view_offset
+from snuggrad.fusion.ordered import merge_sort, split_scan
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
+from snuggrad.graph.convolution import decompose_conv, decompose_fold
 from snuggrad.graph.decompose import decompose_attention, decompose_contract
 from snuggrad.graph.node import Node
 from snuggrad.graph.simplify import simplify
@@ -19,7 +21,7 @@ from snuggrad.graph.walk import rewrite, unreshaped
 
 def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     """Needs a verified graph. Gives outputs that are distinct, and each computed by a kernel."""
-    outputs = simplify(rewrite(outputs, _without_attention))
+    outputs = simplify(rewrite(outputs, _decomposed))
     outputs = simplify(rewrite(outputs, _without_vector_products))
     outputs = rewrite(outputs, lambda node: _split_if_long(_with_real_base(node), target))
     distinct: dict[Node, None] = {}
@@ -29,8 +31,21 @@ def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     return list(distinct)
 
 
-def _without_attention(node: Node) -> Node:
-    return decompose_attention(node) if isinstance(node.op, ops.Attention) else node
+def _decomposed(node: Node) -> Node:
+    if not node.nbytes:
+        return node  # `simplify` drops it
+    match node.op:
+        case ops.Attention():
+            return decompose_attention(node)
+        case ops.Conv() | ops.ConvImage() | ops.ConvWeights():
+            return decompose_conv(node)
+        case ops.Fold():
+            return decompose_fold(node)
+        case ops.Scan():
+            return split_scan(node)
+        case ops.Sort():
+            return merge_sort(node)
+    return node
 
 
 def _without_vector_products(node: Node) -> Node:

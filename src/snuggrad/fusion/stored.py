@@ -11,12 +11,13 @@ from dataclasses import dataclass
 
 from snuggrad.core.operators import C_FUNCTIONS
 from snuggrad.core.target import Target
+from snuggrad.fusion.ordered import Merge
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import CONCAT_INPUTS
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import unreshaped
 
-ANCHORED = ops.Reduce | ops.Contract | ops.Update | ops.Scatter
+ANCHORED = Merge | ops.Scan | ops.Reduce | ops.Contract | ops.Update | ops.Scatter
 MOST_INLINED = 40  # nodes in one expression, views included
 CHEAP = 2  # operations that cost less to repeat than to store and load
 
@@ -71,9 +72,8 @@ def _uses(order: Sequence[Node], stored: set[Node]) -> tuple[Counter[Node], set[
         is_transparent = node not in stored and not _work(node)
         for source in set(node.inputs):
             uses[source] += uses[node] if is_transparent else 1
-        if isinstance(node.op, ops.Broadcast | ops.Contract) or (
-            is_transparent and node in repeated
-        ):
+        is_repeating = isinstance(node.op, ops.Broadcast | ops.Windows | ops.Contract | Merge)
+        if is_repeating or (is_transparent and node in repeated):
             repeated.update(node.inputs)
     return uses, repeated
 
@@ -93,6 +93,8 @@ def _work(node: Node) -> int:
             return int(node.dtype.itemsize <= node.inputs[0].dtype.itemsize)  # widening is free
         case ops.Elementwise(op):
             return 8 if op in C_FUNCTIONS else 1
+        case ops.Concat() if sum(not isinstance(x.op, ops.Fill) for x in node.inputs) == 1:
+            return 0  # padding is only a condition on the load
         case ops.Gather() | ops.Concat():
             return 2
     return 0

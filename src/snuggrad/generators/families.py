@@ -13,6 +13,7 @@ from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.cpu_matmul import PackedMatmul
 from snuggrad.generators.map import CpuMap, GpuMap
+from snuggrad.generators.ordered import RankMerge, SerialScan
 from snuggrad.generators.points import Frame
 from snuggrad.generators.rows import RowSweep
 from snuggrad.generators.scatter import OwnedScatter
@@ -34,6 +35,8 @@ FAMILIES: tuple[type[Config], ...] = (
     PackedMatmul,
     TiledMatmul,
     OwnedScatter,
+    SerialScan,
+    RankMerge,
 )
 _PRINTERS = {"llvm": print_llvm, "opencl": print_opencl, "cuda": print_cuda}
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 
+from snuggrad.core.index import Size
 from snuggrad.core.operators import Op
+from snuggrad.core.shapes import with_size
 from snuggrad.graph import build
 from snuggrad.graph.build import cast, elementwise, filled_like, reshape
 from snuggrad.graph.node import Attention, Node
@@ -52,3 +54,11 @@ def decompose_contract(node: Node, depth_last: bool) -> Node:
         sides = [build.permute(x, (0, 1, 3, 2) if depth_last else (0, 3, 2, 1)) for x in sides]
     total = build.reduce(Op.ADD, elementwise(Op.MULTIPLY, *sides), [3 if depth_last else 2])
     return reshape(cast(total, node.dtype), node.shape)
+
+
+def slice_along(x: Node, axis: int, start: Size, step: int, length: Size) -> Node:
+    rank = len(x.shape)
+    steps = tuple(step if a == axis else 1 for a in range(rank))
+    return build.strided_slice(
+        x, with_size((0,) * rank, axis, start), steps, with_size(x.shape, axis, length)
+    )

@@ -109,6 +109,24 @@ def _compute(
             return _function(op).reduce(
                 wide, axis, wide.dtype, keepdims=True, initial=identity(op, dtype)
             )
+        case ops.Scan(op, axis):
+            wide = _widened(inputs[0], dtype)
+            return _function(op).accumulate(wide, axis, wide.dtype)
+        case ops.Sort(axis):
+            return np.argsort(_widened(inputs[0], node.inputs[0].dtype), axis, kind="stable")
+        case ops.Windows(axis, step, dilation):
+            return np.take(inputs[0], _window_places(shape[axis:], step, dilation), axis)
+        case ops.Fold(axis, step, dilation):
+            wide = _widened(inputs[0], dtype)
+            places, result = (
+                _window_places(wide.shape[axis:], step, dilation),
+                np.zeros(shape, wide.dtype),
+            )
+            key: Any = (*[slice(None)] * axis, places)
+            np.add.at(result, key, wide)
+            return result
+        case ops.Conv() | ops.ConvImage() | ops.ConvWeights():
+            return _convolution(node.op, *(_widened(x, dtype) for x in inputs), shape=shape)
         case ops.Contract():
             return _widened(inputs[0], dtype) @ _widened(inputs[1], dtype)
         case ops.Attention(scale, diagonal):
@@ -141,3 +159,39 @@ def _attention(inputs: Sequence[Array], scale: float, diagonal: int | None) -> A
     top = scores.max(axis=3, keepdims=True, initial=-np.inf)
     powers = np.exp(scores - top)
     return np.where(top == -np.inf, 0, powers / powers.sum(axis=3, keepdims=True)) @ value
+
+
+def _window_places(shape: Sequence[int], step: int, dilation: int) -> Array:
+    return np.arange(shape[0])[:, None] * step + np.arange(shape[1]) * dilation
+
+
+def _convolution(
+    op: ops.Conv | ops.ConvImage | ops.ConvWeights, *given: Array, shape: tuple[int, ...]
+) -> Any:
+    """All three sum the same products of an image, weights and a result. Each lacks one of them."""
+    lacking, geometry = {ops.ConvImage: 0, ops.ConvWeights: 1, ops.Conv: 2}[type(op)], op.geometry
+    operands: list[Any] = list(given[::-1] if isinstance(op, ops.ConvImage) else given)
+    operands.insert(lacking, np.zeros(shape, given[0].dtype))
+    image, weights, result = operands
+    inside = [
+        slice(before, before + n)
+        for (before, _), n in zip(geometry.padding, image.shape[2:], strict=True)
+    ]
+    image = np.pad(image, [(0, 0), (0, 0), *geometry.padding])
+    space, groups = "xyzuvw"[: len(inside)], geometry.groups
+    labels = [f"ngc{space}", "goc", f"ngo{space}"]
+    formula = f"{','.join(labels[:lacking] + labels[lacking + 1 :])}->{labels[lacking]}"
+    images: Any
+    images, results = (
+        x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:]) for x in (image, result)
+    )
+    filters = weights.reshape(groups, len(weights) // groups, *weights.shape[1:])
+    for tap in np.ndindex(weights.shape[2:]):
+        spans = zip(tap, geometry.dilations, geometry.steps, result.shape[2:], strict=True)
+        window = [
+            slice(t * dilation, t * dilation + n * step, step) for t, dilation, step, n in spans
+        ]
+        parts: list[Any] = [images[..., *window], filters[..., *tap], results]
+        total = parts.pop(lacking)
+        total += np.einsum(formula, *parts, optimize=True)
+    return (images.reshape(image.shape)[..., *inside], weights, result)[lacking]

@@ -9,6 +9,7 @@ from snuggrad.core.errors import VerificationError
 from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.shapes import with_size
 from snuggrad.graph import node as ops
+from snuggrad.graph.build import window_count
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import topological
 
@@ -75,6 +76,16 @@ def _is_well_formed(node: Node) -> bool:
             return set(dtypes[2:]) == {int64} and expected == {shapes[1]}
         case ops.Reduce(_, axis):
             return same_dtype and node.shape == with_size(shapes[0], axis, 1)
+        case ops.Scan():
+            return same_shape and same_dtype
+        case ops.Sort():
+            return same_shape and node.dtype is int64
+        case ops.Windows(axis, step, dilation) | ops.Fold(axis, step, dilation):
+            plain, split = sorted((node.shape, shapes[0]), key=len)
+            count = window_count(plain[axis], split[axis + 1], step, dilation)
+            return same_dtype and split == with_size(plain, axis, count, split[axis + 1])
+        case ops.Conv() | ops.ConvImage() | ops.ConvWeights():
+            return same_dtype and {len(shape) for shape in shapes} == {len(node.shape)}
         case ops.Contract():
             (batch, m, n), k = node.shape, shapes[0][2]
             return same_dtype and shapes == [(batch, m, k), (batch, k, n)]

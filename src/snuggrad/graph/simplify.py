@@ -50,7 +50,7 @@ def _simpler(node: Node) -> Node:
             return build.filled_like(node, 0)
         case ops.Reduce(op, _), _ if high(first.size) == 0:
             return build.filled_like(node, identity(op, node.dtype))
-        case ops.Reduce(_, axis), _ if first.shape[axis] == 1:
+        case ops.Reduce(_, axis) | ops.Scan(_, axis), _ if first.shape[axis] == 1:
             return first
         case ops.Reduce(Op.ADD, axis), ops.Elementwise(Op.MULTIPLY):
             return _as_contraction(first, axis, node.shape) or node

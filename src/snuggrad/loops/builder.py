@@ -131,7 +131,7 @@ class Builder:
 
     def bind_to(self, var: Var, value: Value) -> None:
         self._widths[var] = value.lanes
-        self._emit(ir.Bind(var, value))
+        self._emit(ir.Bind(var, self.convert(value, int64)))
 
     # Arithmetic
 

@@ -18,7 +18,6 @@ from snuggrad.core.index import (
     high,
     stride_along,
     substitute,
-    term_range,
     terms_of,
 )
 from snuggrad.core.operators import Op
@@ -46,8 +45,7 @@ WIDEST_ACCESS = 16  # bytes
 
 def index_dtype(size: Size) -> DType:
     """The narrowest type in which no partial sum of `size` overflows."""
-    reach = sum(max(map(abs, term_range(*term))) for term in terms_of(size))
-    return int32 if reach < 2**31 else int64
+    return int32 if index.reach(size) < 2**31 else int64
 
 
 def _lanes_in(size: Size) -> list[Var]:

@@ -189,49 +189,52 @@ class _Printer:
     def varies(self, size: Size) -> bool:
         return any(v.name == "lane" or self.indices.get(v, ("", 1))[1] > 1 for v in variables(size))
 
-    def index(self, size: Size, lanes: int = 1) -> str:
-        """`size` as an i64, or as a vector of them."""
+    def index(self, size: Size, lanes: int = 1, element: str = "i64") -> str:
+        """`size` as an i64, or as a vector of `element`."""
         if lanes > 1 and not self.varies(size):
-            return self.splat("i64", self.index(size), lanes)
-        kind, total = _vector("i64", lanes), None
+            return self.splat(element, self.narrowed(self.index(size), 1, element), lanes)
+        kind, total = _vector(element, lanes), None
         for atoms, factor in terms_of(size):
-            term = _constant("i64", factor, lanes)
+            term = _constant(element, factor, lanes)
             for atom in atoms:
-                term = self.let(f"mul nsw {kind} {self.atom(atom, lanes)}, {term}")
+                term = self.let(f"mul nsw {kind} {self.atom(atom, lanes, element)}, {term}")
             total = term if total is None else self.let(f"add nsw {kind} {total}, {term}")
         return total or "0"
 
-    def atom(self, atom: Atom, lanes: int) -> str:
+    def typed_index(self, size: Size, lanes: int) -> str:
+        """Vectors are of i32 where that is enough, since they then take half the instructions."""
+        element = "i32" if lanes > 1 and index.reach(size) < 2**31 else "i64"
+        return f"{_vector(element, lanes)} {self.index(size, lanes, element)}"
+
+    def narrowed(self, value: str, lanes: int, element: str) -> str:
+        if element == "i64":
+            return value
+        return self.let(f"trunc {_vector('i64', lanes)} {value} to {_vector(element, lanes)}")
+
+    def atom(self, atom: Atom, lanes: int, element: str) -> str:
         if lanes > 1 and not self.varies(atom):
-            return self.index(atom, lanes)
-        kind = _vector("i64", lanes)
+            return self.index(atom, lanes, element)
+        kind = _vector(element, lanes)
         match atom:
             case Var(name="lane"):
-                return f"<{', '.join(f'i64 {number}' for number in range(lanes))}>"
+                return f"<{', '.join(f'{element} {number}' for number in range(lanes))}>"
             case Var():
-                return self.indices[atom][0]
+                return self.narrowed(self.indices[atom][0], lanes, element)
             case index.Minimum(left=left, right=right):
-                a, b = self.index(left, lanes), self.index(right, lanes)
-                return self.call(
-                    kind,
-                    f"llvm.smin.{_suffix('i64', lanes if lanes > 1 else None)}",
-                    (kind, a),
-                    (kind, b),
-                )
+                both = ((kind, self.index(x, lanes, element)) for x in (left, right))
+                return self.call(kind, f"llvm.smin.{_suffix(element, lanes * (lanes > 1))}", *both)
         assert isinstance(atom, index.Division)
         *operands, lift = atom.as_unsigned()
-        numerator, divisor = (self.index(operand, lanes) for operand in operands)
+        numerator, divisor = (self.index(operand, lanes, element) for operand in operands)
         if isinstance(atom, index.Remainder):
             return self.let(f"urem {kind} {numerator}, {divisor}")
         quotient = self.let(f"udiv {kind} {numerator}, {divisor}")
-        return self.let(f"sub {kind} {quotient}, {_constant('i64', lift, lanes)}")
+        return self.let(f"sub {kind} {quotient}, {_constant(element, lift, lanes)}")
 
     def holds(self, conditions: ir.Conditions, lanes: int) -> str:
         result = _constant("i1", "true", lanes)
         for condition in conditions:
-            test = self.let(
-                f"icmp sge {_vector('i64', lanes)} {self.index(condition, lanes)}, zeroinitializer"
-            )
+            test = self.let(f"icmp sge {self.typed_index(condition, lanes)}, zeroinitializer")
             result = self.let(f"and {_vector('i1', lanes)} {result}, {test}")
         return result
 
@@ -246,10 +249,8 @@ class _Printer:
         first = substitute(offset, {ir.lane(lanes): 0})
         if lanes == 1 or (stride_along(offset, ir.lane(lanes)) == 1 and not self.varies(first)):
             return "ptr", self.address(memory, first)
-        element, offsets = _stored_element(memory.dtype), self.index(offset, lanes)
-        pointers = self.let(
-            f"getelementptr {element}, ptr %{memory.name}, <{lanes} x i64> {offsets}"
-        )
+        element, offsets = _stored_element(memory.dtype), self.typed_index(offset, lanes)
+        pointers = self.let(f"getelementptr {element}, ptr %{memory.name}, {offsets}")
         return f"<{lanes} x ptr>", pointers
 
     def mask(self, conditions: ir.Conditions, lanes: int) -> tuple[str, str]:
