@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from snuggrad.core.errors import OutOfMemoryError
-from snuggrad.core.units import format_bytes, parse_bytes
+from snuggrad.core.units import parse_bytes
 from snuggrad.runtime.allocator import MemoryStats
 from snuggrad.runtime.registry import get_device
 
-__all__ = ["MemoryStats", "release_cache", "reset_peak", "set_limit", "stats"]
+__all__ = ["MemoryStats", "release_cache", "reset_peak", "set_cache_limit", "set_limit", "stats"]
 
 
 def stats(device: str | None = None) -> MemoryStats:
@@ -15,28 +14,39 @@ def stats(device: str | None = None) -> MemoryStats:
     return get_device(device).allocator.stats()
 
 
-def set_limit(limit: int | str, device: str | None = None) -> None:
-    """Keep used and cached memory together within `limit`, such as `"2GB"`."""
-    chosen, nbytes = get_device(device), parse_bytes(limit)
+def set_limit(limit: int | str | None, device: str | None = None) -> None:
+    """Keep used and cached memory together within `limit`, such as `"2GB"`.
+
+    None is all that the device has.
+    """
+    chosen = get_device(device)
+    nbytes = chosen.target.memory_bytes if limit is None else parse_bytes(limit)
     with chosen.lock:
-        if stats(device).used_bytes > nbytes:
-            chosen.release_arena()
-        if (used := stats(device).used_bytes) > nbytes:
-            raise OutOfMemoryError(
-                f"{chosen.name} cannot be limited to {format_bytes(nbytes)} while its tensors "
-                f"take {format_bytes(used)}."
-            )
-        chosen.allocator.limit = nbytes
-        chosen.allocator.trim(nbytes - used)
+        try:
+            chosen.allocator.set_limit(nbytes)
+        except MemoryError:
+            if not chosen.arena_bytes:
+                raise
+            chosen.release_arenas()
+            chosen.allocator.set_limit(nbytes)
+
+
+def set_cache_limit(limit: int | str | None, device: str | None = None) -> None:
+    """Keep at most `limit` of freed memory for reuse. 0 switches the cache off.
+
+    With None, used and cached memory together stay within 256 MiB of the most that was ever used.
+    """
+    get_device(device).allocator.set_cache_limit(None if limit is None else parse_bytes(limit))
 
 
 def release_cache(device: str | None = None) -> None:
     """Give cached blocks, and the arena, back to the driver."""
     chosen = get_device(device)
     with chosen.lock:
-        chosen.release_arena()
+        chosen.release_arenas()
         chosen.allocator.trim()
 
 
 def reset_peak(device: str | None = None) -> None:
+    """Start `peak_bytes` anew from what is used and cached now."""
     get_device(device).allocator.reset_peak()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from snuggrad.core.errors import InputError
+from snuggrad.core.units import parse_bytes
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,15 @@ def _parsed(values: Mapping[str, Any], spell: Callable[[str], str] = str) -> dic
 
 def _variable(name: str) -> str:
     return f"SNUGGRAD_{name.upper()}"
+
+
+def bytes_variable(name: str) -> int | None:
+    """The amount of memory in SNUGGRAD_<NAME>, for what belongs to a device and not to a thread."""
+    text = os.environ.get(_variable(name))
+    try:
+        return parse_bytes(text) if text else None
+    except InputError as error:
+        raise InputError(f"{_variable(name)}: {error}") from None
 
 
 _defaults: Settings | None = None

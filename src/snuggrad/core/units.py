@@ -13,7 +13,7 @@ _UNITS = {"": 1, "b": 1} | {
 
 def parse_bytes(amount: int | float | str) -> int:
     """`"3GB"` is 3e9 and `"3GiB"` is 3 * 2**30. A plain number counts bytes."""
-    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*([a-z]*)\s*", str(amount).lower())
+    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d\d?)?)\s*([a-z]*)\s*", str(amount).lower())
     if not found or found[2] not in _UNITS:
         raise InputError(f"{amount!r} is not an amount of memory. Write it as '3GB' or '512MiB'.")
     return round(float(found[1]) * _UNITS[found[2]])

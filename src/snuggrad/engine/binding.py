@@ -18,7 +18,7 @@ from snuggrad.runtime.kernels import load_kernels
 
 
 class Binding:
-    """A call's blocks are one list: inputs, outputs, the arena, the parameters, the fault flag."""
+    """A call's blocks are one list: inputs, outputs, the parameters, the fault flag, arenas."""
 
     def __init__(self, program: Program, device: Device) -> None:
         self.program, self.device = program, device
@@ -27,43 +27,44 @@ class Binding:
         self._replay: Replay | None = None
         self._blocks: list[Block | None] = []
         self._users: dict[int, list[tuple[int, int, int]]] = {}  # launch, argument, offset
+        self._outputs = [
+            (program.state.get(n), *output) for n, output in enumerate(program.outputs)
+        ]
+        self._has_parameters = bool(program.parameters or program.symbols)
 
     def run(
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
     ) -> list[Buffer]:
         """Needs the device's lock. Gives a buffer for each output; for state, that of its input."""
         program, device = self.program, self.device
-        outputs = [
-            inputs[program.state[slot]]
-            if slot in program.state
-            else Buffer(device, evaluate(size, sizes), dtype)
-            for slot, (size, dtype) in enumerate(program.outputs)
-        ]
+        outputs: list[Buffer] = []
+        blocks: list[Block | None] = [buffer.block for buffer in inputs]
+        for overwritten, size, dtype in self._outputs:
+            if overwritten is None:
+                buffer = Buffer(device, size if type(size) is int else evaluate(size, sizes), dtype)
+            else:
+                buffer = inputs[overwritten]
+            outputs.append(buffer)
+            blocks.append(buffer.block)
         if not program.steps:
             return outputs
-        parameters = self._parameter_block(numbers, sizes)
-        fault = device.fault_flag() if self._checks_indices else None
-        arena = device.arena(program.arena_bytes) if program.arena_bytes else None
-        blocks = [x.block for x in (*inputs, *outputs)] + [
-            arena,
-            parameters.block if parameters else None,
-            fault,
-        ]
+        parameters = self._parameter_block(numbers, sizes) if self._has_parameters else None
+        blocks.append(parameters.block if parameters else None)
+        blocks.append(device.fault_flag() if self._checks_indices else None)
+        if program.arenas:  # last, since taking any other memory may release them
+            blocks += device.arenas(program.arenas)
         if blocks != self._blocks:
             self._move_to(blocks, len(inputs))
         assert self._replay is not None
-        device.may_have_faulted |= self._checks_indices
+        if self._checks_indices:
+            device.may_have_faulted = True
         self._replay.run()
         totals.launches += len(program.steps)
         return outputs
 
-    def _parameter_block(
-        self, numbers: Sequence[Number], sizes: Mapping[Var, int]
-    ) -> Buffer | None:
+    def _parameter_block(self, numbers: Sequence[Number], sizes: Mapping[Var, int]) -> Buffer:
         words = list(map(DType.encode, self.program.parameters, numbers))
         words += [sizes[symbol] % 2**64 for symbol in self.program.symbols]
-        if not words:
-            return None
         buffer = Buffer(self.device, len(words), uint64)
         self.device.copy_in(buffer.block, np.array(words, np.uint64).view(np.uint8))
         return buffer
@@ -76,10 +77,12 @@ class Binding:
                     for launch, argument, offset in self._users.get(number, ()):
                         self._replay.rebind(launch, argument, Region(block, offset))
         else:
-            self._replay = self._record(blocks, inputs)
+            self._replay = self.device.record(self._launches(blocks, inputs))
         self._blocks = blocks
 
-    def _record(self, blocks: Sequence[Block | None], inputs: int) -> Replay:
+    def _launches(self, blocks: Sequence[Block | None], inputs: int) -> list[Launch]:
+        parameters = inputs + len(self._outputs)
+
         def locate(place: Place) -> tuple[int, int]:
             match place.home:
                 case Home.INPUT:
@@ -87,9 +90,9 @@ class Binding:
                 case Home.OUTPUT:
                     return inputs + place.at, 0
                 case Home.ARENA:
-                    return len(blocks) - 3, place.at
+                    return parameters + 2 + place.arena, place.at
                 case Home.PARAMETER:
-                    return len(blocks) - 2, 8 * place.at
+                    return parameters, 8 * place.at
 
         launches: list[Launch] = []
         self._users = {}
@@ -97,11 +100,11 @@ class Binding:
             regions: list[Region] = []
             for number, offset in [
                 *map(locate, step.arguments),
-                *[(len(blocks) - 1, 0)] * step.checks_indices,
+                *[(parameters + 1, 0)] * step.checks_indices,
             ]:
                 self._users.setdefault(number, []).append((len(launches), len(regions), offset))
                 block = blocks[number]
                 assert block is not None
                 regions.append(Region(block, offset))
             launches.append(Launch(step.source, kernel, regions))
-        return self.device.record(launches)
+        return launches

@@ -2,124 +2,208 @@
 
 from __future__ import annotations
 
+import sys
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from snuggrad.core.errors import OutOfMemoryError
 from snuggrad.core.units import format_bytes
+from snuggrad.runtime.slabs import LARGEST_CARVED, Block, Slabs, slab_bytes
 
-SMALLEST = 256
-EXACT_FROM = 1 << 16  # larger requests are not rounded up to their size class
-SLACK = 256 << 20  # used and cached together pass the most ever used by no more than this
+__all__ = ["Allocator", "Block", "Driver", "MemoryStats", "block_bytes"]
+
+SLACK = 256 << 20  # by default, used and cached together pass the most ever used by only this
 
 
-@dataclass(eq=False, slots=True)
-class Block:
-    handle: Any  # whatever the driver calls this memory
-    nbytes: int
+class Driver(Protocol):
+    """Where memory comes from. Any thread may call these."""
+
+    def allocate(self, nbytes: int) -> Any:
+        """A handle to new memory. Raises MemoryError if there is none."""
+
+    def free(self, handle: Any) -> None:
+        """Release memory, once the queue is done with it."""
+
+    def within(self, handle: Any, offset: int) -> Any:
+        """A handle to the same memory from `offset` on, which is never freed itself."""
 
 
 @dataclass(frozen=True)
 class MemoryStats:
     used_bytes: int
-    cached_bytes: int
+    cached_bytes: int  # held from the driver, but free
     peak_bytes: int  # of used and cached together
     limit_bytes: int
 
 
-def size_class(nbytes: int) -> int:
-    """Round up to one of eight steps between powers of two, which wastes at most an eighth."""
-    if nbytes <= SMALLEST:
-        return SMALLEST
-    step = 1 << (nbytes - 1).bit_length() - 4
-    return -(-nbytes // step) * step
+def block_bytes(nbytes: int, alignment: int) -> int:
+    """What a new block for `nbytes` takes. A reused one is at most an eighth larger."""
+    return nbytes if nbytes > LARGEST_CARVED else -(-nbytes // alignment) * alignment or alignment
+
+
+def _size_class(nbytes: int) -> int:
+    """Round up to one of eight steps between powers of two."""
+    return (nbytes - 1 | (1 << (nbytes - 1).bit_length() >> 4 or 1) - 1) + 1
 
 
 class Allocator:
-    """`allocate` raises MemoryError when the driver refuses. `free` waits for the device."""
+    """A block may be reused while work on it is queued, because later work queues behind that."""
 
-    def __init__(
-        self, name: str, limit: int, allocate: Callable[[int], Any], free: Callable[[Any], None]
-    ) -> None:
-        self.name, self.limit, self._allocate, self._free = name, limit, allocate, free
-        self.lock = threading.RLock()
-        self._used = self._cached = self._peak = self._most_used = 0
-        self._by_age: dict[Block, None] = {}
-        self._by_class: defaultdict[int, dict[Block, None]] = defaultdict(dict)
-        # The garbage collector may return a block at any moment, even inside `take`.
+    def __init__(self, name: str, driver: Driver, limit: int, alignment: int) -> None:
+        self.name, self.limit = name, limit
+        self.cache_limit: int | None = None  # None leaves it to SLACK
+        self.lock = threading.Lock()
+        self._driver, self._alignment = driver, alignment
+        self._slabs = Slabs(driver.within)
+        self._used = self._held = self._peak = self._most_used = 0
+        self._by_age: OrderedDict[Block, None] = OrderedDict()
+        self._by_class: defaultdict[int, deque[Block]] = defaultdict(deque)  # oldest first
         self._returned: deque[Block] = deque()
-        self.give_back = self._returned.append
 
-    def take(self, nbytes: int, exact: bool = False) -> Block:
+    def take(self, nbytes: int) -> Block:
+        nbytes = block_bytes(nbytes, self._alignment)
         with self.lock:
-            self._collect()
-            rounded = size_class(nbytes)
-            fitting = (b for b in reversed(self._by_class[rounded]) if b.nbytes >= nbytes)
-            block = next(fitting, None)
-            if block and not (exact and block.nbytes != nbytes):
-                self._forget(block)
-            else:
-                block = self._fresh(nbytes if exact or nbytes > EXACT_FROM else rounded)
+            if self._returned:
+                self._collect()
+            block = self._reused(nbytes) or (
+                self._carved(nbytes) if nbytes <= LARGEST_CARVED else self._fresh(nbytes)
+            )
             self._used += block.nbytes
             return block
 
-    def discard(self, block: Block) -> None:
-        """Give a block straight back to the driver."""
-        with self.lock:
-            self._used -= block.nbytes
-            self._free(block.handle)
-
-    def trim(self, cached_bytes: int = 0) -> None:
+    def take_exact(self, nbytes: int) -> Block:
+        """An allocation of its own and of just this size, which is for `discard` to end."""
         with self.lock:
             self._collect()
-            while self._cached > max(cached_bytes, 0):
-                oldest = next(iter(self._by_age))
-                self._forget(oldest)
-                self._free(oldest.handle)
+            block = self._fresh(nbytes)
+            self._used += nbytes
+            return block
+
+    def give_back(self, block: Block) -> None:
+        """Never waits for the lock: the garbage collector may call this even inside `take`."""
+        self._returned.append(block)
+        if self.cache_limit is not None and not sys.is_finalizing() and self.lock.acquire(False):
+            try:
+                self._collect()
+            finally:
+                self.lock.release()
+
+    def discard(self, block: Block) -> None:
+        """Give what `take_exact` gave straight back to the driver."""
+        with self.lock:
+            self._used -= block.nbytes
+            self._release(block)
+
+    def trim(self) -> None:
+        """Empty the cache."""
+        with self.lock:
+            self._collect()
+            self._shrink_to(0)
+            self._most_used = self._used
+
+    def set_limit(self, limit: int) -> None:
+        with self.lock:
+            self._collect()
+            self._shrink_to(limit)
+            if self._held > limit:
+                raise OutOfMemoryError(
+                    f"{self.name} cannot be limited to {format_bytes(limit)} while its tensors "
+                    f"take {format_bytes(self._held)}."
+                )
+            self.limit = limit
+
+    def set_cache_limit(self, limit: int | None) -> None:
+        with self.lock:
+            self.cache_limit = limit
+            self._collect()
 
     def stats(self) -> MemoryStats:
         with self.lock:
             self._collect()
-            return MemoryStats(self._used, self._cached, self._peak, self.limit)
+            return MemoryStats(self._used, self._held - self._used, self._peak, self.limit)
 
     def reset_peak(self) -> None:
         with self.lock:
             self._collect()
-            self._peak, self._most_used = self._used + self._cached, self._used
-
-    def _fresh(self, nbytes: int) -> Block:
-        needed = self._used + nbytes
-        self.trim(min(self.limit, max(self._most_used, needed) + SLACK) - needed)
-        if needed > self.limit:
-            raise self._refusal(nbytes)
-        try:
-            handle = self._allocate(nbytes)
-        except MemoryError:
-            self.trim()
-            try:
-                handle = self._allocate(nbytes)
-            except MemoryError:
-                raise self._refusal(nbytes) from None
-        self._most_used = max(self._most_used, needed)
-        self._peak = max(self._peak, needed + self._cached)
-        return Block(handle, nbytes)
-
-    def _refusal(self, nbytes: int) -> OutOfMemoryError:
-        return OutOfMemoryError(
-            f"{self.name} cannot give {format_bytes(nbytes)} (limit {format_bytes(self.limit)}, "
-            f"in use {format_bytes(self._used)}, cache emptied)."
-        )
+            self._peak, self._most_used = self._held, self._used
 
     def _collect(self) -> None:
         while self._returned:
             block = self._returned.popleft()
-            self._by_age[block] = self._by_class[size_class(block.nbytes)][block] = None
             self._used -= block.nbytes
-            self._cached += block.nbytes
+            self._cache(block)
+        if self.cache_limit is not None:
+            self._shrink_to(self._used + self.cache_limit)
 
-    def _forget(self, block: Block) -> None:
-        del self._by_age[block], self._by_class[size_class(block.nbytes)][block]
-        self._cached -= block.nbytes
+    def _cache(self, block: Block) -> None:
+        self._by_age[block] = None
+        self._by_class[_size_class(block.nbytes)].append(block)
+
+    def _reused(self, nbytes: int) -> Block | None:
+        """The newest cached block of this size class that is large enough."""
+        cached = self._by_class[_size_class(nbytes)]
+        for age, block in enumerate(reversed(cached), 1):
+            if block.nbytes >= nbytes:
+                del cached[-age], self._by_age[block]
+                return block
+        return None
+
+    def _carved(self, nbytes: int) -> Block:
+        if block := self._slabs.carve(nbytes) or self._carved_from_cached(nbytes):
+            return block
+        size = slab_bytes(self._held)
+        try:
+            self._slabs.add(self._reused(size) or self._fresh(size))
+        except OutOfMemoryError:  # the last few bytes can be had too
+            return self._fresh(nbytes)
+        return self._carved(nbytes)
+
+    def _carved_from_cached(self, nbytes: int) -> Block | None:
+        """Merge the cached small blocks into their slabs, and try again."""
+        for size_class in [size for size in self._by_class if size <= LARGEST_CARVED]:
+            for block in self._by_class.pop(size_class):
+                del self._by_age[block]
+                if block.position is None:
+                    self._release(block)
+                elif emptied := self._slabs.merge(block):
+                    self._cache(emptied)
+        return self._slabs.carve(nbytes)
+
+    def _fresh(self, nbytes: int) -> Block:
+        most_used = max(self._most_used, self._used + nbytes)
+        ceiling = min(self.limit, most_used + SLACK) if self.cache_limit is None else self.limit
+        self._shrink_to(ceiling - nbytes)
+        if self._held + nbytes > self.limit:
+            raise self._refusal(nbytes, f"{format_bytes(self.limit - self._held)} is available")
+        try:
+            handle = self._driver.allocate(nbytes)
+        except MemoryError:
+            self._shrink_to(0)
+            try:
+                handle = self._driver.allocate(nbytes)
+            except MemoryError:
+                raise self._refusal(nbytes, "its driver has less available") from None
+        self._held += nbytes
+        self._most_used, self._peak = most_used, max(self._peak, self._held)
+        return Block(handle, nbytes)
+
+    def _shrink_to(self, held: int) -> None:
+        """Evict until this much is held, or the cache is empty."""
+        while self._held > held and self._by_age:
+            oldest, _ = self._by_age.popitem(last=False)
+            self._by_class[_size_class(oldest.nbytes)].popleft()
+            if whole := oldest if oldest.position is None else self._slabs.merge(oldest):
+                self._release(whole)
+
+    def _release(self, block: Block) -> None:
+        self._held -= block.nbytes
+        self._driver.free(block.handle)
+
+    def _refusal(self, nbytes: int, cause: str) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{self.name} cannot give {format_bytes(nbytes)}: {cause} (limit "
+            f"{format_bytes(self.limit)}, in use {format_bytes(self._used)}, cache emptied). "
+            "Let go of tensors, or see what a step needs with `sg.jit(step).plan(...)`."
+        )

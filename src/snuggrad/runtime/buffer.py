@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+import sys
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +13,10 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import IndexingError
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Device
+from snuggrad.runtime.host import HostDevice, host_bytes
 
 BAD_INDEX = "An index tensor held a value that is out of range for the axis that it indexed."
+RELAY_BYTES = 32 << 20  # between two drivers, the host holds this much at a time
 
 
 class Buffer:
@@ -26,6 +30,9 @@ class Buffer:
         if hasattr(self, "block"):  # not if the allocation failed
             self.device.allocator.give_back(self.block)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A block has one owner, so a buffer is copied only by its `copy` method.")
+
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
@@ -37,20 +44,77 @@ class Buffer:
                 self.device.copy_in(self.block, data)
 
     def read(self) -> NDArray[Any]:
-        """A copy of the elements. This is where a kernel's bad index comes to light."""
+        """A copy of the elements."""
         array = np.empty(self.size, self.dtype.numpy)
         with self.device.lock:
             if self.size:
                 self.device.copy_out(self.block, array.view(np.uint8))
+            self.check()
+        return array
+
+    def check(self) -> None:
+        """Values are about to leave the device, which is when a bad index comes to light."""
+        with self.device.lock:
             self.is_faulty |= self.device.has_faulted()
         if self.is_faulty:
             raise IndexingError(BAD_INDEX)
-        return array
 
-    def copy(self) -> Buffer:
-        twin = Buffer(self.device, self.size, self.dtype)
-        twin.is_faulty = self.is_faulty
-        if self.size:
-            with self.device.lock:
-                self.device.copy(twin.block, self.block, self.nbytes)
+    def view(self, start: int, size: int, dtype: DType) -> Buffer:
+        """Part of the same memory, from the byte `start` on."""
+        handle = self.device.within(self.block.handle, start)
+        return Borrowed(self.device, handle, size, dtype, self)
+
+    def copy(self, device: Device | None = None) -> Buffer:
+        twin = Buffer(device or self.device, self.size, self.dtype)
+        twin.fill_from(self)
         return twin
+
+    def fill_from(self, source: Buffer) -> None:
+        """Copy from as many bytes elsewhere, on any device."""
+        if source.device is not self.device:
+            source.check()
+        self.is_faulty = source.is_faulty
+        first, second = sorted((self.device, source.device), key=id)  # one order, so no deadlock
+        if self.size:
+            with first.lock, second.lock:
+                _transfer(self.device, self.block, source.device, source.block, self.nbytes)
+
+
+class Borrowed(Buffer):
+    """Memory that belongs to `owner`, which lives for as long as this does."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, device: Device, handle: Any, size: int, dtype: DType, owner: Any) -> None:
+        self.device, self.size, self.dtype, self.owner = device, size, dtype, owner
+        self.block = Block(handle, size * dtype.itemsize)
+        self.is_faulty = isinstance(owner, Buffer) and owner.is_faulty
+
+    def __del__(self) -> None:
+        """The block is not the allocator's."""
+
+
+class Loan:
+    """Keeps memory that two libraries share alive until the queues of both are done with it."""
+
+    def __init__(self, device: Device, memory: object) -> None:
+        self.device, self.memory, self._process = device, memory, os.getpid()
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing() and os.getpid() == self._process:
+            self.device.wait_for_all()
+
+
+def _transfer(to: Device, destination: Block, of: Device, source: Block, nbytes: int) -> None:
+    if to is of:
+        to.copy(destination, source, nbytes)
+    elif isinstance(of, HostDevice):
+        to.copy_in(destination, host_bytes(source.handle, nbytes))
+    elif isinstance(to, HostDevice):
+        of.copy_out(source, host_bytes(destination.handle, nbytes))
+    elif not to.copy_from_peer(destination, of, source, nbytes):
+        relay = np.empty(min(nbytes, RELAY_BYTES), np.uint8)
+        for start in range(0, nbytes, RELAY_BYTES):
+            piece = relay[: nbytes - start]
+            of.copy_out(Block(of.within(source.handle, start), len(piece)), piece)
+            to.copy_in(Block(to.within(destination.handle, start), len(piece)), piece)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.errors import DeviceError, OutOfMemoryError
+from snuggrad.core.settings import bytes_variable
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes
 from snuggrad.generators.families import Source
@@ -60,14 +61,19 @@ class Device(abc.ABC):
     """One queue, in which copies and launches happen in order. Callers hold `lock`."""
 
     compiles_in_parallel = True
+    dlpack: tuple[int, int] | None = None  # DLPack's kind and number, where handles are addresses
 
     def __init__(self, name: str, target: Target, compiler: str) -> None:
         self.name, self._target = name, target
         self.compiler = compiler  # all besides the source that shapes a binary
         self.lock = threading.RLock()
-        self.allocator = Allocator(name, target.memory_bytes, self.allocate, self.free)
+        limit = bytes_variable("memory_limit")
+        self.allocator = Allocator(
+            name, self, target.memory_bytes if limit is None else limit, target.alignment
+        )
+        self.allocator.cache_limit = bytes_variable("memory_cache_limit")
         self.may_have_faulted = False
-        self._arena: Block | None = None
+        self._arenas: list[Block] = []
         self._fault: Block | None = None
 
     @property
@@ -76,11 +82,15 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Any:
-        """A handle to new memory. Raises MemoryError if the driver has none."""
+        """A handle to new memory. Raises MemoryError if the driver has none. Needs no lock."""
 
     @abc.abstractmethod
     def free(self, handle: Any) -> None:
-        """Release memory, once the queue is done with it."""
+        """Release memory, once the queue is done with it. Needs no lock."""
+
+    def within(self, handle: Any, offset: int) -> Any:
+        """A handle to the same memory from `offset` on. This one is for plain addresses."""
+        return handle + offset
 
     @abc.abstractmethod
     def copy_in(self, block: Block, data: Bytes) -> None:
@@ -95,7 +105,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def compile(self, source: Source) -> Loaded:
-        """Raises CompileError. This is the one method that needs no lock."""
+        """Raises CompileError. Needs no lock."""
 
     @abc.abstractmethod
     def load(self, source: Source, binary: bytes) -> Loaded:
@@ -107,33 +117,65 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def synchronize(self) -> None: ...
 
-    def take(self, nbytes: int, exact: bool = False) -> Block:
+    def copy_from_peer(self, destination: Block, peer: Device, source: Block, nbytes: int) -> bool:
+        """Copy from another device, if the driver can do that without the host."""
+        return False
+
+    def stream(self) -> int | None:
+        """The queue as DLPack names it, where other libraries have queues here too."""
+        return None
+
+    def hand_over(self, stream: int | None) -> None:
+        """Make another library's queue wait for the work that is in this one."""
+        self.synchronize()
+
+    def wait_for_all(self) -> None:
+        """Wait for the work of every library on this device. Needs no lock."""
+        self.synchronize()
+
+    def take(self, nbytes: int) -> Block:
+        """A block for `allocator.give_back` to end. Needs no lock."""
         if nbytes > self._target.max_buffer_bytes:
-            raise OutOfMemoryError(
-                f"{self.name} cannot give {format_bytes(nbytes)} in one piece: its largest "
-                f"buffer is {format_bytes(self._target.max_buffer_bytes)}."
-            )
+            raise self._too_large(nbytes)
+        try:
+            return self.allocator.take(nbytes)
+        except OutOfMemoryError:
+            if not self._arenas:
+                raise
         with self.lock:
-            try:
-                return self.allocator.take(nbytes, exact)
-            except OutOfMemoryError:
-                if not self._arena:
-                    raise
-            self.release_arena()
-            return self.allocator.take(nbytes, exact)
+            self.release_arenas()
+            return self.allocator.take(nbytes)
 
-    def arena(self, nbytes: int) -> Block:
+    def arenas(self, sizes: Sequence[int]) -> list[Block]:
         """The memory for temporaries that all programs share. Any later `take` may release it."""
-        if self._arena is None or self._arena.nbytes < nbytes:
-            self.release_arena()
-            self._arena = self.take(nbytes, exact=True)
-        return self._arena
+        held = self._arenas
+        if len(held) >= len(sizes) and all(map(_holds, held, sizes)):
+            return held[: len(sizes)]
+        if max(sizes) > self._target.max_buffer_bytes:
+            raise self._too_large(max(sizes))
+        self.release_arenas()
+        try:
+            for nbytes in sizes:
+                self._arenas.append(self.allocator.take_exact(nbytes))
+        except OutOfMemoryError:
+            self.release_arenas()
+            raise
+        return self._arenas[:]
 
-    def release_arena(self) -> None:
+    @property
+    def arena_bytes(self) -> int:
+        return sum(arena.nbytes for arena in self._arenas)
+
+    def release_arenas(self) -> None:
         with self.lock:
-            arena, self._arena = self._arena, None
-            if arena:
-                self.allocator.discard(arena)
+            while self._arenas:
+                self.allocator.discard(self._arenas.pop())
+
+    def _too_large(self, nbytes: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{self.name} cannot give {format_bytes(nbytes)} in one piece: its largest "
+            f"buffer is {format_bytes(self._target.max_buffer_bytes)}."
+        )
 
     def fault_flag(self) -> Block:
         """The word that a kernel sets when it meets an index out of range."""
@@ -155,7 +197,11 @@ class Device(abc.ABC):
 
     def after_fork(self) -> None:
         """Only the forking thread lives on in a child, so locks that others held are replaced."""
-        self.lock, self.allocator.lock = threading.RLock(), threading.RLock()
+        self.lock, self.allocator.lock = threading.RLock(), threading.Lock()
+
+
+def _holds(block: Block, nbytes: int) -> bool:
+    return block.nbytes >= nbytes
 
 
 class DriverDevice(Device):
@@ -163,7 +209,7 @@ class DriverDevice(Device):
 
     def after_fork(self) -> None:
         super().after_fork()
-        self.lock = _Refusal(self.name)  # type: ignore[assignment]
+        self.lock = self.allocator.lock = _Refusal(self.name)  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -174,3 +220,6 @@ class _Refusal:
         raise DeviceError(f"{self.name} cannot be used after a fork. Start processes with 'spawn'.")
 
     def __exit__(self, *error: object) -> None: ...
+
+    def acquire(self, blocking: bool) -> bool:
+        return False

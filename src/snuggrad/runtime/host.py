@@ -1,15 +1,17 @@
-"""Devices whose memory is the host's: the base of `cpu`, and the `reference` device."""
+"""Devices whose memory is the host's: the base of `cpu`, and `reference`. Also `meta`."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 
+from snuggrad.core.errors import DeviceError
 from snuggrad.core.target import Target
 from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Block
@@ -18,65 +20,100 @@ from snuggrad.runtime.device import Bytes, Device, Launch, Loaded, Replay
 MAPPED_FROM = 1 << 18  # the C allocator would keep larger blocks from the system after a free
 
 
-@dataclass(slots=True)
-class HostMemory:
-    data: Bytes
-    address: int
-
-
 def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def allocate_host(nbytes: int) -> HostMemory:
+def allocate_host(nbytes: int) -> Bytes:
     """Memory that starts on a cache line."""
     if nbytes < MAPPED_FROM:
         data = np.empty(nbytes + 63, np.uint8)
     else:
         try:
             pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-        except OSError as error:
+        except (OSError, OverflowError) as error:
             raise MemoryError from error
         with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional
             pages.madvise(mmap.MADV_HUGEPAGE)
         data = np.frombuffer(pages, np.uint8)
-    address = data.ctypes.data
-    skipped = -address % 64
-    return HostMemory(data[skipped : skipped + nbytes], address + skipped)
+    skipped = -data.ctypes.data % 64
+    return data[skipped : skipped + nbytes]
+
+
+def host_bytes(address: int, nbytes: int, owner: object = None) -> Bytes:
+    """An array on memory that belongs to something else. It keeps `owner` alive."""
+    layout = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner))
 
 
 class HostDevice(Device):
-    def allocate(self, nbytes: int) -> HostMemory:
-        return allocate_host(nbytes)
+    """Handles are addresses."""
 
-    def free(self, handle: HostMemory) -> None:
-        del handle.data
+    dlpack = (1, 0)
+
+    def __init__(self, name: str, target: Target, compiler: str) -> None:
+        super().__init__(name, target, compiler)
+        self._allocations: dict[int, Bytes] = {}
+
+    def allocate(self, nbytes: int) -> int:
+        data = allocate_host(nbytes)
+        address: int = data.ctypes.data
+        self._allocations[address] = data
+        return address
+
+    def free(self, handle: int) -> None:
+        del self._allocations[handle]
 
     def copy_in(self, block: Block, data: Bytes) -> None:
-        block.handle.data[: len(data)] = data
+        ctypes.memmove(block.handle, data.ctypes.data, len(data))
 
     def copy_out(self, block: Block, data: Bytes) -> None:
-        data[:] = block.handle.data[: len(data)]
+        ctypes.memmove(data.ctypes.data, block.handle, len(data))
 
     def copy(self, destination: Block, source: Block, nbytes: int) -> None:
-        self.copy_in(destination, source.handle.data[:nbytes])
+        ctypes.memmove(destination.handle, source.handle, nbytes)
 
     def synchronize(self) -> None:
         """Nothing to wait for: every call finishes before it returns."""
 
 
-class ReferenceDevice(HostDevice):
-    """Holds data for graphs that NumPy evaluates, so it has no kernels."""
+class _WithoutKernels(Device):
+    def compile(self, source: Source) -> Loaded:
+        raise DeviceError(f"{self.name} runs no kernels.")
+
+    def load(self, source: Source, binary: bytes) -> Loaded:
+        raise DeviceError(f"{self.name} runs no kernels.")
+
+    def record(self, launches: Sequence[Launch]) -> Replay:
+        raise DeviceError(f"{self.name} runs no kernels.")
+
+
+class ReferenceDevice(HostDevice, _WithoutKernels):
+    """Holds data for graphs that NumPy evaluates."""
 
     def __init__(self) -> None:
         memory = physical_memory()
         super().__init__("reference", Target("llvm", "NumPy", "", 1, memory, memory, 0, 0), "")
 
-    def compile(self, source: Source) -> Loaded:
-        raise NotImplementedError
 
-    def load(self, source: Source, binary: bytes) -> Loaded:
-        raise NotImplementedError
+class MetaDevice(_WithoutKernels):
+    """Its tensors have shapes and no data, so a model of any size can be built and planned."""
 
-    def record(self, launches: Sequence[Launch]) -> Replay:
-        raise NotImplementedError
+    def __init__(self) -> None:
+        endless = 1 << 62
+        super().__init__("meta", Target("llvm", "meta", "", 1, endless, endless, 0, 0), "")
+        self.allocator.limit = endless  # whatever SNUGGRAD_MEMORY_LIMIT says
+
+    def allocate(self, nbytes: int) -> int:
+        return 0
+
+    def free(self, handle: int) -> None: ...
+
+    def copy_in(self, block: Block, data: Bytes) -> None: ...
+
+    def copy_out(self, block: Block, data: Bytes) -> None:
+        raise DeviceError("A tensor on meta has a shape and no data.")
+
+    def copy(self, destination: Block, source: Block, nbytes: int) -> None: ...
+
+    def synchronize(self) -> None: ...

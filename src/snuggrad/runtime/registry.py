@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import importlib
 import os
@@ -12,7 +14,7 @@ from typing import Protocol, cast
 from snuggrad.core.errors import DeviceError
 from snuggrad.core.settings import settings
 from snuggrad.runtime.device import Device
-from snuggrad.runtime.host import ReferenceDevice
+from snuggrad.runtime.host import MetaDevice, ReferenceDevice
 
 EXTRAS = {
     "cuda": "the `cuda` extra",
@@ -61,10 +63,10 @@ def get_device(name: str | None = None) -> Device:
     if device := _devices.get(name):
         return device
     with _lock:
-        found = re.fullmatch(r"(cpu|reference)|(cuda|opencl)(?::([0-9]{1,4}))?", str(name))
+        found = re.fullmatch(r"(cpu|reference|meta)|(cuda|opencl)(?::([0-9]{1,4}))?", str(name))
         if not found:
             raise DeviceError(
-                f"Unknown device {name!r}. Use cpu, cuda[:N], opencl[:N] or reference."
+                f"Unknown device {name!r}. Use cpu, cuda[:N], opencl[:N], reference or meta."
             )
         full_name = found[1] or f"{found[2]}:{int(found[3] or 0)}"
         if full_name not in _devices:
@@ -75,6 +77,8 @@ def get_device(name: str | None = None) -> Device:
 def _open(name: str) -> Device:
     if name == "reference":
         return ReferenceDevice()
+    if name == "meta":
+        return MetaDevice()
     if name == "cpu":
         from snuggrad.runtime.cpu.device import CpuDevice
 
@@ -94,6 +98,14 @@ def _after_fork() -> None:
     _lock = threading.RLock()
     for device in open_devices():
         device.after_fork()
+
+
+@atexit.register
+def _finish_work() -> None:
+    """Python is about to free what queued copies and kernels may still be using."""
+    for device in open_devices():
+        with contextlib.suppress(DeviceError), device.lock:
+            device.synchronize()
 
 
 os.register_at_fork(after_in_child=_after_fork)

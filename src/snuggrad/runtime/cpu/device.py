@@ -90,7 +90,7 @@ class _Table(Replay):
 
 
 def _address(region: Region) -> int:
-    address: int = region.block.handle.address
+    address: int = region.block.handle
     return address + region.offset
 
 

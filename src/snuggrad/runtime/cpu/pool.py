@@ -146,7 +146,8 @@ class Pool:
         self._run: Callable[..., None] = ctypes.CFUNCTYPE(None, *[_WORD] * 4)(linked.addresses[0])
         self._work: Callable[..., None] = ctypes.CFUNCTYPE(None, *[_WORD] * 3)(linked.addresses[1])
         self._board, self._scratch = allocate_host(3 * 64), allocate_host(SCRATCH_BYTES)
-        self._board.data[:] = np.uint8(0)
+        self._board[:] = np.uint8(0)
+        self._board_at, self._scratch_at = self._board.ctypes.data, self._scratch.ctypes.data
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         self._is_closed = False
         atexit.register(self._close)
@@ -160,8 +161,9 @@ class Pool:
             )
             worker.start()
             self._workers.append((worker, bell))
-        self._wake(threads - 1)
-        self._run(self._board.address, self._scratch.address, launches, count)
+        if threads > 1:
+            self._wake(threads - 1)
+        self._run(self._board_at, self._scratch_at, launches, count)
 
     def _wake(self, count: int) -> None:
         for _, bell in self._workers[:count]:
@@ -171,7 +173,7 @@ class Pool:
     def _serve(self, bell: threading.Lock) -> None:
         scratch = allocate_host(SCRATCH_BYTES)
         while bell.acquire() and not self._is_closed:
-            self._work(self._board.address, scratch.address, PATIENCE)
+            self._work(self._board_at, scratch.ctypes.data, PATIENCE)
 
     def _close(self) -> None:
         """No worker may still be in the machine code when the interpreter unloads it."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -17,22 +18,43 @@ from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Region, Replay
 
-STAGED_UP_TO = 1 << 16  # smaller uploads are copied on the host, so that they need not wait
+STAGED_BYTES = 16 << 20  # uploads are copied on the host and need not wait, up to this much
+STAGED_UPLOADS = 64
+NO_MEMORY = {
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+}
 
 # Drivers remark on kernels that build well, and pyopencl makes a warning of each remark.
 warnings.filterwarnings("ignore", category=cl.CompilerWarning)
+
+
+class Memory(NamedTuple):
+    """Sub-buffers can neither nest nor overlap, so a handle is a whole buffer and an offset."""
+
+    buffer: Any
+    offset: int
 
 
 def _is_gpu(device: Any) -> bool:
     return bool(device.type & cl.device_type.GPU)
 
 
+def _listed(query: Any) -> list[Any]:
+    """To have no platform, or a platform with no device, is an error in OpenCL."""
+    try:
+        return list(query())
+    except cl.Error:
+        return []
+
+
 @functools.cache
 def _all_devices() -> list[Any]:
-    try:
-        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
-    except cl.Error:
-        devices = []
+    # A driver that is registered twice is listed twice, with the same handles for its devices.
+    platforms = _listed(cl.get_platforms)
+    devices = list({d.int_ptr: d for p in platforms for d in _listed(p.get_devices)}.values())
     if not devices:
         raise DeviceError(
             "opencl has no device. Install your GPU's OpenCL driver, "
@@ -47,6 +69,16 @@ def find() -> list[bool]:
 
 def open_device(index: int) -> Device:
     return OpenClDevice(f"opencl:{index}", _all_devices()[index])
+
+
+@functools.cache
+def tick_seconds(platform: str) -> float:
+    """Profiling events count nanoseconds, except Apple's, which count the ticks of its clock."""
+    if platform != "Apple":
+        return 1e-9
+    ratio = (ctypes.c_uint32 * 2)()
+    ctypes.CDLL(None).mach_timebase_info(ratio)
+    return 1e-9 * float(ratio[0] / ratio[1])
 
 
 def _describe(device: Any) -> Target:
@@ -74,7 +106,8 @@ class OpenClDevice(DriverDevice):
         self.options = ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(
             device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         )
-        self._uploads: deque[Any] = deque()  # their events keep the staged copies alive
+        self._uploads: deque[tuple[Any, int]] = deque()  # events keep the staged copies alive
+        self._staged_bytes = 0
         identity = [device.platform.version, device.name, device.version, device.driver_version]
         super().__init__(name, _describe(device), " ".join(identity + self.options))
 
@@ -84,34 +117,46 @@ class OpenClDevice(DriverDevice):
             self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
         )
 
-    def allocate(self, nbytes: int) -> Any:
+    def allocate(self, nbytes: int) -> Memory:
         try:
-            memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
             # Some drivers take memory only at its first use, which is too late to refuse.
-            cl.enqueue_fill_buffer(self.queue, memory, np.uint8(0), 0, 1)
+            cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0), 0, 1)
         except cl.Error as error:
-            raise MemoryError from error
-        return memory
+            if error.code in NO_MEMORY:
+                raise MemoryError from error
+            raise DeviceError(f"{self.name} could not allocate: {error}") from None
+        return Memory(buffer, 0)
 
-    def free(self, handle: Any) -> None:
-        self.queue.finish()
-        handle.release()
+    def free(self, handle: Memory) -> None:
+        self.queue.finish()  # or the driver would keep the memory, while it is counted as free
+        handle.buffer.release()
+
+    def within(self, handle: Memory, offset: int) -> Memory:
+        return Memory(handle.buffer, handle.offset + offset)
 
     def copy_in(self, block: Block, data: Bytes) -> None:
-        if len(data) > STAGED_UP_TO:
-            cl.enqueue_copy(self.queue, block.handle, data)
+        buffer, offset = block.handle
+        if len(data) > STAGED_BYTES:
+            cl.enqueue_copy(self.queue, buffer, data, dst_offset=offset)
             return
-        self._uploads.append(
-            cl.enqueue_copy(self.queue, block.handle, data.copy(), is_blocking=False)
+        while self._staged_bytes + len(data) > STAGED_BYTES or len(self._uploads) >= STAGED_UPLOADS:
+            event, nbytes = self._uploads.popleft()
+            self._staged_bytes -= nbytes
+            event.wait()
+        event = cl.enqueue_copy(
+            self.queue, buffer, data.copy(), dst_offset=offset, is_blocking=False
         )
-        if len(self._uploads) > 64:
-            self._uploads.popleft().wait()
+        self._uploads.append((event, len(data)))
+        self._staged_bytes += len(data)
 
     def copy_out(self, block: Block, data: Bytes) -> None:
-        cl.enqueue_copy(self.queue, data, block.handle)
+        cl.enqueue_copy(self.queue, data, block.handle.buffer, src_offset=block.handle.offset)
 
     def copy(self, destination: Block, source: Block, nbytes: int) -> None:
-        cl.enqueue_copy(self.queue, destination.handle, source.handle, byte_count=nbytes)
+        to, of = destination.handle, source.handle
+        offsets = {"dst_offset": to.offset, "src_offset": of.offset}
+        cl.enqueue_copy(self.queue, to.buffer, of.buffer, byte_count=nbytes, **offsets)
 
     def compile(self, source: Source) -> Loaded:
         try:
@@ -156,15 +201,16 @@ class _BoundKernels(Replay):
         self.device.queue.flush()
 
     def rebind(self, launch: int, argument: int, region: Region) -> None:
-        kernel = self.launches[launch][0]
-        kernel.set_arg(2 * argument, region.block.handle)
-        kernel.set_arg(2 * argument + 1, np.uint64(region.offset))
+        kernel, (buffer, offset) = self.launches[launch][0], region.block.handle
+        kernel.set_arg(2 * argument, buffer)
+        kernel.set_arg(2 * argument + 1, np.uint64(offset + region.offset))
 
     def time(self) -> float:
         self.device.synchronize()
         events = self._enqueue(self.device.timed_queue)
         self.device.timed_queue.finish()
-        return 1e-9 * float(sum(event.profile.end - event.profile.start for event in events))
+        ticks = sum(event.profile.end - event.profile.start for event in events)
+        return float(ticks) * tick_seconds(self.device.device.platform.name)
 
     def _enqueue(self, queue: Any) -> list[Any]:
         try:
