@@ -36,6 +36,8 @@ class CompileError(SnuggradError, RuntimeError):
 class OutOfMemoryError(SnuggradError, MemoryError):
     """A device cannot give the memory asked for. Nothing has run, and every tensor is intact."""
 
+    required_bytes: int | None = None  # for a budget that cannot be met, the least that can
+
 
 class VerificationError(SnuggradError):
     """A stage of the compiler produced something malformed: a bug in snuggrad."""

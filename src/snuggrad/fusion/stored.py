@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from snuggrad.core.operators import C_FUNCTIONS
+from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.ordered import Merge
 from snuggrad.graph import node as ops
@@ -92,7 +92,7 @@ def _work(node: Node) -> int:
         case ops.Cast():
             return int(node.dtype.itemsize <= node.inputs[0].dtype.itemsize)  # widening is free
         case ops.Elementwise(op):
-            return 8 if op in C_FUNCTIONS else 1
+            return 8 if op in C_FUNCTIONS or op is Op.THREEFRY else 1
         case ops.Concat() if sum(not isinstance(x.op, ops.Fill) for x in node.inputs) == 1:
             return 0  # padding is only a condition on the load
         case ops.Gather() | ops.Concat():

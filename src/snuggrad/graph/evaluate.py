@@ -15,6 +15,7 @@ from snuggrad.core.errors import IndexingError
 from snuggrad.core.index import Var
 from snuggrad.core.operators import C_FUNCTIONS, Op, identity
 from snuggrad.core.shapes import Shape
+from snuggrad.core.threefry import threefry
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
 
@@ -38,6 +39,7 @@ _SPELLED_OTHERWISE: dict[Op, Callable[..., Any]] = {
     Op.SHIFT_RIGHT: np.right_shift,
     Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
     Op.POW: _power,
+    Op.THREEFRY: threefry,
 }
 
 

@@ -1,0 +1,249 @@
+"""`snuggrad generate` and `snuggrad devices`, on a tiny GPT-2 and, with --peers, the real ones."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import assert_close, sample
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import snuggrad as sg
+from snuggrad import cli
+from snuggrad.models import generation
+from snuggrad.models.checkpoint import Checkpoint
+from snuggrad.models.generation import Generator, Sampling
+
+CONFIG = {
+    "model_type": "gpt2",
+    "vocab_size": 256,
+    "n_positions": 40,
+    "n_embd": 24,
+    "n_layer": 2,
+    "n_head": 3,
+}
+BLOCK = {
+    "ln_1": (24,),
+    "attn.c_attn": (24, 72),
+    "attn.c_proj": (24, 24),
+    "ln_2": (24,),
+    "mlp.c_fc": (24, 96),
+    "mlp.c_proj": (96, 24),
+}
+
+
+def tiny_weights():
+    shapes = {"wte.weight": (256, 24), "wpe.weight": (40, 24)}
+    layers = {f"h.{n}.{name}": shape for n in range(2) for name, shape in BLOCK.items()}
+    for name, shape in (layers | {"ln_f": (24,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    return {name: sample(*shape, seed=n) / 3 for n, (name, shape) in enumerate(shapes.items())}
+
+
+def numpy_logits(tokens):
+    weights = {name: x.astype(np.float64) for name, x in tiny_weights().items()}
+
+    def affine(x, name):
+        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    x = weights["wte.weight"][tokens] + weights["wpe.weight"][: len(tokens)]
+    for h in ("h.0", "h.1"):
+        q, k, v = (
+            affine(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")
+            .reshape(-1, 3, 3, 8)
+            .transpose(1, 2, 0, 3)
+        )
+        scores = np.exp(q @ k.mT / np.sqrt(8)) * np.tri(len(tokens))
+        mixed = scores / scores.sum(-1, keepdims=True) @ v
+        x = x + affine(mixed.swapaxes(0, 1).reshape(-1, 24), f"{h}.attn.c_proj")
+        y = affine(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")
+        x = x + affine(
+            y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))), f"{h}.mlp.c_proj"
+        )
+    return (norm(x, "ln_f") @ weights["wte.weight"].T).astype(np.float32)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    save_file(tiny_weights(), tmp_path / "model.safetensors")
+    return tmp_path
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command in this process. Gives its exit status, output and error output."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["snuggrad", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_logits_and_tokens_match_numpy_and_no_token_compiles(device, folder, monkeypatch):
+    monkeypatch.setattr(generation, "CHUNK", 4)
+    generator, prompt = (
+        Generator(Checkpoint(str(folder)).load(sg.float32, device)),
+        list(range(50, 61)),
+    )
+    list(generator.generate([1, 2], 1, Sampling()))
+    compiles = sg.counters().compiles
+    tokens = prompt + list(generator.generate(prompt, 100, Sampling()))
+    assert sg.counters().compiles == compiles
+    expected = numpy_logits(tokens[:-1])
+    assert len(tokens) == 41, "generation ends when the context is full"
+    assert tokens[len(prompt) :] == expected.argmax(-1)[len(prompt) - 1 :].tolist()
+    cache = generator.model.new_cache(40)
+    logits = [
+        generator.step(generator.on_device([x]), n, cache)[0].numpy()
+        for n, x in enumerate(tokens[:-1])
+    ]
+    assert_close(logits, expected)
+
+
+def test_text_streams_and_the_summary_goes_to_standard_error(command, folder):
+    arguments = "generate", "héllo", "--model", folder, "--max-tokens", 20, "--seed", 1
+    status, text, summary = command(*arguments)
+    result = json.loads(command(*arguments, "--json")[1])
+    assert not status
+    assert text == result["text"] + "\n"
+    assert text.startswith("héllo")
+    assert set(result) == {"text", "token_ids", "tokens_per_second", "peak_bytes"}
+    assert len(result["token_ids"]) == 20
+    assert all(
+        word in summary for word in ("cpu", "kernels", "unshared", "planned", "peak", "tokens/s")
+    )
+
+
+def test_sampling(command, folder):
+    def tokens(*options):
+        return json.loads(command("generate", "a", "--model", folder, "--json", *options)[1])[
+            "token_ids"
+        ]
+
+    assert tokens("--seed", 1) == tokens("--seed", 1) != tokens("--seed", 2)
+    assert tokens("--top-k", 1) == tokens("--temperature", 0) == tokens("--temperature", 1e-30)
+    assert tokens("--max-tokens", 0) == []
+    assert len(tokens("--dtype", "bfloat16", "--max-tokens", 3)) == 3
+    greedy = tokens("--temperature", 0)
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": greedy[0]}))
+    assert tokens("--temperature", 0) == greedy[:1]
+
+
+def test_draws_follow_the_softmax_of_the_top_k():
+    random, logits = np.random.default_rng(0), np.log(np.array([1, 4, 0.5, 16], np.float32))
+    draws = [Sampling(temperature=2, top_k=3).draw(logits, random) for _ in range(7000)]
+    np.testing.assert_allclose(np.bincount(draws), [1000, 2000, 0, 4000], rtol=0.08)
+
+
+def test_files_as_other_tools_save_them(command, folder):
+    arguments = "generate", "--model", folder, "--temperature", 0
+    expected = command(*arguments)[1]
+    for name in ("config.json", "tokenizer.json"):
+        (folder / name).write_text((folder / name).read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    weights = {f"transformer.{name}": x.astype(np.float64) for name, x in tiny_weights().items()}
+    save_file(weights | {"h.0.attn.bias": np.ones(3)}, folder / "model.safetensors")
+    assert command(*arguments)[1] == expected
+
+
+def rewrite_config(**changes):
+    return lambda folder: (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "options", "message"),
+    [
+        (None, ["--device", "tpu"], "Unknown device 'tpu'"),
+        (None, ["--device", "opencl:99"], "opencl"),
+        (None, ["--model", "./nowhere"], "./nowhere is not a folder"),
+        (None, ["--model", "a/b/c"], "Unknown model"),
+        (None, ["x" * 41], "41 tokens, but the model's context holds 1 to 40"),
+        (None, ["--tune", "inf"], "tune must be"),
+        (rewrite_config(model_type="bert"), [], "architecture 'bert'"),
+        (
+            rewrite_config(n_embd=48),
+            [],
+            "has the shape (256, 24), but config.json implies (256, 48)",
+        ),
+        (rewrite_config(n_layer=3), [], "no tensor h.2."),
+        (rewrite_config(n_head="3"), [], "n_head"),
+        (lambda folder: (folder / "config.json").write_text("{"), [], "cannot be read as JSON"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), [], "has no tokenizer.json"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 9000), [], "truncated"),
+    ],
+)
+def test_bad_input_gets_one_message(command, folder, damage, options, message):
+    if damage:
+        damage(folder)
+    status, text, _ = command("generate", "--model", folder, *options)
+    assert message in status
+    assert "\n" not in status
+    assert not text
+
+
+def test_no_network(tmp_path):
+    with socket.socket() as unused:  # bound but not listening, so it refuses
+        unused.bind(("127.0.0.1", 0))
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{unused.getsockname()[1]}",
+            "HF_HUB_CACHE": str(tmp_path),
+        }
+        command = [sys.executable, "-m", "snuggrad", "generate"]
+        result = subprocess.run(
+            command,
+            env=os.environ | settings | {"NO_PROXY": "127.0.0.1"},
+            capture_output=True,
+            text=True,
+            timeout=100,
+        )
+    assert result.returncode == 1
+    assert "could not be downloaded" in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_devices_lists_each_back_end_or_what_it_needs(command):
+    status, text, _ = command("devices")
+    assert not status
+    assert "cpu (default)" in text
+    listed = json.loads(command("devices", "--json")[1])
+    kinds = [name.partition(":")[0] for name in listed["devices"]]
+    assert {*kinds, *listed["missing"]} == {"cpu", "cuda", "opencl"}
+    assert all(reason in text for reason in listed["missing"].values())
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
+def test_real_models_match_transformers(compiled, name):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    peer, prompt = (
+        transformers.GPT2LMHeadModel.from_pretrained(name).eval(),
+        [464, 3616, 286, 1204, 318],
+    )
+    with torch.inference_mode():
+        sequence = peer.generate(torch.tensor([prompt]), max_new_tokens=64, do_sample=False)
+        expected, tokens = peer(sequence).logits[0].numpy(), sequence[0].tolist()
+    generator = Generator(Checkpoint(name).load(sg.float32, compiled))
+    assert prompt + list(generator.generate(prompt, 64, Sampling())) == tokens
+    cache = generator.model.new_cache(len(tokens))
+    for position, token in enumerate(tokens):
+        assert_close(
+            generator.step(generator.on_device([token]), position, cache)[0],
+            expected[position],
+            1e-4,
+        )
