@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,12 @@ from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.cuda import compiler
 from snuggrad.runtime.cuda.driver import checked, destroy_with
+from snuggrad.runtime.cuda.memory import DriverHeap, Staging, new_event, paged_heap
 from snuggrad.runtime.cuda.replay import GraphReplay, Queue
 from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Replay
+from snuggrad.runtime.pages import PagedHeap
+
+INLINE_BYTES = 1 << 16  # the driver puts an upload this small into the stream itself
 
 
 def _attribute(name: str, index: int) -> int:
@@ -75,24 +80,33 @@ class CudaDevice(DriverDevice):
         self.queue, target = Queue(index), _describe(index)
         identity = f"NVRTC {compiler.version()} {target.architecture} {compiler.OPTIONS}"
         super().__init__(f"cuda:{index}", target, identity)
+        self.dlpack = 2, index
+        self._heap: DriverHeap | PagedHeap = DriverHeap()
+        if _attribute("VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED", index):
+            with contextlib.suppress(MemoryError):
+                self._heap = paged_heap(index, target.memory_bytes)
+        self._handed_over = new_event()
+
+    @functools.cached_property
+    def _staging(self) -> Staging:
+        return Staging()
 
     def allocate(self, nbytes: int) -> int:
         self.queue.enter()
-        return int(checked(cu.cuMemAlloc(nbytes)))
+        return self._heap.allocate(nbytes)
 
     def free(self, handle: int) -> None:
         self.synchronize()
-        checked(cu.cuMemFree(handle))
+        self._heap.free(handle)
 
     def copy_in(self, block: Block, data: Bytes) -> None:
-        # The driver stages ordinary memory before it returns. Only pinned memory is read later,
-        # and an array that owns its data, as a copy does, is never pinned.
-        staged = data.copy() if len(data) <= 1 << 16 else data
-        checked(
-            cu.cuMemcpyHtoDAsync(block.handle, staged.ctypes.data, len(data), self.queue.enter())
-        )
-        if staged is data:
-            self.synchronize()
+        stream = self.queue.enter()
+        if len(data) > INLINE_BYTES:
+            self._staging.upload(block.handle, data, stream)
+        else:
+            # The driver reads ordinary memory before it returns, and a fresh copy is never pinned.
+            staged = data.copy()
+            checked(cu.cuMemcpyHtoDAsync(block.handle, staged.ctypes.data, len(data), stream))
 
     def copy_out(self, block: Block, data: Bytes) -> None:
         checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), self.queue.enter()))
@@ -100,6 +114,29 @@ class CudaDevice(DriverDevice):
 
     def copy(self, destination: Block, source: Block, nbytes: int) -> None:
         checked(cu.cuMemcpyDtoDAsync(destination.handle, source.handle, nbytes, self.queue.enter()))
+
+    def copy_from_peer(self, destination: Block, peer: Device, source: Block, nbytes: int) -> bool:
+        if not isinstance(peer, CudaDevice):
+            return False
+        peer.synchronize()
+        ends = destination.handle, self.queue.context, source.handle, peer.queue.context
+        checked(cu.cuMemcpyPeerAsync(*ends, nbytes, self.queue.enter()))
+        self.synchronize()  # the peer may reuse its block as soon as this returns
+        return True
+
+    def stream(self) -> int:
+        return int(self.queue.stream)
+
+    def hand_over(self, stream: int | None) -> None:
+        if stream != -1:  # with which the consumer says that it needs no order
+            checked(cu.cuEventRecord(self._handed_over, self.queue.enter()))
+            theirs = cu.CUstream(stream or 1)  # 1 is the legacy default stream
+            checked(cu.cuStreamWaitEvent(theirs, self._handed_over, 0))
+
+    def wait_for_all(self) -> None:
+        cu.cuCtxPushCurrent(self.queue.context)  # this may run in the middle of another library
+        cu.cuCtxSynchronize()
+        cu.cuCtxPopCurrent()
 
     def compile(self, source: Source) -> Loaded:
         return self.load(source, compiler.compile_cuda(source.text, self.target.architecture))

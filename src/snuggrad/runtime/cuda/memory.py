@@ -1,0 +1,80 @@
+"""Where a CUDA device's memory comes from, and how uploads reach it."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from snuggrad.runtime.cuda.driver import checked
+from snuggrad.runtime.device import Bytes
+from snuggrad.runtime.pages import PagedHeap
+
+ADDRESSES_PER_BYTE = 8  # addresses cost nothing, and with this many a hole is always found
+SLOTS, SLOT_BYTES = 8, 2 << 20
+
+
+class DriverHeap:
+    """For a device that cannot map pages."""
+
+    def allocate(self, nbytes: int) -> int:
+        return int(checked(cu.cuMemAlloc(nbytes)))
+
+    def free(self, address: int) -> None:
+        checked(cu.cuMemFree(address))
+
+
+def paged_heap(index: int, memory_bytes: int) -> PagedHeap:
+    """Raises MemoryError if the process may not have that many addresses."""
+    kind, access = cu.CUmemAllocationProp(), cu.CUmemAccessDesc()
+    kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    kind.location.type = access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    kind.location.id = access.location.id = index
+    access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+
+    def back(run: range) -> None:
+        pages = checked(cu.cuMemCreate(len(run), kind, 0))
+        try:
+            checked(cu.cuMemMap(run.start, len(run), 0, pages, 0))
+        finally:
+            cu.cuMemRelease(pages)  # the mapping keeps them
+        try:
+            checked(cu.cuMemSetAccess(run.start, len(run), [access], 1))
+        except BaseException:
+            unback(run)
+            raise
+
+    def unback(run: range) -> None:
+        checked(cu.cuMemUnmap(run.start, len(run)))
+
+    least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    page = int(checked(cu.cuMemGetAllocationGranularity(kind, least)))
+    size = ADDRESSES_PER_BYTE * memory_bytes // page * page
+    start = int(checked(cu.cuMemAddressReserve(size, 0, 0, 0)))
+    return PagedHeap(range(start, start + size), page, back, unback)
+
+
+class Staging:
+    """A ring of pinned host memory. An upload waits only if the whole ring is still in flight."""
+
+    def __init__(self) -> None:
+        self._start = int(checked(cu.cuMemHostAlloc(SLOTS * SLOT_BYTES, 0)))
+        self._emptied = [new_event() for _ in range(SLOTS)]
+        self._turn = 0
+
+    def upload(self, address: int, data: Bytes, stream: Any) -> None:
+        for offset in range(0, len(data), SLOT_BYTES):
+            self._turn = (self._turn + 1) % SLOTS
+            slot, nbytes = (
+                self._start + self._turn * SLOT_BYTES,
+                min(len(data) - offset, SLOT_BYTES),
+            )
+            checked(cu.cuEventSynchronize(self._emptied[self._turn]))
+            ctypes.memmove(slot, data.ctypes.data + offset, nbytes)
+            checked(cu.cuMemcpyHtoDAsync(address + offset, slot, nbytes, stream))
+            checked(cu.cuEventRecord(self._emptied[self._turn], stream))
+
+
+def new_event() -> Any:
+    return checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))

@@ -1,0 +1,62 @@
+"""Packs allocations into one range of addresses, and backs only the pages that they touch.
+
+A driver that rounds each allocation up to its 2 MiB pages would take a fifth more than a small
+model's weights, and nobody could count it. Here neighbours share the page on which they meet.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+
+from snuggrad.core.tlsf import Tlsf
+
+ALIGNMENT = 512
+
+
+class PagedHeap:
+    """`back` and `unback` take a run of whole pages. `back` raises MemoryError if it cannot."""
+
+    def __init__(
+        self,
+        addresses: range,
+        page: int,
+        back: Callable[[range], None],
+        unback: Callable[[range], None],
+    ) -> None:
+        self._page, self._back, self._unback = page, back, unback
+        self._space = Tlsf()
+        self._space.add(addresses.start, len(addresses))
+        self._runs: dict[int, list[range]] = {}  # of each allocation
+        self._users: Counter[range] = Counter()
+
+    def allocate(self, nbytes: int) -> int:
+        nbytes += -nbytes % ALIGNMENT
+        if (address := self._space.allocate(nbytes)) is None:
+            raise MemoryError("No range of addresses is free.")
+        runs = self._runs[address] = []
+        try:
+            for run in self._runs_under(address, address + nbytes):
+                if run not in self._users:
+                    self._back(run)
+                self._users[run] += 1
+                runs.append(run)
+        except BaseException:
+            self.free(address)
+            raise
+        return address
+
+    def free(self, address: int) -> None:
+        for run in self._runs.pop(address):
+            self._users[run] -= 1
+            if not self._users[run]:
+                del self._users[run]
+                self._unback(run)
+        self._space.free(address)
+
+    def _runs_under(self, start: int, end: int) -> list[range]:
+        """The whole pages as one run, and at each end the page that a neighbour may share."""
+        page = self._page
+        edges = {edge for at in (start, end) for edge in (at - at % page, at + -at % page)}
+        return [range(*pair) for pair in itertools.pairwise(sorted(edges))]
