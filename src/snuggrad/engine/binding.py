@@ -8,11 +8,12 @@ import numpy as np
 
 from snuggrad.core.activity import totals
 from snuggrad.core.dtypes import DType, Number, uint64
+from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.engine.program import Program
 from snuggrad.planning.plan import Home, Place
 from snuggrad.runtime.allocator import Block
-from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.buffer import Borrowed, Buffer
 from snuggrad.runtime.device import Device, Launch, Region, Replay
 from snuggrad.runtime.kernels import load_kernels
 
@@ -54,6 +55,7 @@ class Binding:
         if program.arenas:  # last, since taking any other memory may release them
             blocks += device.arenas(program.arenas)
         if blocks != self._blocks:
+            self._refuse_overlaps(inputs)
             self._move_to(blocks, len(inputs))
         assert self._replay is not None
         if self._checks_indices:
@@ -68,6 +70,17 @@ class Binding:
         buffer = Buffer(self.device, len(words), uint64)
         self.device.copy_in(buffer.block, np.array(words, np.uint64).view(np.uint8))
         return buffer
+
+    def _refuse_overlaps(self, inputs: Sequence[Buffer]) -> None:
+        """Kernels write state in place, on the promise that no other input lies in its memory."""
+        if written := self.program.state.values():
+            for slot in [n for n, buffer in enumerate(inputs) if type(buffer) is Borrowed]:
+                others = range(len(inputs)) if slot in written else written
+                if any(inputs[slot].overlaps(inputs[other]) for other in others if other != slot):
+                    raise CaptureError(
+                        "The function writes to a tensor whose memory another of its tensors "
+                        "shares through DLPack. Pass a `.copy()` of one of them."
+                    )
 
     def _move_to(self, blocks: list[Block | None], inputs: int) -> None:
         before, self._blocks = self._blocks, []  # if this is interrupted, the next call starts over

@@ -64,6 +64,12 @@ class Buffer:
         handle = self.device.within(self.block.handle, start)
         return Borrowed(self.device, handle, size, dtype, self)
 
+    def overlaps(self, other: Buffer) -> bool:
+        if self.device is not other.device:
+            return False
+        (space, start), (theirs, at) = (self.device.locate(x.block.handle) for x in (self, other))
+        return space is theirs and max(start, at) < min(start + self.nbytes, at + other.nbytes)
+
     def copy(self, device: Device | None = None) -> Buffer:
         twin = Buffer(device or self.device, self.size, self.dtype)
         twin.fill_from(self)

@@ -92,6 +92,10 @@ class Device(abc.ABC):
         """A handle to the same memory from `offset` on. This one is for plain addresses."""
         return handle + offset
 
+    def locate(self, handle: Any) -> tuple[Any, int]:
+        """A space of addresses, and the place of a handle in it."""
+        return None, handle
+
     @abc.abstractmethod
     def copy_in(self, block: Block, data: Bytes) -> None:
         """The caller may change `data` as soon as this returns."""

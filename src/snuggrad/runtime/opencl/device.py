@@ -135,6 +135,9 @@ class OpenClDevice(DriverDevice):
     def within(self, handle: Memory, offset: int) -> Memory:
         return Memory(handle.buffer, handle.offset + offset)
 
+    def locate(self, handle: Memory) -> Memory:
+        return handle
+
     def copy_in(self, block: Block, data: Bytes) -> None:
         buffer, offset = block.handle
         if len(data) > STAGED_BYTES:
