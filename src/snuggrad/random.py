@@ -14,12 +14,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from snuggrad.core.dtypes import DType, as_dtype, float32, float64, int32, int64, uint32, uint64
+from snuggrad.core.dtypes import SIGNED, DType, as_dtype, float32, float64, int64, uint32, uint64
 from snuggrad.core.errors import CaptureError, DTypeError, InputError
 from snuggrad.core.index import Size
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, product
-from snuggrad.frontend import indexing, reductions
+from snuggrad.frontend import gathering, reductions
 from snuggrad.frontend.capture import active
 from snuggrad.frontend.handle import Handle, node_of, point_at, wrap
 from snuggrad.frontend.operands import apply, filled, tensor_node
@@ -174,7 +174,7 @@ def permutation(x: SizeLike | Tensor, /, axis: int = 0, *, device: str | None = 
     if not isinstance(x, Handle):
         return wrap(build.argsort(_bits(as_shape([x]), device), 0))
     order = permutation(x.shape[as_axis(axis, x.ndim)], device=device or x.device)
-    return indexing.take(x, order, axis=axis)
+    return gathering.take(x, order, axis=axis)
 
 
 def _bits(shape: Shape, device: str | None) -> Node:
@@ -214,7 +214,7 @@ def _advanced(counter: Node, count: Size) -> Node:
 
 def _fraction(bits: Node, dtype: DType) -> Node:
     """The high bits, as evenly spaced numbers from 0 up to but without 1."""
-    digits, holder = (53, int64) if dtype is float64 else (24, int32)
+    digits, holder = dtype.digits, SIGNED[dtype.itemsize]
     whole = build.cast(apply(Op.SHIFT_RIGHT, bits, 64 - digits), holder)
     return apply(Op.MULTIPLY, build.cast(whole, dtype), 2.0**-digits)
 

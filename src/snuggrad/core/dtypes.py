@@ -77,6 +77,26 @@ class DType:
             return int(np.iinfo(self.numpy).max)
         return math.inf if self.is_float else True
 
+    @functools.cached_property
+    def digits(self) -> int:
+        """The bits of a float's significand, with the one that is not stored."""
+        return {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}[self.name]
+
+    @functools.cached_property
+    def max_exponent(self) -> int:
+        """The power of two that a float's largest values lie just above."""
+        return (1 << self.bits - self.digits - 1) - 1
+
+    @functools.cached_property
+    def _overflows_at(self) -> int:
+        return (2 << self.max_exponent) - (1 << self.max_exponent - self.digits)
+
+    def holds(self, value: Number) -> bool:
+        """Whether `value` is in range, so that it would neither wrap nor become an infinity."""
+        if self.is_float:
+            return not self._overflows_at <= abs(value) < math.inf
+        return self is bool_ or self.lowest <= value <= self.highest
+
     def encode(self, value: Number) -> int:
         """The bits of `value` in this type. Unlike floats, bits tell -0.0 from 0.0, and NaN too."""
         with np.errstate(over="ignore"):
@@ -115,7 +135,7 @@ def as_dtype(dtype: Any) -> DType:
     if isinstance(dtype, np.dtype) and dtype in _BY_NUMPY:
         return _BY_NUMPY[dtype]
     name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
-    if name not in _BY_NAME:
+    if not isinstance(name, str) or name not in _BY_NAME:
         raise DTypeError(f"{name!r} is not a supported dtype. Use one of: {', '.join(_BY_NAME)}.")
     return _BY_NAME[name]
 

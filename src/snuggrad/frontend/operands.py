@@ -19,9 +19,10 @@ from snuggrad.core.dtypes import (
     promote_with_number,
 )
 from snuggrad.core.errors import DeviceError, DTypeError
+from snuggrad.core.index import Size
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape
-from snuggrad.frontend.capture import active
+from snuggrad.frontend.capture import active, require
 from snuggrad.frontend.handle import Handle, node_of
 from snuggrad.frontend.sizes import Dynamic
 from snuggrad.graph import build
@@ -30,6 +31,7 @@ from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.registry import get_device
 
 Operand = Handle | Number | Dynamic | NDArray[Any] | np.generic
+_NUMBERS = (float, int, Dynamic)
 
 
 def upload(array: NDArray[Any], dtype: DType, device: str | None) -> Node:
@@ -41,14 +43,21 @@ def upload(array: NDArray[Any], dtype: DType, device: str | None) -> Node:
 def filled(value: Number | Dynamic, shape: Shape, dtype: DType, device: str) -> Node:
     """Outside `jit` a number is a run-time value, so that another number compiles nothing."""
     if isinstance(value, Dynamic):
-        single = build.reshape(build.arange(1, device, start=value.size), ())
-        return build.broadcast(build.cast(single, dtype), shape)
-    if dtype.is_integer and not dtype.lowest <= value <= dtype.highest:
+        if not dtype.is_float and dtype is not bool_:
+            for room in (value.size - int(dtype.lowest), int(dtype.highest) - value.size):
+                require(room, lambda: DTypeError(f"{value} does not fit in {dtype}."))
+        return build.broadcast(build.cast(size_node(value.size, device), dtype), shape)
+    if not dtype.holds(value):
         raise DTypeError(f"{value} does not fit in {dtype}.")
-    value = float(value) if dtype.is_float else value
+    value = float(value) if dtype.is_float else int(value) if dtype.is_integer else bool(value)
     if active.capture:
         return build.constant(value, shape, dtype, device)
     return Node(Scalar(value), (), shape, dtype, device)
+
+
+def size_node(size: Size, device: str) -> Node:
+    """A size, dynamic or not, as one int64."""
+    return build.reshape(build.arange(1, device, start=size), ())
 
 
 def apply(op: Op, *operands: Node | Number) -> Node:
@@ -66,7 +75,7 @@ def as_number(value: Any) -> Any:
     """A Python number for a scalar of any kind, and None for anything else."""
     if isinstance(value, np.generic):
         value = value.item()
-    return value if isinstance(value, bool | int | float | Dynamic) else None
+    return value if isinstance(value, _NUMBERS) else None
 
 
 def as_node(value: Any, device: str) -> Node:
@@ -78,6 +87,16 @@ def as_node(value: Any, device: str) -> Node:
         raise DeviceError(
             f"Tensors on {device} and {node.device} cannot be mixed. Move one with .to()."
         )
+    return node
+
+
+def integer_node(value: Any, device: str, what: str) -> Node:
+    """A tensor, an array or a list, which must hold integers."""
+    if isinstance(value, list | tuple | range):
+        value = np.asarray(value, None if len(value) else np.int64)
+    node = as_node(value, device)
+    if not node.dtype.is_integer:
+        raise DTypeError(f"{what} must be integers, not {node.dtype}.")
     return node
 
 
@@ -93,23 +112,35 @@ def promoted(
     values: Sequence[Any], to_float: bool = False, device: str | None = None
 ) -> list[Node]:
     """One of `values` must be a tensor, unless `device` is given."""
+    operands, dtype = unconverted(values, to_float, device)
+    return converted(operands, dtype, device)
+
+
+def unconverted(
+    values: Sequence[Any], to_float: bool = False, device: str | None = None
+) -> tuple[list[Any], DType]:
+    """Each value as a node or a number, and the dtype that they promote to."""
     device = (
         device or tensor_node(next((x for x in values if isinstance(x, Handle)), values[0])).device
     )
-    nodes = [None if as_number(x) is not None else as_node(x, device) for x in values]
+    operands = [as_node(x, device) if (n := as_number(x)) is None else n for x in values]
     dtype: DType = bool_
+    for operand in operands:
+        if isinstance(operand, Node):
+            dtype = promote(dtype, operand.dtype)
+    for operand in operands:
+        if not isinstance(operand, Node):
+            dtype = promote_with_number(dtype, 0 if isinstance(operand, Dynamic) else operand)
+    return operands, float32 if to_float and not dtype.is_float else dtype
+
+
+def converted(operands: Sequence[Any], dtype: DType, device: str | None = None) -> list[Node]:
     shape: Shape = ()
-    for node in nodes:
-        if node is not None:
-            dtype, shape = promote(dtype, node.dtype), node.shape
-    for node, value in zip(nodes, values, strict=True):
-        if node is None:
-            dtype = promote_with_number(
-                dtype, 0 if isinstance(value, Dynamic) else as_number(value)
-            )
-    if to_float and not dtype.is_float:
-        dtype = float32
+    for operand in operands:
+        if isinstance(operand, Node):
+            shape, device = operand.shape, operand.device
+    assert device is not None
     return [
-        filled(as_number(value), shape, dtype, device) if node is None else build.cast(node, dtype)
-        for node, value in zip(nodes, values, strict=True)
+        build.cast(x, dtype) if isinstance(x, Node) else filled(x, shape, dtype, device)
+        for x in operands
     ]

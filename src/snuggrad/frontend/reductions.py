@@ -12,7 +12,7 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product
 from snuggrad.frontend.capture import require
 from snuggrad.frontend.handle import Handle, wrap
-from snuggrad.frontend.operands import filled, promoted, tensor_node
+from snuggrad.frontend.operands import apply, filled, promoted, tensor_node
 from snuggrad.frontend.sizes import as_axes, as_axis, shown
 from snuggrad.graph import build
 from snuggrad.graph.node import Node
@@ -33,7 +33,8 @@ def _reduce(op: Op, x: Node, axis: Axes, keepdims: bool) -> Tensor:
     return _finish(build.reduce(op, x, axes), axes, keepdims)
 
 
-def _summable(x: Handle, dtype: DType | None) -> Node:
+def summable(x: Handle, dtype: DType | None) -> Node:
+    """`x` in the dtype that its sums and products have."""
     node = tensor_node(x)
     widest = (
         node.dtype if node.dtype.is_float else uint64 if node.dtype.kind is Kind.UNSIGNED else int64
@@ -54,13 +55,13 @@ def sum(
     x: Handle, /, axis: Axes = None, *, dtype: DType | None = None, keepdims: bool = False
 ) -> Tensor:
     """Integers and booleans are summed in 64 bits, and halves in float32."""
-    return _reduce(Op.ADD, _summable(x, dtype), axis, keepdims)
+    return _reduce(Op.ADD, summable(x, dtype), axis, keepdims)
 
 
 def prod(
     x: Handle, /, axis: Axes = None, *, dtype: DType | None = None, keepdims: bool = False
 ) -> Tensor:
-    return _reduce(Op.MULTIPLY, _summable(x, dtype), axis, keepdims)
+    return _reduce(Op.MULTIPLY, summable(x, dtype), axis, keepdims)
 
 
 def max(x: Handle, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -79,6 +80,10 @@ def all(x: Handle, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _reduce(Op.MINIMUM, build.cast(tensor_node(x), bool_), axis, keepdims)
 
 
+def count_nonzero(x: Handle, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return sum(wrap(build.cast(tensor_node(x), bool_)), axis, keepdims=keepdims)
+
+
 def _average(x: Node, axes: tuple[int, ...], correction: float = 0) -> Node:
     total, count = build.reduce(Op.ADD, x, axes), product([x.shape[axis] for axis in axes])
     divisor = filled(shown(count), total.shape, x.dtype, x.device)
@@ -95,24 +100,27 @@ def mean(x: Handle, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _finish(build.cast(result, node.dtype), axes, keepdims)
 
 
-def _spread(x: Handle, axis: Axes, correction: float, keepdims: bool, last: Op) -> Tensor:
+def _spread(x: Handle, axis: Axes, correction: float, keepdims: bool, is_root: bool) -> Tensor:
     (node,) = promoted([x], to_float=True)
     axes, wide = as_axes(axis, len(node.shape)), build.cast(node, node.dtype.computed_as)
     centred = build.elementwise(Op.SUBTRACT, wide, _average(wide, axes))
     result = _average(build.elementwise(Op.MULTIPLY, centred, centred), axes, correction)
-    return _finish(build.cast(build.elementwise(last, result), node.dtype), axes, keepdims)
+    if is_root:  # the root has no slope at zero, where PyTorch's gradient is zero
+        is_flat = apply(Op.EQUAL, result, 0)
+        result = apply(Op.WHERE, is_flat, 0, apply(Op.SQRT, apply(Op.WHERE, is_flat, 1, result)))
+    return _finish(build.cast(result, node.dtype), axes, keepdims)
 
 
 def var(
-    x: Handle, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
+    x: Handle, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
-    return _spread(x, axis, correction, keepdims, Op.COPY)
+    return _spread(x, axis, correction, keepdims, is_root=False)
 
 
 def std(
-    x: Handle, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
+    x: Handle, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
-    return _spread(x, axis, correction, keepdims, Op.SQRT)
+    return _spread(x, axis, correction, keepdims, is_root=True)
 
 
 def _position_of(name: str, op: Op, x: Handle, axis: int | None, keepdims: bool) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NoReturn, SupportsIndex
 
 from snuggrad.core import index
-from snuggrad.core.errors import CaptureError, InputError, ShapeError
+from snuggrad.core.errors import CaptureError, DTypeError, InputError, ShapeError
 from snuggrad.core.index import Expr, Size, is_nonnegative
 from snuggrad.core.shapes import Shape
 from snuggrad.frontend.capture import require
@@ -37,7 +37,7 @@ class Dim:
 def _arithmetic(combine: Callable[[Size, Size], Size]) -> Callable[[Dynamic, Any], Any]:
     def method(self: Dynamic, other: Any) -> Any:
         if not isinstance(other, Dynamic | int):
-            return NotImplemented
+            return self._as_float(other)
         return shown(combine(self.size, as_size(other)))
 
     return method
@@ -69,6 +69,16 @@ class Dynamic:
     __rfloordiv__ = _arithmetic(lambda a, b: _divided(b, a)[0])
     __mod__ = _arithmetic(lambda a, b: _divided(a, b)[1])
     __rmod__ = _arithmetic(lambda a, b: _divided(b, a)[1])
+
+    def _as_float(self, other: Any) -> Any:
+        if not isinstance(other, Dynamic | int | float):
+            return NotImplemented
+        raise CaptureError(
+            f"{self} is dynamic, so Python can only add, subtract, multiply and floor-divide it, "
+            "with integers. For more, make it a tensor first: sg.asarray(n)."
+        )
+
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _as_float
 
     def __neg__(self) -> Any:
         return self * -1
@@ -118,7 +128,13 @@ def shown(size: Size) -> Any:
 
 
 def as_size(size: SizeLike) -> Size:
-    return size.size if isinstance(size, Dynamic) else operator.index(size)
+    return size.size if isinstance(size, Dynamic) else as_integer(size, "A size or a position")
+
+
+def as_integer(value: SupportsIndex, what: str) -> int:
+    if not hasattr(value, "__index__"):
+        raise DTypeError(f"{what} must be an integer, not {value!r}.")
+    return operator.index(value)
 
 
 def as_sizes(sizes: ShapeLike) -> Shape:
@@ -133,7 +149,7 @@ def as_shape(sizes: ShapeLike) -> Shape:
 
 
 def as_axis(axis: int, rank: int) -> int:
-    if not -rank <= operator.index(axis) < rank:
+    if not -rank <= as_integer(axis, "An axis") < rank:
         raise ShapeError(f"Axis {axis} is out of range for {rank} dimensions.")
     return int(axis) % rank
 
