@@ -10,6 +10,9 @@ from snuggrad.core.activity import totals
 from snuggrad.core.dtypes import DType, Number, uint64
 from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Var, evaluate
+from snuggrad.core.settings import settings
+from snuggrad.engine.debug import TIMES, show_launch
+from snuggrad.engine.profile import recordings
 from snuggrad.engine.program import Program
 from snuggrad.planning.plan import Home, Place
 from snuggrad.runtime.allocator import Block
@@ -60,9 +63,25 @@ class Binding:
         assert self._replay is not None
         if self._checks_indices:
             device.may_have_faulted = True
-        self._replay.run()
+        if recordings or settings().debug >= TIMES:
+            self._run_timed(self._launches(blocks, len(inputs)))
+        else:
+            self._replay.run()
         totals.launches += len(program.steps)
         return outputs
+
+    def _run_timed(self, launches: Sequence[Launch]) -> None:
+        """Run each launch once, by itself, and tell those who are watching."""
+        device, watching = self.device, recordings[:]
+        replays = [device.record([launch]) for launch in launches]
+        for recording in watching:
+            recording.add_memory(device)
+        for step, replay in zip(self.program.steps, replays, strict=True):
+            name, seconds = step.source.name, replay.time()
+            for recording in watching:
+                recording.add_kernel(device, name, seconds, bytes=step.nbytes, flops=step.flops)
+            if settings().debug >= TIMES:
+                show_launch(device, name, seconds, step.nbytes, step.flops)
 
     def _parameter_block(self, numbers: Sequence[Number], sizes: Mapping[Var, int]) -> Buffer:
         words = list(map(DType.encode, self.program.parameters, numbers))

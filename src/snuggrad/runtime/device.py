@@ -121,6 +121,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def synchronize(self) -> None: ...
 
+    def assembly(self, source: Source) -> str:
+        """What the compiler makes of a kernel, for people to read."""
+        return f"The driver of {self.name} does not show its assembly."
+
     def copy_from_peer(self, destination: Block, peer: Device, source: Block, nbytes: int) -> bool:
         """Copy from another device, if the driver can do that without the host."""
         return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,12 @@ class Compiler:
         self._numbers = itertools.count()
 
     def compile(self, text: str) -> bytes:
+        return bytes(self._emit(text, self._machine.emit_object))
+
+    def assembly(self, text: str) -> str:
+        return str(self._emit(text, self._machine.emit_assembly))
+
+    def _emit(self, text: str, emit: Callable[[Any], Any]) -> Any:
         # The generators have chosen the vectors and the unrolling already.
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = False
@@ -50,7 +57,7 @@ class Compiler:
             with module, llvm.create_pass_builder(self._machine, options) as passes:
                 with passes.getModulePassManager() as pipeline:
                     pipeline.run(module, passes)
-                return bytes(self._machine.emit_object(module))
+                return emit(module)
 
     def link(self, binary: bytes, *names: str) -> Linked:
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()

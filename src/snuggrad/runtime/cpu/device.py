@@ -49,6 +49,9 @@ class CpuDevice(HostDevice):
     def load(self, source: Source, binary: bytes) -> Loaded:
         return Loaded(self._compiler.link(binary, source.name), lambda: binary)
 
+    def assembly(self, source: Source) -> str:
+        return self._compiler.assembly(source.text)
+
     def record(self, launches: Sequence[Launch]) -> Replay:
         return _Table(self, launches)
 

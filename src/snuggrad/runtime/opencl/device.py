@@ -175,6 +175,11 @@ class OpenClDevice(DriverDevice):
             raise CompileError(f"{self.name} refused a binary of {source.name}: {error}") from None
         return Loaded(program, lambda: binary)
 
+    def assembly(self, source: Source) -> str:
+        if "NVIDIA" in self.device.platform.name:  # whose binaries are PTX
+            return self.compile(source).binary().rstrip(b"\0").decode()
+        return super().assembly(source)
+
     def record(self, launches: Sequence[Launch]) -> Replay:
         return _BoundKernels(self, launches)
 

@@ -1,0 +1,70 @@
+"""Records kernels and memory as a trace in the Chrome format, which Perfetto opens."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from snuggrad.core.errors import InputError
+from snuggrad.runtime.device import Device
+from snuggrad.runtime.registry import open_devices
+
+
+class Recording:
+    """Each device is a process of the trace, with a track of kernels and counters of memory."""
+
+    def __init__(self) -> None:
+        self.events: list[dict[str, Any]] = []
+        self._start = time.perf_counter()
+        self._named: set[Device] = set()
+
+    def add_kernel(self, device: Device, name: str, seconds: float, **details: int) -> None:
+        """The kernel has just ended."""
+        self._add(device, name, "X", details, seconds)
+
+    def add_memory(self, device: Device) -> None:
+        stats = device.allocator.stats()
+        counts = {"used": stats.used_bytes, "cached": stats.cached_bytes}
+        self._add(device, "memory", "C", counts | {"arenas": device.arena_bytes})
+
+    def _add(self, device: Device, name: str, kind: str, details: Any, seconds: float = 0) -> None:
+        if device not in self._named:
+            self._named.add(device)
+            self._add(device, "process_name", "M", {"name": device.name})
+        began, number = (
+            time.perf_counter() - seconds - self._start,
+            open_devices().index(device) + 1,
+        )
+        place = {"pid": number, "tid": number, "ts": 1e6 * began, "dur": 1e6 * seconds}
+        self.events.append({"name": name, "ph": kind, "args": details, **place})
+
+
+recordings: list[Recording] = []  # those that are open, on any thread
+
+
+@contextlib.contextmanager
+def profile(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Write a trace of every kernel in the block, and of memory, for https://ui.perfetto.dev.
+
+    Kernels are run and timed one by one meanwhile, so the gaps between them are longer than usual.
+    """
+    try:
+        file = open(os.fspath(path), "w")  # noqa: SIM115  (a bad path fails before the work)
+    except OSError as error:
+        raise InputError(f"The trace cannot be written to {path}: {error.strerror}.") from None
+    with file:
+        recording = Recording()
+        for device in open_devices():
+            recording.add_memory(device)
+        recordings.append(recording)
+        try:
+            yield
+        finally:
+            recordings.remove(recording)
+            for device in open_devices():
+                recording.add_memory(device)
+            json.dump({"traceEvents": recording.events}, file)
