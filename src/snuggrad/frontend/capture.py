@@ -10,10 +10,17 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError, SnuggradError
 from snuggrad.core.index import Size, high, is_nonnegative
 from snuggrad.core.settings import settings
 from snuggrad.graph.node import Input, Node
+from snuggrad.graph.tape import Cut, Tracked
+
+ACROSS_JIT = Cut(
+    "A gradient cannot pass into or out of a function under jit. Put the whole step, with its "
+    "backward, under jit, or use .detach() on the tensor that crosses."
+)
 
 
 @dataclass
@@ -25,6 +32,15 @@ class Slot:
     current: Node
 
 
+@dataclass
+class GradientSlot:
+    """The `.grad` of a tensor from outside. A replay finds it through that tensor."""
+
+    existed: bool | None  # before the call, or None if it was replaced without a look
+    initial: Any  # its stand-in, if it did
+    current: Any
+
+
 # What each call checks about its dynamic sizes: if a key is negative, its error is raised.
 Requirements = dict[Size, SnuggradError]
 
@@ -34,16 +50,21 @@ class Capture:
     watch: Callable[[Any, str], None]  # guards the Python state of an object that is used
     slots: dict[int, Slot] = field(default_factory=dict)  # by the tensor's id, in input order
     requirements: Requirements = field(default_factory=dict)
+    gradients: dict[int, GradientSlot] = field(default_factory=dict)  # by the owner's id
 
     def slot_of(self, tensor: Any, like: Node) -> Slot:
         if id(tensor) not in self.slots:
             node = Node(Input(len(self.slots)), (), like.shape, like.dtype, like.device)
+            node = Tracked(node, ACROSS_JIT) if isinstance(like, Tracked) else node
             self.slots[id(tensor)] = Slot(tensor, node, node)
         return self.slots[id(tensor)]
 
 
 class _Active(threading.local):
     capture: Capture | None = None
+    is_recording = True  # false under `no_grad`
+    autocast: DType | None = None
+    may_flush = True  # whether a long chain of pending operations is computed at once
 
 
 active = _Active()
@@ -51,7 +72,7 @@ active = _Active()
 
 def ambient() -> Hashable:
     """What shapes a graph besides its inputs. A capture serves only calls with the same."""
-    return settings()
+    return settings(), active.is_recording, active.autocast
 
 
 def require(condition: Size, error: Callable[[], SnuggradError]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from snuggrad.core.dtypes import Kind, Number
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.frontend import (
+    autograd,
     creation,
     elementwise,
     indexing,
@@ -19,9 +20,21 @@ from snuggrad.frontend import (
     reductions,
 )
 from snuggrad.frontend.capture import active
-from snuggrad.frontend.handle import Handle, initialise, node_of, point_at, wrap
-from snuggrad.frontend.operands import as_number
+from snuggrad.frontend.handle import (
+    Handle,
+    gradient_of,
+    initialise,
+    node_of,
+    point_at,
+    set_gradient,
+    set_leaf,
+    value_of,
+    wrap,
+)
+from snuggrad.frontend.modes import enable_grad
+from snuggrad.frontend.operands import as_number, tensor_node
 from snuggrad.graph import build
+from snuggrad.graph.tape import Tracked
 
 Method = Callable[[Handle, Any], "Tensor"]
 
@@ -134,7 +147,49 @@ class Tensor(Handle):
     __copy__ = __pos__ = copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (type(self), self.numpy(), self.device)
+        return _restore, (type(self), self.numpy(), self.device, self._leaf is not None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin: Self = initialise(object.__new__(type(self)), value_of(self))
+        return twin.requires_grad_(self._leaf is not None)
+
+    def detach(self) -> Tensor:
+        """The same value, through which no gradient flows."""
+        return wrap(value_of(self), view_of=self)
+
+    @property
+    def requires_grad(self) -> bool:
+        with enable_grad():
+            return isinstance(node_of(self), Tracked)
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if bool(value) != self.requires_grad:
+            set_leaf(self, bool(value))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        """What `backward` has added up, until an optimizer's step consumes it."""
+        return gradient_of(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None:
+            given, own = tensor_node(value), value_of(self)
+            if (given.shape, given.dtype, given.device) != (own.shape, own.dtype, own.device):
+                raise InputError(
+                    f"A gradient of {given.dtype}{list(given.shape)} on {given.device} does not "
+                    f"fit a tensor of {own.dtype}{list(own.shape)} on {own.device}."
+                )
+            # A tensor of its own, so that adding to it changes no other.
+            value = value if value is gradient_of(self) else value.copy()
+        set_gradient(self, value)
+
+    backward = autograd.backward
 
     def item(self) -> Number:
         if self.size != 1:
@@ -186,8 +241,11 @@ class Tensor(Handle):
         return f"{type(self).__name__}({values}, dtype={node.dtype}, device={node.device!r})"
 
 
-def _restore(kind: type[Tensor], array: NDArray[Any], device: str) -> Tensor:
-    return kind(creation.asarray(array, device=device))
+def _restore(kind: type[Tensor], array: NDArray[Any], device: str, is_leaf: bool) -> Tensor:
+    tensor: Tensor = initialise(
+        object.__new__(kind), value_of(creation.asarray(array, device=device))
+    )
+    return tensor.requires_grad_(is_leaf)
 
 
 Handle._tensor_type = Tensor

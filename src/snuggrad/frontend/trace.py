@@ -14,12 +14,15 @@ from snuggrad.engine.executable import Executable
 from snuggrad.engine.program import Graph
 from snuggrad.engine.realize import buffer_of, realize
 from snuggrad.frontend import tree
-from snuggrad.frontend.capture import Capture, Requirements, active
+from snuggrad.frontend.capture import ACROSS_JIT, Capture, Requirements, Slot, active
 from snuggrad.frontend.guards import Guards, plain_key
-from snuggrad.frontend.handle import Handle, node_of, point_at, wrap
+from snuggrad.frontend.handle import Changes, Handle, node_of, point_at, traits, value_of, wrap
+from snuggrad.frontend.modes import enable_grad
 from snuggrad.frontend.sizes import Dynamic
 from snuggrad.graph import build
+from snuggrad.graph.backward import USED
 from snuggrad.graph.node import Data, Input, Node
+from snuggrad.graph.tape import Leaf, Tracked, detached
 from snuggrad.graph.walk import rewrite, unreshaped
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.registry import get_device
@@ -30,6 +33,7 @@ class _Computed:
     """In what a function returned: the tensor that is this output of the program."""
 
     output: int
+    is_tracked: bool  # then a gradient from outside must raise, and not just end here
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,16 @@ class _Given:
     """In what a function returned: the very tensor that is this input."""
 
     slot: int
+
+
+@dataclass(frozen=True)
+class _Gradients:
+    """What a function has to do with the gradients of its inputs. Each key is an input's slot."""
+
+    existed: dict[int, bool]  # whether it must have a `.grad` before the call
+    inputs: dict[int, int]  # it is itself the `.grad` of this other input
+    left: dict[int, _Computed | _Given | None]  # its `.grad` after the call
+    tracked: list[int]  # it is given a value that depends on tensors that require gradients
 
 
 @dataclass(eq=False)
@@ -50,7 +64,33 @@ class Trace:
     returned: tuple[list[Any], tree.Structure]
     requirements: Requirements
     guards: Guards
+    gradients: _Gradients
+    traits: list[Any]  # of the arguments, and then of the captured tensors
     executable: Executable | None = None
+    _changes: int = -1  # the count at which the captured tensors were last looked at
+
+    def holds(self, arguments: list[Handle]) -> bool:
+        """Whether a capture of this call would give this trace again."""
+        if self._changes != (changes := Changes.count):
+            if list(map(traits, self.captured)) != self.traits[len(arguments) :]:
+                return False
+            self._changes = changes
+        for tensor, (is_plain, kind, *_) in zip(arguments, self.traits, strict=False):
+            if (tensor._leaf is None) != is_plain or type(tensor._node) is not kind:
+                return False
+        if self.gradients.existed:
+            tensors = arguments + self.captured
+            for slot, existed in self.gradients.existed.items():
+                if (tensors[slot]._grad is not None) != existed:
+                    return False
+        return self.guards.hold()
+
+    def tensors_of(self, arguments: list[Handle]) -> list[Handle]:
+        """The tensor that each input of the program is, in this call."""
+        tensors: list[Any] = arguments + self.captured
+        for slot, owner in self.gradients.inputs.items():
+            tensors[slot] = tensors[owner]._grad
+        return tensors
 
     def replay(self, arguments: list[Handle], sizes: Mapping[Var, int]) -> Any:
         assert self.executable is not None
@@ -58,9 +98,9 @@ class Trace:
             if evaluate(condition, sizes) < 0:
                 values = ", ".join(f"{symbol} = {value}" for symbol, value in sizes.items())
                 raise type(error)(f"{error} Here {values}.")
-        tensors, written = arguments + self.captured, self.graph.state.values()
-        if written:
-            self._refuse_aliases(arguments)
+        tensors, written = self.tensors_of(arguments), self.graph.state.values()
+        if written or self.gradients.left:
+            self._refuse_aliases(tensors)
         with self.device.lock:
             if written:
                 realize([tensor._node for tensor in tensors])
@@ -74,26 +114,30 @@ class Trace:
                 if leaf.output not in results:
                     like = self.graph.outputs[leaf.output]
                     shape = tuple([evaluate(size, sizes) for size in like.shape])
+                    node = Node(Data(buffers[leaf.output]), (), shape, like.dtype, like.device)
                     results[leaf.output] = wrap(
-                        Node(Data(buffers[leaf.output]), (), shape, like.dtype, like.device)
+                        Tracked(node, ACROSS_JIT) if leaf.is_tracked else node
                     )
                 return results[leaf.output]
             if isinstance(leaf, _Given):
                 return tensors[leaf.slot]
             return evaluate(leaf.size, sizes) if isinstance(leaf, Dynamic) else leaf
 
+        for slot, leaf in self.gradients.left.items():
+            tensors[slot]._grad = result(leaf)
+        for slot in self.gradients.tracked:
+            point_at(tensors[slot], Tracked(value_of(tensors[slot]), ACROSS_JIT))
         return tree.unflatten(self.returned[1], map(result, self.returned[0]))
 
-    def _refuse_aliases(self, arguments: list[Handle]) -> None:
-        captured = list(map(id, self.captured))
-        for slot, tensor in enumerate(arguments):
-            if id(tensor) in captured:
-                twins = {slot, len(arguments) + captured.index(id(tensor))}
-                if not twins.isdisjoint(self.graph.state.values()):
-                    raise CaptureError(
-                        "The function writes to a tensor that it reaches both as an argument and "
-                        "from outside. Pass it one way only, or pass a `.copy()`."
-                    )
+    def _refuse_aliases(self, tensors: list[Handle]) -> None:
+        ids = list(map(id, tensors))
+        if len(set(ids)) < len(ids) and any(
+            ids.count(ids[slot]) > 1 for slot in (*self.graph.state.values(), *self.gradients.left)
+        ):
+            raise CaptureError(
+                "The function writes to a tensor that it reaches both as an argument and "
+                "from outside. Pass it one way only, or pass a `.copy()`."
+            )
 
 
 def _buffers(tensors: Sequence[Handle]) -> list[Any]:
@@ -127,27 +171,33 @@ def capture(
     try:
         stand_ins: list[Handle] = []
         for tensor, shape in arguments:
-            stand_in: Handle = wrap(
-                Node(Input(len(stand_ins)), (), shape, tensor._node.dtype, tensor._node.device)
-            )
-            stand_in._base = tensor._base
-            slot = recording.slot_of(stand_in, stand_in._node)
-            slot.initial = stand_in._node
-            stand_ins.append(stand_in)
+            stand_ins.append(stand_in := _stand_in(tensor, shape, len(stand_ins)))
+            recording.slots[id(stand_in)] = Slot(stand_in, stand_in._node, stand_in._node)
         leaves, structure = tree.flatten(run(stand_ins), dataclass_too=True)
         guards.settle()
-        for stand_in in stand_ins:
-            recording.slots[id(stand_in)].current = stand_in._node
+        for slot in recording.slots.values():
+            if slot.tensor._born is recording:
+                slot.current = slot.tensor._node
         outputs: list[Node] = []
-        returned = _describe_returned(leaves, recording, outputs)
+        changed = {
+            k: x.current
+            for k, x in recording.gradients.items()
+            if x.existed is None or x.current is not x.initial
+        }
+        returned = _describe_returned([*leaves, *changed.values()], recording, outputs)
+        left = dict(zip(changed, returned[len(leaves) :], strict=True))
     finally:
         active.capture = None
     slots, state = list(recording.slots.values()), {}
     for number, slot in enumerate(slots):
-        if slot.current is not slot.initial:
+        if detached(slot.current) is not detached(slot.initial):
             state[len(outputs)] = number
-            outputs.append(slot.current)
-    inputs, captured = [slot.initial for slot in slots], [s.tensor for s in slots[len(arguments) :]]
+            outputs.append(detached(slot.current))
+    inputs = [detached(slot.initial) for slot in slots]
+    captured = [slot.tensor for slot in slots[len(arguments) :]]
+    gradients = _describe_gradients(recording, left)
+    for number in gradients.inputs:  # a replay looks them up, so they need not be kept alive
+        captured[number - len(arguments)] = wrap(inputs[number])
 
     def as_input(node: Node) -> Node:
         """Data that the function made for itself is one more input, the same for every call."""
@@ -163,8 +213,33 @@ def capture(
             f"A function under jit runs on one device, not on {' and '.join(sorted(names))}."
         )
     device = get_device(next((node.device for node in (*outputs, *inputs)), None))
+    seen = list(map(traits, [*(tensor for tensor, _ in arguments), *captured]))
+    described = returned[: len(leaves)], structure
     return Trace(
-        graph, device, inputs, captured, (returned, structure), recording.requirements, guards
+        graph, device, inputs, captured, described, recording.requirements, guards, gradients, seen
+    )
+
+
+def _stand_in(tensor: Handle, shape: Shape, slot: int) -> Handle:
+    node = Node(Input(slot), (), shape, tensor._node.dtype, tensor._node.device)
+    stand_in: Handle = wrap(Tracked(node, ACROSS_JIT) if type(tensor._node) is Tracked else node)
+    stand_in._base, stand_in._grad = tensor._base, tensor._grad
+    stand_in._leaf = tensor._leaf and Leaf(weakref.ref(stand_in))
+    return stand_in
+
+
+def _describe_gradients(recording: Capture, left: dict[int, Any]) -> _Gradients:
+    slots = {key: number for number, key in enumerate(recording.slots)}
+    seen = {slots[key]: x for key, x in recording.gradients.items() if x.existed is not None}
+    return _Gradients(
+        {owner: bool(x.existed) for owner, x in seen.items()},
+        {slots[id(x.initial)]: owner for owner, x in seen.items() if x.existed},
+        {slots[key]: leaf for key, leaf in left.items()},
+        [
+            number
+            for number, slot in enumerate(recording.slots.values())
+            if isinstance(slot.current, Tracked) and slot.current.record is not USED
+        ],
     )
 
 
@@ -172,12 +247,15 @@ def _describe_returned(leaves: list[Any], recording: Capture, outputs: list[Node
     described: dict[int, Any] = {}
     for leaf in leaves:
         if isinstance(leaf, Handle):
-            node = node_of(leaf)
+            with enable_grad():
+                node = node_of(leaf)
             if id(leaf) in recording.slots:
                 described[id(leaf)] = _Given(list(recording.slots).index(id(leaf)))
             elif id(leaf) not in described:
-                described[id(leaf)] = _Computed(len(outputs))
-                outputs.append(node)
+                described[id(leaf)] = _Computed(
+                    len(outputs), isinstance(node, Tracked) and node.record is not USED
+                )
+                outputs.append(detached(node))
         elif not isinstance(leaf, Dynamic) and plain_key(leaf) is None:
             raise CaptureError(
                 f"A function under jit cannot return a {type(leaf).__name__}. It may return "

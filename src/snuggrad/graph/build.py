@@ -10,6 +10,8 @@ from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.shapes import Shape, broadcast_shapes, product, with_size
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node, Operation
+from snuggrad.graph.tape import Tracked, recorded
+from snuggrad.graph.tape import detached as detached
 
 CONCAT_INPUTS = 4  # each element of a concatenation tests every input, so long ones become trees
 
@@ -17,7 +19,12 @@ _ELEMENTWISE = {op: ops.Elementwise(op) for op in Op}
 
 
 def derive(op: Operation, inputs: tuple[Node, ...], shape: Shape, dtype: DType) -> Node:
-    return Node(op, inputs, shape, dtype, inputs[0].device)
+    """Every operation is made here, so here it goes on the tape if any of its inputs is on it."""
+    for x in inputs:
+        if type(x) is Tracked:
+            value = Node(op, tuple(map(detached, inputs)), shape, dtype, x.device)
+            return recorded(value, op, inputs)
+    return Node(op, inputs, shape, dtype, x.device)
 
 
 def constant(value: Number, shape: Shape, dtype: DType, device: str) -> Node:
@@ -78,6 +85,18 @@ def strided_slice(x: Node, starts: Shape, steps: tuple[int, ...], shape: Shape) 
     if _is_whole(x, starts, steps, shape):
         return x
     return derive(ops.Slice(starts, steps), (x,), shape, x.dtype)
+
+
+def narrow(x: Node, axis: int, start: Size, length: Size) -> Node:
+    rank = len(x.shape)
+    starts, shape = with_size((0,) * rank, axis, start), with_size(x.shape, axis, length)
+    return strided_slice(x, starts, (1,) * rank, shape)
+
+
+def again(x: Node) -> Node:
+    """The same value, as a view that is no twin of `x`. What is made from it is computed anew."""
+    rank = len(x.shape)
+    return derive(ops.Slice((0,) * rank, (1,) * rank), (x,), x.shape, x.dtype)
 
 
 def update(base: Node, starts: Shape, steps: tuple[int, ...], values: Node) -> Node:

@@ -255,7 +255,17 @@ Operation = (
 class Node:
     """A value. What it stands for never changes, though `settle` swaps its recipe for its data."""
 
-    __slots__ = ("__weakref__", "depth", "device", "dtype", "holder", "inputs", "op", "shape")
+    __slots__ = (
+        "__weakref__",
+        "depth",
+        "device",
+        "dtype",
+        "holder",
+        "inputs",
+        "op",
+        "origin",
+        "shape",
+    )
 
     def __init__(
         self, op: Operation, inputs: tuple[Node, ...], shape: Shape, dtype: DType, device: str
@@ -266,6 +276,7 @@ class Node:
         self.dtype = dtype
         self.device = device
         self.holder: Any = None  # a weak reference to the tensor that names this value, if any
+        self.origin = ""  # the user's line that made it, noted only under jit
         depth = 0  # the longest chain of operations that have yet to run
         for source in inputs:
             if source.depth >= depth:
@@ -283,7 +294,9 @@ class Node:
     def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
         if inputs == self.inputs:
             return self
-        return Node(self.op, inputs, self.shape, self.dtype, self.device)
+        node = Node(self.op, inputs, self.shape, self.dtype, self.device)
+        node.origin = self.origin
+        return node
 
     def settle(self, buffer: Any) -> None:
         """Keep the computed data, and let go of everything that it was computed from."""

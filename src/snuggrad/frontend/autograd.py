@@ -1,0 +1,208 @@
+"""Gradients as users ask for them: `backward`, `grad`, `value_and_grad` and `custom_gradient`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+from snuggrad.core.errors import DTypeError, InputError, ShapeError
+from snuggrad.core.operators import Op
+from snuggrad.frontend import tree
+from snuggrad.frontend.capture import active
+from snuggrad.frontend.handle import (
+    MOST_PENDING,
+    Handle,
+    flush,
+    gradient_of,
+    node_of,
+    point_at,
+    set_gradient,
+    value_of,
+    wrap,
+)
+from snuggrad.frontend.modes import enable_grad, no_grad, switched
+from snuggrad.frontend.operands import as_node, tensor_node
+from snuggrad.graph import build
+from snuggrad.graph.backward import Tape
+from snuggrad.graph.node import Node, Reshape
+from snuggrad.graph.tape import GradientError, Step, Tracked, detached, recorded
+
+if TYPE_CHECKING:
+    from snuggrad.frontend.tensor import Tensor
+
+P = ParamSpec("P")
+
+
+def backward(
+    x: Handle,
+    gradient: Handle | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> None:
+    """Add the gradient of `x` to the `.grad` of each tensor that requires one.
+
+    Outside `jit`, `x` and the gradients are computed now, in one program.
+    """
+    with switched(is_recording=True, may_flush=False):
+        result = node_of(x)
+        if not isinstance(result, Tracked):
+            raise GradientError(
+                "This tensor does not depend on any that requires a gradient. Was it made under "
+                "no_grad, or from detached tensors?"
+            )
+        tape = Tape(result)
+        owners = {leaf: leaf.owner() for leaf in tape.leaves}
+        wanted = {leaf: x for leaf, x in owners.items() if x is not None and x._leaf is not None}
+        written: list[Handle] = []
+        for leaf, node in tape.gradients(_seed(result, gradient), wanted, create_graph).items():
+            if (total := gradient_of(wanted[leaf])) is None:
+                set_gradient(wanted[leaf], total := wrap(node))
+            else:
+                before = node_of(total) if create_graph else value_of(total)
+                point_at(total, build.elementwise(Op.ADD, before, node))
+            written.append(total)
+    if not (create_graph if retain_graph is None else retain_graph):
+        tape.release()
+    del tape
+    flush([x, *written])
+
+
+def _seed(result: Node, gradient: Handle | None) -> Node:
+    if gradient is None:
+        if result.size != 1:
+            raise ShapeError(
+                f"Only a single number has a gradient, not a tensor of shape {result.shape}. "
+                "Take its sum or its mean."
+            )
+        return build.filled_like(result, 1)
+    return _fitted(gradient, result, "The gradient")
+
+
+def _fitted(gradient: Any, value: Node, what: str) -> Node:
+    node = as_node(gradient, value.device)
+    if node.shape != value.shape:
+        raise ShapeError(f"{what} has the shape {node.shape}, but its tensor has {value.shape}.")
+    return build.cast(node, value.dtype)
+
+
+def value_and_grad(
+    function: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[P, tuple[Any, Any]]:
+    """A function that gives the single number that `function` gives, and its gradient.
+
+    The gradient is with respect to the arguments at `argnums`, which are tensors or containers of
+    them, and has their structure. With `has_aux`, `function` gives a pair, whose first is the
+    number. No `.grad` changes.
+    """
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(function, updated=())
+    def differentiated(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
+        if not all(0 <= n < len(args) for n in numbers) or len(set(numbers)) < len(numbers):
+            raise InputError(f"argnums is {argnums}, but there are {len(args)} arguments.")
+        tensors, structure = tree.flatten([args[n] for n in numbers], dataclass_too=True)
+        marks = [_marked(x) for x in tensors]
+        swapped = dict(zip(numbers, tree.unflatten(structure, map(wrap, marks)), strict=True))
+        with enable_grad():
+            call: Callable[..., Any] = function
+            returned = call(*[swapped.get(n, x) for n, x in enumerate(args)], **kwargs)
+            if has_aux and not (isinstance(returned, tuple) and len(returned) == 2):
+                raise InputError("With has_aux, the function must return a pair.")
+            result = tensor_node(returned[0] if has_aux else returned)
+        with switched(may_flush=False):
+            nodes, is_recorded = _gradients_at(result, marks)
+            found = list(map(wrap, nodes))
+            if not is_recorded:
+                leaves, form = tree.flatten(returned, dataclass_too=True)
+                returned = tree.unflatten(form, map(_detached, leaves))
+        if any(value_of(x).depth > MOST_PENDING for x in found):
+            flush([wrap(result), *found])  # together, or each would repeat the others' work
+        gradients = tree.unflatten(structure, found)
+        return returned, gradients[0] if isinstance(argnums, int) else tuple(gradients)
+
+    return differentiated
+
+
+def _marked(x: Any) -> Tracked:
+    """The value of `x` at a new place on the tape, which only this use of it leads to."""
+    if not (node := tensor_node(x)).dtype.is_float:
+        raise DTypeError(f"Only floats have gradients, not {node.dtype}. Check argnums.")
+    return Tracked(detached(node), Step(Reshape(), (node,)))
+
+
+def _detached(value: Any) -> Any:
+    return wrap(value_of(value)) if isinstance(value, Handle) else value
+
+
+def _gradients_at(result: Node, marks: list[Tracked]) -> tuple[list[Node], bool]:
+    """Also says whether they are on the tape, as they are if anything further out may need it."""
+    seed, ends = _seed(result, None), dict.fromkeys(mark.record for mark in marks)
+    found, is_recorded = {}, active.is_recording
+    if isinstance(result, Tracked):
+        tape = Tape(result, ends)
+        is_recorded &= tape.has_other_sources(ends)
+        found = tape.gradients(seed, ends, is_recorded)
+    return [found.get(x.record) or build.filled_like(x, 0) for x in marks], is_recorded
+
+
+def grad(
+    function: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[P, Any]:
+    """Like `value_and_grad`, but gives only the gradient or, with `has_aux`, (gradient, aux)."""
+    both = value_and_grad(function, argnums, has_aux)
+
+    @functools.wraps(function, updated=())
+    def differentiated(*args: P.args, **kwargs: P.kwargs) -> Any:
+        returned, gradient = both(*args, **kwargs)
+        return (gradient, returned[1]) if has_aux else gradient
+
+    return differentiated
+
+
+def custom_gradient(
+    gradient: Callable[..., Any],
+) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
+    """A decorator that gives a function of tensors a gradient of its own.
+
+    It is called as `gradient(g, result, *args, **kwargs)`, where `g` is the gradient of the result.
+    It returns a tuple with a tensor or None for each tensor among `args`, or for one, just that.
+    Tensors that the function reaches in other ways are constants.
+    """
+
+    def decorate(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+        name = getattr(function, "__name__", "a function")
+
+        @functools.wraps(function, updated=())
+        def with_gradient(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+            if active.capture:
+                active.capture.watch((function, gradient), name)
+            for key, value in kwargs.items():
+                if isinstance(value, Handle) and isinstance(node_of(value), Tracked):
+                    raise InputError(f"Pass {key} to {name} by position, to get its gradient.")
+            places = [n for n, x in enumerate(args) if isinstance(x, Handle)]
+            others = [None if isinstance(x, Handle) else x for x in args]
+            inputs, autocast = tuple(tensor_node(args[n]) for n in places), active.autocast
+
+            def rule(g: Node, result: Node, inputs: tuple[Node, ...]) -> list[Node | None]:
+                given = dict(zip(places, map(wrap, inputs), strict=True))
+                values = [given.get(n, x) for n, x in enumerate(others)]
+                with switched(is_recording=True, autocast=autocast):
+                    parts = gradient(wrap(g), wrap(result), *values, **kwargs)
+                    parts = parts if isinstance(parts, tuple | list) else [parts]
+                    if len(parts) != len(inputs):
+                        raise GradientError(
+                            f"{name} needs {len(inputs)} gradients, but was given {len(parts)}."
+                        )
+                    return [
+                        None if part is None else _fitted(part, x, f"A gradient of {name}")
+                        for part, x in zip(parts, inputs, strict=True)
+                    ]
+
+            with no_grad():
+                value = tensor_node(function(*args, **kwargs))
+            return wrap(recorded(value, rule, inputs))
+
+        return with_gradient
+
+    return decorate

@@ -1,0 +1,52 @@
+"""The gradient of attention. It computes the weights again, so no score matrix is kept for it."""
+
+from __future__ import annotations
+
+import math
+
+from snuggrad.core.operators import Op
+from snuggrad.graph import build
+from snuggrad.graph.node import Attention, Node
+from snuggrad.graph.term import Term, apply, where, widened
+
+
+def attention_gradients(op: Attention, g: Node, inputs: tuple[Node, ...]) -> list[Node]:
+    """Those of the query, the key, the value and, if there is one, the bias."""
+    query, key, value, *bias = inputs
+    batch, heads, queries, _ = query.shape
+    key_heads, keys = key.shape[1:3]
+    scores = (batch, heads, queries, keys)
+
+    def rows(x: Node) -> Node:
+        """The heads that share their keys become more rows of one product."""
+        return build.reshape(x, (batch, key_heads, heads // key_heads * queries, x.shape[3]))
+
+    def pairs(a: Node, b: Node) -> Term:
+        return widened(build.reshape(build.matmul(rows(a), _transposed(b)), scores))
+
+    weights = _weights(op, pairs(build.again(query), key), bias)
+    of_weights = pairs(g, value)
+    of_scores = weights * (of_weights - (of_weights * weights).reduce(Op.ADD, 3))
+    scaled = rows(build.cast((of_scores * op.scale).node, g.dtype))
+    return [
+        build.reshape(build.matmul(scaled, key), query.shape),
+        build.matmul(_transposed(scaled), rows(query)),
+        build.matmul(_transposed(rows(build.cast(weights.node, g.dtype))), rows(g)),
+        *[build.cast(of_scores.node, x.dtype) for x in bias],
+    ]
+
+
+def _transposed(x: Node) -> Node:
+    return build.permute(x, (0, 1, 3, 2))
+
+
+def _weights(op: Attention, products: Term, bias: list[Node]) -> Term:
+    scores = sum(map(widened, bias), products * op.scale)
+    if op.diagonal is not None:
+        shape, device = scores.node.shape, scores.node.device
+        last_seen = Term(build.positions(shape, 2, device, start=op.diagonal))
+        scores = where(Term(build.positions(shape, 3, device)) <= last_seen, scores, -math.inf)
+    top = Term(build.reduce(Op.MAXIMUM, build.detached(scores.node), [3]))
+    is_blind = top.equals(-math.inf)
+    powers = apply(Op.EXP, scores - where(is_blind, 0, top))
+    return powers * (1 / where(is_blind, 1, powers.reduce(Op.ADD, 3)))
