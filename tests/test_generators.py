@@ -29,6 +29,8 @@ CASES = {
     "softmax": (F.softmax, [(21, 301)]),
     "columns": (lambda x: x.sum(0), [(75, 333)]),
     "matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 45, 150), (2, 150, 67), (67,)]),
+    "half matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 200, 152), (2, 152, 264), (200, 264)]),
+    "half matmul turned": (lambda a, b: a.T @ b.T, [(328, 136), (75, 328)]),
     "scan": (lambda x: wrap(build.scan(Op.ADD, node_of(x), 1)), [(5, 33, 9)]),
     "sort": (lambda x: wrap(build.argsort(node_of(x), 1)).astype(sg.int32), [(5, 23)]),
     "matmul turned": (lambda a, b: a.T @ b.T, [(130, 36), (52, 130)]),
@@ -40,6 +42,7 @@ def kernel_of(case, target=None, dtype=sg.float32):
         inputs = [sample(9, 21), abs(sample(30, dtype=sg.int64)) % 9, sample(30, 21)]
         return plan_of(scatter, *inputs, target=target).calls[-1].kernel
     function, shapes = CASES[case]
+    dtype = sg.bfloat16 if case.startswith("half") and not dtype.is_half else dtype
     calls = plan_of(function, *(sample(*s, dtype=dtype) for s in shapes), target=target).calls
     return max(
         (call.kernel for call in calls), key=lambda kernel: not isinstance(kernel.anchor, Map)
@@ -59,6 +62,8 @@ def random_configs(kernel, target, count):
 @pytest.mark.parametrize("case", [*CASES, "scatter"])
 def test_legal_configs_agree_with_the_default(compiled, case):
     """The default itself is held to NumPy by the conformance tests."""
+    if case.startswith("half") and compiled != "cuda":
+        pytest.skip("only tensor cores treat halves differently")
     device, kernel = get_device(), kernel_of(case)
     bench = Bench(device, arguments_of(kernel), is_cold=False)
     for config in random_configs(kernel, device.target, 2 if compiled == "opencl" else 12):
@@ -78,7 +83,7 @@ def test_cuda_kernels_compile_without_a_gpu(case, architecture, dtype):
         CUDA_TARGET, architecture=architecture, has_bfloat16=dtype is sg.bfloat16
     )
     kernel = kernel_of(case, target, dtype)
-    for config in random_configs(kernel, target, 1):
+    for config in default_configs(kernel, target):
         assert compile_cuda(generate(kernel, config, target).text, architecture).startswith(
             b"\x7fELF"
         )

@@ -88,3 +88,46 @@ def test_the_gradients_of_a_convolution_are_its_transposes(name):
     with sg.config(device="reference"):
         result, back, by_weights = run(convolutions(geometry), image, weights)
     assert_close([(back * image).sum(), (by_weights * weights).sum()], [(result**2).sum()] * 2)
+
+
+PRODUCTS = {
+    "plain": (lambda a, b: a @ b, (300, 200), (200, 520)),
+    "turned": (lambda a, b: a.T @ b.T, (200, 136), (72, 200)),
+    "ragged": (lambda a, b: (a @ b).abs() + b[:, :1], (3, 101, 77), (3, 77, 35)),
+    "long sums": (lambda a, b: a.T @ b + 1, (4096, 64), (4096, 40)),
+    "heads": (
+        lambda a, b: a.permute(0, 2, 1, 3)[:, :, 8:] @ b.permute(0, 2, 3, 1),
+        (2, 72, 3, 64),
+        (2, 48, 3, 64),
+    ),
+    "shared left": (lambda a, b: (a * 2) @ b, (40, 64), (3, 64, 56)),
+    "many tiles": (lambda a, b: a @ b.T, (4200, 72), (2100, 72)),
+}
+
+
+@pytest.mark.parametrize("dtype", [sg.bfloat16, sg.float16], ids=str)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_half_precision_products(fast_device, name, dtype):
+    function, *shapes = PRODUCTS[name]
+    jitted = sg.jit(function)
+    for seed in range(3):  # each call has its inputs at other addresses
+        arrays = [sample(*shape, dtype=dtype, seed=seed) for shape in shapes]
+        expected = function(*(sg.asarray(x, device="reference") for x in arrays))
+        assert_close(jitted(*arrays), expected)
+
+
+def test_half_precision_convolutions_and_dynamic_products(fast_device):
+    geometry, image, weights = (
+        Geometry((1, 1), ((1, 1), (1, 1)), (1, 1), 1),
+        (2, 40, 12, 12),
+        (48, 40, 3, 3),
+    )
+    check_against_reference(
+        convolutions(geometry), *(sample(*s, dtype=sg.bfloat16) for s in (image, weights))
+    )
+
+    def products(x, w):
+        return build.matmul(x, w), build.matmul(build.permute(x, (1, 0)), x)
+
+    arrays = sample(45, 64, dtype=sg.bfloat16), sample(64, 72, dtype=sg.bfloat16)
+    check_against_reference(products, *arrays, dynamic={"x": {0: sg.Dim("rows", max=200)}})

@@ -34,3 +34,13 @@ class Target:
     @property
     def is_cpu(self) -> bool:
         return self.language == "llvm"
+
+    @property
+    def has_mma(self) -> bool:
+        """Tensor cores that a warp drives, and copies to local memory that need no registers."""
+        return self.language == "cuda" and int(self.architecture.removeprefix("sm_")) >= 80
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Hopper's tensor cores that four warps drive together, and its copy engine (TMA)."""
+        return self.language == "cuda" and self.architecture == "sm_90"

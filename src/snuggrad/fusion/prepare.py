@@ -8,7 +8,7 @@ from snuggrad.core.index import Size, ceil_divide, counter, high, stride_along
 from snuggrad.core.operators import Op, identity
 from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
-from snuggrad.fusion.lower import view_offset
+from snuggrad.fusion.layout import behind_views, split_depth, uses_tensor_cores, with_layout
 from snuggrad.fusion.ordered import merge_sort, split_scan
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
@@ -23,6 +23,7 @@ def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     """Needs a verified graph. Gives outputs that are distinct, and each computed by a kernel."""
     outputs = simplify(rewrite(outputs, _decomposed))
     outputs = simplify(rewrite(outputs, _without_vector_products))
+    outputs = simplify(rewrite(outputs, lambda node: _fitted_to_gpu(node, target)))
     outputs = rewrite(outputs, lambda node: _split_if_long(_with_real_base(node), target))
     distinct: dict[Node, None] = {}
     for node in map(unreshaped, outputs):
@@ -60,12 +61,16 @@ def _without_vector_products(node: Node) -> Node:
 def _stride_in_memory(node: Node, axis: int) -> Size | None:
     """The step along `axis` in the data behind the views and casts of `node`."""
     along = counter("along", node.shape[axis])
-    offset = along * strides_of(node.shape)[axis]
-    while isinstance(node.op, ops.View | ops.Cast):
-        if not isinstance(node.op, ops.Reshape | ops.Cast):
-            offset = view_offset(node.op, node.inputs[0].shape, node.shape, offset)
-        node = node.inputs[0]
+    _, offset = behind_views(node, along * strides_of(node.shape)[axis], casts_too=True)
     return stride_along(offset, along)
+
+
+def _fitted_to_gpu(node: Node, target: Target) -> Node:
+    if target.is_cpu or not isinstance(node.op, ops.Contract):
+        return node
+    if uses_tensor_cores(node, target):
+        node = node.with_inputs(tuple(map(with_layout, node.inputs)))
+    return split_depth(node, target)
 
 
 def _with_real_base(node: Node) -> Node:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
+from snuggrad.fusion.layout import plain_source, uses_tensor_cores
 from snuggrad.fusion.ordered import Merge
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import CONCAT_INPUTS
@@ -42,6 +43,8 @@ class Expression:
 def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target) -> set[Node]:
     stored = set(outputs) | {x for x in order if isinstance(x.op, ops.Input | ANCHORED)}
     stored |= {unreshaped(x.inputs[0]) for x in order if isinstance(x.op, ops.Update | ops.Scatter)}
+    factors = (x for node in order if uses_tensor_cores(node, target) for x in node.inputs)
+    stored |= {source for x in factors if (source := plain_source(x))}  # which can only be copied
     uses, repeated = _uses(order, stored)
     most_loads = max((target.max_operands - 8) // (2 * CONCAT_INPUTS), 1)
     inlined: dict[Node, Expression] = {}

@@ -12,6 +12,7 @@ from snuggrad.fusion.inspect import kernel_name, verify_kernel
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.cpu_matmul import PackedMatmul
+from snuggrad.generators.hopper_matmul import HopperMatmul
 from snuggrad.generators.map import CpuMap, GpuMap
 from snuggrad.generators.ordered import RankMerge, SerialScan
 from snuggrad.generators.points import Frame
@@ -19,10 +20,11 @@ from snuggrad.generators.rows import RowSweep
 from snuggrad.generators.scatter import OwnedScatter
 from snuggrad.generators.streamed_rows import StreamedRows
 from snuggrad.generators.tiled_matmul import TiledMatmul
+from snuggrad.generators.warp_matmul import WarpMatmul
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.cuda import print_cuda
 from snuggrad.loops.inspect import verify_function
-from snuggrad.loops.ir import Function
+from snuggrad.loops.ir import Function, TensorMap
 from snuggrad.loops.llvm import print_llvm
 from snuggrad.loops.opencl import print_opencl
 
@@ -33,6 +35,8 @@ FAMILIES: tuple[type[Config], ...] = (
     StreamedRows,
     RowSweep,
     PackedMatmul,
+    HopperMatmul,
+    WarpMatmul,
     TiledMatmul,
     OwnedScatter,
     SerialScan,
@@ -50,6 +54,7 @@ class Source:
     groups: int
     threads: int
     local_bytes: int
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 def default_configs(kernel: Kernel, target: Target) -> list[Config]:
@@ -71,5 +76,10 @@ def build_function(kernel: Kernel, config: Config, target: Target) -> Function:
 @functools.lru_cache(maxsize=512)
 def generate(kernel: Kernel, config: Config, target: Target) -> Source:
     function = build_function(kernel, config, target)
-    launch = function.group.high + 1, function.thread.high + 1, function.local_bytes
+    launch = (
+        function.group.high + 1,
+        function.thread.high + 1,
+        function.local_bytes,
+        function.tensor_maps,
+    )
     return Source(function.name, _PRINTERS[target.language](function), *launch)

@@ -25,7 +25,8 @@ class Builder:
         self.group, self.thread = counter("group", 1), counter("thread", 1)
         self._parameters: list[Memory] = []
         self._locals: list[Memory] = []
-        self._local_bytes = 0
+        self._maps: list[ir.TensorMap] = []
+        self._local_bytes = self._resident = 0
         self._blocks: list[list[ir.Statement]] = [[]]
         self._known: ChainMap[Any, Value] = ChainMap()
         self._widths: dict[Var, int] = {}  # of the variables that are bound to vectors
@@ -33,11 +34,20 @@ class Builder:
 
     def finish(self, name: str) -> ir.Function:
         memory = tuple(self._parameters), tuple(self._locals), self._local_bytes
-        return ir.Function(name, *memory, self.group, self.thread, self._blocks[0])
+        return ir.Function(
+            name,
+            *memory,
+            self.group,
+            self.thread,
+            self._blocks[0],
+            tuple(self._maps),
+            self._resident,
+        )
 
-    def launch(self, groups: int, threads: int = 1) -> tuple[Size, Size]:
+    def launch(self, groups: int, threads: int = 1, resident: int = 0) -> tuple[Size, Size]:
         """Say how many work-groups run the function and how large they are. Gives who this is."""
         self.group, self.thread = counter("group", groups), counter("thread", threads)
+        self._resident = resident
         return self.group + 0, self.thread + 0
 
     # Memory
@@ -70,6 +80,18 @@ class Builder:
 
     def barrier(self) -> None:
         self._emit(ir.Barrier())
+
+    def tensor_map(self, memory: Memory, start: int, *axes: tuple[int, ...]) -> ir.TensorMap:
+        """`axes` are the sizes, the strides and the box."""
+        self._maps.append(ir.TensorMap(self._parameters.index(memory), memory.dtype, start, *axes))
+        return self._maps[-1]
+
+    def address(self, memory: Memory, offset: Size) -> ir.Address:
+        return ir.Address(memory, substitute(offset, {}))
+
+    def assembly(self, text: str, registers: Sequence[Register], *inputs: Any) -> None:
+        plain = (substitute(x, {}) if isinstance(x, index.Expr) else x for x in inputs)
+        self._emit(ir.Assembly(text, tuple(registers), tuple(plain)))
 
     # Registers
 
@@ -111,6 +133,12 @@ class Builder:
 
     def when_true(self, condition: Value) -> contextlib.AbstractContextManager[None]:
         return self._inside(ir.When(condition))
+
+    def otherwise(self) -> contextlib.AbstractContextManager[None]:
+        """The other branch of the `when` that has just ended."""
+        last = self._blocks[-1][-1]
+        assert isinstance(last, ir.When)
+        return self._writing_to(last.otherwise)
 
     # Indices as values, and values as indices
 
@@ -250,11 +278,16 @@ class Builder:
                 left[coarse if self._lanes_of(coarse) == 1 else condition] = None
         return tuple(condition for condition in left if not is_nonnegative(condition))
 
-    @contextlib.contextmanager
-    def _inside(self, block: ir.Loop | ir.When, is_reached: bool = True) -> Iterator[None]:
+    def _inside(
+        self, block: ir.Loop | ir.When, is_reached: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
         if is_reached:
             self._emit(block)
-        self._blocks.append(block.body)
+        return self._writing_to(block.body)
+
+    @contextlib.contextmanager
+    def _writing_to(self, body: list[ir.Statement]) -> Iterator[None]:
+        self._blocks.append(body)
         self._known = self._known.new_child()
         yield
         self._known = self._known.parents

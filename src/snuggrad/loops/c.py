@@ -90,6 +90,9 @@ class CPrinter(abc.ABC):
     def exchange(self, value: str, dtype: DType, distance: int) -> str:
         raise AssertionError("This dialect has no subgroups")
 
+    def assembly(self, statement: ir.Assembly) -> None:
+        raise AssertionError("This dialect has no assembly")
+
     def type(self, dtype: DType) -> str:
         if dtype.is_float and not dtype.is_half:
             return "float" if dtype.itemsize == 4 else "double"
@@ -153,8 +156,12 @@ class CPrinter(abc.ABC):
                     head = f"for ({first}; {i} < {self.index(stop)}; {i}++)"
                     self.line(f"#pragma unroll {unroll}")
                     self.nested(head, body)
-                case ir.When(condition, body):
+                case ir.When(condition, body, otherwise):
                     self.nested(f"if ({self.values[condition][0]})", body)
+                    if otherwise:
+                        self.nested("else", otherwise)
+                case ir.Assembly():
+                    self.assembly(statement)
 
     # Indices
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from snuggrad.loops import ir
@@ -36,14 +38,19 @@ class _Printer(CPrinter):
 
     def opening(self) -> list[str]:
         function = self.function
-        arguments = (f"{self.pointer(m)} __restrict__ {m.name}" for m in function.parameters)
+        arguments = [f"{self.pointer(m)} __restrict__ {m.name}" for m in function.parameters]
+        arguments += [
+            f"const __grid_constant__ TensorMap m{n}" for n in range(len(function.tensor_maps))
+        ]
+        bounds = f"{function.thread.high + 1}, {function.resident}".removesuffix(", 0")
         return [
             self.typedefs("long long"),
             _PACK,
+            *["struct __align__(64) TensorMap { u64 opaque[16]; };"] * bool(function.tensor_maps),
             *self.helpers,
-            f'extern "C" __global__ void __launch_bounds__({function.thread.high + 1})',
+            f'extern "C" __global__ void __launch_bounds__({bounds})',
             f"{function.name}({', '.join(arguments)}) {{",
-            "  extern __shared__ __align__(64) char scratch[];",
+            "  extern __shared__ __align__(1024) char scratch[];",
             *(
                 f"  {self.pointer(m)} {m.name} = ({self.pointer(m)})(scratch + {m.start});"
                 for m in function.locals
@@ -75,3 +82,30 @@ class _Printer(CPrinter):
 
     def exchange(self, value: str, dtype: DType, distance: int) -> str:
         return f"__shfl_xor_sync(0xffffffffu, {value}, {distance})"
+
+    def assembly(self, statement: ir.Assembly) -> None:
+        written = [self.operands(register, "+") for register in statement.registers]
+        read = [self.operands(operand, "") for operand in statement.inputs]
+        numbers = itertools.count()
+        places = [", ".join(f"%{next(numbers)}" for _ in lanes) for lanes in (*written, *read)]
+        outputs, inputs = (", ".join(itertools.chain(*x)) for x in (written, read))
+        self.line(
+            f'asm volatile("{statement.text.format(*places)}" : {outputs} : {inputs} : "memory");'
+        )
+
+    def operands(self, operand: Any, prefix: str) -> list[str]:
+        """The constraint and the value, for each lane. Indices and local addresses have 32 bits."""
+        match operand:
+            case ir.Value() | ir.Register():
+                kind = (
+                    "f" if operand.dtype is float32 else "l" if operand.dtype.itemsize == 8 else "r"
+                )
+                return [f'"{prefix}{kind}"({name})' for name in self.values[operand]]
+            case ir.TensorMap():
+                return [f'"l"(&m{self.function.tensor_maps.index(operand)})']
+            case ir.Address(memory, offset) if memory.space is ir.Space.GLOBAL:
+                return [f'"l"({memory.name} + {self.index(offset)})']
+            case ir.Address(memory, offset):
+                start = self.index(memory.start + offset * memory.dtype.itemsize)
+                return [f'"r"((u32)__cvta_generic_to_shared(scratch) + {start})']
+        return [f'"r"((u32){self.index(operand)})']

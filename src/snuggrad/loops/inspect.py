@@ -32,9 +32,12 @@ def _lines(statements: list[ir.Statement], indent: str) -> Iterator[str]:
             case ir.Loop(var, start, stop, _, body):
                 yield f"{indent}for {var} in {start}..{stop}"
                 yield from _lines(body, indent + "  ")
-            case ir.When(condition, body):
+            case ir.When(condition, body, otherwise):
                 yield f"{indent}when {condition.name}"
                 yield from _lines(body, indent + "  ")
+                yield from [f"{indent}otherwise", *_lines(otherwise, indent + "  ")] * bool(
+                    otherwise
+                )
             case _:
                 yield indent + _text(statement)
 
@@ -77,9 +80,10 @@ def _verify_block(statements: list[ir.Statement], outer: set[Any]) -> None:
             case ir.Loop(var, start, stop, _, body):
                 used = start, stop
                 _verify_block(body, known | {var})
-            case ir.When(used, body):
+            case ir.When(used, body, otherwise):
                 is_sound = used.lanes == 1
                 _verify_block(body, known)
+                _verify_block(otherwise, known)
         if not is_sound or not known.issuperset(_names(used)):
             raise VerificationError(f"Malformed loop code: {next(_lines([statement], ''))}")
 
@@ -89,6 +93,8 @@ def _names(part: Any) -> Iterator[Any]:
         yield part
     elif isinstance(part, Expr):
         yield from (var for var in part.variables if var.name != "lane")
+    elif isinstance(part, ir.TensorMap):
+        return
     elif isinstance(part, tuple) or dataclasses.is_dataclass(part):
         for item in part if isinstance(part, tuple) else vars(part).values():
             yield from _names(item)

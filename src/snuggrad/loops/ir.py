@@ -54,6 +54,18 @@ class Memory:
     start: int = 0  # and its first byte within the work-group's scratch
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """An array as CUDA's copy engine sees it. Axes come innermost first."""
+
+    parameter: int
+    dtype: DType
+    start: int  # in elements, like the strides
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # for all axes but the innermost
+    box: tuple[int, ...]  # what one copy moves
+
+
 # Expressions
 
 
@@ -176,6 +188,21 @@ class Barrier:
 
 
 @dataclass(frozen=True)
+class Address:
+    memory: Memory
+    offset: Size
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """PTX. In `text`, `{n}` is the nth of the registers and then the inputs, with all its lanes."""
+
+    text: str
+    registers: tuple[Register, ...]  # which it may read and write
+    inputs: tuple[Value | Address | TensorMap | Size, ...]
+
+
+@dataclass(frozen=True)
 class Loop:
     var: Var
     start: Size
@@ -188,9 +215,10 @@ class Loop:
 class When:
     condition: Value
     body: list[Statement] = field(default_factory=list)
+    otherwise: list[Statement] = field(default_factory=list)
 
 
-Statement = Define | Declare | Assign | Bind | Store | Barrier | Loop | When
+Statement = Define | Declare | Assign | Bind | Store | Barrier | Assembly | Loop | When
 
 
 @dataclass(frozen=True)
@@ -202,3 +230,5 @@ class Function:
     group: Var  # which work-group this is; the launch has one for each value
     thread: Var  # likewise, which thread of the work-group
     body: list[Statement]
+    tensor_maps: tuple[TensorMap, ...]  # passed after the parameters
+    resident: int  # work-groups that must fit on one core together, or 0 for the compiler to say

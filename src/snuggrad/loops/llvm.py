@@ -145,14 +145,16 @@ class _Printer:
                     self.store(statement)
                 case ir.Loop():
                     self.loop(statement)
-                case ir.When(condition, body):
+                case ir.When(condition, body, otherwise):
                     label = f"when{next(self.numbers)}"
-                    self.lines += [
-                        f"br {self.typed(condition)}, label %{label}, label %{label}.end",
-                        f"{label}:",
-                    ]
-                    self.block(body)
-                    self.lines += [f"br label %{label}.end", f"{label}.end:"]
+                    self.lines.append(
+                        f"br {self.typed(condition)}, label %{label}, label %{label}.not"
+                    )
+                    for name, branch in ((label, body), (f"{label}.not", otherwise)):
+                        self.lines.append(f"{name}:")
+                        self.block(branch)
+                        self.lines.append(f"br label %{label}.end")
+                    self.lines.append(f"{label}.end:")
                 case ir.Barrier():
                     pass  # a work-group is one thread
 

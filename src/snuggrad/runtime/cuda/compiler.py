@@ -19,6 +19,7 @@ def architectures() -> list[int]:
 
 
 def compile_cuda(text: str, architecture: str) -> bytes:
+    architecture += "a" * (architecture == "sm_90")  # which adds the instructions that only it has
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     try:
         options = [option.encode() for option in (f"-arch={architecture}", *OPTIONS)]

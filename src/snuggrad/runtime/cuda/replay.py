@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
+from snuggrad.loops.ir import TensorMap
 from snuggrad.runtime.cuda.driver import checked, destroy_with
 from snuggrad.runtime.device import Launch, Region, Replay
 
@@ -18,7 +19,8 @@ class Queue:
     def __init__(self, index: int) -> None:
         self.context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
         checked(cu.cuCtxSetCurrent(self.context))
-        self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        # It keeps in order with the default stream, on which PyTorch and CuPy use shared memory.
+        self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT.value))
 
     def enter(self) -> Any:
         """Make the context current on this thread, and give the stream."""
@@ -31,14 +33,26 @@ class _Node:
 
     def __init__(self, launch: Launch) -> None:
         self.function, self.source = launch.loaded, launch.source
-        self.addresses = np.array([_address(region) for region in launch.arguments], np.int64)
-        self.pointers = self.addresses.ctypes.data + 8 * np.arange(len(self.addresses))
+        self.addresses = np.zeros(len(launch.arguments), np.int64)
+        self.pointers = self.addresses.ctypes.data + 8 * np.arange(
+            len(self.addresses) + len(self.source.tensor_maps)
+        )
+        self.maps: dict[int, Any] = {}
+        for argument, region in enumerate(launch.arguments):
+            self.move(argument, region)
         self.handle: Any = None
         self.settings = settings = cu.CUDA_KERNEL_NODE_PARAMS()
         settings.func, settings.sharedMemBytes = self.function.handle, self.source.local_bytes
         settings.gridDimX, settings.gridDimY, settings.gridDimZ = self.source.groups, 1, 1
         settings.blockDimX, settings.blockDimY, settings.blockDimZ = self.source.threads, 1, 1
         settings.kernelParams = self.table = self.pointers.ctypes.data
+
+    def move(self, argument: int, region: Region) -> None:
+        self.addresses[argument] = _address(region)
+        for number, array in enumerate(self.source.tensor_maps, len(self.addresses)):
+            if array.parameter == argument:
+                self.maps[number] = _encoded(array, _address(region))
+                self.pointers[number] = self.maps[number].getPtr()
 
     def launch(self, stream: Any) -> None:
         source = self.source
@@ -54,6 +68,7 @@ class GraphReplay(Replay):
     """A graph pays off only when there are several launches and they run again."""
 
     def __init__(self, queue: Queue, launches: Sequence[Launch]) -> None:
+        queue.enter()
         self.queue, self.nodes = queue, [_Node(launch) for launch in launches]
         self.moved: set[_Node] = set()
         self.graph: Any = None
@@ -69,7 +84,8 @@ class GraphReplay(Replay):
         self.has_run = True
 
     def rebind(self, launch: int, argument: int, region: Region) -> None:
-        self.nodes[launch].addresses[argument] = _address(region)
+        self.queue.enter()
+        self.nodes[launch].move(argument, region)
         self.moved.add(self.nodes[launch])
 
     def time(self) -> float:
@@ -101,6 +117,25 @@ class GraphReplay(Replay):
                 checked(cu.cuGraphExecKernelNodeSetParams(self.graph, node.handle, node.settings))
         self.moved.clear()
         return self.graph
+
+
+def _encoded(array: TensorMap, address: int) -> Any:
+    itemsize = array.dtype.itemsize
+    return checked(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(array.sizes),
+            address + array.start * itemsize,
+            [cu.cuuint64_t(size) for size in array.sizes],
+            [cu.cuuint64_t(stride * itemsize) for stride in array.strides],
+            [cu.cuuint32_t(size) for size in array.box],
+            [cu.cuuint32_t(1)] * len(array.sizes),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
 
 
 def _address(region: Region) -> int:

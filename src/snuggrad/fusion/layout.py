@@ -1,0 +1,98 @@
+"""How matrices lie in memory, and how to lay out those that tensor cores will read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from snuggrad.core.index import Atom, Size, Var, counter, high, stride_along, terms_of, variables
+from snuggrad.core.operators import Op
+from snuggrad.core.shapes import flatten, product
+from snuggrad.core.target import Target
+from snuggrad.fusion.lower import view_offset
+from snuggrad.graph import build
+from snuggrad.graph import node as ops
+from snuggrad.graph.decompose import slice_along
+from snuggrad.graph.node import Node
+
+ALIGNED = 8  # halves in the 16 bytes that a copy moves at least
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A batch of matrices whose lines are contiguous, and all start on 16 bytes."""
+
+    start: int
+    inner: Var  # the axis along a line
+    pitch: int  # from line to line
+    batches: tuple[tuple[Atom, int], ...]  # parts of the batch's number, each with its stride
+
+
+def layout_of(offset: Size, first: Var, second: Var) -> Layout | None:
+    """The layout that `offset` describes for the matrix axes `first` and `second`, if it is one."""
+    strides = {axis: stride_along(offset, axis) for axis in (first, second)}
+    inner, outer = (first, second) if strides[first] == 1 else (second, first)
+    pitch = strides[outer]
+    if strides[inner] != 1 or not isinstance(pitch, int) or pitch <= 0 or pitch % ALIGNED:
+        return None
+    rest = terms_of(offset - inner - outer * pitch)
+    batches = tuple((atoms[0], stride) for atoms, stride in rest if atoms)
+    is_plain = all(len(atoms) < 2 and stride > 0 and not stride % ALIGNED for atoms, stride in rest)
+    if not is_plain or len(batches) > 3 or any(var.is_symbol for var in variables(offset)):
+        return None
+    return Layout(sum(stride for atoms, stride in rest if not atoms), inner, pitch, batches)
+
+
+def behind_views(node: Node, offset: Size, casts_too: bool = False) -> tuple[Node, Size]:
+    """The first node behind `node` that is no view, and where its element at `offset` lies."""
+    while isinstance(node.op, ops.View) or (casts_too and isinstance(node.op, ops.Cast)):
+        if not isinstance(node.op, ops.Reshape | ops.Cast):
+            offset = view_offset(node.op, node.inputs[0].shape, node.shape, offset)
+        node = node.inputs[0]
+    return node, offset
+
+
+def _traced(matrices: Node) -> tuple[Node, Size, list[Var]]:
+    axes = [counter(f"axis{n}", size) for n, size in enumerate(matrices.shape)]
+    return *behind_views(matrices, flatten(axes, matrices.shape)), axes
+
+
+def uses_tensor_cores(node: Node, target: Target) -> bool:
+    if not (isinstance(node.op, ops.Contract) and target.has_mma and node.inputs[0].dtype.is_half):
+        return False
+    sizes = (*node.shape, node.inputs[0].shape[2])
+    return all(isinstance(size, int) for size in sizes) and min(map(high, sizes[1:])) >= 32
+
+
+def plain_source(matrices: Node) -> Node | None:
+    """The node that, once it is stored, gives `matrices` a `Layout`."""
+    source, offset, axes = _traced(matrices)
+    return source if source.inputs and layout_of(offset, *axes[-2:]) else None
+
+
+def with_layout(matrices: Node) -> Node:
+    """`matrices`, copied and padded if they have no `Layout`, unless that would multiply them."""
+    source, offset, axes = _traced(matrices)
+    if layout_of(offset, *axes[1:]) or high(source.size) < high(matrices.size):
+        return matrices
+    order = (0, 2, 1) if stride_along(offset, axes[1]) == 1 else (0, 1, 2)
+    lines = build.permute(matrices, order)
+    padded = build.elementwise(Op.COPY, build.pad(lines, 2, 0, -lines.shape[2] % ALIGNED, 0))
+    return build.permute(slice_along(padded, 2, 0, 1, lines.shape[2]), order)
+
+
+def split_depth(node: Node, target: Target) -> Node:
+    """Make a product with a small result and long sums into a batch, and add that up afterwards."""
+    (left, right), (batch, m, n) = node.inputs, node.shape
+    depth, tiles = left.shape[2], high(batch) * -(-high(m) // 128) * -(-high(n) // 128)
+    if not isinstance(depth, int):
+        return node
+    wanted = range(min(target.cores // tiles, depth // 1024), 1, -1)
+    parts = next((p for unit in (64, ALIGNED) for p in wanted if depth % (p * unit) == 0), None)
+    if parts is None:
+        return node
+    shape, each = (product((batch, parts)), m, n), depth // parts
+    left = build.permute(build.reshape(left, (batch, m, parts, each)), (0, 2, 1, 3))
+    sides = build.reshape(left, (*shape[:2], each)), build.reshape(right, (shape[0], each, n))
+    partial = build.derive(node.op, sides, shape, node.dtype.computed_as)
+    total = build.reduce(Op.ADD, build.reshape(partial, (batch, parts, m, n)), [1])
+    return build.reshape(build.cast(total, node.dtype), node.shape)

@@ -1,0 +1,145 @@
+"""What the tensor-core families share: tiles of halves in local memory, and the epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from snuggrad.core.dtypes import float32
+from snuggrad.core.index import Size, Var, divide
+from snuggrad.fusion.kernel import Kernel, Load, Product, Ref
+from snuggrad.fusion.layout import ALIGNED, Layout, layout_of
+from snuggrad.generators.config import is_contiguous
+from snuggrad.generators.points import Frame
+from snuggrad.loops import ptx
+from snuggrad.loops.ir import Value, lane
+
+STAGED_COLUMNS = 32
+_STAGED_PITCH = STAGED_COLUMNS + 8
+STAGING_BYTES = 16 * _STAGED_PITCH * 4  # for each warp
+
+
+def plain_layout(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Layout | None:
+    """The layout of a value that is only loaded, so that a copy can fetch it."""
+    load = kernel.values[ref]
+    if not isinstance(load, Load) or load.valid or kernel.lookups_in(load.offset):
+        return None
+    return layout_of(load.offset, first, second)
+
+
+class SharedTile:
+    """A tile of a value in local memory, `copies` times, with its lines as they are stored."""
+
+    def __init__(
+        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], summed: Var, copies: int
+    ) -> None:
+        """Outside the axis that is `summed` the tile is zero. Elsewhere outside, it is anything."""
+        self.frame, self.code, self.ref, self.summed = frame, frame.code, ref, summed
+        (other,) = sizes.keys() - {summed}
+        loads = frame.kernel.loads(ref)
+        is_turned = is_contiguous(loads, other) and not is_contiguous(loads, summed)
+        self.outer, self.inner = (summed, other) if is_turned else (other, summed)
+        self.lines, self.width = sizes[self.outer], sizes[self.inner]
+        self.pitch = self.width + ALIGNED  # so that eight lines fall in different banks
+        self.memory = self.code.local(
+            frame.kernel.values[ref].dtype, copies * self.lines * self.pitch
+        )
+
+    def fill(self, corner: Mapping[Var, Size], copy: Size) -> None:
+        """Plain loads only start here: commit them, and wait. `corner` has every axis."""
+        code, kernel, threads = self.code, self.frame.kernel, self.code.thread.high + 1
+        load, pieces = kernel.values[self.ref], self.lines * self.width // ALIGNED
+        layout = plain_layout(kernel, self.ref, self.outer, self.inner)
+        is_copied = layout and layout.inner is self.inner and self.inner.extent % ALIGNED == 0
+        waiting = []
+        for first in range(0, pieces, threads):
+            line, piece = divide((first + code.thread) % pieces, self.width // ALIGNED)
+            along = piece * ALIGNED + (0 if is_copied else lane(ALIGNED))
+            place = {self.outer: corner[self.outer] + line, self.inner: corner[self.inner] + along}
+            point, offset = self.frame.at({**corner, **place}), self._offset(copy, line, along)
+            if is_copied and isinstance(load, Load):
+                source = code.address(self.frame.operands[load.operand], point.index(load.offset))
+                ptx.copy_async(
+                    code,
+                    code.address(self.memory, offset),
+                    source,
+                    code.holds(point.guards.values()),
+                )
+            else:
+                waiting.append(
+                    (offset, code.select(point.is_inside(self.summed), point.value(self.ref), 0))
+                )
+        for offset, value in waiting:
+            code.store(self.memory, offset, value)
+
+    def square(self, copy: Size, other: Size, term: Size) -> Value:
+        """16 x 16 elements as the left factor of an `mma`, or two right ones."""
+        matrix, line = divide(self.code.thread % ptx.WARP, 8)
+        other, term = other + matrix % 2 * 8, term + matrix // 2 * 8
+        is_turned = self.outer is self.summed
+        offset = self._offset(copy, *((term + line, other) if is_turned else (other + line, term)))
+        return ptx.load_matrices(self.code, self.code.address(self.memory, offset), is_turned)
+
+    def right_halves(self, copy: Size, other: Size, term: Size) -> list[Value]:
+        square = self.square(copy, other, term)
+        return [self.code.shuffle([square], picks) for picks in ((0, 2), (1, 3))]
+
+    def _offset(self, copy: Size, line: Size, along: Size) -> Size:
+        return (copy * self.lines + line) * self.pitch + along
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A warp's finished sums for 16 rows: fragments side by side, from the point `corner` on."""
+
+    corner: Mapping[Var, Size]
+    sums: Sequence[Value]
+
+
+class Epilogue:
+    """Turns fragments, through local memory, into runs of eight columns that are stored whole."""
+
+    def __init__(self, frame: Frame, row: Var, column: Var, warps: int) -> None:
+        self.frame, self.code, self.row, self.column = frame, frame.code, row, column
+        self.staging = self.code.local(float32, warps * STAGING_BYTES // 4)
+
+    def run(self, strips: Sequence[Strip], ahead: int) -> None:
+        """What the epilogue loads is asked for `ahead` steps before it is needed."""
+        code, kernel, step = self.code, self.frame.kernel, STAGED_COLUMNS // 8
+        warp, own = divide(code.thread, ptx.WARP)
+        (line, quarter), start = divide(own, 4), warp * 16 * _STAGED_PITCH
+        products = [ref for ref, value in enumerate(kernel.values) if isinstance(value, Product)]
+        needed = kernel.needed_by(*(store.value for store in kernel.stores))
+        early = [r for r in needed if isinstance(kernel.values[r], Load) and not kernel.sources[r]]
+        steps = []
+        for strip in strips:
+            for first in range(0, len(strip.sums), step):
+                column = strip.corner[self.column] + (first + quarter) * 8 + lane(8)
+                rows = (strip.corner[self.row] + line + down for down in (0, 8))
+                points = [
+                    self.frame.at({**strip.corner, self.row: row, self.column: column})
+                    for row in rows
+                ]
+                steps.append((strip.sums[first : first + step], points))
+        for number, (fragments, points) in enumerate(steps):
+            for _, coming in steps[number : number + 1 + ahead]:
+                for point in coming:
+                    for ref in early:
+                        point.value(ref)
+            for n, fragment in enumerate(fragments):
+                for half in (0, 1):
+                    offset = (
+                        start + (line + 8 * half) * _STAGED_PITCH + 8 * n + 2 * quarter + lane(2)
+                    )
+                    code.store(
+                        self.staging, offset, code.shuffle([fragment], (2 * half, 2 * half + 1))
+                    )
+            ptx.sync_warp(code)
+            for half, point in enumerate(points):
+                sums = code.load(
+                    self.staging, start + (line + 8 * half) * _STAGED_PITCH + 8 * quarter + lane(8)
+                )
+                point.values |= dict.fromkeys(products, sums)
+            ptx.sync_warp(code)
+            for point in points:
+                point.store(kernel.stores)
