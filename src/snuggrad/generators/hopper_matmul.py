@@ -111,6 +111,7 @@ class HopperMatmul(Config):
         # The driver keeps a kilobyte for each work-group, of which the target has counted one.
         return (
             self.bands * self.columns <= 256
+            and self.columns * self.resident <= 384  # one product's sums fit the registers at entry
             and self.resident * (nbytes + 1024) <= target.local_bytes + 1024
         )
 
