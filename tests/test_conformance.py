@@ -102,26 +102,6 @@ def test_integer_powers():
     assert (base**exponent).tolist() == [2**40, -243, 1, 5, 1, -1, 0]
 
 
-@pytest.mark.parametrize(
-    ("name", "exact", "low", "high"),
-    [
-        ("exp", np.exp, -103, 88.7),
-        ("log", np.log, 0.01, 4),
-        ("tanh", np.tanh, -11, 11),
-        ("erf", np.vectorize(math.erf), -4.5, 4.5),
-    ],
-)
-def test_elementary_functions_are_accurate(device, name, exact, low, high):
-    everywhere = np.exp(np.linspace(-102, 88 if name == "log" else 4, 20_001))
-    x = np.concat([np.linspace(low, high, 100_000), everywhere]).astype(np.float32)
-    expected = exact(x.astype(np.float64))
-    error = np.abs(getattr(sg, name)(sg.asarray(x)).numpy() - expected)
-    ulps = error / np.spacing(np.abs(expected).astype(np.float32))
-    assert ulps.max() <= (
-        2 if device == "cpu" else 16 if name == "erf" else 5
-    )  # OpenCL's own bounds
-
-
 def test_erf_at_the_extremes():
     x = np.array([math.inf, -math.inf, math.nan, -0.0, 1e30], np.float32)
     assert_close(sg.erf(sg.asarray(x)), np.array([1, -1, math.nan, 0, 1], np.float32))

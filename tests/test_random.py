@@ -80,6 +80,14 @@ def test_categorical():
     np.testing.assert_allclose(counts / 40_000, [0.2, 0, 0.7, 0.1], atol=0.01)
 
 
+def test_permutation():
+    order = random.permutation(100).tolist()
+    assert order != sorted(order) == list(range(100))
+    random.seed(0)
+    x = np.arange(200).reshape(2, 100)
+    assert_close(random.permutation(sg.asarray(x), axis=1), x[:, order])
+
+
 def test_jit_draws_what_plain_calls_do_and_follows_the_state():
     def draw(x):
         random.uniform(5)  # counts, though nothing reads it

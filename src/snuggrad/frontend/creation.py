@@ -22,7 +22,7 @@ from snuggrad.frontend.manipulation import broadcast_arrays, reshape, stack
 from snuggrad.frontend.operands import apply, as_number, filled, number_dtype, tensor_node, upload
 from snuggrad.frontend.sizes import Dynamic, ShapeLike, as_integer, as_shape, as_size, shown
 from snuggrad.graph import build
-from snuggrad.graph.node import Node
+from snuggrad.graph.node import Data, Node
 from snuggrad.runtime.registry import get_device, open_devices
 
 if TYPE_CHECKING:
@@ -263,7 +263,9 @@ def to(x: Any, device: str) -> Tensor:
         return x  # type: ignore[no-any-return]
     if active.capture:
         raise CaptureError("A function under jit runs on one device. Move tensors before the call.")
-    return wrap(upload(x.numpy(), x.dtype, device))
+    node = node_of(x)
+    buffer = engine.buffer_of(node).copy(get_device(device))
+    return wrap(Node(Data(buffer), (), node.shape, node.dtype, buffer.device.name))
 
 
 def realize(*tensors: Any) -> None:

@@ -26,7 +26,7 @@ def compute(code: Builder, op: Op, *arguments: Value) -> Value:
     if dtype is bool_:
         return code.apply(_ON_BOOL.get(op, op), *arguments)
     if dtype is float32 and code.target.is_cpu and op in elementary.FUNCTIONS:
-        return elementary.FUNCTIONS[op](code, x)
+        return elementary.FUNCTIONS[op](code, *arguments)
     match op:
         case Op.MAXIMUM | Op.MINIMUM:
             wins = code.less(y, x) if op is Op.MAXIMUM else code.less(x, y)

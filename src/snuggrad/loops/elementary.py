@@ -1,14 +1,15 @@
-"""float32 exp, log, tanh and erf as vector code, for CPUs, whose C library works a lane at a time.
+"""Common float32 functions as vector code, for CPUs, whose C library works a lane at a time.
 
-The coefficients are minimax fits, lowest power first. Each function is within 2 ulps.
+Coefficients are minimax fits or Taylor series, lowest power first. docs/arrays.md has the errors.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
-from snuggrad.core.dtypes import float32, int32
+from snuggrad.core.dtypes import float32, float64, int32, int64
 from snuggrad.core.operators import Op
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value
@@ -20,6 +21,16 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
 _EXP = (0.49999994, 0.1666652, 0.041668393, 0.008368781, 0.0013814467)
+# The same, closely enough to be used without the leading 1
+_EXPM1 = (0.5, 0.16666666, 0.041666493, 0.008333545, 0.0013932327, 0.00019762487)
+# (sin(r) / r - 1) / r**2 and (cos(r) - 1) / r**2 in r**2, for |r| <= 0.8
+_SIN = (-0.16666654, 0.008332098, -0.00019506023)
+_COS = (-0.5, 0.04166664, -0.001388713, 2.441208e-05)
+_HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)  # their sum
+_LARGEST_ANGLE = 2.0**18  # beyond it, those three parts are too few
+# In float64: log2((1 + s) / (1 - s)) / s in s**2, and 2**r
+_LOG2 = tuple(2 / math.log(2) / (2 * k + 1) for k in range(7))
+_EXP2 = tuple(math.log(2) ** k / math.factorial(k) for k in range(9))
 # (log(1 + m) - m) / m**2 for 1 + m between sqrt(1/2) and sqrt(2)
 _LOG = (
     *(-0.49999988, 0.33333325, -0.25001583, 0.20001976, -0.16609077),
@@ -37,7 +48,7 @@ _LOG_ERFC = (
 
 
 def _polynomial(code: Builder, x: Value, coefficients: Sequence[float]) -> Value:
-    result = code.literal(coefficients[-1], float32, x.lanes)
+    result = code.literal(coefficients[-1], x.dtype, x.lanes)
     for coefficient in reversed(coefficients[:-1]):
         result = code.multiply_add(result, x, coefficient)
     return result
@@ -47,13 +58,27 @@ def _at_most(code: Builder, x: Value, limit: float) -> Value:
     return code.select(code.less(limit, x), limit, x)  # NaN passes
 
 
+def _between(code: Builder, x: Value, least: float, most: float) -> Value:
+    return _at_most(code, code.select(code.less(x, least), least, x), most)
+
+
+def _nearest_integer(code: Builder, x: Value, factor: float) -> tuple[Value, Value]:
+    """The integer nearest to `x * factor`, as a float and as an int32."""
+    rounded = code.multiply_add(x, factor, _ROUNDER)
+    whole = code.subtract(code.reinterpret(rounded, int32), float32.encode(_ROUNDER))
+    return code.subtract(rounded, _ROUNDER), whole
+
+
+def _expm1_parts(code: Builder, x: Value, coefficients: Sequence[float]) -> tuple[Value, Value]:
+    """`t` and the integer `n` for which exp(x) = (1 + t) * 2**n."""
+    n, exponent = _nearest_integer(code, x, math.log2(math.e))
+    r = code.multiply_add(n, -_LN2_LOW, code.multiply_add(n, -_LN2_HIGH, x))
+    return code.multiply_add(code.multiply(r, r), _polynomial(code, r, coefficients), r), exponent
+
+
 def _exp_parts(code: Builder, x: Value) -> tuple[Value, Value]:
     """`m` and the integer `n` for which exp(x) = m * 2**n."""
-    rounded = code.multiply_add(x, math.log2(math.e), _ROUNDER)
-    n = code.subtract(rounded, _ROUNDER)
-    r = code.multiply_add(n, -_LN2_LOW, code.multiply_add(n, -_LN2_HIGH, x))
-    tail = code.multiply_add(code.multiply(r, r), _polynomial(code, r, _EXP), r)
-    exponent = code.subtract(code.reinterpret(rounded, int32), float32.encode(_ROUNDER))
+    tail, exponent = _expm1_parts(code, x, _EXP)
     return code.add(tail, 1), exponent
 
 
@@ -71,20 +96,110 @@ def _exp(code: Builder, x: Value) -> Value:
     return code.select(vanishes, 0, result)
 
 
-def _log(code: Builder, x: Value) -> Value:
+def _expm1(code: Builder, x: Value) -> Value:
+    tail, n = _expm1_parts(code, _between(code, x, -18.0, 89.0), _EXPM1)
+    half = _scaled(code, code.literal(1, float32), code.subtract(n, 1))  # 2**n may overflow
+    result = code.multiply(code.multiply_add(half, tail, code.subtract(half, 0.5)), 2)
+    return code.apply(Op.COPYSIGN, code.select(code.equal(n, 0), tail, result), x)
+
+
+def _log_parts(code: Builder, x: Value) -> tuple[Value, Value]:
+    """`m` and the whole number `n` for which x = (1 + m) * 2**n, with 1 + m near 1."""
     is_tiny = code.less(x, 2.0**-126)
     bits = code.reinterpret(code.select(is_tiny, code.multiply(x, 2.0**23), x), int32)
     n = code.apply(Op.SHIFT_RIGHT, code.subtract(bits, float32.encode(math.sqrt(0.5))), 23)
     m = code.reinterpret(code.subtract(bits, code.apply(Op.SHIFT_LEFT, n, 23)), float32)
-    m = code.subtract(m, 1)
-    n = code.convert(code.select(is_tiny, code.subtract(n, 23), n), float32)
-    small = code.multiply_add(
-        code.multiply(m, m), _polynomial(code, m, _LOG), code.multiply(n, _LN2_LOW)
-    )
-    result = code.multiply_add(n, _LN2_HIGH, code.add(small, m))
-    result = code.select(code.less(x, math.inf), result, x)
+    return code.subtract(m, 1), code.convert(code.select(is_tiny, code.subtract(n, 23), n), float32)
+
+
+def _with_ends_of_log(code: Builder, x: Value, result: Value) -> Value:
+    result = code.select(code.less(x, math.inf), result, code.convert(x, result.dtype))
     result = code.select(code.less(x, 0), math.nan, result)
     return code.select(code.equal(x, 0), -math.inf, result)
+
+
+def _log(code: Builder, x: Value, excess: Value | None = None) -> Value:
+    """`excess` is added before the last rounding."""
+    m, n = _log_parts(code, x)
+    small = code.multiply(n, _LN2_LOW) if excess is None else code.multiply_add(n, _LN2_LOW, excess)
+    small = code.multiply_add(code.multiply(m, m), _polynomial(code, m, _LOG), small)
+    return _with_ends_of_log(code, x, code.multiply_add(n, _LN2_HIGH, code.add(small, m)))
+
+
+def _log1p(code: Builder, x: Value) -> Value:
+    total = code.add(x, 1)
+    lost = code.subtract(x, code.subtract(total, 1))  # in rounding that sum
+    return code.apply(Op.COPYSIGN, _log(code, total, code.apply(Op.DIVIDE, lost, total)), x)
+
+
+def _wide_log2(code: Builder, x: Value) -> Value:
+    """In float64, good to about 39 bits."""
+    m, n = (code.convert(part, float64) for part in _log_parts(code, x))
+    s = code.apply(Op.DIVIDE, m, code.add(m, 2))
+    result = code.multiply_add(s, _polynomial(code, code.multiply(s, s), _LOG2), n)
+    return _with_ends_of_log(code, x, result)
+
+
+def _log_in_base(base: int, code: Builder, x: Value) -> Value:
+    return code.convert(code.multiply(_wide_log2(code, x), 1 / math.log2(base)), float32)
+
+
+def _pow(code: Builder, x: Value, y: Value) -> Value:
+    """2 ** (y * log2|x|). The product magnifies the logarithm's error, so it is made in float64."""
+    size = code.apply(Op.ABS, x)
+    power = code.multiply(_wide_log2(code, size), code.convert(y, float64))
+    is_one = code.apply(Op.OR, code.equal(y, 0), code.equal(size, 1))  # even beside inf and NaN
+    power = _between(code, code.select(is_one, 0, power), -200.0, 200.0)
+    rounded = code.add(power, 1.5 * 2**52)
+    rest = code.subtract(power, code.subtract(rounded, 1.5 * 2**52))
+    scale = code.apply(Op.SHIFT_LEFT, code.add(code.reinterpret(rounded, int64), 1023), 52)
+    result = code.multiply(_polynomial(code, rest, _EXP2), code.reinterpret(scale, float64))
+    result = code.convert(result, float32)
+    is_whole, is_even = (code.equal(code.apply(Op.RINT, z), z) for z in (y, code.multiply(y, 0.5)))
+    signed = code.select(is_even, result, code.apply(Op.COPYSIGN, result, x))
+    is_complex = code.apply(Op.AND, code.less(x, 0), code.less(size, math.inf))
+    return code.select(is_whole, signed, code.select(is_complex, math.nan, result))
+
+
+def _circular(op: Op, code: Builder, x: Value) -> Value:
+    """Sine, cosine or tangent. The rare vector with a huge angle in it also asks the C library."""
+    size = code.apply(Op.ABS, x)
+    n, quarters = _nearest_integer(code, size, 2 / math.pi)
+    r = size
+    for part in _HALF_PI:
+        r = code.multiply_add(n, -part, r)
+    square = code.multiply(r, r)
+    sine = code.multiply_add(code.multiply(r, square), _polynomial(code, square, _SIN), r)
+    cosine = code.multiply_add(square, _polynomial(code, square, _COS), 1)
+
+    def sine_after(turned: Value) -> Value:
+        value = code.select(code.equal(code.apply(Op.AND, turned, 1), 0), sine, cosine)
+        return _times_sign(code, value, code.apply(Op.SHIFT_LEFT, turned, 30))
+
+    if op is Op.COS:
+        result = sine_after(code.add(quarters, 1))
+    else:
+        result = _times_sign(code, sine_after(quarters), code.reinterpret(x, int32))
+    if op is Op.TAN:
+        result = code.apply(Op.DIVIDE, result, sine_after(code.add(quarters, 1)))
+    is_huge, final = code.less(_LARGEST_ANGLE, size), code.register(result, float32, x.lanes)
+    with code.when_true(_any_lane(code, is_huge)):
+        code.assign(final, code.select(is_huge, code.apply(op, x), result))
+    return code.read(final)
+
+
+def _times_sign(code: Builder, x: Value, bits: Value) -> Value:
+    """`x`, negated where the top one of `bits` is set."""
+    sign = code.apply(Op.AND, bits, int32.lowest)
+    return code.reinterpret(code.apply(Op.XOR, code.reinterpret(x, int32), sign), float32)
+
+
+def _any_lane(code: Builder, mask: Value) -> Value:
+    while mask.lanes > 1:
+        half = (mask.lanes + 1) // 2
+        sides = (code.shuffle([mask], range(at, at + half)) for at in (0, mask.lanes - half))
+        mask = code.apply(Op.OR, *sides)
+    return mask
 
 
 def _tanh(code: Builder, x: Value) -> Value:
@@ -104,9 +219,15 @@ def _erf(code: Builder, x: Value) -> Value:
     return code.apply(Op.COPYSIGN, code.select(code.less(size, 1), near, far), x)
 
 
-FUNCTIONS: dict[Op, Callable[[Builder, Value], Value]] = {
+FUNCTIONS: dict[Op, Callable[..., Value]] = {
     Op.EXP: _exp,
+    Op.EXPM1: _expm1,
     Op.LOG: _log,
+    Op.LOG1P: _log1p,
+    Op.LOG2: functools.partial(_log_in_base, 2),
+    Op.LOG10: functools.partial(_log_in_base, 10),
+    Op.POW: _pow,
     Op.TANH: _tanh,
     Op.ERF: _erf,
+    **{op: functools.partial(_circular, op) for op in (Op.SIN, Op.COS, Op.TAN)},
 }
