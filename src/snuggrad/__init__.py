@@ -1,6 +1,8 @@
 """snuggrad: a lazy tensor compiler that plans its memory and tunes its own kernels."""
 
-from snuggrad import memory, nn, random
+import importlib
+
+from snuggrad import memory, nn, optim, random
 from snuggrad.core.activity import counters
 from snuggrad.core.errors import OutOfMemoryError, SnuggradError
 from snuggrad.core.settings import config, set_defaults
@@ -8,6 +10,7 @@ from snuggrad.core.target import Target
 from snuggrad.frontend import array_api as _array_api
 from snuggrad.frontend.array_api import *  # noqa: F403
 from snuggrad.frontend.autograd import custom_gradient, grad, value_and_grad
+from snuggrad.frontend.files import load, save
 from snuggrad.frontend.jit import jit
 from snuggrad.frontend.modes import autocast, enable_grad, no_grad
 from snuggrad.frontend.plan import Plan
@@ -30,11 +33,20 @@ __all__ = [
     "enable_grad",
     "grad",
     "jit",
+    "load",
     "memory",
     "nn",
-    "random",
     "no_grad",
+    "optim",
+    "random",
+    "save",
     "set_defaults",
     "value_and_grad",
 ]
 __all__ += _array_api.__all__
+
+
+def __getattr__(name: str) -> object:
+    if name == "models":  # written on this namespace, so it is imported when it is first used
+        return importlib.import_module("snuggrad.models")
+    raise AttributeError(f"module 'snuggrad' has no attribute {name!r}")

@@ -10,6 +10,7 @@ from snuggrad.core.errors import DTypeError, ShapeError
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, broadcast_shapes, product
 from snuggrad.frontend.handle import Handle, wrap
+from snuggrad.frontend.modes import product_dtype
 from snuggrad.frontend.operands import as_node, promoted
 from snuggrad.frontend.sizes import shown
 from snuggrad.graph import build
@@ -35,6 +36,7 @@ def scaled_dot_product_attention(
     `is_causal`, query `i` sees the keys up to `i`. A query that may see no key gives zeros.
     """
     q, k, v = promoted([query, key, value], to_float=True)
+    q, k, v = (build.cast(x, product_dtype(x.dtype)) for x in (q, k, v))
     shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
     rank = max(len(x.shape) for x in (q, k, v))
     if (

@@ -1,1 +1,6 @@
-"""Language models that the `generate` command runs, written on the public API."""
+"""Models that are written on the public API."""
+
+from snuggrad.models.gpt2 import GPT2, GPT2Config
+from snuggrad.models.resnet import ResNet
+
+__all__ = ["GPT2", "GPT2Config", "ResNet"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
+from snuggrad.core.settings import config
 from snuggrad.models import hub
 from snuggrad.models.gpt2 import GPT2, GPT2Config
 from snuggrad.models.weights import read_weights
@@ -24,6 +25,8 @@ class Checkpoint:
 
     def load(self, dtype: DType, device: str) -> GPT2:
         path = hub.model_file(self.name, "model.safetensors")
-        return GPT2(
-            self.config, read_weights(path, self.config.shapes(), "transformer.", dtype, device)
-        )
+        with config(device=device):
+            model = GPT2(self.config).to(dtype)  # lazy, so its first values are never computed
+        shapes = {name: x.shape for name, x in model.named_parameters()}
+        model.load_state_dict(read_weights(path, shapes, "transformer.", dtype, device))
+        return model.eval()

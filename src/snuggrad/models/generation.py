@@ -54,10 +54,12 @@ class Generator:
         }
 
         @sg.jit(tune=tune * READING_SHARE, dynamic=dynamic | {"tokens": {0: chunk}})
+        @sg.no_grad()
         def read(tokens: sg.Tensor, position: int, cache: Cache) -> None:
             model.hidden(tokens, position, cache)
 
         @sg.jit(tune=tune * (1 - READING_SHARE), dynamic=dynamic)
+        @sg.no_grad()
         def step(token: sg.Tensor, position: int, cache: Cache) -> tuple[sg.Tensor, sg.Tensor]:
             logits = model.logits(model.hidden(token, position, cache))[0].astype(sg.float32)
             return logits, logits.argmax(keepdims=True)

@@ -26,11 +26,14 @@ def model_file(model: str, name: str) -> Path:
 
 
 def _download(model: str, name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download  # slow to import, and folders do without
+    # This is slow to import, and folders do without it.
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     try:
         with contextlib.suppress(errors.LocalEntryNotFoundError):
             return Path(hf_hub_download(model, name, local_files_only=True))
+        # A download would retry for half a minute before it admits that there is no network.
+        get_hf_file_metadata(hf_hub_url(model, name))
         return Path(hf_hub_download(model, name))
     except errors.RemoteEntryNotFoundError:
         raise InputError(f"{model} has no {name} on the Hugging Face Hub.") from None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -13,6 +12,7 @@ from snuggrad.core.activity import report_progress
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.frontend.creation import asarray
+from snuggrad.frontend.files import read_array
 from snuggrad.frontend.tensor import Tensor
 
 
@@ -33,14 +33,8 @@ def read_weights(
             weights = {}
             # The largest come first, while there is the most room for their copy on the host.
             for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
-                weights[name] = asarray(_read(file, stored[name]), dtype=dtype, device=device)
+                weights[name] = asarray(read_array(file, stored[name]), dtype=dtype, device=device)
                 report_progress("Loading", len(weights), len(shapes))
             return weights
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is truncated or damaged: {error}") from None
-
-
-def _read(file: Any, name: str) -> Any:
-    if file.get_slice(name).get_dtype() == "BF16":
-        import ml_dtypes  # noqa: F401  (it teaches NumPy the name that safetensors asks for)
-    return file.get_tensor(name)

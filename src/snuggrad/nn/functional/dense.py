@@ -1,0 +1,70 @@
+"""Linear maps, embeddings and dropout."""
+
+from __future__ import annotations
+
+from snuggrad import random
+from snuggrad.core.dtypes import int64, uint64
+from snuggrad.core.errors import DTypeError, InputError, ShapeError
+from snuggrad.frontend import array_api as xp
+from snuggrad.frontend.capture import active
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.nn.functional.precision import widened
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
+    return with_bias(input @ weight.T, bias)
+
+
+def with_bias(product: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return product
+    return product + (bias.astype(product.dtype) if active.autocast else bias)
+
+
+def check_ids(ids: Tensor, what: str) -> None:
+    if not ids.dtype.is_integer:
+        raise DTypeError(f"{what} takes integer ids, not {ids.dtype}.")
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` that `input` names. A negative id is out of range.
+
+    The row `padding_idx` gets no gradient.
+    """
+    check_ids(input, "embedding")
+    rows = weight[input.astype(uint64)]
+    if padding_idx is None:
+        return rows
+    if not -len(weight) <= padding_idx < len(weight):
+        raise InputError(f"padding_idx is {padding_idx}, but there are {len(weight)} rows.")
+    is_padding = input.astype(int64) == padding_idx % len(weight)
+    return xp.where(is_padding[..., None], rows.detach(), rows)
+
+
+def one_hot(input: Tensor, num_classes: int) -> Tensor:
+    check_ids(input, "one_hot")
+    classes = xp.arange(num_classes, device=input.device)
+    checked = classes[input.astype(uint64)]  # an id out of range is an error, as in any lookup
+    return (checked[..., None] == classes).astype(int64)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each element with the probability `p`, and scale the others to keep the mean."""
+    return _dropped(input, p, training, input.shape)
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """Like `dropout`, but of whole channels of (batch, channels, height, width)."""
+    if input.ndim != 4:
+        raise ShapeError(f"dropout2d takes 4 dimensions, not the shape {input.shape}.")
+    return _dropped(input, p, training, (*input.shape[:2], 1, 1))
+
+
+def _dropped(input: Tensor, p: float, training: bool, shape: tuple[int, ...]) -> Tensor:
+    if not 0 <= p <= 1:
+        raise InputError(f"The probability of dropout must be from 0 to 1, not {p}.")
+    if not training or p == 0:
+        return input
+    is_kept = random.uniform(shape, device=input.device) >= p
+    return xp.where(is_kept, widened(input) * (1 / (1 - p) if p < 1 else 0), 0).astype(input.dtype)

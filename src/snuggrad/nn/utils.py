@@ -1,0 +1,48 @@
+"""Gradient clipping."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+
+from snuggrad.core.errors import InputError
+from snuggrad.frontend import array_api as xp
+from snuggrad.frontend.modes import no_grad, switched
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.nn.functional.precision import widened
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    tensors = [parameters] if isinstance(parameters, Tensor) else dict.fromkeys(parameters)
+    return [x.grad for x in tensors if x.grad is not None]
+
+
+@no_grad()
+@switched(may_flush=False)
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float | Tensor, norm_type: float = 2.0
+) -> Tensor:
+    """Scale the gradients so that their joint norm is at most `max_norm`. Gives the norm before."""
+    if not norm_type > 0:
+        raise InputError(f"norm_type must be positive, not {norm_type}.")
+    gradients = [g for g in _gradients(parameters) if g.size]
+    if not gradients:
+        return xp.zeros(())
+    if norm_type == math.inf:
+        norm = functools.reduce(xp.maximum, [widened(g).abs().max() for g in gradients])
+    else:
+        sums = [(widened(g).abs() ** norm_type).sum() for g in gradients]
+        norm = xp.stack(sums).sum() ** (1 / norm_type)
+    factor = xp.minimum(max_norm / (norm + 1e-6), 1)
+    for g in gradients:
+        g *= factor
+    return norm
+
+
+@no_grad()
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    for g in _gradients(parameters):
+        g[...] = g.clip(-clip_value, clip_value)

@@ -1,0 +1,73 @@
+"""A number that programs read when they run, so that changing it compiles and captures nothing."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from snuggrad.core.dtypes import float32, float64
+from snuggrad.core.errors import InputError
+from snuggrad.frontend.capture import active
+from snuggrad.frontend.creation import asarray
+from snuggrad.frontend.handle import defer, point_at, value_of
+from snuggrad.frontend.modes import switched
+from snuggrad.frontend.operands import as_number, filled
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.runtime.registry import get_device
+
+
+class Knob:
+    """It is a float64 where the device has one, since `1 - beta` loses digits in float32."""
+
+    def __init__(self, value: float, device: str | None) -> None:
+        with switched(capture=None):
+            self.tensor = _uploaded(0.0, device)
+            self._was_nonzero = [False]
+            self.set(value)
+
+    def get(self) -> Any:
+        """A Python number or, under `jit`, a tensor."""
+        if active.capture:
+            return self.tensor.copy()
+        node, value = self._known
+        return value if node() is value_of(self.tensor) else self.tensor.item()
+
+    def set(self, value: float | Tensor) -> None:
+        tensor = self.tensor
+        if isinstance(value, Tensor) and value.size == 1:
+            value = asarray(value.reshape(()), dtype=tensor.dtype, device=tensor.device)
+            point_at(tensor, value_of(value))
+            defer(tensor)
+        elif (number := as_number(value)) is None:
+            raise InputError(f"A hyperparameter must be a single number, not {value!r}.")
+        elif active.capture:
+            point_at(tensor, filled(number, (), tensor.dtype, tensor.device))
+        else:
+            point_at(tensor, value_of(_uploaded(number, tensor.device)))
+            self._known = weakref.ref(value_of(tensor)), number  # which spares reading it back
+        self._was_nonzero[0] |= isinstance(value, Tensor) or bool(value)
+
+    def on(self, device: str) -> Tensor:
+        """The number as a tensor. It follows the parameters if they have moved."""
+        if self.tensor._node.device != device:
+            with switched(capture=None):
+                value = self.get()
+                point_at(self.tensor, value_of(_uploaded(0.0, device)))
+                self.set(value)
+        return self.tensor
+
+    def is_in_use(self) -> bool:
+        """Whether it has ever been anything but zero. A capture that asks is made again if so."""
+        if active.capture:
+            active.capture.watch(self._was_nonzero, "a hyperparameter that was zero")
+        return self._was_nonzero[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Knob, (self.get(), self.tensor.device)
+
+
+def _uploaded(value: float, device: str | None) -> Tensor:
+    dtype = float64 if get_device(device).target.has_float64 else float32
+    return asarray(np.array(value, dtype.numpy), device=device)

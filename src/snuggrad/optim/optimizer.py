@@ -1,0 +1,220 @@
+"""What all optimizers share: groups of parameters, their state, and the step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from snuggrad.core.dtypes import DType, int64
+from snuggrad.core.errors import InputError
+from snuggrad.frontend import array_api as xp
+from snuggrad.frontend.capture import active
+from snuggrad.frontend.guards import Stateful
+from snuggrad.frontend.handle import flush, point_at, value_of
+from snuggrad.frontend.modes import no_grad, switched
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.nn.functional.precision import widened
+from snuggrad.nn.module import overwrite
+from snuggrad.optim.knob import Knob
+
+# The hyperparameters that programs read at run time, with the bound that each must stay below.
+_KNOBS = {
+    "lr": math.inf,
+    "weight_decay": math.inf,
+    "eps": math.inf,
+    "momentum": math.inf,
+    "betas": 1,
+}
+
+State = dict[str, Tensor]
+
+
+class Group(Stateful, MutableMapping[str, Any]):
+    """A dict of parameters and their options. Under `jit`, its hyperparameters read as tensors."""
+
+    def __init__(self, options: Mapping[str, Any], device: str | None) -> None:
+        self._options: dict[str, Any] = {}
+        self._device = device
+        self.update(options)
+
+    def knob(self, name: str) -> Any:
+        return self._options[name]
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._options[name]
+        if name not in _KNOBS:
+            return value
+        return tuple(knob.get() for knob in value) if name == "betas" else value.get()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in _KNOBS:
+            self._options[name] = value
+            return
+        numbers = list(value) if name == "betas" else [value]
+        if len(numbers) != 1 + (name == "betas") or not all(
+            isinstance(x, Tensor) or 0 <= x < _KNOBS[name] for x in numbers
+        ):
+            raise InputError(f"{name} must be at least 0 and below {_KNOBS[name]}, not {value}.")
+        if name not in self._options:
+            knobs = tuple(Knob(0, self._device) for _ in numbers)
+            self._options[name] = knobs if name == "betas" else knobs[0]
+        kept = self._options[name]
+        for knob, number in zip(kept if name == "betas" else [kept], numbers, strict=True):
+            knob.set(number)
+
+    def __delitem__(self, name: str) -> None:
+        del self._options[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._options)
+
+    def __len__(self) -> int:
+        return len(self._options)
+
+    def __repr__(self) -> str:
+        return repr({**self, "params": f"{len(self['params'])} tensors"})
+
+
+class Optimizer(Stateful):
+    """A subclass names its state in `state_names`, and computes new values in `update`."""
+
+    def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any]) -> None:
+        if isinstance(params, Tensor) or not (params := list(params)):
+            raise InputError(
+                "An optimizer needs a list of parameters or of groups, with some in it."
+            )
+        self.defaults = dict(defaults)
+        self.param_groups: list[Group] = []
+        self.state: dict[Tensor, State] = {}
+        for group in params if isinstance(params[0], Mapping) else [{"params": params}]:
+            self.add_param_group(group)
+
+    def state_names(self, group: Group) -> list[str]:
+        """Each starts at zero and has its parameter's shape, but "step", which is one integer."""
+        raise NotImplementedError
+
+    def update(self, value: Tensor, gradient: Tensor, state: State, group: Group) -> Tensor:
+        """The new value of a parameter. It replaces the entries of `state` with new ones."""
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        given = param_group["params"]
+        params = [given] if isinstance(given, Tensor) else list(given)
+        for x in params:
+            if not isinstance(x, Tensor) or (x.requires_grad and x._leaf is None):
+                raise InputError(
+                    "An optimizer takes parameters and other tensors that collect a gradient, not "
+                    f"{'a result of operations' if isinstance(x, Tensor) else type(x).__name__}."
+                )
+        if len({*self.state, *params}) < len(self.state) + len(params):
+            raise InputError("A parameter is listed twice, so it would be updated twice.")
+        device = params[0].device if params else None
+        group = Group({**self.defaults, **param_group, "params": params}, device)
+        self.param_groups.append(group)
+        for x in params:
+            self.state[x] = {}
+            if x.requires_grad:
+                self._state_of(x, group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Seldom needed, since `step` consumes the gradients."""
+        for x in self.state:
+            x.grad = None if set_to_none or x.grad is None else xp.zeros_like(x)
+
+    def step(self) -> None:
+        """Update each parameter that has a gradient, and set its `.grad` to None."""
+        self._step(None)
+
+    def _step(self, is_skipped: Tensor | None) -> None:
+        if active.capture:
+            active.capture.watch(self, "the optimizer")
+        written = []
+        with no_grad(), switched(may_flush=False):
+            for group in self.param_groups:
+                for x in group["params"]:
+                    if x.grad is not None:
+                        for old, new in self._writes(x, x.grad, group):
+                            new = new if is_skipped is None else xp.where(is_skipped, old, new)
+                            point_at(old, value_of(new.astype(old.dtype)))
+                            written.append(old)
+                        x.grad = None
+        flush(written)
+
+    def _writes(self, x: Tensor, gradient: Tensor, group: Group) -> list[tuple[Tensor, Tensor]]:
+        state = self._state_of(x, group)
+        new = {name: tensor.copy() for name, tensor in state.items()}
+        # A half is too coarse for small updates, so what rounding took from it is kept beside it.
+        value = widened(x) + new["residual"] if x.dtype.is_half else widened(x)
+        value = self.update(value, widened(gradient), new, group)
+        rounded = value.astype(x.dtype)
+        if x.dtype.is_half:
+            new["residual"] = value - rounded
+        return [(x, rounded), *((state[name], new[name]) for name in state)]
+
+    def _state_of(self, x: Tensor, group: Group) -> State:
+        """Made as lazy zeros if it is missing, and moved if the parameter has moved."""
+        state, names = self.state[x], self.state_names(group) + ["residual"] * x.dtype.is_half
+        with switched(capture=None):  # it outlives a capture that first needs it
+            for name in names:
+                shape, dtype = _layout(name, x)
+                if name not in state or state[name].device == "meta" != x.device:
+                    state[name] = xp.zeros(shape, dtype=dtype, device=x.device)
+                elif (state[name].dtype, state[name].device) != (dtype, x.device):
+                    moved = xp.asarray(state[name], dtype=dtype, device=x.device)
+                    point_at(state[name], value_of(moved))
+        return {name: state[name] for name in names}
+
+    def state_dict(self) -> dict[str, Any]:
+        """In PyTorch's layout, with parameters known by their number."""
+        numbers = {x: n for n, x in enumerate(self.state)}
+        return {
+            "state": {
+                numbers[x]: {name: tensor.copy() for name, tensor in state.items()}
+                for x, state in self.state.items()
+                if state
+            },
+            "param_groups": [
+                {**group, "params": [numbers[x] for x in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Functions under `jit` go on from the loaded state. If it is wrong, nothing changes."""
+        if not {"state", "param_groups"} <= set(state_dict):
+            raise InputError("An optimizer's state dict has the keys 'state' and 'param_groups'.")
+        saved = state_dict["param_groups"]
+        sizes, own = ([len(group["params"]) for group in x] for x in (saved, self.param_groups))
+        if sizes != own:
+            raise InputError(f"The state dict has groups of {sizes} parameters, not of {own}.")
+        options = [{k: v for k, v in group.items() if k != "params"} for group in saved]
+        found: list[tuple[Tensor, Group, Mapping[str, Any]]] = []
+        for group, given, values in zip(self.param_groups, saved, options, strict=True):
+            trial = Group({**group, **values}, "reference")
+            for x, number in zip(group["params"], given["params"], strict=True):
+                found.append((x, group, state_dict["state"].get(number, {})))
+                self._check_state(found[-1][2], x, number, self.state_names(trial))
+        for group, values in zip(self.param_groups, options, strict=True):
+            group.update(values)
+        for x, group, state in found:
+            if state or self.state[x]:
+                tensors = self._state_of(x, group).items()
+                overwrite((own, state.get(name, xp.zeros_like(own))) for name, own in tensors)
+
+    def _check_state(
+        self, state: Mapping[str, Any], x: Tensor, number: int, names: list[str]
+    ) -> None:
+        if state and (missing := [name for name in names if name not in state]):
+            raise InputError(f"The state of parameter {number} lacks {', '.join(missing)}.")
+        for name, value in state.items():
+            if (shape := tuple(np.shape(value))) != _layout(name, x)[0]:
+                raise InputError(
+                    f"{name} of parameter {number} is of shape {shape}, not {_layout(name, x)[0]}."
+                )
+
+
+def _layout(name: str, x: Tensor) -> tuple[tuple[int, ...], DType]:
+    return ((), int64) if name == "step" else (x.shape, x.dtype.computed_as)

@@ -1,0 +1,111 @@
+"""SGD, Adam and AdamW."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from snuggrad.core.errors import InputError
+from snuggrad.frontend import array_api as xp
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.optim.optimizer import Group, Optimizer, State
+
+
+class SGD(Optimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        if nesterov and (not momentum or dampening):
+            raise InputError("nesterov needs a momentum, and no dampening.")
+        numbers = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        options = {"dampening": dampening, "nesterov": nesterov, "maximize": maximize}
+        super().__init__(params, numbers | options)
+
+    def state_names(self, group: Group) -> list[str]:
+        names = ["momentum_buffer", *["step"] * bool(group["dampening"])]
+        return names if group.knob("momentum").is_in_use() else []
+
+    def update(self, value: Tensor, gradient: Tensor, state: State, group: Group) -> Tensor:
+        lr, momentum, decay = (
+            group.knob(name).on(value.device).astype(value.dtype)
+            for name in ("lr", "momentum", "weight_decay")
+        )
+        g = (-gradient if group["maximize"] else gradient) + decay * value
+        if "momentum_buffer" in state:
+            push = g
+            if "step" in state:  # the first gradient is not dampened
+                push = xp.where(state["step"] == 0, g, g * (1 - group["dampening"]))
+                state["step"] = state["step"] + 1
+            velocity = state["momentum_buffer"] = momentum * state["momentum_buffer"] + push
+            g = g + momentum * velocity if group["nesterov"] else velocity
+        result: Tensor = value - lr * g
+        return result
+
+
+class Adam(Optimizer):
+    _decouples_decay: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, numbers | {"amsgrad": amsgrad, "maximize": maximize})
+
+    def state_names(self, group: Group) -> list[str]:
+        return ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+
+    def update(self, value: Tensor, gradient: Tensor, state: State, group: Group) -> Tensor:
+        def rounded(number: Tensor) -> Tensor:
+            return number.astype(value.dtype)
+
+        knobs = *map(group.knob, ("lr", "eps", "weight_decay")), *group.knob("betas")
+        lr, eps, decay, beta1, beta2 = (knob.on(value.device) for knob in knobs)
+        g = -gradient if group["maximize"] else gradient
+        if self._decouples_decay:
+            value = value * rounded(1 - lr * decay)
+        else:
+            g = g + rounded(decay) * value
+        step = state["step"] = state["step"] + 1
+        mean = state["exp_avg"] = state["exp_avg"] + rounded(1 - beta1) * (g - state["exp_avg"])
+        square = rounded(beta2) * state["exp_avg_sq"] + rounded(1 - beta2) * g * g
+        state["exp_avg_sq"] = square
+        if group["amsgrad"]:
+            square = state["max_exp_avg_sq"] = xp.maximum(state["max_exp_avg_sq"], square)
+        spread = square.sqrt() * rounded(1 / (1 - beta2**step).sqrt()) + rounded(eps)
+        result: Tensor = value - rounded(lr / (1 - beta1**step)) * mean / spread
+        return result
+
+
+class AdamW(Adam):
+    """Adam, with weight decay that shrinks the weights and stays out of the averages."""
+
+    _decouples_decay = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
