@@ -7,9 +7,12 @@ from snuggrad.core.activity import counters
 from snuggrad.core.errors import OutOfMemoryError, SnuggradError
 from snuggrad.core.settings import config, set_defaults
 from snuggrad.core.target import Target
+from snuggrad.engine.profile import profile
 from snuggrad.frontend import array_api as _array_api
 from snuggrad.frontend.array_api import *  # noqa: F403
 from snuggrad.frontend.autograd import custom_gradient, grad, value_and_grad
+from snuggrad.frontend.buffer import Buffer
+from snuggrad.frontend.dlpack import from_dlpack
 from snuggrad.frontend.files import load, save
 from snuggrad.frontend.jit import jit
 from snuggrad.frontend.modes import autocast, enable_grad, no_grad
@@ -20,6 +23,7 @@ from snuggrad.frontend.tensor import Tensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "Buffer",
     "Dim",
     "OutOfMemoryError",
     "Plan",
@@ -31,6 +35,7 @@ __all__ = [
     "counters",
     "custom_gradient",
     "enable_grad",
+    "from_dlpack",
     "grad",
     "jit",
     "load",
@@ -38,6 +43,7 @@ __all__ = [
     "nn",
     "no_grad",
     "optim",
+    "profile",
     "random",
     "save",
     "set_defaults",

@@ -12,7 +12,7 @@ from snuggrad.engine.shared import SHARED
 from snuggrad.frontend import creation
 from snuggrad.frontend.capture import active
 from snuggrad.frontend.handle import Handle, wrap
-from snuggrad.frontend.trace import _take_ownership
+from snuggrad.frontend.trace import take_ownership
 from snuggrad.graph.node import Data, Node
 from snuggrad.runtime import dlpack
 from snuggrad.runtime.buffer import Borrowed, Buffer, Loan
@@ -111,7 +111,7 @@ def _lent(tensor: Handle) -> Loan:
         if (loan := _loans.get(id(buffer))) is None:
             loan = _loans[id(buffer)] = Loan(buffer.device, buffer)
         if tensor._node.depth != SHARED:
-            _take_ownership(tensor)
+            take_ownership(tensor)
             tensor._node.depth = SHARED
             weakref.finalize(loan, _returned, weakref.ref(tensor), id(buffer))
     return loan

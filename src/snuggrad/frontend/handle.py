@@ -13,6 +13,7 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError, DTypeError
 from snuggrad.core.index import evaluate
 from snuggrad.engine import realize as engine
+from snuggrad.engine.shared import SHARED, snapshot, written_through
 from snuggrad.frontend.capture import Capture, GradientSlot, Slot, active
 from snuggrad.frontend.sizes import shown
 from snuggrad.graph.node import Input, Node
@@ -109,6 +110,8 @@ def point_at(tensor: Handle, node: Node) -> None:
         _capture_reaching(tensor).slot_of(tensor, tensor._node).current = node
         return
     before = detached(tensor._node)
+    if before.depth == SHARED:
+        node = _with_value(node, written_through(before, detached(node)))
     if before.holder is not None and before.holder() is tensor:
         before.holder = None
     if (
@@ -210,8 +213,16 @@ def _name(tensor: Handle, node: Node) -> None:
         node.holder = weakref.ref(tensor)
     if tensor._born is not None:
         stamp(node, calling_line())
-    elif node.depth > MOST_PENDING and active.may_flush and node.device != "meta":
-        engine.realize([node])
+    elif node.depth > MOST_PENDING:
+        if node.depth >= SHARED:
+            if node.depth > SHARED or node.holder() is not tensor:
+                tensor._node = _with_value(tensor._node, snapshot(node))
+        elif active.may_flush and node.device != "meta":
+            engine.realize([node])
+
+
+def _with_value(node: Node, value: Node) -> Node:
+    return Tracked(value, node.record) if type(node) is Tracked else value
 
 
 def _capture_reaching(tensor: Handle) -> Capture:

@@ -13,6 +13,7 @@ from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.frontend import (
     autograd,
     creation,
+    dlpack,
     elementwise,
     indexing,
     linear_algebra,
@@ -31,6 +32,7 @@ from snuggrad.frontend.handle import (
     value_of,
     wrap,
 )
+from snuggrad.frontend.methods import ArrayMethods
 from snuggrad.frontend.modes import enable_grad
 from snuggrad.frontend.operands import as_number, tensor_node
 from snuggrad.graph import build
@@ -72,7 +74,7 @@ def _rank(kind: Kind) -> int:
     return {Kind.BOOL: 0, Kind.FLOAT: 2}.get(kind, 1)
 
 
-class Tensor(Handle):
+class Tensor(ArrayMethods):
     """An array on a device. Operations are lazy: nothing runs until a value is read.
 
     `x -= y` and `x[i] = v` change this tensor for all who hold it. A slice or a view is a value of
@@ -106,6 +108,8 @@ class Tensor(Handle):
     __hash__ = object.__hash__
     __neg__, __abs__, __invert__ = elementwise.negative, elementwise.abs, elementwise.bitwise_invert
     __getitem__, __setitem__ = indexing.get_item, indexing.set_item
+
+    __dlpack__, __dlpack_device__ = dlpack.export, dlpack.device_of
 
     astype, to = creation.astype, creation.to
     abs, sqrt, exp, log = elementwise.abs, elementwise.sqrt, elementwise.exp, elementwise.log

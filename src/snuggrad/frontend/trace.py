@@ -105,7 +105,7 @@ class Trace:
             if written:
                 realize([tensor._node for tensor in tensors])
                 for slot in written:
-                    _take_ownership(tensors[slot])
+                    take_ownership(tensors[slot])
             buffers = self.executable.run(_buffers(tensors), (), sizes)
         results: dict[int, Handle] = {}
 
@@ -148,7 +148,7 @@ def _buffers(tensors: Sequence[Handle]) -> list[Any]:
         return [buffer_of(tensor._node) for tensor in tensors]
 
 
-def _take_ownership(tensor: Handle) -> None:
+def take_ownership(tensor: Handle) -> None:
     """Make sure that no other value lives in the buffer of `tensor`, which keeps its address."""
     node, buffer = tensor._node, buffer_of(tensor._node)
     shape, previous = node.shape, weakref.ref(unreshaped(node))

@@ -166,6 +166,18 @@ class Sort:
 
 
 @dataclass(frozen=True, slots=True)
+class Merge:
+    """One pass of a sort, which only fusion makes. Its inputs are matrices `(keys, payload)`.
+
+    The keys of each row are integers, in sorted runs of `width`. The result is the payload, in
+    the order that merging this many `runs` at a time gives the keys.
+    """
+
+    width: int
+    runs: int
+
+
+@dataclass(frozen=True, slots=True)
 class Fold:
     """The reverse of `Windows`: two axes become one, and what overlaps is added."""
 
@@ -243,6 +255,7 @@ Operation = (
     | Reduce
     | Scan
     | Sort
+    | Merge
     | Fold
     | Conv
     | ConvImage

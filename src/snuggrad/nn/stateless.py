@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from snuggrad.core.errors import InputError
-from snuggrad.frontend.sizes import as_axis
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn import functional as F
 from snuggrad.nn.module import Module
@@ -60,9 +58,7 @@ class Flatten(Module):
         self.start_axis, self.end_axis = start_axis, end_axis
 
     def forward(self, input: Tensor) -> Tensor:
-        shape = input.shape
-        start, end = as_axis(self.start_axis, input.ndim), as_axis(self.end_axis, input.ndim) + 1
-        return input.reshape((*shape[:start], math.prod(shape[start:end]), *shape[end:]))
+        return input.flatten(self.start_axis, self.end_axis)
 
 
 # fmt: off
