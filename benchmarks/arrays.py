@@ -39,7 +39,7 @@ def main():
         for name in ("exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tanh", "erf")
     }
     functions["pow"] = lambda xp, x: x**x
-    functions["x[mask]"] = lambda xp, x: x[x > 5]
+    functions["read by a mask"] = lambda xp, x: x[x > 5]
     for name, function in functions.items():
         check(name, function(sg, x), function(torch, t), 1e-6)
         compare(report, name, lambda: function(sg, x), lambda: function(torch, t))

@@ -17,12 +17,13 @@ from snuggrad.core.shapes import Shape
 from snuggrad.engine import realize as engine
 from snuggrad.frontend import tree
 from snuggrad.frontend.capture import active
-from snuggrad.frontend.handle import Handle, node_of, wrap
+from snuggrad.frontend.handle import Handle, node_of, value_of, wrap
 from snuggrad.frontend.manipulation import broadcast_arrays, reshape, stack
 from snuggrad.frontend.operands import apply, as_number, filled, number_dtype, tensor_node, upload
 from snuggrad.frontend.sizes import Dynamic, ShapeLike, as_integer, as_shape, as_size, shown
 from snuggrad.graph import build
 from snuggrad.graph.node import Data, Node
+from snuggrad.graph.tape import recorded
 from snuggrad.runtime.registry import get_device, open_devices
 
 if TYPE_CHECKING:
@@ -30,12 +31,21 @@ if TYPE_CHECKING:
 
 
 def asarray(
-    obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None
+    obj: Any,
+    /,
+    *,
+    dtype: DType | None = None,
+    device: str | None = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """A tensor from a tensor, an array, a number or nested lists.
 
-    Arrays keep their dtype, and are copied at once. Python floats become float32.
+    Arrays keep their dtype, and are copied at once. Python floats become float32. With
+    `requires_grad` the result is a new tensor that collects its own gradient.
     """
+    if requires_grad:
+        return wrap(value_of(asarray(obj, dtype=dtype, device=device, copy=copy))).requires_grad_()
     if isinstance(obj, Handle):
         result = to(astype(obj, dtype or obj.dtype, copy=bool(copy)), device or obj.device)
         if copy is False and result is not obj:
@@ -263,9 +273,10 @@ def to(x: Any, device: str) -> Tensor:
         return x  # type: ignore[no-any-return]
     if active.capture:
         raise CaptureError("A function under jit runs on one device. Move tensors before the call.")
-    node = node_of(x)
+    node, origin = value_of(x), x.device
     buffer = engine.buffer_of(node).copy(get_device(device))
-    return wrap(Node(Data(buffer), (), node.shape, node.dtype, buffer.device.name))
+    moved = Node(Data(buffer), (), node.shape, node.dtype, buffer.device.name)
+    return wrap(recorded(moved, lambda g, *_: [node_of(to(wrap(g), origin))], (node_of(x),)))
 
 
 def realize(*tensors: Any) -> None:

@@ -9,7 +9,7 @@ from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.core.index import minimum
 from snuggrad.core.operators import Op, identity
 from snuggrad.frontend.handle import Handle, wrap
-from snuggrad.frontend.manipulation import concat, narrowed
+from snuggrad.frontend.manipulation import concat
 from snuggrad.frontend.operands import tensor_node
 from snuggrad.frontend.reductions import summable
 from snuggrad.frontend.sizes import as_axis, as_integer
@@ -69,6 +69,6 @@ def diff(
     op = Op.NOT_EQUAL if node.dtype is bool_ else Op.SUBTRACT
     for _ in range(n):
         lost = minimum(node.shape[axis], 1)
-        later, earlier = (narrowed(node, axis, at, node.shape[axis] - lost) for at in (lost, 0))
+        later, earlier = (build.narrow(node, axis, at, node.shape[axis] - lost) for at in (lost, 0))
         node = build.elementwise(op, later, earlier)
     return wrap(node)

@@ -17,11 +17,12 @@ from snuggrad.engine.realize import realize
 from snuggrad.frontend.bisection import bisected
 from snuggrad.frontend.capture import active
 from snuggrad.frontend.handle import Handle, wrap
-from snuggrad.frontend.manipulation import moveaxis, narrowed, repeated
+from snuggrad.frontend.manipulation import moveaxis, repeated
 from snuggrad.frontend.operands import apply, as_number, integer_node, tensor_node
 from snuggrad.frontend.sizes import as_axis, as_shape
 from snuggrad.graph import build
 from snuggrad.graph.node import Node
+from snuggrad.runtime.registry import get_device
 
 if TYPE_CHECKING:
     from snuggrad.frontend.tensor import Tensor
@@ -53,20 +54,29 @@ def _refuse_capture(what: str) -> None:
         )
 
 
-def _expanded(counts: Node) -> Node:
-    """Each position of a vector, as many times as the vector says."""
-    if counts.size == 0:
-        return build.arange(0, counts.device)
+def _running_totals(counts: Node) -> tuple[Node, int]:
+    """The running sums of a vector, and their last: the number that is read from the device."""
     ends = build.scan(Op.ADD, counts, 0)
     realize([ends])
-    total = int(wrap(narrowed(ends, 0, ends.size - 1, 1)).item())
+    return ends, int(wrap(build.narrow(ends, 0, ends.size - 1, 1)).item()) if ends.size else 0
+
+
+def _expanded(ends: Node, total: int) -> Node:
+    """Each position of a vector of counts, as many times as it says."""
     return bisected(ends, build.cast(build.arange(total, ends.device), ends.dtype), is_right=True)
 
 
 def true_positions(mask: Node, what: str) -> Node:
     """Where a vector of booleans is true."""
     _refuse_capture(what)
-    return _expanded(build.cast(mask, int32 if high(mask.size) < 2**31 else int64))
+    ends, total = _running_totals(build.cast(mask, int32 if high(mask.size) < 2**31 else int64))
+    if not get_device(mask.device).target.is_cpu:  # a scatter takes its turns in order
+        return _expanded(ends, total)
+    # A true position is the last with its count of those before it, so it is what stays there.
+    before = build.cast(apply(Op.SUBTRACT, ends, build.cast(mask, ends.dtype)), int64)
+    places = build.constant(0, (total + 1,), int64, mask.device)
+    places = build.scatter(Op.COPY, places, [before], build.arange(mask.size, mask.device))
+    return build.narrow(places, 0, 0, total)
 
 
 def nonzero(x: Handle, /) -> tuple[Tensor, ...]:
@@ -98,7 +108,7 @@ def repeat(x: Handle, repeats: int | Sequence[int] | Handle, /, axis: int | None
     if wrap(apply(Op.LESS, counts, 0)).any():
         raise InputError("Repeats must not be negative.")
     rows = tensor_node(moveaxis(wrap(node), axis, 0))
-    return moveaxis(wrap(build.gather(rows, [_expanded(counts)])), 0, axis)
+    return moveaxis(wrap(build.gather(rows, [_expanded(*_running_totals(counts))])), 0, axis)
 
 
 def _unique(x: Handle, name: str) -> UniqueAll:
@@ -109,9 +119,9 @@ def _unique(x: Handle, name: str) -> UniqueAll:
     order, lead = build.argsort(flat, 0), min(size, 1)
     realize([order])
     ordered = build.gather(flat, [order])
-    differs = apply(Op.NOT_EQUAL, *(narrowed(ordered, 0, at, size - lead) for at in (lead, 0)))
+    differs = apply(Op.NOT_EQUAL, *(build.narrow(ordered, 0, at, size - lead) for at in (lead, 0)))
     starts = true_positions(build.pad(differs, 0, lead, 0, True), name)
-    ends = build.pad(narrowed(starts, 0, lead, starts.size - lead), 0, 0, lead, size)
+    ends = build.pad(build.narrow(starts, 0, lead, starts.size - lead), 0, 0, lead, size)
     groups = build.scan(Op.ADD, build.cast(build.pad(differs, 0, lead, 0, False), int64), 0)
     inverse = build.scatter(Op.COPY, build.filled_like(order, 0), [order], groups)
     return UniqueAll(

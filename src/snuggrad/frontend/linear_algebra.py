@@ -9,6 +9,7 @@ from snuggrad.core.dtypes import bool_
 from snuggrad.core.errors import DTypeError, ShapeError
 from snuggrad.core.shapes import product, with_size
 from snuggrad.frontend.handle import wrap
+from snuggrad.frontend.modes import product_dtype
 from snuggrad.frontend.operands import Operand, converted, unconverted
 from snuggrad.frontend.sizes import as_axes, as_axis, as_integer
 from snuggrad.graph import build
@@ -24,7 +25,7 @@ def factors(name: str, values: Sequence[Operand]) -> list[Node]:
     if dtype is bool_:
         raise DTypeError(f"{name} takes numbers, not bool. Convert with astype.")
     device = next(x.device for x in operands if isinstance(x, Node))
-    return [converted([x], dtype, device)[0] for x in operands]
+    return [converted([x], product_dtype(dtype), device)[0] for x in operands]
 
 
 def matmul(x1: Operand, x2: Operand, /) -> Tensor:

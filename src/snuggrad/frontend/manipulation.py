@@ -110,10 +110,13 @@ def flatten(x: Handle, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
 
 def flip(x: Handle, /, axis: int | Iterable[int] | None = None) -> Tensor:
     node = tensor_node(x)
-    axes = as_axes(axis, len(node.shape))
-    starts = tuple(size - 1 if a in axes else 0 for a, size in enumerate(node.shape))
-    steps = tuple(-1 if a in axes else 1 for a in range(len(node.shape)))
-    return wrap(build.strided_slice(node, starts, steps, node.shape), view_of=x)
+    return wrap(flipped(node, *as_axes(axis, len(node.shape))), view_of=x)
+
+
+def flipped(x: Node, *axes: int) -> Node:
+    starts = tuple(size - 1 if a in axes else 0 for a, size in enumerate(x.shape))
+    steps = tuple(-1 if a in axes else 1 for a in range(len(x.shape)))
+    return build.strided_slice(x, starts, steps, x.shape)
 
 
 def concat(arrays: Sequence[Handle], /, axis: int | None = 0) -> Tensor:
@@ -139,14 +142,6 @@ def stack(arrays: Sequence[Handle], /, axis: int = 0) -> Tensor:
     return concat([expand_dims(x, axis) for x in arrays], axis)
 
 
-def narrowed(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node:
-    """A slice along one axis, which must be in range."""
-    rank = len(x.shape)
-    starts = with_size((0,) * rank, axis, start)
-    steps = tuple(step if a == axis else 1 for a in range(rank))
-    return build.strided_slice(x, starts, steps, with_size(x.shape, axis, length))
-
-
 def repeated(x: Node, axis: int, times: Size, is_each: bool = False) -> Node:
     """All of one axis several times over or, with `is_each`, each of its elements in turn."""
     size = x.shape[axis]
@@ -159,7 +154,7 @@ def repeated(x: Node, axis: int, times: Size, is_each: bool = False) -> Node:
 def unstack(x: Handle, /, axis: int = 0) -> tuple[Tensor, ...]:
     node = tensor_node(x)
     axis = as_axis(axis, len(node.shape))
-    parts = (narrowed(node, axis, at, 1) for at in range(x.shape[axis]))
+    parts = (build.narrow(node, axis, at, 1) for at in range(x.shape[axis]))
     return tuple(wrap(build.reshape(part, with_size(node.shape, axis)), x) for part in parts)
 
 
@@ -175,7 +170,7 @@ def chunk(x: Handle, /, chunks: int, axis: int = 0) -> tuple[Tensor, ...]:
         size = int(x.shape[axis])
         most = -(-size // chunks)
         spans = [(start, min(most, size - start)) for start in range(0, size, most)]
-    return tuple(wrap(narrowed(node, axis, *span), view_of=x) for span in spans)
+    return tuple(wrap(build.narrow(node, axis, *span), view_of=x) for span in spans)
 
 
 def tile(x: Handle, repetitions: ShapeLike, /) -> Tensor:
@@ -199,8 +194,8 @@ def roll(x: Handle, /, shift: ShapeLike, axis: int | Iterable[int] | None = None
         size = result.shape[along]
         moved = divide(distance, size)[1]
         parts = (
-            narrowed(result, along, size - moved, moved),
-            narrowed(result, along, 0, size - moved),
+            build.narrow(result, along, size - moved, moved),
+            build.narrow(result, along, 0, size - moved),
         )
         result = build.concat(parts, along)
     return wrap(build.reshape(result, node.shape))

@@ -11,7 +11,7 @@ from snuggrad.core.index import Size, ceil_divide
 from snuggrad.core.shapes import Shape, with_size
 from snuggrad.frontend.capture import require
 from snuggrad.frontend.handle import Handle, wrap
-from snuggrad.frontend.manipulation import narrowed, repeated
+from snuggrad.frontend.manipulation import flipped, repeated
 from snuggrad.frontend.operands import as_number, filled, tensor_node
 from snuggrad.frontend.sizes import as_shape
 from snuggrad.graph import build
@@ -68,19 +68,21 @@ def _copied_margins(x: Node, axis: int, widths: Shape, mode: str) -> list[Node]:
     require(size - 1, lambda: ShapeError(f"An empty axis has nothing to pad with in mode {mode}."))
     if mode == "edge" or size == 1:
         ends = ((0, before), (size - 1, after))
-        return [repeated(narrowed(x, axis, at, 1), axis, width) for at, width in ends]
+        return [repeated(build.narrow(x, axis, at, 1), axis, width) for at, width in ends]
     if mode == "wrap":
         period = x
     else:
         skip = int(mode == "reflect")  # which does not repeat the elements at the ends
         require(size - 1 - skip, lambda: ShapeError("A dynamic axis needs 2 elements to reflect."))
-        period = build.concat([x, narrowed(x, axis, size - 1 - skip, size - 2 * skip, -1)], axis)
+        period = build.concat(
+            [x, build.narrow(flipped(x, axis), axis, skip, size - 2 * skip)], axis
+        )
 
     def covering(length: Size) -> Node:
         return repeated(period, axis, ceil_divide(length, period.shape[axis]))
 
     left = covering(before)
     return [
-        narrowed(left, axis, left.shape[axis] - before, before),
-        narrowed(covering(size + after), axis, size, after),
+        build.narrow(left, axis, left.shape[axis] - before, before),
+        build.narrow(covering(size + after), axis, size, after),
     ]

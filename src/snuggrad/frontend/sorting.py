@@ -10,7 +10,7 @@ from snuggrad.frontend.bisection import bisected
 from snuggrad.frontend.capture import require
 from snuggrad.frontend.gathering import gathered_along, take
 from snuggrad.frontend.handle import Handle, wrap
-from snuggrad.frontend.manipulation import narrowed
+from snuggrad.frontend.manipulation import flipped
 from snuggrad.frontend.operands import (
     Operand,
     apply,
@@ -36,10 +36,8 @@ def _order(x: Node, axis: int, descending: bool) -> Node:
     if not descending:
         return build.argsort(x, axis)
     # Reversing twice keeps equal elements in order. Negating would fail on NaN and on integers.
-    size = x.shape[axis]
-    order = build.argsort(narrowed(x, axis, size - 1, size, -1), axis)
-    order = narrowed(order, axis, size - 1, size, -1)
-    return apply(Op.SUBTRACT, size_node(size - 1, x.device), order)
+    order = flipped(build.argsort(flipped(x, axis), axis), axis)
+    return apply(Op.SUBTRACT, size_node(x.shape[axis] - 1, x.device), order)
 
 
 def argsort(
@@ -62,7 +60,7 @@ def topk(x: Handle, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     axis = as_axis(axis, len(node.shape))
     for room in (count, node.shape[axis] - count):
         require(room, lambda: ShapeError(f"topk cannot take {k} of {node.shape[axis]} elements."))
-    positions = narrowed(_order(node, axis, largest), axis, 0, count)
+    positions = build.narrow(_order(node, axis, largest), axis, 0, count)
     return TopK(wrap(gathered_along(node, positions, axis)), wrap(positions))
 
 
