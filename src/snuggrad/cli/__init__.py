@@ -8,6 +8,7 @@ import typer
 
 from snuggrad.cli.devices import devices
 from snuggrad.cli.generate import generate
+from snuggrad.cli.pack import pack
 from snuggrad.core.errors import SnuggradError
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(pack)
 app.command()(devices)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,7 +19,7 @@ from snuggrad.graph.walk import topological
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device
-from snuggrad.runtime.host import ReferenceDevice
+from snuggrad.runtime.host import MetaDevice, ReferenceDevice
 
 
 class Executable(Protocol):
@@ -33,16 +34,40 @@ def make_executable(
 ) -> Executable:
     if isinstance(device, ReferenceDevice):
         return _Interpreter(graph, device)
-    plan = plan or plan_graph(graph, device.target)
+    if isinstance(device, MetaDevice):
+        return _Shapes(graph, device)
+    plan = plan or plan_graph(graph, device.target, _room(graph, device))
     return Binding(build_program(graph, plan, device, tune), device)
 
 
+def _room(graph: Graph, device: Device) -> float:
+    """What the device has left for temporaries. With nothing left, no plan would help."""
+    stats, outputs = device.allocator.stats(), sum(node.nbytes for node in graph.outputs)
+    room = stats.limit_bytes - stats.used_bytes + device.arena_bytes - outputs
+    return room if room > 0 else math.inf
+
+
 @dataclass(frozen=True)
-class _Interpreter:
-    """Evaluates the graph just as it was built, so it shares no stage with the compiler."""
+class _Shapes:
+    """Gives buffers of the right sizes, and computes nothing."""
 
     graph: Graph
     device: Device
+
+    def run(
+        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> list[Buffer]:
+        state = self.graph.state
+        return [
+            inputs[state[n]]
+            if n in state
+            else Buffer(self.device, evaluate(x.size, sizes), x.dtype)
+            for n, x in enumerate(self.graph.outputs)
+        ]
+
+
+class _Interpreter(_Shapes):
+    """Evaluates the graph just as it was built, so it shares no stage with the compiler."""
 
     def run(
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
@@ -58,11 +83,7 @@ class _Interpreter:
                     values[node] = np.broadcast_to(np.array(number, node.dtype.numpy), shape)
                 case _:
                     values[node] = evaluate_node(node, [values[x] for x in node.inputs], sizes)
-        state = self.graph.state
-        outputs = [
-            inputs[state[slot]] if slot in state else Buffer(self.device, values[x].size, x.dtype)
-            for slot, x in enumerate(self.graph.outputs)
-        ]
+        outputs = super().run(inputs, numbers, sizes)
         for buffer, node in zip(outputs, self.graph.outputs, strict=True):
             buffer.write(values[node])
         return outputs

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, Var
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
+from snuggrad.engine.debug import show_program
 from snuggrad.fusion.fuse import fuse
-from snuggrad.fusion.inspect import format_kernel
 from snuggrad.generators.families import Source, generate
-from snuggrad.graph.inspect import format_graph, verify_graph
+from snuggrad.graph.inspect import verify_graph
 from snuggrad.graph.node import Node
+from snuggrad.planning.budget import fit_to_budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.plan import Home, MemoryPlan, Place, plan_memory
+from snuggrad.planning.recompute import work_of
 from snuggrad.runtime.device import Device
 from snuggrad.search.tune import choose_configs
 
@@ -35,6 +37,8 @@ class Step:
     source: Source
     arguments: tuple[Place, ...]
     checks_indices: bool  # then the device's fault flag is one more argument
+    flops: int = 0
+    nbytes: int = 0  # read and written; like `flops`, with sizes at their bounds
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,13 @@ class Program:
         return sum(self.arenas)
 
 
-def plan_graph(graph: Graph, target: Target) -> MemoryPlan:
-    """All that can be done without a device."""
+def plan_graph(graph: Graph, target: Target, room: float = math.inf) -> MemoryPlan:
+    """All that can be done without a device. The arenas exceed `room` only if they must."""
     verify_graph(graph.outputs)
-    plan = plan_memory(fuse(graph.outputs, target), graph.state, target, settings().plan_memory)
+    if settings().plan_memory:
+        plan = fit_to_budget(graph.outputs, graph.state, target, room)
+    else:
+        plan = plan_memory(fuse(graph.outputs, target), graph.state, target, reuse=False)
     check_plan(plan, graph.state.values())
     return plan
 
@@ -64,8 +71,7 @@ def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -
     kernels = [call.kernel for call in plan.calls]
     configs = choose_configs(kernels, device, tune)
     sources = [generate(*pair, device.target) for pair in zip(kernels, configs, strict=True)]
-    if settings().debug:
-        _show(graph, plan, configs, sources)
+    show_program(graph.outputs, plan, configs, sources, device)
     symbols = tuple(dict.fromkeys(symbol for kernel in kernels for symbol in kernel.symbols))
     slots = {
         symbol: Place(Home.PARAMETER, n) for n, symbol in enumerate(symbols, len(graph.parameters))
@@ -78,22 +84,9 @@ def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -
                 *(slots[s] for s in call.kernel.symbols),
             ),
             bool(call.kernel.lookups),
+            *work_of(call),
         )
         for call, source in zip(plan.calls, sources, strict=True)
     )
     outputs = tuple((node.size, node.dtype) for node in graph.outputs)
-    arenas = (plan.arena_bytes,) if plan.arena_bytes else ()
-    return Program(steps, outputs, graph.state, graph.parameters, symbols, arenas)
-
-
-def _show(
-    graph: Graph, plan: MemoryPlan, configs: Sequence[object], sources: Sequence[Source]
-) -> None:
-    level = settings().debug
-    parts = [
-        f"{len(plan.calls)} kernels, arena {plan.arena_bytes} B, unshared {plan.unshared_bytes} B"
-    ]
-    parts += [format_graph(graph.outputs)] * (level >= 3)
-    for call, config, source in zip(plan.calls, configs, sources, strict=True):
-        parts += [f"{source.name} {config}", format_kernel(call.kernel), source.text][: level - 1]
-    print("\n".join(parts), file=sys.stderr)
+    return Program(steps, outputs, graph.state, graph.parameters, symbols, plan.arenas)

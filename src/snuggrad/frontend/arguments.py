@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.core.index import Size, Var
 from snuggrad.core.shapes import Shape
 from snuggrad.frontend import tree
 from snuggrad.frontend.creation import asarray
-from snuggrad.frontend.guards import plain_key
-from snuggrad.frontend.handle import Handle, node_of
+from snuggrad.frontend.guards import Guards, plain_key
+from snuggrad.frontend.handle import Handle, value_of, wrap
+from snuggrad.frontend.plan import Spec
 from snuggrad.frontend.sizes import Dim, as_axis, shown
+from snuggrad.graph import build
+from snuggrad.runtime.registry import get_device
 
 DynamicSpec = Mapping[str, Dim | Mapping[int, Dim]]
 
@@ -23,7 +27,11 @@ DynamicSpec = Mapping[str, Dim | Mapping[int, Dim]]
 class Arguments:
     """Calls whose `key` is equal can share one program."""
 
-    def __init__(self, named: Sequence[tuple[str, Any]], dynamic: DynamicSpec) -> None:
+    def __init__(
+        self, named: Sequence[tuple[str, Any]], dynamic: DynamicSpec, resized: Dim | None = None
+    ) -> None:
+        """`resized` takes the place of the `Dim` of its name, whatever the arguments' sizes."""
+        self._resized = resized
         self.tensors: list[Handle] = []
         self.shapes: list[Shape] = []
         self.sizes: dict[Var, int] = {}
@@ -58,6 +66,8 @@ class Arguments:
         leaf = leaves[n]
         if isinstance(leaf, Handle):
             return self._tensor_key(leaf, name, spec)
+        if isinstance(leaf, Spec):
+            raise InputError(f"{name} is a Spec, which has no data. It is for `.plan(...)` only.")
         if isinstance(spec, Dim):
             if isinstance(leaf, bool) or not isinstance(leaf, int | np.integer):
                 raise InputError(f"{name} is dynamic, so it must be an integer, not {leaf!r}.")
@@ -68,7 +78,7 @@ class Arguments:
         return key or id(leaf)
 
     def _tensor_key(self, tensor: Handle, name: str, spec: Any) -> Hashable:
-        node = node_of(tensor)
+        node = value_of(tensor)
         shape = node.shape
         if isinstance(spec, Dim):
             raise InputError(f"{name} is a tensor, so name its dynamic axes: {{0: Dim(...)}}.")
@@ -91,6 +101,8 @@ class Arguments:
         return slot, shape, node.dtype, node.device
 
     def _bind(self, dim: Dim, value: int, what: str) -> Size:
+        if self._resized and self._resized.name == dim.name:
+            return self._resized.symbol + 0
         if not dim.min <= value <= dim.max:
             raise ShapeError(
                 f"{what} is {value}, but {dim.name!r} goes from {dim.min} to {dim.max}."
@@ -100,3 +112,33 @@ class Arguments:
                 f"{what} is {value}, but {dim.name!r} is {self.sizes[symbol]} elsewhere."
             )
         return symbol + 0
+
+
+def quick_key(values: tuple[Any, ...]) -> list[Any] | None:
+    """For the common call with only distinct tensors: all that `Arguments.key` would depend on."""
+    key = []
+    for value in values:
+        if not isinstance(value, Handle) or value._born is not None:
+            return None
+        node = value._node
+        key.append((node.shape, node.dtype, node.device))
+    return key if len(values) < 2 or len(set(map(id, values))) == len(values) else None
+
+
+def without_data(values: Any, function: Any) -> Any:
+    """`values` with a lazy tensor for each `Spec` and NumPy array, so that nothing is allocated."""
+    leaves, structure = tree.flatten(values)
+    if not any(isinstance(leaf, Spec | np.ndarray) for leaf in leaves):
+        return values
+    guards = Guards()
+    for value in (*leaves, function):
+        guards.watch(value, "")
+    usual = next((x.device for x in guards._seen.values() if isinstance(x, Handle)), None)
+
+    def stand_in(leaf: Any) -> Any:
+        if not isinstance(leaf, Spec | np.ndarray):
+            return leaf
+        device = get_device((leaf.device or usual) if isinstance(leaf, Spec) else None)
+        return wrap(build.constant(0, tuple(leaf.shape), as_dtype(leaf.dtype), device.name))
+
+    return tree.unflatten(structure, map(stand_in, leaves))

@@ -2,73 +2,119 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import itertools
+import os
 import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from snuggrad.core.errors import CaptureError, InputError
+from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError
+from snuggrad.core.index import Var
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import config, settings
+from snuggrad.core.target import Target
+from snuggrad.core.units import parse_bytes
 from snuggrad.engine.executable import make_executable
-from snuggrad.engine.program import plan_graph
 from snuggrad.frontend import tree
-from snuggrad.frontend.arguments import Arguments, DynamicSpec
+from snuggrad.frontend.arguments import Arguments, DynamicSpec, quick_key, without_data
+from snuggrad.frontend.budget import largest_fitting, plan_trace, require_fit, site_of
 from snuggrad.frontend.capture import active, ambient
 from snuggrad.frontend.guards import Guards
 from snuggrad.frontend.handle import Handle
-from snuggrad.frontend.plan import Plan, describe
+from snuggrad.frontend.plan import Plan
+from snuggrad.frontend.recheck import require_same
 from snuggrad.frontend.sizes import Dim
 from snuggrad.frontend.trace import Trace, capture
+from snuggrad.planning.targets import find_target
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
 MOST_CAPTURES = 32
+MOST_VARIANTS = 4  # for the same arguments: in training or evaluation, with or without gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    memory: int | None
+    tune: float | None
+    dynamic: DynamicSpec
+    check: bool
 
 
 class Jitted(Generic[P, R]):
     """A function under `jit`. A call gives what the plain function would, or raises."""
 
-    def __init__(self, function: Callable[P, R], tune: float | None, dynamic: DynamicSpec) -> None:
+    def __init__(self, function: Callable[P, R], options: _Options) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._tune, self._dynamic = function, tune, dynamic
+        self._function, self._options = function, options
         self._signature = inspect.signature(function)
         positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
         self._names = [
             name for name, p in self._signature.parameters.items() if p.kind in positional
         ]
-        self._traces: Lru[Hashable, Trace] = Lru(MOST_CAPTURES)
+        self._traces: Lru[Hashable, list[Trace]] = Lru(MOST_CAPTURES)
         self._lock = threading.RLock()
         self._captures = 0
         self._last_key: Any = ()
+        self._recent: tuple[Any, Trace] | None = None  # the last call that had a `quick_key`
         self._check_dynamic()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if active.capture:
             active.capture.watch(self._function, "the inner function")
             return self._function(*args, **kwargs)
+        key = None if kwargs else quick_key(args)
+        if key is not None and (recent := self._recent) and recent[0] == (key, ambient()):
+            tensors: list[Any] = list(args)
+            if recent[1].holds(tensors):
+                return self._run(recent[1], tensors, {})
         trace, arguments = self._trace(args, kwargs)
-        if trace.executable is None:
-            with self._lock, trace.device.lock:
-                seconds = settings().tune if self._tune is None else self._tune
-                trace.executable = trace.executable or make_executable(
-                    trace.graph, trace.device, seconds
-                )
-        result: R = trace.replay(arguments.tensors, arguments.sizes)
-        return result
+        if self._options.check:
+            if trace.executable:
+                require_same(trace, self._capture(arguments, args, kwargs), arguments.tensors)
+        elif key is not None and not self._options.dynamic:
+            self._recent = (key, ambient()), trace
+        return self._run(trace, arguments.tensors, arguments.sizes)
 
-    def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
-        """The kernels and the memory that this call would need. It compiles and runs nothing."""
-        trace, _ = self._trace(args, kwargs)
-        graph = trace.graph
-        fresh = [node for slot, node in enumerate(graph.outputs) if slot not in graph.state]
-        return describe(plan_graph(graph, trace.device.target), [*trace.inputs, *fresh])
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """The kernels and the memory that this call would need. It runs and allocates nothing.
+
+        A `Spec` may stand for any tensor. `target=` plans for a device that need not be present:
+        `"h100"`, a `Target`, or the path of one that is saved as JSON.
+        """
+        target = _take_target(kwargs)
+        trace, arguments = self._trace(*without_data((args, kwargs), self._function))
+        site = site_of(trace, arguments.tensors, target)
+        return plan_trace(trace, len(arguments.tensors), site, self._options.memory)[1]
+
+    def largest(self, name: str, /, *args: Any, **kwargs: Any) -> int:
+        """The largest bound of the `Dim` called `name`, up to its own, with which this call fits.
+
+        It takes `target=` as `plan` does, and `memory=` in place of the function's own budget.
+        """
+        dims = {dim.name: dim for dim in _dims(self._options.dynamic)}
+        if name not in dims:
+            known = ", ".join(map(repr, dims)) or "none"
+            raise InputError(f"`dynamic` has no Dim called {name!r}. It has {known}.")
+        dim, target, budget = dims[name], _take_target(kwargs), self._options.memory
+        if isinstance(kwargs.get("memory"), str | int | float):
+            budget = parse_bytes(kwargs.pop("memory"))
+        args, kwargs = without_data((args, kwargs), self._function)
+
+        def attempt(size: int) -> None:
+            arguments = self._arguments(args, kwargs, dataclasses.replace(dim, max=size))
+            trace = self._capture(arguments, args, kwargs)
+            site = site_of(trace, arguments.tensors, target)
+            require_fit(plan_trace(trace, len(arguments.tensors), site, budget)[1], site)
+
+        return largest_fitting(attempt, min(max(dim.min, 1), dim.max), dim.max)
 
     @overload
     def __get__(self, instance: None, owner: type) -> Self: ...
@@ -86,26 +132,59 @@ class Jitted(Generic[P, R]):
         if kept.instance is not instance:  # the object is a copy of another
             kept = vars(instance)["_jitted_methods"] = _Methods(instance)
         if self not in kept.bound:
-            kept.bound[self] = Jitted(
-                types.MethodType(self._function, instance), self._tune, self._dynamic
-            )
+            kept.bound[self] = Jitted(types.MethodType(self._function, instance), self._options)
         return kept.bound[self]
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Arguments]:
+    def _run(self, trace: Trace, tensors: list[Handle], sizes: Mapping[Var, int]) -> R:
+        result: R
+        if trace.executable:
+            try:
+                result = trace.replay(tensors, sizes)
+                return result
+            except OutOfMemoryError:
+                pass  # nothing has run, and less is free than when it was planned
+        self._compile(trace, tensors)
+        result = trace.replay(tensors, sizes)
+        return result
+
+    def _compile(self, trace: Trace, tensors: list[Handle]) -> None:
+        before, options, memory = trace.executable, self._options, None
+        with self._lock, trace.device.lock:
+            if trace.executable is not before:  # another thread was quicker
+                return
+            if options.memory is not None or trace.device.name not in ("reference", "meta"):
+                site = site_of(trace, tensors)
+                memory, plan = plan_trace(trace, len(tensors), site, options.memory)
+                require_fit(plan, site)
+            seconds = settings().tune if options.tune is None else options.tune
+            trace.executable = make_executable(trace.graph, trace.device, seconds, memory)
+
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], resized: Dim | None = None
+    ) -> Arguments:
         names = itertools.chain(
             self._names, (f"argument {n}" for n in itertools.count(len(self._names)))
         )
         named = [*zip(names, args, strict=False), *kwargs.items()]
-        arguments = Arguments(named, self._dynamic)
+        return Arguments(named, self._options.dynamic, resized)
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Arguments]:
+        arguments = self._arguments(args, kwargs)
         key = ambient(), len(args), arguments.key
-        trace = self._traces.get(key)
-        if trace is None or not trace.guards.hold():
-            with self._lock:
-                trace = self._traces.put(key, self._capture(arguments, len(args), list(kwargs)))
-                self._warn_of_churn(arguments.key)
+        variants = self._traces.get(key) or []
+        for trace in variants:
+            if trace.holds(arguments.tensors):
+                return trace, arguments
+        with self._lock:
+            trace = self._capture(arguments, args, kwargs)
+            self._traces.put(key, [trace, *variants][:MOST_VARIANTS])
+            self._warn_of_churn(arguments.key)
         return trace, arguments
 
-    def _capture(self, arguments: Arguments, positional: int, keywords: list[str]) -> Trace:
+    def _capture(
+        self, arguments: Arguments, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Trace:
+        positional = len(args)
         guards = Guards()
         for value, name in [(self._function, "the function"), *arguments.objects]:
             guards.watch(value, name)
@@ -142,16 +221,27 @@ class Jitted(Generic[P, R]):
         self._last_key = key
 
     def _check_dynamic(self) -> None:
-        for name, spec in self._dynamic.items():
+        for name, spec in self._options.dynamic.items():
             if name not in self._signature.parameters:
                 known = ", ".join(self._signature.parameters)
                 raise InputError(
                     f"`dynamic` names {name!r}, but the function's arguments are: {known}."
                 )
-            if not all(
-                isinstance(x, Dim) for x in (spec.values() if isinstance(spec, dict) else [spec])
-            ):
+            if not all(isinstance(x, Dim) for x in _dims({name: spec})):
                 raise InputError(f"dynamic[{name!r}] must be a Dim, or a dict from axes to Dims.")
+
+
+def _dims(dynamic: DynamicSpec) -> Iterator[Dim]:
+    for spec in dynamic.values():
+        yield from spec.values() if isinstance(spec, Mapping) else [spec]
+
+
+def _take_target(kwargs: dict[str, Any]) -> Target | None:
+    """A keyword `target` that names no device, such as a tensor of labels, is the function's."""
+    if isinstance(kwargs.get("target", ...), Target | str | os.PathLike | None):
+        given = kwargs.pop("target")
+        return None if given is None else find_target(given)
+    return None
 
 
 class _Methods:
@@ -165,26 +255,47 @@ class _Methods:
 
 @overload
 def jit(
-    function: Callable[P, R], /, *, tune: float | None = None, dynamic: DynamicSpec | None = None
+    function: Callable[P, R],
+    /,
+    *,
+    memory: int | float | str | None = None,
+    tune: float | None = None,
+    dynamic: DynamicSpec | None = None,
+    check: bool = False,
 ) -> Jitted[P, R]: ...
 
 
 @overload
 def jit(
-    *, tune: float | None = None, dynamic: DynamicSpec | None = None
+    *,
+    memory: int | float | str | None = None,
+    tune: float | None = None,
+    dynamic: DynamicSpec | None = None,
+    check: bool = False,
 ) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 
 
 def jit(
-    function: Any = None, /, *, tune: float | None = None, dynamic: DynamicSpec | None = None
+    function: Any = None,
+    /,
+    *,
+    memory: int | float | str | None = None,
+    tune: float | None = None,
+    dynamic: DynamicSpec | None = None,
+    check: bool = False,
 ) -> Any:
     """Compile a function of tensors, with its writes to them, into a program that is replayed.
 
-    `tune` is the seconds of search for each program. `dynamic` names integer arguments, as in
-    `{"position": Dim(...)}`, and axes of tensors, as in `{"x": {0: Dim(...)}}`, whose values may
-    change without a new program.
+    `memory`, such as `"3GB"`, bounds the peak of a call, with its inputs, state and outputs. By
+    default the bound is what the device has left. `tune` is the seconds of search for each program.
+    `dynamic` names integer arguments, as in `{"position": Dim(...)}`, and axes of tensors, as in
+    `{"x": {0: Dim(...)}}`, whose values may change without a new program. With `check`, each call
+    runs the function's Python again, and raises if the replay would not do the same.
     """
-    if function is None:
-        return functools.partial(jit, tune=tune, dynamic=dynamic)
     with config(tune=tune or 0):  # which checks it
-        return Jitted(function, tune, dynamic or {})
+        options = _Options(
+            None if memory is None else parse_bytes(memory), tune, dynamic or {}, check
+        )
+    if function is None:
+        return functools.partial(Jitted, options=options)
+    return Jitted(function, options)

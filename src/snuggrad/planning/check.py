@@ -22,9 +22,9 @@ def check_plan(plan: MemoryPlan, state_slots: Collection[int]) -> None:
         needed = [x for x in (*call.reads, call.base) if x and not isinstance(x.op, Parameter)]
         _require(all(map(memory.holds, needed)), f"call {step} reads a value that is not there")
         for node in call.writes:
-            home, at, _ = plan.places[node]
+            home, at, arena = plan.places[node]
             _require(home is not Home.INPUT or at in state_slots, f"call {step} changes an input")
-            _require(home is not Home.ARENA or at + node.nbytes <= plan.arena_bytes, "too small")
+            _require(home is not Home.ARENA or at + node.nbytes <= plan.arenas[arena], "too small")
             _require(
                 not call.base or plan.places[call.base] == plan.places[node], "an update moves"
             )

@@ -1,66 +1,142 @@
-"""Gives buffers offsets in one arena, so that no two that are live together overlap."""
+"""Gives buffers offsets in an arena, so that no two that are live together overlap.
+
+Several methods are tried in a fixed order, and the lowest packing wins. Every offset is a sum of
+sizes, so offsets share their alignment.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from snuggrad.core.tlsf import Tlsf
+from snuggrad.planning.lifetime import Lifetime, height, lower_bound, renumbered
+from snuggrad.planning.skyline import anneal, fill_skyline
 
-@dataclass(frozen=True)
-class Lifetime:
-    """A buffer that is live from step `lower` until just before step `upper`."""
+# Their time grows with the square of the count or faster, so these methods have caps.
+MOST_FOR_EVERY_ORDER = 7
+MOST_FOR_ALL_GREEDY = 5_000
+MOST_FOR_SKYLINE = 25_000
+MOST_FOR_ONE_GREEDY = 100_000
 
-    lower: int
-    upper: int
-    size: int
+SEARCH_PLACEMENTS = 60_000  # a compiler's search ends by a count, so that plans are repeatable
+SLACK = 0.002  # of the lower bound: what is not worth a compiler's time
+LEAST_SLACK = 1024  # bytes
 
-
-def lower_bound(buffers: Sequence[Lifetime]) -> int:
-    """The most that is live at once. No packing is smaller."""
-    changes = sorted(
-        [*((b.lower, b.size) for b in buffers), *((b.upper, -b.size) for b in buffers)]
-    )
-    return max(itertools.accumulate(change for _, change in changes), default=0)
-
-
-def height(buffers: Sequence[Lifetime], offsets: Sequence[int]) -> int:
-    return max((offset + b.size for b, offset in zip(buffers, offsets, strict=True)), default=0)
-
-
-_ORDERS: tuple[Callable[[Lifetime], tuple[int, int]], ...] = (
+_KEYS: tuple[Callable[[Lifetime], tuple[int, int]], ...] = (
     lambda b: (-b.size, b.lower),
     lambda b: (b.lower - b.upper, -b.size),
+    lambda b: ((b.lower - b.upper) * b.size, b.lower),
     lambda b: (b.lower, -b.size),
+    lambda b: (-b.upper, -b.size),
 )
 
 
-def pack(buffers: Sequence[Lifetime]) -> list[int]:
-    """The best of a few greedy orders. Offsets are sums of sizes, so they share their alignment."""
-    bound, attempts = lower_bound(buffers), []
-    for key in _ORDERS:
-        attempts.append(
-            _first_fit(buffers, sorted(range(len(buffers)), key=lambda n: key(buffers[n])))
-        )
-        if height(buffers, attempts[-1]) == bound:
+def pack(buffers: Sequence[Lifetime], seconds: float | None = None) -> list[int]:
+    """With `seconds`, the search ends only at the lower bound or when that time has passed."""
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+    real = [number for number, b in enumerate(buffers) if b.size and b.lower < b.upper]
+    offsets = [0] * len(buffers)
+    if not real:
+        return offsets
+    problem = renumbered([buffers[number] for number in real])
+    bound = lower_bound(problem)
+    enough = bound + (max(SLACK * bound, LEAST_SLACK) if seconds is None else 0)
+    search = itertools.islice(
+        _search(problem, bound), SEARCH_PLACEMENTS // len(problem) if seconds is None else None
+    )
+    in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, search)
+    best, lowest = [], math.inf
+    for packing in itertools.chain(portfolio(problem), in_time):
+        if (top := height(problem, packing)) < lowest:
+            best, lowest = packing, top
+        if lowest <= enough:
             break
-    return min(attempts, key=lambda offsets: height(buffers, offsets))
+    for number, offset in zip(real, best, strict=True):
+        offsets[number] = offset
+    return offsets
 
 
-def _first_fit(buffers: Sequence[Lifetime], order: Sequence[int]) -> list[int]:
-    lowers, uppers, starts, ends = np.zeros((4, len(buffers)), np.int64)
+def pack_arenas(buffers: Sequence[Lifetime], most_bytes: int) -> list[tuple[int, int]]:
+    """An arena's number and an offset for each. Only a buffer that is larger passes the cap."""
+    places: dict[int, tuple[int, int]] = {}
+    waiting, arena = list(range(len(buffers))), 0
+    while waiting:
+        for number, offset in zip(waiting, pack([buffers[n] for n in waiting]), strict=True):
+            if offset == 0 or offset + buffers[number].size <= most_bytes:
+                places[number] = arena, offset
+        waiting, arena = [number for number in waiting if number not in places], arena + 1
+    return [places[number] for number in range(len(buffers))]
+
+
+def portfolio(buffers: Sequence[Lifetime]) -> Iterator[list[int]]:
+    """Each quick method's packing, the likeliest winners first. Needs `renumbered` buffers."""
+    count = len(buffers)
+    if count <= MOST_FOR_ONE_GREEDY:
+        yield _greedy(buffers, _order(buffers, _KEYS[0]))
+    yield _in_time_order(buffers)
+    if count <= MOST_FOR_SKYLINE:
+        yield from (fill_skyline(buffers, _order(buffers, key)) for key in _KEYS[:3])
+    if count <= MOST_FOR_ALL_GREEDY:
+        yield from (_greedy(buffers, _order(buffers, key)) for key in _KEYS[1:])
+        yield from (_greedy(buffers, _order(buffers, key), best_fit=True) for key in _KEYS)
+
+
+def _search(buffers: Sequence[Lifetime], bound: int) -> Iterator[list[int]]:
+    if len(buffers) <= MOST_FOR_EVERY_ORDER:  # first fit finds any optimum, in its offsets' order
+        yield from (_greedy(buffers, x) for x in itertools.permutations(range(len(buffers))))
+    elif len(buffers) <= MOST_FOR_SKYLINE:
+        orders = (_order(buffers, key) for key in _KEYS[:3])
+        start = min(orders, key=lambda order: height(buffers, fill_skyline(buffers, order)))
+        yield from anneal(buffers, start, bound)
+
+
+def _order(buffers: Sequence[Lifetime], key: Callable[[Lifetime], tuple[int, int]]) -> list[int]:
+    return sorted(range(len(buffers)), key=lambda number: key(buffers[number]))
+
+
+def _greedy(buffers: Sequence[Lifetime], order: Sequence[int], best_fit: bool = False) -> list[int]:
+    """Each buffer takes the lowest gap that is large enough, or with `best_fit` the smallest."""
+    # What is placed stays sorted by offset, since that is cheaper than sorting for each buffer.
+    lowers, uppers = np.zeros((2, len(buffers)), np.int32)
+    starts, ends = np.zeros((2, len(buffers)), np.int64)
+    columns: list[Any] = [lowers, uppers, starts, ends]
     offsets = [0] * len(buffers)
     for placed, number in enumerate(order):
-        buffer = buffers[number]
-        clashing = np.flatnonzero(
+        buffer, offset = buffers[number], 0
+        (clashing,) = (
             (lowers[:placed] < buffer.upper) & (uppers[:placed] > buffer.lower)
-        )
-        clashing = clashing[np.argsort(starts[clashing], kind="stable")]
-        floors = np.maximum.accumulate(np.append(0, ends[clashing]))
-        has_room = np.append(starts[clashing] - floors[:-1] >= buffer.size, True)
-        offsets[number] = offset = int(floors[has_room.argmax()])
-        lowers[placed], uppers[placed] = buffer.lower, buffer.upper
-        starts[placed], ends[placed] = offset, offset + buffer.size
+        ).nonzero()
+        if len(clashing):
+            floors, gaps = np.maximum.accumulate(ends[clashing]), starts[clashing]
+            gaps[1:] -= floors[:-1]
+            (roomy,) = (gaps >= buffer.size).nonzero()
+            gap = roomy[gaps[roomy].argmin() if best_fit else 0] if len(roomy) else len(gaps)
+            offset = int(floors[gap - 1]) if gap else 0
+        offsets[number] = offset
+        at = starts[:placed].searchsorted(offset, "right")
+        row = buffer.lower, buffer.upper, offset, offset + buffer.size
+        for column, value in zip(columns, row, strict=True):
+            column[at + 1 : placed + 1] = column[at:placed]
+            column[at] = value
+    return offsets
+
+
+def _in_time_order(buffers: Sequence[Lifetime]) -> list[int]:
+    """What an allocator would do, which knows nothing of the future."""
+    heap, offsets = Tlsf(2 * sum(b.size for b in buffers)), [0] * len(buffers)
+    deaths = ((b.upper, False, number) for number, b in enumerate(buffers))
+    births = ((b.lower, True, number) for number, b in enumerate(buffers))
+    for _, is_birth, number in sorted([*deaths, *births]):
+        if is_birth:
+            offset = heap.allocate(buffers[number].size)
+            assert offset is not None
+            offsets[number] = offset
+        else:
+            heap.free(offsets[number])
     return offsets

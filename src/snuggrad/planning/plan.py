@@ -11,8 +11,10 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.fuse import Schedule
 from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Input, Node, Parameter
+from snuggrad.planning.flow import needed_by
+from snuggrad.planning.lifetime import Lifetime, lower_bound
 from snuggrad.planning.order import Successions, in_place, order_calls
-from snuggrad.planning.pack import Lifetime, height, lower_bound, pack
+from snuggrad.planning.pack import pack_arenas
 
 
 class Home(enum.Enum):
@@ -29,13 +31,29 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Storage:
+    """A stretch of an arena for a time, and the values that are written to it in turn."""
+
+    lifetime: Lifetime
+    place: Place
+    values: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     calls: tuple[Call, ...]
     outputs: tuple[Node, ...]
     places: Mapping[Node, Place]
-    arena_bytes: int
+    storages: tuple[Storage, ...]
+    arenas: tuple[int, ...]  # the bytes of each
     lower_bound_bytes: int  # the least arena for this order
     unshared_bytes: int  # what the temporaries would take if none reused another's memory
+    repeats: int = 0  # calls that compute a value again
+    slices: int = 1  # the most that a chain is split into
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(self.arenas)
 
 
 def plan_memory(
@@ -53,23 +71,40 @@ def plan_memory(
     unshared = sum(aligned(node) for node in temporaries if node not in takes_over)
     if reuse:
         _overwrite_dying(calls, takes_over, last_use, set(temporaries))
-    storage: dict[Node, int] = {}
-    lifetimes: list[Lifetime] = []
+    chains: dict[Node, list[Node]] = {}  # for each value, all that share its storage
+    births: list[tuple[int, list[Node]]] = []
     for step, call in enumerate(calls):
         for node in (node for node in call.writes if node not in places):
-            storage[node] = storage[takes_over[node]] if node in takes_over else len(lifetimes)
             if node not in takes_over:
-                lifetimes.append(Lifetime(step if reuse else 0, step, aligned(node)))
-            born, end = lifetimes[storage[node]].lower, last_use[node] + 1 if reuse else len(calls)
-            lifetimes[storage[node]] = Lifetime(born, end, aligned(node))
-    offsets = pack(lifetimes)
-    places |= {node: Place(Home.ARENA, offsets[number]) for node, number in storage.items()}
-    sizes = height(lifetimes, offsets), lower_bound(lifetimes), unshared
-    return MemoryPlan(tuple(calls), schedule.outputs, places, *sizes)
+                births.append((step, []))
+            chains[node] = chains[takes_over[node]] if node in takes_over else births[-1][1]
+            chains[node].append(node)
+    lifetimes = [
+        Lifetime(step, last_use[chain[-1]] + 1, aligned(chain[0]))
+        if reuse
+        else Lifetime(0, len(calls), aligned(chain[0]))
+        for step, chain in births
+    ]
+    spots = pack_arenas(lifetimes, target.max_buffer_bytes)
+    storages = tuple(
+        Storage(lifetime, Place(Home.ARENA, offset, arena), tuple(chain))
+        for lifetime, (arena, offset), (_, chain) in zip(lifetimes, spots, births, strict=True)
+    )
+    places |= {node: storage.place for storage in storages for node in storage.values}
+    arenas, bound = _arena_sizes(storages), lower_bound(lifetimes)
+    return MemoryPlan(tuple(calls), schedule.outputs, places, storages, arenas, bound, unshared)
+
+
+def _arena_sizes(storages: tuple[Storage, ...]) -> tuple[int, ...]:
+    tops: dict[int, int] = {}
+    for storage in storages:
+        _, offset, arena = storage.place
+        tops[arena] = max(tops.get(arena, 0), offset + storage.lifetime.size)
+    return tuple(tops[arena] for arena in sorted(tops))
 
 
 def _used(call: Call) -> tuple[Node, ...]:
-    return (*call.reads, *([call.base] if call.base else []), *call.writes)
+    return (*needed_by(call), *call.writes)
 
 
 def _fixed_places(

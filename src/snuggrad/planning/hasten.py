@@ -1,0 +1,103 @@
+"""Orders calls for a low peak: those that together free more than they take are run at once.
+
+That is how a weight is updated as soon as its gradient is ready, and how one slice of a split
+chain is finished before the next one starts.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from snuggrad.graph.node import Input
+from snuggrad.planning.flow import Flow, needed_by
+
+MOST_HASTENED = 24  # calls that are moved together
+MOST_SWELL = 3  # times what they free, that they may take on the way
+
+
+def low_peak_order(flow: Flow, state: Mapping[int, int]) -> list[int]:
+    """`state` names, for some outputs, the input that each overwrites."""
+    return _Hastening(flow, state).run() if flow.sizes else list(range(len(flow.reads)))
+
+
+class _Hastening:
+    def __init__(self, flow: Flow, state: Mapping[int, int]) -> None:
+        self.flow, calls = flow, flow.schedule.calls
+        self.done: dict[int, None] = {}
+        self.readers: list[set[int]] = [set() for _ in flow.sizes]  # that have yet to run
+        input_readers = defaultdict(list)
+        for number, call in enumerate(calls):
+            for value in flow.reads[number]:
+                self.readers[value].add(number)
+            for node in call.reads:
+                if isinstance(node.op, Input):
+                    input_readers[node.op.slot].append(number)
+        self.waits_for = [
+            [flow.writer[node] for node in needed_by(call) if node in flow.writer] for call in calls
+        ]
+        for output, slot in state.items():  # new state waits for the readers of the old
+            if (writer := flow.writer.get(flow.schedule.outputs[output])) is not None:
+                self.waits_for[writer] += input_readers[slot]
+
+    def run(self) -> list[int]:
+        flow = self.flow
+        for number, call in enumerate(flow.schedule.calls):
+            # A call that reads no temporary can free none, so it waits until it is needed.
+            if number in self.done or (
+                not flow.reads[number] and flow.lasting.isdisjoint(call.writes)
+            ):
+                continue
+            makers = {flow.makers[value] for value in flow.reads[number]}
+            touched = self._do([*sorted(x for x in makers if x not in self.done), number])
+            while touched:  # the shortest first, so that no loose end waits behind the main chain
+                groups = {
+                    value: calls for value in sorted(touched) if (calls := self._freeing(value))
+                }
+                touched = {*groups, *self._do(min(groups.values(), key=len, default=[]))}
+        return list(self.done)
+
+    def _do(self, calls: list[int]) -> set[int]:
+        """Gives the temporaries that they touch."""
+        touched: set[int] = set()
+        for call in calls:
+            self.done[call] = None
+            for value in self.flow.reads[call]:
+                self.readers[value].remove(call)
+            touched.update(self.flow.reads[call], self.flow.writes[call])
+        return touched
+
+    def _freeing(self, value: int) -> list[int]:
+        """A few calls that end the life of `value` and leave less in memory, if there are such."""
+        flow, chosen = self.flow, set[int]()
+        while self.readers[value] and self._extend(chosen, self.readers[value]):
+            made = {x for call in chosen for x in flow.writes[call]}
+            read = {x for call in chosen for x in flow.reads[call]}
+            left = [x for x in sorted(made) if not self.readers[x] <= chosen]
+            freed = sum(flow.sizes[x] for x in read - made if self.readers[x] <= chosen)
+            if freed > sum(flow.sizes[x] for x in left):
+                return sorted(chosen) if self._swell(chosen) <= MOST_SWELL * freed else []
+            value = max(left, key=flow.sizes.__getitem__)
+        return []
+
+    def _swell(self, chosen: set[int]) -> int:
+        """The most that running these calls adds to memory on the way."""
+        flow, run, level, most = self.flow, set[int](), 0, 0
+        for call in sorted(chosen):
+            level += sum(flow.sizes[x] for x in flow.writes[call])
+            most = max(most, level)
+            run.add(call)
+            level -= sum(flow.sizes[x] for x in flow.reads[call] if self.readers[x] <= run)
+        return most
+
+    def _extend(self, chosen: set[int], wanted: set[int]) -> bool:
+        """Add `wanted` and all that they wait for, unless that is too many."""
+        if len(wanted) > MOST_HASTENED:
+            return False
+        pending = list(wanted)
+        while pending and len(chosen) <= MOST_HASTENED:
+            call = pending.pop()
+            if call not in chosen and call not in self.done:
+                chosen.add(call)
+                pending += self.waits_for[call]
+        return len(chosen) <= MOST_HASTENED

@@ -1,0 +1,181 @@
+"""Lowers the peak by dropping temporaries, and repeating their calls when they are next needed.
+
+Random values come out the same, since they are functions of a counter like any other value.
+"""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from snuggrad.core.index import high
+from snuggrad.core.target import Target
+from snuggrad.fusion.fuse import Schedule
+from snuggrad.fusion.kernel import Apply, Call, Contraction, Reduction
+from snuggrad.graph.node import Node
+from snuggrad.planning.flow import Flow, Span
+
+MOST_GROWTH = 3  # times as many calls
+MOST_REPEATED = 96  # calls, to get one value back
+SMALL = 8  # a value this many times smaller than the dropped one is kept, not recomputed
+NEGLIGIBLE = 64  # a value this many times smaller than the largest is not worth dropping
+MOVED = 0.05  # the share of its cost that counts for a call that is repeated later anyway
+NEAR = 24  # steps within which that later repeat must lie
+TRIES = 8  # drops that fail to help, before the best of them is taken anyway
+PATIENCE = 8  # drops that are so taken with no new low, before the search ends
+
+
+@dataclass(frozen=True)
+class _Drop:
+    price: float
+    value: int
+    before: int  # the step that needs the value again
+    calls: list[int]
+
+
+class _Trial:
+    """An order in which calls may repeat, and what it holds in memory."""
+
+    def __init__(self, flow: Flow, order: list[int]) -> None:
+        self.order = order
+        self.last_steps = {call: step for step, call in enumerate(order)}
+        self.spans, levels = flow.play(order)
+        self.peak = max(levels)
+        self.peak_step = levels.index(self.peak)
+        self.rank = self.peak, levels.count(self.peak)
+
+    def span_before(self, value: int, step: int) -> Span | None:
+        for span in reversed(self.spans[value]):
+            if span.steps[0] < step:
+                return span
+        return None
+
+
+def lower_peaks(flow: Flow, order: list[int], target: Target) -> Iterator[tuple[list[int], int]]:
+    """Orders with repeats and their estimated peaks, each lower and slower than the last.
+
+    They do not depend on any budget, so one that was met once is met again.
+    """
+    search = _Search(flow, target)
+    trial = _Trial(flow, order)
+    lowest, patience = trial.peak, PATIENCE
+    while patience and len(trial.order) <= MOST_GROWTH * len(order) + 32:
+        if not (following := search.next_trial(trial)):
+            return
+        patience -= following.rank >= trial.rank
+        trial = following
+        if trial.peak < lowest:
+            lowest, patience = trial.peak, PATIENCE
+            yield trial.order, lowest
+
+
+def unrolled(flow: Flow, order: Sequence[int]) -> Schedule:
+    """The calls in `order`. A repeat writes new nodes, which later calls read."""
+    latest: dict[Node, Node] = {}
+    seen: set[int] = set()
+    calls = []
+    for number in order:
+        call = flow.schedule.calls[number]
+        reads = tuple([latest.get(node, node) for node in call.reads])
+        writes = tuple(map(copy.copy, call.writes)) if number in seen else call.writes
+        base = call.base and latest.get(call.base, call.base)
+        calls.append(replace(call, reads=reads, writes=writes, base=base))
+        latest |= {
+            old: new for old, new in zip(call.writes, writes, strict=True) if old in flow.numbers
+        }
+        seen.add(number)
+    return Schedule(tuple(calls), flow.schedule.outputs)
+
+
+def work_of(call: Call) -> tuple[int, int]:
+    """The arithmetic operations of a call, and the bytes that it reads and writes."""
+    kernel = call.kernel
+    each = sum(isinstance(value, Apply | Reduction) for value in kernel.values)
+    operations = kernel.points * (2 if isinstance(kernel.anchor, Contraction) else each)
+    return operations, sum(high(x.size) * x.dtype.itemsize for x in kernel.operands)
+
+
+class _Search:
+    def __init__(self, flow: Flow, target: Target) -> None:
+        self.flow, calls = flow, flow.schedule.calls
+        balance = 4 if target.is_cpu else 64  # operations in the time that moving a byte takes
+        self.costs = [operations / balance + moved for operations, moved in map(work_of, calls)]
+        self.repeats = [call.base is None for call in calls]
+        self.lasts = [not flow.lasting.isdisjoint(call.writes) for call in calls]
+        self.refused: set[tuple[int, int]] = set()  # a value, and the call that next reads it
+
+    def next_trial(self, trial: _Trial) -> _Trial | None:
+        drops = sorted(self._drops(trial), key=lambda drop: drop.price)
+        fresh = [x for x in drops if (x.value, trial.order[x.before]) not in self.refused]
+        failed = []
+        for drop in (fresh or drops)[:TRIES]:
+            for order in self._orders(trial.order, drop):
+                failed.append(_Trial(self.flow, order))
+                if failed[-1].rank < trial.rank:
+                    return failed[-1]
+            self.refused.add((drop.value, trial.order[drop.before]))
+        return min(failed, key=lambda other: other.rank, default=None)
+
+    def _drops(self, trial: _Trial) -> Iterator[_Drop]:
+        """One for each value that only waits at the peak."""
+        flow, peak, waiting = self.flow, trial.peak_step, []
+        for spans in trial.spans:
+            for span in spans:
+                steps = span.steps
+                if steps[0] < peak < steps[-1] and self.repeats[flow.makers[span.value]]:
+                    at = bisect.bisect_left(steps, peak)
+                    if steps[at] != peak:
+                        waiting.append((span.value, steps[at - 1], steps[at]))
+        largest = max((flow.sizes[value] for value, _, _ in waiting), default=0)
+        for value, since, before in waiting:
+            if flow.sizes[value] * NEGLIGIBLE >= largest:
+                calls, cost, gain = self._recipe(trial, value, before)
+                if gain > 0:  # a longer absence is likelier to help with the next peak too
+                    yield _Drop(cost / gain / math.sqrt(before - since), value, before, calls)
+
+    def _recipe(self, trial: _Trial, value: int, before: int) -> tuple[list[int], float, int]:
+        """The calls that make `value` again, their cost, and the bytes saved at the peak."""
+        flow, size = self.flow, self.flow.sizes[value]
+        calls, seen, cost, gain = [flow.makers[value]], {value}, 0.0, size
+        for call in calls:  # grows as it goes
+            if len(calls) > MOST_REPEATED:
+                return calls, cost, 0
+            cost += self.costs[call] * (
+                MOVED if 0 <= trial.last_steps.get(call, -1) - before < NEAR else 1
+            )
+            for source in flow.reads[call]:
+                span = trial.span_before(source, before)
+                if source in seen or (span and span.steps[-1] >= trial.peak_step):
+                    continue
+                seen.add(source)
+                maker = flow.makers[source]
+                if span and (flow.sizes[source] * SMALL <= size or not self.repeats[maker]):
+                    gain -= flow.sizes[source]
+                elif maker not in calls:
+                    calls.append(maker)
+        return sorted(calls), cost, gain
+
+    def _orders(self, order: list[int], drop: _Drop) -> Iterator[list[int]]:
+        """Later repeats of the same calls are given up if that can be, since it saves time."""
+        early, late = order[: drop.before] + drop.calls, order[drop.before :]
+        repeated = set(drop.calls)
+        if not repeated.isdisjoint(late):
+            yield self._pruned(early + [call for call in late if call not in repeated])
+        yield self._pruned(early + late)
+
+    def _pruned(self, order: list[int]) -> list[int]:
+        """Without the calls whose results nothing reads any more."""
+        flow, wanted, kept = self.flow, set[int](), []
+        firsts = {call: step for step, call in reversed(list(enumerate(order)))}
+        for step in reversed(range(len(order))):
+            call = order[step]
+            if not wanted.isdisjoint(flow.writes[call]) or (
+                self.lasts[call] and firsts[call] == step
+            ):
+                wanted.difference_update(flow.writes[call])
+                wanted.update(flow.reads[call])
+                kept.append(call)
+        return kept[::-1]

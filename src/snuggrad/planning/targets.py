@@ -1,0 +1,65 @@
+"""Descriptions of devices that need not be present: by name, or from a JSON file."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from snuggrad.core.errors import InputError
+from snuggrad.core.target import Target
+
+NAMED = {
+    "h100": Target(
+        language="cuda",
+        name="NVIDIA H100",
+        architecture="sm_90",
+        cores=132,
+        memory_bytes=78 << 30,  # what the driver leaves of the 80 GB model
+        max_buffer_bytes=78 << 30,
+        cache_bytes=50 << 20,
+        local_bytes=227 << 10,
+        max_threads=1024,
+        subgroup=32,
+        alignment=256,
+        has_bfloat16=True,
+    ),
+}
+_MAY_BE_ZERO = ("cache_bytes", "local_bytes", "vector_registers", "core_cache_bytes")
+
+
+def find_target(target: Target | str | os.PathLike[str]) -> Target:
+    """A file holds a `Target`'s fields, or what `snuggrad devices --json` prints."""
+    if isinstance(target, Target):
+        return target
+    if named := NAMED.get(str(target).lower()):
+        return named
+    try:
+        saved = json.loads(Path(target).expanduser().read_bytes())
+    except OSError as error:
+        raise InputError(
+            f"The target {str(target)!r} is not one of {', '.join(NAMED)}, and cannot be read as "
+            f"a file: {error.strerror}. Save one with `snuggrad devices --json`."
+        ) from None
+    except ValueError as error:
+        raise InputError(f"{target} cannot be read as JSON: {error}") from None
+    try:
+        return _checked(
+            Target(**(saved["devices"][saved["default"]] if "devices" in saved else saved))
+        )
+    except (TypeError, KeyError) as error:
+        raise InputError(f"{target} does not describe a device: {error}.") from None
+
+
+def _checked(target: Any) -> Target:
+    for field in dataclasses.fields(Target):
+        value, like = getattr(target, field.name), getattr(NAMED["h100"], field.name)
+        is_low = type(value) is int and value < (field.name not in _MAY_BE_ZERO and like > 0)
+        if type(value) is not type(like) or is_low:
+            raise TypeError(f"{field.name} is {value!r}, but must be like {like!r}")
+    if target.language not in ("llvm", "cuda", "opencl"):
+        raise TypeError(f"language is {target.language!r}, but must be llvm, cuda or opencl")
+    checked: Target = target
+    return checked
