@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from snuggrad.core.errors import CompileError
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.families import Source
@@ -39,8 +41,10 @@ class CpuDevice(HostDevice):
     @functools.cached_property
     def pool(self) -> pool.Pool:
         key = self.compiler + pool.SOURCE
-        if not (binary := BINARIES.get(key)):
-            BINARIES.put(key, binary := self._compiler.compile(pool.SOURCE))
+        if binary := BINARIES.get(key):
+            with contextlib.suppress(CompileError):  # a binary that cannot be linked is a miss
+                return pool.Pool(self._compiler.link(binary, "run", "work"))
+        BINARIES.put(key, binary := self._compiler.compile(pool.SOURCE))
         return pool.Pool(self._compiler.link(binary, "run", "work"))
 
     def compile(self, source: Source) -> Loaded:

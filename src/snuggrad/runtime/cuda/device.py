@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -90,6 +91,26 @@ class CudaDevice(DriverDevice):
     @functools.cached_property
     def _staging(self) -> Staging:
         return Staging()
+
+    @functools.cached_property
+    def _fault_word(self) -> tuple[Block, ctypes.c_int32]:
+        """It lies in host memory that kernels can write, so that looking at it takes no copy."""
+        self.queue.enter()
+        address = int(checked(cu.cuMemHostAlloc(4, 0)))
+        word = ctypes.c_int32.from_address(address)
+        word.value = 0
+        return Block(address, 4), word
+
+    def fault_flag(self) -> Block:
+        return self._fault_word[0]
+
+    def has_faulted(self) -> bool:
+        if not self.may_have_faulted:
+            return False
+        self.synchronize()
+        word, self.may_have_faulted = self._fault_word[1], False
+        has_faulted, word.value = bool(word.value), 0
+        return has_faulted
 
     def allocate(self, nbytes: int) -> int:
         self.queue.enter()
