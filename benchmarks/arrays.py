@@ -13,7 +13,7 @@ SIZE = 1 << 21
 
 def building(report):
     names = {"a": sg.asarray(np.ones(4, np.float32)), "t": torch.ones(4)}
-    for ours, peer in (("a + a", "t + t"), ("a * 2.0", "t * 2.0")):
+    for ours, peer in (("a + a", "t + t"), ("a * 2.0", "t * 2.0"), ("2.0 * a", "2.0 * t")):
         timers = [timeit.Timer(code, globals=names) for code in (ours, peer)]
         mine, theirs = in_turns([lambda t=t: t.timeit(1000) / 1000 for t in timers], 31)
         eager = f"{theirs * 1e6:.2f} µs (PyTorch, computed)"

@@ -159,14 +159,14 @@ def test_a_number_is_not_rounded_to_a_half_first(device):
     values = np.array([0, 1e-3, 60_000, math.inf], np.float16)
     x, wide = sg.asarray(values), values.astype(np.float32)
     ours = [x * 70_000, x / 100_000, x * 1e-8, 1e5 - x, sg.maximum(x, -1e9), sg.clip(x, -1e9, 1e9)]
-    tests = [x > 70_000, x < 1e-10, x == 1e-3]
+    tests = [x > 70_000, x < 1e-10, x == 1e-3, x < 60_001]
     sg.realize(ours, tests)
     with np.errstate(over="ignore"):
         theirs = [wide * 70_000, wide / 100_000, wide * 1e-8, 1e5 - wide, wide, wide]
         for actual, expected in zip(ours, theirs, strict=True):
             assert_identical(actual, expected.astype(np.float16), "")
             assert actual.dtype is sg.float16
-    assert [np.flatnonzero(test).tolist() for test in tests] == [[3], [0], [1]]
+    assert [np.flatnonzero(test).tolist() for test in tests] == [[3], [0], [1], [0, 1, 2]]
 
 
 def test_integers_compare_with_any_number(device):
@@ -184,6 +184,7 @@ def test_numpy_operands(device):
 def test_asarray_keeps_what_it_is_given(device):
     big = [2**63 + 1, 1]
     assert sg.asarray(big, dtype=sg.uint64).tolist() == big
+    assert sg.asarray([np.ones(2), [1.0, 2.0]]).dtype is sg.float64
     x = sg.asarray([1.0, 2.0])
     stacked = sg.jit(lambda x: sg.asarray([[x[1], 5], x * 2]))(x)
     assert_close(stacked, np.array([[2, 5], [2, 4]], np.float32))
@@ -203,6 +204,8 @@ def half():
         (lambda: sg.arange(300, dtype=sg.uint8), "299 does not fit in uint8"),
         (lambda: sg.asarray([300], dtype=sg.uint8), "does not fit in uint8"),
         (lambda: sg.asarray([2**70]), "does not fit in int64"),
+        (lambda: sg.asarray([2**63 + 1, 1]), "does not fit in int64"),
+        (lambda: sg.max(sg.ones((2, 2)), sg.arange(2)), "sg.maximum"),
         (lambda: sg.asarray(["1"], dtype=sg.int32), "only be made of numbers"),
         (lambda: sg.asarray([1, None]), "only be made of numbers"),
         (lambda: sg.asarray([1j]), "not a supported dtype"),

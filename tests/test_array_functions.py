@@ -187,6 +187,7 @@ MASK_KEYS = {
     "no axes": lambda m: (Ellipsis, m[0, 0, 0], 1),
     "nothing": lambda m: m != m,
     "a bool": lambda m: (0, False),
+    "an empty mask": lambda m: m[:0, 0, 0],
     "a list": lambda m: [True, False, True],
 }
 
@@ -202,6 +203,55 @@ def test_masks(fast_device, key):
     mask = sample(3, 4, 5, dtype=sg.bool)
     mask[0, 0, 0] = True
     check(read_and_write, sample(3, 4, 5), sample(3, 4, 5), mask)
+
+
+def random_key(random, shape):
+    """Any mix of parts, which need not be valid."""
+    parts, axis = [], 0
+    while axis < len(shape) and random.random() < 0.85:
+        size, ends = shape[axis], [None, None, *range(-6, 7)]
+        options = [
+            (0, None),
+            (0, random.random() < 0.8),
+            (int(random.integers(2)), Ellipsis),
+            (1, int(random.integers(-size - 1, size + 1))),
+            (1, slice(*random.choice(ends, 2), random.choice([None, 2, -1, -3]))),
+            (1, slice(None)),
+            (
+                1,
+                random.integers(
+                    -size, size, random.choice([1, 2], random.integers(3)) if size else 0
+                ),
+            ),
+            (1, random.random(size) < 0.5),
+            (2, random.random(shape[axis : axis + 2]) < 0.5),
+        ]
+        used, part = options[random.integers(len(options))]
+        parts.append(part)
+        axis += used
+    return tuple(parts)
+
+
+def test_random_keys_read_write_and_fail_as_in_numpy(fast_device):
+    random = np.random.default_rng(0)
+    for turn in range(2000 if fast_device == "reference" else 100):
+        shape = tuple(random.choice([0, 1, 2, 3, 4, 4, 5], random.integers(5)).tolist())
+        array, key = np.array(sample(*shape)), random_key(random, shape)
+        own = tuple(sg.asarray(x) if turn % 2 and isinstance(x, np.ndarray) else x for x in key)
+        x = sg.asarray(array)
+        try:
+            expected = np.array(array[key])
+        except IndexError:
+            with pytest.raises(IndexError):
+                x[own].numpy()
+            continue
+        picked = x[own]
+        assert_close(picked, expected)
+        del picked
+        sizes = [size if random.random() < 0.7 else 1 for size in expected.shape]
+        values = np.array(sample(*sizes[random.integers(len(sizes) + 1) :], seed=1))
+        array[key], x[own] = values, sg.asarray(values)
+        assert_close(x, array)
 
 
 def test_masks_under_jit():

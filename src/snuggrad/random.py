@@ -22,6 +22,7 @@ from snuggrad.core.shapes import Shape, product
 from snuggrad.frontend import gathering, reductions
 from snuggrad.frontend.capture import active
 from snuggrad.frontend.handle import Handle, node_of, point_at, wrap
+from snuggrad.frontend.modes import switched
 from snuggrad.frontend.operands import apply, filled, tensor_node
 from snuggrad.frontend.sizes import ShapeLike, SizeLike, as_axis, as_shape, shown
 from snuggrad.frontend.tensor import Tensor
@@ -66,7 +67,9 @@ def get_state() -> dict[str, Any]:
     """The seed and each device's counter, as plain integers that `sg.save` can store."""
     _refuse_capture()
     with _lock:
-        counters = {name: _value(stream.counter) for name, stream in _streams.items()}
+        counters = {
+            name: _value(stream.counter) for name, stream in _streams.items() if name != "meta"
+        }
         return {"seed": _seed, "counters": {k: n for k, n in (_starts | counters).items() if n}}
 
 
@@ -153,7 +156,10 @@ def randint(
 
 
 def categorical(logits: Tensor, axis: int = -1) -> Tensor:
-    """A position along `axis`, drawn with the probabilities `softmax(logits, axis)`."""
+    """A position along `axis`, drawn with the probabilities `softmax(logits, axis)`.
+
+    Where those are NaN, the position is in range and has no meaning.
+    """
     node = tensor_node(logits)
     if not node.dtype.is_float:
         raise DTypeError(f"categorical takes float logits, not {node.dtype}.")
@@ -189,11 +195,8 @@ def _bits(shape: Shape, device: str | None) -> Node:
 
 
 def _open(name: str) -> _Stream:
-    capture, active.capture = active.capture, None  # the state outlives a capture that starts it
-    try:
+    with switched(capture=None):  # the state outlives a capture that starts it
         key, counter = (wrap(_number(x, name)) for x in (_seed, _starts.get(name, 0)))
-    finally:
-        active.capture = capture
     return _streams.setdefault(name, _Stream(key, counter))
 
 

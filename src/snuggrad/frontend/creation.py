@@ -55,7 +55,7 @@ def asarray(
         raise InputError("asarray must copy this data to the device, but copy is False.")
     if isinstance(obj, Dynamic):
         return full((), obj, dtype=dtype, device=device)
-    if isinstance(obj, list | tuple) and (first := _first_tensor(obj)) is not None:
+    if (first := _first_listed(obj, Handle)) is not None:
         return _stacked(obj, dtype, device or first.device)
     return wrap(upload(*_on_host(obj, dtype and as_dtype(dtype)), device))
 
@@ -71,19 +71,25 @@ def _on_host(obj: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
     if array.dtype.kind in "OUS" and not all(isinstance(x, int | float) for x in array.flat):
         raise DTypeError("A tensor can only be made of numbers, and this data holds other things.")
     if dtype is None:
-        dtype = int64 if array.dtype == object else as_dtype(array.dtype)
-        dtype = float32 if dtype is float64 else dtype
+        dtype = float64 if array.dtype == object else as_dtype(array.dtype)
+        # NumPy turns to floats or objects for integers that are too large.
+        is_huge = dtype is float64 and array.size and np.abs(array).max() >= 2**63
+        if is_huge and all(isinstance(x, int) for x in np.asarray(obj, object).flat):
+            dtype = int64
+        if dtype is float64 and _first_listed(obj, np.ndarray | np.generic) is None:
+            dtype = float32
     try:  # told the dtype, NumPy checks each Python integer, and none goes through a float
         return np.asarray(obj, dtype.numpy) if dtype.is_integer else array, dtype
     except (OverflowError, ValueError) as error:
         raise DTypeError(f"A value does not fit in {dtype}: {error}.") from None
 
 
-def _first_tensor(items: Sequence[Any]) -> Handle | None:
-    if set(map(type, items)) <= {bool, int, float}:
+def _first_listed(obj: Any, kind: Any) -> Any:
+    """The first item of this kind in nested lists, or None."""
+    if not isinstance(obj, list | tuple) or set(map(type, obj)) <= {bool, int, float}:
         return None
-    found = (_first_tensor(x) if isinstance(x, list | tuple) else x for x in items)
-    return next((x for x in found if isinstance(x, Handle)), None)
+    found = (x if isinstance(x, kind) else _first_listed(x, kind) for x in obj)
+    return next((x for x in found if x is not None), None)
 
 
 def _stacked(items: Sequence[Any], dtype: DType | None, device: str) -> Tensor:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from snuggrad.core.dtypes import ALL, SIGNED, DType, bool_, float32, float64, int64, uint64
+from snuggrad.core.dtypes import ALL, SIGNED, DType, Number, bool_, float32, float64, int64, uint64
 from snuggrad.core.errors import DTypeError
 from snuggrad.core.operators import COMPARISONS, Op
 from snuggrad.frontend.handle import Handle, node_of, wrap
@@ -75,6 +75,10 @@ def _binary(name: str, op: Op, takes: str = "any", is_swapped: bool = False) -> 
                     return wrap(build.elementwise(op, a, b))
             elif (type(x2) is float or type(x2) is int) and a.dtype in with_any_number:
                 return wrap(build.elementwise(op, a, filled(x2, a.shape, a.dtype, a.device)))
+        elif (type(x1) is float or type(x1) is int) and isinstance(x2, Handle):
+            b = node_of(x2)
+            if b.dtype in with_any_number:
+                return wrap(build.elementwise(op, filled(x1, b.shape, b.dtype, b.device), b))
         return wrap(_combined(op, *_checked(name, takes, x1, x2)))
 
     function.__name__ = function.__qualname__ = name
@@ -88,18 +92,19 @@ def _combined(op: Op, operands: list[Any], dtype: DType) -> Node:
     """
     numbers = [x for x in operands if not isinstance(x, Node)]
     if op in COMPARISONS:
-        if not _all_in_range(numbers, dtype):
+        if not all(_compares_in(dtype, number) for number in numbers):
             dtype = dtype.computed_as if dtype.is_float or dtype is uint64 else int64
         return build.elementwise(op, *converted(operands, dtype))
     wide = dtype.computed_as if numbers else dtype
     return build.cast(build.elementwise(op, *converted(operands, wide)), dtype)
 
 
-def _all_in_range(numbers: list[Any], dtype: DType) -> bool:
-    least = 2.0 ** (2 - dtype.max_exponent - dtype.digits) if dtype.is_float else 0
-    return not any(
-        isinstance(x, Dynamic) or not dtype.holds(x) or 0 < math.fabs(x) < least for x in numbers
-    )
+def _compares_in(dtype: DType, number: Number | Dynamic) -> bool:
+    """A float is rounded as the elements were, so that `x == 0.1` can be true, but not to zero."""
+    if isinstance(number, float):
+        least = 2.0 ** (2 - dtype.max_exponent - dtype.digits)
+        return dtype.holds(number) and not 0 < math.fabs(number) < least
+    return not isinstance(number, Dynamic) and not dtype.is_half and dtype.holds(number)
 
 
 def _rounding(name: str, op: Op) -> Unary:

@@ -54,6 +54,10 @@ class _Selection:
         for axis, index in self.indices.items():
             if index.dtype is bool_:
                 self.indices[axis] = true_positions(index, "Indexing with a boolean mask")
+        try:
+            broadcast_shapes(*(index.shape for index in self.indices.values()))
+        except ShapeError as error:
+            raise IndexingError(f"The indices do not fit each other. {error}") from None
         return list(self.indices.values())
 
     def view(self, x: Node) -> Node:
@@ -200,8 +204,10 @@ def _axes_used(part: Any) -> int:
 def _as_index(part: Node | NDArray[Any], sizes: Shape, device: str) -> Node:
     """What is known on the host is checked, and counted, now."""
     if _kind(part) == "b":
-        if part.shape != sizes:
+        if any(own not in (0, size) for own, size in zip(part.shape, sizes, strict=True)):
             raise IndexingError(f"A mask of shape {part.shape} does not fit axes of sizes {sizes}.")
+        if part.size == 0:
+            return build.arange(0, device)
         if isinstance(part, Node):
             return build.reshape(part, (part.size,))
         return upload(np.flatnonzero(part), int64, device)

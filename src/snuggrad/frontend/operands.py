@@ -13,6 +13,7 @@ from snuggrad.core.dtypes import (
     Number,
     as_dtype,
     bool_,
+    float16,
     float32,
     int64,
     promote,
@@ -43,8 +44,9 @@ def upload(array: NDArray[Any], dtype: DType, device: str | None) -> Node:
 def filled(value: Number | Dynamic, shape: Shape, dtype: DType, device: str) -> Node:
     """Outside `jit` a number is a run-time value, so that another number compiles nothing."""
     if isinstance(value, Dynamic):
-        if not dtype.is_float and dtype is not bool_:
-            for room in (value.size - int(dtype.lowest), int(dtype.highest) - value.size):
+        if dtype.is_integer or dtype is float16:
+            least, most = (-65504, 65504) if dtype is float16 else (dtype.lowest, dtype.highest)
+            for room in (value.size - int(least), int(most) - value.size):
                 require(room, lambda: DTypeError(f"{value} does not fit in {dtype}."))
         return build.broadcast(build.cast(size_node(value.size, device), dtype), shape)
     if not dtype.holds(value):

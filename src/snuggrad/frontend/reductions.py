@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from snuggrad.core.dtypes import DType, Kind, as_dtype, bool_, int32, int64, uint64
-from snuggrad.core.errors import ShapeError
+from snuggrad.core.errors import DTypeError, ShapeError
 from snuggrad.core.index import high
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product
@@ -43,6 +43,8 @@ def summable(x: Handle, dtype: DType | None) -> Node:
 
 
 def _non_empty(name: str, x: Node, axis: Axes) -> Node:
+    if isinstance(axis, Handle):
+        raise DTypeError(f"{name} takes an axis, not a tensor. See sg.maximum and sg.minimum.")
     for reduced in as_axes(axis, len(x.shape)):
         require(
             x.shape[reduced] - 1,
