@@ -18,7 +18,8 @@ def architectures() -> list[int]:
     return list(nvrtc.nvrtcGetSupportedArchs()[1])
 
 
-def compile_cuda(text: str, architecture: str) -> bytes:
+def compile_cuda(text: str, architecture: str, output: str = "CUBIN") -> bytes:
+    """`output` is "CUBIN" or "PTX"."""
     architecture += "a" * (architecture == "sm_90")  # which adds the instructions that only it has
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     try:
@@ -27,8 +28,8 @@ def compile_cuda(text: str, architecture: str) -> bytes:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
             raise CompileError(f"NVRTC refused a kernel: {log[:-1].decode()}\n{text}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin)
+        code = bytearray(getattr(nvrtc, f"nvrtcGet{output}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{output}")(program, code)
+        return bytes(code)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

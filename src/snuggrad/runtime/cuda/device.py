@@ -178,6 +178,10 @@ class CudaDevice(DriverDevice):
         checked(cu.cuFuncSetAttribute(function.handle, limit, source.local_bytes))
         return function
 
+    def assembly(self, source: Source) -> str:
+        ptx = compiler.compile_cuda(source.text, self.target.architecture, "PTX")
+        return ptx.rstrip(b"\0").decode()
+
     def _unload(self, module: Any) -> None:
         cu.cuStreamSynchronize(self.queue.stream)
         cu.cuModuleUnload(module)
