@@ -17,8 +17,8 @@ from snuggrad.graph.inspect import verify_graph
 from snuggrad.graph.node import Node
 from snuggrad.planning.budget import fit_to_budget
 from snuggrad.planning.check import check_plan
+from snuggrad.planning.cost import work_of
 from snuggrad.planning.plan import Home, MemoryPlan, Place, plan_memory
-from snuggrad.planning.recompute import work_of
 from snuggrad.runtime.device import Device
 from snuggrad.search.tune import choose_configs
 

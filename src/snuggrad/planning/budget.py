@@ -1,74 +1,114 @@
-"""Finds the fastest plan whose temporaries fit: by order, then recomputing, then splitting."""
+"""Finds a fast plan whose temporaries fit: by order, by recomputing and by splitting.
+
+The whole graph and each split of it is one way. A way offers ever smaller and slower orders, and
+the way whose latest order is fastest goes on, so the first plan that fits is about the fastest.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from snuggrad.core.index import high
 from snuggrad.core.target import Target
 from snuggrad.fusion.fuse import Schedule, fuse
 from snuggrad.graph.node import Node
+from snuggrad.planning.cost import time_of
 from snuggrad.planning.flow import Flow
 from snuggrad.planning.hasten import low_peak_order
 from snuggrad.planning.plan import MemoryPlan, plan_memory
 from snuggrad.planning.recompute import lower_peaks, unrolled
 from snuggrad.planning.split import split
 
-# What is cut, as a fraction of the largest temporary's elements, and into how many slices at most.
-SPLITS = ((2, 8), (8, 16))
+
+@dataclass(frozen=True)
+class Splitting:
+    fraction: int  # values are cut that have more than this fraction of the largest one's elements
+    most_slices: int
+    slowdown: float  # it is tried once all other ways are slower than this, as fusing takes long
+
+
+SPLITTINGS = (Splitting(2, 8, 1.1), Splitting(8, 16, 1.3))
 
 
 def fit_to_budget(
     outputs: Sequence[Node], state: Mapping[int, int], target: Target, room: float = math.inf
 ) -> MemoryPlan:
-    """The first plan whose arenas fit in `room` bytes, or else the smallest that was found.
+    """A plan whose arenas fit in `room` bytes, or else the smallest that was found.
 
     Asked again for the size of that one, it finds a plan.
     """
-    best: MemoryPlan | None = None
-    for flow, slices in _flows(fuse(outputs, target), target):
-        for plan in _plans(flow, state, target, room):
-            if best is None or _demand(plan, target) < _demand(best, target):
-                best = replace(plan, slices=slices)
-            if _demand(best, target) <= (False, room):
-                return best
-    assert best is not None
-    return best
+    schedule = fuse(outputs, target)
+    if _demand(plan := _in_order(flow := Flow(schedule), state, target), target) <= (False, room):
+        return plan
+    ways, splittings = [_Way(flow, 1, state, target, room)], list(SPLITTINGS)
+    least, plain_time = plan, ways[0].time
+    while ways or splittings:
+        # A way that cannot fit goes last: it can only show how much would be needed.
+        way = min(ways, key=lambda way: (way.floor > room, way.time), default=None)
+        time = way.time if way and way.floor <= room else math.inf
+        if splittings and time >= splittings[0].slowdown * plain_time:
+            if parts := _split(flow, splittings.pop(0), target):
+                ways.append(_Way(*parts, state, target, room))
+        elif way and way.floor > max(room, least.arena_bytes):
+            ways.remove(way)
+        elif way and (found := way.advance()):
+            if _demand(found, target) <= (False, room):
+                return found
+            if way.is_spent:  # only these plans are made whatever the room
+                least = min(least, found, key=lambda plan: _demand(plan, target))
+                ways.remove(way)
+    return least
 
 
 def _demand(plan: MemoryPlan, target: Target) -> tuple[bool, int]:
     return max(plan.arenas, default=0) > target.max_buffer_bytes, plan.arena_bytes
 
 
-def _flows(schedule: Schedule, target: Target) -> Iterator[tuple[Flow, int]]:
-    yield (whole := Flow(schedule)), 1
-    largest = max((high(node.size) for node in whole.nodes), default=0)
-    for fraction, most_slices in SPLITS if largest else ():
-        if parts := split(schedule.outputs, largest // fraction + 1, most_slices):
-            fused = fuse([*parts.outputs, *parts.stored], target)
-            yield Flow(Schedule(fused.calls, fused.outputs[: len(parts.outputs)])), parts.slices
+def _in_order(flow: Flow, state: Mapping[int, int], target: Target) -> MemoryPlan:
+    """Never worse than the order that fusion gave."""
+    order, given = low_peak_order(flow, state), list(range(len(flow.reads)))
+    if order != given and max(flow.play(order)[1]) <= max(flow.play(given)[1]):
+        return plan_memory(unrolled(flow, order), state, target)
+    return plan_memory(flow.schedule, state, target)
 
 
-def _plans(
-    flow: Flow, state: Mapping[int, int], target: Target, room: float
-) -> Iterator[MemoryPlan]:
-    """Packing takes long, so only orders that seem to fit are packed, and the last one."""
+def _split(flow: Flow, how: Splitting, target: Target) -> tuple[Flow, int] | None:
+    largest = max((high(node.size) for node in flow.nodes), default=0)
+    parts = largest and split(flow.schedule.outputs, largest // how.fraction + 1, how.most_slices)
+    if not parts:
+        return None
+    fused = fuse([*parts.outputs, *parts.stored], target)
+    return Flow(Schedule(fused.calls, fused.outputs[: len(parts.outputs)])), parts.slices
 
-    def planned(order: list[int]) -> MemoryPlan:
-        plan = plan_memory(unrolled(flow, order), state, target)
-        return replace(plan, repeats=len(order) - len(flow.reads))
 
-    first = low_peak_order(flow, state)
-    yield planned(min(first, list(range(len(first))), key=lambda x: max(flow.play(x)[1])))
-    if max(flow.sizes, default=0) > target.max_buffer_bytes:
-        return
-    goal, untried = room, None
-    for order, estimate in lower_peaks(flow, first, target):
-        untried = order
-        if estimate <= goal:
-            yield (plan := planned(order))
-            goal, untried = estimate - (plan.arena_bytes - room), None
-    if untried:
-        yield planned(untried)
+class _Way:
+    def __init__(
+        self, flow: Flow, slices: int, state: Mapping[int, int], target: Target, room: float
+    ) -> None:
+        self._flow, self._slices, self._state, self._target = flow, slices, state, target
+        self._times = [time_of(call, target) for call in flow.schedule.calls]
+        self._orders = lower_peaks(flow, low_peak_order(flow, state), self._times)
+        self._order, self._estimate = next(self._orders)
+        self._room = self._goal = room
+        is_possible = max(flow.sizes, default=0) <= target.max_buffer_bytes
+        self.floor = flow.least_peak() if is_possible else math.inf
+        self.time, self.is_spent = sum(self._times), False
+
+    def advance(self) -> MemoryPlan | None:
+        """Packing takes long, so only an order that seems to fit is packed, and the last one."""
+        if self._estimate <= self._goal:
+            plan = self._planned()
+            self._goal = self._estimate - max(plan.arena_bytes - self._room, 1)
+            return plan
+        if following := next(self._orders, None):
+            self._order, self._estimate = following
+            self.time = sum(self._times[call] for call in self._order)
+            return None
+        self.is_spent = True
+        return self._planned()
+
+    def _planned(self) -> MemoryPlan:
+        plan = plan_memory(unrolled(self._flow, self._order), self._state, self._target)
+        return replace(plan, repeats=len(self._order) - len(self._times), slices=self._slices)

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import bisect
 import copy
+import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from snuggrad.core.index import high
-from snuggrad.core.target import Target
 from snuggrad.fusion.fuse import Schedule
-from snuggrad.fusion.kernel import Apply, Call, Contraction, Reduction
 from snuggrad.graph.node import Node
 from snuggrad.planning.flow import Flow, Span
 
@@ -30,7 +29,6 @@ PATIENCE = 8  # drops that are so taken with no new low, before the search ends
 
 @dataclass(frozen=True)
 class _Drop:
-    price: float
     value: int
     before: int  # the step that needs the value again
     calls: list[int]
@@ -54,14 +52,17 @@ class _Trial:
         return None
 
 
-def lower_peaks(flow: Flow, order: list[int], target: Target) -> Iterator[tuple[list[int], int]]:
-    """Orders with repeats and their estimated peaks, each lower and slower than the last.
+def lower_peaks(
+    flow: Flow, order: list[int], times: Sequence[float]
+) -> Iterator[tuple[list[int], int]]:
+    """`order` and then some with repeats, with their peaks: each lower and slower than the last.
 
     They do not depend on any budget, so one that was met once is met again.
     """
-    search = _Search(flow, target)
+    search = _Search(flow, times)
     trial = _Trial(flow, order)
     lowest, patience = trial.peak, PATIENCE
+    yield order, lowest
     while patience and len(trial.order) <= MOST_GROWTH * len(order) + 32:
         if not (following := search.next_trial(trial)):
             return
@@ -90,28 +91,17 @@ def unrolled(flow: Flow, order: Sequence[int]) -> Schedule:
     return Schedule(tuple(calls), flow.schedule.outputs)
 
 
-def work_of(call: Call) -> tuple[int, int]:
-    """The arithmetic operations of a call, and the bytes that it reads and writes."""
-    kernel = call.kernel
-    each = sum(isinstance(value, Apply | Reduction) for value in kernel.values)
-    operations = kernel.points * (2 if isinstance(kernel.anchor, Contraction) else each)
-    return operations, sum(high(x.size) * x.dtype.itemsize for x in kernel.operands)
-
-
 class _Search:
-    def __init__(self, flow: Flow, target: Target) -> None:
+    def __init__(self, flow: Flow, times: Sequence[float]) -> None:
         self.flow, calls = flow, flow.schedule.calls
-        balance = 4 if target.is_cpu else 64  # operations in the time that moving a byte takes
-        self.costs = [operations / balance + moved for operations, moved in map(work_of, calls)]
+        self.costs = times
         self.repeats = [call.base is None for call in calls]
         self.lasts = [not flow.lasting.isdisjoint(call.writes) for call in calls]
         self.refused: set[tuple[int, int]] = set()  # a value, and the call that next reads it
 
     def next_trial(self, trial: _Trial) -> _Trial | None:
-        drops = sorted(self._drops(trial), key=lambda drop: drop.price)
-        fresh = [x for x in drops if (x.value, trial.order[x.before]) not in self.refused]
         failed = []
-        for drop in (fresh or drops)[:TRIES]:
+        for drop in itertools.islice(self._drops(trial), TRIES):
             for order in self._orders(trial.order, drop):
                 failed.append(_Trial(self.flow, order))
                 if failed[-1].rank < trial.rank:
@@ -120,7 +110,7 @@ class _Search:
         return min(failed, key=lambda other: other.rank, default=None)
 
     def _drops(self, trial: _Trial) -> Iterator[_Drop]:
-        """One for each value that only waits at the peak."""
+        """One for each value that only waits at the peak, the cheapest for each byte first."""
         flow, peak, waiting = self.flow, trial.peak_step, []
         for spans in trial.spans:
             for span in spans:
@@ -130,22 +120,36 @@ class _Search:
                     if steps[at] != peak:
                         waiting.append((span.value, steps[at - 1], steps[at]))
         largest = max((flow.sizes[value] for value, _, _ in waiting), default=0)
+        # A recipe takes long to find, so each first queues with the price of its last call alone.
+        queue: list[tuple[bool, float, int, int, float, list[int]]] = []
         for value, since, before in waiting:
             if flow.sizes[value] * NEGLIGIBLE >= largest:
-                calls, cost, gain = self._recipe(trial, value, before)
-                if gain > 0:  # a longer absence is likelier to help with the next peak too
-                    yield _Drop(cost / gain / math.sqrt(before - since), value, before, calls)
+                use = math.sqrt(before - since)  # a longer absence helps with more peaks
+                price = self._cost(trial, flow.makers[value], before) / flow.sizes[value] / use
+                was_refused = (value, trial.order[before]) in self.refused
+                queue.append((was_refused, price, value, before, use, []))
+        heapq.heapify(queue)
+        while queue:
+            was_refused, _, value, before, use, calls = heapq.heappop(queue)
+            if calls:
+                yield _Drop(value, before, calls)
+                continue
+            calls, gain = self._recipe(trial, value, before)
+            if gain > 0:
+                price = sum(self._cost(trial, call, before) for call in calls) / gain / use
+                heapq.heappush(queue, (was_refused, price, value, before, use, calls))
 
-    def _recipe(self, trial: _Trial, value: int, before: int) -> tuple[list[int], float, int]:
-        """The calls that make `value` again, their cost, and the bytes saved at the peak."""
+    def _cost(self, trial: _Trial, call: int, before: int) -> float:
+        is_moved = 0 <= trial.last_steps.get(call, -1) - before < NEAR
+        return self.costs[call] * (MOVED if is_moved else 1)
+
+    def _recipe(self, trial: _Trial, value: int, before: int) -> tuple[list[int], int]:
+        """The calls that make `value` again and the bytes saved at the peak."""
         flow, size = self.flow, self.flow.sizes[value]
-        calls, seen, cost, gain = [flow.makers[value]], {value}, 0.0, size
+        calls, seen, gain = [flow.makers[value]], {value}, size
         for call in calls:  # grows as it goes
             if len(calls) > MOST_REPEATED:
-                return calls, cost, 0
-            cost += self.costs[call] * (
-                MOVED if 0 <= trial.last_steps.get(call, -1) - before < NEAR else 1
-            )
+                return calls, 0
             for source in flow.reads[call]:
                 span = trial.span_before(source, before)
                 if source in seen or (span and span.steps[-1] >= trial.peak_step):
@@ -156,7 +160,7 @@ class _Search:
                     gain -= flow.sizes[source]
                 elif maker not in calls:
                     calls.append(maker)
-        return sorted(calls), cost, gain
+        return sorted(calls), gain
 
     def _orders(self, order: list[int], drop: _Drop) -> Iterator[list[int]]:
         """Later repeats of the same calls are given up if that can be, since it saves time."""
