@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from snuggrad.core.activity import totals
-from snuggrad.core.dtypes import DType, Number, uint64
+from snuggrad.core.dtypes import DType, Number, int64, uint8
 from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.settings import settings
@@ -19,6 +20,13 @@ from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Borrowed, Buffer
 from snuggrad.runtime.device import Device, Launch, Region, Replay
 from snuggrad.runtime.kernels import load_kernels
+
+
+def _one_to_a_word(dtypes: Sequence[DType]) -> np.dtype[Any]:
+    """The layout of the parameter block: each number at the start of its own eight bytes."""
+    offsets = [*range(0, 8 * len(dtypes), 8)]
+    fields = {"names": [*map(str, offsets)], "formats": [dtype.numpy for dtype in dtypes]}
+    return np.dtype({**fields, "offsets": offsets, "itemsize": 8 * len(dtypes)})  # type: ignore[call-overload, no-any-return]
 
 
 class Binding:
@@ -34,7 +42,8 @@ class Binding:
         self._outputs = [
             (program.state.get(n), *output) for n, output in enumerate(program.outputs)
         ]
-        self._has_parameters = bool(program.parameters or program.symbols)
+        dtypes = [*program.parameters, *[int64] * len(program.symbols)]
+        self._has_parameters, self._words = bool(dtypes), _one_to_a_word(dtypes)
 
     def run(
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
@@ -84,10 +93,10 @@ class Binding:
                 show_launch(device, name, seconds, step.nbytes, step.flops)
 
     def _parameter_block(self, numbers: Sequence[Number], sizes: Mapping[Var, int]) -> Buffer:
-        words = list(map(DType.encode, self.program.parameters, numbers))
-        words += [sizes[symbol] % 2**64 for symbol in self.program.symbols]
-        buffer = Buffer(self.device, len(words), uint64)
-        self.device.copy_in(buffer.block, np.array(words, np.uint64).view(np.uint8))
+        with np.errstate(over="ignore"):  # a float that is too large becomes infinite
+            words = np.array([(*numbers, *[sizes[x] for x in self.program.symbols])], self._words)
+        buffer = Buffer(self.device, words.nbytes, uint8)
+        self.device.copy_in(buffer.block, words.view(np.uint8))
         return buffer
 
     def _refuse_overlaps(self, inputs: Sequence[Buffer]) -> None:

@@ -66,6 +66,10 @@ class Allocator:
         nbytes = block_bytes(nbytes, self._alignment)
         with self.lock:
             if self._returned:
+                newest = self._returned.pop()
+                if newest.nbytes == nbytes:  # the usual case in a loop, and no count changes
+                    return newest
+                self._returned.append(newest)
                 self._collect()
             block = self._reused(nbytes) or (
                 self._carved(nbytes) if nbytes <= LARGEST_CARVED else self._fresh(nbytes)
