@@ -16,7 +16,7 @@ from snuggrad.frontend.dlpack import from_dlpack
 from snuggrad.frontend.files import load, save
 from snuggrad.frontend.jit import jit
 from snuggrad.frontend.modes import autocast, enable_grad, no_grad
-from snuggrad.frontend.plan import Plan
+from snuggrad.frontend.plan import Plan, Spec
 from snuggrad.frontend.sizes import Dim
 from snuggrad.frontend.tensor import Tensor
 
@@ -28,6 +28,7 @@ __all__ = [
     "OutOfMemoryError",
     "Plan",
     "SnuggradError",
+    "Spec",
     "Target",
     "Tensor",
     "autocast",

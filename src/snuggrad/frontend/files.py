@@ -92,7 +92,7 @@ def read_array(file: Any, name: str) -> Any:
     stored = file.get_slice(name).get_dtype()
     if stored == "BF16":
         import ml_dtypes  # noqa: F401  (it teaches NumPy the name that safetensors asks for)
-    elif stored.startswith(("F4", "F6", "F8", "C")):
+    elif stored.startswith(("F4", "F6_", "F8_", "C")):
         raise InputError(f"The tensor {name} has the dtype {stored}, which is not supported.")
     return file.get_tensor(name)
 

@@ -10,7 +10,9 @@ from snuggrad.graph.node import Attention, Node
 from snuggrad.graph.term import Term, apply, where, widened
 
 
-def attention_gradients(op: Attention, g: Node, inputs: tuple[Node, ...]) -> list[Node]:
+def attention_gradients(
+    op: Attention, g: Node, result: Node, inputs: tuple[Node, ...]
+) -> list[Node]:
     """Those of the query, the key, the value and, if there is one, the bias."""
     query, key, value, *bias = inputs
     batch, heads, queries, _ = query.shape
@@ -24,14 +26,15 @@ def attention_gradients(op: Attention, g: Node, inputs: tuple[Node, ...]) -> lis
     def pairs(a: Node, b: Node) -> Term:
         return widened(build.reshape(build.matmul(rows(a), _transposed(b)), scores))
 
-    weights = _weights(op, pairs(build.again(query), key), bias)
-    of_weights = pairs(g, value)
-    of_scores = weights * (of_weights - (of_weights * weights).reduce(Op.ADD, 3))
+    weights = build.cast(_weights(op, pairs(build.again(query), key), bias).node, g.dtype)
+    # The weighted mean of the weights' gradients, found without a pass over them.
+    mean = (widened(g) * widened(result)).reduce(Op.ADD, 3)
+    of_scores = widened(weights) * (pairs(g, value) - mean)
     scaled = rows(build.cast((of_scores * op.scale).node, g.dtype))
     return [
         build.reshape(build.matmul(scaled, key), query.shape),
         build.matmul(_transposed(scaled), rows(query)),
-        build.matmul(_transposed(rows(build.cast(weights.node, g.dtype))), rows(g)),
+        build.matmul(_transposed(rows(weights)), rows(g)),
         *[build.cast(of_scores.node, x.dtype) for x in bias],
     ]
 

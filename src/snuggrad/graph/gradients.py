@@ -21,7 +21,7 @@ def gradients(
 ) -> Sequence[Node | None]:
     """For each of the `wanted` inputs, its gradient, given the gradient `g` of the result."""
     if isinstance(op, ops.Attention):
-        return attention_gradients(op, g, inputs)
+        return attention_gradients(op, g, result, inputs)
     return [_gradient(op, g, result, inputs, n) if x else None for n, x in enumerate(wanted)]
 
 

@@ -27,6 +27,11 @@ def check_ids(ids: Tensor, what: str) -> None:
         raise DTypeError(f"{what} takes integer ids, not {ids.dtype}.")
 
 
+def checked_ids(ids: Tensor, count: int) -> Tensor:
+    """The same ids, looked up so that one outside `range(count)` is an error."""
+    return xp.arange(count, device=ids.device)[ids.astype(uint64)]
+
+
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` that `input` names. A negative id is out of range.
 
@@ -45,8 +50,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
 def one_hot(input: Tensor, num_classes: int) -> Tensor:
     check_ids(input, "one_hot")
     classes = xp.arange(num_classes, device=input.device)
-    checked = classes[input.astype(uint64)]  # an id out of range is an error, as in any lookup
-    return (checked[..., None] == classes).astype(int64)
+    return (checked_ids(input, num_classes)[..., None] == classes).astype(int64)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from snuggrad.core.dtypes import int64, uint64
+from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.autograd import custom_gradient
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.activations import log_softmax, logsigmoid, shifted
-from snuggrad.nn.functional.dense import check_ids
-from snuggrad.nn.functional.precision import narrowed, widened
+from snuggrad.nn.functional.dense import check_ids, checked_ids
+from snuggrad.nn.functional.precision import afresh, narrowed, widened
 
 
 def _reduced(losses: Tensor, reduction: str, like: Tensor, count: Tensor | None = None) -> Tensor:
@@ -52,8 +52,10 @@ def _picked(x: Tensor, target: Tensor) -> Tensor:
 
 
 def _surprise_gradient(g: Tensor, _: Tensor, x: Tensor, target: Tensor) -> tuple[Tensor, None]:
-    powers = shifted(widened(x), -1).exp()
-    chances = powers * (1 / powers.sum(-1, keepdims=True))
+    """It takes two numbers a row from the forward pass, and nothing as large as the logits."""
+    top = widened(x).detach().max(-1, keepdims=True)
+    total = (widened(x) - top).exp().sum(-1, keepdims=True)
+    chances = (afresh(x) - top).exp() * (1 / total)
     return g[..., None] * (chances - _is_target(x, target).astype(chances.dtype)), None
 
 
@@ -79,10 +81,8 @@ def _weighted(
         )
     target, dtype = target.astype(int64), x.dtype.computed_as
     is_ignored = target == ignore_index
-    table = xp.ones(x.shape[-1], dtype=dtype, device=x.device) if weight is None else weight
-    # The lookup also makes a target that is out of range an error.
-    weights = xp.where(is_ignored, 0, table[xp.where(is_ignored, 0, target).astype(uint64)])
-    weights = weights.astype(dtype)
+    target = checked_ids(xp.where(is_ignored, 0, target), x.shape[-1])
+    weights = xp.where(is_ignored, 0, 1 if weight is None else weight[target]).astype(dtype)
     return xp.where(is_ignored, 0, weights * loss(x, target)), weights.sum(), is_ignored
 
 
