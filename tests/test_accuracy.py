@@ -71,20 +71,30 @@ def test_the_table_has_every_function():
     assert set(BOUNDS) == {op.value for op in C_FUNCTIONS} - exact
 
 
-@pytest.mark.parametrize("dtype", [sg.float16, sg.bfloat16, sg.float32, sg.float64], ids=str)
 @np.errstate(all="ignore")
-def test_errors_are_within_the_stated_bounds(compiled, dtype):
+def check_bounds(device, dtype):
     count = {2: 1000, 4: 30_000, 8: 200}[dtype.itemsize]
     given = {name: arguments(name, dtype, count) for name in BOUNDS}
     results = {name: getattr(sg, name)(*map(sg.asarray, given[name])) for name in BOUNDS}
     sg.realize(results)
-    column = 2 if compiled != "cpu" else int(dtype is sg.float64)
+    column = 2 if device != "cpu" else int(dtype is sg.float64)
     beyond = {}
     for name, result in results.items():
         found = errors(name, dtype, given[name], result.numpy())
         if not found.max() <= (1 if dtype.is_half else BOUNDS[name][column]):
             beyond[name] = found.max(), [x[found.argmax()] for x in given[name]]
     assert not beyond
+
+
+def test_errors_in_float32(compiled):
+    check_bounds(compiled, sg.float32)
+
+
+@pytest.mark.parametrize("dtype", [sg.float16, sg.bfloat16, sg.float64], ids=str)
+def test_errors_in_other_floats(fast_device, dtype):
+    if fast_device == "reference":
+        pytest.skip("the bounds are those of kernels")
+    check_bounds(fast_device, dtype)
 
 
 def test_an_angle_does_not_depend_on_its_neighbours(compiled):

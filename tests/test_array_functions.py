@@ -17,7 +17,7 @@ def with_ties(*shape):
     return x
 
 
-def test_creation():
+def test_creation(fast_device):
     def make(xp):
         single = {"dtype": xp.float32}
         return (
@@ -66,7 +66,7 @@ def test_chunk_and_flatten():
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
-def test_pad(mode):
+def test_pad(fast_device, mode):
     def pad(xp, x):
         return (
             xp.pad(x, ((0, 2), (11, 9)), mode),
@@ -78,7 +78,7 @@ def test_pad(mode):
     check(pad, sample(3, 4))
 
 
-def test_cumulative_functions():
+def test_cumulative_functions(fast_device):
     def run(xp, x, small):
         return (
             xp.cumulative_sum(x, axis=1),
@@ -126,7 +126,7 @@ def test_searchsorted(side):
     check(search, np.sort(with_ties(21)), x, np.argsort(x[0]))
 
 
-def test_take_along_axis():
+def test_take_along_axis(fast_device):
     def take(xp, x, at):
         return (
             xp.take_along_axis(x, at, axis=1),
@@ -254,7 +254,7 @@ def test_random_keys_read_write_and_fail_as_in_numpy(fast_device):
         assert_close(x, array)
 
 
-def test_masks_under_jit():
+def test_masks_under_jit(fast_device):
     def fill(xp, x):
         x[x > 1] = 0
         x[:, x[0] < 0] = x[:, :1]
@@ -307,7 +307,7 @@ def test_einsum_multiplies_in_a_cheap_order(compiled):
     assert chain.plan(matrix, matrix.copy(), vector).arena_bytes < 512 * 512
 
 
-def test_tensordot_and_vecdot():
+def test_tensordot_and_vecdot(fast_device):
     def products(xp, a, b):
         return (
             xp.tensordot(a, b),

@@ -102,9 +102,10 @@ def test_integer_powers():
     assert (base**exponent).tolist() == [2**40, -243, 1, 5, 1, -1, 0]
 
 
-def test_erf_at_the_extremes():
+def test_erf_and_tanh_at_the_extremes():
     x = np.array([math.inf, -math.inf, math.nan, -0.0, 1e30], np.float32)
     assert_close(sg.erf(sg.asarray(x)), np.array([1, -1, math.nan, 0, 1], np.float32))
+    np.testing.assert_array_equal(sg.tanh(sg.asarray(x)), [1, -1, math.nan, 0, 1])
 
 
 @pytest.mark.parametrize("source", [sg.bool, sg.int8, sg.uint16, sg.int64, *FLOATS], ids=str)
