@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -100,13 +101,12 @@ class Trace:
                 raise type(error)(f"{error} Here {values}.")
         tensors, written = self.tensors_of(arguments), self.graph.state.values()
         if written or self.gradients.left:
-            self._refuse_aliases(tensors)
+            self._refuse_aliases(tensors, arguments)
         with self.device.lock:
-            if written:
-                realize([tensor._node for tensor in tensors])
-                for slot in written:
-                    take_ownership(tensors[slot])
-            buffers = self.executable.run(_buffers(tensors), (), sizes)
+            buffers = _buffers(tensors)
+            if written and sum([take_ownership(tensors[slot]) for slot in written]):
+                buffers = _buffers(tensors)
+            buffers = self.executable.run(buffers, (), sizes)
         results: dict[int, Handle] = {}
 
         def result(leaf: Any) -> Any:
@@ -129,9 +129,16 @@ class Trace:
             point_at(tensors[slot], Tracked(value_of(tensors[slot]), ACROSS_JIT))
         return tree.unflatten(self.returned[1], map(result, self.returned[0]))
 
-    def _refuse_aliases(self, tensors: list[Handle]) -> None:
+    @functools.cached_property
+    def _captured_ids(self) -> set[int]:
+        return set(map(id, self.captured))
+
+    def _refuse_aliases(self, tensors: list[Handle], arguments: list[Handle]) -> None:
+        varying = [*map(id, arguments), *[id(tensors[slot]) for slot in self.gradients.inputs]]
+        if self._captured_ids.isdisjoint(varying) and len(set(varying)) == len(varying):
+            return
         ids = list(map(id, tensors))
-        if len(set(ids)) < len(ids) and any(
+        if any(
             ids.count(ids[slot]) > 1 for slot in (*self.graph.state.values(), *self.gradients.left)
         ):
             raise CaptureError(
@@ -148,8 +155,8 @@ def _buffers(tensors: Sequence[Handle]) -> list[Any]:
         return [buffer_of(tensor._node) for tensor in tensors]
 
 
-def take_ownership(tensor: Handle) -> None:
-    """Make sure that no other value lives in the buffer of `tensor`, which keeps its address."""
+def take_ownership(tensor: Handle) -> bool:
+    """Leave `tensor` alone in its buffer, which keeps its address. Says if another had to move."""
     node, buffer = tensor._node, buffer_of(tensor._node)
     shape, previous = node.shape, weakref.ref(unreshaped(node))
     point_at(tensor, Node(Data(buffer), (), shape, node.dtype, node.device))
@@ -160,6 +167,7 @@ def take_ownership(tensor: Handle) -> None:
         except BaseException:
             point_at(tensor, build.reshape(survivor, shape))
             raise
+    return survivor is not None
 
 
 def capture(

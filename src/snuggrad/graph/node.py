@@ -237,6 +237,22 @@ class Attention:
     diagonal: Size | None
 
 
+@dataclass(frozen=True, slots=True)
+class AttentionGradient:
+    """For inputs `(result, its gradient, q, k, v[, bias])`, the gradient of `q`, `k` or `v`."""
+
+    attention: Attention
+    operand: int  # 0, 1 or 2
+
+
+@dataclass(frozen=True, slots=True)
+class Attend:
+    """One part of a fused attention kernel, which only fusion makes. See `fusion/attention.py`."""
+
+    attention: Attention
+    part: str
+
+
 View = Reshape | Permute | Broadcast | Slice | Windows
 Fill = Scalar | Parameter | Constant
 Operation = (
@@ -262,6 +278,8 @@ Operation = (
     | ConvWeights
     | Contract
     | Attention
+    | AttentionGradient
+    | Attend
 )
 
 

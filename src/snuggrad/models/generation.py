@@ -14,6 +14,7 @@ from snuggrad.core.errors import InputError
 from snuggrad.models.gpt2 import GPT2, Cache
 
 CHUNK = 128  # prompt tokens in one call, which bounds the arena
+STEPS_AHEAD = 8  # greedy steps launched before a token is read, so a GPU never waits for Python
 READING_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
 
 
@@ -75,14 +76,19 @@ class Generator:
         for start in range(0, len(known), CHUNK):
             self.read(self.on_device(known[start : start + CHUNK]), start, cache)
         token = self.on_device(prompt[-1:])
+        ahead = 1 if self.model.device in ("cpu", "reference") else STEPS_AHEAD
+        unread: list[sg.Tensor] = []
         for position in range(len(known), length):
             logits, token = self.step(token, position, cache)
             if sampling.temperature:
                 chosen = sampling.draw(logits.numpy(), random)
                 token = self.on_device([chosen])
-            else:
-                chosen = int(token)
-            yield chosen
+                yield chosen
+                continue
+            unread.append(token)
+            if len(unread) == ahead or position in (len(known), length - 1):
+                yield from map(int, unread)
+                unread.clear()
 
     def plan(self) -> sg.Plan:
         """Of one step."""
