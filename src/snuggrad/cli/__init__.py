@@ -9,6 +9,7 @@ import typer
 from snuggrad.cli.devices import devices
 from snuggrad.cli.generate import generate
 from snuggrad.cli.pack import pack
+from snuggrad.cli.plan import plan
 from snuggrad.core.errors import SnuggradError
 
 app = typer.Typer(
@@ -18,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(plan)
 app.command()(pack)
 app.command()(devices)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import DType
@@ -55,6 +57,19 @@ class Program:
         return sum(self.arenas)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes millions of objects and no cycles. Looking for them would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def plan_graph(graph: Graph, target: Target, room: float = math.inf) -> MemoryPlan:
     """All that can be done without a device. The arenas exceed `room` only if they must."""
     verify_graph(graph.outputs)

@@ -75,6 +75,7 @@ def plan_trace(
         unshared_bytes=memory.unshared_bytes,
         other_bytes=site.other_bytes,
         limit_bytes=site.limit_bytes,
+        budget_bytes=budget,
         fits=sum(parts) + memory.arena_bytes <= free
         and max(buffers, default=0) <= target.max_buffer_bytes,
         recomputed=memory.repeats,
@@ -111,11 +112,10 @@ def _refusal(plan: Plan, what: str) -> OutOfMemoryError:
 
 
 def largest_fitting(attempt: Callable[[int], object], least: int, most: int) -> int:
-    """The largest size for which `attempt` raises no OutOfMemoryError, if `least` raises none."""
-    attempt(least)
+    """The largest size for which `attempt` raises no OutOfMemoryError, given that `least` fits."""
     ceiling = most + 1
     while least + 1 < ceiling:  # sizes that fail take longest, so it comes from below
-        size = min(4 * least + 1, (least + ceiling) // 2)
+        size = min(max(2 * least, 1), (least + ceiling) // 2)
         try:
             attempt(size)
             least = size

@@ -114,7 +114,8 @@ class Jitted(Generic[P, R]):
             site = site_of(trace, arguments.tensors, target)
             require_fit(plan_trace(trace, len(arguments.tensors), site, budget)[1], site)
 
-        return largest_fitting(attempt, min(max(dim.min, 1), dim.max), dim.max)
+        attempt(least := min(max(dim.min, 1), dim.max))
+        return largest_fitting(attempt, least, dim.max)
 
     @overload
     def __get__(self, instance: None, owner: type) -> Self: ...

@@ -51,6 +51,7 @@ class Plan:
     unshared_bytes: int  # what the temporaries would take with no reuse
     other_bytes: int  # what else is live on the device
     limit_bytes: int  # of the device
+    budget_bytes: int | None
     fits: bool  # the peak and the other bytes are within the limit, and no buffer is too large
     recomputed: int  # kernels that are run again, to meet a budget
     slices: int  # the most that a chain is split into, to meet a budget
@@ -89,6 +90,11 @@ class Plan:
         packing = (
             f"  ({gap:.1%} over its lower bound; {format_bytes(self.unshared_bytes)} with no reuse)"
         )
+        budget = (
+            ""
+            if self.budget_bytes is None
+            else f"the budget is {format_bytes(self.budget_bytes)}, "
+        )
         measures = [f"{self.recomputed} of them repeats"] * (self.recomputed > 0)
         measures += [f"chains split in up to {self.slices} slices"] * (self.slices > 1)
         return [
@@ -98,7 +104,7 @@ class Plan:
             f"  {format_bytes(self.state_bytes):>10}  state",
             f"  {format_bytes(self.output_bytes):>10}  outputs",
             f"  {format_bytes(self.arena_bytes):>10}  arena{packing}",
-            f"It {'fits' if self.fits else 'does not fit'}: the limit is "
+            f"It {'fits' if self.fits else 'does not fit'}: {budget}the device's limit is "
             f"{format_bytes(self.limit_bytes)}, and other tensors take "
             f"{format_bytes(self.other_bytes)}.",
         ]

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from snuggrad.core.index import high
 from snuggrad.core.target import Target
 from snuggrad.fusion.fuse import Schedule, fuse
+from snuggrad.fusion.prepare import prepare
 from snuggrad.graph.node import Node
 from snuggrad.planning.cost import time_of
 from snuggrad.planning.flow import Flow
@@ -39,8 +40,9 @@ def fit_to_budget(
 
     Asked again for the size of that one, it finds a plan.
     """
-    schedule = fuse(outputs, target)
-    if _demand(plan := _in_order(flow := Flow(schedule), state, target), target) <= (False, room):
+    flow = Flow(fuse(outputs, target))
+    plan = _in_order(flow, state, target)
+    if _demand(plan, target) <= (False, room):
         return plan
     ways, splittings = [_Way(flow, 1, state, target, room)], list(SPLITTINGS)
     least, plain_time = plan, ways[0].time
@@ -49,7 +51,7 @@ def fit_to_budget(
         way = min(ways, key=lambda way: (way.floor > room, way.time), default=None)
         time = way.time if way and way.floor <= room else math.inf
         if splittings and time >= splittings[0].slowdown * plain_time:
-            if parts := _split(flow, splittings.pop(0), target):
+            if parts := _split(outputs, flow, splittings.pop(0), target):
                 ways.append(_Way(*parts, state, target, room))
         elif way and way.floor > max(room, least.arena_bytes):
             ways.remove(way)
@@ -74,9 +76,13 @@ def _in_order(flow: Flow, state: Mapping[int, int], target: Target) -> MemoryPla
     return plan_memory(flow.schedule, state, target)
 
 
-def _split(flow: Flow, how: Splitting, target: Target) -> tuple[Flow, int] | None:
+def _split(
+    outputs: Sequence[Node], flow: Flow, how: Splitting, target: Target
+) -> tuple[Flow, int] | None:
     largest = max((high(node.size) for node in flow.nodes), default=0)
-    parts = largest and split(flow.schedule.outputs, largest // how.fraction + 1, how.most_slices)
+    # With several cores, long sums would be in a few slabs already, which would cap the slices.
+    outputs = prepare(outputs, replace(target, cores=1))
+    parts = largest and split(outputs, largest // how.fraction + 1, how.most_slices)
     if not parts:
         return None
     fused = fuse([*parts.outputs, *parts.stored], target)

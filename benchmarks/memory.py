@@ -1,0 +1,191 @@
+"""The memory planner: its packing, its arenas, and the time that a budget costs.
+
+python benchmarks/memory.py [packing] [arenas] [budgets] [gpt2] [replay] [--device cpu]
+
+`gpt2` trains the whole GPT-2 and needs a GPU. `packing` reads the public problems in
+../shared/packing, or where PACKING_PROBLEMS says.
+"""
+
+import argparse
+import contextlib
+import gc
+import os
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+from harness import Report, check, in_turns, seconds
+
+import snuggrad as sg
+from snuggrad import nn, optim
+from snuggrad.cli.pack import read_problem
+from snuggrad.core.units import format_bytes
+from snuggrad.models import GPT2, GPT2Config, ResNet
+from snuggrad.nn import functional as F
+from snuggrad.planning.lifetime import height, lower_bound
+from snuggrad.planning.pack import pack
+
+PUBLIC = Path(os.environ.get("PACKING_PROBLEMS") or Path(__file__).parents[2] / "shared/packing")
+# The better of greedy by size and tinygrad's TLSF, as a ratio to the lower bound.
+BASELINES = {
+    "resnet50": 1.003,
+    "tiny_bert": 1.001,
+    "bert_large": 1.000,
+    "pangu_2.6B": 1.033,
+    "G_1": 1.004,
+    "Y_1": 1.004,
+}
+SMALL_GPT = GPT2Config(vocab_size=256, n_positions=256, n_embd=256, n_layer=4, n_head=4)
+FULL_GPT = GPT2Config(vocab_size=50304)
+
+
+def gpt_training(config=SMALL_GPT, batch=16, is_mixed=False, clips=False):
+    sg.random.seed(0)
+    model = GPT2(config)
+    optimizer = optim.AdamW(model.parameters(), lr=3e-4)
+    tokens = np.random.default_rng(0).integers(0, 256, (batch, config.n_positions + 1))
+
+    def step(x, y):
+        with sg.autocast(sg.bfloat16) if is_mixed else contextlib.nullcontext():
+            loss = model.loss(x, y)
+        loss.backward()
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss
+
+    return step, (sg.asarray(tokens[:, :-1]), sg.asarray(tokens[:, 1:]))
+
+
+def resnet_training():
+    sg.random.seed(0)
+    model = ResNet(18)
+    optimizer = optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+    def step(x, y):
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step, (sg.random.normal((16, 3, 224, 224)), sg.arange(16))
+
+
+def inference(model, x):
+    model.eval()
+
+    def forward(x):
+        with sg.no_grad():
+            return model(x)
+
+    return forward, (x,)
+
+
+def packing(report):
+    if not PUBLIC.is_dir():
+        report.add(f"packing: skipped, as there is no {PUBLIC}", "")
+        return
+
+    def solved(path, limit):
+        buffers, start = read_problem(path).buffers, time.perf_counter()
+        top = height(buffers, pack(buffers, limit))
+        return top / lower_bound(buffers), time.perf_counter() - start
+
+    small = [solved(path, 10)[0] for path in PUBLIC.glob("omnimalloc-small/*.csv")]
+    report.add("small problems solved optimally", f"{small.count(1)} of {len(small)}", target="all")
+    hard = [solved(path, 10)[0] for path in sorted(PUBLIC.glob("minimalloc/*.csv"))]
+    mean = f"{statistics.mean(hard):.3f} x bound ({min(hard):.3f} to {max(hard):.3f})"
+    report.add("MiniMalloc, 10 s each", mean, target="at most 1.12 x")
+    for path in sorted(PUBLIC.glob("idealloc-*/*.csv")):
+        (ratio, taken), peer = solved(path, 2), BASELINES[path.stem]
+        ours = f"{ratio:.4f} x bound, {taken:.1f} s"
+        report.add(path.stem, ours, f"{peer:.3f} x (baseline)", peer / ratio, "1.00")
+
+
+def arenas(report):
+    def add(name, function, arguments, memory=None, target=None):
+        start = time.perf_counter()
+        plan = sg.jit(function, memory=memory).plan(*arguments, target=target)
+        ours = f"{format_bytes(plan.arena_bytes)}, planned in {time.perf_counter() - start:.1f} s"
+        bound = plan.lower_bound_bytes
+        report.add(name, ours, f"{format_bytes(bound)} (bound)", bound / plan.arena_bytes, "0.99")
+
+    with sg.config(device="meta"):
+        add("GPT-2 forward", *inference(GPT2(FULL_GPT), sg.zeros((1, 1024), dtype=sg.int64)))
+        add("ResNet-50 forward", *inference(ResNet(50), sg.zeros((1, 3, 224, 224))))
+        add("small GPT step", *gpt_training())
+        add("ResNet-18 step", *resnet_training())
+        for memory, clips in [(None, False), ("3GB", False), ("3GB", True), ("2.5GB", False)]:
+            name = f"GPT-2 step for an H100, memory={memory}{', clipped' * clips}"
+            add(name, *gpt_training(FULL_GPT, 8, True, clips), memory, "h100")
+
+
+def budgets(report):
+    for name, make in [("small GPT", gpt_training), ("ResNet-18", resnet_training)]:
+        function, batch = make()
+        free = sg.jit(function).plan(*batch)
+        steps = {1.0: sg.jit(function)}
+        for share in (0.7, 0.4, 0.3):
+            memory = free.resident_bytes + int(share * free.arena_bytes)
+            steps[share] = sg.jit(make()[0], memory=memory)
+        losses = [[step(*batch).item() for _ in range(2)] for step in steps.values()]
+        check(f"{name} under a budget", losses, [losses[0]] * len(losses), 1e-3)
+        timers = [lambda f=f: seconds(lambda: f(*batch).item()) for f in steps.values()]
+        times = in_turns(timers, 3)
+        for (share, step), taken in zip(steps.items(), times, strict=True):
+            work = (
+                f"{name}, {share:.0%} of the arena ({format_bytes(step.plan(*batch).arena_bytes)})"
+            )
+            report.add_times(work, taken, times[0], "no budget", "0.67" * (share == 0.4))
+
+
+def gpt2(report):
+    def trained(memory, clips):
+        function, batch = gpt_training(FULL_GPT, 8, True, clips)
+        step = sg.jit(function, memory=memory)
+        losses = [step(*batch).item()]
+        gc.collect()
+        sg.memory.release_cache()
+        sg.memory.reset_peak()
+        losses += [step(*batch).item() for _ in range(4)]
+        (taken,) = in_turns([lambda: seconds(lambda: step(*batch).item())], 5)
+        return losses, taken, step.plan(*batch).peak_bytes, sg.memory.stats().peak_bytes
+
+    for clips, memories in [(False, [None, "3GB", "2.5GB"]), (True, [None, "3GB"])]:
+        results = [trained(memory, clips) for memory in memories]
+        for memory, (losses, taken, *peaks) in zip(memories, results, strict=True):
+            check(f"GPT-2 under {memory}", losses, results[0][0], 2e-3)
+            planned, measured = map(format_bytes, peaks)
+            work = f"GPT-2, memory={memory}{', clipped' * clips}: {planned}, measured {measured}"
+            report.add_times(work, taken, results[0][1], "no budget")
+
+
+def replay(report):
+    function, x = sg.jit(lambda x: x + 1), sg.asarray(np.ones(4, np.float32))
+
+    def many():
+        for _ in range(2000):
+            function(x)
+
+    (taken,) = in_turns([lambda: seconds(many) / 2000], 15)
+    report.add("replay of one kernel", f"{taken * 1e6:.1f} µs", target="under 15 µs")
+
+
+def main():
+    parts = {part.__name__: part for part in (packing, arenas, budgets, gpt2, replay)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["packing", "arenas", "budgets", "replay"])
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    sg.set_defaults(device=options.device)
+    report = Report(f"Memory planning on {options.device}")
+    for name in options.parts:
+        parts[name](report)
+    report.print()
+
+
+if __name__ == "__main__":
+    main()

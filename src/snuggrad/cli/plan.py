@@ -1,0 +1,115 @@
+"""`snuggrad plan`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import snuggrad as sg
+from snuggrad import optim
+from snuggrad.cli.generate import Precision
+from snuggrad.core.dtypes import DType, as_dtype
+from snuggrad.core.errors import InputError, OutOfMemoryError
+from snuggrad.core.units import format_bytes, parse_bytes
+from snuggrad.frontend.budget import largest_fitting
+from snuggrad.frontend.plan import Plan, Spec
+from snuggrad.models.checkpoint import Checkpoint
+from snuggrad.models.gpt2 import GPT2, GPT2Config
+from snuggrad.planning.targets import find_target
+
+MOST_BATCH = 1 << 20
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, or a folder.")],
+    train: Annotated[
+        bool, typer.Option("--train", help="A step of AdamW, not a forward pass.")
+    ] = False,
+    batch: Annotated[int, typer.Option(min=1, max=MOST_BATCH, help="Sequences at once.")] = 1,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, help="In each sequence; by default the whole context.")
+    ] = None,
+    dtype: Annotated[
+        Precision, typer.Option(help="With --train, of autocast: the weights stay float32.")
+    ] = Precision.float32,
+    target: Annotated[
+        str | None, typer.Option(help="h100, or a file from `snuggrad devices --json`.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="A budget, such as 3GB. Also finds the largest batch.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Write the plan as a page.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say how much memory a model needs, from its config alone. Exits with 1 if it does not fit."""
+    budget = None if memory is None else parse_bytes(memory)
+    machine = None if target is None else find_target(target)
+    config = Checkpoint(model).config
+    if (length := tokens or config.n_positions) > config.n_positions:
+        raise InputError(f"--tokens is {length}, but the model's context is {config.n_positions}.")
+    function = _function(config, as_dtype(dtype.value), train)
+
+    def plan_for(size: int, limit: int | None = budget) -> Plan:
+        ids = [Spec((size, length), sg.int64, "meta") for _ in range(1 + train)]
+        return sg.jit(function, memory=limit).plan(*ids, target=machine)
+
+    def attempt(size: int) -> None:
+        print(f"Trying a batch of {size}", file=sys.stderr)
+        if not plan_for(size).fits:
+            raise OutOfMemoryError
+
+    try:
+        found = plan_for(batch)
+    except OutOfMemoryError as error:
+        found = dataclasses.replace(
+            plan_for(batch, error.required_bytes), fits=False, budget_bytes=budget
+        )
+    if html:
+        found.save(html)
+    if not as_json:
+        print(found, flush=True)
+    largest = None
+    if budget is not None:
+        known, most = (batch, MOST_BATCH) if found.fits else (0, batch - 1)
+        largest = largest_fitting(attempt, known, most)
+    if as_json:
+        print(json.dumps(_figures(found) | {"largest_batch": largest}))
+    elif budget is not None:
+        print(f"The largest batch that fits in {format_bytes(budget)} is {largest}.")
+    raise typer.Exit(0 if found.fits else 1)
+
+
+def _function(config: GPT2Config, dtype: DType, train: bool) -> Callable[..., sg.Tensor]:
+    with sg.config(device="meta"):
+        model = GPT2(config)
+    if not train:
+        model.to(dtype).eval()
+
+        def forward(tokens: sg.Tensor) -> sg.Tensor:
+            with sg.no_grad():
+                return model.forward(tokens)
+
+        return forward
+    optimizer = optim.AdamW(model.parameters())
+
+    def step(tokens: sg.Tensor, targets: sg.Tensor) -> sg.Tensor:
+        with sg.autocast(dtype) if dtype.is_half else contextlib.nullcontext():
+            loss = model.loss(tokens, targets)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def _figures(found: Plan) -> dict[str, object]:
+    names = [field.name for field in dataclasses.fields(found) if field.repr]
+    figures = {name: getattr(found, name) for name in ("peak_bytes", "resident_bytes", *names)}
+    return figures | {"kernels": len(found.kernels)}
