@@ -72,6 +72,11 @@ LAYERS = [
     ("BCEWithLogitsLoss(pos_weight=tensor(CHANCES[0]))", ROWS, CHANCES),
     ("KLDivLoss(reduction='batchmean')", ROWS, CHANCES + 0.1),
     ("functional.normalize", ROWS),
+    ("functional.pad, dict(pad=(1, -2, 0, 3), value=2)", IMAGE),
+    *[
+        (f"functional.pad, dict(pad=(1, 2), mode={x!r})", SIGNAL)
+        for x in ("reflect", "replicate", "circular")
+    ],
     ("functional.scaled_dot_product_attention", (2, 5, 4), (2, 6, 4), (6, 3), (5, 6)),
     ("functional.scaled_dot_product_attention", (2, 5, 4), (2, 6, 4), (2, 6, 3), MASK),
     (
@@ -214,6 +219,18 @@ def test_dropout_keeps_the_mean_and_its_gradient_has_the_same_mask():
     assert layer.eval()(x) is x
     assert F.dropout(x, 1).max().item() == 0
     assert set(nn.Dropout2d()(sg.ones((4, 8, 2, 2))).sum((2, 3)).flatten().tolist()) == {0, 8}
+
+
+def test_dropout_in_attention_drops_single_weights():
+    query, key, value = sg.asarray(sample(4, 5, 3)), sg.asarray(sample(2, 6, 3)), sg.eye(6)
+    whole, dropped = (
+        F.scaled_dot_product_attention(
+            query, key, value, sg.asarray(MASK[:, ::-1].copy() | MASK), p, True, enable_gqa=True
+        ).numpy()
+        for p in (0, 0.5)
+    )
+    assert 0 < np.count_nonzero(dropped) < np.count_nonzero(whole)
+    assert_close(dropped, np.where(dropped, 2 * whole, 0))
 
 
 def test_autocast_chooses_each_dtype_when_the_operation_is_made():

@@ -184,6 +184,7 @@ def test_mistakes_are_named():
         (lambda: optim.SGD([w], -1), "lr must be"),
         (lambda: optim.SGD([w], math.nan), "lr must be"),
         (lambda: optim.Adam([w], betas=(0.9, 1)), "betas must be"),
+        (sg.jit(lambda: optim.SGD([w])), "cannot be made inside jit"),
         (lambda: load({}), "has the keys"),
         (lambda: load(optim.Adam([w, parameter(1.0)]).state_dict()), r"groups of \[2\]"),
         (lambda: load(optim.Adam([parameter(1.0, 2.0)]).state_dict()), "exp_avg of parameter 0"),

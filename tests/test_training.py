@@ -97,6 +97,21 @@ def test_micro_batches_and_a_clipped_update_equal_one_large_batch(fast_device):
     assert next(captures) == 2  # with gradients there already, and without
 
 
+def test_one_capture_trains_on_every_batch_size(fast_device):
+    def build():
+        layers = nn.Conv1d(1, 2, 3), nn.BatchNorm1d(2), nn.MaxPool1d(2), nn.Flatten()
+        return nn.Sequential(*layers, nn.LayerNorm(4), nn.Linear(4, 3))
+
+    models = [model := build(), copy.deepcopy(model)]
+    rows = {0: sg.Dim("rows", min=2, max=32)}
+    plain, jitted = (stepper(x, optim.SGD(x.parameters(), 0.1)) for x in models)
+    jitted = sg.jit(jitted, dynamic={"x": rows, "y": rows})
+    for size in (32, 5):
+        arrays = X[:size, None], Y[:size]
+        assert_close(jitted(*batch(*arrays)), plain(*batch(*arrays)).numpy())
+    assert_same_state(*models, 1e-4)
+
+
 def test_gradients_pass_between_jit_and_plain_code():
     w = nn.Parameter(sg.ones(2))
     add = sg.jit(lambda x: (w * x).sum().backward())

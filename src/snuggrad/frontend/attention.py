@@ -30,11 +30,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale) @ value`, on the axes (..., head, position, feature).
-
-    A boolean mask is true where a query may see a key; any other is added to the scores. With
-    `is_causal`, query `i` sees the keys up to `i`. A query that may see no key gives zeros.
-    """
+    """The function of this name in `nn.functional`, without dropout."""
     q, k, v = promoted([query, key, value], to_float=True)
     q, k, v = (build.cast(x, product_dtype(x.dtype)) for x in (q, k, v))
     shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"

@@ -44,6 +44,7 @@ class GPT2Config:
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
     embd_pdrop: float = 0.0
+    attn_pdrop: float = 0.0
     resid_pdrop: float = 0.0
 
     def __post_init__(self) -> None:
@@ -91,15 +92,17 @@ class Attention(nn.Module):
         self.heads, self.features = config.n_head, config.n_embd // config.n_head
         self.scale = 1 / math.sqrt(self.features) if config.scale_attn_weights else 1
         self.scale /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
+        self.dropout = config.attn_pdrop
         self.c_attn = Affine(config.n_embd, 3 * config.n_embd)
         self.c_proj = _to_residual(config.n_embd, config)
 
     def forward(self, x: sg.Tensor, position: int, cache: sg.Tensor | None) -> Any:
         parts = self.c_attn(x).reshape(*x.shape[:-1], 3, self.heads, self.features)
+        dropout = self.dropout if self.training else 0
         if cache is None:
             query, keys, values = (parts[..., n, :, :].swapaxes(-3, -2) for n in range(3))
             mixed = F.scaled_dot_product_attention(
-                query, keys, values, is_causal=True, scale=self.scale
+                query, keys, values, None, dropout, is_causal=True, scale=self.scale
             )
         else:
             parts, end = parts.permute(1, 2, 0, 3), position + x.shape[0]
@@ -109,7 +112,9 @@ class Attention(nn.Module):
                 <= sg.arange(position, end, device=x.device)[:, None]
             )
             keys, values = cache[0, :, :end], cache[1, :, :end]
-            mixed = F.scaled_dot_product_attention(parts[0], keys, values, seen, scale=self.scale)
+            mixed = F.scaled_dot_product_attention(
+                parts[0], keys, values, seen, dropout, scale=self.scale
+            )
         return self.c_proj(mixed.swapaxes(-3, -2).reshape(x.shape))
 
 

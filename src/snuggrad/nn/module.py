@@ -49,7 +49,7 @@ class Module(Stateful):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.capture:
-            active.capture.watch((self, type(self).__dict__.get("forward")), type(self).__name__)
+            active.capture.watch((self, self.forward), type(self).__name__)
         return self.forward(*args, **kwargs)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:

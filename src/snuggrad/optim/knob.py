@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from snuggrad.core.dtypes import float32, float64
-from snuggrad.core.errors import InputError
+from snuggrad.core.errors import CaptureError, InputError
 from snuggrad.frontend.capture import active
 from snuggrad.frontend.creation import asarray
 from snuggrad.frontend.handle import defer, point_at, value_of
@@ -22,10 +22,14 @@ class Knob:
     """It is a float64 where the device has one, since `1 - beta` loses digits in float32."""
 
     def __init__(self, value: float, device: str | None) -> None:
-        with switched(capture=None):
-            self.tensor = _uploaded(0.0, device)
-            self._was_nonzero = [False]
-            self.set(value)
+        if active.capture:
+            raise CaptureError(
+                "An optimizer, a schedule or a scaler cannot be made inside jit, since a replay "
+                "would not start it afresh. Make it before the call."
+            )
+        self.tensor = _uploaded(0.0, device)
+        self._was_nonzero = [False]
+        self.set(value)
 
     def get(self) -> Any:
         """A Python number or, under `jit`, a tensor."""

@@ -1,6 +1,5 @@
 """Layers as functions. Halves are computed in float32 and rounded once, as in PyTorch."""
 
-from snuggrad.frontend.attention import scaled_dot_product_attention
 from snuggrad.nn.functional.activations import (
     elu,
     gelu,
@@ -19,12 +18,14 @@ from snuggrad.nn.functional.activations import (
     softplus,
     tanh,
 )
+from snuggrad.nn.functional.attention import scaled_dot_product_attention
 from snuggrad.nn.functional.convolution import (
     conv1d,
     conv2d,
     conv3d,
     conv_transpose1d,
     conv_transpose2d,
+    pad,
 )
 from snuggrad.nn.functional.dense import dropout, dropout2d, embedding, linear, one_hot
 from snuggrad.nn.functional.losses import (
@@ -98,6 +99,7 @@ __all__ = [
     "nll_loss",
     "normalize",
     "one_hot",
+    "pad",
     "relu",
     "relu6",
     "rms_norm",

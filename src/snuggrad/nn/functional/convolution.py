@@ -8,6 +8,7 @@ from typing import Protocol
 
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.index import Size
+from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.capture import require
 from snuggrad.frontend.handle import wrap
 from snuggrad.frontend.modes import product_dtype
@@ -18,6 +19,7 @@ from snuggrad.graph.node import Geometry, Node
 from snuggrad.nn.functional.dense import with_bias
 
 Sizes = int | Sequence[int]  # one for every spatial axis, or one for each
+_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def per_axis(value: Sizes, rank: int, name: str, least: int = 1) -> tuple[int, ...]:
@@ -147,6 +149,18 @@ def transposed_convolution(rank: int) -> Callable[..., Tensor]:
         return _finished(result, input, bias)
 
     return conv_transpose
+
+
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
+    """`pad` is (before, after) for the last axis, then the one before it. A negative one crops."""
+    if mode not in _PADDINGS:
+        raise InputError(f"mode must be one of {', '.join(_PADDINGS)}, not {mode!r}.")
+    if len(pad) % 2 or len(pad) > 2 * input.ndim:
+        raise ShapeError(f"{pad} is not two numbers for each of some axes of {input.shape}.")
+    pairs = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * input.ndim][: input.ndim][::-1]
+    widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    padded = xp.pad(input, widths, _PADDINGS[mode], constant_values=value)
+    return padded[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)]
 
 
 conv1d, conv2d, conv3d = map(convolution, (1, 2, 3))

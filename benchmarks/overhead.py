@@ -1,0 +1,70 @@
+"""The cost of Python around the kernels, and how it grows with the size of a graph."""
+
+import timeit
+
+import numpy as np
+import torch
+from harness import Report, in_turns, seconds
+
+import snuggrad as sg
+from snuggrad import optim
+from snuggrad.models import GPT2, GPT2Config
+
+CALLS = 500
+
+
+def per_call(report):
+    ones = np.ones(4, np.float32)
+    x, peer, jitted = sg.asarray(ones), torch.tensor(ones), sg.jit(lambda x: x + x)
+    assert jitted(x).tolist() == (x + x).tolist() == (peer + peer).tolist()
+    works = [
+        ("building one lazy op", lambda: x + x, 5),
+        ("computing one tiny op", lambda: sg.realize(x + x), 60),
+        ("replaying a one-kernel jit", lambda: jitted(x), 15),
+    ]
+    for name, work, limit in works:
+        timers = [lambda f=f: timeit.timeit(f, number=CALLS) for f in (work, lambda: peer + peer)]
+        ours, theirs = (total / CALLS * 1e6 for total in in_turns(timers, rounds=40))
+        report.add(
+            name, f"{ours:.1f} µs", f"{theirs:.1f} µs (PyTorch)", theirs / ours, f"< {limit} µs"
+        )
+
+
+def first_step(layers):
+    """Capture, planning and linking. Every layer has the same kernels, so they compile once."""
+    model = GPT2(GPT2Config(vocab_size=64, n_positions=16, n_embd=32, n_layer=layers, n_head=2))
+    optimizer, tokens = optim.AdamW(model.parameters()), sg.asarray(np.arange(32).reshape(2, 16))
+
+    @sg.jit
+    def step():
+        loss = model.loss(tokens, tokens)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return seconds(lambda: step().item())
+
+
+def growth(report):
+    first_step(2)
+    few, many = first_step(12), first_step(120)
+    report.add("first training step, 12 layers", f"{few:.1f} s")
+    report.add(
+        "the same, 120 layers", f"{many:.1f} s", "ten times that", 10 * few / many, "about 1"
+    )
+
+    def chain():
+        x = sg.zeros(4)
+        for _ in range(100_000):
+            x = x + 1
+        assert x.tolist() == [100_000] * 4
+
+    report.add("100,000 lazy additions", f"{seconds(chain):.1f} s", target="< 30 s")
+
+
+if __name__ == "__main__":
+    sg.set_defaults(device="cpu")
+    report = Report("Overhead on the CPU")
+    per_call(report)
+    growth(report)
+    report.print()

@@ -1,0 +1,52 @@
+"""Attention, with dropout on its weights where that is asked for."""
+
+from __future__ import annotations
+
+import math
+
+from snuggrad.frontend import array_api as xp
+from snuggrad.frontend import attention
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.nn.functional.activations import softmax
+from snuggrad.nn.functional.dense import dropout
+from snuggrad.nn.functional.precision import widened
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale) @ value`, on the axes (..., head, position, feature).
+
+    A boolean mask is true where a query may see a key; any other is added to the scores. With
+    `is_causal`, query `i` sees the keys up to `i`. A query that may see no key gives zeros. With
+    `dropout_p`, the weights are stored, so memory grows with the square of the length.
+    """
+    whole = attention.scaled_dot_product_attention(
+        query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+    if not dropout_p:
+        return whole
+    if enable_gqa and whole.ndim > 2:
+        key, value = (
+            xp.repeat(x, whole.shape[-3] // x.shape[-3], axis=-3) if x.ndim > 2 else x
+            for x in (key, value)
+        )
+    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+    scores = widened(query.astype(whole.dtype) @ key.astype(whole.dtype).mT) * scale
+    if attn_mask is not None:
+        is_bool = attn_mask.dtype is xp.bool
+        scores = xp.where(attn_mask, scores, -math.inf) if is_bool else scores + attn_mask
+    if is_causal:
+        queries, keys = (xp.arange(n, device=whole.device) for n in scores.shape[-2:])
+        scores = xp.where(keys <= queries[:, None], scores, -math.inf)
+    is_blind = (scores == -math.inf).all(-1, keepdims=True)
+    weights = xp.where(is_blind, 0, softmax(xp.where(is_blind, 0, scores)))
+    return dropout(weights, dropout_p).astype(whole.dtype) @ value.astype(whole.dtype)
