@@ -133,3 +133,22 @@ def test_mistakes_raise_where_they_are_made(mistake, kind, message):
     with pytest.raises(kind, match=message) as raised:
         mistake(sg.zeros((2, 3)))
     assert isinstance(raised.value, sg.SnuggradError)
+
+
+def test_a_bad_index_is_reported_though_no_value_depends_on_it(device):
+    bad, single = sg.asarray([7]), sg.asarray(sample(1, 3))
+    single[bad] = 0
+    for result in (sg.ones((2, 3))[bad], sg.asarray(sample(1, 3))[bad], single):
+        with pytest.raises(IndexError):
+            result.numpy()
+
+
+def test_division_is_correctly_rounded(fast_device):
+    bits = np.random.default_rng(0).integers(0, 2**32, (2, 1 << 16), np.uint32)
+    a, b = np.concat([bits.view(np.float32), sample(2, 1 << 20)], axis=1)
+    a[::7] = np.copysign(0, b[::-7][: len(a[::7])])
+    with np.errstate(all="ignore"):
+        expected = a / b
+    actual, is_number = (sg.asarray(a) / sg.asarray(b)).numpy(), ~np.isnan(expected)
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(np.signbit(actual)[is_number], np.signbit(expected)[is_number])

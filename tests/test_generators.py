@@ -31,6 +31,7 @@ CASES = {
     "matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 45, 150), (2, 150, 67), (67,)]),
     "half matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 200, 152), (2, 152, 264), (200, 264)]),
     "half matmul turned": (lambda a, b: a.T @ b.T, [(328, 136), (75, 328)]),
+    "half attention": (F.scaled_dot_product_attention, [(1, 2, 200, 64), *[(1, 2, 328, 64)] * 2]),
     "scan": (lambda x: wrap(build.scan(Op.ADD, node_of(x), 1)), [(5, 33, 9)]),
     "sort": (lambda x: wrap(build.argsort(node_of(x), 1)).astype(sg.int32), [(5, 23)]),
     "matmul turned": (lambda a, b: a.T @ b.T, [(130, 36), (52, 130)]),

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion import kernel as ir
-from snuggrad.fusion.group import Group
+from snuggrad.fusion.group import Group, twin_key
 from snuggrad.fusion.kernel import Call
 from snuggrad.fusion.prepare import prepare
 from snuggrad.fusion.stored import choose_stored
@@ -59,6 +59,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     drafts: list[_Draft] = []
     writer: dict[Node, int] = {}
     last_reader: dict[Node, int] = {}
+    twins: dict[Hashable, int] = {}
     for node in order:
         if node not in stored or isinstance(node.op, ops.Input) or not node.nbytes:
             continue
@@ -71,6 +72,9 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
             for number in sorted(siblings, reverse=True)
             if number > producer and not isinstance(drafts[number].group.anchor, ir.Contraction)
         ]
+        if (key := twin_key(node)) is not None:
+            twin = twins.setdefault(key, len(drafts))
+            candidates = [twin] * (producer < twin < len(drafts))
         home = next((n for n in candidates if drafts[n].take(own, stored, target)), len(drafts))
         if home == len(drafts):
             drafts.append(own)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from snuggrad.core import index
 from snuggrad.core.index import Size, counter, exact_quotient, high, stride_along, substitute
 from snuggrad.core.shapes import Shape, flatten, product
 from snuggrad.fusion import kernel as ir
+from snuggrad.fusion.attention import attention_call, kernel_of
 from snuggrad.fusion.kernel import Call, Kernel, Ref
 from snuggrad.fusion.lower import Body, view_offset
-from snuggrad.fusion.ordered import Merge
 from snuggrad.fusion.stored import ANCHORED
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
@@ -20,13 +20,12 @@ from snuggrad.graph.walk import unreshaped
 
 def anchor_of(node: Node) -> ir.Anchor:
     """The points over which `node` would be computed in a kernel of its own."""
-    op: object = node.op
-    match op:
+    match node.op:
         case ops.Reduce(_, axis):
             return ir.Rows(*_around(node.inputs[0].shape, axis))
         case ops.Scan(combine, axis):
             return ir.Scanning(*_around(node.shape, axis), combine)
-        case Merge(width, runs):
+        case ops.Merge(width, runs):
             points = _map(*node.shape)
             return ir.Merging(points.row, points.column, width, runs, key=-1)
         case ops.Contract():
@@ -41,6 +40,13 @@ def anchor_of(node: Node) -> ir.Anchor:
         case ops.Update():
             return _map(1, node.inputs[1].size)
     return _map(1, node.size)
+
+
+def twin_key(node: Node) -> Hashable | None:
+    """For nodes that share a kernel with their twins and with nothing else: equal for twins."""
+    if isinstance(node.op, ops.Merge):
+        return node.op, node.inputs[0]
+    return kernel_of(node) if isinstance(node.op, ops.Attend) else None
 
 
 def _around(shape: Shape, axis: int) -> tuple[index.Var, index.Var, index.Var]:
@@ -77,8 +83,8 @@ class Group:
     def with_member(self, node: Node, stored: Container[Node]) -> Group | None:
         """This group with `node` added, if the same points can compute it."""
         first, grown = self.members[0], replace(self, members=(*self.members, node))
-        if isinstance(self.anchor, ir.Merging):
-            return grown if node.op == first.op and node.inputs[0] is first.inputs[0] else None
+        if (key := twin_key(first)) is not None:
+            return grown if key == twin_key(node) else None
         if isinstance(first.op, ops.Update | ops.Scatter | ops.Scan):
             return None
         if isinstance(node.op, ops.Reduce):
@@ -123,9 +129,8 @@ class Group:
 
     def _define(self, node: Node, body: Body) -> tuple[Ref, Size]:
         """The value that a point gives to `node`, and the offset at which it belongs."""
-        operation: object = node.op
-        match operation:
-            case ops.Scan() | Merge():
+        match node.op:
+            case ops.Scan() | ops.Merge():
                 return body.element(node.inputs[-1], self._at(node)), self._at(node)
             case ops.Reduce(op, _):
                 argument = body.element(node.inputs[0], self._at(node.inputs[0]))
@@ -143,12 +148,14 @@ class Group:
             case ops.Scatter():
                 assert isinstance(self.anchor, ir.Scattering)
                 values, step, column = node.inputs[1], self.anchor.step, self.anchor.column
-                start = body.look_up(node.inputs[2:], node.shape, step + 0)
+                start, _ = body.look_up(node.inputs[2:], node.shape, step + 0)
                 return body.element(values, self._at(values)), start * column.extent + column
         return body.define(node, self._at(node)), self._at(node)
 
     def to_call(self, stored: Container[Node], written: Container[Node]) -> Call:
         """Needs the nodes that are `written`: those that another kernel or the caller reads."""
+        if isinstance(self.members[0].op, ops.Attend):
+            return attention_call(self.members, stored)
         call = self._lowered(stored, written)
         if isinstance(self.anchor, ir.Map):
             best = _affine_map(self.anchor, list(call.kernel.indices()))
@@ -169,21 +176,9 @@ class Group:
         offsets = {}
         for node in self.members:
             body.computed[node], offsets[node] = self._define(node, body)
-        writes = tuple(node for node in self.members if node in written)
-        stores = tuple(
-            ir.Store(operand, offsets[node], body.computed[node])
-            for operand, node in enumerate(writes, len(body.reads))
-        )
-        operands = tuple(
-            ir.Operand(node.dtype, 1 if isinstance(node.op, ops.Parameter) else node.size)
-            for node in (*body.reads, *writes)
-        )
-        base = (
-            unreshaped(first.inputs[0]) if isinstance(first.op, ops.Update | ops.Scatter) else None
-        )
-        return Call(
-            Kernel(anchor, operands, tuple(body.values), stores), (*body.reads,), writes, base
-        )
+        results = {x: (offsets[x], body.computed[x]) for x in self.members if x in written}
+        is_update = isinstance(first.op, ops.Update | ops.Scatter)
+        return body.to_call(anchor, results, unreshaped(first.inputs[0]) if is_update else None)
 
 
 def _affine_map(flat: ir.Map, indices: list[Size]) -> ir.Map:

@@ -44,6 +44,9 @@ def _format_value(value: ir.Value, kernel: Kernel) -> str:
             return f"{op} %{argument} over column"
         case ir.Product(), ir.Contraction(left=left, right=right):
             return f"add %{left} * %{right} over depth"
+        case ir.Product(_, part), ir.Attending(scale=scale, diagonal=diagonal, operands=operands):
+            named = " ".join(f"{name}=%{ref}" for name, ref in operands)
+            return f"{part} of attention {named} scale={scale} diagonal={diagonal}"
     name = value.op.value if isinstance(value, ir.Apply) else type(value).__name__.lower()
     return " ".join([name, *(f"%{argument}" for argument in ir.arguments_of(value))])
 
@@ -66,7 +69,7 @@ def verify_kernel(kernel: Kernel) -> None:
             case ir.Reduction():
                 require(isinstance(kernel.anchor, ir.Rows), "A reduction has no rows")
             case ir.Product():
-                require(isinstance(kernel.anchor, ir.Contraction), "A product has no contraction")
+                require(isinstance(kernel.anchor, ir.Contraction | ir.Attending), "A product has no anchor")
     require(bool(kernel.stores), "Nothing is stored")
     for store in kernel.stores:
         stored = kernel.values[store.value].dtype

@@ -97,9 +97,10 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Product:
-    """The result of a `Contraction` anchor, before it is rounded."""
+    """The result of a `Contraction` anchor or one of an `Attending` anchor, before rounding."""
 
     dtype: DType
+    part: str = ""
 
 
 Value = (
@@ -168,7 +169,23 @@ class Merging:
     key: Ref
 
 
-Anchor = Map | Rows | Contraction | Scattering | Scanning | Merging
+@dataclass(frozen=True)
+class Attending:
+    """Attention or its gradients, from scores that are never stored. Each `Product` names a part.
+
+    The operands are named, and `fusion/attention.py` says which there are and what the parts mean.
+    """
+
+    batch: Var
+    query: Var
+    key: Var
+    feature: Var
+    scale: float
+    diagonal: int | None
+    operands: tuple[tuple[str, Ref], ...]
+
+
+Anchor = Map | Rows | Contraction | Scattering | Scanning | Merging | Attending
 
 
 @dataclass(frozen=True)
@@ -261,7 +278,7 @@ class Kernel:
         if self.operands[loaded] != self.operands[store.operand]:
             return False
         match self.anchor:
-            case Scattering() | Merging():
+            case Scattering() | Merging() | Attending():
                 return False
             case Rows(column=column) if column not in variables(store.offset):
                 return False  # every thread that shares the row reads it, and one writes

@@ -66,7 +66,7 @@ def uses_tensor_cores(node: Node, target: Target) -> bool:
 def plain_source(matrices: Node) -> Node | None:
     """The node that, once it is stored, gives `matrices` a `Layout`."""
     source, offset, axes = _traced(matrices)
-    return source if source.inputs and layout_of(offset, *axes[-2:]) else None
+    return source if not isinstance(source.op, ops.Parameter) and layout_of(offset, *axes[-2:]) else None
 
 
 def with_layout(matrices: Node) -> Node:
@@ -75,9 +75,19 @@ def with_layout(matrices: Node) -> Node:
     if layout_of(offset, *axes[1:]) or high(source.size) < high(matrices.size):
         return matrices
     order = (0, 2, 1) if stride_along(offset, axes[1]) == 1 else (0, 1, 2)
-    lines = build.permute(matrices, order)
-    padded = build.elementwise(Op.COPY, build.pad(lines, 2, 0, -lines.shape[2] % ALIGNED, 0))
-    return build.permute(slice_along(padded, 2, 0, 1, lines.shape[2]), order)
+    return build.permute(_copied(build.permute(matrices, order)), order)
+
+
+def with_rows_contiguous(matrices: Node) -> Node:
+    source, offset, axes = _traced(matrices)
+    layout = None if isinstance(source.op, ops.Fill) else layout_of(offset, *axes[1:])
+    return matrices if layout and layout.inner is axes[2] else _copied(matrices)
+
+
+def _copied(matrices: Node) -> Node:
+    width = matrices.shape[2]
+    padded = build.elementwise(Op.COPY, build.pad(matrices, 2, 0, -width % ALIGNED, 0))
+    return slice_along(padded, 2, 0, 1, width)
 
 
 def split_depth(node: Node, target: Target) -> Node:

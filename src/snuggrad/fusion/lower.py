@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from snuggrad.core.dtypes import bool_, int64
 from snuggrad.core.index import Size, counter, is_nonnegative, recombined, substitute, within
@@ -68,15 +68,18 @@ class Body:
             case ops.Gather():
                 trailing = product(inputs[0].shape[len(inputs) - 1 :])
                 which, rest = unflatten(offset, (inputs[1].size, trailing))
-                start = self.look_up(inputs[1:], inputs[0].shape, which, valid)
-                return self.element(inputs[0], start * trailing + rest, valid)
+                start, checks = self.look_up(inputs[1:], inputs[0].shape, which, valid)
+                value = self.element(inputs[0], start * trailing + rest, valid)
+                # A bad index is reported even where the source is the same at every position.
+                return self.add(ir.Apply(dtype, Op.COPY, (*checks, value))) if checks else value
         raise AssertionError(f"{node} must be stored before it is used")
 
     def look_up(
         self, indices: tuple[Node, ...], shape: Shape, offset: Size, valid: Conditions = ()
-    ) -> Size:
-        """The flat position, among the leading axes of `shape`, that `indices` hold at `offset`."""
+    ) -> tuple[Size, list[Ref]]:
+        """The flat position that `indices` hold at `offset`, and the lookups that check it."""
         position: list[Size] = []
+        checks = []
         for index, size in zip(indices, shape, strict=False):
             ref = self.element(index, offset, valid)
             value = list(self.values)[ref]
@@ -84,9 +87,21 @@ class Body:
                 position.append(value.index)  # known to be in range, with nothing to look up
             else:
                 var = counter(f"at{ref}.{len(self.values)}", size)
-                self.add(ir.Lookup(int64, var, ref, valid))
+                checks.append(self.add(ir.Lookup(int64, var, ref, valid)))
                 position.append(var)
-        return flatten(position, shape[: len(indices)])
+        return flatten(position, shape[: len(indices)]), checks
+
+    def to_call(
+        self, anchor: ir.Anchor, results: Mapping[Node, tuple[Size, Ref]], base: Node | None = None
+    ) -> ir.Call:
+        """`results` has, for each node that is written, an offset and the value that goes there."""
+        stores = (ir.Store(n, *result) for n, result in enumerate(results.values(), len(self.reads)))
+        operands = tuple(
+            ir.Operand(node.dtype, 1 if isinstance(node.op, ops.Parameter) else node.size)
+            for node in (*self.reads, *results)
+        )
+        kernel = ir.Kernel(anchor, operands, tuple(self.values), tuple(stores))
+        return ir.Call(kernel, tuple(self.reads), tuple(results), base)
 
     def _load(self, node: Node, offset: Size, valid: Conditions) -> Ref:
         operand = self.reads.setdefault(node, len(self.reads))

@@ -19,18 +19,6 @@ SCAN_CHUNK = 256
 FIRST_RUNS, RUNS = 32, 4  # merged in the first pass of a sort, and in each later one
 
 
-@dataclass(frozen=True, slots=True)
-class Merge:
-    """One pass of a sort, which only fusion makes. Its inputs are matrices `(keys, payload)`.
-
-    The keys of each row are integers, in sorted runs of `width`. The result is the payload, in
-    the order that merging this many `runs` at a time gives the keys.
-    """
-
-    width: int
-    runs: int
-
-
 def split_scan(node: Node) -> Node:
     """Scan each chunk of a long axis, then add the total of the chunks before it."""
     assert isinstance(node.op, ops.Scan)
@@ -57,7 +45,7 @@ def merge_sort(node: Node) -> Node:
     width = 1
     while width < length:
         runs = min(RUNS if width > 1 else FIRST_RUNS, -(-length // width))
-        merge = cast(ops.Operation, Merge(width, runs))
+        merge = ops.Merge(width, runs)
         keys, order = (build.derive(merge, (keys, y), shape, y.dtype) for y in (keys, order))
         width *= runs
     return build.permute(reshape(build.cast(order, int64), x.shape), swap)

@@ -8,6 +8,7 @@ from snuggrad.core.index import Size, ceil_divide, counter, high, stride_along
 from snuggrad.core.operators import Op, identity
 from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
+from snuggrad.fusion.attention import lower_attention
 from snuggrad.fusion.layout import behind_views, split_depth, uses_tensor_cores, with_layout
 from snuggrad.fusion.ordered import merge_sort, split_scan
 from snuggrad.graph import build
@@ -21,7 +22,7 @@ from snuggrad.graph.walk import rewrite, unreshaped
 
 def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     """Needs a verified graph. Gives outputs that are distinct, and each computed by a kernel."""
-    outputs = simplify(rewrite(outputs, _decomposed))
+    outputs = simplify(rewrite(simplify(outputs), lambda node: _decomposed(node, target)))
     outputs = simplify(rewrite(outputs, _without_vector_products))
     outputs = simplify(rewrite(outputs, lambda node: _fitted_to_gpu(node, target)))
     outputs = rewrite(outputs, lambda node: _split_if_long(_with_real_base(node), target))
@@ -32,12 +33,10 @@ def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     return list(distinct)
 
 
-def _decomposed(node: Node) -> Node:
-    if not node.nbytes:
-        return node  # `simplify` drops it
+def _decomposed(node: Node, target: Target) -> Node:
     match node.op:
-        case ops.Attention():
-            return decompose_attention(node)
+        case ops.Attention() | ops.AttentionGradient():
+            return lower_attention(node, target)
         case ops.Conv() | ops.ConvImage() | ops.ConvWeights():
             return decompose_conv(node)
         case ops.Fold():

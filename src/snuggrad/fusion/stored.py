@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
+from snuggrad.fusion.attention import factors_of
 from snuggrad.fusion.layout import plain_source, uses_tensor_cores
-from snuggrad.fusion.ordered import Merge
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import CONCAT_INPUTS
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import unreshaped
 
-ANCHORED = Merge | ops.Scan | ops.Reduce | ops.Contract | ops.Update | ops.Scatter
+ANCHORED = ops.Merge | ops.Attend | ops.Scan | ops.Reduce | ops.Contract | ops.Update | ops.Scatter
 MOST_INLINED = 40  # nodes in one expression, views included
 CHEAP = 2  # operations that cost less to repeat than to store and load
 
@@ -43,7 +43,8 @@ class Expression:
 def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target) -> set[Node]:
     stored = set(outputs) | {x for x in order if isinstance(x.op, ops.Input | ANCHORED)}
     stored |= {unreshaped(x.inputs[0]) for x in order if isinstance(x.op, ops.Update | ops.Scatter)}
-    factors = (x for node in order if uses_tensor_cores(node, target) for x in node.inputs)
+    factors = [x for node in order if uses_tensor_cores(node, target) for x in node.inputs]
+    factors += [x for node in order if isinstance(node.op, ops.Attend) for x in factors_of(node)]
     stored |= {source for x in factors if (source := plain_source(x))}  # which can only be copied
     uses, repeated = _uses(order, stored)
     most_loads = max((target.max_operands - 8) // (2 * CONCAT_INPUTS), 1)
@@ -75,7 +76,7 @@ def _uses(order: Sequence[Node], stored: set[Node]) -> tuple[Counter[Node], set[
         is_transparent = node not in stored and not _work(node)
         for source in set(node.inputs):
             uses[source] += uses[node] if is_transparent else 1
-        is_repeating = isinstance(node.op, ops.Broadcast | ops.Windows | ops.Contract | Merge)
+        is_repeating = isinstance(node.op, ops.Broadcast | ops.Windows | ops.Contract | ops.Attend | ops.Merge)
         if is_repeating or (is_transparent and node in repeated):
             repeated.update(node.inputs)
     return uses, repeated

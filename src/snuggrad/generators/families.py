@@ -15,6 +15,7 @@ from snuggrad.generators.cpu_matmul import PackedMatmul
 from snuggrad.generators.hopper_matmul import HopperMatmul
 from snuggrad.generators.map import CpuMap, GpuMap
 from snuggrad.generators.ordered import RankMerge, SerialScan
+from snuggrad.generators.hopper_attention import HopperAttention
 from snuggrad.generators.points import Frame
 from snuggrad.generators.rows import RowSweep
 from snuggrad.generators.scatter import OwnedScatter
@@ -36,6 +37,7 @@ FAMILIES: tuple[type[Config], ...] = (
     RowSweep,
     PackedMatmul,
     HopperMatmul,
+    HopperAttention,
     WarpMatmul,
     TiledMatmul,
     OwnedScatter,

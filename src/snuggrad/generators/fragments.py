@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from snuggrad.core.dtypes import float32
 from snuggrad.core.index import Size, Var, divide
-from snuggrad.fusion.kernel import Kernel, Load, Product, Ref
+from snuggrad.fusion.kernel import Kernel, Load, Product, Ref, Store
 from snuggrad.fusion.layout import ALIGNED, Layout, layout_of
 from snuggrad.generators.config import is_contiguous
 from snuggrad.generators.points import Frame
@@ -93,7 +93,7 @@ class Strip:
     """A warp's finished sums for 16 rows: fragments side by side, from the point `corner` on."""
 
     corner: Mapping[Var, Size]
-    sums: Sequence[Value]
+    sums: Value
 
 
 class Epilogue:
@@ -103,24 +103,25 @@ class Epilogue:
         self.frame, self.code, self.row, self.column = frame, frame.code, row, column
         self.staging = self.code.local(float32, warps * STAGING_BYTES // 4)
 
-    def run(self, strips: Sequence[Strip], ahead: int) -> None:
+    def run(self, strips: Sequence[Strip], stores: Sequence[Store], ahead: int) -> None:
         """What the epilogue loads is asked for `ahead` steps before it is needed."""
         code, kernel, step = self.code, self.frame.kernel, STAGED_COLUMNS // 8
         warp, own = divide(code.thread, ptx.WARP)
         (line, quarter), start = divide(own, 4), warp * 16 * _STAGED_PITCH
         products = [ref for ref, value in enumerate(kernel.values) if isinstance(value, Product)]
-        needed = kernel.needed_by(*(store.value for store in kernel.stores))
+        needed = kernel.needed_by(*(store.value for store in stores))
         early = [r for r in needed if isinstance(kernel.values[r], Load) and not kernel.sources[r]]
         steps = []
         for strip in strips:
-            for first in range(0, len(strip.sums), step):
+            for first in range(0, strip.sums.lanes // 4, step):
                 column = strip.corner[self.column] + (first + quarter) * 8 + lane(8)
                 rows = (strip.corner[self.row] + line + down for down in (0, 8))
                 points = [
                     self.frame.at({**strip.corner, self.row: row, self.column: column})
                     for row in rows
                 ]
-                steps.append((strip.sums[first : first + step], points))
+                lanes = (range(4 * n, 4 * n + 4) for n in range(first, first + step))
+                steps.append(([code.shuffle([strip.sums], picks) for picks in lanes], points))
         for number, (fragments, points) in enumerate(steps):
             for _, coming in steps[number : number + 1 + ahead]:
                 for point in coming:
@@ -142,4 +143,4 @@ class Epilogue:
                 point.values |= dict.fromkeys(products, sums)
             ptx.sync_warp(code)
             for point in points:
-                point.store(kernel.stores)
+                point.store(stores)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from snuggrad.core.dtypes import int32, int64, uint64
+from snuggrad.core.dtypes import float32, int32, int64, uint64
 from snuggrad.core.index import Size, Var, is_nonnegative, substitute, variables
 from snuggrad.core.operators import Op
 from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.kernel import Kernel, Ref
+from snuggrad.loops import ptx
 from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value
@@ -96,8 +97,12 @@ class Point:
                 conditions = (*guards, *map(self.index, valid))
                 memory = self.frame.operands[operand]
                 return code.load(memory, self.index(offset), conditions, is_stable=True)
-            case ir.Apply(_, op, arguments):
-                return compute(code, op, *(self.values[argument] for argument in arguments))
+            case ir.Apply(dtype, op, arguments):
+                operands = [self.values[argument] for argument in arguments]
+                is_wide = code.target.language == "cuda" and operands[0].lanes > 1
+                if op is Op.DIVIDE and dtype is float32 and is_wide:
+                    return ptx.divide(code, *operands)
+                return compute(code, op, *operands)
             case ir.Convert(dtype, argument):
                 return code.convert(self.values[argument], dtype)
             case ir.Reinterpret(dtype, argument):

@@ -70,6 +70,9 @@ class OwnedScatter(Config):
     ) -> None:
         code, (store,) = frame.code, frame.kernel.stores
         point = frame.at({anchor.step: step})
+        for ref in frame.kernel.lookups.values():  # even on an axis of one, which no offset names
+            if anchor.column not in frame.kernel.varies_with[ref]:
+                point.value(ref)
         row = point.index(store.offset - anchor.column) // anchor.column.extent % self.owners
         with code.when(row - owner, owner - row):
             point = point.moved({anchor.column: vector * self.lanes + lane(self.lanes)})

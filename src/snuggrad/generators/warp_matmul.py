@@ -132,8 +132,8 @@ class WarpMatmul(Config):
                         for total, other in zip(sums[n], itertools.chain(*squares), strict=True):
                             ptx.mma(code, total, factor, other, left.memory.dtype)
             corner = {anchor.batch: batch, anchor.column: column + own_column}
-            strips = [
-                Strip(corner | {anchor.row: row + own_row + n}, [*map(code.read, sums[n])])
-                for n in rows
-            ]
-            Epilogue(frame, anchor.row, anchor.column, self.warps).run(strips, ahead=1)
+            strips = []
+            for n in rows:
+                joined = code.shuffle([*map(code.read, sums[n])], range(self.warp_columns // 2))
+                strips.append(Strip(corner | {anchor.row: row + own_row + n}, joined))
+            Epilogue(frame, anchor.row, anchor.column, self.warps).run(strips, frame.kernel.stores, ahead=1)

@@ -133,7 +133,12 @@ def _compute(
             return _widened(inputs[0], dtype) @ _widened(inputs[1], dtype)
         case ops.Attention(scale, diagonal):
             reach = None if diagonal is None else index.evaluate(diagonal, sizes)
-            return _attention([_widened(x, dtype) for x in inputs], scale, reach)
+            return _attention([_widened(x, dtype) for x in inputs], scale, reach)[0]
+        case ops.AttentionGradient(ops.Attention(scale, diagonal), operand):
+            reach = None if diagonal is None else index.evaluate(diagonal, sizes)
+            gradient, *given = (_widened(x, dtype) for x in inputs[1:])
+            by_head = _attention(given, scale, reach, gradient)[1 + operand]
+            return by_head.reshape(*shape[:2], by_head.shape[1] // shape[1], *shape[2:]).sum(2)
     raise AssertionError(f"{node} has no value of its own")
 
 
@@ -152,7 +157,10 @@ def _checked(indices: Sequence[Array], shape: Sequence[int]) -> tuple[Array, ...
     return tuple(indices)
 
 
-def _attention(inputs: Sequence[Array], scale: float, diagonal: int | None) -> Any:
+def _attention(
+    inputs: Sequence[Array], scale: float, diagonal: int | None, gradient: Array | None = None
+) -> list[Any]:
+    """The result and, given its gradient, those of the query, key and value of each head."""
     query, key, value, *bias = inputs
     key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
     scores = query @ key.swapaxes(2, 3) * scale + sum(bias)
@@ -160,7 +168,12 @@ def _attention(inputs: Sequence[Array], scale: float, diagonal: int | None) -> A
         scores = np.where(np.tri(scores.shape[2], scores.shape[3], diagonal, bool), scores, -np.inf)
     top = scores.max(axis=3, keepdims=True, initial=-np.inf)
     powers = np.exp(scores - top)
-    return np.where(top == -np.inf, 0, powers / powers.sum(axis=3, keepdims=True)) @ value
+    weights = np.where(top == -np.inf, 0, powers / powers.sum(axis=3, keepdims=True))
+    if gradient is None:
+        return [weights @ value]
+    of_weights = gradient @ value.mT
+    of_scores = scale * weights * (of_weights - (of_weights * weights).sum(axis=3, keepdims=True))
+    return [weights @ value, of_scores @ key, of_scores.mT @ query, weights.mT @ gradient]
 
 
 def _window_places(shape: Sequence[int], step: int, dilation: int) -> Array:

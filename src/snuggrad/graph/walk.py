@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from snuggrad.graph.node import Node, Reshape
+from snuggrad.graph.origin import stamp
 
 
 def topological(outputs: Sequence[Node]) -> list[Node]:
@@ -28,6 +29,8 @@ def rewrite(outputs: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]
     new: dict[Node, Node] = {}
     for node in topological(outputs):
         new[node] = rule(node.with_inputs(tuple(new[source] for source in node.inputs)))
+        if node.origin:
+            stamp(new[node], node.origin)
     return [new[node] for node in outputs]
 
 

@@ -239,6 +239,9 @@ class Builder:
     def exchange(self, value: Value, distance: int) -> Value:
         return self._define(ir.Exchange(value, distance), value.dtype, value.lanes, is_pure=False)
 
+    def instruction(self, name: str, dtype: DType, *arguments: Value) -> Value:
+        return self._define(ir.Instruction(name, arguments), dtype, arguments[0].lanes)
+
     def _name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
 

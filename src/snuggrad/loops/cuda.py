@@ -83,6 +83,16 @@ class _Printer(CPrinter):
     def exchange(self, value: str, dtype: DType, distance: int) -> str:
         return f"__shfl_xor_sync(0xffffffffu, {value}, {distance})"
 
+    def expression(self, expression: ir.Expression, result: ir.Value) -> Sequence[str]:
+        if not isinstance(expression, ir.Instruction):
+            return super().expression(expression, result)
+        self.values[result] = self.declare(result.name, result.dtype, ["0"] * result.lanes)
+        places = ", ".join(f"%{n}" for n in range(1 + len(expression.arguments)))
+        inputs = (self.operands(argument, "") for argument in expression.arguments)
+        for output, *others in zip(self.operands(result, "="), *inputs, strict=True):
+            self.line(f'asm("{expression.name} {places};" : {output} : {", ".join(others)});')
+        return self.values[result]
+
     def assembly(self, statement: ir.Assembly) -> None:
         written = [self.operands(register, "+") for register in statement.registers]
         read = [self.operands(operand, "") for operand in statement.inputs]

@@ -132,6 +132,14 @@ class Exchange:
     distance: int
 
 
+@dataclass(frozen=True)
+class Instruction:
+    """One PTX instruction with no side effect, on each lane."""
+
+    name: str
+    arguments: tuple[Value, ...]
+
+
 Expression = (
     Literal
     | Operation
@@ -143,6 +151,7 @@ Expression = (
     | Read
     | Shuffle
     | Exchange
+    | Instruction
 )
 
 # Statements

@@ -6,9 +6,12 @@ and the next, of the row `i // 4` and then of the row eight below it.
 
 from __future__ import annotations
 
+import functools
+from snuggrad.core.operators import Op
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from snuggrad.core.dtypes import DType, bfloat16, int32, uint32
+from snuggrad.core.dtypes import DType, bfloat16, float32, int32, uint32
 from snuggrad.core.index import Size
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Address, Register, TensorMap, Value
@@ -25,7 +28,45 @@ def sync_warp(code: Builder) -> None:
     code.assembly("bar.warp.sync 0xffffffff;", [])
 
 
+def exp2(code: Builder, x: Value) -> Value:
+    """Within 2 ulps. What would be subnormal is zero."""
+    return code.instruction("ex2.approx.ftz.f32", float32, x)
+
+
+def divide(code: Builder, a: Value, b: Value) -> Value:
+    """float32 division, correctly rounded, with one branch for the whole vector.
+
+    The compiler's own takes the same steps, but its branch for each lane keeps them apart.
+    """
+
+    def is_moderate(x: Value) -> Value:
+        size = code.apply(Op.ABS, x)
+        return code.apply(Op.AND, code.less(2.0**-60, size), code.less(size, 2.0**60))
+
+    minus_b, rough = code.apply(Op.NEGATIVE, b), code.instruction("rcp.approx.ftz.f32", float32, b)
+    inverse = code.multiply_add(rough, code.multiply_add(minus_b, rough, 1), rough)
+    guess, is_zero = code.multiply(a, inverse), code.equal(a, 0)
+    better = code.multiply_add(inverse, code.multiply_add(minus_b, guess, a), guess)
+    quotient = code.register(code.select(is_zero, guess, better), float32, guess.lanes)
+    is_safe = code.apply(Op.AND, is_moderate(b), code.apply(Op.OR, is_zero, is_moderate(a)))
+    lanes = (code.shuffle([is_safe], [n]) for n in range(guess.lanes))
+    with code.when_true(code.apply(Op.NOT, functools.reduce(lambda x, y: code.apply(Op.AND, x, y), lanes))):
+        code.assign(quotient, code.apply(Op.DIVIDE, a, b))
+    return code.read(quotient)
+
+
+def larger(code: Builder, a: Value, b: Value) -> Value:
+    """A NaN loses."""
+    return code.instruction("max.f32", float32, a, b)
+
+
 # sm_80 and later
+
+
+def paired(code: Builder, x: Value, dtype: DType) -> Value:
+    """Neighbouring lanes, rounded to halves and two to a word. Sums become factors this way."""
+    even, odd = (code.shuffle([x], range(first, x.lanes, 2)) for first in (0, 1))
+    return code.instruction(f"cvt.rn.{_type(dtype)}x2.f32", uint32, odd, even)
 
 
 def copy_async(code: Builder, to: Address, source: Address, is_valid: Value | None) -> None:
@@ -98,35 +139,39 @@ def copy_box(
     code.assembly(name + " [{0}], [{1}, {{" + corner + "}}], [{2}];", [], to, array, barrier, *at)
 
 
-def begin_products(code: Builder) -> None:
-    code.assembly("wgmma.fence.sync.aligned;", [])
+def begin_products(code: Builder, registers: Sequence[Register] = ()) -> None:
+    """Needs those `registers` that the coming products use, and that other code has written."""
+    code.assembly("wgmma.fence.sync.aligned;", registers)
 
 
-def wgmma(
-    code: Builder, sums: Register, tiles: Sequence[Address], is_turned: Sequence[bool], keeps: Size
-) -> None:
-    """Start a product of 64 rows by 16 terms, added to `sums` if `keeps` is not zero.
+@dataclass(frozen=True)
+class Factor:
+    """Part of a tile as `copy_box` leaves it: in boxes that are 64 halves wide."""
 
-    The tiles are as `copy_box` leaves them, 64 halves wide. One that `is_turned` has its rows or
-    columns side by side, rather than its terms, and is then in boxes of 64 x 64.
-    """
-    kind = _type(tiles[0].memory.dtype)
-    # A descriptor, in units of 16 bytes: the address, at bit 16 the step between boxes, at bit 32
-    # the step between groups of eight rows, and at bit 62 the kind of swizzle.
-    low, high = (8192 >> 4) << 16, 1024 >> 4 | 1 << 30
-    descriptors = " ".join(
-        f"bfe.u32 at, {{{n}}}, 4, 14; or.b32 at, at, {low}; mov.b64 tile{n}, {{{{at, {high}}}}};"
-        for n in (1, 2)
-    )
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k16.f32.{kind}.{kind}"
-    code.assembly(
-        "{{.reg .pred keep; .reg .b32 at; .reg .b64 tile1, tile2; setp.ne.b32 keep, {3}, 0; "
-        f"{descriptors} {name} {{{{{{0}}}}}}, tile1, tile2, keep, 1, 1, "
-        f"{is_turned[0]:d}, {is_turned[1]:d};}}}}",
-        [sums],
-        *tiles,
-        keeps,
-    )
+    address: Address
+    is_turned: bool  # along a line lie rows or columns, rather than terms
+    box_bytes: int
+
+
+def wgmma(code: Builder, sums: Register, left: Factor | Value, right: Factor, keeps: Size) -> None:
+    """Start a product of 64 rows by 16 terms, added to `sums` if `keeps` is not zero."""
+
+    def described(factor: Factor, number: int) -> str:
+        """In units of 16 bytes: the address, and at bits 16 and 32 the steps between boxes and
+        between groups of eight lines. Bit 62 is the kind of swizzle."""
+        low, high = (factor.box_bytes >> 4) << 16, 1024 >> 4 | 1 << 30
+        return f"bfe.u32 at, {{{number}}}, 4, 14; or.b32 at, at, {low}; mov.b64 tile{number}, {{{{at, {high}}}}}; "
+
+    kind = _type(right.address.memory.dtype)
+    text = "{{.reg .pred keep; .reg .b32 at; .reg .b64 tile1, tile2; setp.ne.b32 keep, {3}, 0; "
+    text += described(right, 2) + (described(left, 1) if isinstance(left, Factor) else "")
+    text += f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k16.f32.{kind}.{kind} " + "{{{0}}}, "
+    if isinstance(left, Factor):
+        text += f"tile1, tile2, keep, 1, 1, {left.is_turned:d}, "
+    else:
+        text += "{{{1}}}, tile2, keep, 1, 1, "
+    first = left.address if isinstance(left, Factor) else left
+    code.assembly(text + f"{right.is_turned:d};" + "}}", [sums], first, right.address, keeps)
 
 
 def commit_products(code: Builder) -> None:

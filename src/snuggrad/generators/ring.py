@@ -1,0 +1,121 @@
+"""What the Hopper families share: tiles that the copy engine fills, and the ring that paces it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from snuggrad.core.dtypes import uint64
+from snuggrad.core.index import Size, Var, divide, substitute, within
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Load, Ref
+from snuggrad.generators.config import length_of
+from snuggrad.generators.fragments import STAGING_BYTES, plain_layout
+from snuggrad.generators.points import Frame
+from snuggrad.loops import ptx
+from snuggrad.loops.builder import Builder
+from snuggrad.loops.ir import Address
+
+BOX = 64  # halves in the 128 bytes that the copy engine swizzles
+
+# By the number of consumers: work-groups on a core, and the registers of a consumer's thread.
+RESIDENT = {1: 2, 2: 1, 3: 1}
+REGISTERS = {1: 216, 2: 232, 3: 160}
+
+
+def has_room(tile_bytes: int, consumers: int, target: Target) -> bool:
+    """The driver keeps a kilobyte for each work-group, of which the target has counted one."""
+    nbytes = tile_bytes + 4 * consumers * STAGING_BYTES + 256 + 1024
+    return RESIDENT[consumers] * nbytes <= target.local_bytes + 1024
+
+
+class BoxTile:
+    """A tile of a plain load, `copies` times. Make these first: they must start on a kilobyte."""
+
+    def __init__(self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int) -> None:
+        load, layout = frame.kernel.values[ref], plain_layout(frame.kernel, ref, *sizes)
+        assert isinstance(load, Load) and layout
+        self.code, self.layout, self.inner = frame.code, layout, layout.inner
+        (self.outer,) = sizes.keys() - {self.inner}
+        self.lines, self.width = sizes[self.outer], sizes[self.inner]
+        self.nbytes = self.lines * self.width * load.dtype.itemsize
+        self.memory = self.code.local(load.dtype, copies * self.lines * self.width)
+        self.array = self.code.tensor_map(
+            frame.operands[load.operand],
+            layout.start,
+            (length_of(self.inner), length_of(self.outer), *(x.high + 1 for x, _ in layout.batches)),
+            (layout.pitch, *(stride for _, stride in layout.batches)),
+            (BOX, self.lines, *[1] * len(layout.batches)),
+        )
+
+    def fetch(self, copy: Size, corner: Mapping[Var, Size], barrier: Address) -> None:
+        batches = [substitute(part, corner) for part, _ in self.layout.batches]
+        for along in range(0, self.width, BOX):
+            at = corner[self.inner] + along, corner[self.outer], *batches
+            ptx.copy_box(self.code, self._address(copy, 0, along), self.array, at, barrier)
+
+    def factor(self, copy: Size, summed: Var, term: int, other: Size = 0) -> ptx.Factor:
+        """Sixteen terms along the axis that is `summed`. `other` is a multiple of 64."""
+        is_turned = summed is self.outer
+        address = self._address(copy, *((term, other) if is_turned else (other, term)))
+        return ptx.Factor(address, is_turned, 2 * self.lines * BOX)
+
+    def _address(self, copy: Size, line: Size, along: Size) -> Address:
+        box, rest = divide(along, BOX)
+        return self.code.address(self.memory, ((copy * self.width // BOX + box) * self.lines + line) * BOX + rest)
+
+
+class Ring:
+    """One thread fills stages in turn. `consumers` groups of four warps read each, and release it.
+
+    Steps are numbered from the start of the kernel, and step `n` uses stage `n % stages`.
+    """
+
+    def __init__(self, code: Builder, stages: int, consumers: int) -> None:
+        self.code, self.stages, self.consumers = code, stages, consumers
+        self._barriers = code.local(uint64, 2 * stages)
+        with code.when(-code.thread):
+            for stage in range(stages):
+                ptx.init_barrier(code, self._full(stage), 1)
+                ptx.init_barrier(code, self._empty(stage), consumers)
+            ptx.publish_to_copy_engine(code)
+        code.barrier()
+
+    def fill(self, step: Size, nbytes: int) -> tuple[Size, Address]:
+        """Wait for the step's stage to be free. Gives it, and the barrier for its copies."""
+        lap, stage = divide(step, self.stages)
+        ptx.wait_for_phase(self.code, self._empty(stage), (lap + 1) % 2)
+        ptx.arrive_expecting(self.code, self._full(stage), nbytes)
+        return stage, self._full(stage)
+
+    def wait(self, step: Size) -> Size:
+        lap, stage = divide(step, self.stages)
+        ptx.wait_for_phase(self.code, self._full(stage), lap % 2)
+        return stage
+
+    def release(self, step: Size) -> None:
+        with self.code.when(-(self.code.thread % ptx.WARPGROUP)):
+            ptx.arrive(self.code, self._empty(step % self.stages))
+
+    def _full(self, stage: Size) -> Address:
+        return self.code.address(self._barriers, stage)
+
+    def _empty(self, stage: Size) -> Address:
+        return self.code.address(self._barriers, self.stages + stage)
+
+
+def launch(code: Builder, groups: int, consumers: int) -> Size:
+    return code.launch(groups, (consumers + 1) * ptx.WARPGROUP, RESIDENT[consumers])[0]
+
+
+def take_roles(
+    code: Builder, consumers: int, produce: Callable[[], None], consume: Callable[[Size], None]
+) -> None:
+    """The producer gives its registers to the consumers, which are told their number."""
+    role, own = divide(code.thread, ptx.WARPGROUP)
+    with code.when(role - consumers):
+        ptx.set_register_limit(code, 40 if consumers < 3 else 32, is_raised=False)
+        with code.when(-own):
+            produce()
+    with code.otherwise():
+        ptx.set_register_limit(code, REGISTERS[consumers], is_raised=True)
+        consume(within(role, consumers))
