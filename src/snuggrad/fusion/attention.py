@@ -29,7 +29,13 @@ from snuggrad.graph.attention_gradient import attention_gradients
 from snuggrad.graph.decompose import decompose_attention
 from snuggrad.graph.node import Attend, Attention, AttentionGradient, Node
 
-_KERNELS = {"result": "forward", "log_sums": "forward", "query": "query", "key": "keys", "value": "keys"}
+_KERNELS = {
+    "result": "forward",
+    "log_sums": "forward",
+    "query": "query",
+    "key": "keys",
+    "value": "keys",
+}
 
 
 def lower_attention(node: Node, target: Target) -> Node:
@@ -75,7 +81,9 @@ def _by_head(inputs: Sequence[Node]) -> list[Node]:
 
     def matrices(x: Node) -> Node:
         own, matrix = x.shape[1], x.shape[2:]
-        shared = build.broadcast(build.reshape(x, (batch, own, 1, *matrix)), (batch, own, heads // own, *matrix))
+        shared = build.broadcast(
+            build.reshape(x, (batch, own, 1, *matrix)), (batch, own, heads // own, *matrix)
+        )
         return build.reshape(shared, (batch * heads, *matrix))
 
     return [*(with_rows_contiguous(matrices(x)) for x in inputs[:3]), *map(matrices, inputs[3:])]
@@ -101,7 +109,9 @@ def attention_call(parts: Sequence[Node], stored: Container[Node]) -> Call:
     first, body = parts[0], Body(stored)
     assert isinstance(first.op, Attend)
     (heads, queries, features), keys = first.inputs[0].shape, first.inputs[1].shape[1]
-    batch, query, key, feature = map(counter, ("batch", "query", "key", "feature"), (heads, queries, keys, features))
+    batch, query, key, feature = map(
+        counter, ("batch", "query", "key", "feature"), (heads, queries, keys, features)
+    )
 
     def offset(name: str, node: Node) -> Size:
         row = key if name in ("key", "value") else query

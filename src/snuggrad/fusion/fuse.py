@@ -17,7 +17,7 @@ from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import topological
 
-MOST_NODES = 256  # in one kernel
+MOST_NODES = 512  # in one kernel
 RESERVED_OPERANDS = 4  # for symbols and the fault flag
 
 
@@ -54,7 +54,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     Everything else that it needs comes from earlier kernels, so joining never makes a cycle.
     """
     outputs = prepare(outputs, target)
-    order = topological(outputs)
+    order = _numbers_first(topological(outputs))
     stored = choose_stored(order, outputs, target)
     drafts: list[_Draft] = []
     writer: dict[Node, int] = {}
@@ -66,7 +66,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         own = _draft(node, stored)
         producer = max((writer[x] for x in own.reads if x in writer), default=-1)
         size = node.inputs[0].size if isinstance(node.op, ops.Reduce) else node.size
-        siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size != 1}
+        siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size}
         candidates = [producer] * (producer >= 0) + [
             number
             for number in sorted(siblings, reverse=True)
@@ -82,6 +82,15 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         last_reader.update(dict.fromkeys(own.reads, home))
     written = set(outputs).union(*(draft.reads.difference(draft.group.members) for draft in drafts))
     return Schedule(tuple(draft.group.to_call(stored, written) for draft in drafts), tuple(outputs))
+
+
+def _numbers_first(order: Sequence[Node]) -> list[Node]:
+    """Sums on single numbers, such as an optimizer's rates, must not keep later nodes waiting."""
+    early: dict[Node, None] = {}
+    for node in order:
+        if node.size == 1 and all(source in early for source in node.inputs):
+            early[node] = None
+    return [*early, *(node for node in order if node not in early)]
 
 
 def _draft(node: Node, stored: set[Node]) -> _Draft:

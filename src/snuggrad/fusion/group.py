@@ -10,7 +10,7 @@ from snuggrad.core.index import Size, counter, exact_quotient, high, stride_alon
 from snuggrad.core.shapes import Shape, flatten, product
 from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.attention import attention_call, kernel_of
-from snuggrad.fusion.kernel import Call, Kernel, Ref
+from snuggrad.fusion.kernel import Call, Ref
 from snuggrad.fusion.lower import Body, view_offset
 from snuggrad.fusion.stored import ANCHORED
 from snuggrad.graph import node as ops

@@ -69,7 +69,10 @@ def verify_kernel(kernel: Kernel) -> None:
             case ir.Reduction():
                 require(isinstance(kernel.anchor, ir.Rows), "A reduction has no rows")
             case ir.Product():
-                require(isinstance(kernel.anchor, ir.Contraction | ir.Attending), "A product has no anchor")
+                require(
+                    isinstance(kernel.anchor, ir.Contraction | ir.Attending),
+                    "A product has no anchor",
+                )
     require(bool(kernel.stores), "Nothing is stored")
     for store in kernel.stores:
         stored = kernel.values[store.value].dtype

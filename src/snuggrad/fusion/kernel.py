@@ -281,7 +281,11 @@ class Kernel:
             case Scattering() | Merging() | Attending():
                 return False
             case Rows(column=column) if column not in variables(store.offset):
-                return False  # every thread that shares the row reads it, and one writes
+                # All threads that share the row read it, so only the one that writes may need it.
+                swept = [ref for ref, axes in enumerate(self.varies_with) if column in axes]
+                summed = [v.argument for v in self.values if isinstance(v, Reduction)]
+                if any(load.operand == loaded for load in self.loads(*swept, *summed)):
+                    return False
             case Contraction(left=left, right=right):
                 if any(load.operand == loaded for load in self.loads(left, right)):
                     return False

@@ -66,7 +66,11 @@ def uses_tensor_cores(node: Node, target: Target) -> bool:
 def plain_source(matrices: Node) -> Node | None:
     """The node that, once it is stored, gives `matrices` a `Layout`."""
     source, offset, axes = _traced(matrices)
-    return source if not isinstance(source.op, ops.Parameter) and layout_of(offset, *axes[-2:]) else None
+    return (
+        source
+        if not isinstance(source.op, ops.Parameter) and layout_of(offset, *axes[-2:])
+        else None
+    )
 
 
 def with_layout(matrices: Node) -> Node:

@@ -95,7 +95,9 @@ class Body:
         self, anchor: ir.Anchor, results: Mapping[Node, tuple[Size, Ref]], base: Node | None = None
     ) -> ir.Call:
         """`results` has, for each node that is written, an offset and the value that goes there."""
-        stores = (ir.Store(n, *result) for n, result in enumerate(results.values(), len(self.reads)))
+        stores = (
+            ir.Store(n, *result) for n, result in enumerate(results.values(), len(self.reads))
+        )
         operands = tuple(
             ir.Operand(node.dtype, 1 if isinstance(node.op, ops.Parameter) else node.size)
             for node in (*self.reads, *results)

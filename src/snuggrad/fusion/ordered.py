@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import cast
-
 from snuggrad.core.dtypes import SIGNED, bool_, int32, int64, uint8
 from snuggrad.core.index import ceil_divide, high
 from snuggrad.core.operators import Op, identity

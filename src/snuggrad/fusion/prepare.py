@@ -14,7 +14,7 @@ from snuggrad.fusion.ordered import merge_sort, split_scan
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.convolution import decompose_conv, decompose_fold
-from snuggrad.graph.decompose import decompose_attention, decompose_contract
+from snuggrad.graph.decompose import decompose_contract
 from snuggrad.graph.node import Node
 from snuggrad.graph.simplify import simplify
 from snuggrad.graph.walk import rewrite, unreshaped
@@ -107,7 +107,7 @@ def _chunk(x: Node, axis: int, target: Target) -> int | None:
             max(balanced, 4096) if length > 1 << (16 if outer < 2 * target.cores else 20) else None
         )
     if length > 1 << 16 or (
-        length > 1 << 12 and not target.is_cpu and outer * inner < 16 * target.cores
+        length > 1 << 12 and not target.is_cpu and outer * inner < 64 * target.cores
     ):
         return max(balanced, 256)
     # A CPU reads memory far faster in one run than in strips, so threads take slabs, not columns.

@@ -5,6 +5,7 @@ A chosen node still stays out of memory if all its readers end up in its own ker
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,17 +20,28 @@ from snuggrad.graph.node import Node
 from snuggrad.graph.walk import unreshaped
 
 ANCHORED = ops.Merge | ops.Attend | ops.Scan | ops.Reduce | ops.Contract | ops.Update | ops.Scatter
-MOST_INLINED = 40  # nodes in one expression, views included
-CHEAP = 2  # operations that cost less to repeat than to store and load
+MOST_INLINED = 100  # nodes in one expression, views included
+MOST_SHIFTS = 8  # of views within one expression, each of which evaluates its input anew
+CHEAP = 2  # operations that cost less to repeat for every use of an element than to store it
+AFFORDABLE = 40  # operations that cost less to repeat in another kernel than to store
 
 
 @dataclass(frozen=True)
 class Expression:
     """What it takes to compute one element of a node from stored ones."""
 
-    nodes: int = 0
-    work: int = 0
+    nodes: frozenset[Node] = frozenset()
     loads: frozenset[Node] = frozenset()
+    shifts: int = 0
+
+    @functools.cached_property
+    def work(self) -> int:
+        return sum(map(_work, self.nodes))
+
+    def is_worth_repeating(self, node: Node) -> bool:
+        """Whether a second reader does better to compute `node` again than to load it."""
+        loaded = sum(x.nbytes for x in self.loads if not isinstance(x.op, ops.Parameter))
+        return self.work <= AFFORDABLE and loaded <= 1.25 * node.nbytes
 
     @property
     def reads_tensors(self) -> bool:
@@ -55,14 +67,20 @@ def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target
             base = unreshaped(node.inputs[0])
             stored |= {unreshaped(x) for x in node.inputs[1:] if base in inlined[x].loads}
         own = _expression(node, [inlined[x] for x in node.inputs])
-        is_large = own.nodes > MOST_INLINED or len(own.loads) > most_loads
-        is_wasteful = own.reads_tensors and (
-            (uses[node] > 1 and own.work > 0)
-            or (node in repeated and own.work > CHEAP)
-            # Work on a result can be done once, in the kernel that produces it.
-            or (node in repeated and own.work > 0 and own.reads_results)
+        is_large = (
+            len(own.nodes) > MOST_INLINED or len(own.loads) > most_loads or own.shifts > MOST_SHIFTS
         )
-        if (is_large and not isinstance(node.op, ops.Reshape)) or (is_wasteful and _work(node)):
+        is_wasteful = (
+            _work(node)
+            and own.reads_tensors
+            and (
+                (uses[node] > 1 and not own.is_worth_repeating(node))
+                or (node in repeated and own.work > CHEAP)
+                # Work on a result can be done once, in the kernel that produces it.
+                or (node in repeated and own.work > 0 and own.reads_results)
+            )
+        )
+        if (is_large and not isinstance(node.op, ops.Reshape)) or is_wasteful:
             stored.add(node)
         inlined[node] = Expression(loads=frozenset({node})) if node in stored else own
     return stored
@@ -76,7 +94,9 @@ def _uses(order: Sequence[Node], stored: set[Node]) -> tuple[Counter[Node], set[
         is_transparent = node not in stored and not _work(node)
         for source in set(node.inputs):
             uses[source] += uses[node] if is_transparent else 1
-        is_repeating = isinstance(node.op, ops.Broadcast | ops.Windows | ops.Contract | ops.Attend | ops.Merge)
+        is_repeating = isinstance(
+            node.op, ops.Broadcast | ops.Windows | ops.Contract | ops.Attend | ops.Merge
+        )
         if is_repeating or (is_transparent and node in repeated):
             repeated.update(node.inputs)
     return uses, repeated
@@ -84,10 +104,11 @@ def _uses(order: Sequence[Node], stored: set[Node]) -> tuple[Counter[Node], set[
 
 def _expression(node: Node, inputs: Sequence[Expression]) -> Expression:
     loads = {node} if isinstance(node.op, ops.Parameter) else set()
+    is_view = isinstance(node.op, ops.Permute | ops.Slice | ops.Windows | ops.Concat | ops.Gather)
     return Expression(
-        nodes=1 + sum(x.nodes for x in inputs),
-        work=_work(node) + sum(x.work for x in inputs),
+        nodes=frozenset({node}.union(*(x.nodes for x in inputs))),
         loads=frozenset(loads.union(*(x.loads for x in inputs))),
+        shifts=sum(x.shifts + (is_view and x.reads_tensors and x.work > 0) for x in inputs),
     )
 
 

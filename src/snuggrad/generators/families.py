@@ -12,10 +12,10 @@ from snuggrad.fusion.inspect import kernel_name, verify_kernel
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.cpu_matmul import PackedMatmul
+from snuggrad.generators.hopper_attention import HopperAttention
 from snuggrad.generators.hopper_matmul import HopperMatmul
 from snuggrad.generators.map import CpuMap, GpuMap
 from snuggrad.generators.ordered import RankMerge, SerialScan
-from snuggrad.generators.hopper_attention import HopperAttention
 from snuggrad.generators.points import Frame
 from snuggrad.generators.rows import RowSweep
 from snuggrad.generators.scatter import OwnedScatter

@@ -1,7 +1,7 @@
 """Attention and its gradients on Hopper, a block of scores at a time, in memory linear in length.
 
 A work-group keeps a band of queries in local memory and streams the keys past it, or for the
-gradients of keys and values the other way round. So no two write one place, and runs repeat exactly.
+gradients of keys and values the reverse. So no two write one place, and runs repeat exactly.
 """
 
 from __future__ import annotations
@@ -58,7 +58,9 @@ class HopperAttention(Config):
         sums = width // 2 * max(len(parts - {"log_sums"}), 1)
         nbytes = (kept * 64 * self.consumers + 2 * self.stages * self.block) * width * 2
         registers = sums + kept * self.block // 2 + 40
-        return registers <= ring.REGISTERS[self.consumers] and ring.has_room(nbytes, self.consumers, target)
+        return registers <= ring.REGISTERS[self.consumers] and ring.has_room(
+            nbytes, self.consumers, target
+        )
 
     def build(self, frame: Frame) -> None:
         band = _Band(self, frame)
@@ -92,7 +94,9 @@ class _Band:
 
     def _tiles(self, names: Sequence[str], axis: Var, size: int, copies: int) -> list[ring.BoxTile]:
         sizes = {axis: size, self.anchor.feature: self.width}
-        return [ring.BoxTile(self.frame, self.refs[x], sizes, copies) for x in names if x in self.refs]
+        return [
+            ring.BoxTile(self.frame, self.refs[x], sizes, copies) for x in names if x in self.refs
+        ]
 
     def _blocks_seen(self) -> tuple[Size, Size]:
         """The first block that is not wholly hidden from this band, and how many there are."""
@@ -124,18 +128,28 @@ class _Band:
             stage = self.ring.wait(step)
             (scores,) = self._pairs(consumer, stage, step)
             before = code.read(top)
-            code.assign(top, ptx.larger(code, before, self._over_quad(self._by_row(scores, True), True)))
+            code.assign(
+                top, ptx.larger(code, before, self._over_quad(self._by_row(scores, True), True))
+            )
             is_blind = code.equal(code.read(top), -math.inf)
             shift = code.select(is_blind, 0, code.multiply(code.read(top), -self.factor))
             weights = self._powers(scores, self._along_rows(shift, scores.lanes))
             fading = self._powers(before, shift)
-            code.assign(total, code.multiply_add(code.read(total), fading, self._by_row(weights, False)))
-            code.assign(result, code.multiply(code.read(result), self._along_rows(fading, result.lanes)))
+            code.assign(
+                total, code.multiply_add(code.read(total), fading, self._by_row(weights, False))
+            )
+            code.assign(
+                result, code.multiply(code.read(result), self._along_rows(fading, result.lanes))
+            )
             self._accumulate(stage, step, [(result, weights, self.streamed[1])])
         sums = self._over_quad(code.read(total), False)
         is_blind = code.equal(sums, 0)
         share = code.select(is_blind, 0, code.apply(Op.DIVIDE, 1, sums))
-        self._store("result", consumer, code.multiply(code.read(result), self._along_rows(share, result.lanes)))
+        self._store(
+            "result",
+            consumer,
+            code.multiply(code.read(result), self._along_rows(share, result.lanes)),
+        )
         if store := self.stores.get("log_sums"):
             logs = code.multiply_add(code.read(top), self.factor, code.apply(Op.LOG2, sums))
             axes = {self.anchor.batch: self.batch, self.row: self._own_rows(consumer, lane(2))}
@@ -149,11 +163,15 @@ class _Band:
         with code.loop(self.blocks) as step:
             stage = self.ring.wait(step)
             scores, of_weights = self._pairs(consumer, stage, step)
-            log_sums, dots = (self._elements(x, consumer, step, lanes) for x in ("log_sums", "dots"))
+            log_sums, dots = (
+                self._elements(x, consumer, step, lanes) for x in ("log_sums", "dots")
+            )
             weights = self._powers(scores, code.apply(Op.NEGATIVE, log_sums))
             of_scores = code.multiply(weights, code.subtract(of_weights, dots))
             terms = {"value": (weights, self.streamed[1])}
-            products = [(x, *terms.get(part, (of_scores, self.streamed[0]))) for part, x in sums.items()]
+            products = [
+                (x, *terms.get(part, (of_scores, self.streamed[0]))) for part, x in sums.items()
+            ]
             self._accumulate(stage, step, products)
         for part, total in sums.items():
             scale = 1 if part == "value" else self.anchor.scale
@@ -175,7 +193,9 @@ class _Band:
         """An operand at each of this thread's scores, two neighbouring columns at a time."""
         code, pairs = self.code, []
         for first in range(0, lanes, 2):
-            value = self.frame.at(self._places(consumer, step, first + lane(2))).value(self.refs[name])
+            value = self.frame.at(self._places(consumer, step, first + lane(2))).value(
+                self.refs[name]
+            )
             pairs.append(code.splat(code.convert(value, float32), 2))
         return code.shuffle(pairs, range(lanes))
 
@@ -186,8 +206,10 @@ class _Band:
         ptx.begin_products(code, products)
         for total, kept, streamed in zip(products, self.kept, self.streamed, strict=False):
             for term in range(0, self.width, 16):
-                left = kept.factor(0, anchor.feature, term, consumer * 64)
-                ptx.wgmma(code, total, left, streamed.factor(stage, anchor.feature, term), keeps=term)
+                own = kept.factor(0, anchor.feature, term, consumer * 64)
+                ptx.wgmma(
+                    code, total, own, streamed.factor(stage, anchor.feature, term), keeps=term
+                )
         ptx.commit_products(code)
         ptx.wait_for_products(code, pending=0, finished=products)
         scores = products[0]
@@ -195,7 +217,11 @@ class _Band:
             bias = self._elements("bias", consumer, step, lanes)
             code.assign(scores, code.multiply_add(code.read(scores), anchor.scale, bias))
         top, left, right = self.top + consumer * 64, self._left(step), self._left(step + 1) - 1
-        worst = {self.row: top + 63, self.column: left} if self.keeps_keys else {self.row: top, self.column: right}
+        worst = (
+            {self.row: top + 63, self.column: left}
+            if self.keeps_keys
+            else {self.row: top, self.column: right}
+        )
         if is_whole := code.holds(self._seen(worst)):
             with code.when_true(code.apply(Op.NOT, is_whole)):
                 is_seen = code.holds(self._seen(self._places(consumer, step, lane(lanes) + 0)))
@@ -204,7 +230,9 @@ class _Band:
 
     def _seen(self, at: dict[Var, Size]) -> list[Size]:
         query, key, diagonal = self.anchor.query, self.anchor.key, self.anchor.diagonal
-        exists = [key.top - at[key]] * (length_of(key) % self.knobs.block != 0 and not self.keeps_keys)
+        exists = [key.top - at[key]] * (
+            length_of(key) % self.knobs.block != 0 and not self.keeps_keys
+        )
         return exists if diagonal is None else [*exists, at[query] + diagonal - at[key]]
 
     def _powers(self, scores: Value, shift: Value) -> Value:
@@ -215,7 +243,9 @@ class _Band:
 
     def _by_row(self, scores: Value, is_maximum: bool) -> Value:
         """This thread's scores combined into one for each of its two rows."""
-        fragments = [self.code.shuffle([scores], range(n, n + 4)) for n in range(0, scores.lanes, 4)]
+        fragments = [
+            self.code.shuffle([scores], range(n, n + 4)) for n in range(0, scores.lanes, 4)
+        ]
         four = functools.reduce(lambda a, b: self._combine(a, b, is_maximum), fragments)
         even, odd = (self.code.shuffle([four], picks) for picks in ((0, 2), (1, 3)))
         return self._combine(even, odd, is_maximum)

@@ -5,17 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from snuggrad.core.dtypes import float32, uint64
-from snuggrad.core.index import Size, Var, ceil_divide, divide, high, substitute, within
+from snuggrad.core.dtypes import float32
+from snuggrad.core.index import Size, Var, ceil_divide, high, substitute, within
 from snuggrad.core.shapes import unflatten
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Contraction, Kernel, Load, Ref
+from snuggrad.fusion.kernel import Contraction, Kernel
 from snuggrad.generators import ring
 from snuggrad.generators.config import Config, length_of
-from snuggrad.generators.fragments import STAGING_BYTES, Epilogue, Strip, plain_layout
+from snuggrad.generators.fragments import Epilogue, Strip, plain_layout
 from snuggrad.generators.points import Frame
 from snuggrad.loops import ptx
-from snuggrad.loops.ir import Address
 
 DEPTH = ring.BOX  # terms in a slab
 
@@ -106,7 +105,9 @@ class HopperMatmul(Config):
         return (
             self.bands * self.columns <= 256
             and self.columns * ring.RESIDENT[self.consumers] <= 384  # ptxas refuses more
-            and ring.has_room(self.stages * (self.rows + self.columns) * DEPTH * 2, self.consumers, target)
+            and ring.has_room(
+                self.stages * (self.rows + self.columns) * DEPTH * 2, self.consumers, target
+            )
         )
 
     def build(self, frame: Frame) -> None:
@@ -118,12 +119,18 @@ class _Pipeline:
     def __init__(self, knobs: HopperMatmul, frame: Frame) -> None:
         self.knobs, self.frame, self.code = knobs, frame, frame.code
         self.anchor = anchor = frame.kernel.anchor_as(Contraction)
-        self.groups = min(knobs.tiles(anchor), ring.RESIDENT[knobs.consumers] * self.code.target.cores)
+        self.groups = min(
+            knobs.tiles(anchor), ring.RESIDENT[knobs.consumers] * self.code.target.cores
+        )
         group = ring.launch(self.code, self.groups, knobs.consumers)
         self.turns = ceil_divide(knobs.tiles(anchor) - group, self.groups)
         self.slabs = ceil_divide(anchor.depth.extent, DEPTH)
-        self.left = ring.BoxTile(frame, anchor.left, {anchor.row: knobs.rows, anchor.depth: DEPTH}, knobs.stages)
-        self.right = ring.BoxTile(frame, anchor.right, {anchor.column: knobs.columns, anchor.depth: DEPTH}, knobs.stages)
+        self.left = ring.BoxTile(
+            frame, anchor.left, {anchor.row: knobs.rows, anchor.depth: DEPTH}, knobs.stages
+        )
+        self.right = ring.BoxTile(
+            frame, anchor.right, {anchor.column: knobs.columns, anchor.depth: DEPTH}, knobs.stages
+        )
         self.ring = ring.Ring(self.code, knobs.stages, knobs.consumers)
 
     def corner(self, turn: Size) -> dict[Var, Size]:
@@ -144,7 +151,9 @@ class _Pipeline:
 
     def produce(self) -> None:
         with self.code.loop(self.turns) as turn, self.code.loop(self.slabs) as slab:
-            stage, barrier = self.ring.fill(turn * self.slabs + slab, self.left.nbytes + self.right.nbytes)
+            stage, barrier = self.ring.fill(
+                turn * self.slabs + slab, self.left.nbytes + self.right.nbytes
+            )
             for tile in (self.left, self.right):
                 tile.fetch(stage, self.corner(turn) | {self.anchor.depth: slab * DEPTH}, barrier)
 

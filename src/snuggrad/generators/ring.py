@@ -42,7 +42,11 @@ class BoxTile:
         self.array = self.code.tensor_map(
             frame.operands[load.operand],
             layout.start,
-            (length_of(self.inner), length_of(self.outer), *(x.high + 1 for x, _ in layout.batches)),
+            (
+                length_of(self.inner),
+                length_of(self.outer),
+                *(x.high + 1 for x, _ in layout.batches),
+            ),
             (layout.pitch, *(stride for _, stride in layout.batches)),
             (BOX, self.lines, *[1] * len(layout.batches)),
         )
@@ -61,7 +65,9 @@ class BoxTile:
 
     def _address(self, copy: Size, line: Size, along: Size) -> Address:
         box, rest = divide(along, BOX)
-        return self.code.address(self.memory, ((copy * self.width // BOX + box) * self.lines + line) * BOX + rest)
+        return self.code.address(
+            self.memory, ((copy * self.width // BOX + box) * self.lines + line) * BOX + rest
+        )
 
 
 class Ring:

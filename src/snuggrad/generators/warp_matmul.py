@@ -136,4 +136,6 @@ class WarpMatmul(Config):
             for n in rows:
                 joined = code.shuffle([*map(code.read, sums[n])], range(self.warp_columns // 2))
                 strips.append(Strip(corner | {anchor.row: row + own_row + n}, joined))
-            Epilogue(frame, anchor.row, anchor.column, self.warps).run(strips, frame.kernel.stores, ahead=1)
+            Epilogue(frame, anchor.row, anchor.column, self.warps).run(
+                strips, frame.kernel.stores, ahead=1
+            )

@@ -7,12 +7,12 @@ and the next, of the row `i // 4` and then of the row eight below it.
 from __future__ import annotations
 
 import functools
-from snuggrad.core.operators import Op
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import DType, bfloat16, float32, int32, uint32
 from snuggrad.core.index import Size
+from snuggrad.core.operators import Op
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Address, Register, TensorMap, Value
 
@@ -50,7 +50,9 @@ def divide(code: Builder, a: Value, b: Value) -> Value:
     quotient = code.register(code.select(is_zero, guess, better), float32, guess.lanes)
     is_safe = code.apply(Op.AND, is_moderate(b), code.apply(Op.OR, is_zero, is_moderate(a)))
     lanes = (code.shuffle([is_safe], [n]) for n in range(guess.lanes))
-    with code.when_true(code.apply(Op.NOT, functools.reduce(lambda x, y: code.apply(Op.AND, x, y), lanes))):
+    with code.when_true(
+        code.apply(Op.NOT, functools.reduce(lambda x, y: code.apply(Op.AND, x, y), lanes))
+    ):
         code.assign(quotient, code.apply(Op.DIVIDE, a, b))
     return code.read(quotient)
 
@@ -160,7 +162,8 @@ def wgmma(code: Builder, sums: Register, left: Factor | Value, right: Factor, ke
         """In units of 16 bytes: the address, and at bits 16 and 32 the steps between boxes and
         between groups of eight lines. Bit 62 is the kind of swizzle."""
         low, high = (factor.box_bytes >> 4) << 16, 1024 >> 4 | 1 << 30
-        return f"bfe.u32 at, {{{number}}}, 4, 14; or.b32 at, at, {low}; mov.b64 tile{number}, {{{{at, {high}}}}}; "
+        address = f"bfe.u32 at, {{{number}}}, 4, 14; or.b32 at, at, {low}; "
+        return address + f"mov.b64 tile{number}, {{{{at, {high}}}}}; "
 
     kind = _type(right.address.memory.dtype)
     text = "{{.reg .pred keep; .reg .b32 at; .reg .b64 tile1, tile2; setp.ne.b32 keep, {3}, 0; "
