@@ -152,3 +152,12 @@ def test_division_is_correctly_rounded(fast_device):
     actual, is_number = (sg.asarray(a) / sg.asarray(b)).numpy(), ~np.isnan(expected)
     np.testing.assert_array_equal(actual, expected)
     np.testing.assert_array_equal(np.signbit(actual)[is_number], np.signbit(expected)[is_number])
+
+
+def test_an_empty_dynamic_axis_writes_nothing(compiled):
+    def write(x, cache):
+        cache[: x.shape[0]] = x + 1
+
+    cache = sg.asarray(np.full(9, 7, np.float32))
+    sg.jit(write, dynamic={"x": {0: sg.Dim("n", max=9)}})(np.zeros(0, np.float32), cache)
+    assert cache.tolist() == [7] * 9

@@ -165,7 +165,8 @@ class Quotient(Division):
 class Remainder(Division):
     def __init__(self, numerator: Size, divisor: Size) -> None:
         self.numerator, self.divisor = numerator, divisor
-        top = divisor - 1 if is_fixed(divisor) else high(divisor) - 1
+        # An empty axis divides like one of length one, so that its remainder is seen not to fit.
+        top = -minimum(1 - (divisor if is_fixed(divisor) else high(divisor)), 0)
         self._describe(f"({numerator}%{divisor})", 0, top, numerator, divisor)
 
     def rebuilt(self, visit: Callable[[Size], Size]) -> Size:

@@ -47,7 +47,7 @@ def lower_attention(node: Node, target: Target) -> Node:
     assert isinstance(node.op, AttentionGradient)
     attention, operand, (result, gradient, *given) = node.op.attention, node.op.operand, node.inputs
     if not _can_fuse(attention, given, target):
-        return attention_gradients(attention, gradient, tuple(given))[operand]
+        return attention_gradients(attention, gradient, result, tuple(given))[operand]
     query, key, value, *bias = inputs = _by_head(given)
     wide = (build.cast(build.reshape(x, query.shape), float32) for x in (result, gradient))
     dots = build.reduce(Op.ADD, build.elementwise(Op.MULTIPLY, *wide), [2])

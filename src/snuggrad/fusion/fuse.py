@@ -59,6 +59,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     drafts: list[_Draft] = []
     writer: dict[Node, int] = {}
     last_reader: dict[Node, int] = {}
+    last_of_numbers = -1  # unrelated single numbers share kernels too
     twins: dict[Hashable, int] = {}
     for node in order:
         if node not in stored or isinstance(node.op, ops.Input) or not node.nbytes:
@@ -67,6 +68,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         producer = max((writer[x] for x in own.reads if x in writer), default=-1)
         size = node.inputs[0].size if isinstance(node.op, ops.Reduce) else node.size
         siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size}
+        siblings |= {last_of_numbers} if size == 1 else set()
         candidates = [producer] * (producer >= 0) + [
             number
             for number in sorted(siblings, reverse=True)
@@ -79,6 +81,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         if home == len(drafts):
             drafts.append(own)
         writer[node] = home
+        last_of_numbers = home if size == 1 else last_of_numbers
         last_reader.update(dict.fromkeys(own.reads, home))
     written = set(outputs).union(*(draft.reads.difference(draft.group.members) for draft in drafts))
     return Schedule(tuple(draft.group.to_call(stored, written) for draft in drafts), tuple(outputs))

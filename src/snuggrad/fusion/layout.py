@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from snuggrad.core.index import Atom, Size, Var, counter, high, stride_along, terms_of, variables
+from snuggrad.core.index import (
+    Atom,
+    Size,
+    Var,
+    counter,
+    high,
+    stride_along,
+    substitute,
+    terms_of,
+    variables,
+)
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import flatten, product
 from snuggrad.core.target import Target
@@ -40,6 +50,12 @@ def layout_of(offset: Size, first: Var, second: Var) -> Layout | None:
     if not is_plain or len(batches) > 3 or any(var.is_symbol for var in variables(offset)):
         return None
     return Layout(sum(stride for atoms, stride in rest if not atoms), inner, pitch, batches)
+
+
+def runs_along(offset: Size, axis: Var) -> bool:
+    """Whether neighbours along `axis` lie side by side, at least in runs of four."""
+    run, step = counter("run", axis.high // 4 + 1), counter("step", 4)
+    return stride_along(substitute(offset, {axis: run * 4 + step}), step) == 1
 
 
 def behind_views(node: Node, offset: Size, casts_too: bool = False) -> tuple[Node, Size]:
@@ -78,7 +94,7 @@ def with_layout(matrices: Node) -> Node:
     source, offset, axes = _traced(matrices)
     if layout_of(offset, *axes[1:]) or high(source.size) < high(matrices.size):
         return matrices
-    order = (0, 2, 1) if stride_along(offset, axes[1]) == 1 else (0, 1, 2)
+    order = (0, 2, 1) if runs_along(offset, axes[1]) else (0, 1, 2)
     return build.permute(_copied(build.permute(matrices, order)), order)
 
 

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from snuggrad.core.index import Size, Var, high, stride_along, within
+from snuggrad.core.index import Size, Var, high, within
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel, Load
+from snuggrad.fusion.layout import runs_along
 from snuggrad.generators.points import Frame
 from snuggrad.loops.builder import Builder
 
@@ -72,7 +73,7 @@ def length_of(axis: Var) -> int:
 
 
 def is_contiguous(loads: Sequence[Load], axis: Var) -> bool:
-    return any(stride_along(load.offset, axis) == 1 for load in loads)
+    return any(runs_along(load.offset, axis) for load in loads)
 
 
 def natural_lanes(kernel: Kernel, target: Target, axis: Var) -> int:

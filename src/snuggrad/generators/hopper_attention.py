@@ -49,7 +49,7 @@ class HopperAttention(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        shapes = ((2, 128, 3), (2, 128, 2), (2, 64, 3), (2, 64, 2))
+        shapes = ((1, 128, 2), (2, 128, 2), (1, 64, 2), (2, 64, 2))
         return next(c for shape in shapes if (c := cls(*shape)).fits(kernel, target))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
@@ -57,7 +57,8 @@ class HopperAttention(Config):
         kept = 2 if parts & {"query", "key", "value"} else 1  # tiles, and blocks of scores too
         sums = width // 2 * max(len(parts - {"log_sums"}), 1)
         nbytes = (kept * 64 * self.consumers + 2 * self.stages * self.block) * width * 2
-        registers = sums + kept * self.block // 2 + 40
+        by_column = self.block // 4 if parts & {"key", "value"} else 0  # its log sums and dots
+        registers = sums + kept * self.block // 2 + by_column + 24
         return registers <= ring.REGISTERS[self.consumers] and ring.has_room(
             nbytes, self.consumers, target
         )

@@ -67,12 +67,11 @@ class HopperMatmul(Config):
             size = c.rows * c.columns / 4096
             products = slabs * max(size, (c.rows + c.columns) / 56)  # or the copies take longer
             epilogue = size * (2 + finishing / 4)
-            one = (
-                products + epilogue
-                if c.consumers == 2
-                else max(products, (products + epilogue) / 2) * 1.05
-            )
-            return -(-c.tiles(anchor) // target.cores) * one
+            count = -(-c.tiles(anchor) // target.cores)
+            if c.consumers == 2:
+                return count * (products + epilogue)
+            alone = 1.5 * products + 2 * epilogue  # one consumer cannot keep a core busy
+            return count // 2 * max(2.1 * products, alone) + count % 2 * alone
 
         shapes = [
             (2, 1, 256),

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from snuggrad.core.index import Size, ceil_divide, divide, high
+from snuggrad.core.index import ceil_divide, divide, high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel, Scattering
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of, powers_of_two, round_down_power
-from snuggrad.generators.points import Frame
+from snuggrad.generators.points import Frame, Point
 from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.ir import lane
 
@@ -23,11 +23,13 @@ class OwnedScatter(Config):
     lanes: int
     owners: int
     threads: int
+    unroll: int = 1
 
     CHOICES: ClassVar = {
         "lanes": powers_of_two(1, 16),
         "owners": powers_of_two(1, 4096),
         "threads": powers_of_two(1, 256),
+        "unroll": powers_of_two(1, 16),
     }
 
     @classmethod
@@ -46,38 +48,47 @@ class OwnedScatter(Config):
             )
         room = 256 * target.cores * lanes // length_of(anchor.column)
         owners = round_down_power(min(room, length_of(anchor.step) // 8, 4096))
-        return cls(lanes, owners, min(128, round_down_power(target.max_threads)))
+        return cls(
+            lanes, owners, min(128, round_down_power(target.max_threads)), 16 if owners >= 16 else 1
+        )
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         return self.threads <= target.max_threads
 
     def build(self, frame: Frame) -> None:
-        code = frame.code
+        code, kernel = frame.code, frame.kernel
         anchor = frame.kernel.anchor_as(Scattering)
         vectors = ceil_divide(anchor.column.extent, self.lanes)
         if code.target.is_cpu:
-            owner, _ = code.launch(self.owners)
-            with code.loop(anchor.step.extent) as step, code.loop(vectors) as vector:
-                self._apply(frame, anchor, owner, step, vector)
-            return
-        group, thread = code.launch(-(-high(vectors) * self.owners // self.threads), self.threads)
-        owner, vector = divide(group * self.threads + thread, vectors)
-        with code.loop(anchor.step.extent) as step:
-            self._apply(frame, anchor, owner, step, vector)
+            owner, vector = code.launch(self.owners)[0], None
+        else:
+            groups = -(-high(vectors) * self.owners // self.threads)
+            group, thread = code.launch(groups, self.threads)
+            owner, vector = divide(group * self.threads + thread, vectors)
+        with code.loop(ceil_divide(anchor.step.extent, self.unroll)) as turn:
+            # Most steps are another's, so the time goes into waiting for their indices.
+            points = [frame.at({anchor.step: turn * self.unroll + n}) for n in range(self.unroll)]
+            checked = [
+                x for x in kernel.lookups.values() if anchor.column not in kernel.varies_with[x]
+            ]
+            for ref in (*(source for x in checked for source in kernel.sources[x]), *checked):
+                for point in points:
+                    point.value(ref)
+            for point in points:
+                start = point.index(kernel.stores[0].offset - anchor.column)
+                row = start // anchor.column.extent % self.owners
+                with (
+                    code.when(row - owner, owner - row),
+                    code.loop(vectors if vector is None else 1) as n,
+                ):
+                    column = (n if vector is None else vector) * self.lanes + lane(self.lanes)
+                    _combine(point.moved({anchor.column: column}), anchor.op)
 
-    def _apply(
-        self, frame: Frame, anchor: Scattering, owner: Size, step: Size, vector: Size
-    ) -> None:
-        code, (store,) = frame.code, frame.kernel.stores
-        point = frame.at({anchor.step: step})
-        for ref in frame.kernel.lookups.values():  # even on an axis of one, which no offset names
-            if anchor.column not in frame.kernel.varies_with[ref]:
-                point.value(ref)
-        row = point.index(store.offset - anchor.column) // anchor.column.extent % self.owners
-        with code.when(row - owner, owner - row):
-            point = point.moved({anchor.column: vector * self.lanes + lane(self.lanes)})
-            memory, offset = frame.operands[store.operand], point.index(store.offset)
-            value, valid = point.value(store.value), point.guards.values()
-            if anchor.op is not Op.COPY:
-                value = compute(code, anchor.op, code.load(memory, offset, valid), value)
-            code.store(memory, offset, value, valid)
+
+def _combine(point: Point, op: Op) -> None:
+    code, (store,) = point.code, point.kernel.stores
+    memory, offset = point.frame.operands[store.operand], point.index(store.offset)
+    value, valid = point.value(store.value), point.guards.values()
+    if op is not Op.COPY:
+        value = compute(code, op, code.load(memory, offset, valid), value)
+    code.store(memory, offset, value, valid)
