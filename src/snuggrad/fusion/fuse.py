@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion import kernel as ir
+from snuggrad.fusion.custom import CustomGroup, operands_of
 from snuggrad.fusion.group import Group, twin_key
 from snuggrad.fusion.kernel import Call
 from snuggrad.fusion.prepare import prepare
 from snuggrad.fusion.stored import choose_stored
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
+from snuggrad.graph.custom import Custom
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import topological
 
@@ -31,7 +33,7 @@ class Schedule:
 
 @dataclass
 class _Draft:
-    group: Group
+    group: Group | CustomGroup
     reads: set[Node]
     nodes: int
 
@@ -56,6 +58,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     outputs = prepare(outputs, target)
     order = _numbers_first(topological(outputs))
     stored = choose_stored(order, outputs, target)
+    customs = [node for node in order if isinstance(node.op, Custom)]
     drafts: list[_Draft] = []
     writer: dict[Node, int] = {}
     last_reader: dict[Node, int] = {}
@@ -63,6 +66,12 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     twins: dict[Hashable, int] = {}
     for node in order:
         if node not in stored or isinstance(node.op, ops.Input) or not node.nbytes:
+            continue
+        if isinstance(node.op, Custom):
+            if node not in writer:
+                launch = CustomGroup.of(node, (x for x in customs if x not in writer))
+                writer.update(dict.fromkeys(launch.members, len(drafts)))
+                drafts.append(_Draft(launch, set(operands_of(node)), 1))
             continue
         own = _draft(node, stored)
         producer = max((writer[x] for x in own.reads if x in writer), default=-1)

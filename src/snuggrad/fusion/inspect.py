@@ -11,11 +11,15 @@ from snuggrad.fusion.kernel import Kernel
 
 def kernel_name(kernel: Kernel) -> str:
     """The anchor and its largest extents, such as `rows_12x1024`."""
+    if isinstance(kernel.anchor, ir.Verbatim):
+        return kernel.anchor.user.name
     extents = [str(axis.high + 1) for axis in kernel.axes if axis.high] or ["1"]
     return f"{type(kernel.anchor).__name__.lower()}_{'x'.join(extents)}"
 
 
 def format_kernel(kernel: Kernel) -> str:
+    if isinstance(kernel.anchor, ir.Verbatim):
+        return repr(kernel.anchor.user)
     axes = ", ".join(f"{axis} < {axis.extent}" for axis in kernel.axes)
     lines = [f"{type(kernel.anchor).__name__.lower()}({axes})"]
     lines += [

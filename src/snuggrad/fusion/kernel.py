@@ -15,6 +15,7 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, Var, high, variables
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product
+from snuggrad.graph.custom import UserKernel
 from snuggrad.graph.node import Node
 
 A = TypeVar("A")
@@ -185,7 +186,15 @@ class Attending:
     operands: tuple[tuple[str, Ref], ...]
 
 
-Anchor = Map | Rows | Contraction | Scattering | Scanning | Merging | Attending
+@dataclass(frozen=True)
+class Verbatim:
+    """A kernel that a user wrote. It has no points or values, and a store is only an operand."""
+
+    user: UserKernel
+    arguments: tuple[int | Literal | Load, ...]  # an integer is the address of that operand
+
+
+Anchor = Verbatim | Map | Rows | Contraction | Scattering | Scanning | Merging | Attending
 
 
 @dataclass(frozen=True)
@@ -278,7 +287,7 @@ class Kernel:
         if self.operands[loaded] != self.operands[store.operand]:
             return False
         match self.anchor:
-            case Scattering() | Merging() | Attending():
+            case Verbatim() | Scattering() | Merging() | Attending():
                 return False
             case Rows(column=column) if column not in variables(store.offset):
                 # All threads that share the row read it, so only the one that writes may need it.

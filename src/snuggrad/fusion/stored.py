@@ -13,13 +13,24 @@ from dataclasses import dataclass
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import factors_of
+from snuggrad.fusion.custom import operands_of
 from snuggrad.fusion.layout import plain_source, uses_tensor_cores
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import CONCAT_INPUTS
+from snuggrad.graph.custom import Custom
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import unreshaped
 
-ANCHORED = ops.Merge | ops.Attend | ops.Scan | ops.Reduce | ops.Contract | ops.Update | ops.Scatter
+ANCHORED = (
+    Custom
+    | ops.Merge
+    | ops.Attend
+    | ops.Scan
+    | ops.Reduce
+    | ops.Contract
+    | ops.Update
+    | ops.Scatter
+)
 MOST_INLINED = 100  # nodes in one expression, views included
 MOST_SHIFTS = 8  # of views within one expression, each of which evaluates its input anew
 CHEAP = 2  # operations that cost less to repeat for every use of an element than to store it
@@ -55,6 +66,8 @@ class Expression:
 def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target) -> set[Node]:
     stored = set(outputs) | {x for x in order if isinstance(x.op, ops.Input | ANCHORED)}
     stored |= {unreshaped(x.inputs[0]) for x in order if isinstance(x.op, ops.Update | ops.Scatter)}
+    passed = (x for node in order if isinstance(node.op, Custom) for x in operands_of(node))
+    stored |= {x for x in passed if not isinstance(x.op, ops.Parameter)}
     factors = [x for node in order if uses_tensor_cores(node, target) for x in node.inputs]
     factors += [x for node in order if isinstance(node.op, ops.Attend) for x in factors_of(node)]
     stored |= {source for x in factors if (source := plain_source(x))}  # which can only be copied

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import float64
 from snuggrad.core.errors import DTypeError
 from snuggrad.core.target import Target
 from snuggrad.fusion.inspect import kernel_name, verify_kernel
-from snuggrad.fusion.kernel import Kernel
+from snuggrad.fusion.kernel import Kernel, Verbatim
 from snuggrad.generators.config import Config
 from snuggrad.generators.cpu_matmul import PackedMatmul
 from snuggrad.generators.hopper_attention import HopperAttention
@@ -21,6 +22,7 @@ from snuggrad.generators.rows import RowSweep
 from snuggrad.generators.scatter import OwnedScatter
 from snuggrad.generators.streamed_rows import StreamedRows
 from snuggrad.generators.tiled_matmul import TiledMatmul
+from snuggrad.generators.verbatim import AsWritten, entry_name, wrapped
 from snuggrad.generators.warp_matmul import WarpMatmul
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.cuda import print_cuda
@@ -57,6 +59,11 @@ class Source:
     threads: int
     local_bytes: int
     tensor_maps: tuple[TensorMap, ...] = ()
+    axes: tuple[tuple[int, int], ...] = ()  # groups and threads along each, for users' kernels
+
+    @property
+    def grid(self) -> tuple[tuple[int, int], ...]:
+        return self.axes or ((self.groups, self.threads),)
 
 
 def default_configs(kernel: Kernel, target: Target) -> list[Config]:
@@ -76,7 +83,12 @@ def build_function(kernel: Kernel, config: Config, target: Target) -> Function:
 
 
 @functools.lru_cache(maxsize=512)
-def generate(kernel: Kernel, config: Config, target: Target) -> Source:
+def generate(kernel: Kernel, config: Config | AsWritten, target: Target) -> Source:
+    if isinstance(config, AsWritten):
+        user, text = kernel.anchor_as(Verbatim).user, wrapped(kernel, target.language)
+        axes = tuple((n // each, each) for n, each in zip(user.threads, config.group, strict=True))
+        groups, threads = map(math.prod, zip(*axes, strict=True))
+        return Source(entry_name(user.name), text, groups, threads, 0, axes=axes)
     function = build_function(kernel, config, target)
     launch = (
         function.group.high + 1,

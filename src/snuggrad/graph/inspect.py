@@ -10,6 +10,7 @@ from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.shapes import with_size
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import window_count
+from snuggrad.graph.custom import Custom
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import topological
 
@@ -91,4 +92,6 @@ def _is_well_formed(node: Node) -> bool:
             return same_dtype and shapes == [(batch, m, k), (batch, k, n)]
         case ops.Attention() | ops.AttentionGradient():
             return same_dtype and all(len(shape) == 4 for shape in shapes)
+        case Custom(kernel, output):
+            return (node.shape, node.dtype) == kernel.outputs[output]
     return not node.inputs

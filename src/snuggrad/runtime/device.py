@@ -80,6 +80,11 @@ class Device(abc.ABC):
     def target(self) -> Target:
         return self._target
 
+    @property
+    def max_group(self) -> int:
+        """The threads that a work-group can have. The target has what every kernel may count on."""
+        return self._target.max_threads
+
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Any:
         """A handle to new memory. Raises MemoryError if the driver has none. Needs no lock."""

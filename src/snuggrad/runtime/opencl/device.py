@@ -111,6 +111,10 @@ class OpenClDevice(DriverDevice):
         identity = [device.platform.version, device.name, device.version, device.driver_version]
         super().__init__(name, _describe(device), " ".join(identity + self.options))
 
+    @property
+    def max_group(self) -> int:
+        return int(self.device.max_work_group_size)
+
     @functools.cached_property
     def timed_queue(self) -> Any:
         return cl.CommandQueue(
@@ -195,8 +199,8 @@ class _BoundKernels(Replay):
         self.launches = [
             (
                 cl.Kernel(x.loaded.handle, x.source.name),
-                (x.source.groups * x.source.threads,),
-                (x.source.threads,),
+                tuple(groups * threads for groups, threads in x.source.grid),
+                tuple(threads for _, threads in x.source.grid),
             )
             for x in launches
         ]

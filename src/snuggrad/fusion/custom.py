@@ -1,0 +1,62 @@
+"""Makes a call of a kernel that a user wrote. Nothing is fused into it."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from snuggrad.fusion import kernel as ir
+from snuggrad.graph import node as ops
+from snuggrad.graph.custom import Custom, Role
+from snuggrad.graph.node import Node
+from snuggrad.graph.walk import unreshaped
+
+
+def operands_of(node: Node) -> list[Node]:
+    """The inputs of a `Custom` node that must be in memory, once each."""
+    assert isinstance(node.op, Custom)
+    roles = (role for role in node.op.kernel.roles if role is not Role.WRITE)
+    pairs = zip(roles, map(unreshaped, node.inputs), strict=True)
+    kept = (x for role, x in pairs if role is Role.READ or not isinstance(x.op, ops.Constant))
+    return list(dict.fromkeys(kept))
+
+
+@dataclass(frozen=True)
+class CustomGroup:
+    """Like a `Group`. Its members are all outputs of one launch, even those that nothing reads."""
+
+    anchor: ir.Verbatim
+    members: tuple[Node, ...]
+
+    @classmethod
+    def of(cls, node: Node, pending: Iterable[Node]) -> CustomGroup:
+        """The other outputs are taken from `pending`, where they are among it."""
+        assert isinstance(node.op, Custom)
+        user, reads = node.op.kernel, operands_of(node)
+        found = {x.op: x for x in (*pending, node) if x.inputs == node.inputs}
+        members = tuple(
+            found.get(op := Custom(user, n)) or Node(op, node.inputs, shape, dtype, node.device)
+            for n, (shape, dtype) in enumerate(user.outputs)
+        )
+        inputs, outputs = map(unreshaped, node.inputs), iter(range(len(members)))
+
+        def argument(role: Role) -> int | ir.Literal | ir.Load:
+            if role is Role.WRITE:
+                return len(reads) + next(outputs)
+            x = next(inputs)
+            if role is Role.READ:
+                return reads.index(x)
+            if isinstance(x.op, ops.Constant):
+                return ir.Literal(x.dtype, x.op.bits)
+            return ir.Load(x.dtype, reads.index(x), 0, ())
+
+        return cls(ir.Verbatim(user, tuple(map(argument, user.roles))), members)
+
+    def with_member(self, node: Node, stored: Container[Node]) -> None:
+        return None
+
+    def to_call(self, stored: Container[Node], written: Container[Node]) -> ir.Call:
+        reads = tuple(operands_of(self.members[0]))
+        operands = tuple(ir.Operand(x.dtype, x.size) for x in (*reads, *self.members))
+        stores = tuple(ir.Store(operand, 0, -1) for operand in range(len(reads), len(operands)))
+        return ir.Call(ir.Kernel(self.anchor, operands, (), stores), reads, self.members)
