@@ -9,20 +9,27 @@ from collections.abc import Mapping, Sequence
 
 from snuggrad.core.activity import report_progress
 from snuggrad.core.index import high
-from snuggrad.fusion.kernel import Kernel
+from snuggrad.fusion.kernel import Kernel, Verbatim
 from snuggrad.generators.config import Config
 from snuggrad.generators.families import default_configs
+from snuggrad.generators.verbatim import AsWritten
 from snuggrad.runtime.device import Device
 from snuggrad.search import results
 from snuggrad.search.beam import Search
+from snuggrad.search.groups import choose_group
 from snuggrad.search.worker import Worker, WorkerLost
 
 LEAST_SECONDS = 1.5  # with less, a search hardly gets past its first few candidates
 
 
-def choose_configs(kernels: Sequence[Kernel], device: Device, seconds: float) -> list[Config]:
+def choose_configs(
+    kernels: Sequence[Kernel], device: Device, seconds: float
+) -> list[Config | AsWritten]:
     """Winners from the disk are always used. A budget that was spent before is not spent again."""
-    target, launches = device.target, Counter(kernels)
+    target, launches = (
+        device.target,
+        Counter(k for k in kernels if not isinstance(k.anchor, Verbatim)),
+    )
     chosen = {
         k: results.stored_config(k, target) or default_configs(k, target)[0] for k in launches
     }
@@ -32,7 +39,7 @@ def choose_configs(kernels: Sequence[Kernel], device: Device, seconds: float) ->
         if is_done:
             results.store_seconds_spent(launches, target, seconds)
         report_progress("Tuning", seconds, seconds)
-    return [chosen[kernel] for kernel in kernels]
+    return [chosen.get(kernel) or choose_group(kernel, device) for kernel in kernels]
 
 
 def _search(

@@ -41,10 +41,12 @@ class _Node:
         for argument, region in enumerate(launch.arguments):
             self.move(argument, region)
         self.handle: Any = None
+        groups, threads = zip(*(*self.source.grid, (1, 1), (1, 1))[:3], strict=True)
+        self.shape = (*groups, *threads)
         self.settings = settings = cu.CUDA_KERNEL_NODE_PARAMS()
         settings.func, settings.sharedMemBytes = self.function.handle, self.source.local_bytes
-        settings.gridDimX, settings.gridDimY, settings.gridDimZ = self.source.groups, 1, 1
-        settings.blockDimX, settings.blockDimY, settings.blockDimZ = self.source.threads, 1, 1
+        settings.gridDimX, settings.gridDimY, settings.gridDimZ = groups
+        settings.blockDimX, settings.blockDimY, settings.blockDimZ = threads
         settings.kernelParams = self.table = self.pointers.ctypes.data
 
     def move(self, argument: int, region: Region) -> None:
@@ -56,10 +58,9 @@ class _Node:
 
     def launch(self, stream: Any) -> None:
         source = self.source
-        shape = source.groups, 1, 1, source.threads, 1, 1
         checked(
             cu.cuLaunchKernel(
-                self.function.handle, *shape, source.local_bytes, stream, self.table, 0
+                self.function.handle, *self.shape, source.local_bytes, stream, self.table, 0
             )
         )
 
