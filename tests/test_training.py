@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from snuggrad.models import GPT2, GPT2Config, ResNet
 from snuggrad.nn import functional as F
 
 both_ways = pytest.mark.parametrize("jit", [sg.jit, lambda f: f], ids=["jit", "plain"])
+ROOT = Path(__file__).parents[1]
 X, Y = sample(32, 6), np.arange(32) % 3
 
 
@@ -297,7 +299,7 @@ def test_resnet_follows_pytorch(dtype, steps, fast_device):
 def example(monkeypatch, capsys):
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr().out
 
     return run
@@ -315,3 +317,15 @@ def test_the_gpt_example_resumes(example, tmp_path):
 def test_the_classifier_example_reaches_97_percent(example):
     pytest.importorskip("sklearn")
     assert float(example("digits.py").split()[-1].removesuffix("%")) >= 97
+
+
+@pytest.mark.parametrize("page", ["training", pytest.param("pytorch", marks=pytest.mark.peers)])
+def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = (ROOT / "docs" / f"{page}.md").read_text("utf-8"), {"__name__": "manual"}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
+    if page == "training":
+        assert names["loss"].item() < 0.1
+    else:
+        x = sample(3, 4)
+        assert_close(names["predict"](x), names["theirs"](names["torch"].tensor(x)).detach())
