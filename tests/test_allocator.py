@@ -237,3 +237,30 @@ def test_threads_and_the_collector_free_each_block_once(cache_limit):
     gc.collect()
     device.allocator.trim()
     assert not device.live and device.allocator.stats().used_bytes == 0
+
+
+def test_an_interrupt_at_any_call_leaves_the_allocator_sound():
+    """Python raises KeyboardInterrupt as a function starts, or as a built-in one returns."""
+    chance = random.Random(0)
+
+    def interrupt(frame, event, _):
+        is_ours = frame.f_globals["__name__"].endswith((".allocator", ".slabs", ".tlsf"))
+        is_waiting = frame.f_code.co_name == "give_back"  # in a finaliser, where it is ignored
+        if event in ("call", "c_return") and is_ours and not is_waiting and chance.random() < 0.02:
+            raise KeyboardInterrupt
+
+    device, live, interrupts = Fake(), [], 0
+    for _ in range(5000):
+        del live[: chance.choice([0, 0, 0, 4])]
+        size = chance.choice([chance.randrange(1, 40_000), 5000, MB])
+        try:
+            sys.setprofile(interrupt)
+            live.append(device.buffer(size)) if chance.random() < 0.97 else device.allocator.trim()
+        except KeyboardInterrupt:
+            interrupts += 1
+        finally:
+            sys.setprofile(None)
+        spans = sorted((*x.block.handle, x.nbytes) for x in live)
+        assert all(number in device.live for number, _, _ in spans)
+        assert all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in itertools.pairwise(spans))
+    assert interrupts > 500

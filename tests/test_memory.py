@@ -145,7 +145,7 @@ def test_a_gpu_that_is_really_full_recovers(base, fast_device):
     sg.memory.set_limit(target.memory_bytes * 9 // 8)  # so that it is the driver that refuses
     with pytest.raises(sg.OutOfMemoryError):
         while True:
-            buffers.append(take(min(target.max_buffer_bytes, target.memory_bytes // 8)))
+            buffers.append(take(target.max_buffer_bytes))
     buffers.clear()
     assert (x + 1).tolist() == [2, 3]
 

@@ -58,9 +58,8 @@ class Tlsf:
 
     def remove(self, start: int) -> int:
         """Withdraw the whole hole that begins at `start`, and give its size."""
-        size = self._holes.pop(start)
-        number = _bin(size)
-        del self._starts[start + size], self._bins[number][start]
+        number = _bin(size := self._holes[start])
+        del self._holes[start], self._starts[start + size], self._bins[number][start]
         if not self._bins[number]:
             self._occupied ^= 1 << number
         return size

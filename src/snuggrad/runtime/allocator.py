@@ -142,8 +142,15 @@ class Allocator:
             self._shrink_to(self._used + self.cache_limit)
 
     def _cache(self, block: Block) -> None:
-        self._by_age[block] = None
-        self._by_class[_size_class(block.nbytes)].append(block)
+        cached = self._by_class[_size_class(block.nbytes)]
+        self._by_age[block] = None  # no call comes between these two, so no Ctrl-C can
+        cached.append(block)
+
+    def _oldest_of(self, cached: deque[Block]) -> Block:
+        """Take it out of the cache."""
+        block = cached[0]
+        del cached[0], self._by_age[block]
+        return block
 
     def _reused(self, nbytes: int) -> Block | None:
         """The newest cached block of this size class that is large enough."""
@@ -166,10 +173,9 @@ class Allocator:
 
     def _carved_from_cached(self, nbytes: int) -> Block | None:
         """Merge the cached small blocks into their slabs, and try again."""
-        for size_class in [size for size in self._by_class if size <= LARGEST_CARVED]:
-            for block in self._by_class.pop(size_class):
-                del self._by_age[block]
-                if block.position is None:
+        for cached in [x for size, x in self._by_class.items() if size <= LARGEST_CARVED]:
+            while cached:
+                if (block := self._oldest_of(cached)).position is None:
                     self._release(block)
                 elif emptied := self._slabs.merge(block):
                     self._cache(emptied)
@@ -196,8 +202,7 @@ class Allocator:
     def _shrink_to(self, held: int) -> None:
         """Evict until this much is held, or the cache is empty."""
         while self._held > held and self._by_age:
-            oldest, _ = self._by_age.popitem(last=False)
-            self._by_class[_size_class(oldest.nbytes)].popleft()
+            oldest = self._oldest_of(self._by_class[_size_class(next(iter(self._by_age)).nbytes)])
             if whole := oldest if oldest.position is None else self._slabs.merge(oldest):
                 self._release(whole)
 
