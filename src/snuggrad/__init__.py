@@ -15,6 +15,7 @@ from snuggrad.frontend.buffer import Buffer
 from snuggrad.frontend.dlpack import from_dlpack
 from snuggrad.frontend.files import load, save
 from snuggrad.frontend.jit import jit
+from snuggrad.frontend.kernel import kernel
 from snuggrad.frontend.modes import autocast, enable_grad, no_grad
 from snuggrad.frontend.plan import Plan, Spec
 from snuggrad.frontend.sizes import Dim
@@ -39,6 +40,7 @@ __all__ = [
     "from_dlpack",
     "grad",
     "jit",
+    "kernel",
     "load",
     "memory",
     "nn",

@@ -9,6 +9,7 @@ from snuggrad.core.dtypes import DType, Number
 from snuggrad.core.index import Size
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, most_bytes, product
+from snuggrad.graph.custom import Custom
 
 # Leaves
 
@@ -278,6 +279,7 @@ Operation = (
     | ConvWeights
     | Contract
     | Attention
+    | Custom
     | AttentionGradient
     | Attend
 )
