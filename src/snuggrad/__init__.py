@@ -1,6 +1,7 @@
 """snuggrad: a lazy tensor compiler that plans its memory and tunes its own kernels."""
 
 import importlib
+from typing import Any as _Any
 
 from snuggrad import memory, nn, optim, random
 from snuggrad.core.activity import counters
@@ -55,7 +56,10 @@ __all__ = [
 __all__ += _array_api.__all__
 
 
-def __getattr__(name: str) -> object:
-    if name == "models":  # written on this namespace, so it is imported when it is first used
-        return importlib.import_module("snuggrad.models")
+def __getattr__(name: str) -> _Any:
+    """These are written on this namespace or need optional libraries, so they load when used."""
+    if name in ("models", "onnx"):
+        return importlib.import_module(f"snuggrad.{name}")
+    if name == "from_torch":
+        return importlib.import_module("snuggrad.pytorch").from_torch
     raise AttributeError(f"module 'snuggrad' has no attribute {name!r}")

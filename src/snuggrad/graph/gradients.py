@@ -12,7 +12,7 @@ from snuggrad.graph import node as ops
 from snuggrad.graph.attention_gradient import attention_gradients
 from snuggrad.graph.derivatives import DERIVATIVES
 from snuggrad.graph.node import Node, Operation
-from snuggrad.graph.tape import GradientError
+from snuggrad.graph.tape import GradientError, Tracked
 from snuggrad.graph.term import Term, where, widened
 
 
@@ -21,7 +21,7 @@ def gradients(
 ) -> Sequence[Node | None]:
     """For each of the `wanted` inputs, its gradient, given the gradient `g` of the result."""
     if isinstance(op, ops.Attention):
-        return attention_gradients(op, g, result, inputs)
+        return _of_attention(op, g, result, inputs)
     return [_gradient(op, g, result, inputs, n) if x else None for n, x in enumerate(wanted)]
 
 
@@ -94,6 +94,18 @@ def _gradient(op: Operation, g: Node, result: Node, inputs: tuple[Node, ...], n:
         case ops.ConvWeights(geometry):
             return build.conv(inputs[0], g, geometry)
     raise GradientError(f"{op} has no gradient. Detach its input, or use sg.custom_gradient.")
+
+
+def _of_attention(op: ops.Attention, g: Node, result: Node, inputs: tuple[Node, ...]) -> list[Node]:
+    """One operation each, which a target may fuse. Only the long form has a gradient in turn."""
+    operands = (result, g, *inputs)
+    if any(isinstance(x, Tracked) for x in operands):
+        return attention_gradients(op, g, result, inputs)
+    whole = [
+        build.derive(ops.AttentionGradient(op, n), operands, x.shape, x.dtype)
+        for n, x in enumerate(inputs[:3])
+    ]
+    return whole + attention_gradients(op, g, result, inputs)[3:] if inputs[3:] else whole
 
 
 def _placed(g: Node, starts: Shape, steps: tuple[int, ...], whole: Node) -> Node:
