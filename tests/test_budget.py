@@ -16,11 +16,10 @@ from helpers import CUDA_TARGET, assert_close, run_python, sample
 import snuggrad as sg
 from snuggrad import nn, optim
 from snuggrad.core.errors import CaptureError, InputError
-from snuggrad.frontend.plan import Spec
 from snuggrad.models import GPT2, GPT2Config
 from snuggrad.nn import functional as F
 
-TINY = {"vocab_size": 96, "n_positions": 32, "n_embd": 32, "n_layer": 2, "n_head": 2}
+TINY = {"vocab_size": 96, "n_positions": 32, "n_embd": 32, "n_layer": 1, "n_head": 2}
 
 
 def training(model, loss_of, clip=False):
@@ -83,16 +82,29 @@ def test_logits_and_their_gradient_never_exist_whole(fast_device):
         assert_close(ours, theirs)
 
 
-def test_a_transformer_trains_the_same_in_the_least_memory():
+def test_a_transformer_trains_the_same_in_the_least_memory(fast_device):
+    """On an H100 this slices the fused attention and the tensor-core products."""
+
     def losses(memory):
         sg.random.seed(0)
-        model, tokens = GPT2(GPT2Config(**TINY)), sg.arange(4 * 33).reshape(4, 33) * 7 % 96
-        step = sg.jit(training(model, model.loss), memory=memory)
-        return [step(tokens[:, :-1], tokens[:, 1:]).item() for _ in range(3)]
+        model = GPT2(GPT2Config(**TINY | {"n_embd": 64, "n_positions": 64}))
+        tokens = sg.arange(4 * 65).reshape(4, 65) * 7 % 96
 
+        def loss_of(x, y):
+            with sg.autocast(sg.bfloat16):
+                return model.loss(x, y)
+
+        step, batch = (
+            sg.jit(training(model, loss_of), memory=memory),
+            (tokens[:, :-1], tokens[:, 1:]),
+        )
+        return [step(*batch).item() for _ in range(3)]
+
+    if fast_device == "reference":
+        pytest.skip("it has no plans")
     with pytest.raises(sg.OutOfMemoryError) as refusal:
         losses(0)
-    np.testing.assert_allclose(losses(refusal.value.required_bytes), losses(None), rtol=1e-5)
+    np.testing.assert_allclose(losses(refusal.value.required_bytes), losses(None), rtol=2e-3)
 
 
 def test_an_impossible_budget_changes_nothing_and_names_one_that_works(device):
@@ -163,12 +175,12 @@ def test_the_allocator_measures_the_planned_peak(compiled, work):
 def test_planning_allocates_and_runs_nothing():
     _, step, _ = classifier()
     before = sg.memory.stats().used_bytes, sg.counters()
-    plan = sg.jit(step).plan(np.zeros((4096, 32), np.float32), Spec((4096,), sg.int64))
+    plan = sg.jit(step).plan(np.zeros((4096, 32), np.float32), sg.Spec((4096,), sg.int64))
     assert sg.memory.stats().used_bytes <= before[0] and sg.counters() == before[1]
     assert plan.input_bytes == 4096 * (32 * 4 + 8)
     assert plan.peak_bytes == plan.resident_bytes + plan.arena_bytes
     with pytest.raises(InputError, match="Spec"):
-        sg.jit(step)(Spec((4, 32)), Spec((4,), sg.int64))
+        sg.jit(step)(sg.Spec((4, 32)), sg.Spec((4,), sg.int64))
 
 
 def test_other_tensors_are_counted_apart():
@@ -184,7 +196,7 @@ def test_a_model_on_meta_is_planned_for_an_absent_device(tmp_path):
     with sg.config(device="meta"):
         model = nn.Linear(100_000, 100_000, bias=False)
     step = sg.jit(training(model, lambda x, y: F.mse_loss(model(x), y)))
-    batch = Spec((8, 100_000)), Spec((8, 100_000))
+    batch = sg.Spec((8, 100_000)), sg.Spec((8, 100_000))
     plan = step.plan(*batch, target="h100")
     assert plan.state_bytes == pytest.approx(2 * 4e10) and "H100" in plan.device
     small = dataclasses.replace(CUDA_TARGET, name="small", memory_bytes=24 << 30)
@@ -209,11 +221,11 @@ def test_bad_targets(text, message, tmp_path):
     if text:
         (tmp_path / "target.json").write_text(text)
     with pytest.raises(InputError, match=message):
-        sg.jit(sg.exp).plan(Spec((4,)), target=tmp_path / "target.json")
+        sg.jit(sg.exp).plan(sg.Spec((4,)), target=tmp_path / "target.json")
 
 
 def test_a_tensor_called_target_goes_to_the_function():
-    plan = sg.jit(F.mse_loss).plan(Spec((1 << 16,)), target=Spec((1 << 16,)))
+    plan = sg.jit(F.mse_loss).plan(sg.Spec((1 << 16,)), target=sg.Spec((1 << 16,)))
     assert plan.input_bytes == 8 << 16
 
 
@@ -221,7 +233,7 @@ def test_largest_is_the_last_size_that_fits():
     def jitted(most, **options):
         return sg.jit(wide, dynamic={"x": {0: sg.Dim("batch", max=most)}}, **options)
 
-    x, w = Spec((2, 8)), Spec((8, 256))
+    x, w = sg.Spec((2, 8)), sg.Spec((8, 256))
     largest = jitted(10_000).largest("batch", x, w, memory="1MB")
     assert jitted(largest, memory="1MB").plan(x, w).peak_bytes <= 1e6
     with pytest.raises(sg.OutOfMemoryError):
@@ -239,7 +251,7 @@ def test_a_plan_names_the_lines_that_make_its_largest_tensors(tmp_path):
         products = x @ x.T  # </script><b>
         return products @ products
 
-    plan = sg.jit(function).plan(Spec((500, 8)))
+    plan = sg.jit(function).plan(sg.Spec((500, 8)))
     line = function.__code__.co_firstlineno + 1
     assert re.search(rf"1.00 MB +float32\[.*500\] +test_budget.py:{line} +products =", str(plan))
     plan.save(tmp_path / "plan.html")
@@ -294,15 +306,18 @@ def run_command(*arguments):
 
 
 def test_the_command_answers_from_a_config_alone(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "gpt2", "n_layer": 1}))
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "gpt2"}))
     (machine := tmp_path / "machine.json").write_text(run_command("devices", "--json").stdout)
     forward = run_command("plan", tmp_path, "--target", machine, "--html", tmp_path / "plan.html")
     assert forward.returncode == 0 and "It fits" in forward.stdout and "gpt2.py" in forward.stdout
     assert (tmp_path / "plan.html").exists()
     training = ["plan", tmp_path, "--train", "--dtype", "bfloat16", "--target", "h100", "--json"]
-    found = json.loads(run_command(*training, "--memory", "330kB").stdout)
-    assert found["fits"] and found["peak_bytes"] <= 400_000 and found["largest_batch"] > 1
-    refused = run_command(*training, "--memory", "1kB")
+    step = json.loads(run_command(*training).stdout)
+    budgeted = ["plan", tmp_path, "--json", "--memory"]
+    found = json.loads(run_command(*budgeted, "150kB").stdout)
+    assert found["fits"] and found["peak_bytes"] <= 150_000 and found["largest_batch"] > 1
+    assert step["state_bytes"] == pytest.approx(3 * found["state_bytes"], rel=0.1)
+    refused = run_command(*budgeted, "1kB")
     found = json.loads(refused.stdout)
     assert (refused.returncode, found["fits"], found["largest_batch"]) == (1, False, 0)
     assert "context is 32" in run_command("plan", tmp_path, "--tokens", 33).stderr

@@ -9,7 +9,8 @@ from types import FrameType
 from snuggrad.graph.node import Node
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
-_MODELS = str(Path(_PACKAGE, "models"))  # their lines say more than the line that calls the model
+# These are written like a user's code, and their lines say more than those of their callers.
+_AS_USERS = str(Path(_PACKAGE, "models")), str(Path(_PACKAGE, "cli"))
 
 
 def calling_line() -> str:
@@ -17,7 +18,7 @@ def calling_line() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         path = frame.f_code.co_filename
-        if not path.startswith(_PACKAGE) or path.startswith(_MODELS):
+        if not path.startswith(_PACKAGE) or path.startswith(_AS_USERS):
             return f"{path}:{frame.f_lineno}"
         frame = frame.f_back
     return ""

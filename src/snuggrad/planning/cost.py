@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from snuggrad.core.index import high
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Apply, Call, Contraction, Reduction
+from snuggrad.fusion.kernel import Apply, Attending, Call, Contraction, Reduction
 
 
 def work_of(call: Call) -> tuple[int, int]:
     """Its arithmetic operations, and the bytes that it reads and writes."""
     kernel = call.kernel
-    each = sum(isinstance(value, Apply | Reduction) for value in kernel.values)
-    operations = kernel.points * (2 if isinstance(kernel.anchor, Contraction) else each)
-    return operations, sum(high(x.size) * x.dtype.itemsize for x in kernel.operands)
+    match kernel.anchor:
+        case Contraction():
+            each = 2
+        case Attending(diagonal=diagonal, operands=operands):
+            products = 4 if "gradient" in dict(operands) else 2
+            each = products * (2 if diagonal is None else 1)  # a causal mask skips half
+        case _:
+            each = sum(isinstance(value, Apply | Reduction) for value in kernel.values)
+    return kernel.points * each, sum(high(x.size) * x.dtype.itemsize for x in kernel.operands)
 
 
 def time_of(call: Call, target: Target) -> float:

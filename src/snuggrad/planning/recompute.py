@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from snuggrad.fusion.fuse import Schedule
+from snuggrad.fusion.kernel import Verbatim
 from snuggrad.graph.node import Node
 from snuggrad.planning.flow import Flow, Span
 
@@ -95,7 +96,8 @@ class _Search:
     def __init__(self, flow: Flow, times: Sequence[float]) -> None:
         self.flow, calls = flow, flow.schedule.calls
         self.costs = times
-        self.repeats = [call.base is None for call in calls]
+        # An update has used up its base, and a user's kernel need not give the same result twice.
+        self.repeats = [not (x.base or isinstance(x.kernel.anchor, Verbatim)) for x in calls]
         self.lasts = [not flow.lasting.isdisjoint(call.writes) for call in calls]
         self.refused: set[tuple[int, int]] = set()  # a value, and the call that next reads it
 
