@@ -111,6 +111,7 @@ def test_gradients_at_extremes_and_ties(device):
         (sg.abs, [-1, 0, 1]),
         (lambda x: F.log_softmax(x * 1e10)[0] / 1e10, [1, 0, -1]),
         (lambda x: x.abs().max(), [-0.5, 0, 0.5]),
+        (lambda x: (x + np.float32([0, np.nan, 0])).max(), [0, 1, 0]),
         (lambda x: x**0, [0, 0, 0]),
         (lambda x: x[:0], [0, 0, 0]),
     ]

@@ -262,6 +262,9 @@ def test_autocast_chooses_each_dtype_when_the_operation_is_made():
         (lambda: F.l1_loss(sg.ones(1), sg.ones(1), reduction="avg"), "reduction"),
         (lambda: F.dropout(sg.ones(1), 1.5), "from 0 to 1"),
         (lambda: F.interpolate(sg.ones((1, 1, 2))), "either a size"),
+        (lambda: F.cross_entropy(sg.ones((1, 2)), IDS[:1]), "sg.asarray"),
+        (lambda: nn.Embedding(7, 1)(IDS), "sg.asarray"),
+        (lambda: setattr(nn.Linear(1, 1), "bias", sg.ones(1)), "would stop being one"),
         (lambda: nn.Softmax(dim=1), "takes axis"),
     ],
 )

@@ -51,6 +51,14 @@ def test_containers():
         nn.Sequential(sg.tanh)
 
 
+def test_a_layer_can_be_subclassed():
+    class Twice(nn.LeakyReLU):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    assert Twice(0.25, inplace=True)(sg.asarray([-4]).to(sg.float32)).item() == -2
+
+
 def test_ties_hold_through_moves_copies_and_loads():
     model = Tied()
     weight = model.embed.weight

@@ -139,7 +139,10 @@ def test_a_gradient_never_ends_silently_at_jit():
     double(sg.ones(1))
     inner(sg.ones(1))
     sg.jit(lambda: state.__iadd__(w))()
+    curved = nn.Parameter(sg.ones(1))
+    (curved**3).sum().backward(create_graph=True)
     for mistake in (
+        sg.jit(lambda: (curved.grad * curved).sum().backward()),
         lambda: (double(w) + w).sum().backward(),
         lambda: sg.grad(lambda x: double(x).sum())(sg.ones(1)),
         lambda: inner(w * 3),

@@ -36,8 +36,8 @@ class Slot:
 class GradientSlot:
     """The `.grad` of a tensor from outside. A replay finds it through that tensor."""
 
-    existed: bool | None  # before the call, or None if it was replaced without a look
-    initial: Any  # its stand-in, if it did
+    kind: type | None  # its `gradient_kind` before the call, unless it was replaced without a look
+    initial: Any  # its stand-in, if it existed
     current: Any
 
 

@@ -14,7 +14,7 @@ from snuggrad.core.errors import CaptureError, DTypeError
 from snuggrad.core.index import evaluate
 from snuggrad.engine import realize as engine
 from snuggrad.engine.shared import SHARED, snapshot, written_through
-from snuggrad.frontend.capture import Capture, GradientSlot, Slot, active
+from snuggrad.frontend.capture import ACROSS_JIT, Capture, GradientSlot, Slot, active
 from snuggrad.frontend.sizes import shown
 from snuggrad.graph.node import Input, Node
 from snuggrad.graph.origin import calling_line, stamp
@@ -139,17 +139,21 @@ def set_leaf(tensor: Handle, is_leaf: bool) -> None:
     Changes.count += 1
 
 
+def gradient_kind(tensor: Handle) -> type:
+    """What a capture assumes of a `.grad`: that it is None, a plain value, or on the tape."""
+    return type(None if tensor._grad is None else tensor._grad._node)
+
+
 def gradient_of(tensor: Handle) -> Tensor | None:
     if (capture := _capture_keeping_gradient(tensor)) is None:
         return tensor._grad
     if id(tensor) not in capture.gradients:
         like, stand_in = capture.slots[id(tensor)].initial, None
         if tensor._grad is not None:
-            stand_in = wrap(
-                Node(Input(len(capture.slots)), (), like.shape, like.dtype, like.device)
-            )
+            node = Node(Input(len(capture.slots)), (), like.shape, like.dtype, like.device)
+            stand_in = wrap(Tracked(node, ACROSS_JIT) if gradient_kind(tensor) is Tracked else node)
             capture.slots[id(stand_in)] = Slot(stand_in, stand_in._node, stand_in._node)
-        capture.gradients[id(tensor)] = GradientSlot(stand_in is not None, stand_in, stand_in)
+        capture.gradients[id(tensor)] = GradientSlot(gradient_kind(tensor), stand_in, stand_in)
     gradient: Tensor | None = capture.gradients[id(tensor)].current
     return gradient
 

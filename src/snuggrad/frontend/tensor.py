@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from snuggrad.core.dtypes import Kind, Number
+from snuggrad.core.dtypes import DType, Kind, Number
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.frontend import (
     autograd,
@@ -111,7 +111,7 @@ class Tensor(ArrayMethods):
 
     __dlpack__, __dlpack_device__ = dlpack.export, dlpack.device_of
 
-    astype, to = creation.astype, creation.to
+    astype = creation.astype
     abs, sqrt, exp, log = elementwise.abs, elementwise.sqrt, elementwise.exp, elementwise.log
     sin, cos, tanh, clip = elementwise.sin, elementwise.cos, elementwise.tanh, elementwise.clip
     sum, prod, mean = reductions.sum, reductions.prod, reductions.mean
@@ -156,6 +156,18 @@ class Tensor(ArrayMethods):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin: Self = initialise(object.__new__(type(self)), value_of(self))
         return twin.requires_grad_(self._leaf is not None)
+
+    def to(self, device: str | DType | None = None, dtype: DType | None = None) -> Tensor:
+        """This tensor if it has that device and dtype already, and otherwise a copy that does."""
+        if isinstance(device, DType):
+            device, dtype = None, device
+        return creation.asarray(self, dtype=dtype, device=device)
+
+    @property
+    def data(self) -> NoReturn:
+        raise AttributeError(
+            "A tensor has no .data. Read x.detach(), and write to x itself: `x -= y`, `x[...] = y`."
+        )
 
     def detach(self) -> Tensor:
         """The same value, through which no gradient flows."""

@@ -17,7 +17,16 @@ from snuggrad.engine.realize import buffer_of, realize
 from snuggrad.frontend import tree
 from snuggrad.frontend.capture import ACROSS_JIT, Capture, Requirements, Slot, active
 from snuggrad.frontend.guards import Guards, plain_key
-from snuggrad.frontend.handle import Changes, Handle, node_of, point_at, traits, value_of, wrap
+from snuggrad.frontend.handle import (
+    Changes,
+    Handle,
+    gradient_kind,
+    node_of,
+    point_at,
+    traits,
+    value_of,
+    wrap,
+)
 from snuggrad.frontend.modes import enable_grad
 from snuggrad.frontend.sizes import Dynamic
 from snuggrad.graph import build
@@ -48,7 +57,7 @@ class _Given:
 class _Gradients:
     """What a function has to do with the gradients of its inputs. Each key is an input's slot."""
 
-    existed: dict[int, bool]  # whether it must have a `.grad` before the call
+    kinds: dict[int, type]  # the `gradient_kind` that it must have before the call
     inputs: dict[int, int]  # it is itself the `.grad` of this other input
     left: dict[int, _Computed | _Given | None]  # its `.grad` after the call
     tracked: list[int]  # it is given a value that depends on tensors that require gradients
@@ -79,10 +88,10 @@ class Trace:
         for tensor, (is_plain, kind, *_) in zip(arguments, self.traits, strict=False):
             if (tensor._leaf is None) != is_plain or type(tensor._node) is not kind:
                 return False
-        if self.gradients.existed:
+        if self.gradients.kinds:
             tensors = arguments + self.captured
-            for slot, existed in self.gradients.existed.items():
-                if (tensors[slot]._grad is not None) != existed:
+            for slot, kind in self.gradients.kinds.items():
+                if gradient_kind(tensors[slot]) is not kind:
                     return False
         return self.guards.hold()
 
@@ -190,7 +199,7 @@ def capture(
         changed = {
             k: x.current
             for k, x in recording.gradients.items()
-            if x.existed is None or x.current is not x.initial
+            if x.kind is None or x.current is not x.initial
         }
         returned = _describe_returned([*leaves, *changed.values()], recording, outputs)
         left = dict(zip(changed, returned[len(leaves) :], strict=True))
@@ -238,10 +247,10 @@ def _stand_in(tensor: Handle, shape: Shape, slot: int) -> Handle:
 
 def _describe_gradients(recording: Capture, left: dict[int, Any]) -> _Gradients:
     slots = {key: number for number, key in enumerate(recording.slots)}
-    seen = {slots[key]: x for key, x in recording.gradients.items() if x.existed is not None}
+    seen = {slots[key]: x for key, x in recording.gradients.items() if x.kind}
     return _Gradients(
-        {owner: bool(x.existed) for owner, x in seen.items()},
-        {slots[id(x.initial)]: owner for owner, x in seen.items() if x.existed},
+        {owner: x.kind for owner, x in seen.items() if x.kind},
+        {slots[id(x.initial)]: owner for owner, x in seen.items() if x.initial is not None},
         {slots[key]: leaf for key, leaf in left.items()},
         [
             number

@@ -13,7 +13,7 @@ from snuggrad.graph.attention_gradient import attention_gradients
 from snuggrad.graph.derivatives import DERIVATIVES
 from snuggrad.graph.node import Node, Operation
 from snuggrad.graph.tape import GradientError, Tracked
-from snuggrad.graph.term import Term, where, widened
+from snuggrad.graph.term import Term, apply, where, widened
 
 
 def gradients(
@@ -71,7 +71,7 @@ def _gradient(op: Operation, g: Node, result: Node, inputs: tuple[Node, ...], n:
             after = _flipped(_products_before(_flipped(x, axis), axis), axis)
             return (Term(g) * Term(_products_before(x, axis)) * Term(after)).node
         case ops.Reduce(Op.MAXIMUM | Op.MINIMUM, axis):
-            is_best = Term(x).equals(Term(result))
+            is_best = Term(x).equals(Term(result)) | apply(Op.NOT_EQUAL, Term(x), Term(x))
             ties = Term(build.cast(is_best.node, x.dtype)).reduce(Op.ADD, axis)
             return where(is_best, Term(g) / ties, 0).node
         case ops.Scan(Op.ADD, axis):

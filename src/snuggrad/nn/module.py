@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -51,6 +51,18 @@ class Module(Stateful):
         if active.capture:
             active.capture.watch((self, self.forward), type(self).__name__)
         return self.forward(*args, **kwargs)
+
+    def _assign(self, name: str, value: Any) -> None:
+        was_parameter = isinstance(vars(self).get(name), Parameter)
+        if was_parameter and not (value is None or isinstance(value, Parameter)):
+            raise DTypeError(
+                f"{name} is a parameter, and would stop being one. Assign an nn.Parameter, or "
+                f"write into it: `{name}[...] = value`."
+            )
+        super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # or a type checker would let any misspelled attribute pass
+        __setattr__ = _assign
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that is no parameter. It moves with the module, and is saved if `persistent`."""

@@ -16,22 +16,25 @@ class _Function(Module):
     """Takes the function's arguments after its `tensors`, and keeps each as an attribute."""
 
     _function: ClassVar[Callable[..., Tensor]]
-    __signature__: ClassVar[inspect.Signature]
+    _options: ClassVar[inspect.Signature]
+    _is_modal: ClassVar[bool]  # whether it depends on `training`
 
-    def __init_subclass__(cls, function: Callable[..., Tensor], tensors: int = 1) -> None:
+    def __init_subclass__(
+        cls, function: Callable[..., Tensor] | None = None, tensors: int = 1
+    ) -> None:
+        if function is None:  # a user's subclass of a layer
+            return
         options = [*inspect.signature(function).parameters.values()][tensors:]
         cls._function, cls.__doc__ = function, function.__doc__
-        cls.__signature__ = inspect.Signature([x for x in options if x.name != "training"])
-        cls._is_modal = len(options) > len(cls.__signature__.parameters)
-
-    _is_modal: ClassVar[bool]  # whether it depends on `training`
+        cls._options = inspect.Signature([x for x in options if x.name != "training"])
+        cls._is_modal = len(options) > len(cls._options.parameters)
 
     def __init__(self, *args: Any, inplace: bool = False, **kwargs: Any) -> None:
         """`inplace` changes nothing, since the compiler decides what is done in place."""
         try:
-            options = self.__signature__.bind(*args, **kwargs)
+            options = self._options.bind(*args, **kwargs)
         except TypeError as error:
-            names = ", ".join(self.__signature__.parameters) or "no arguments"
+            names = ", ".join(self._options.parameters) or "no arguments"
             raise InputError(f"{type(self).__name__} takes {names}: {error}.") from None
         options.apply_defaults()
         for name, value in options.arguments.items():
@@ -41,7 +44,7 @@ class _Function(Module):
                 setattr(self, name, value)
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        names = [*self.__signature__.parameters, *["training"] * self._is_modal]
+        names = [*self._options.parameters, *["training"] * self._is_modal]
         return type(self)._function(*tensors, **{name: getattr(self, name) for name in names})
 
 

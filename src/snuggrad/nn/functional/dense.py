@@ -7,6 +7,7 @@ from snuggrad.core.dtypes import int64, uint64
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.capture import active
+from snuggrad.frontend.operands import tensor_node
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
 
@@ -23,7 +24,7 @@ def with_bias(product: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def check_ids(ids: Tensor, what: str) -> None:
-    if not ids.dtype.is_integer:
+    if not tensor_node(ids).dtype.is_integer:
         raise DTypeError(f"{what} takes integer ids, not {ids.dtype}.")
 
 

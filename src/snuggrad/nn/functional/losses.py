@@ -8,6 +8,7 @@ from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.autograd import custom_gradient
+from snuggrad.frontend.operands import tensor_node
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.activations import log_softmax, logsigmoid, shifted
 from snuggrad.nn.functional.dense import check_ids, checked_ids
@@ -30,11 +31,11 @@ def _pair(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     if input.shape != target.shape:
         raise ShapeError(f"The input has the shape {input.shape}, but the target {target.shape}.")
     x = widened(input)
-    return x, target.astype(x.dtype)
+    return x, xp.astype(target, x.dtype)
 
 
 def _classes_last(input: Tensor, weight: Tensor | None) -> Tensor:
-    if not input.ndim:
+    if not tensor_node(input).shape:
         raise ShapeError("The input needs an axis of classes.")
     x = input.permute(0, *range(2, input.ndim), 1) if input.ndim > 2 else input
     if weight is not None and weight.shape != x.shape[-1:]:
@@ -105,7 +106,7 @@ def cross_entropy(
         logs = log_softmax(widened(x))
         return logs if weight is None else logs * weight
 
-    if target.dtype.is_float:
+    if tensor_node(target).dtype.is_float:
         chances = _classes_last(_pair(input, target)[1], None)
         chances = chances * (1 - label_smoothing) + xp.full_like(chances, label_smoothing) / classes
         return _reduced(-(chances * weighted_logs()).sum(-1), reduction, input)
