@@ -25,6 +25,7 @@ class Settings:
     cache_dir: Path | None = None  # None is the user's cache folder
     plan_memory: bool = True
     debug: int = 0
+    images: bool | str = False  # whether OpenCL keeps matrices in images; "half" rounds them
 
 
 def _flag(value: Any) -> bool:
@@ -48,6 +49,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "cache": (_flag, "true or false (1 or 0)"),
     "cache_dir": (lambda path: path and Path(path).expanduser(), "a folder"),
     "plan_memory": (_flag, "true or false (1 or 0)"),
+    "images": (lambda x: "half" if x == "half" else _flag(x), "true, false or half"),
     "debug": (_amount(int), "a whole number, 0 or more"),
 }
 

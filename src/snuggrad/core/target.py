@@ -30,6 +30,10 @@ class Target:
     alignment: int = 64
     has_float64: bool = True
     has_bfloat16: bool = False  # an instruction that rounds to it
+    image_channel_bytes: int = 0  # 4 or 2 if matrices are kept in images, of floats or of halves
+    image_width: int = 0  # the most texels
+    image_height: int = 0
+    image_pitch: int = 1  # a row of an image takes a multiple of this many bytes
 
     @property
     def is_cpu(self) -> bool:

@@ -42,6 +42,12 @@ class Binding:
         self._outputs = [
             (program.state.get(n), *output) for n, output in enumerate(program.outputs)
         ]
+        images = {
+            step.arguments[argument].arena: image
+            for step in program.steps
+            for argument, image in step.source.images
+        }
+        self._images = [images[arena] for arena in sorted(images)]  # they are the last arenas
         dtypes = [*program.parameters, *[int64] * len(program.symbols)]
         self._has_parameters, self._words = bool(dtypes), _one_to_a_word(dtypes)
 
@@ -64,7 +70,10 @@ class Binding:
         parameters = self._parameter_block(numbers, sizes) if self._has_parameters else None
         blocks.append(parameters.block if parameters else None)
         blocks.append(device.fault_flag() if self._checks_indices else None)
-        if program.arenas:  # last, since taking any other memory may release them
+        if self._images:
+            sizes_of_buffers = program.arenas[: -len(self._images)]
+            blocks += device.arenas_and_images(sizes_of_buffers, self._images)
+        elif program.arenas:  # last, since taking any other memory may release them
             blocks += device.arenas(program.arenas)
         if blocks != self._blocks:
             self._refuse_overlaps(inputs)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from snuggrad.core.dtypes import DType
+from snuggrad.core.image import Image
 from snuggrad.core.index import Size, Var, high, variables
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product
@@ -208,6 +209,7 @@ class Store:
 class Operand:
     dtype: DType
     size: Size
+    image: Image | None = None  # if it lies in one, and not in a buffer
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,10 @@ class Kernel:
     @functools.cached_property
     def axes(self) -> tuple[Var, ...]:
         return tuple(field for field in vars(self.anchor).values() if isinstance(field, Var))
+
+    @functools.cached_property
+    def images(self) -> dict[int, Image]:
+        return {number: x.image for number, x in enumerate(self.operands) if x.image}
 
     @functools.cached_property
     def symbols(self) -> tuple[Var, ...]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from snuggrad.core.dtypes import float32
+from snuggrad.core.image import image_for
 from snuggrad.core.index import (
     Atom,
     Size,
@@ -96,6 +98,29 @@ def with_layout(matrices: Node) -> Node:
         return matrices
     order = (0, 2, 1) if runs_along(offset, axes[1]) else (0, 1, 2)
     return build.permute(_copied(build.permute(matrices, order)), order)
+
+
+def image_source(matrices: Node) -> Node | None:
+    """The node behind a factor of a product that could lie in an image, once it is stored."""
+    source = _traced(matrices)[0]
+    return source if source.dtype is float32 and not isinstance(source.op, ops.Fill) else None
+
+
+def with_image_source(matrices: Node, target: Target) -> Node:
+    """`matrices`, copied if they are the caller's, and so in a buffer, and would fit an image."""
+    source, offset, axes = _traced(matrices)
+    if source.dtype is not float32 or not isinstance(source.op, ops.Input):
+        return matrices
+    order = (0, 2, 1) if runs_along(offset, axes[1]) else (0, 1, 2)
+    lying, size = build.permute(matrices, order), high(matrices.size)
+    columns = lying.shape[2]
+    if (
+        not isinstance(columns, int)
+        or size > high(source.size)
+        or not image_for(size, columns, target)
+    ):
+        return matrices
+    return build.permute(_copied(lying), order)
 
 
 def with_rows_contiguous(matrices: Node) -> Node:

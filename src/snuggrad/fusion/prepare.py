@@ -9,7 +9,13 @@ from snuggrad.core.operators import Op, identity
 from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import lower_attention
-from snuggrad.fusion.layout import behind_views, split_depth, uses_tensor_cores, with_layout
+from snuggrad.fusion.layout import (
+    behind_views,
+    split_depth,
+    uses_tensor_cores,
+    with_image_source,
+    with_layout,
+)
 from snuggrad.fusion.ordered import merge_sort, split_scan
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
@@ -69,6 +75,8 @@ def _fitted_to_gpu(node: Node, target: Target) -> Node:
         return node
     if uses_tensor_cores(node, target):
         node = node.with_inputs(tuple(map(with_layout, node.inputs)))
+    if target.image_channel_bytes:
+        node = node.with_inputs(tuple(with_image_source(x, target) for x in node.inputs))
     return split_depth(node, target)
 
 

@@ -14,7 +14,7 @@ from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import factors_of
 from snuggrad.fusion.custom import operands_of
-from snuggrad.fusion.layout import plain_source, uses_tensor_cores
+from snuggrad.fusion.layout import image_source, plain_source, uses_tensor_cores
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import CONCAT_INPUTS
 from snuggrad.graph.custom import Custom
@@ -71,6 +71,9 @@ def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target
     factors = [x for node in order if uses_tensor_cores(node, target) for x in node.inputs]
     factors += [x for node in order if isinstance(node.op, ops.Attend) for x in factors_of(node)]
     stored |= {source for x in factors if (source := plain_source(x))}  # which can only be copied
+    if target.image_channel_bytes:
+        factors = [x for node in order if isinstance(node.op, ops.Contract) for x in node.inputs]
+        stored |= {source for x in factors if (source := image_source(x))}
     uses, repeated = _uses(order, stored)
     most_loads = max((target.max_operands - 8) // (2 * CONCAT_INPUTS), 1)
     inlined: dict[Node, Expression] = {}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from snuggrad.core.dtypes import float64
 from snuggrad.core.errors import DTypeError
+from snuggrad.core.image import Image
 from snuggrad.core.target import Target
 from snuggrad.fusion.inspect import kernel_name, verify_kernel
 from snuggrad.fusion.kernel import Kernel, Verbatim
@@ -30,6 +31,7 @@ from snuggrad.loops.inspect import verify_function
 from snuggrad.loops.ir import Function, TensorMap
 from snuggrad.loops.llvm import print_llvm
 from snuggrad.loops.opencl import print_opencl
+from snuggrad.loops.opencl_images import ImagePrinter
 
 # The first that applies to a kernel gives its default.
 FAMILIES: tuple[type[Config], ...] = (
@@ -60,6 +62,7 @@ class Source:
     local_bytes: int
     tensor_maps: tuple[TensorMap, ...] = ()
     axes: tuple[tuple[int, int], ...] = ()  # groups and threads along each, for users' kernels
+    images: tuple[tuple[int, Image], ...] = ()  # the arguments that are no buffers
 
     @property
     def grid(self) -> tuple[tuple[int, int], ...]:
@@ -96,4 +99,7 @@ def generate(kernel: Kernel, config: Config | AsWritten, target: Target) -> Sour
         function.local_bytes,
         function.tensor_maps,
     )
+    if kernel.images:
+        text = ImagePrinter(function, kernel.images).source()
+        return Source(function.name, text, *launch, images=tuple(kernel.images.items()))
     return Source(function.name, _PRINTERS[target.language](function), *launch)

@@ -18,10 +18,10 @@ static u16 to_half(float x) { u16 y; vstore_half_rte(x, 0, (__private half*)&y);
 
 
 def print_opencl(function: ir.Function) -> str:
-    return _Printer(function).source()
+    return OpenClPrinter(function).source()
 
 
-class _Printer(CPrinter):
+class OpenClPrinter(CPrinter):
     barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
     uses_halves = False
 
@@ -29,27 +29,30 @@ class _Printer(CPrinter):
         function = self.function
         threads = function.thread.high + 1
         dtypes = {x.dtype for x in (*self.values, *function.parameters)}
-        arguments = (
-            f"__global char* restrict {m.name}_block, u64 {m.name}_at" for m in function.parameters
-        )
+        parameters = [self.parameter(memory) for memory in function.parameters]
         return [
             "#pragma OPENCL FP_CONTRACT OFF",
             *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * (float64 in dtypes),
             self.typedefs("long"),
             *[_HALVES] * self.uses_halves,
             f"__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))",
-            f"void {function.name}({', '.join(arguments)}) {{",
+            f"void {function.name}({', '.join(taken for taken, _ in parameters)}) {{",
             *(
                 f"  __local {self.type(m.dtype)} {m.name}[{m.size}] __attribute__((aligned(16)));"
                 for m in function.locals
             ),
-            *(
-                f"  {self.pointer(m)} {m.name} = ({self.pointer(m)})({m.name}_block + {m.name}_at);"
-                for m in function.parameters
-            ),
+            *(line for _, line in parameters if line),
             f"  {self.type(index_dtype(function.group))} group = get_group_id(0);",
             "  i32 thread = get_local_id(0);",
         ]
+
+    def parameter(self, memory: ir.Memory) -> tuple[str, str]:
+        """How the kernel takes `memory`, and the line that then names it."""
+        name, pointer = memory.name, self.pointer(memory)
+        return (
+            f"__global char* restrict {name}_block, u64 {name}_at",
+            f"  {pointer} {name} = ({pointer})({name}_block + {name}_at);",
+        )
 
     def pointer(self, memory: ir.Memory, kind: str | None = None) -> str:
         const = "" if memory.is_written else "const "

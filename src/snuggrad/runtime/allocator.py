@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +16,8 @@ from snuggrad.runtime.slabs import LARGEST_CARVED, Block, Slabs, slab_bytes
 __all__ = ["Allocator", "Block", "Driver", "MemoryStats", "block_bytes"]
 
 SLACK = 256 << 20  # by default, used and cached together pass the most ever used by only this
+
+Allocate = Callable[[int], Any]  # in the place of the driver's, for memory that is no buffer
 
 
 class Driver(Protocol):
@@ -77,11 +80,11 @@ class Allocator:
             self._used += block.nbytes
             return block
 
-    def take_exact(self, nbytes: int) -> Block:
+    def take_exact(self, nbytes: int, allocate: Allocate | None = None) -> Block:
         """An allocation of its own and of just this size, which is for `discard` to end."""
         with self.lock:
             self._collect()
-            block = self._fresh(nbytes)
+            block = self._fresh(nbytes, allocate)
             self._used += nbytes
             return block
 
@@ -181,18 +184,19 @@ class Allocator:
                     self._cache(emptied)
         return self._slabs.carve(nbytes)
 
-    def _fresh(self, nbytes: int) -> Block:
+    def _fresh(self, nbytes: int, allocate: Allocate | None = None) -> Block:
+        allocate = allocate or self._driver.allocate
         most_used = max(self._most_used, self._used + nbytes)
         ceiling = min(self.limit, most_used + SLACK) if self.cache_limit is None else self.limit
         self._shrink_to(ceiling - nbytes)
         if self._held + nbytes > self.limit:
             raise self._refusal(nbytes, f"{format_bytes(self.limit - self._held)} is available")
         try:
-            handle = self._driver.allocate(nbytes)
+            handle = allocate(nbytes)
         except MemoryError:
             self._shrink_to(0)
             try:
-                handle = self._driver.allocate(nbytes)
+                handle = allocate(nbytes)
             except MemoryError:
                 raise self._refusal(nbytes, "its driver has less available") from None
         self._held += nbytes

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import abc
+import functools
+import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.errors import DeviceError, OutOfMemoryError
+from snuggrad.core.image import Image
 from snuggrad.core.settings import bytes_variable
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes
@@ -19,6 +23,7 @@ from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Allocator, Block
 
 Bytes = NDArray[np.uint8]
+IDLE_IMAGE_BYTES = 64 << 20  # kept for other programs when one needs a new image
 
 
 class Region(NamedTuple):
@@ -74,6 +79,7 @@ class Device(abc.ABC):
         self.allocator.cache_limit = bytes_variable("memory_cache_limit")
         self.may_have_faulted = False
         self._arenas: list[Block] = []
+        self._images: dict[tuple[Image, int], Block] = {}  # the longest unused first
         self._fault: Block | None = None
 
     @property
@@ -92,6 +98,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def free(self, handle: Any) -> None:
         """Release memory, once the queue is done with it. Needs no lock."""
+
+    def allocate_image(self, image: Image, nbytes: int) -> Any:
+        """Like `allocate`. Only a device whose target has images is asked."""
+        raise DeviceError(f"{self.name} has no images.")
 
     def within(self, handle: Any, offset: int) -> Any:
         """A handle to the same memory from `offset` on. This one is for plain addresses."""
@@ -153,7 +163,7 @@ class Device(abc.ABC):
         try:
             return self.allocator.take(nbytes)
         except OutOfMemoryError:
-            if not self._arenas:
+            if not self.arena_bytes:
                 raise
         with self.lock:
             self.release_arenas()
@@ -175,14 +185,38 @@ class Device(abc.ABC):
             raise
         return self._arenas[:]
 
+    def arenas_and_images(self, sizes: Sequence[int], images: Sequence[Image]) -> list[Block]:
+        """Like `arenas`, followed by images, which are reused for just their shape and format."""
+        try:
+            return self.arenas(sizes) + self._take_images(images)
+        except OutOfMemoryError:
+            self.release_arenas()
+        return self.arenas(sizes) + self._take_images(images)
+
+    def _take_images(self, images: Sequence[Image]) -> list[Block]:
+        counts: defaultdict[Image, Iterator[int]] = defaultdict(itertools.count)
+        keys, held = [(image, next(counts[image])) for image in images], self._images
+        if missing := [key for key in keys if key not in held]:
+            idle = [key for key in held if key not in keys]
+            while sum(held[key].nbytes for key in idle) > IDLE_IMAGE_BYTES:
+                self.allocator.discard(held.pop(idle.pop(0)))
+            for key in missing:
+                allocate = functools.partial(self.allocate_image, key[0])
+                held[key] = self.allocator.take_exact(key[0].nbytes(self.target), allocate)
+        for key in keys:
+            held[key] = held.pop(key)
+        return [held[key] for key in keys]
+
     @property
     def arena_bytes(self) -> int:
-        return sum(arena.nbytes for arena in self._arenas)
+        return sum(arena.nbytes for arena in (*self._arenas, *self._images.values()))
 
     def release_arenas(self) -> None:
         with self.lock:
             while self._arenas:
                 self.allocator.discard(self._arenas.pop())
+            while self._images:
+                self.allocator.discard(self._images.popitem()[1])
 
     def _too_large(self, nbytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(

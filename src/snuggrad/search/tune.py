@@ -12,6 +12,7 @@ from snuggrad.core.index import high
 from snuggrad.fusion.kernel import Kernel, Verbatim
 from snuggrad.generators.config import Config
 from snuggrad.generators.families import default_configs
+from snuggrad.generators.images import image_config
 from snuggrad.generators.verbatim import AsWritten
 from snuggrad.runtime.device import Device
 from snuggrad.search import results
@@ -28,7 +29,7 @@ def choose_configs(
     """Winners from the disk are always used. A budget that was spent before is not spent again."""
     target, launches = (
         device.target,
-        Counter(k for k in kernels if not isinstance(k.anchor, Verbatim)),
+        Counter(k for k in kernels if not (isinstance(k.anchor, Verbatim) or k.images)),
     )
     chosen = {
         k: results.stored_config(k, target) or default_configs(k, target)[0] for k in launches
@@ -39,7 +40,15 @@ def choose_configs(
         if is_done:
             results.store_seconds_spent(launches, target, seconds)
         report_progress("Tuning", seconds, seconds)
-    return [chosen.get(kernel) or choose_group(kernel, device) for kernel in kernels]
+    return [chosen.get(kernel) or _unsearched(kernel, device) for kernel in kernels]
+
+
+def _unsearched(kernel: Kernel, device: Device) -> Config | AsWritten:
+    if not kernel.images:
+        return choose_group(kernel, device)
+    config = image_config(kernel, device.target)
+    assert config is not None  # or its values would have stayed in buffers
+    return config
 
 
 def _search(

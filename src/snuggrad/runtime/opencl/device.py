@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import dataclasses
 import functools
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
 from snuggrad.core.errors import CompileError, DeviceError
+from snuggrad.core.image import Image
+from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Block
@@ -95,8 +99,15 @@ def _describe(device: Any) -> Target:
         max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0], 256),
         max_operands=min(device.max_parameter_size // 16, 48),
         alignment=max(device.mem_base_addr_align // 8, 64),
+        image_width=device.image2d_max_width if device.image_support else 0,
+        image_height=device.image2d_max_height if device.image_support else 0,
         has_float64="cl_khr_fp64" in device.extensions,
     )
+
+
+@functools.cache
+def _with_images(target: Target, channel_bytes: int, pitch: int) -> Target:
+    return dataclasses.replace(target, image_channel_bytes=channel_bytes, image_pitch=pitch)
 
 
 class OpenClDevice(DriverDevice):
@@ -121,16 +132,46 @@ class OpenClDevice(DriverDevice):
             self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
         )
 
+    @property
+    def target(self) -> Target:
+        if not (images := settings().images):
+            return self._target
+        if not self._target.image_width:
+            raise DeviceError(f"{self.name} has no images. Switch the setting `images` off.")
+        return _with_images(self._target, 2 if images == "half" else 4, self._pitch)
+
+    @functools.cached_property
+    def _pitch(self) -> int:
+        """The bytes that the driver gives to a row of one texel."""
+        probe = self._new_image(Image(1, 2, 2))
+        return max(int(probe.get_image_info(cl.image_info.ROW_PITCH)), 1)
+
     def allocate(self, nbytes: int) -> Memory:
-        try:
+        with self._allocating():
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
             # Some drivers take memory only at its first use, which is too late to refuse.
             cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0), 0, 1)
+        return Memory(buffer, 0)
+
+    def allocate_image(self, image: Image, nbytes: int) -> Memory:
+        with self._allocating():
+            memory = self._new_image(image)
+            cl.enqueue_fill_image(self.queue, memory, np.zeros(4, np.float32), (0, 0, 0), (1, 1, 1))
+        return Memory(memory, 0)
+
+    def _new_image(self, image: Image) -> Any:
+        channel = cl.channel_type.HALF_FLOAT if image.channel_bytes == 2 else cl.channel_type.FLOAT
+        layout, shape = cl.ImageFormat(cl.channel_order.RGBA, channel), (image.width, image.height)
+        return cl.create_image(self.context, cl.mem_flags.READ_WRITE, layout, shape=shape)
+
+    @contextlib.contextmanager
+    def _allocating(self) -> Iterator[None]:
+        try:
+            yield
         except cl.Error as error:
             if error.code in NO_MEMORY:
                 raise MemoryError from error
             raise DeviceError(f"{self.name} could not allocate: {error}") from None
-        return Memory(buffer, 0)
 
     def free(self, handle: Memory) -> None:
         self.queue.finish()  # or the driver would keep the memory, while it is counted as free

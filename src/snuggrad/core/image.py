@@ -1,0 +1,31 @@
+"""Two-dimensional RGBA images as storage, which some GPUs read much faster than buffers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from snuggrad.core.target import Target
+
+CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Image:
+    """Holds float32 elements in row-major order, four to a texel."""
+
+    width: int
+    height: int
+    channel_bytes: int  # with 2, elements are rounded to float16
+
+    def nbytes(self, target: Target) -> int:
+        row = self.width * CHANNELS * self.channel_bytes
+        return (row + -row % target.image_pitch) * self.height
+
+
+def image_for(size: int, columns: int, target: Target) -> Image | None:
+    """An image for a matrix, a row to a row, unless that is past the target's limits."""
+    width = -(-columns // CHANNELS)
+    image = Image(width, -(-size // (width * CHANNELS)), target.image_channel_bytes)
+    is_too_large = image.width > target.image_width or image.height > target.image_height
+    is_too_large |= size >= 2**31  # kernels find a texel with 32-bit arithmetic
+    return None if is_too_large or image.nbytes(target) > target.max_buffer_bytes else image

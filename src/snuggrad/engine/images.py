@@ -1,0 +1,103 @@
+"""Moves the operands and results of matrix products out of a plan's arenas, and into images.
+
+Each image is one more arena. It holds one value at a time, and serves later values of its shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from snuggrad.core.dtypes import float32
+from snuggrad.core.image import Image, image_for
+from snuggrad.core.index import high
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Call, Contraction, Verbatim
+from snuggrad.generators.images import image_config
+from snuggrad.graph.node import Node
+from snuggrad.planning.check import check_plan
+from snuggrad.planning.lifetime import Lifetime, lower_bound
+from snuggrad.planning.pack import pack_arenas
+from snuggrad.planning.plan import Home, MemoryPlan, Place, Storage
+
+MOST_PER_KERNEL = 8  # every device can write this many images in a kernel, and read more
+
+
+def with_images(
+    plan: MemoryPlan, state: Collection[int], target: Target, room: float
+) -> MemoryPlan:
+    """The plan as it is, if the target has images off or they would not fit in `room`."""
+    if not target.image_channel_bytes or not (images := _chosen(plan, target)):
+        return plan
+    buffers = [x for x in plan.storages if not images.keys() >= set(x.values)]
+    spots = pack_arenas([x.lifetime for x in buffers], target.max_buffer_bytes)
+    storages = [
+        Storage(
+            x.lifetime, Place(Home.ARENA, at, arena), (*(v for v in x.values if v not in images),)
+        )
+        for x, (arena, at) in zip(buffers, spots, strict=True)
+    ]
+    storages += _in_images(plan, images, target, len({arena for arena, _ in spots}))
+    arenas = [0] * len({x.place.arena for x in storages})
+    for x in storages:
+        arenas[x.place.arena] = max(arenas[x.place.arena], x.place.at + x.lifetime.size)
+    moved = replace(
+        plan,
+        calls=tuple(_using(call, images) for call in plan.calls),
+        places={**plan.places, **{node: x.place for x in storages for node in x.values}},
+        storages=tuple(storages),
+        arenas=tuple(arenas),
+        lower_bound_bytes=lower_bound([x.lifetime for x in storages]),
+    )
+    # The check goes by the bytes of float32, of which an image of halves holds twice its size.
+    scale = float32.itemsize // target.image_channel_bytes
+    check_plan(replace(moved, arenas=tuple(scale * nbytes for nbytes in arenas)), state)
+    return moved if moved.arena_bytes <= room else plan
+
+
+def _chosen(plan: MemoryPlan, target: Target) -> dict[Node, Image]:
+    wanted, barred = set[Node](), set[Node]()
+    for call in plan.calls:
+        anchor, operands = call.kernel.anchor, (*call.reads, *call.writes)
+        if isinstance(anchor, Contraction):
+            factors = call.kernel.loads(anchor.left, anchor.right)
+            wanted.update((call.reads[load.operand] for load in factors), call.writes)
+        if isinstance(anchor, Verbatim):
+            barred.update(operands)
+        if call.base:  # a kernel cannot both read and write an image
+            barred.update((call.base, *call.writes))
+    wanted -= barred
+    images: dict[Node, Image] = {}
+    for call in plan.calls:
+        for node in [x for x in call.writes if x in wanted][:MOST_PER_KERNEL]:
+            if node.dtype is float32 and node.shape and plan.places[node].home is Home.ARENA:
+                image = image_for(high(node.size), high(node.shape[-1]), target)
+                if image and image_config(_using(call, images | {node: image}).kernel, target):
+                    images[node] = image
+    return images
+
+
+def _using(call: Call, images: Mapping[Node, Image]) -> Call:
+    kernel, nodes = call.kernel, (*call.reads, *call.writes)
+    operands = (
+        replace(x, image=images.get(n)) for x, n in zip(kernel.operands, nodes, strict=True)
+    )
+    in_place = (pair for pair in kernel.in_place if not any(nodes[n] in images for n in pair))
+    return replace(call, kernel=replace(kernel, operands=(*operands,), in_place=(*in_place,)))
+
+
+def _in_images(
+    plan: MemoryPlan, images: Mapping[Node, Image], target: Target, first_arena: int
+) -> list[Storage]:
+    steps = list(enumerate(plan.calls))
+    born = {node: step for step, call in steps for node in call.writes}
+    ends = {node: step + 1 for step, call in steps for node in (*call.reads, *call.writes)}
+    tenants: list[Node] = []  # the latest value in each image
+    storages = []
+    for node, image in images.items():  # in the order of their births
+        free = (n for n, x in enumerate(tenants) if images[x] == image and ends[x] <= born[node])
+        number = next(free, len(tenants))
+        tenants[number : number + 1] = [node]
+        lifetime = Lifetime(born[node], ends[node], image.nbytes(target))
+        storages.append(Storage(lifetime, Place(Home.ARENA, 0, first_arena + number), (node,)))
+    return storages

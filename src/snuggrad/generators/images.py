@@ -1,0 +1,35 @@
+"""Chooses the config of a kernel that uses images: one whose threads write whole texels."""
+
+from __future__ import annotations
+
+import functools
+
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Kernel
+from snuggrad.generators.config import Config
+from snuggrad.generators.families import default_configs, generate
+from snuggrad.loops.opencl_images import SplitTexel
+
+MOST_TRIED = 8
+WIDTHS = ("lanes", "thread_columns")  # the knobs that say how many neighbours a thread stores
+
+
+@functools.lru_cache(maxsize=512)
+def image_config(kernel: Kernel, target: Target) -> Config | None:
+    """The default, or the nearest to it with wider stores. None if there is no such config."""
+    waiting = default_configs(kernel, target)
+    for _, config in zip(range(MOST_TRIED), waiting, strict=False):
+        try:
+            generate(kernel, config, target)
+        except SplitTexel:
+            wider = (
+                x for x in config.neighbours(kernel, target) if _width(config) < _width(x) <= 4
+            )
+            waiting += wider
+        else:
+            return config
+    return None
+
+
+def _width(config: Config) -> int:
+    return max(getattr(config, knob, 1) for knob in WIDTHS)
