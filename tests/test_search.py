@@ -55,7 +55,7 @@ def search_with(kernel, monkeypatch, spoil, seconds=20):
     monkeypatch.setattr(beam, "PATIENCE", 1)
     with contextlib.closing(Worker(get_device())) as worker:
         search = beam.Search(kernel, [slow], worker, is_cold=False)
-        winner = search.run(time.monotonic() + seconds)
+        winner = search.run(*[time.monotonic() + seconds] * 2)
     assert victim not in search.times
     assert winner in search.times
     return search

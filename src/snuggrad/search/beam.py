@@ -18,6 +18,7 @@ WIDTH = 3
 CLEAR_GAIN = 0.97  # a challenger must take at most this share of the incumbent's time
 PATIENCE = 2  # rounds without a clear gain after which the search ends
 RACE_ROUNDS = 9
+COMPILE_SECONDS = 60  # after which a compiler is taken to hang
 
 
 class Search:
@@ -40,14 +41,16 @@ class Search:
             raise WorkerLost
         return self.times[self.starts[0]]
 
-    def run(self, deadline: float) -> Config:
-        """The best config found by the deadline: the incumbent, unless another clearly beat it."""
+    def run(self, until: float, deadline: float) -> Config:
+        """The best config found: the incumbent, unless another clearly beat it.
+
+        It aims to end at `until`. Only `deadline` stops the worker, since a new one takes long.
+        """
         try:
             incumbent = self.time_incumbent(deadline)
-            final_seconds = 0.1 + 2 * RACE_ROUNDS * (WIDTH + 1) * max(incumbent, 1e-3)
-            self._explore(
-                deadline - min(final_seconds, (deadline - time.monotonic()) / 3), deadline
-            )
+            final_seconds = 0.3 + 2 * RACE_ROUNDS * (WIDTH + 1) * max(incumbent, 1e-3)
+            reserve = min(final_seconds, (until - time.monotonic()) / 3)
+            self._explore(until - reserve, deadline - reserve / 2)
             return self._final(deadline)
         except WorkerLost:
             return self.starts[0]
@@ -64,7 +67,7 @@ class Search:
                 started = time.monotonic()
                 if started > until:
                     return
-                self._try(batch, (until + deadline) / 2)
+                self._try(batch, deadline)
                 if 2 * time.monotonic() - started > until:  # another as long would not finish
                     return
             stale_rounds = 0 if min(self.times.values()) < CLEAR_GAIN * before else stale_rounds + 1
@@ -87,9 +90,11 @@ class Search:
     def _try(self, batch: Sequence[Config], deadline: float) -> None:
         allowance = 2 + 50 * self.times[self.starts[0]]
         try:
-            self.worker.ask(deadline, "compile", [self._source(config) for config in batch])
+            limit = min(deadline, time.monotonic() + COMPILE_SECONDS)
+            self.worker.ask(limit, "compile", [self._source(config) for config in batch])
         except WorkerLost:
-            self.time_incumbent(deadline)
+            if time.monotonic() < deadline:
+                self.time_incumbent(deadline)
             return
         for config in batch:
             try:

@@ -75,6 +75,6 @@ def _search(
         report_progress("Tuning", now - start, seconds)
         kernel, total = max(shares, key=shares.__getitem__), sum(shares.values())
         allowed = max((deadline - now) * shares.pop(kernel) / total, LEAST_SECONDS)
-        chosen[kernel] = searches[kernel].run(min(now + allowed, deadline))
+        chosen[kernel] = searches[kernel].run(min(now + allowed, deadline), deadline)
         results.store_config(kernel, target, chosen[kernel])
     return any(search.times for search in searches.values())
