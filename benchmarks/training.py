@@ -19,25 +19,27 @@ from snuggrad.models import GPT2, GPT2Config
 SMALL = {"vocab_size": 256, "n_positions": 256, "n_embd": 256, "n_layer": 4, "n_head": 4}
 # The config, the batch, whether under bfloat16 autocast, and how far the losses may differ.
 JOBS = {"small": (SMALL, 16, False, 1e-3), "gpt2": ({"vocab_size": 50304}, 8, True, 0.1)}
-STEPS, RATE = 20, 1e-4
+RATE = 1e-4
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("job", choices=JOBS)
+    parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
     sizes, batch, is_mixed, tolerance = JOBS[options.job]
     sg.set_defaults(device=options.device)
 
     torch.manual_seed(0)
-    config = transformers.GPT2Config(**sizes, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    rates = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+    config = transformers.GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0)
     peer, model = transformers.GPT2LMHeadModel(config), GPT2(GPT2Config(**sizes))
     model.load_state_dict({name: x.numpy() for name, x in peer.transformer.state_dict().items()})
     peer_optimizer = torch.optim.AdamW(peer.to(options.device).parameters(), RATE, fused=True)
     optimizer = optim.AdamW(model.parameters(), RATE)
     text = np.frombuffer("\n".join(topics.values()).encode(), np.uint8).astype(np.int64)
-    batches = np.resize(text, (STEPS, batch, config.n_positions + 1))
+    batches = np.resize(text, (options.steps, batch, config.n_positions + 1))
 
     @sg.jit
     def step(tokens):
@@ -66,13 +68,13 @@ def main():
 
     report = Report(f"Training {options.job} on {options.device}")
     report.add(
-        f"loss over {STEPS} steps",
+        f"loss over {options.steps} steps",
         f"{losses[0]:.3f} to {losses[-1]:.3f}",
         f"within {difference:.0e}",
     )
     report.add("first step", f"{first:.1f} s")
     timers = [lambda f=f: seconds(lambda: f(batches[0]).item()) for f in (step, peer_step)]
-    report.add_times("step", *in_turns(timers, rounds=10), "PyTorch")
+    report.add_times("step", *in_turns(timers, rounds=options.steps // 2), "PyTorch")
     ours = step.plan(batches[0]).peak_bytes
     if options.device == "cuda":
         theirs = torch.cuda.max_memory_allocated()
