@@ -138,15 +138,13 @@ def test_more_than_the_largest_buffer_is_refused_at_once(base):
     assert held() == base + MB
 
 
-def test_a_gpu_that_is_really_full_recovers(base, fast_device):
-    if fast_device in ("cpu", "reference"):
-        pytest.skip("the host's memory belongs to others too")
-    target, x, buffers = get_device().target, sg.asarray([1.0, 2.0]), []
-    sg.memory.set_limit(target.memory_bytes * 9 // 8)  # so that it is the driver that refuses
-    with pytest.raises(sg.OutOfMemoryError):
-        while True:
-            buffers.append(take(target.max_buffer_bytes))
-    buffers.clear()
+def test_a_real_refusal_by_the_driver(base, device):
+    if not device.startswith("cuda"):
+        pytest.skip("other drivers refuse only when filled, which would starve other processes")
+    whole, x = get_device().target.memory_bytes, sg.asarray([1.0, 2.0])
+    sg.memory.set_limit(2 * whole)
+    with pytest.raises(sg.OutOfMemoryError, match="driver"):
+        take(whole)
     assert (x + 1).tolist() == [2, 3]
 
 
