@@ -1,0 +1,32 @@
+"""Imports PyTorch models. It is the only package that needs torch, and only when it is called."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from snuggrad.core.errors import InputError
+from snuggrad.frontend.sizes import Dim
+from snuggrad.pytorch.module import Imported
+
+__all__ = ["from_torch"]
+
+
+def from_torch(
+    module: Any,
+    example_args: Sequence[Any] = (),
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic: Mapping[str, Mapping[int, Dim]] | None = None,
+    device: str | None = None,
+) -> Imported:
+    """A `torch.nn.Module` or an `ExportedProgram` as an `nn.Module`, with a copy of its weights.
+
+    The result takes arguments like the examples, and stays in the mode that `module` is in.
+    `dynamic` names the axes that may have other sizes, as in `{"x": {0: Dim("batch", max=64)}}`.
+    """
+    if importlib.util.find_spec("torch") is None:
+        raise InputError("from_torch needs PyTorch: pip install torch.")
+    from snuggrad.pytorch.convert import convert
+
+    return convert(module, example_args, example_kwargs or {}, dynamic or {}, device)

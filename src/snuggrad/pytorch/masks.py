@@ -1,0 +1,46 @@
+"""Finds the attention masks that are constants in disguise.
+
+transformers builds a causal mask out of `arange` when it is traced. Attention that is told that it
+is causal skips half of its work, and reads no mask.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def simplify_masks(graph: Any) -> None:
+    known: dict[Any, Any] = {}
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    for node in graph.find_nodes(op="call_function", target=attention):
+        names = [x.name for x in attention._schema.arguments]
+        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        mask = given.get("attn_mask") and _constant(given["attn_mask"], known)
+        sizes = [given[name].meta["val"].shape[-2] for name in ("query", "key")]
+        if mask is None or given.get("is_causal") or not all(type(n) is int for n in sizes):
+            continue
+        seen = mask if mask.dtype is torch.bool else mask == 0
+        if mask.dtype is not torch.bool and not (seen | mask.isneginf()).all():
+            continue
+        is_causal = bool((seen == torch.ones(sizes, dtype=torch.bool, device="cpu").tril()).all())
+        if is_causal or seen.all():
+            node.args, node.kwargs = (), given | {"attn_mask": None, "is_causal": is_causal}
+
+
+def _constant(node: Any, known: dict[Any, Any]) -> Any:
+    """The value of `node`, or None if it depends on an argument, a weight or chance."""
+    wanted, stack = set(), [node]
+    while stack:
+        if (x := stack.pop()) in wanted or x in known:
+            continue
+        is_pure = getattr(x.target, "namespace", None) == "aten"
+        if not is_pure or torch.Tag.nondeterministic_seeded in x.target.tags:
+            return None
+        wanted.add(x)
+        stack += x.all_input_nodes
+    for x in sorted(wanted):
+        args, kwargs = torch.fx.node.map_arg((x.args, x.kwargs), known.__getitem__)
+        known[x] = x.target(*args, **{k: "cpu" if k == "device" else v for k, v in kwargs.items()})
+    return known[node]

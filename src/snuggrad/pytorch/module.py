@@ -1,0 +1,71 @@
+"""The module that `from_torch` returns: PyTorch's tree of weights, and the graph that reads it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Self
+
+from snuggrad.core.errors import DTypeError, InputError
+from snuggrad.core.settings import config
+from snuggrad.frontend import tree
+from snuggrad.frontend.handle import defer
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.nn.module import Module, overwrite
+from snuggrad.pytorch.program import Program
+
+
+class Part(Module):
+    """Holds the weights of one of PyTorch's modules, in the mode that export has fixed."""
+
+    def __init__(self, training: bool) -> None:
+        self.training = training
+
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:
+            now, call = ("training", "eval") if self.training else ("evaluation", "train")
+            raise InputError(
+                f"This model was exported in {now} mode, which is part of its graph. Call "
+                f".{call}() on the PyTorch model, and import that."
+            )
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise InputError("An imported model runs only as a whole. Import this part on its own.")
+
+    def __getitem__(self, key: int | str) -> Any:
+        """A child, as from a `Sequential`, `ModuleList` or `ModuleDict`."""
+        return vars(self)[str(key)]
+
+
+class Imported(Part):
+    def __init__(self, program: Program, training: bool) -> None:
+        super().__init__(training)
+        self._program = program
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        state = {value: self._at(path) for value, path in self._program.state.items()}
+        for value, x in state.items():
+            if x.dtype is not value.dtype:
+                raise DTypeError(
+                    f"{self._program.state[value]} was exported as {value.dtype}, and is now "
+                    f"{x.dtype}. Convert the PyTorch model before importing it, or use autocast."
+                )
+        tensors = [*state.values(), *tree.flatten((args, kwargs))[0]]
+        device = next((x.device for x in tensors if isinstance(x, Tensor)), None)
+        with config(**({"device": device} if device else {})):  # for what the graph creates
+            values = self._program.bind(args, kwargs)
+            result, updates = self._program.run(values | {k.name: x for k, x in state.items()})
+        overwrite((self._at(path), x) for path, x in updates.items())
+        defer(*map(self._at, updates))
+        return result
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """The state dict as PyTorch tensors on the CPU, for the original's `load_state_dict`."""
+        from snuggrad.pytorch.tensors import to_torch
+
+        return {name: to_torch(x) for name, x in self.state_dict().items()}
+
+    def _at(self, path: str) -> Tensor:
+        found: Any = functools.reduce(getattr, path.split("."), self)
+        tensor: Tensor = found
+        return tensor

@@ -1,0 +1,144 @@
+"""An exported graph as plain data, and how it is run on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from snuggrad.core.dtypes import DType
+from snuggrad.core.errors import (
+    DTypeError,
+    InputError,
+    ShapeError,
+    SnuggradError,
+    VerificationError,
+)
+from snuggrad.frontend import array_api as xp
+from snuggrad.frontend import tree
+from snuggrad.frontend.capture import active, require
+from snuggrad.frontend.sizes import Dim, as_size
+from snuggrad.frontend.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A value in the graph. If it is a tensor, it has the dtype and shape that PyTorch found."""
+
+    name: str
+    dtype: DType | None = None
+    shape: tuple[int | Dim | None, ...] = ()  # None for a size that follows from dynamic ones
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    result: Value
+    rule: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    origin: str  # the operator, and the module that uses it
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    positional: tuple[str, ...]  # the names of the arguments that may come by position
+    arguments: dict[str, Any]  # each a nest of values and of the constants that export fixed
+    state: dict[Value, str]  # the path of each weight, buffer and constant
+    steps: tuple[Step, ...]
+    updates: dict[str, Value]  # by path
+    result: Any
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The values of the arguments, which must be like those that the graph was traced with."""
+        given = by_name(self.positional, args, kwargs)
+        if given.keys() != self.arguments.keys():
+            raise InputError(
+                f"The model was exported with the arguments ({', '.join(self.arguments)}), so it "
+                f"cannot take ({', '.join(given)})."
+            )
+        values: dict[str, Any] = {}
+        sizes: dict[Dim, Any] = {}
+        for name, nest in self.arguments.items():
+            for value, x in _paired(name, nest, given[name]):
+                values[value.name] = tensor = xp.asarray(x)
+                _check_argument(name, value, tensor, sizes)
+        return values
+
+    def run(self, values: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+        """The result, and the new value of each buffer that changes."""
+        for step in self.steps:
+            args, kwargs = _filled((step.args, step.kwargs), values)
+            try:
+                values[step.result.name] = _conformed(step.rule(*args, **kwargs), step.result)
+            except SnuggradError as error:
+                error.add_note(f"In {step.origin}.")
+                raise
+        return _filled(self.result, values), _filled(self.updates, values)
+
+
+def by_name(
+    positional: tuple[str, ...], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    names = [*positional, *(f"argument {n}" for n in range(len(positional), len(args)))]
+    given = dict(zip(names, args, strict=False))
+    if twice := given.keys() & kwargs.keys():
+        raise InputError(f"{', '.join(sorted(twice))} is given both by position and by name.")
+    return given | dict(kwargs)
+
+
+def _paired(name: str, nest: Any, given: Any) -> list[tuple[Value, Any]]:
+    match nest:
+        case Value() if given is not None:
+            return [(nest, given)]
+        case dict() if isinstance(given, Mapping) and given.keys() == nest.keys():
+            return [pair for key in nest for pair in _paired(name, nest[key], given[key])]
+        case tuple() | list() if isinstance(given, tuple | list) and len(given) == len(nest):
+            return [pair for x, y in zip(nest, given, strict=True) for pair in _paired(name, x, y)]
+        case None | int() | float() | str() if type(given) is type(nest) and given == nest:
+            return []
+    wanted = "a tensor" if isinstance(nest, Value) else repr(nest)
+    raise InputError(f"The model was exported with {wanted} in {name}, which cannot change.")
+
+
+def _check_argument(name: str, value: Value, x: Tensor, sizes: dict[Dim, Any]) -> None:
+    if x.dtype is not value.dtype and not (active.autocast and _are_floats(x, value)):
+        raise DTypeError(f"The model was exported with {value.dtype} for {name}, not {x.dtype}.")
+    shape = x.shape
+
+    def error() -> ShapeError:
+        return ShapeError(
+            f"The model was exported with the shape {value.shape} for {name}, so it cannot take "
+            f"{shape}. The `dynamic` of from_torch says which sizes may change, and together."
+        )
+
+    if len(shape) != len(value.shape):
+        raise error()
+    for size, wanted in zip(shape, value.shape, strict=True):
+        if isinstance(wanted, Dim):
+            require(as_size(size) - wanted.min, error)
+            require(wanted.max - as_size(size), error)
+            wanted = sizes.setdefault(wanted, size)
+        if wanted is None or as_size(size) != as_size(wanted):
+            raise error()
+
+
+def _are_floats(x: Tensor, value: Value) -> bool:
+    return x.dtype.is_float and value.dtype is not None and value.dtype.is_float
+
+
+def _filled(nest: Any, values: dict[str, Any]) -> Any:
+    leaves, structure = tree.flatten(nest)
+    return tree.unflatten(structure, (values[x.name] if type(x) is Value else x for x in leaves))
+
+
+def _conformed(x: Any, value: Value) -> Any:
+    """`x` in PyTorch's dtype, since its rules of promotion differ. Autocast chooses its own."""
+    if value.dtype is None:
+        return x
+    if x.ndim != len(value.shape) or any(
+        isinstance(a, int) and isinstance(b, int) and a != b
+        for a, b in zip(x.shape, value.shape, strict=True)
+    ):
+        raise VerificationError(f"A result has the shape {x.shape}, and {value.shape} in PyTorch.")
+    is_settled = x.dtype is value.dtype or (active.autocast and _are_floats(x, value))
+    return x if is_settled else x.astype(value.dtype)
