@@ -50,7 +50,7 @@ def convert(
         positional = tuple(source.module_call_graph[0].signature.forward_arg_names or ())
     else:
         raise DTypeError(
-            f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(source).__name__}."
+            f"from_torch takes a torch Module or an ExportedProgram, not {type(source).__name__}."
         )
     core, lost = export.decomposed(exported)
     simplify_masks(core.graph)

@@ -367,6 +367,10 @@ RULES: dict[str, Rule] = _named(
         "scaled_dot_product_attention": _attention,
         "embedding": lambda w, ids, padding: F.embedding(ids, w, None if padding < 0 else padding),
         "layer_norm": F.layer_norm,
+        "native_layer_norm": lambda x, shape, w, b, eps: [F.layer_norm(x, shape, w, b, eps)],
+        "native_group_norm": lambda x, w, b, _n, _c, _area, groups, eps: [
+            F.group_norm(x, groups, w, b, eps)
+        ],
         "rms_norm": F.rms_norm,
         "group_norm": F.group_norm,
         "_native_batch_norm_legit_functional": _batch_norm_training,
@@ -379,6 +383,9 @@ RULES: dict[str, Rule] = _named(
         "native_dropout": lambda x, p, training: [F.dropout(x, p, training is not False)],
         "max_pool1d": _max_pool(F.max_pool1d),
         "max_pool2d": _max_pool(F.max_pool2d),
+        "max_pool2d_with_indices": lambda x, size, step, pad, dilation, ceil: [
+            _max_pool(F.max_pool2d)(x, size, step, pad, dilation, ceil)
+        ],
         "avg_pool2d": lambda x, size, step, pad, ceil, counts_pad: F.avg_pool2d(
             x, *map(_sizes, (size, step, pad)), ceil, counts_pad
         ),
@@ -413,5 +420,8 @@ RESULTS = {
     "_native_batch_norm_legit_no_training": (0,),
     "_native_batch_norm_legit.no_stats": (0,),
     "adaptive_max_pool2d": (0,),
+    "max_pool2d_with_indices": (0,),
     "native_dropout": (0,),
+    "native_group_norm": (0,),
+    "native_layer_norm": (0,),
 }
