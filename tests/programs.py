@@ -116,3 +116,35 @@ STEPS = [
     _assign,
     _add_in_place,
 ]
+
+
+def random_dynamic_program(seed, x, count):
+    """On a matrix of any number of rows and five columns, and on an integer up to four."""
+    rng, values = random.Random(seed), [x]
+    for _ in range(5):
+        step = rng.choice(DYNAMIC_STEPS)
+        values.append(step(rng.choice(values[-2:]), rng.choice(values), count))
+    return [values[-1].T @ values[-1], values[-1], rng.choice(values).sum(0, dtype=sg.int32)]
+
+
+def _overwrite(x, y, count):
+    x = x.copy()
+    x[:, count] = x[::-1, 4 - count] + y.sum(dtype=sg.int32)
+    return x
+
+
+DYNAMIC_STEPS = [
+    _overwrite,
+    lambda x, y, count: sg.concat([x, y]),
+    lambda x, y, count: sg.concat([x[:, count:], x[:, :count]], axis=1),
+    lambda x, y, count: x.T.reshape(-1, 5) + count,
+    lambda x, y, count: x[1:] - x[:-1],
+    lambda x, y, count: x[::2] * x.shape[0],
+    lambda x, y, count: x[x.shape[0] // 2 :][::-1],
+    lambda x, y, count: (x @ y.T) @ y,
+    lambda x, y, count: x[:, :count] @ (y.T @ y)[:count],
+    lambda x, y, count: x - y.sum(0, dtype=sg.int32),
+    lambda x, y, count: sg.stack([x, x + 1], axis=1).reshape(-1, 5),
+    lambda x, y, count: x[sg.arange(x.shape[0])[::-1]],
+    lambda x, y, count: x * sg.arange(x.shape[0], dtype=sg.int32)[:, None],
+]

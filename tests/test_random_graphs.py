@@ -5,7 +5,8 @@ import functools
 import hypothesis
 import numpy as np
 from hypothesis import strategies
-from programs import random_inputs, random_program
+from helpers import sample
+from programs import random_dynamic_program, random_inputs, random_program
 
 import snuggrad as sg
 
@@ -48,3 +49,18 @@ def test_lazy_programs(compiled):
 def test_programs_without_planning():
     with sg.config(plan_memory=False):
         for_seeds(30, lambda seed: check_seed(seed, "cpu", sg.jit))
+
+
+def test_programs_with_dynamic_sizes(compiled):
+    def check_sizes(seed):
+        program = functools.partial(random_dynamic_program, seed)
+        dynamic = {"x": {0: sg.Dim("rows", max=21)}, "count": sg.Dim("count", max=4)}
+        jitted = sg.jit(program, dynamic=dynamic)
+        for rows, count in [(0, 2), (1, 0), (2, 4), (16, 1), (21, 3)]:
+            x = sample(rows, 5, dtype=sg.int32)
+            with sg.config(device="reference"):
+                expected = program(sg.asarray(x), count)
+            for ours, theirs in zip(jitted(x, count), expected, strict=True):
+                np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
+
+    for_seeds(1 if compiled == "opencl" else 25, check_sizes)

@@ -230,8 +230,8 @@ def _position(index: Size, size: Size) -> Size:
 
 def from_start(index: Node, size: Size) -> Node:
     """Negative indices count from the end."""
-    if index.nbytes:
-        require(size - 1, lambda: IndexingError("An axis of size 0 cannot be indexed."))
+    room = size * high(index.size) - index.size  # negative only for some indices into no elements
+    require(room, lambda: IndexingError("An axis of size 0 cannot be indexed."))
     if index.dtype.kind is Kind.UNSIGNED:
         return index
     index = build.cast(index, int64)
@@ -246,13 +246,15 @@ def _span(span: slice, size: Size) -> tuple[Size, int, Size]:
         raise IndexingError("The step of a slice must not be zero.")
     first, last = (0, size) if step > 0 else (-1, size - 1)
 
-    def bound(given: Any, default: Size) -> Size:
+    def bound(given: Any, is_lower: bool) -> Size:
         if given is None:
-            return default
+            return first if is_lower else last
         at = as_size(given)
         at = at + size if high(at) < 0 else at
         if not isinstance(given, Dynamic):
-            return -minimum(-minimum(at, last), -first)
+            # Past the other end the slice is empty anyway. Without that clamp, the lengths of
+            # x[1:] and x[:-1] are seen to be equal.
+            return -minimum(-at, -first) if is_lower else minimum(at, last)
         for room in (at, last - at):
             require(
                 room,
@@ -262,7 +264,7 @@ def _span(span: slice, size: Size) -> tuple[Size, int, Size]:
             )
         return at
 
-    start = bound(span.start, first if step > 0 else last)
-    stop = bound(span.stop, last if step > 0 else first)
+    start = bound(span.start, step > 0)
+    stop = bound(span.stop, step < 0)
     length = ceil_divide(stop - start if step > 0 else start - stop, abs(step))
     return start, step, -minimum(-length, 0)
