@@ -107,7 +107,7 @@ def test_a_transformer_trains_the_same_in_the_least_memory(fast_device):
     np.testing.assert_allclose(losses(refusal.value.required_bytes), losses(None), rtol=2e-3)
 
 
-def test_an_impossible_budget_changes_nothing_and_names_one_that_works(device):
+def test_an_impossible_budget_changes_nothing_and_names_one_that_works(fast_device):
     model, step, batch = classifier(depth=1)
     before = [x.numpy() for x in (*model.parameters(), *batch)]
     launches = sg.counters().launches
@@ -126,7 +126,9 @@ def wide(x, w):
     return (sg.tanh(x @ w) @ w.T).sum(0)
 
 
-def test_the_default_budget_is_what_the_device_has_left(compiled):
+def test_the_default_budget_is_what_the_device_has_left(fast_device):
+    if fast_device == "reference":
+        pytest.skip("it has no plans")
     x, w, function = sg.asarray(sample(512, 8)), sg.asarray(sample(8, 2048)), sg.jit(wide)
     expected = function(x, w).numpy()
     assert function.plan(x, w).arena_bytes > 4e6
@@ -148,14 +150,14 @@ MEASURE = """
     from snuggrad import nn, optim
 
     sg.set_defaults(device=sys.argv[1])
-    model = nn.Sequential(nn.Linear(512, 1024), nn.ReLU(), nn.Linear(1024, 1024))
+    model = nn.Sequential(nn.Linear(8, 1024, bias=False), nn.ReLU(), nn.Linear(1024, 8, bias=False))
     optimizer = optim.AdamW(model.parameters())
 
     def train(x):
         (model(x) ** 2).mean().backward()
         optimizer.step()
 
-    x = sg.asarray(np.ones((2048, 512), np.float32))
+    x = sg.asarray(np.ones((8192, 8), np.float32))
     step = sg.jit(train if sys.argv[2] == "train" else model.forward)
     plan = step.plan(x)
     step(x)

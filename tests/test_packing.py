@@ -120,7 +120,7 @@ def test_small_public_problems_are_solved_optimally():
 def test_real_traces_match_the_better_baseline(name, baseline):
     buffers = read_problem(PUBLIC / f"{name}.csv").buffers
     assert_sound(buffers, offsets := pack(buffers, seconds=0))
-    assert round(height(buffers, offsets) / lower_bound(buffers), 3) <= baseline
+    assert height(buffers, offsets) <= baseline * lower_bound(buffers)
 
 
 def test_the_command_writes_the_rows_with_offsets(tmp_path):

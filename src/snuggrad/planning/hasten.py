@@ -13,7 +13,7 @@ from snuggrad.graph.node import Input
 from snuggrad.planning.flow import Flow, needed_by
 
 MOST_HASTENED = 24  # calls that are moved together
-MOST_SWELL = 3  # times what they free, that they may take on the way
+MOST_SWELL = 3  # times the value that they free, that they may take on the way
 
 
 def low_peak_order(flow: Flow, state: Mapping[int, int]) -> list[int]:
@@ -70,13 +70,14 @@ class _Hastening:
     def _freeing(self, value: int) -> list[int]:
         """A few calls that end the life of `value` and leave less in memory, if there are such."""
         flow, chosen = self.flow, set[int]()
+        most_swell = MOST_SWELL * flow.sizes[value]
         while self.readers[value] and self._extend(chosen, self.readers[value]):
             made = {x for call in chosen for x in flow.writes[call]}
             read = {x for call in chosen for x in flow.reads[call]}
             left = [x for x in sorted(made) if not self.readers[x] <= chosen]
             freed = sum(flow.sizes[x] for x in read - made if self.readers[x] <= chosen)
             if freed > sum(flow.sizes[x] for x in left):
-                return sorted(chosen) if self._swell(chosen) <= MOST_SWELL * freed else []
+                return sorted(chosen) if self._swell(chosen) <= most_swell else []
             value = max(left, key=flow.sizes.__getitem__)
         return []
 

@@ -81,7 +81,7 @@ def portfolio(buffers: Sequence[Lifetime]) -> Iterator[list[int]]:
         yield _greedy(buffers, _order(buffers, _KEYS[0]))
     yield _in_time_order(buffers)
     if count <= MOST_FOR_SKYLINE:
-        yield from (fill_skyline(buffers, _order(buffers, key)) for key in _KEYS[:3])
+        yield from (fill_skyline(buffers, _order(buffers, key)) for key in _KEYS)
     if count <= MOST_FOR_ALL_GREEDY:
         yield from (_greedy(buffers, _order(buffers, key)) for key in _KEYS[1:])
         yield from (_greedy(buffers, _order(buffers, key), best_fit=True) for key in _KEYS)
@@ -91,7 +91,7 @@ def _search(buffers: Sequence[Lifetime], bound: int) -> Iterator[list[int]]:
     if len(buffers) <= MOST_FOR_EVERY_ORDER:  # first fit finds any optimum, in its offsets' order
         yield from (_greedy(buffers, x) for x in itertools.permutations(range(len(buffers))))
     elif len(buffers) <= MOST_FOR_SKYLINE:
-        orders = (_order(buffers, key) for key in _KEYS[:3])
+        orders = (_order(buffers, key) for key in _KEYS)
         start = min(orders, key=lambda order: height(buffers, fill_skyline(buffers, order)))
         yield from anneal(buffers, start, bound)
 
