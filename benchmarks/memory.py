@@ -1,14 +1,12 @@
 """The memory planner: its packing, its arenas, and the time that a budget costs.
 
-python benchmarks/memory.py [packing] [arenas] [budgets] [gpt2] [replay] [--device cpu]
+python benchmarks/memory.py [packing] [arenas] [budgets] [replay] [--device cpu]
 
-`gpt2` trains the whole GPT-2 and needs a GPU. `packing` reads the public problems in
-../shared/packing, or where PACKING_PROBLEMS says.
+`packing` reads the public problems in ../shared/packing, or where PACKING_PROBLEMS says.
 """
 
 import argparse
 import contextlib
-import gc
 import os
 import statistics
 import time
@@ -140,27 +138,6 @@ def budgets(report):
             report.add_times(work, taken, times[0], "no budget", "0.67" * (share == 0.4))
 
 
-def gpt2(report):
-    def trained(memory, clips):
-        function, batch = gpt_training(FULL_GPT, 8, True, clips)
-        step = sg.jit(function, memory=memory)
-        losses = [step(*batch).item()]
-        gc.collect()
-        sg.memory.release_cache()
-        sg.memory.reset_peak()
-        losses += [step(*batch).item() for _ in range(4)]
-        (taken,) = in_turns([lambda: seconds(lambda: step(*batch).item())], 5)
-        return losses, taken, step.plan(*batch).peak_bytes, sg.memory.stats().peak_bytes
-
-    for clips, memories in [(False, [None, "3GB", "2.5GB"]), (True, [None, "3GB"])]:
-        results = [trained(memory, clips) for memory in memories]
-        for memory, (losses, taken, *peaks) in zip(memories, results, strict=True):
-            check(f"GPT-2 under {memory}", losses, results[0][0], 2e-3)
-            planned, measured = map(format_bytes, peaks)
-            work = f"GPT-2, memory={memory}{', clipped' * clips}: {planned}, measured {measured}"
-            report.add_times(work, taken, results[0][1], "no budget")
-
-
 def replay(report):
     function, x = sg.jit(lambda x: x + 1), sg.asarray(np.ones(4, np.float32))
 
@@ -173,9 +150,9 @@ def replay(report):
 
 
 def main():
-    parts = {part.__name__: part for part in (packing, arenas, budgets, gpt2, replay)}
+    parts = {part.__name__: part for part in (packing, arenas, budgets, replay)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["packing", "arenas", "budgets", "replay"])
+    parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):

@@ -13,6 +13,7 @@ from snuggrad.core.index import Size, Var
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.engine.debug import show_program
+from snuggrad.engine.images import with_images
 from snuggrad.fusion.fuse import fuse
 from snuggrad.generators.families import Source, generate
 from snuggrad.graph.inspect import verify_graph
@@ -78,7 +79,7 @@ def plan_graph(graph: Graph, target: Target, room: float = math.inf) -> MemoryPl
     else:
         plan = plan_memory(fuse(graph.outputs, target), graph.state, target, reuse=False)
     check_plan(plan, graph.state.values())
-    return plan
+    return with_images(plan, graph.state.values(), target, room)
 
 
 def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -> Program:
