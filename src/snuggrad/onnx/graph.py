@@ -1,0 +1,254 @@
+"""Reads ONNX's protocol buffers into plain graphs, and refuses those that could not run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+
+from snuggrad.core.dtypes import DType
+from snuggrad.core.errors import InputError
+from snuggrad.onnx import rules  # noqa: F401  (which fills the table)
+from snuggrad.onnx.table import UnsupportedError, dtype_of, find_rule
+from snuggrad.onnx.values import Value, stored
+
+OLDEST_OPSET, NEWEST_OPSET = 11, 29
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A size is a number, a name, or None where the file does not say."""
+
+    shape: tuple[int | str | None, ...] | None
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    opset: int
+    inputs: tuple[str, ...]  # one that is left out has the name ""
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    label: str
+    source: bytes | None = None  # kept if it has no rule, to be expanded into its function
+
+    @property
+    def reads(self) -> set[str]:
+        """Its inputs, and what its branches or its body take from around them."""
+        inner = [x.free for x in self.attributes.values() if isinstance(x, Graph)]
+        return set(self.inputs).union(*inner) - {""}
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    constants: dict[str, Value]
+
+    @property
+    def free(self) -> set[str]:
+        """The names that are used before anything here defines them."""
+        known, found = {*self.inputs, *self.constants}, set()
+        for node in self.nodes:
+            found |= node.reads - known
+            known.update(node.outputs)
+        return found | (set(self.outputs) - known)
+
+
+@dataclass
+class Reader:
+    """It notes all that is unsupported as it goes, so that one error can list it."""
+
+    opset: int
+    path: Path | None = None
+    missing: set[str] = field(default_factory=set)
+
+    def require_supported(self) -> None:
+        if self.missing:
+            raise UnsupportedError("\n  ".join(["This model cannot run:", *sorted(self.missing)]))
+
+    def ports(self, infos: Sequence[Any]) -> dict[str, Port]:
+        found = {}
+        for info in infos:
+            with self._noting():
+                if (kind := info.type.WhichOneof("value")) != "tensor_type":
+                    raise UnsupportedError(f"The {kind} of {info.name!r} is not supported.")
+                tensor = info.type.tensor_type
+                shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
+                found[info.name] = Port(shape, dtype_of(tensor.elem_type))
+        return found
+
+    def graph(self, proto: Any) -> Graph:
+        constants: dict[str, Value] = {}
+        if proto.sparse_initializer:
+            self.missing.add("Sparse initializers are not supported.")
+        for tensor in proto.initializer:
+            with self._noting():
+                constants[tensor.name] = stored(self._array(tensor))
+        inputs = tuple(x.name for x in proto.input if x.name not in constants)
+        return Graph(inputs, tuple(x.name for x in proto.output), self.nodes(proto.node), constants)
+
+    def nodes(self, protos: Sequence[Any]) -> tuple[Node, ...]:
+        found = []
+        for proto in protos:
+            with self._noting():
+                found.append(self._node(proto))
+        return tuple(found)
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self.missing.add(str(error))
+
+    def _node(self, proto: Any) -> Node:
+        op, schema = proto.op_type, self._schema(proto)
+        rule = find_rule(op, self.opset)
+        if rule is None and not (schema.has_function or schema.has_context_dependent_function):
+            raise UnsupportedError(f"The operator {op} is not supported.")
+        label = f"{op} {proto.name or next(iter(proto.output), '')!r}"
+        if not any(x.HasField("g") for x in proto.attribute):  # their nodes are checked in turn
+            context = onnx.checker.C.CheckerContext()
+            context.ir_version = onnx.IR_VERSION
+            context.opset_imports = {proto.domain: self.opset}
+            try:
+                if op != "Constant":  # the checker would look for its external data
+                    onnx.checker.check_node(proto, context)
+            except onnx.checker.ValidationError as error:
+                raise InputError(f"{label} is malformed: {str(error).splitlines()[0]}") from None
+        attributes = {x.name: self._attribute(x) for x in proto.attribute}
+        for name in attributes:
+            if rule and name not in rule.parameters:
+                self.missing.add(f"The attribute {name} of {op} is not supported.")
+        if op == "Cast":
+            dtype_of(attributes["to"])
+        outputs = list(proto.output)
+        while outputs and not outputs[-1]:
+            outputs.pop()
+        source = None if rule else proto.SerializeToString()
+        return Node(op, self.opset, tuple(proto.input), tuple(outputs), attributes, label, source)
+
+    def _schema(self, proto: Any) -> Any:
+        op = proto.op_type
+        if proto.domain not in ("", "ai.onnx"):
+            raise UnsupportedError(f"The operator {proto.domain}.{op} is not supported.")
+        if not onnx.defs.has(op, self.opset):
+            raise UnsupportedError(f"The operator {op} is not supported in opset {self.opset}.")
+        # An older opset will do for an operator that had not changed by the oldest one we have.
+        schema = onnx.defs.get_schema(op, max(self.opset, OLDEST_OPSET))
+        if schema.since_version > self.opset:
+            raise UnsupportedError(
+                f"{op} of opset {self.opset} is not supported: convert to {OLDEST_OPSET} or later."
+            )
+        return schema
+
+    def _attribute(self, proto: Any) -> Any:
+        match value := onnx.helper.get_attribute_value(proto):
+            case bytes():
+                return value.decode(errors="replace")
+            case [bytes(), *_]:
+                return [x.decode(errors="replace") for x in value]
+            case onnx.TensorProto():
+                return stored(self._array(value))
+            case onnx.GraphProto():
+                return self.graph(value)
+        return value
+
+    def _array(self, tensor: Any) -> NDArray[Any]:
+        dtype_of(tensor.data_type)
+        try:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                data = self._external(tensor.name, {x.key: x.value for x in tensor.external_data})
+                tensor = onnx.TensorProto(
+                    dims=tensor.dims, data_type=tensor.data_type, raw_data=data
+                )
+            array: NDArray[Any] = onnx.numpy_helper.to_array(tensor)
+        except (ValueError, OSError) as error:
+            raise InputError(f"The tensor {tensor.name!r} cannot be read: {error}") from None
+        return array
+
+    def _external(self, name: str, entries: Mapping[str, str]) -> bytes:
+        if self.path is None:
+            raise ValueError("its data is in another file, so load the model by its path.")
+        location = entries.get("location", "")
+        file = (self.path.parent / location).resolve()
+        # In the Hugging Face cache, the model and its data are both links into one other folder.
+        folders = self.path.parent.resolve(), self.path.resolve().parent
+        if not any(map(file.is_relative_to, folders)):
+            raise ValueError(f"its data, {location!r}, is outside the model's folder.")
+        size, offset = file.stat().st_size, int(entries.get("offset", 0))
+        length = int(entries.get("length", size - offset))
+        if not file.is_file() or not 0 <= offset <= offset + length <= size:
+            raise ValueError(f"{location!r} does not hold {length} bytes at offset {offset}.")
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(length)
+
+
+def _size(dim: Any) -> int | str | None:
+    is_number = dim.HasField("dim_value") and dim.dim_value >= 0
+    size: int | str | None = dim.dim_value if is_number else dim.dim_param or None
+    return size
+
+
+def opset_of(imports: Sequence[Any], default: int) -> int:
+    opset: int = next((x.version for x in imports if x.domain in ("", "ai.onnx")), default)
+    if opset > NEWEST_OPSET:
+        raise UnsupportedError(f"Opset {opset} is not supported: the newest is {NEWEST_OPSET}.")
+    return opset
+
+
+def expanded(node: Node, values: Sequence[Any]) -> Graph:
+    """The function that defines an operator, for inputs of these dtypes and shapes."""
+    schema, proto = onnx.defs.get_schema(node.op, node.opset), onnx.NodeProto()
+    proto.ParseFromString(node.source)
+    if versions := [n for n in schema.context_dependent_function_opset_versions if n <= node.opset]:
+        types = [_type_of(x).SerializeToString() for x in values]
+        body = schema.get_context_dependent_function_with_opset_version(
+            max(versions), node.source, types
+        )
+    else:
+        versions = schema.function_opset_versions
+        version = max((n for n in versions if n <= node.opset), default=min(versions, default=0))
+        body = schema.get_function_with_opset_version(version)
+    function = onnx.FunctionProto.FromString(body)
+    if not function.node:
+        raise UnsupportedError("These attributes and inputs are not supported.")
+    given = {name: x.default_value for name, x in schema.attributes.items() if x.default_value.type}
+    _bind_attributes(function.node, given | {x.name: x for x in proto.attribute})
+    reader = Reader(opset_of(function.opset_import, node.opset))
+    nodes = reader.nodes(function.node)
+    reader.require_supported()
+    wanted = [
+        inner if outer else "" for inner, outer in zip(function.output, node.outputs, strict=False)
+    ]
+    return Graph(tuple(function.input), tuple(wanted), nodes, {})
+
+
+def _bind_attributes(nodes: Sequence[Any], given: Mapping[str, Any]) -> None:
+    for node in nodes:
+        for attribute in list(node.attribute):
+            if attribute.ref_attr_name in given:
+                name = attribute.name
+                attribute.CopyFrom(given[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                node.attribute.remove(attribute)
+            else:
+                _bind_attributes(attribute.g.node, given)
+
+
+def _type_of(value: Any) -> Any:
+    if value is None:
+        return onnx.TypeProto()
+    code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
+    shape = [n if isinstance(n, int) else None for n in value.shape]
+    return onnx.helper.make_tensor_type_proto(code, shape)

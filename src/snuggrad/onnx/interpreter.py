@@ -1,0 +1,126 @@
+"""Walks a graph and applies each node's rule, which builds lazy tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import snuggrad as sg
+from snuggrad.core.dtypes import DType
+from snuggrad.core.errors import CaptureError, InputError, SnuggradError
+from snuggrad.frontend.modes import switched
+from snuggrad.onnx.graph import Graph, Node, expanded
+from snuggrad.onnx.table import Rule, UnsupportedError, find_rule
+from snuggrad.onnx.values import (
+    MOST_ON_HOST,
+    SYMBOLIC,
+    Value,
+    as_python,
+    as_tensor,
+    of_sizes,
+    require_values,
+)
+
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def run_graph(
+    graph: Graph, around: Mapping[str, Any], half: DType | None, *inputs: Value | None
+) -> list[Any]:
+    """`half` is the dtype in which products of float32 are made, if it is not their own."""
+    given = dict(itertools.zip_longest(graph.inputs, inputs))
+    scope: dict[str, Any] = {**around, **graph.constants, **given, "": None}
+    # A tensor that still has a name would be kept when a value is read midway.
+    last_use = {name: node for node in graph.nodes for name in node.reads}
+    for node in graph.nodes:
+        scope |= run_node(node, scope, half)
+        for name in node.reads:
+            if last_use[name] is node and name not in graph.outputs:
+                del scope[name]
+    return [scope[name] for name in graph.outputs]
+
+
+def run_node(node: Node, scope: Mapping[str, Any], half: DType | None) -> dict[str, Value]:
+    try:
+        results = _results(
+            node, [scope[name] if name else None for name in node.inputs], scope, half
+        )
+        if len(results) < len(node.outputs):
+            raise UnsupportedError(f"Output {len(results) + 1} is not supported.")
+    except SnuggradError as error:
+        error.args = (f"{node.label}: {error}",)
+        raise
+    except (ValueError, IndexError, ZeroDivisionError) as error:  # such as too few pads or axes
+        raise InputError(f"{node.label}: its inputs and attributes do not fit: {error}") from error
+    return {name: x for name, x in zip(node.outputs, results, strict=False) if name}
+
+
+def _results(
+    node: Node, values: list[Any], scope: Mapping[str, Any], half: DType | None
+) -> Sequence[Any]:
+    match node.op:  # these need no values, or keep them where they are
+        case "Identity":
+            return values
+        case "Shape":
+            part = slice(node.attributes.get("start"), node.attributes.get("end"))
+            return [of_sizes(values[0].shape[part])]
+        case "Size":
+            return [of_sizes(math.prod(values[0].shape))]
+        case "CastLike" if values[1].dtype != object:
+            values = [values[0], np.zeros((), getattr(values[1].dtype, "numpy", values[1].dtype))]
+    if (rule := find_rule(node.op, node.opset)) is None:
+        body = expanded(node, [None if x is None else as_tensor(x) for x in values])
+        return run_graph(body, {}, half, *values)
+    bodies = {
+        name: functools.partial(run_graph, x, scope, half)
+        for name, x in node.attributes.items()
+        if isinstance(x, Graph)
+    }
+    if bodies or node.op == "Constant":
+        return rule.function(*values, **{**node.attributes, **bodies})  # type: ignore[no-any-return]
+    is_known = not any(isinstance(x, sg.Tensor) for x in (*values, *node.attributes.values()))
+    if is_known and (folded := _on_host(node, rule, values)) is not None:
+        return folded
+    if rule.reads_values:
+        require_values()
+    if half and node.op in PRODUCTS:
+        tensors = [None if x is None else as_tensor(x) for x in values]
+        if any(x is not None and x.dtype is sg.float32 for x in tensors):
+            narrow = [None if x is None else x.astype(half) for x in tensors]
+            return [x.astype(sg.float32) for x in _apply(node, rule, narrow)]
+    return _apply(node, rule, values)
+
+
+def _on_host(node: Node, rule: Rule, values: list[Any]) -> list[Any] | None:
+    """The results, if they are small. The reference device follows the same rule as the others."""
+    if any(x is not None and x.dtype == object for x in values):
+        if node.op in SYMBOLIC:
+            with contextlib.suppress(CaptureError):  # the bounds do not settle a comparison
+                result = SYMBOLIC[node.op](*values, **node.attributes)
+                return None if result is NotImplemented else [of_sizes(result)]
+        return None
+    with switched(capture=None), sg.config(device="reference"):
+        results = _apply(node, rule, values)
+        if all(x.size <= MOST_ON_HOST for x in results):
+            return [x.numpy() for x in results]
+    return None
+
+
+def _apply(node: Node, rule: Rule, values: list[Any]) -> Sequence[sg.Tensor]:
+    arguments = [
+        None if x is None else as_python(x) if n in rule.on_host else as_tensor(x)
+        for n, x in enumerate(values)
+    ]
+    keywords = dict(node.attributes)
+    if "outputs" in rule.parameters:
+        keywords["outputs"] = len(node.outputs)
+    if "like" in rule.parameters:
+        keywords["like"] = as_tensor(values[0]).dtype
+    results = rule.function(*arguments, **keywords)
+    return [results] if isinstance(results, sg.Tensor) else results

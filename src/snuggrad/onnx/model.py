@@ -1,0 +1,188 @@
+"""`load`, and the model that it gives: a function from named tensors to named tensors."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+
+import snuggrad as sg
+from snuggrad.core.dtypes import DType, as_dtype
+from snuggrad.core.errors import DTypeError, InputError, ShapeError
+from snuggrad.frontend.capture import active
+from snuggrad.onnx.folding import fold
+from snuggrad.onnx.graph import OLDEST_OPSET, Graph, Port, Reader, opset_of
+from snuggrad.onnx.interpreter import run_graph
+from snuggrad.onnx.values import ValuesNeeded, as_tensor
+from snuggrad.runtime.registry import get_device
+
+
+class Model:
+    """An ONNX model, from `load`. `inputs` and `outputs` give each one's `shape` and `dtype`."""
+
+    def __init__(
+        self,
+        function: Callable[..., list[sg.Tensor]],
+        inputs: dict[str, Port],
+        outputs: dict[str, Port],
+        device: str,
+        dims: Mapping[str, int],
+        memory: int | float | str | None,
+        tune: float | None,
+    ) -> None:
+        self.inputs, self.outputs, self.device = inputs, outputs, device
+        self._function, self._has_budget = function, memory is not None
+        self._bounds = {name: sg.Dim(name, min=1, max=most) for name, most in dims.items()}
+        dynamic = {
+            f"input_{n}": {
+                axis: self._bounds[size]
+                for axis, size in enumerate(port.shape or ())
+                if isinstance(size, str) and size in dims
+            }
+            for n, port in enumerate(inputs.values())
+        }
+        # `jit` finds dynamic axes by parameter, and ONNX's names need not be identifiers.
+        function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in dynamic]
+        )
+        dynamic = {name: axes for name, axes in dynamic.items() if axes}
+        self._jitted = sg.jit(function, memory=memory, tune=tune, dynamic=dynamic)
+        self._reads_values = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, sg.Tensor]:
+        """Inputs are tensors or NumPy arrays, in the order of `inputs` or by name."""
+        given = self._checked(args, kwargs)
+        with sg.config(device=self.device), sg.no_grad():
+            results = self._run([sg.asarray(x) for x in given])
+        return dict(zip(self.outputs, results, strict=True))
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> sg.Plan:
+        """The kernels and memory of a call, as under `jit`. A `Spec` may stand for an input."""
+        target = None if "target" in self.inputs else kwargs.pop("target", None)
+        given = self._checked(args, kwargs)
+        specs = [sg.Spec(x.shape, as_dtype(x.dtype), self.device) for x in given]
+        with sg.config(device=self.device), sg.no_grad():
+            return self._jitted.plan(*specs, target=target)
+
+    def _run(self, tensors: list[sg.Tensor]) -> list[sg.Tensor]:
+        if not self._reads_values:
+            try:
+                return self._jitted(*tensors)
+            except ValuesNeeded:
+                if self._has_budget or active.capture:
+                    raise
+                self._reads_values = True
+        return self._function(*tensors)
+
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        known = f"The model's inputs are: {', '.join(self.inputs) or 'none'}."
+        given = dict(zip(self.inputs, args, strict=False))
+        if len(args) > len(self.inputs):
+            raise InputError(f"{len(args)} inputs are too many. {known}")
+        for name in kwargs:
+            if name in given or name not in self.inputs:
+                fault = "is given twice" if name in given else "is not an input"
+                raise InputError(f"{name!r} {fault}. {known}")
+        given |= kwargs
+        if absent := [name for name in self.inputs if name not in given]:
+            raise InputError(f"No value is given for {', '.join(absent)}. {known}")
+        sizes: dict[str, int] = {}
+        for name in self.inputs:
+            self._check(name, given[name], sizes)
+        return [given[name] for name in self.inputs]
+
+    def _check(self, name: str, x: Any, sizes: dict[str, int]) -> None:
+        port = self.inputs[name]
+        if not isinstance(x, sg.Tensor | sg.Spec | np.ndarray | np.generic):
+            raise DTypeError(f"{name} must be a tensor or an array, not {type(x).__name__}.")
+        if x.dtype is not port.dtype and str(x.dtype) != port.dtype.name:
+            raise DTypeError(f"{name} must be {port.dtype}, not {x.dtype}.")
+        if isinstance(x, sg.Tensor) and x.device != self.device:
+            raise InputError(f"{name} is on {x.device}, but the model is on {self.device}.")
+        if port.shape is None:
+            return
+        pairs = list(zip(port.shape, x.shape, strict=False))
+        if len(x.shape) != len(port.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+            raise ShapeError(f"{name} must have the shape {port.shape}, not {tuple(x.shape)}.")
+        # Exporters reuse a name for sizes that differ, so only a bound makes it one size.
+        for label, size in pairs:
+            if isinstance(label, str) and label in self._bounds and isinstance(size, int):
+                if not 1 <= size <= (most := self._bounds[label].max):
+                    raise ShapeError(f"{label} is {size} in {name}, but goes from 1 to {most}.")
+                if sizes.setdefault(label, size) != size:
+                    raise ShapeError(f"{label} is {size} in {name}, but {sizes[label]} elsewhere.")
+
+
+def load(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    *,
+    device: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    dtype: DType | None = None,
+    memory: int | float | str | None = None,
+    tune: float | None = None,
+) -> Model:
+    """Read a model from a file, or from an `onnx.ModelProto`.
+
+    One program serves all sizes up to the bounds in `dims`, such as `{"batch": 8}`; any other named
+    size takes a program for each value. With a half `dtype`, matrix products and convolutions use
+    it, and their weights are kept in it. `memory` and `tune` are those of `jit`.
+    """
+    half = None if dtype is None or as_dtype(dtype) is sg.float32 else as_dtype(dtype)
+    if half and not half.is_half:
+        raise DTypeError(f"dtype may be float32, float16 or bfloat16, not {dtype}.")
+    device = get_device(device).name
+    with sg.config(device=device), sg.no_grad():
+        graph, inputs, outputs = _read(model)
+        names = {n for x in inputs.values() for n in x.shape or () if isinstance(n, str)}
+        if unknown := set(dims or {}) - names:
+            raise InputError(
+                f"dims names {', '.join(sorted(unknown))}, but the inputs' named sizes are: "
+                f"{', '.join(sorted(names)) or 'none'}."
+            )
+        function = _as_function(fold(graph, half), outputs, half)
+    return Model(function, inputs, outputs, device, dims or {}, memory, tune)
+
+
+def _read(model: Any) -> tuple[Graph, dict[str, Port], dict[str, Port]]:
+    path = None if isinstance(model, onnx.ModelProto) else Path(model)
+    if path:
+        try:
+            model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        except DecodeError:
+            raise InputError(f"{path} is damaged, or is not an ONNX file.") from None
+    if not model.graph.output or not model.opset_import:
+        raise InputError(f"{path or 'The model'} is damaged: it has no outputs or no opset.")
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    reader = Reader(opset_of(model.opset_import, OLDEST_OPSET), path)
+    graph = reader.graph(model.graph)
+    inputs = reader.ports([x for x in model.graph.input if x.name in graph.inputs])
+    outputs = reader.ports(model.graph.output)
+    reader.require_supported()
+    if undefined := graph.free:
+        raise InputError(f"The model uses {', '.join(sorted(undefined))} before any node makes it.")
+    return Graph(graph.inputs, tuple(outputs), graph.nodes, graph.constants), inputs, outputs
+
+
+def _as_function(
+    graph: Graph, outputs: Mapping[str, Port], half: DType | None
+) -> Callable[..., list[sg.Tensor]]:
+    def onnx_model(*inputs: sg.Tensor) -> list[sg.Tensor]:
+        with sg.autocast(enabled=False):  # the file says each value's dtype
+            results = [as_tensor(x) for x in run_graph(graph, {}, half, *inputs)]
+        for (name, port), x in zip(outputs.items(), results, strict=True):
+            if x.dtype is not port.dtype:
+                raise DTypeError(f"The output {name} is declared {port.dtype}, but is {x.dtype}.")
+        return [x.copy() for x in results]  # a write to one must not reach an input or a weight
+
+    return onnx_model

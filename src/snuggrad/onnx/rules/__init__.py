@@ -1,0 +1,13 @@
+"""The operators, by subject. Importing them fills the table."""
+
+from snuggrad.onnx.rules import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    layers,
+    recurrent,
+    reductions,
+    resize,
+    shapes,
+    windows,
+)

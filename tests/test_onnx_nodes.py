@@ -1,0 +1,32 @@
+"""ONNX's node tests: all on the reference device, and a sample where kernels are compiled."""
+
+import random
+
+import pytest
+from onnx_cases import PASSES, cases, check, sweep
+
+LISTED = PASSES.read_text().split()
+
+# Neither passed nor refused. docs/onnx.md says why.
+DIFFERENT = (
+    "test_attention_4d_causal_fp16",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_logsoftmax_small_log_probability",
+)
+
+
+def test_every_case_passes_or_is_refused():
+    known = [name for name in LISTED if name in cases()]  # another release has other cases
+    passed, failed = sweep(sorted(cases()), "reference")
+    assert len(known) > 1000
+    assert {name: failed.get(name, "refused") for name in set(known) - set(passed)} == {}
+    assert {name: x for name, x in failed.items() if not name.startswith(DIFFERENT)} == {}
+
+
+def test_a_sample_on_compiled_devices(compiled):
+    known = [name for name in LISTED if name in cases()]
+    for name in random.Random(0).sample(known, 120)[: 8 if compiled == "opencl" else None]:
+        try:
+            check(cases()[name], compiled)
+        except Exception as error:
+            pytest.fail(f"{name}: {error}")
