@@ -1,0 +1,111 @@
+import dataclasses
+import gc
+import re
+
+import numpy as np
+import pytest
+from helpers import assert_close, sample
+
+import snuggrad as sg
+from snuggrad.core.image import Image
+from snuggrad.models.checkpoint import Checkpoint
+from snuggrad.models.generation import Generator, Sampling
+from snuggrad.runtime.registry import get_device
+
+
+@pytest.fixture
+def images(device):
+    if not device.startswith("opencl"):
+        pytest.skip("only OpenCL has images")
+    sg.memory.release_cache()
+    with sg.config(images=True):
+        yield get_device()
+    sg.memory.release_cache()
+
+
+def layers(x, w):
+    return sg.tanh(x @ w.T) @ w
+
+
+def with_sources(capsys, function, *arrays):
+    with sg.config(debug=3):
+        return sg.jit(function)(*map(sg.asarray, arrays)).numpy(), capsys.readouterr().err
+
+
+X, W = sample(10, 32), sample(24, 32) / 4
+EXPECTED = np.tanh(X @ W.T) @ W
+
+
+def test_operands_and_results_are_read_and_written_as_images(images, capsys):
+    result, text = with_sources(capsys, layers, X, W)
+    assert_close(result, EXPECTED)
+    products = [k for k in text.split("\nvoid ") if k.startswith("contraction")]
+    assert [k.partition("\n")[0].count("__read_only image2d_t") for k in products] == [2, 2]
+    assert all("read_imagef" in k for k in products) and "write_imagef" in products[0]
+    assert {image for image, _ in images._images} == {
+        Image(8, 10, 4),
+        Image(8, 24, 4),
+        Image(6, 10, 4),
+    }
+
+
+def test_half_images_round_what_they_hold(images):
+    def rounded(a):
+        return a.astype(np.float16).astype(np.float32)
+
+    with sg.config(images="half"):
+        result = sg.jit(layers)(sg.asarray(X), sg.asarray(W)).numpy()
+    assert_close(result, rounded(np.tanh(rounded(X) @ rounded(W).T)) @ rounded(W), 2e-3)
+    assert np.abs(result - EXPECTED).max() > 1e-5
+
+
+def test_the_plan_counts_images_at_their_pitch(images, monkeypatch):
+    monkeypatch.setitem(vars(images), "_pitch", 512)
+    function, x, w = sg.jit(layers), sg.asarray(X), sg.asarray(W)
+    plan = function.plan(x, w)
+    gc.collect()
+    before = sg.memory.stats().used_bytes
+    function(x, w)
+    assert sg.memory.stats().used_bytes - before == plan.arena_bytes
+    assert plan.arena_bytes == sum(512 * image.height for image, _ in images._images)
+    sg.memory.set_limit(before + sg.memory.stats().cached_bytes + 100)
+    try:
+        assert images.arena_bytes == 0
+    finally:
+        sg.memory.set_limit(None)
+    assert_close(function(x, w), EXPECTED)
+
+
+def test_what_exceeds_the_limits_stays_in_buffers(images, monkeypatch):
+    monkeypatch.setattr(images, "_target", dataclasses.replace(images._target, image_height=16))
+    assert_close(sg.jit(layers)(sg.asarray(X), sg.asarray(W)), EXPECTED)
+    assert {image.height for image, _ in images._images} == {10}
+
+
+def test_rows_that_end_within_a_texel_and_dynamic_sizes(images):
+    x, w = sample(9, 13), sample(7, 13) / 3
+    function = sg.jit(layers, dynamic={"x": {0: sg.Dim("rows", min=2, max=9)}})
+    for rows in (9, 2, 5):
+        assert_close(function(sg.asarray(x[:rows]), sg.asarray(w)), np.tanh(x[:rows] @ w.T) @ w)
+    assert images._images
+
+
+@pytest.mark.peers
+def test_gpt2_gives_the_same_tokens(images, fast_device, capsys):
+    def tokens(device):
+        model = Checkpoint("openai-community/gpt2").load(sg.float32, device)
+        return list(Generator(model).generate([464, 3616, 286, 1204, 318] * 2, 8, Sampling()))
+
+    with sg.config(debug=3):
+        ours = tokens(images.name)
+    text = capsys.readouterr().err
+    with_images = set(re.findall(r"void (contraction\w+)\(.*image2d_t", text))
+    assert with_images and with_images <= set(re.findall(r": (\w+) .*GFLOP/s", text))
+    assert ours == tokens("cpu")
+
+
+def test_the_setting_is_checked_and_other_devices_ignore_it():
+    with pytest.raises(ValueError, match="true, false or half"), sg.config(images="double"):
+        pass
+    with sg.config(images=True):
+        assert_close(layers(sg.asarray(X), sg.asarray(W)), EXPECTED)
