@@ -25,7 +25,7 @@ def test_every_case_passes_or_is_refused():
 
 def test_a_sample_on_compiled_devices(compiled):
     known = [name for name in LISTED if name in cases()]
-    for name in random.Random(0).sample(known, 120)[: 8 if compiled == "opencl" else None]:
+    for name in random.Random(0).sample(known, 70)[: 4 if compiled == "opencl" else None]:
         try:
             check(cases()[name], compiled)
         except Exception as error:

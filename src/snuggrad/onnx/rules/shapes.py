@@ -105,7 +105,7 @@ def arange(start: Any, limit: Any, delta: Any, *, stash_type: int = 1, like: Any
     if not like.is_float:
         return sg.arange(start, limit, delta, dtype=like)
     count = max(math.ceil((limit - start) / delta), 0)
-    return (sg.arange(count).astype(like.computed_as) * delta + start).astype(like)
+    return sg.astype(sg.arange(count).astype(like.computed_as) * delta + start, like)
 
 
 @rule("EyeLike")
