@@ -86,3 +86,249 @@ def test_architecture(models, name, fast_device):
 
 def test_one_architecture_on_every_device(models, device):
     check_architecture(models.gpt2, device)
+
+
+def module_of(torch, function, **members):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return function(self, x)
+
+    model = Model()
+    for name, member in members.items():
+        is_buffer = type(member) is torch.Tensor
+        (model.register_buffer if is_buffer else model.__setattr__)(name, member)
+    return model
+
+
+def test_distilbert_with_its_real_weights(torch, models):
+    name = "distilbert/distilbert-base-uncased"
+    peer = models.hf.AutoModelForMaskedLM.from_pretrained(name)
+    tokenizer = models.hf.AutoTokenizer.from_pretrained(name)
+    text = tokenizer(["Paris is the [MASK] of France.", "Hi."], padding=True, return_tensors="pt")
+    inputs = {key: text[key] for key in ("input_ids", "attention_mask")}
+    logits = sg.from_torch(peer, (), inputs, device="cpu")(**arrays(inputs)).logits.numpy()
+    assert_close(logits, peer(**inputs).logits.detach(), 1e-4)
+    assert tokenizer.decode(logits[0, 4].argmax()) == "capital"
+
+
+def test_trained_weights_load_back(torch, models):
+    model, peer, inputs = (copy.deepcopy(x) for x in imported(models.gpt2))
+    assert model.to("cpu").lm_head.weight is model.transformer.wte.weight
+    optimizer = sg.optim.SGD(model.parameters(), 0.1)
+
+    @sg.jit(memory="1MB")
+    def step(inputs):
+        loss = model(**inputs)["loss"]
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    losses = [step(arrays(inputs)).item() for _ in range(4)]
+    peer.load_state_dict(model.torch_state_dict())
+    assert_close(step(arrays(inputs)), peer(**inputs).loss.detach(), 1e-4)
+    assert losses[-1] < losses[0]
+
+
+def test_dynamic_sizes(torch, models):
+    peer, inputs = models.gpt2()
+    axes = {0: sg.Dim("batch", min=1, max=4), 1: sg.Dim("length", min=2, max=12)}
+    dynamic = dict.fromkeys(inputs, axes)
+    model = sg.from_torch(peer, (), inputs, dynamic, device="cpu")
+    jitted = sg.jit(
+        lambda input_ids, attention_mask, labels: model(
+            input_ids, attention_mask=attention_mask, labels=labels
+        ),
+        dynamic=dynamic,
+    )
+    for sizes in [(1, 5), (4, 12)]:
+        inputs = models.tokens(*sizes)
+        assert_close(jitted(**arrays(inputs)).logits, peer(**inputs).logits.detach(), 1e-4)
+    assert_close(model(**arrays(inputs)).loss, peer(**inputs).loss.detach(), 1e-4)
+    with pytest.raises(sg.SnuggradError, match=r"cannot take \(5, 6\)"):
+        model(**arrays(models.tokens(5, 6)))
+
+
+def test_a_meta_model_is_planned_and_its_causal_mask_is_found(torch, models):
+    with torch.device("meta"):
+        config = models.hf.GPT2Config(n_layer=1, n_embd=8192, n_head=64, use_cache=False)
+        peer = models.hf.GPT2LMHeadModel(config).eval()
+    model = sg.from_torch(peer, (np.zeros((2, 64), np.int64),))
+    plan = sg.jit(lambda x: model(x).logits).plan(sg.Spec((2, 64), sg.int64, "meta"))
+    assert plan.state_bytes == pytest.approx(sum(x.nbytes for x in peer.parameters()), rel=1e-3)
+    (attention,) = (x for x in model._program.steps if "scaled_dot" in x.origin)
+    assert attention.args[3:] == (None, 0.0, True)
+
+
+def operations(torch):
+    F = torch.nn.functional
+    rows = torch.tensor([2, 0, 2])
+
+    def index(x):
+        return x.argsort(-1)[:1, :3, :2]
+
+    def written(x):
+        y = x.clone()
+        y[:, 1] = x[:, 0] * 2
+        y[..., ::2] += 1
+        y[0].mul_(x[1])
+        return y
+
+    def without_gradient(x):
+        with torch.no_grad():
+            y = x.exp()
+        return x * y
+
+    def whole(x):
+        return (x * 9).long()
+
+    return [
+        written,
+        without_gradient,
+        lambda x: x * x.detach()[0] + x.detach(),
+        lambda x: x.add(x[0], alpha=2) - (3 - x) / x.exp() + x.pow(3) + 2**x,
+        lambda x: x.clamp(-0.5, 0.5) + x.clamp(min=x[0] / 2) + torch.maximum(x, -x / 2),
+        lambda x: whole(x).div(-4, rounding_mode="trunc") + whole(x) // 4 * 9 + whole(x) % -4 * 99,
+        lambda x: whole(x).fmod(4) + whole(x) / 4 + x.fmod(0.7) + x.round(),
+        lambda x: ((x > 0) + (x < -1)) * (x < 1) ^ x.logical_not(),
+        lambda x: (x.half() * x.sum()).detach(),
+        lambda x: x.masked_fill(x > 0, -1e9).softmax(1) + x.log_softmax(-1),
+        lambda x: x.sum() + x.mean((0, 2), keepdim=True) + x.var(1).sum() + x.std() + x.prod(0),
+        lambda x: x.max(1).values + x.min(1)[1] + x.amax() + x.argmax() + x.logsumexp(1),
+        lambda x: (x > 1).any(1) & (x > -2).all(),
+        lambda x: x.cumsum(1) + x.sort(1, descending=True)[0] + x.topk(2)[0].sum(),
+        lambda x: F.normalize(x) + x.norm(p=1) + x.norm(p=float("inf")) + (x * 0).norm(),
+        lambda x: x.gather(1, index(x) % 4) + x[:, rows, 1:3] + x.index_select(1, rows)[..., -2:],
+        lambda x: x.scatter(2, index(x), x[1:, 1:, 4:]) + x.scatter(2, index(x), 5.0),
+        lambda x: x.scatter_add(1, index(x) % 4, x[:1, :3, :2]) + x.index_add(1, rows, x[:, :3]),
+        lambda x: torch.stack(x.chunk(2, -1)).flip(0).roll(1, 2).repeat(2, 1, 1, 1, 2),
+        lambda x: torch.cat([x.tril(), x.triu(1), x.new_ones(2, 1, 6)], 1).unbind(1)[-2].t(),
+        lambda x: torch.einsum("bij,bkj->bik", x, x) + torch.addmm(x[0, :, :4], x[0], x[1].T),
+        lambda x: F.pad(x, (1, -2, 0, 1), value=3.0),
+        lambda x: F.pad(x, (2, 1), "reflect") + F.pad(x, (1, 2), "replicate"),
+        lambda x: F.conv1d(x, x[:, :2, :3], x[0, 0, :2], 2, 1, groups=2),
+        lambda x: F.conv1d(x, x[..., :3], padding="same", dilation=2),
+        lambda x: F.conv_transpose2d(x[None], x[:, None, :2, :3], None, 2, 1, 1),
+        lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+        lambda x: F.avg_pool2d(x, 2) + F.adaptive_max_pool2d(x, (2, 3)),
+        lambda x: F.max_pool1d(x, 2) + F.avg_pool1d(x, 2) + F.adaptive_avg_pool1d(x, 3),
+        lambda x: F.interpolate(x[None], scale_factor=1.7),
+        lambda x: F.interpolate(x[None], None, 1.5, "bicubic", align_corners=True),
+        lambda x: F.interpolate(x, scale_factor=1.3, mode="linear"),
+        lambda x: F.interpolate(x[None], (7, 5), mode="bilinear"),
+        lambda x: F.group_norm(x, 2) + F.instance_norm(x) + F.rms_norm(x, (6,), x[0, 0]),
+        lambda x: F.batch_norm(x, torch.ones(4), torch.ones(4) * 2),
+        lambda x: F.elu(x) + F.selu(x) + F.celu(x, 2.0) + F.gelu(x, approximate="tanh"),
+        lambda x: F.leaky_relu(x) + F.relu6(x) + F.softplus(x) + F.logsigmoid(x) + F.mish(x),
+        lambda x: F.hardswish(x) + F.hardsigmoid(x) + F.prelu(x, x[0, :, 0]) + x.erf(),
+        lambda x: F.mse_loss(x[0], x[1]) + F.binary_cross_entropy_with_logits(x[0], x[1].sigmoid()),
+        lambda x: F.cross_entropy(x, x.argmin(1), label_smoothing=0.1, reduction="none"),
+        lambda x: F.nll_loss(x[0, :3], rows) + F.one_hot(rows, 3),
+    ]
+
+
+def test_operators(torch):
+    functions = operations(torch)
+    peer = module_of(torch, lambda _, xs: [f(x) for f, x in zip(functions, xs, strict=True)])
+    xs = [torch.randn(2, 4, 6, requires_grad=True) for _ in functions]
+    inputs = [sg.asarray(x.detach().numpy(), device="reference", requires_grad=True) for x in xs]
+    results = sg.from_torch(peer, (xs,), device="reference")(inputs)
+    faults = []
+    for function, x, ours, y, theirs in zip(functions, inputs, results, xs, peer(xs), strict=True):
+        try:
+            assert_close(ours, theirs.detach())
+            if theirs.requires_grad:
+                weights = torch.randn_like(theirs)
+                theirs.backward(weights)
+                (ours * weights.numpy()).sum().backward()
+                assert_close(x.grad, y.grad)
+        except AssertionError as error:
+            faults.append(f"Line {function.__code__.co_firstlineno}: {error}")
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("is_decomposed", [False, True])
+def test_an_exported_program_updates_its_buffers(torch, is_decomposed):
+    peer = torch.nn.Sequential(
+        torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.LayerNorm(4)
+    )
+    peer[0].bias.requires_grad = False
+    x = torch.randn(5, 3)
+    program = torch.export.export(peer, (x,))
+    model = sg.from_torch(program.run_decompositions() if is_decomposed else program)
+    assert model.training and not model[0].bias.requires_grad
+    for _ in range(2):
+        assert_close(model(x.numpy()), peer(x).detach())
+    for name, value in peer.state_dict().items():
+        assert_close(model.torch_state_dict()[name], value)
+
+
+def test_dropout_draws_anew_and_the_mode_is_fixed(torch):
+    x = np.ones(4000, np.float32)
+    model = sg.from_torch(torch.nn.Dropout(0.25), (x,)).train()
+    step = sg.jit(lambda x: model(x))
+    first, second = step(x).numpy(), step(x).numpy()
+    assert (first != second).any() and first.mean() == pytest.approx(1, abs=0.05)
+    assert (first == 0).mean() == pytest.approx(0.25, abs=0.04)
+    with pytest.raises(sg.SnuggradError, match="exported in training mode"):
+        model.eval()
+
+
+def test_bfloat16_weights_go_both_ways(torch):
+    peer, x = torch.nn.Linear(3, 2).bfloat16(), np.ones((1, 3), sg.bfloat16.numpy)
+    model = sg.from_torch(peer, (x,))
+    assert model(x).dtype is sg.bfloat16
+    assert torch.equal(model.torch_state_dict()["weight"], peer.weight)
+    with pytest.raises(sg.SnuggradError, match="exported as bfloat16"):
+        model.to(sg.float32)(x)
+
+
+def test_one_example_may_stand_for_two_arguments(torch):
+    x = torch.zeros(3)
+    model = sg.from_torch(torch.nn.L1Loss(), (x, x))
+    assert model(x.numpy(), target=x.numpy() + 2).item() == 2
+
+
+def test_all_that_is_unsupported_is_listed_at_once(torch):
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 1)
+        backward = staticmethod(lambda context, gradient: -gradient)
+
+    peer = torch.nn.Sequential(
+        module_of(torch, lambda _, x: Reversed.apply(x.add_(1)).lgamma()),
+        torch.nn.AvgPool2d(2, divisor_override=3),
+        module_of(torch, lambda _, x: torch.fft.fft(x).real),
+    )
+    with pytest.raises(sg.SnuggradError) as error:
+        sg.from_torch(peer, (torch.ones(1, 4, 4),))
+    for line in [
+        "aten.lgamma.default, in 0 (Model)",
+        "divisor_override=3, in 1 (AvgPool2d)",
+        "aten._fft_r2c.default, in 2 (Model)",
+        "autograd.Function, in Reversed",
+        "user input mutation",
+    ]:
+        assert line in str(error.value)
+
+
+def test_arguments_must_be_like_the_examples(torch):
+    class Scale(torch.nn.Module):
+        def forward(self, x, factor=1):
+            return x * factor
+
+    x = np.ones((2, 3), np.float32)
+    model = sg.from_torch(Scale(), (x, 2))
+    assert_close(model(factor=2, x=x), x * 2)
+    for args, message in [
+        ((x, 3), "exported with 2 in factor"),
+        ((x,), r"cannot take \(x\)"),
+        ((x[:1], 2), r"cannot take \(1, 3\)"),
+        ((x.astype(np.int32), 2), "float32 for x, not int32"),
+    ]:
+        with pytest.raises(sg.SnuggradError, match=message):
+            model(*args)
+    with pytest.raises(sg.SnuggradError, match="must be a tuple"):
+        sg.from_torch(Scale(), x)
+    with pytest.raises(sg.SnuggradError, match="no tensor among the examples"):
+        sg.from_torch(Scale(), (x,), dynamic={"y": {0: sg.Dim("n", max=4)}})
+    with pytest.raises(sg.SnuggradError, match="cannot trace"):
+        sg.from_torch(module_of(torch, lambda _, x: x if x.sum() > 0 else -x), (x,))

@@ -26,7 +26,7 @@ from snuggrad.pytorch.tensors import DTYPES, from_tensor
 
 # Arguments that say where or how PyTorch computes, and not what.
 _IGNORED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "cudnn_enable"}
-_IGNORED |= {"implicit", "sparse", "sparse_grad", "sorted", "stable"}
+_IGNORED |= {"cudnn_enabled", "implicit", "sparse", "sparse_grad", "sorted", "stable"}
 _STATE = InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR
 
 

@@ -221,6 +221,10 @@ def _max_pool(pool: Rule) -> Rule:
     )
 
 
+def _upsample(mode: str) -> Rule:
+    return lambda x, size, aligns, factors: F.interpolate(x, size, factors, mode, aligns)
+
+
 def _batch_norm_training(
     x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float
 ) -> Any:
@@ -390,6 +394,13 @@ RULES: dict[str, Rule] = _named(
             x, *map(_sizes, (size, step, pad)), ceil, counts_pad
         ),
         "adaptive_avg_pool2d _adaptive_avg_pool2d": _binary(F.adaptive_avg_pool2d),
+        "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": (
+            lambda x, size, factors: F.interpolate(x, size, factors)
+        ),
+        "upsample_linear1d.vec": _upsample("linear"),
+        "upsample_bilinear2d.vec": _upsample("bilinear"),
+        "upsample_bicubic2d.vec": _upsample("bicubic"),
+        "upsample_trilinear3d.vec": _upsample("trilinear"),
         "adaptive_max_pool2d": lambda x, size: [F.adaptive_max_pool2d(x, size)],
         **{
             name: _unary(getattr(F, name))
