@@ -323,3 +323,22 @@ def test_the_command_answers_from_a_config_alone(tmp_path):
     found = json.loads(refused.stdout)
     assert (refused.returncode, found["fits"], found["largest_batch"]) == (1, False, 0)
     assert "context is 32" in run_command("plan", tmp_path, "--tokens", 33).stderr
+
+
+def test_recomputed_dropout_does_not_hold_up_the_updates():
+    """It needs the old random counter, and the kernel that advances it serves the optimizer too."""
+    with sg.config(device="meta"):
+        layers = [x for _ in range(8) for x in (nn.Linear(256, 256), nn.Dropout(0.1))]
+        model = nn.Sequential(*layers)
+        optimizer = optim.AdamW(model.parameters())
+
+        def step(x):
+            (model(x) ** 2).mean().backward()
+            optimizer.step()
+
+        x = sg.Spec((1024, 256))
+        free = sg.jit(step).plan(x, target="h100")
+        plan = sg.jit(step, memory=free.resident_bytes + free.arena_bytes * 0.6).plan(
+            x, target="h100"
+        )
+    assert plan.recomputed and plan.slices == 1

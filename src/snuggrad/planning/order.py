@@ -12,6 +12,8 @@ from snuggrad.graph.node import Input, Node
 
 Successions = dict[Node, Node]  # a value, and the earlier one whose storage it takes
 
+TINY_BYTES = 256
+
 
 def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call], Successions]:
     """`state` names, for some outputs, the input that each must overwrite.
@@ -29,6 +31,13 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
     def still_needed(call: Call) -> list[Node]:
         return [node for node in victims(call) if readers[node] > call.reads.count(node)]
 
+    def must_wait(call: Call) -> bool:
+        """Copying a counter costs less than holding up all that needs this call's results."""
+        needed = still_needed(call)
+        if any(node.nbytes > TINY_BYTES for node in needed):
+            return True
+        return bool(needed) and not any(readers[node] for node in call.writes)
+
     def has_inputs(call: Call) -> bool:
         return unwritten.isdisjoint((*call.reads, call.base))
 
@@ -37,10 +46,10 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
         return ordered[-1].writes[0]
 
     while calls:
-        call = next((c for c in calls if has_inputs(c) and not still_needed(c)), None)
+        call = next((c for c in calls if has_inputs(c) and not must_wait(c)), None)
         call = call or next(filter(has_inputs, calls))
         calls.remove(call)
-        for node in still_needed(call):  # its readers wait for this very call
+        for node in still_needed(call):  # its other readers come after this call
             saved = save(node)
             calls = [_reading(other, node, saved) for other in calls]
         readers.subtract(call.reads)
