@@ -70,9 +70,8 @@ def main():
     torch.cuda.empty_cache()
     print(f"PyTorch's peak: {theirs / 1e6:.0f} MB", flush=True)
     optimizer = sg.optim.AdamW(model.parameters(), RATE)
-    sg.memory.set_limit(theirs // 2)  # for everything, and jit fits the step in what is left
 
-    @sg.jit
+    @sg.jit(memory=int(0.49 * theirs))  # the peak below also counts what the allocator holds spare
     def step(batch):
         loss = model(**batch).loss
         loss.backward()
