@@ -10,6 +10,7 @@ from snuggrad.cli.devices import devices
 from snuggrad.cli.generate import generate
 from snuggrad.cli.pack import pack
 from snuggrad.cli.plan import plan
+from snuggrad.cli.run import run
 from snuggrad.core.errors import SnuggradError
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(run)
 app.command()(plan)
 app.command()(pack)
 app.command()(devices)
