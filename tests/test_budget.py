@@ -136,6 +136,7 @@ def test_the_default_budget_is_what_the_device_has_left(fast_device):
         assert function.plan(x, w).fits
         assert_close(function(x, w), expected)  # which was compiled with more room
         assert_close(wide(x, w), expected)
+    x = sg.asarray(sample(1 << 15, 8))
     with only_free(0):
         assert not function.plan(x, w).fits
         with pytest.raises(sg.OutOfMemoryError, match="does not fit in") as refusal:

@@ -137,24 +137,27 @@ class Jitted(Generic[P, R]):
         return kept.bound[self]
 
     def _run(self, trace: Trace, tensors: list[Handle], sizes: Mapping[Var, int]) -> R:
-        result: R
-        if trace.executable:
-            try:
-                result = trace.replay(tensors, sizes)
-                return result
-            except OutOfMemoryError:
-                pass  # nothing has run, and less is free than when it was planned
-        self._compile(trace, tensors)
+        if not trace.executable:
+            self._compile(trace, tensors)
+        try:
+            result: R = trace.replay(tensors, sizes)
+            return result
+        except OutOfMemoryError:
+            pass  # nothing has run, and less can be had than when it was planned
+        self._compile(trace, tensors, was_refused=True)
         result = trace.replay(tensors, sizes)
         return result
 
-    def _compile(self, trace: Trace, tensors: list[Handle]) -> None:
-        before, options, memory = trace.executable, self._options, None
+    def _compile(self, trace: Trace, tensors: list[Handle], was_refused: bool = False) -> None:
+        options, memory = self._options, None
         with self._lock, trace.device.lock:
-            if trace.executable is not before:  # another thread was quicker
+            if trace.executable and not was_refused:  # another thread was quicker
                 return
             if options.memory is not None or trace.device.name not in ("reference", "meta"):
                 site = site_of(trace, tensors)
+                if was_refused:  # what is still cached lies between small blocks
+                    stranded = trace.device.allocator.stats().cached_bytes
+                    site = dataclasses.replace(site, other_bytes=site.other_bytes + stranded)
                 memory, plan = plan_trace(trace, len(tensors), site, options.memory)
                 require_fit(plan, site)
             seconds = settings().tune if options.tune is None else options.tune
