@@ -1,5 +1,6 @@
 """A jitted call equals the plain call, or raises."""
 
+import collections
 import copy
 import dataclasses
 import threading
@@ -334,3 +335,64 @@ def test_a_forked_child_works_or_raises_at_once(compiled):
     child, parent = run_python(code, compiled).stdout.splitlines()
     assert child == "2097152.0" if compiled == "cpu" else "after a fork" in child
     assert parent == "3145728.0"
+
+
+@dataclasses.dataclass(slots=True)
+class Batch:
+    x: sg.Tensor
+
+
+class Options:
+    scale = 2
+
+    def helper(self):
+        return SCALE
+
+
+def test_slots_classes_defaults_and_helpers_are_watched(monkeypatch):
+    batch, queue, options = Batch(tensor(1)), collections.deque([1]), Options()
+    table = {"sign": 1}
+
+    @sg.jit
+    def function(batch, queue, table=table):
+        return batch.x * queue[0] * options.scale * options.helper() * table["sign"]
+
+    results = [function(batch, queue).item()]
+    for change in (
+        lambda: setattr(batch, "x", tensor(2)),
+        lambda: queue.appendleft(2),
+        lambda: monkeypatch.setattr(Options, "scale", 4),
+        lambda: monkeypatch.setitem(globals(), "SCALE", 4),
+        lambda: table.update(sign=-1),
+    ):
+        change()
+        results.append(function(batch, queue).item())
+    assert results == [4, 8, 16, 32, 64, -64]
+
+
+def test_a_module_behind_a_decorator_is_watched():
+    model = sg.nn.Sequential(sg.nn.ReLU())
+    function = sg.jit(sg.no_grad()(model.forward))
+    assert function(tensor(-1)).item() == 0
+    model[0] = sg.nn.Identity()
+    assert function(tensor(-1)).item() == -1
+
+
+def test_a_write_that_would_be_lost_raises():
+    @sg.jit
+    def write(x):
+        x[0] = 5
+
+    write(tensor(0, 0))
+    base = sg.zeros((2, 2))
+    with pytest.raises(sg.SnuggradError, match="view of another"):
+        write(base[0])
+    with pytest.raises(sg.SnuggradError, match="a NumPy array"):
+        write(np.zeros(2, np.float32))
+
+
+def test_a_refused_capture_puts_attributes_back():
+    holder = Scaler(2)
+    with pytest.raises(sg.SnuggradError, match="changed an attribute"):
+        sg.jit(lambda: setattr(holder, "factor", holder.factor + 1))()
+    assert holder.factor.item() == 2

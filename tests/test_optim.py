@@ -192,3 +192,34 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(sg.SnuggradError, match=message):
             mistake()
+
+
+def test_a_step_that_was_left_out_does_not_leave_the_next_scaled():
+    weight = nn.Parameter([1.0])
+    optimizer, scaler = optim.SGD([weight], lr=1), optim.GradScaler()
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    optimizer.zero_grad()
+    scaler.update()
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert weight.item() == 0
+
+
+def test_a_replaced_half_weight_loses_its_residual():
+    weight = nn.Parameter(sg.asarray([100.0], dtype=sg.bfloat16))
+    optimizer = optim.SGD([weight], lr=0.2)
+    weight.sum().backward()
+    optimizer.step()
+    with sg.no_grad():
+        weight[...] = 0
+    (weight * 0).sum().backward()
+    optimizer.step()
+    assert weight.item() == 0
+
+
+def test_modules_in_nested_containers_are_trained():
+    model = nn.Module()
+    model.stages = {"a": [[nn.Linear(1, 1), nn.Dropout()]]}
+    assert list(model.state_dict()) == ["stages.a.0.0.weight", "stages.a.0.0.bias"]
+    assert not model.eval().stages["a"][0][1].training

@@ -4,8 +4,8 @@ import functools
 
 import hypothesis
 import numpy as np
-from hypothesis import strategies
 from helpers import sample
+from hypothesis import strategies
 from programs import random_dynamic_program, random_inputs, random_program
 
 import snuggrad as sg

@@ -18,7 +18,7 @@ SCRIPT = """
     a = np.random.default_rng(0).standard_normal((96, 96), np.float32)
     x, w = (sg.asarray(data, device=sys.argv[1]) for data in (a, np.zeros_like(a)))
 
-    @sg.jit(tune=15 if sys.argv[1] == "opencl" else 5)
+    @sg.jit(tune=20)
     def step(x, w):
         w += x @ x
 

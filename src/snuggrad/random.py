@@ -186,7 +186,7 @@ def permutation(x: SizeLike | Tensor, /, axis: int = 0, *, device: str | None = 
 def _bits(shape: Shape, device: str | None) -> Node:
     """64 random bits in each element, from counters that no other draw gets."""
     name, count = get_device(device).name, product(shape)
-    with _lock:
+    with _lock, get_device(name).lock:  # a replay on another thread moves the counter too
         stream = _streams.get(name) or _open(name)
         key, first = node_of(stream.key), node_of(stream.counter)
         point_at(stream.counter, _advanced(first, count))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from snuggrad.core.dtypes import as_dtype
-from snuggrad.core.errors import InputError, ShapeError
+from snuggrad.core.errors import CaptureError, InputError, ShapeError
 from snuggrad.core.index import Size, Var
 from snuggrad.core.shapes import Shape
 from snuggrad.frontend import tree
@@ -35,6 +35,7 @@ class Arguments:
         self.tensors: list[Handle] = []
         self.shapes: list[Shape] = []
         self.sizes: dict[Var, int] = {}
+        self.arrays: dict[int, str] = {}  # which of the tensors are copies of NumPy arguments
         self.objects: list[tuple[Any, str]] = []  # known by their identity
         self._trees: list[tuple[list[Any], tree.Structure]] = []
         keys: list[Hashable] = []
@@ -60,9 +61,18 @@ class Arguments:
             tree.unflatten(s, (swap.get(id(x), x) for x in leaves)) for leaves, s in self._trees
         ]
 
+    def refuse_writes_to_arrays(self, written: Iterable[int]) -> None:
+        for slot in self.arrays.keys() & written:
+            raise CaptureError(
+                f"The function writes to {self.arrays[slot]}, a NumPy array of which it has only a "
+                "copy. Pass a tensor."
+            )
+
     def _key_of(self, leaves: list[Any], n: int, name: str, spec: Any) -> Hashable:
         if isinstance(leaves[n], np.ndarray):
             leaves[n] = asarray(leaves[n])
+            self.arrays[len(self.tensors)] = name
+            return np.ndarray, self._tensor_key(leaves[n], name, spec)
         leaf = leaves[n]
         if isinstance(leaf, Handle):
             return self._tensor_key(leaf, name, spec)
@@ -73,6 +83,11 @@ class Arguments:
                 raise InputError(f"{name} is dynamic, so it must be an integer, not {leaf!r}.")
             leaves[n] = shown(self._bind(spec, operator.index(leaf), name))
             return None
+        if hasattr(leaf, "__dlpack__") and hasattr(leaf, "shape"):
+            raise InputError(
+                f"{name} is another library's array, whose values a replay would not read again. "
+                "Pass sg.asarray of it."
+            )
         if (key := plain_key(leaf)) is None:
             self.objects.append((leaf, name))
         return key or id(leaf)

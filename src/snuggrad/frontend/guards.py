@@ -14,6 +14,7 @@ import itertools
 import operator
 import sys
 import types
+from collections import UserDict, UserList, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,7 @@ class Guards:
     def __init__(self) -> None:
         self._views: list[Any] = []  # live collections
         self._before: list[tuple[str, list[Any]]] = []  # the name and first contents of each
+        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each with a first copy
         self._arrays: list[tuple[str, Any, bytes]] = []
         self._seen: dict[int, Any] = {}
         self._lengths: list[int] = []
@@ -87,13 +89,22 @@ class Guards:
             now = list(view)
             is_leaked = any(isinstance(x, Handle) and x._born for x in now[len(before) :])
             if is_leaked or len(now) < len(before) or not all(map(_same, before, now)):
+                self._restore()
                 raise _changed(name)
         for name, array, before_bytes in self._arrays:
             if array.tobytes() != before_bytes:
                 raise _changed(name)
         self._before.clear()
+        self._dicts.clear()
         self._lengths = list(map(len, self._views))
         self._items = list(itertools.chain.from_iterable(self._views))
+
+    def _restore(self) -> None:
+        """Put back what the function replaced with its own tensors, which have no value."""
+        for holder, before in self._dicts:
+            for key, value in before.items():
+                if isinstance(now := holder.get(key), Handle) and now._born:
+                    holder[key] = value
 
     def hold(self) -> bool:
         if list(map(len, self._views)) != self._lengths:
@@ -110,7 +121,12 @@ class Guards:
             if not value.__module__ or value.__module__.partition(".")[0] not in _NOT_WATCHED:
                 for variable in _variables(value):
                     self._add(variable, variable.name)
+                    if isinstance(variable.holder, dict):
+                        self._dicts.append((variable.holder, {variable.name: next(iter(variable))}))
                     yield variable.name, next(iter(variable))
+                defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+                yield from ((f"a default of {name}", default) for default in defaults)
+            yield name, vars(value).get("__wrapped__")  # a decorator takes on its __module__
         elif isinstance(value, types.MethodType):
             yield from ((name, value.__func__), ("self", value.__self__))
         elif isinstance(value, functools.partial):
@@ -119,16 +135,24 @@ class Guards:
             )
         elif isinstance(value, np.ndarray) and value.nbytes <= MOST_ARRAY_BYTES:
             self._arrays.append((name, value, value.tobytes()))
-        elif isinstance(value, list | tuple | dict) and len(value) <= MOST_ITEMS:
+        elif isinstance(value, list | tuple | dict | set | deque) and len(value) <= MOST_ITEMS:
+            if isinstance(value, dict):
+                self._dicts.append((value, dict(value)))
             views = [value, value.values()] if isinstance(value, dict) else [value]
             for view in [] if isinstance(value, tuple) else views:
                 self._add(view, name)
             yield from ((f"{name}[...]", item) for item in views[-1])
         elif _has_own_attributes(value):
-            self._add(vars(value).values(), f"an attribute of {name}")
-            yield from ((f"{name}.{key}", item) for key, item in vars(value).items())
+            if isinstance(attributes := getattr(value, "__dict__", None), dict):
+                self._dicts.append((attributes, dict(attributes)))
+            views = [vars(value).values()] if hasattr(value, "__dict__") else []
+            for attribute in (*views, *_slots(value)):
+                self._add(attribute, f"an attribute of {name}")
+            yield from ((f"{name}.{k}", x) for k, x in getattr(value, "__dict__", {}).items())
+            yield from ((f"{name}.{x.name}", next(iter(x))) for x in _slots(value))
+            yield from ((kind.__name__, kind) for kind in _classes(value))
 
-    def _add(self, view: Collection[Any] | _Variable, name: str) -> None:
+    def _add(self, view: Collection[Any] | _Variable | _Slot, name: str) -> None:
         self._views.append(view)
         self._before.append((name, list(view)))
 
@@ -137,11 +161,35 @@ _NOT_WATCHED = (sys.stdlib_module_names - {"types", "argparse"}) | {"numpy", "sn
 
 
 def _has_own_attributes(value: Any) -> bool:
-    is_foreign = type(value).__module__.partition(".")[0] in _NOT_WATCHED
-    is_plain = (
-        not is_foreign and not isinstance(value, type | Handle) and hasattr(value, "__dict__")
-    )
-    return is_plain or isinstance(value, Stateful)
+    is_plain = bool(_classes(value)) and not isinstance(value, Handle)
+    return is_plain or isinstance(value, Stateful | UserDict | UserList)
+
+
+def _classes(value: Any) -> list[type]:
+    """The user's classes whose attributes `value` has."""
+    kinds = (value if isinstance(value, type) else type(value)).__mro__
+    return [kind for kind in kinds if kind.__module__.partition(".")[0] not in _NOT_WATCHED]
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """An attribute in `__slots__`, as a live collection of its one value."""
+
+    holder: Any
+    name: str
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([getattr(self.holder, self.name, _MISSING)])
+
+
+def _slots(value: Any) -> Iterator[_Slot]:
+    for kind in [] if isinstance(value, type) else _classes(value):
+        for name, member in vars(kind).items():
+            if isinstance(member, types.MemberDescriptorType):
+                yield _Slot(value, name)
 
 
 def _variables(function: types.FunctionType) -> Iterator[_Variable]:
@@ -153,6 +201,12 @@ def _variables(function: types.FunctionType) -> Iterator[_Variable]:
     for name in dict.fromkeys(instruction.argval for instruction in used):
         if name in function.__globals__:
             yield _Variable(function.__globals__, name)
+            module = function.__globals__[name]
+            if not isinstance(module, types.ModuleType):
+                continue
+            if module.__name__.partition(".")[0] not in _NOT_WATCHED:  # as in `config.scale`
+                named = {x for code in codes for x in code.co_names} & vars(module).keys()
+                yield from (_Variable(vars(module), x) for x in sorted(named))
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -208,7 +208,9 @@ class Jitted(Generic[P, R]):
                 )
             return result
 
-        return capture(run, list(zip(arguments.tensors, arguments.shapes, strict=True)), guards)
+        trace = capture(run, list(zip(arguments.tensors, arguments.shapes, strict=True)), guards)
+        arguments.refuse_writes_to_arrays(trace.graph.state.values())
+        return trace
 
     def _warn_of_churn(self, key: Any) -> None:
         self._captures += 1

@@ -76,6 +76,7 @@ class Trace:
     guards: Guards
     gradients: _Gradients
     traits: list[Any]  # of the arguments, and then of the captured tensors
+    views: set[int]  # the arguments that were views of a live tensor
     executable: Executable | None = None
     _changes: int = -1  # the count at which the captured tensors were last looked at
 
@@ -87,6 +88,9 @@ class Trace:
             self._changes = changes
         for tensor, (is_plain, kind, *_) in zip(arguments, self.traits, strict=False):
             if (tensor._leaf is None) != is_plain or type(tensor._node) is not kind:
+                return False
+        for slot in self._written_arguments:  # a capture refuses to assign into a view
+            if _is_view(arguments[slot]) and slot not in self.views:
                 return False
         if self.gradients.kinds:
             tensors = arguments + self.captured
@@ -139,6 +143,11 @@ class Trace:
         return tree.unflatten(self.returned[1], map(result, self.returned[0]))
 
     @functools.cached_property
+    def _written_arguments(self) -> list[int]:
+        count = len(self.inputs) - len(self.captured)
+        return [slot for slot in self.graph.state.values() if slot < count]
+
+    @functools.cached_property
     def _captured_ids(self) -> set[int]:
         return set(map(id, self.captured))
 
@@ -154,6 +163,10 @@ class Trace:
                 "The function writes to a tensor that it reaches both as an argument and "
                 "from outside. Pass it one way only, or pass a `.copy()`."
             )
+
+
+def _is_view(tensor: Handle) -> bool:
+    return tensor._base is not None and tensor._base() is not None
 
 
 def _buffers(tensors: Sequence[Handle]) -> list[Any]:
@@ -232,9 +245,9 @@ def capture(
     device = get_device(next((node.device for node in (*outputs, *inputs)), None))
     seen = list(map(traits, [*(tensor for tensor, _ in arguments), *captured]))
     described = returned[: len(leaves)], structure
-    return Trace(
-        graph, device, inputs, captured, described, recording.requirements, guards, gradients, seen
-    )
+    views = {slot for slot, (tensor, _) in enumerate(arguments) if _is_view(tensor)}
+    needs = recording.requirements
+    return Trace(graph, device, inputs, captured, described, needs, guards, gradients, seen, views)
 
 
 def _stand_in(tensor: Handle, shape: Shape, slot: int) -> Handle:

@@ -89,6 +89,11 @@ class RowSweep(Config):
             lanes //= 2
         if not isinstance(axis.extent, int):
             lanes = 1
+        vectors = length_of(anchor.outer) * length_of(anchor.row) // lanes
+        is_tall = (
+            self.across and lanes == 8 and vectors < target.cores and anchor.column.high >= 2047
+        )
+        lanes //= 1 + is_tall  # or most cores would have no work-group
         rows = length_of(anchor.outer) * -(-length_of(anchor.row) // (lanes if self.across else 1))
         steps = -(-length_of(anchor.column) // (1 if self.across else lanes))
         limit, wanted = (
@@ -96,7 +101,7 @@ class RowSweep(Config):
             round_up_power(1024 * target.cores // rows),
         )
         if self.across:
-            threads = min(256, limit)
+            threads = min(512 if is_tall else 256, limit)
             sharers = min(wanted, round_up_power(-(-steps // 4)), max(threads // 2, 1))
         else:
             least = min(round_up_power(-(-steps // 4)), 256)

@@ -75,13 +75,8 @@ class Module(Stateful):
         setattr(self, name, module)
 
     def _members(self, kind: type) -> Iterator[tuple[str, Any]]:
-        """The attributes of this kind, and those in attributes that are lists, tuples or dicts."""
-        for name, value in vars(self).items():
-            if isinstance(value, kind):
-                yield name, value
-            elif isinstance(value, list | tuple | dict):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                yield from ((f"{name}.{key}", x) for key, x in items if isinstance(x, kind))
+        """The attributes of this kind, and those in lists, tuples and dicts, however nested."""
+        return _inside(vars(self), kind)
 
     def _walk(
         self, prefix: str = "", above: tuple[Module, ...] = ()
@@ -221,6 +216,15 @@ def overwrite(pairs: Iterable[tuple[Tensor, Any]]) -> None:
     values = [(x, asarray(value, dtype=x.dtype, device=x.device)) for x, value in pairs]
     for x, value in values:
         point_at(x, value_of(value))
+
+
+def _inside(holder: Any, kind: type, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, kind):
+            yield str(key), value
+        elif isinstance(value, list | tuple | dict) and id(value) not in above:
+            inner = _inside(value, kind, (*above, id(value)))
+            yield from ((f"{key}.{name}", x) for name, x in inner)
 
 
 def _distinct(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -80,6 +80,8 @@ class LambdaLR(LRScheduler):
     """The first rate times `lr_lambda(step)`. That gets an int or, under `jit`, a tensor."""
 
     def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[Any], Any]) -> None:
+        if not callable(lr_lambda):
+            raise InputError("lr_lambda must be one function, which serves every group.")
         self.lr_lambda = lr_lambda
         super().__init__(optimizer)
 

@@ -147,7 +147,10 @@ class Optimizer(Stateful):
         state = self._state_of(x, group)
         new = {name: tensor.copy() for name, tensor in state.items()}
         # A half is too coarse for small updates, so what rounding took from it is kept beside it.
-        value = widened(x) + new["residual"] if x.dtype.is_half else widened(x)
+        value = widened(x)
+        if x.dtype.is_half:  # one that no longer rounds away belongs to a weight that was replaced
+            whole = value + new["residual"]
+            value = xp.where(whole.astype(x.dtype) == x, whole, value)
         value = self.update(value, widened(gradient), new, group)
         rounded = value.astype(x.dtype)
         if x.dtype.is_half:
@@ -156,7 +159,8 @@ class Optimizer(Stateful):
 
     def _state_of(self, x: Tensor, group: Group) -> State:
         """Made as lazy zeros if it is missing, and moved if the parameter has moved."""
-        state, names = self.state[x], self.state_names(group) + ["residual"] * x.dtype.is_half
+        state = self.state.setdefault(x, {})
+        names = self.state_names(group) + ["residual"] * x.dtype.is_half
         with switched(capture=None):  # it outlives a capture that first needs it
             for name in names:
                 shape, dtype = _layout(name, x)

@@ -42,7 +42,9 @@ class SGD(Optimizer):
         if "momentum_buffer" in state:
             push = g
             if "step" in state:  # the first gradient is not dampened
-                push = xp.where(state["step"] == 0, g, g * (1 - group["dampening"]))
+                push = xp.where(
+                    (state["step"] == 0) | (momentum == 0), g, g * (1 - group["dampening"])
+                )
                 state["step"] = state["step"] + 1
             velocity = state["momentum_buffer"] = momentum * state["momentum_buffer"] + push
             g = g + momentum * velocity if group["nesterov"] else velocity

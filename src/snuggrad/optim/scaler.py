@@ -83,6 +83,7 @@ class GradScaler(Stateful):
             self._scale.set(xp.where(overflows > 0, scale * self.backoff_factor, grown))
             self._good_steps.set(xp.where(is_due, 0, good))
             self._overflows.set(0)
+            self._unscaled.clear()  # of optimizers whose step was left out
             flush(tensors)
 
     def get_scale(self) -> Any:

@@ -69,7 +69,9 @@ def _windows(
             raise InputError(f"padding is {margin}, but may be at most half of the window {size}.")
         length = int(input.shape[axis]) if ceil_mode else node_of(input).shape[axis]
         count = build.window_count(length + 2 * margin + (step - 1) * ceil_mode, size, step, apart)
-        if ceil_mode and high((count - 1) * step - length) >= margin:  # none may start in the padding
+        if (
+            ceil_mode and high((count - 1) * step - length) >= margin
+        ):  # none may start in the padding
             count -= 1
         require_room(count, input)
         windows.append(_Window(axis, size, step, margin, apart, count))
