@@ -30,7 +30,12 @@ def attention(F, q, k, v):
 
 # A function of a `functional` module and the inputs, their shapes, their dtype, and the target.
 PORTABLE = {
-    "matmul 4096³ float32": (lambda F, a, b: a @ b, [(4096, 4096)] * 2, "float32", "0.85"),
+    "matmul 4096³ float32": (
+        lambda F, a, b: a @ b,
+        [(4096, 4096)] * 2,
+        "float32",
+        "0.85 (OpenCL 0.8)",
+    ),
     "matrix-vector 14336x4096 bf16": (
         lambda F, a, b: a @ b,
         [(14336, 4096), (4096,)],

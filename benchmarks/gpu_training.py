@@ -19,7 +19,7 @@ def peer_model():
     torch.manual_seed(0)
     dropouts = {"embd_pdrop": 0, "resid_pdrop": 0, "attn_pdrop": 0}
     config = transformers.GPT2Config(
-        VOCABULARY, activation_function="gelu_pytorch_tanh", **dropouts
+        vocab_size=VOCABULARY, activation_function="gelu_pytorch_tanh", **dropouts
     )
     return transformers.GPT2LMHeadModel(config)
 

@@ -349,6 +349,7 @@ def test_gaps_between_small_tensors_are_not_room_for_the_arena():
     x, w, function = sg.asarray(sample(512, 8)), sg.asarray(sample(8, 2048)), sg.jit(wide)
     plan, expected = function.plan(x, w), wide(x, w).numpy()
     sg.memory.release_cache()
-    assert (gaps := sg.memory.stats().cached_bytes) > plan.output_bytes
+    gaps = sg.memory.stats().cached_bytes
+    assert gaps > plan.output_bytes
     with only_free(plan.arena_bytes + plan.output_bytes - gaps):
         assert_close(function(x, w), expected)
