@@ -15,6 +15,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the broad sweeps on PoCL too")
     parser.addoption(
         "--peers", action="store_true", help="also run tests that download models or need PyTorch"
     )
@@ -83,11 +84,11 @@ def disk_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def fast_device(device):
+def fast_device(device, request):
     """Like `device`, for broad sweeps: without a CPU's OpenCL driver, which compiles slowly."""
     from snuggrad.runtime import registry
 
-    if device.startswith("opencl"):
+    if device.startswith("opencl") and not request.config.getoption("--slow"):
         index = int(registry.get_device(device).name.partition(":")[2])
         if not registry._backend("opencl").find()[index]:
             pytest.skip("too slow to compile without a GPU")
