@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 
 import hypothesis
@@ -29,6 +31,7 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("SNUGGRAD_")]:
         del os.environ[name]
     os.environ |= {"SNUGGRAD_CACHE": "0", "SNUGGRAD_DEVICE": "cpu"}
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's spinning threads starve other workers
 
 
 def pytest_collection_modifyitems(config, items):
@@ -44,6 +47,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", names, indirect=True)
     if "compiled" in metafunc.fixturenames:
         metafunc.parametrize("compiled", [n for n in names if n != "reference"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_garbage(request):
+    """What an earlier test left in a cycle must not be freed while this one counts bytes."""
+    if _counts_bytes(request.path):
+        gc.collect()
+
+
+@functools.cache
+def _counts_bytes(path):
+    return "memory.stats" in path.read_text("utf-8")
 
 
 def _as_default(request):

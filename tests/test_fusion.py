@@ -37,7 +37,7 @@ def adam(weight, gradient, mean, square):
     ],
 )
 def test_what_shares_a_kernel(function, count, anchors, target):
-    plan = plan_of(function, *(sample(32, 32) for _ in range(count)), target=target)
+    plan = plan_of(function, *(sg.zeros((32, 32)) for _ in range(count)), target=target)
     assert [type(call.kernel.anchor).__name__ for call in plan.calls] == anchors
 
 

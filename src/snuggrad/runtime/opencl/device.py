@@ -112,6 +112,12 @@ def _with_images(target: Target, channel_bytes: int, pitch: int) -> Target:
 
 class OpenClDevice(DriverDevice):
     def __init__(self, name: str, device: Any) -> None:
+        if "PoCL 5." in device.platform.version:
+            warnings.warn(
+                f"{name} runs on PoCL 5, which miscompiles some convolutions and so gives wrong "
+                "results. Use the `cpu` device, a newer PoCL, or the one in the `pocl` extra.",
+                stacklevel=2,
+            )
         self.device, self.context = device, cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
         self.options = ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(
