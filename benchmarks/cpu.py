@@ -1,6 +1,7 @@
 """The CPU beside PyTorch and transformers: `python benchmarks/cpu.py`."""
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import subprocess
@@ -42,6 +43,11 @@ def best_of_a_few(function):
     return best
 
 
+def next_work(connection):
+    with contextlib.suppress(EOFError):  # the benchmark is over
+        return connection.recv()
+
+
 def serve_pytorch(connection, settings):
     """PyTorch runs in processes of its own, since its threads would compete with ours."""
     os.environ.update(settings)
@@ -49,7 +55,7 @@ def serve_pytorch(connection, settings):
     import torch
 
     model = gpt2.load_peer(MODEL)
-    while work := connection.recv():
+    while work := next_work(connection):
         if work == "decode":
             connection.send(gpt2.tokens_per_second(gpt2.peer_steps(model)))
         else:
