@@ -94,6 +94,7 @@ def test_jit_refuses_to_write_memory_that_it_reaches_twice():
 
 def test_an_export_keeps_its_storage_alive_and_out_of_the_cache():
     gc.collect()
+    sg.memory.release_cache()  # the arena of an earlier test counts as used
     before = sg.memory.stats().used_bytes
     array = np.from_dlpack(sg.asarray(np.ones(100_000, np.uint8)))
     sg.asarray(np.zeros(100_000, np.uint8))
