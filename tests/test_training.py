@@ -200,14 +200,17 @@ def test_a_resumed_run_continues_bit_for_bit(jit, tmp_path):
 def test_a_plain_loop_keeps_memory_flat():
     model, total, used, objects = network(), sg.zeros(()), [], []
     step = stepper(model, optim.SGD(model.parameters(), 0.01, momentum=0.9))
-    for n in range(1000):
+    for n in range(1050):
         total += step(*batch())
         used.append(sg.memory.stats().used_bytes)
-        if n in (10, 10 + 513):  # at the same point after `total` has been computed
+        # At the same point after `total` has been computed, and its program has been cached.
+        if n in (10 + 513, 10 + 2 * 513):
+            gc.collect()
             objects.append(len(gc.get_objects()))
-    assert max(used[520:]) <= max(used[:520]) < used[2] + 520 * 256  # a loss each, and no batch
+    assert max(used[520:1000]) <= max(used[:520])
+    assert max(used) < used[2] + 520 * 256  # a loss each, and no batch
     assert objects[1] < objects[0] + 2000
-    assert total.item() / 1000 < 1
+    assert total.item() / 1050 < 1
 
 
 def losses_of(model, optimizer, loss_of, batches, jit):
