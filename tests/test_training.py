@@ -198,7 +198,7 @@ def test_a_resumed_run_continues_bit_for_bit(jit, tmp_path):
 
 
 def test_a_plain_loop_keeps_memory_flat():
-    model, total, used, objects = network(), sg.zeros(()), [], []
+    model, total, used, objects = network(), sg.asarray(0.0), [], []
     step = stepper(model, optim.SGD(model.parameters(), 0.01, momentum=0.9))
     for n in range(1050):
         total += step(*batch())
