@@ -1,0 +1,35 @@
+"""How a constant right operand should lie, so that a CPU's products read it with no packing.
+
+A matrix of (depth, columns) is padded to whole panels and stored as (panels, depth, width). The
+graph sees an ordinary view of that: the first two axes swapped, the last two merged, the padding
+cut off. Any kernel can read the view, and the matmul finds from its strides that it is packed.
+"""
+
+from __future__ import annotations
+
+from snuggrad.core.dtypes import DType
+from snuggrad.core.target import Target
+
+
+def sum_lanes(dtype: DType, target: Target) -> int:
+    """How many sums of products of `dtype` a CPU's register holds."""
+    return target.vector_bytes // max(dtype.itemsize, 4)
+
+
+def tile_rows(vectors: int, target: Target) -> int:
+    """The most rows of sums that leave registers for one row of the right operand and a factor."""
+    return min((target.vector_registers - vectors - 1) // vectors, 12)
+
+
+def panel_width(columns: int, dtype: DType, target: Target) -> int | None:
+    """The columns in a panel, which are those of the register tile. None if it is no CPU."""
+    if not target.is_cpu:
+        return None
+    lanes = sum_lanes(dtype, target)
+
+    def cost(vectors: int) -> float:
+        """Multiply-adds for each row, with the padding, and a little for each load."""
+        rows = tile_rows(vectors, target)
+        return -(-columns // (vectors * lanes)) * (vectors + (rows + vectors) / rows / 4)
+
+    return lanes * min(range(1, 5 if target.vector_registers > 16 else 3), key=cost)
