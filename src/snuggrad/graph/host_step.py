@@ -1,0 +1,30 @@
+"""What the host does between a program's kernels: a transfer or a collective."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+
+class HostStep(abc.ABC):
+    """Steps keep their order, and are never dropped, merged, repeated or split.
+
+    One step at a time is in flight on a device. Steps that do the same must compare equal.
+    """
+
+    in_place: ClassVar[bool] = False  # whether the result may be given the first operand's memory
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """What a plan lists among its kernels."""
+
+    @abc.abstractmethod
+    def start(self, operands: Sequence[Any], result: Any) -> Callable[[], object]:
+        """Begin to fill the buffer `result`, and give a function that waits for the end.
+
+        The kernels that write the operands, and those that last used the result's memory, may
+        still be in the device's queue. Until the wait, other kernels run but leave these buffers
+        alone. What is queued after it must see the result. Neither may allocate on the device.
+        """
