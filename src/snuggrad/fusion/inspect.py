@@ -13,6 +13,8 @@ def kernel_name(kernel: Kernel) -> str:
     """The anchor and its largest extents, such as `rows_12x1024`."""
     if isinstance(kernel.anchor, ir.Verbatim):
         return kernel.anchor.user.name
+    if isinstance(kernel.anchor, ir.OnHost):
+        return "wait for " * kernel.anchor.is_wait + kernel.anchor.step.name
     extents = [str(axis.high + 1) for axis in kernel.axes if axis.high] or ["1"]
     return f"{type(kernel.anchor).__name__.lower()}_{'x'.join(extents)}"
 

@@ -17,6 +17,7 @@ from snuggrad.core.index import Size, Var, high, variables
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product
 from snuggrad.graph.custom import UserKernel
+from snuggrad.graph.host_step import HostStep
 from snuggrad.graph.node import Node
 
 A = TypeVar("A")
@@ -195,7 +196,16 @@ class Verbatim:
     arguments: tuple[int | Literal | Load, ...]  # an integer is the address of that operand
 
 
-Anchor = Verbatim | Map | Rows | Contraction | Scattering | Scanning | Merging | Attending
+@dataclass(frozen=True)
+class OnHost:
+    """No kernel, but the start of a host step or the wait for it, which is planned like one."""
+
+    step: HostStep
+    arguments: tuple[int, ...]  # the operands that the step is given
+    is_wait: bool = False
+
+
+Anchor = OnHost | Verbatim | Map | Rows | Contraction | Scattering | Scanning | Merging | Attending
 
 
 @dataclass(frozen=True)
@@ -293,6 +303,8 @@ class Kernel:
         if self.operands[loaded] != self.operands[store.operand]:
             return False
         match self.anchor:
+            case OnHost(step, arguments):
+                return step.in_place and loaded in arguments[:1] and loaded not in arguments[1:]
             case Verbatim() | Scattering() | Merging() | Attending():
                 return False
             case Rows(column=column) if column not in variables(store.offset):
