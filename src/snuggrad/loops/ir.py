@@ -63,7 +63,10 @@ class TensorMap:
     start: int  # in elements, like the strides
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # for all axes but the innermost
-    box: tuple[int, ...]  # what one copy moves
+    box: tuple[int, ...]  # what one copy moves; with `steps`, channels and pixels
+    steps: tuple[int, ...] = ()  # of windows that slide along the axes between the first and last
+    firsts: tuple[int, ...] = ()  # where the first window starts
+    overhangs: tuple[int, ...] = ()  # how far beyond the last position the last one starts
 
 
 # Expressions
