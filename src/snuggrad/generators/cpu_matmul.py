@@ -1,31 +1,34 @@
-"""The CPU matmul family: operands packed to suit the caches, and a tile of sums in registers."""
+"""The CPU matmul family: blocks that suit the caches, and a tile of sums in registers."""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from snuggrad.core.index import Size, ceil_divide, minimum, within
+from snuggrad.core.index import Size, ceil_divide, high, minimum, substitute, variables, within
 from snuggrad.core.shapes import unflatten
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Contraction, Kernel
+from snuggrad.fusion.kernel import Contraction, Convert, Kernel
+from snuggrad.fusion.panels import panel_width, sum_lanes, tile_rows
 from snuggrad.generators import config
-from snuggrad.generators.config import Config, length_of, powers_of_two
+from snuggrad.generators import cpu_operands as operands
+from snuggrad.generators.config import Config, is_contiguous, length_of, powers_of_two
 from snuggrad.generators.contraction import finish, sides_of, sum_dtype
+from snuggrad.generators.cpu_operands import Reader, Sizes, Slab
 from snuggrad.generators.points import Frame
-from snuggrad.loops.builder import Builder
-from snuggrad.loops.ir import Value, lane
+from snuggrad.generators.strides import plain_load, runs_of, step_within
+from snuggrad.loops.ir import lane
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
 
 @dataclass(frozen=True)
 class PackedMatmul(Config):
-    """A task computes blocks of the result, `depth` terms of the sums at a time.
+    """A task computes blocks of the result, up to `depth` terms of the sums at a time.
 
-    The block's part of the right operand is packed into panels that stay in the core's cache. Each
-    strip of the left operand is packed in turn, and multiplied with every panel.
+    The block's part of the right operand is a few panels, which stay in the core's cache. Each
+    strip of the left operand is multiplied with every panel. Either is packed, or read in place.
     """
 
     rows: int  # of the register tile
@@ -34,14 +37,20 @@ class PackedMatmul(Config):
     panels: int  # register tiles across a block
     depth: int
     unroll: int
+    packs_left: bool = True
+    packs_right: bool = True
+    prefetches: bool = False  # what the epilogue will touch, while the tile is computed
 
     CHOICES: ClassVar = {
-        "rows": (1, 2, 3, 4, 5, 6, 8, 12, 14),
+        "rows": (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14),
         "vectors": (1, 2, 3, 4, 6),
         "row_blocks": (*_COUNTS, *powers_of_two(2048, 1 << 30)),
         "panels": _COUNTS[:12],
-        "depth": _COUNTS[_COUNTS.index(64) :],
+        "depth": _COUNTS[_COUNTS.index(8) :],
         "unroll": (1, 2, 4),
+        "packs_left": (False, True),
+        "packs_right": (False, True),
+        "prefetches": (False, True),
     }
 
     @classmethod
@@ -50,203 +59,225 @@ class PackedMatmul(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        anchor = kernel.anchor_as(Contraction)
-        m, n, k = map(length_of, (anchor.row, anchor.column, anchor.depth))
-        lanes = _lanes(kernel, target)
-
-        def tile_cost(tile: tuple[int, int]) -> float:
-            """Multiply-adds with padding, unless loads or the adder's latency take longer."""
-            rows, vectors = tile
-            step = max(rows * vectors, rows + vectors, 8) + (rows + vectors) / 4
-            return -(-m // rows) * -(-n // (vectors * lanes)) * step
-
-        tiles = itertools.product((2, 3, 4, 6, 8, 12), (1, 2, 3, 4))
-        rows, vectors = min(
-            (t for t in tiles if _registers(*t) <= target.vector_registers), key=tile_cost
+        anchor, dtype = kernel.anchor_as(Contraction), sum_dtype(kernel)
+        m, n = length_of(anchor.row), length_of(anchor.column)
+        lanes, width = sum_lanes(dtype, target), panel_width(n, dtype, target)
+        assert width is not None
+        vectors = width // lanes
+        rows = min(tile_rows(vectors, target), 8)
+        depth, packs_right = 32 * lanes, not _is_in_panels(kernel, width)
+        if packs_right and m <= 6 * rows and _is_right_streamed(kernel, width):
+            # So few strips cannot repay a copy. Memory is fastest read as a few long lines.
+            depth, packs_right = 16, False
+        is_large = length_of(anchor.batch) * m * n * dtype.itemsize > target.core_cache_bytes // 4
+        first = cls(
+            rows, vectors, 1, 1, depth, 2, _packs_left(kernel, lanes), packs_right, is_large
         )
-        depths = [d for d in cls.CHOICES["depth"] if d <= (512 if lanes > 8 else 256)]
-        depth = min(depths, key=lambda d: (-(-k // d), d))
         cuts = [c for c in cls.CHOICES["row_blocks"] if c == 1 or m // 4096 <= c <= -(-m // rows)]
         shapes = itertools.product(cuts, cls.CHOICES["panels"])
-        configs = (cls(rows, vectors, blocks, panels, depth, 2) for blocks, panels in shapes)
+        configs = (replace(first, row_blocks=down, panels=across) for down, across in shapes)
         return min(
             (c for c in configs if c.fits(kernel, target)), key=lambda c: c._cost(kernel, target)
         )
 
     def _cost(self, kernel: Kernel, target: Target) -> float:
         """The time that the busiest core takes for each term of the sums, in vector operations."""
-        anchor = kernel.anchor_as(Contraction)
-        n, lanes = length_of(anchor.column), _lanes(kernel, target)
-        height = -(-length_of(anchor.row) // (self.row_blocks * self.rows)) * self.rows
-        width = min(self.panels, -(-n // (self.vectors * lanes))) * self.vectors * lanes
+        anchor, sizes = kernel.anchor_as(Contraction), self.sizes(kernel, target)
+        n, height = length_of(anchor.column), sizes.strips * self.rows
+        width = min(self.panels, -(-n // sizes.width)) * sizes.width
         blocks = length_of(anchor.batch) * self.row_blocks * -(-n // width)
-        one = (height * width + 12 * (height + width)) / lanes
-        is_cached = width * self.depth * sum_dtype(kernel).itemsize <= target.core_cache_bytes // 2
+        reading = (12 if self.packs_left else 3) * height + (12 if self.packs_right else 6) * width
+        # Memory takes a while to get up to speed on each line of the result, and of the operand.
+        lines = height / length_of(anchor.depth) + (sizes.depth <= 16)
+        one = 32 * lines + (height * width + reading) / sizes.lanes
+        is_cached = width * sizes.depth * sum_dtype(kernel).itemsize <= target.core_cache_bytes // 2
         # Cores are not equally fast, so the last block tends to stick out.
         return (-(-blocks // target.cores) + 0.1) * one * (1 if is_cached else 1.2)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         anchor = kernel.anchor_as(Contraction)
-        sizes = self._local_sizes(anchor, _lanes(kernel, target))
+        if not self.packs_left and not _is_left_plain(kernel):
+            return False
+        sizes = self.sizes(kernel, target)
+        local = [reader.elements(sizes) for reader in self.readers(kernel, sizes.lanes)]
+        local.append(_kept_tiles(anchor, sizes) * self.rows * sizes.width)
         return (
-            _registers(self.rows, self.vectors) <= target.vector_registers
-            and self.row_blocks <= length_of(anchor.row)
-            and sum(size * sum_dtype(kernel).itemsize + 64 for size in sizes) <= target.local_bytes
+            (self.rows + 1) * self.vectors < target.vector_registers
+            and self.row_blocks <= -(-length_of(anchor.row) // self.rows)
+            and sum(size * sum_dtype(kernel).itemsize + 64 for size in local) <= target.local_bytes
         )
 
-    def _local_sizes(self, anchor: Contraction, lanes: int) -> tuple[int, int, int]:
-        """Elements of the left strip, the right panels, and the sums so far."""
-        width = self.panels * self.vectors * lanes
+    def sizes(self, kernel: Kernel, target: Target) -> Sizes:
+        """The slabs are even, and are made of pieces that lie within the left operand's runs."""
+        anchor = kernel.anchor_as(Contraction)
+        lanes, terms = sum_lanes(sum_dtype(kernel), target), length_of(anchor.depth)
+        load = None if self.packs_left else plain_load(kernel, anchor.left)
+        run = runs_of(load, anchor.depth).length if load else anchor.depth.extent
+        is_whole, unit = run == anchor.depth.extent, min(lanes, self.depth)
+        if not is_whole:
+            unit = next(n for n in range(min(self.depth, high(run)), 0, -1) if run % n == 0)
+        units = -(-terms // unit)
+        depth = -(-units // -(-units // (self.depth // unit))) * unit
         strips = -(-length_of(anchor.row) // (self.rows * self.row_blocks))
-        kept = strips if length_of(anchor.depth) > self.depth else 1
-        return (self.rows + 1) * (self.depth + lanes), self.depth * width, kept * self.rows * width
+        piece = depth if is_whole else unit
+        return Sizes(lanes, self.rows, self.vectors, strips, self.panels, depth, piece)
+
+    def readers(self, kernel: Kernel, lanes: int) -> tuple[type[Reader], type[Reader]]:
+        left: type[Reader] = operands.LeftInPlace
+        if self.packs_left:
+            left = operands.LeftBlock if _is_left_turned(kernel, lanes) else operands.LeftStrip
+        return left, operands.RightPanels if self.packs_right else operands.RightInPlace
 
     def build(self, frame: Frame) -> None:
         _Blocks(self, frame).run()
 
 
-def _lanes(kernel: Kernel, target: Target) -> int:
-    return target.vector_bytes // max(sum_dtype(kernel).itemsize, 4)
+def _is_left_plain(kernel: Kernel) -> bool:
+    load = plain_load(kernel, kernel.anchor_as(Contraction).left)
+    return load is not None and load.dtype is sum_dtype(kernel) and load.dtype.itemsize > 1
 
 
-def _registers(rows: int, vectors: int) -> int:
-    return rows * vectors + vectors + 1
+def _is_left_turned(kernel: Kernel, lanes: int) -> bool:
+    """Whether whole vectors of its rows lie side by side."""
+    anchor = kernel.anchor_as(Contraction)
+    loads = kernel.loads(anchor.left)
+    is_turned = any(step_within(load.offset, anchor.row, lanes) == 1 for load in loads)
+    return is_turned and not is_contiguous(loads, anchor.depth)
+
+
+def _packs_left(kernel: Kernel, lanes: int) -> bool:
+    return not _is_left_plain(kernel) or _is_left_turned(kernel, lanes)
+
+
+def _is_in_panels(kernel: Kernel, width: int) -> bool:
+    anchor = kernel.anchor_as(Contraction)
+    load = plain_load(kernel, anchor.right)
+    if not load or load.valid or load.dtype is not sum_dtype(kernel):
+        return False
+    step = step_within(load.offset, anchor.depth, anchor.depth.extent)
+    return step == width and step_within(load.offset, anchor.column, width) == 1
+
+
+def _is_right_streamed(kernel: Kernel, width: int) -> bool:
+    """Whether it takes next to no work to read, along its rows."""
+    anchor = kernel.anchor_as(Contraction)
+    value = kernel.values[anchor.right]
+    load = plain_load(kernel, value.argument if isinstance(value, Convert) else anchor.right)
+    return bool(load and not load.valid and step_within(load.offset, anchor.column, width) == 1)
+
+
+def _kept_tiles(anchor: Contraction, sizes: Sizes) -> int:
+    """The tiles whose sums wait in local memory for a later slab, or the one that is stored."""
+    return sizes.strips * sizes.panels if length_of(anchor.depth) > sizes.depth else 1
 
 
 class _Blocks:
     def __init__(self, knobs: PackedMatmul, frame: Frame) -> None:
-        anchor = frame.kernel.anchor_as(Contraction)
-        self.knobs, self.frame, self.code, self.anchor = knobs, frame, frame.code, anchor
-        self.left, self.right = sides_of(frame)
-        self.dtype, self.lanes = sum_dtype(frame.kernel), _lanes(frame.kernel, frame.code.target)
-        self.lane, self.width = lane(self.lanes), knobs.vectors * self.lanes
-        sizes = knobs._local_sizes(anchor, self.lanes)
-        self.strip, self.packed, self.sums = (self.code.local(self.dtype, size) for size in sizes)
+        kernel, code = frame.kernel, frame.code
+        self.knobs, self.frame, self.code = knobs, frame, code
+        self.anchor, self.dtype = kernel.anchor_as(Contraction), sum_dtype(kernel)
+        self.sizes = sizes = knobs.sizes(kernel, code.target)
+        self.lane, self.tile = lane(sizes.lanes), sizes.rows * sizes.width
+        self.left, self.right = (
+            reader(side, sizes)
+            for reader, side in zip(
+                knobs.readers(kernel, sizes.lanes), sides_of(frame), strict=True
+            )
+        )
+        self.sums = code.local(self.dtype, _kept_tiles(self.anchor, sizes) * self.tile)
 
     def run(self) -> None:
-        code, knobs, anchor = self.code, self.knobs, self.anchor
-        all_strips = ceil_divide(anchor.row.extent, knobs.rows)
-        all_panels = ceil_divide(anchor.column.extent, self.width)
-        grid = anchor.batch.extent, knobs.row_blocks, ceil_divide(all_panels, knobs.panels)
-        slabs = -minimum(-ceil_divide(anchor.depth.extent, knobs.depth), -1)
+        code, knobs, anchor, sizes = self.code, self.knobs, self.anchor, self.sizes
+        all_strips = ceil_divide(anchor.row.extent, sizes.rows)
+        all_panels = ceil_divide(anchor.column.extent, sizes.width)
+        grid = anchor.batch.extent, knobs.row_blocks, ceil_divide(all_panels, sizes.panels)
+        slabs = -minimum(-ceil_divide(anchor.depth.extent, sizes.depth), -1)
         tasks = 1 if self.frame.kernel.points < 1 << 17 else 8 * code.target.cores
         with config.spread(code, grid[0] * grid[1] * grid[2], tasks) as block:
             batch, down, across = unflatten(block, grid)
             batch = within(batch, anchor.batch.extent)
             first_strip = down * all_strips // knobs.row_blocks
             strips = (down + 1) * all_strips // knobs.row_blocks - first_strip
-            panels = minimum(knobs.panels, all_panels - across * knobs.panels)
-            column = across * knobs.panels * self.width
-            with code.loop(slabs) as slab:
-                start = slab * knobs.depth
-                terms = minimum(knobs.depth, anchor.depth.extent - start)
-                self.pack_right(batch, column, panels, start, terms)
+            panels = minimum(sizes.panels, all_panels - across * sizes.panels)
+            first_column = across * sizes.panels * sizes.width
+            with code.loop(slabs) as number:
+                start = number * sizes.depth
+                slab = Slab(batch, start, minimum(sizes.depth, anchor.depth.extent - start))
+                self.left.begin_slab(slab, first_strip * sizes.rows, strips * sizes.rows)
+                self.right.begin_slab(slab, first_column, panels)
                 with code.loop(strips) as strip:
-                    row = (first_strip + strip) * knobs.rows
-                    kept = 0 if slabs == 1 else strip * knobs.rows * knobs.panels * self.width
-                    self.pack_left(batch, row, start, terms)
+                    row = (first_strip + strip) * sizes.rows
+                    self.left.begin_strip(row)
                     with code.loop(panels) as panel:
-                        self.multiply(panel, terms, kept, has_sums=slab - 1)
-                    with code.when(slab - (slabs - 1)):
-                        self.store(batch, row, column, panels, kept)
+                        kept = 0 if slabs == 1 else (strip * sizes.panels + panel) * self.tile
+                        column = first_column + panel * sizes.width
+                        if knobs.prefetches:
+                            with code.when(number - (slabs - 1)):
+                                self.prefetch_epilogue(batch, row, column)
+                        self.multiply_strip(slab, row, panel, kept)
+                        with code.when(number - (slabs - 1)):
+                            self.store(batch, row, column, kept)
 
-    def strip_offset(self, row: Size, term: Size) -> Size:
-        """The strip keeps the operand's own order, so that packing it is a plain copy."""
-        if self.left.is_depth_contiguous:
-            return row * (self.knobs.depth + self.lanes) + term
-        return term * self.knobs.rows + row
-
-    def pack_left(self, batch: Size, row: Size, start: Size, terms: Size) -> None:
-        code, rows = self.code, self.knobs.rows
-        if self.left.is_depth_contiguous:
-            with code.loop(rows) as down, code.loop(ceil_divide(terms, self.lanes)) as vector:
-                term = vector * self.lanes + self.lane
-                value = self.left.load(batch, row + down, start + term)
-                code.store(self.strip, self.strip_offset(down, term), value)
+    def multiply_strip(self, slab: Slab, row: Size, panel: Size, kept: Size) -> None:
+        """The rows that are left over at the end have a shorter tile of their own."""
+        code, rows, extent = self.code, self.sizes.rows, self.anchor.row.extent
+        if not isinstance(extent, int) or extent % rows == 0 or extent < rows:
+            self.multiply(min(rows, high(extent)), slab, row, panel, kept)
             return
-        down = lane(config.round_up_power(rows)) + 0
-        with code.loop(terms) as term:
-            value = self.left.load(
-                batch, row + down, within(start + term, self.anchor.depth.extent)
-            )
-            code.store(
-                self.strip, self.strip_offset(down, term), value
-            )  # the next covers any excess
+        with code.when(extent - rows - row):
+            self.multiply(rows, slab, row, panel, kept)
+        with code.when(row + rows - 1 - extent):
+            self.multiply(extent % rows, slab, extent - extent % rows, panel, kept)
 
-    def panel_offset(self, panel: Size, term: Size, vector: Size) -> Size:
-        return (panel * self.knobs.depth + term) * self.width + vector * self.lanes + self.lane
-
-    def pack_right(self, batch: Size, column: Size, panels: Size, start: Size, terms: Size) -> None:
-        code, lanes = self.code, self.lanes
-        if not self.right.is_depth_contiguous:
-            with code.loop(terms) as term, code.loop(panels) as panel:
-                depth = within(start + term, self.anchor.depth.extent)
-                for vector in range(self.knobs.vectors):
-                    first = column + panel * self.width + vector * lanes
-                    value = self.right.load(batch, first + self.lane, depth)
-                    code.store(self.packed, self.panel_offset(panel, term, vector), value)
-            return
-        with code.loop(panels) as panel, code.loop(self.knobs.vectors) as across:
-            first = column + panel * self.width + across * lanes
-            with code.loop(ceil_divide(terms, lanes)) as square:
-                depths = start + square * lanes + self.lane
-                columns = [
-                    code.splat(self.right.load(batch, first + n, depths), lanes)
-                    for n in range(lanes)
-                ]
-                for n, value in enumerate(_transposed(code, columns)):
-                    code.store(
-                        self.packed, self.panel_offset(panel, square * lanes + n, across), value
-                    )
+    def multiply(self, rows: int, slab: Slab, row: Size, panel: Size, kept: Size) -> None:
+        code, sizes = self.code, self.sizes
+        tile = list(itertools.product(range(rows), range(sizes.vectors)))
+        sums = {place: code.register(0, self.dtype, sizes.lanes) for place in tile}
+        is_whole = sizes.piece == sizes.depth
+        with code.loop(1 if is_whole else slab.terms // sizes.piece) as piece:
+            lefts = self.left.factors(row, piece * sizes.piece)
+            rights = self.right.factors(panel, piece * sizes.piece)
+            terms = slab.terms if is_whole else sizes.piece
+            with code.loop(terms, unroll=self.knobs.unroll) as term:
+                across = [rights(vector, term) for vector in range(sizes.vectors)]
+                for down in range(rows):
+                    left = lefts(down, term)
+                    for vector, right in enumerate(across):
+                        total = sums[down, vector]
+                        code.assign(total, code.multiply_add(left, right, code.read(total)))
+        with code.when(slab.start - 1):
+            for place, total in sums.items():
+                earlier = code.load(self.sums, self.sum_offset(kept, *place))
+                code.assign(total, code.add(code.read(total), earlier))
+        for place, total in sums.items():
+            code.store(self.sums, self.sum_offset(kept, *place), code.read(total))
 
     def sum_offset(self, kept: Size, row: Size, vector: Size) -> Size:
-        return kept + row * self.knobs.panels * self.width + vector * self.lanes + self.lane
+        return kept + row * self.sizes.width + vector * self.sizes.lanes + self.lane
 
-    def multiply(self, panel: Size, terms: Size, kept: Size, has_sums: Size) -> None:
-        code, knobs = self.code, self.knobs
-        tile = list(itertools.product(range(knobs.rows), range(knobs.vectors)))
-        sums = {place: code.register(0, self.dtype, self.lanes) for place in tile}
-        with code.loop(terms, unroll=knobs.unroll) as term:
-            rights = [
-                code.load(self.packed, self.panel_offset(panel, term, v))
-                for v in range(knobs.vectors)
-            ]
-            for row in range(knobs.rows):
-                left = code.load(self.strip, self.strip_offset(row, term))
-                for vector, right in enumerate(rights):
-                    total = sums[row, vector]
-                    code.assign(total, code.multiply_add(left, right, code.read(total)))
-        offsets = {(r, v): self.sum_offset(kept, r, panel * knobs.vectors + v) for r, v in tile}
-        with code.when(has_sums):
-            for place, total in sums.items():
-                code.assign(total, code.add(code.read(total), code.load(self.sums, offsets[place])))
-        for place, total in sums.items():
-            code.store(self.sums, offsets[place], code.read(total))
+    def prefetch_epilogue(self, batch: Size, row: Size, column: Size) -> None:
+        kernel, anchor, code = self.frame.kernel, self.anchor, self.code
+        touched = [(x.operand, x.offset) for x in kernel.loads(*(x.value for x in kernel.stores))]
+        touched += [(x.operand, x.offset) for x in kernel.stores]
+        with code.loop(self.sizes.rows) as down:
+            for operand, offset in touched:
+                if {anchor.row, anchor.column} - variables(offset) or kernel.lookups_in(offset):
+                    continue
+                memory, at = self.frame.operands[operand], {anchor.batch: batch}
+                for across in range(0, self.sizes.width, 64 // memory.dtype.itemsize):
+                    at |= {anchor.row: row + down, anchor.column: column + across}
+                    code.prefetch(memory, substitute(offset, at))
 
-    def store(self, batch: Size, row: Size, column: Size, panels: Size, kept: Size) -> None:
-        code, rows = self.code, self.anchor.row.extent
+    def store(self, batch: Size, row: Size, column: Size, kept: Size) -> None:
+        code, sizes, rows = self.code, self.sizes, self.anchor.row.extent
+        columns = self.anchor.column.extent
         with (
-            code.loop(minimum(self.knobs.rows, rows - row)) as down,
-            code.loop(panels * self.knobs.vectors) as vector,
+            code.loop(minimum(sizes.rows, rows - row)) as down,
+            code.loop(
+                sizes.vectors, unroll=4 if len(self.frame.kernel.values) < 24 else 1
+            ) as vector,
         ):
             sums = code.load(self.sums, self.sum_offset(kept, down, vector))
-            finish(
-                self.frame,
-                batch,
-                within(row + down, rows),
-                column + vector * self.lanes + self.lane,
-                sums,
-            )
-
-
-def _transposed(code: Builder, square: list[Value]) -> list[Value]:
-    """Swap one bit of the vector's number with the same bit of the lane's, for each bit."""
-    size = len(square)
-    for bit in powers_of_two(1, size // 2):
-        lower = [size + n - bit if n & bit else n for n in range(size)]
-        upper = [size + n if n & bit else n + bit for n in range(size)]
-        square = [
-            code.shuffle([square[n & ~bit], square[n | bit]], upper if n & bit else lower)
-            for n in range(size)
-        ]
-    return square
+            across = column + vector * sizes.lanes + self.lane
+            across = within(across, columns) if columns % sizes.width == 0 else across
+            finish(self.frame, batch, within(row + down, rows), across, sums)

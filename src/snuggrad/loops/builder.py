@@ -78,6 +78,19 @@ class Builder:
         lanes = self._lanes_of(offset, *conditions)
         self._emit(ir.Store(memory, offset, self._fitted(value, memory.dtype, lanes), conditions))
 
+    def pointer(
+        self, memory: Memory, offset: Size, valid: Iterable[Size] = (), spare: Memory | None = None
+    ) -> Value:
+        """Settles once, for a whole loop of `fetch`, whether it reads `memory` or `spare`."""
+        pointer = ir.Pointer(memory, substitute(offset, {}), self._unproven(valid), spare or memory)
+        return self._define(pointer, memory.dtype, 1)
+
+    def fetch(self, pointer: Value, offset: Size) -> Value:
+        return self._define(ir.Fetch(pointer, substitute(offset, {})), pointer.dtype, 1, False)
+
+    def prefetch(self, memory: Memory, offset: Size) -> None:
+        self._emit(ir.Prefetch(memory, substitute(offset, {})))
+
     def barrier(self) -> None:
         self._emit(ir.Barrier())
 

@@ -115,6 +115,24 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Pointer:
+    """CPUs only: a place that `Fetch` can read from. Where `valid` fails, the start of `spare`."""
+
+    memory: Memory
+    offset: Size
+    valid: Conditions
+    spare: Memory
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """The scalar that lies `offset` elements past a `Pointer`."""
+
+    pointer: Value
+    offset: Size
+
+
+@dataclass(frozen=True)
 class Read:
     register: Register
 
@@ -151,6 +169,8 @@ Expression = (
     | Position
     | Holds
     | Load
+    | Pointer
+    | Fetch
     | Read
     | Shuffle
     | Exchange
@@ -195,6 +215,14 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """CPUs only: start to bring a line into the core's cache. `offset` may lie outside `memory`."""
+
+    memory: Memory
+    offset: Size
+
+
+@dataclass(frozen=True)
 class Barrier:
     """Wait for the whole work-group, and see what it stored in local memory."""
 
@@ -230,7 +258,7 @@ class When:
     otherwise: list[Statement] = field(default_factory=list)
 
 
-Statement = Define | Declare | Assign | Bind | Store | Barrier | Assembly | Loop | When
+Statement = Define | Declare | Assign | Bind | Store | Prefetch | Barrier | Assembly | Loop | When
 
 
 @dataclass(frozen=True)

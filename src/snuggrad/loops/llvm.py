@@ -143,6 +143,10 @@ class _Printer:
                     self.indices[var] = self.values[value], value.lanes
                 case ir.Store():
                     self.store(statement)
+                case ir.Prefetch(memory, offset):
+                    hints = ("i32", "0"), ("i32", "2"), ("i32", "1")  # data to read, for level two
+                    address = "ptr", self.address(memory, offset)
+                    self.call("void", "llvm.prefetch.p0", address, *hints)
                 case ir.Loop():
                     self.loop(statement)
                 case ir.When(condition, body, otherwise):
@@ -320,6 +324,13 @@ class _Printer:
                 return self.holds(conditions, lanes)
             case ir.Load():
                 return self.load(expression, lanes)
+            case ir.Pointer(memory, offset, valid, spare):
+                inside, address = self.holds(valid, 1), self.address(memory, offset)
+                return self.let(f"select i1 {inside}, ptr {address}, ptr %{spare.name}")
+            case ir.Fetch(pointer, offset):
+                kind, start = _type(result), self.values[pointer]
+                address = self.let(f"getelementptr {kind}, ptr {start}, i64 {self.index(offset)}")
+                return self.let(f"load {kind}, ptr {address}, align {dtype.itemsize}")
             case ir.Read(register):
                 return self.let(f"load {_type(register)}, ptr %{register.name}")
             case ir.Shuffle((first, *_), _) if first.lanes == 1:
