@@ -8,25 +8,12 @@ import numpy as np
 
 import snuggrad as sg
 from snuggrad.engine.program import plan_graph
+from snuggrad.planning.targets import NAMED
 from snuggrad.runtime.registry import get_device
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
 
-# An H100, as its driver describes it.
-CUDA_TARGET = sg.Target(
-    language="cuda",
-    name="H100",
-    architecture="sm_90",
-    cores=132,
-    memory_bytes=80 << 30,
-    max_buffer_bytes=80 << 30,
-    cache_bytes=50 << 20,
-    local_bytes=227 << 10,
-    max_threads=1024,
-    subgroup=32,
-    alignment=256,
-    has_bfloat16=True,
-)
+CUDA_TARGET = NAMED["h100"]
 
 
 def sample(*shape, dtype=sg.float32, seed=0):

@@ -20,13 +20,15 @@ from snuggrad.core.index import (
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import flatten, product
 from snuggrad.core.target import Target
-from snuggrad.fusion.lower import view_offset
+from snuggrad.fusion.lower import Body, view_offset
+from snuggrad.fusion.patches import patches_of
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.decompose import slice_along
 from snuggrad.graph.node import Node
 
 ALIGNED = 8  # halves in the 16 bytes that a copy moves at least
+LEAST_SIDE = 32  # of a product that is worth tensor cores
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,12 @@ def behind_views(node: Node, offset: Size, casts_too: bool = False) -> tuple[Nod
     return node, offset
 
 
+def lies_along(x: Node, axis: int) -> bool:
+    """Whether, behind its views, the neighbours along an axis of `x` lie side by side."""
+    _, offset, axes = _traced(x)
+    return x.shape[axis] == 1 or runs_along(offset, axes[axis])
+
+
 def _traced(matrices: Node) -> tuple[Node, Size, list[Var]]:
     axes = [counter(f"axis{n}", size) for n, size in enumerate(matrices.shape)]
     return *behind_views(matrices, flatten(axes, matrices.shape)), axes
@@ -78,23 +86,36 @@ def uses_tensor_cores(node: Node, target: Target) -> bool:
     if not (isinstance(node.op, ops.Contract) and target.has_mma and node.inputs[0].dtype.is_half):
         return False
     sizes = (*node.shape, node.inputs[0].shape[2])
-    return all(isinstance(size, int) for size in sizes) and min(map(high, sizes[1:])) >= 32
+    return all(isinstance(size, int) for size in sizes) and min(map(high, sizes[1:])) >= LEAST_SIDE
 
 
-def plain_source(matrices: Node) -> Node | None:
-    """The node that, once it is stored, gives `matrices` a `Layout`."""
+def copied_source(matrices: Node, target: Target) -> Node | None:
+    """The node that, once it is stored, lets a copy fetch `matrices`: with a `Layout`, or as
+    `Patches`. Tensor cores take their factors only that way."""
     source, offset, axes = _traced(matrices)
-    return (
-        source
-        if not isinstance(source.op, ops.Parameter) and layout_of(offset, *axes[-2:])
-        else None
-    )
+    image = _behind_padding(source)
+    if target.has_wgmma and len(axes) == 3 and not isinstance(image.op, ops.Fill):
+        body = Body(stored={image})
+        ref = body.element(matrices, flatten(axes, matrices.shape))
+        if patches_of(list(body.values)[ref], *axes):
+            return image
+    is_plain = not isinstance(source.op, ops.Parameter) and layout_of(offset, *axes[-2:])
+    return source if is_plain else None
 
 
-def with_layout(matrices: Node) -> Node:
-    """`matrices`, copied and padded if they have no `Layout`, unless that would multiply them."""
+def _behind_padding(node: Node) -> Node:
+    while isinstance(node.op, ops.View | ops.Concat):
+        inner = [x for x in node.inputs if not isinstance(x.op, ops.Fill)]
+        if len(inner) != 1:
+            break
+        node = inner[0]
+    return node
+
+
+def with_layout(matrices: Node, target: Target) -> Node:
+    """`matrices`, copied and padded if no copy can fetch them, unless that would multiply them."""
     source, offset, axes = _traced(matrices)
-    if layout_of(offset, *axes[1:]) or high(source.size) < high(matrices.size):
+    if copied_source(matrices, target) or high(source.size) < high(matrices.size):
         return matrices
     order = (0, 2, 1) if runs_along(offset, axes[1]) else (0, 1, 2)
     return build.permute(_copied(build.permute(matrices, order)), order)

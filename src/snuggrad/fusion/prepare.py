@@ -9,6 +9,7 @@ from snuggrad.core.operators import Op, identity
 from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import lower_attention
+from snuggrad.fusion.channels import with_channels_last
 from snuggrad.fusion.layout import (
     behind_views,
     split_depth,
@@ -19,8 +20,8 @@ from snuggrad.fusion.layout import (
 from snuggrad.fusion.ordered import merge_sort, split_scan
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
-from snuggrad.graph.convolution import decompose_conv, decompose_fold
 from snuggrad.graph.decompose import decompose_contract
+from snuggrad.graph.fold import decompose_fold
 from snuggrad.graph.node import Node
 from snuggrad.graph.simplify import simplify
 from snuggrad.graph.walk import rewrite, unreshaped
@@ -28,7 +29,8 @@ from snuggrad.graph.walk import rewrite, unreshaped
 
 def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     """Needs a verified graph. Gives outputs that are distinct, and each computed by a kernel."""
-    outputs = simplify(rewrite(simplify(outputs), lambda node: _decomposed(node, target)))
+    outputs = with_channels_last(simplify(outputs), target)
+    outputs = simplify(rewrite(outputs, lambda node: _decomposed(node, target)))
     outputs = simplify(rewrite(outputs, _without_vector_products))
     outputs = simplify(rewrite(outputs, lambda node: _fitted_to_gpu(node, target)))
     outputs = rewrite(outputs, lambda node: _split_if_long(_with_real_base(node), target))
@@ -43,8 +45,6 @@ def _decomposed(node: Node, target: Target) -> Node:
     match node.op:
         case ops.Attention() | ops.AttentionGradient():
             return lower_attention(node, target)
-        case ops.Conv() | ops.ConvImage() | ops.ConvWeights():
-            return decompose_conv(node)
         case ops.Fold():
             return decompose_fold(node)
         case ops.Scan():
@@ -74,7 +74,7 @@ def _fitted_to_gpu(node: Node, target: Target) -> Node:
     if target.is_cpu or not isinstance(node.op, ops.Contract):
         return node
     if uses_tensor_cores(node, target):
-        node = node.with_inputs(tuple(map(with_layout, node.inputs)))
+        node = node.with_inputs(tuple(with_layout(x, target) for x in node.inputs))
     if target.image_channel_bytes:
         node = node.with_inputs(tuple(with_image_source(x, target) for x in node.inputs))
     return split_depth(node, target)

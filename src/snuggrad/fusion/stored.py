@@ -14,7 +14,7 @@ from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import factors_of
 from snuggrad.fusion.custom import operands_of
-from snuggrad.fusion.layout import image_source, plain_source, uses_tensor_cores
+from snuggrad.fusion.layout import copied_source, image_source, uses_tensor_cores
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import CONCAT_INPUTS
 from snuggrad.graph.custom import Custom
@@ -70,7 +70,7 @@ def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target
     stored |= {x for x in passed if not isinstance(x.op, ops.Parameter)}
     factors = [x for node in order if uses_tensor_cores(node, target) for x in node.inputs]
     factors += [x for node in order if isinstance(node.op, ops.Attend) for x in factors_of(node)]
-    stored |= {source for x in factors if (source := plain_source(x))}  # which can only be copied
+    stored |= {source for x in factors if (source := copied_source(x, target))}
     if target.image_channel_bytes:
         factors = [x for node in order if isinstance(node.op, ops.Contract) for x in node.inputs]
         stored |= {source for x in factors if (source := image_source(x))}
@@ -91,7 +91,7 @@ def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target
             and own.reads_tensors
             and (
                 (uses[node] > 1 and not own.is_worth_repeating(node))
-                or (node in repeated and own.work > CHEAP)
+                or (node in repeated and (own.work > CHEAP or node.op == ops.Elementwise(Op.COPY)))
                 # Work on a result can be done once, in the kernel that produces it.
                 or (node in repeated and own.work > 0 and own.reads_results)
             )

@@ -9,7 +9,8 @@ from snuggrad.core.dtypes import float32
 from snuggrad.core.index import Size, Var, ceil_divide, high, substitute, within
 from snuggrad.core.shapes import unflatten
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Contraction, Kernel
+from snuggrad.fusion.kernel import Contraction, Kernel, Ref
+from snuggrad.fusion.patches import Patches, patches_of
 from snuggrad.generators import ring
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.fragments import Epilogue, Strip, plain_layout
@@ -52,8 +53,10 @@ class HopperMatmul(Config):
             and kernel.values[anchor.left].dtype.is_half
             and not kernel.symbols
             and max(map(length_of, kernel.axes)) < 2**31
-            and plain_layout(kernel, anchor.left, anchor.row, anchor.depth) is not None
-            and plain_layout(kernel, anchor.right, anchor.column, anchor.depth) is not None
+            and all(
+                plain_layout(kernel, ref, axis, anchor.depth) or _patches(kernel, ref, axis)
+                for ref, axis in ((anchor.left, anchor.row), (anchor.right, anchor.column))
+            )
         )
 
     @classmethod
@@ -114,6 +117,11 @@ class HopperMatmul(Config):
         ring.take_roles(frame.code, self.consumers, pipeline.produce, pipeline.consume)
 
 
+def _patches(kernel: Kernel, ref: Ref, axis: Var) -> Patches | None:
+    anchor = kernel.anchor_as(Contraction)
+    return patches_of(kernel.values[ref], anchor.batch, axis, anchor.depth)
+
+
 class _Pipeline:
     def __init__(self, knobs: HopperMatmul, frame: Frame) -> None:
         self.knobs, self.frame, self.code = knobs, frame, frame.code
@@ -124,13 +132,15 @@ class _Pipeline:
         group = ring.launch(self.code, self.groups, knobs.consumers)
         self.turns = ceil_divide(knobs.tiles(anchor) - group, self.groups)
         self.slabs = ceil_divide(anchor.depth.extent, DEPTH)
-        self.left = ring.BoxTile(
-            frame, anchor.left, {anchor.row: knobs.rows, anchor.depth: DEPTH}, knobs.stages
-        )
-        self.right = ring.BoxTile(
-            frame, anchor.right, {anchor.column: knobs.columns, anchor.depth: DEPTH}, knobs.stages
-        )
+        self.left = self.tile(anchor.left, anchor.row, knobs.rows)
+        self.right = self.tile(anchor.right, anchor.column, knobs.columns)
         self.ring = ring.Ring(self.code, knobs.stages, knobs.consumers)
+
+    def tile(self, ref: Ref, axis: Var, size: int) -> ring.BoxTile | ring.PatchTile:
+        kernel, sizes = self.frame.kernel, {axis: size, self.anchor.depth: DEPTH}
+        if not plain_layout(kernel, ref, *sizes) and (patches := _patches(kernel, ref, axis)):
+            return ring.PatchTile(self.frame, ref, sizes, self.knobs.stages, patches)
+        return ring.BoxTile(self.frame, ref, sizes, self.knobs.stages)
 
     def corner(self, turn: Size) -> dict[Var, Size]:
         """The batch, and the first row and column, of this work-group's tile in a turn."""

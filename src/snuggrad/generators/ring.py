@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 
 from snuggrad.core.dtypes import uint64
 from snuggrad.core.index import Size, Var, divide, substitute, within
+from snuggrad.core.shapes import unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Load, Ref
+from snuggrad.fusion.patches import Patches
 from snuggrad.generators.config import length_of
 from snuggrad.generators.fragments import STAGING_BYTES, plain_layout
 from snuggrad.generators.points import Frame
@@ -28,19 +30,43 @@ def has_room(tile_bytes: int, consumers: int, target: Target) -> bool:
     return RESIDENT[consumers] * nbytes <= target.local_bytes + 1024
 
 
-class BoxTile:
-    """A tile of a plain load, `copies` times. Make these first: they must start on a kilobyte."""
+class _Tile:
+    """Lines along `inner`, `copies` times. Make tiles first: they must start on a kilobyte."""
 
-    def __init__(self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int) -> None:
-        load, layout = frame.kernel.values[ref], plain_layout(frame.kernel, ref, *sizes)
-        assert isinstance(load, Load) and layout
-        self.code, self.layout, self.inner = frame.code, layout, layout.inner
-        (self.outer,) = sizes.keys() - {self.inner}
-        self.lines, self.width = sizes[self.outer], sizes[self.inner]
+    def __init__(
+        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], inner: Var, copies: int
+    ) -> None:
+        load = frame.kernel.values[ref]
+        assert isinstance(load, Load)
+        self.code, self.source, self.inner = frame.code, frame.operands[load.operand], inner
+        (self.outer,) = sizes.keys() - {inner}
+        self.lines, self.width = sizes[self.outer], sizes[inner]
         self.nbytes = self.lines * self.width * load.dtype.itemsize
         self.memory = self.code.local(load.dtype, copies * self.lines * self.width)
+
+    def factor(self, copy: Size, summed: Var, term: int, other: Size = 0) -> ptx.Factor:
+        """Sixteen terms along the axis that is `summed`. `other` is a multiple of 64."""
+        is_turned = summed is self.outer
+        address = self._address(copy, *((term, other) if is_turned else (other, term)))
+        return ptx.Factor(address, is_turned, 2 * self.lines * BOX)
+
+    def _address(self, copy: Size, line: Size, along: Size) -> Address:
+        box, rest = divide(along, BOX)
+        return self.code.address(
+            self.memory, ((copy * self.width // BOX + box) * self.lines + line) * BOX + rest
+        )
+
+
+class BoxTile(_Tile):
+    """A tile of a plain load."""
+
+    def __init__(self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int) -> None:
+        layout = plain_layout(frame.kernel, ref, *sizes)
+        assert layout
+        super().__init__(frame, ref, sizes, layout.inner, copies)
+        self.layout = layout
         self.array = self.code.tensor_map(
-            frame.operands[load.operand],
+            self.source,
             layout.start,
             (
                 length_of(self.inner),
@@ -57,17 +83,35 @@ class BoxTile:
             at = corner[self.inner] + along, corner[self.outer], *batches
             ptx.copy_box(self.code, self._address(copy, 0, along), self.array, at, barrier)
 
-    def factor(self, copy: Size, summed: Var, term: int, other: Size = 0) -> ptx.Factor:
-        """Sixteen terms along the axis that is `summed`. `other` is a multiple of 64."""
-        is_turned = summed is self.outer
-        address = self._address(copy, *((term, other) if is_turned else (other, term)))
-        return ptx.Factor(address, is_turned, 2 * self.lines * BOX)
 
-    def _address(self, copy: Size, line: Size, along: Size) -> Address:
-        box, rest = divide(along, BOX)
-        return self.code.address(
-            self.memory, ((copy * self.width // BOX + box) * self.lines + line) * BOX + rest
+class PatchTile(_Tile):
+    """A tile of an image's windows, which the copy engine gathers and pads."""
+
+    def __init__(
+        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int, patches: Patches
+    ) -> None:
+        super().__init__(frame, ref, sizes, patches.term, copies)
+        self.patches, slides = patches, patches.slides[::-1]
+        self.image = self.code.tensor_map(
+            self.source,
+            patches.start,
+            (patches.channels, *(slide.size for slide in slides), patches.images),
+            (*(slide.stride for slide in slides), patches.image_stride),
+            (BOX, self.lines),
+            *zip(*((slide.step, slide.first, slide.overhang) for slide in slides), strict=True),
         )
+
+    def fetch(self, copy: Size, corner: Mapping[Var, Size], barrier: Address) -> None:
+        patches, slides = self.patches, self.patches.slides
+        pixel = corner[patches.batch] * patches.pixel.extent + corner[patches.pixel]
+        image, *windows = unflatten(pixel, (patches.images, *(slide.count for slide in slides)))
+        starts = [s.first + window * s.step for s, window in zip(slides, windows, strict=True)]
+        for along in range(0, self.width, BOX):
+            term = unflatten(corner[self.inner] + along, tuple(x.extent for x in patches.digits))
+            digits = dict(zip(patches.digits, term, strict=True))
+            taps = [digits[slide.tap] * slide.dilation if slide.tap else 0 for slide in slides]
+            to, at = self._address(copy, 0, along), (term[-1], *starts[::-1], image)
+            ptx.copy_patches(self.code, to, self.image, at, taps[::-1], barrier)
 
 
 class Ring:

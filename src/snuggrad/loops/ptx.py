@@ -141,6 +141,24 @@ def copy_box(
     code.assembly(name + " [{0}], [{1}, {{" + corner + "}}], [{2}];", [], to, array, barrier, *at)
 
 
+def copy_patches(
+    code: Builder,
+    to: Address,
+    image: TensorMap,
+    at: Sequence[Size],
+    taps: Sequence[Size],
+    barrier: Address,
+) -> None:
+    """Like `copy_box`, with a row for each window from the one `at` on, moved on by `taps`."""
+    name = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.im2col"
+    corner = ", ".join(f"{{{3 + n}}}" for n in range(len(at)))
+    shorts = ", ".join(f"tap{n}" for n in range(len(taps)))
+    text = "{{" + f".reg .b16 {shorts}; "
+    text += "".join(f"cvt.u16.u32 tap{n}, {{{3 + len(at) + n}}}; " for n in range(len(taps)))
+    text += name + ".mbarrier::complete_tx::bytes [{0}], [{1}, {{" + corner + "}}], [{2}], "
+    code.assembly(text + "{{" + shorts + "}};}}", [], to, image, barrier, *at, *taps)
+
+
 def begin_products(code: Builder, registers: Sequence[Register] = ()) -> None:
     """Needs those `registers` that the coming products use, and that other code has written."""
     code.assembly("wgmma.fence.sync.aligned;", registers)

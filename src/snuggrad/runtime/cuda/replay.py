@@ -122,21 +122,25 @@ class GraphReplay(Replay):
 
 def _encoded(array: TensorMap, address: int) -> Any:
     itemsize = array.dtype.itemsize
-    return checked(
-        cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            len(array.sizes),
-            address + array.start * itemsize,
-            [cu.cuuint64_t(size) for size in array.sizes],
-            [cu.cuuint64_t(stride * itemsize) for stride in array.strides],
-            [cu.cuuint32_t(size) for size in array.box],
-            [cu.cuuint32_t(1)] * len(array.sizes),
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+    where = (
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        len(array.sizes),
+        address + array.start * itemsize,
+        [cu.cuuint64_t(size) for size in array.sizes],
+        [cu.cuuint64_t(stride * itemsize) for stride in array.strides],
     )
+    steps = (1, *array.steps, 1) if array.steps else (1,) * len(array.sizes)
+    how = (
+        [cu.cuuint32_t(step) for step in steps],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if array.steps:
+        corners = list(array.firsts), list(array.overhangs)
+        return checked(cu.cuTensorMapEncodeIm2col(*where, *corners, *array.box, *how))
+    return checked(cu.cuTensorMapEncodeTiled(*where, [cu.cuuint32_t(n) for n in array.box], *how))
 
 
 def _address(region: Region) -> int:

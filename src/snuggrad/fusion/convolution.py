@@ -1,0 +1,206 @@
+"""Convolutions as matrix products over windows, which are views and so are never stored.
+
+Here the channels come last: an image is (batch, *space, channels), and weights are (outputs, *taps,
+channels // groups). The left factor has a row for each pixel, and a term for each tap and channel.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from snuggrad.core.index import Size, ceil_divide, high, variables
+from snuggrad.core.operators import Op
+from snuggrad.core.shapes import Shape, product, with_size
+from snuggrad.core.target import Target
+from snuggrad.fusion.layout import ALIGNED, LEAST_SIDE, lies_along
+from snuggrad.fusion.patches import RUN
+from snuggrad.graph import build
+from snuggrad.graph.build import narrow, permute, reshape
+from snuggrad.graph.decompose import slice_along
+from snuggrad.graph.fold import spaced
+from snuggrad.graph.node import Geometry, Node
+
+FEW_CHANNELS = 15  # too few to fill a vector
+
+
+def convolve(image: Node, weights: Node, geometry: Geometry, target: Target) -> Node:
+    outputs, *taps, _ = weights.shape
+    groups, terms = geometry.groups, _Terms.of(image, weights.shape, geometry, target)
+    patches = terms.patches(image)
+    shape = (*patches.shape[: len(taps) + 1], outputs)
+    pixels, each = product(shape[:-1]), outputs // groups
+    if _is_depthwise(weights.shape, groups):
+        weights = permute(reshape(weights, (groups, each, product(taps))), (2, 0, 1))
+        patches = reshape(patches, (pixels, product(taps), groups, 1))
+        return reshape(_summed_products(patches, _laid_along(weights, 1), axis=1), shape)
+    left = permute(reshape(patches, (pixels, terms.runs, groups, terms.run)), (2, 0, 1, 3))
+    right = reshape(terms.padded(weights), (groups, each, terms.runs * terms.run))
+    if not lies_along(right, 1):
+        right = _laid_along(right, 2)
+    left = reshape(left, (groups, pixels, right.shape[2]))
+    return reshape(permute(build.matmul(left, permute(right, (0, 2, 1))), (1, 0, 2)), shape)
+
+
+def weights_gradient(
+    image: Node, result: Node, geometry: Geometry, taps: Shape, target: Target
+) -> Node:
+    groups, pixels = geometry.groups, product(result.shape[:-1])
+    shape = (result.shape[-1], *taps, image.shape[-1] // groups)
+    terms, each = _Terms.of(image, shape, geometry, target), shape[0] // groups
+    patches, result = terms.patches(image), _laid_along(result, -1)
+    if _is_depthwise(shape, groups):
+        patches = reshape(patches, (pixels, product(taps), groups, 1))
+        total = _summed_products(patches, reshape(result, (pixels, 1, groups, each)), axis=0)
+        return reshape(permute(total, (0, 2, 3, 1)), shape)
+    right = permute(reshape(patches, (pixels, terms.runs, groups, terms.run)), (2, 0, 1, 3))
+    right = reshape(right, (groups, pixels, terms.runs * terms.run))
+    left = permute(reshape(result, (pixels, groups, each)), (1, 2, 0))
+    return terms.unpadded(build.matmul(left, right), shape)
+
+
+def image_gradient(
+    result: Node, weights: Node, geometry: Geometry, space: Shape, target: Target
+) -> Node:
+    """Correlate the result with the mirrored weights.
+
+    With a step, position `q * step + phase` meets only the taps `j * step + phase`, at the result's
+    `q - j`. So each phase is a convolution of its own, and no product is spent on a zero.
+    """
+    groups, (outputs, *taps, channels) = geometry.groups, weights.shape
+    result = _laid_along(result, -1)
+    weights = reshape(weights, (groups, outputs // groups, product(taps), channels))
+    weights = reshape(permute(weights, (0, 3, 2, 1)), (groups, channels, *taps, outputs // groups))
+    plain = replace(geometry, steps=(1,) * len(taps), padding=((0, 0),) * len(taps))
+
+    def spread(result: Node, weights: Node, n: int) -> Node:
+        """Axes from `n` on are yet to be done. The phases of earlier ones count as channels."""
+        if n == len(taps):
+            weights = reshape(weights, (product(weights.shape[:2]), *weights.shape[2:]))
+            return convolve(result, weights, plain, target)
+        size, step, dilation = high(taps[n]), geometry.steps[n], geometry.dilations[n]
+        before, axis = geometry.padding[n][0], 1 + n
+        if step == 1 or dilation > 1:
+            reach = (size - 1) * dilation
+            result = spaced(result, axis, step, reach - before, space[n] + reach)
+            return spread(result, slice_along(weights, 2 + n, size - 1, -1, size), n + 1)
+        skipped, before = divmod(before, step)
+        count, (fewer, fuller) = ceil_divide(before + space[n], step), divmod(size, step)
+        parts = []
+        for first, phases, length in ((0, fuller, fewer + 1), (fuller, step - fuller, fewer)):
+            if phases and length:
+                padded = spaced(result, axis, 1, length - 1 - skipped, count + length - 1)
+                part = spread(
+                    padded, _of_phases(weights, 2 + n, step, first, phases, length), n + 1
+                )
+                parts.append(reshape(part, (*part.shape[:-1], groups, weights.shape[1], phases)))
+        image = build.concat(parts, len(taps) + 3)
+        return _interleaved(image, axis, step, before, space[n])
+
+    return spread(result, weights, 0)
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """The terms of one group's sums, as runs that lie side by side in the image.
+
+    An image with few channels is padded in a copy, so that a run is a whole line of taps. Hopper's
+    copy engine fetches `RUN` terms at a time, so there the runs are filled up with zeros.
+    """
+
+    geometry: Geometry
+    taps: Shape
+    channels: Size  # with those that are added in a copy
+    is_lined: bool
+    run: Size
+
+    @classmethod
+    def of(cls, image: Node, weights: Shape, geometry: Geometry, target: Target) -> _Terms:
+        outputs, *taps, channels = weights
+        if geometry.groups > 1 or (product(taps) == 1 and set(geometry.steps) == {1}):
+            return cls(geometry, tuple(taps), channels, False, channels)
+        is_fetched = target.has_wgmma and image.dtype.is_half and not variables(image.size)
+        is_fetched &= high(outputs) >= LEAST_SIDE
+        few = RUN // 2 if is_fetched else FEW_CHANNELS
+        is_lined = high(channels) <= few and geometry.dilations[-1] == 1
+        if is_fetched:
+            channels += -channels % (ALIGNED // math.gcd(ALIGNED, geometry.steps[-1] ** is_lined))
+        run = channels * (taps[-1] if is_lined else 1)
+        return cls(geometry, tuple(taps), channels, is_lined, run + -run % RUN * is_fetched)
+
+    @property
+    def runs(self) -> Size:
+        return product(self.taps[:-1] if self.is_lined else self.taps)
+
+    def patches(self, image: Node) -> Node:
+        """(batch, *space of the result, runs, a run of each group)."""
+        geometry, rank = self.geometry, len(self.taps)
+        added = self.channels * geometry.groups - image.shape[-1]
+        if added != 0 and not self.is_lined:
+            image = build.elementwise(Op.COPY, build.pad(image, rank + 1, 0, added, 0))
+        elif not self.is_lined:
+            image = _laid_along(image, -1)
+        for axis, margin in enumerate(geometry.padding, 1):
+            image = build.pad(image, axis, *margin, 0)
+        if self.is_lined:
+            width = image.shape[rank]
+            image = build.pad(image, rank, 0, -width % ALIGNED if isinstance(width, int) else 0, 0)
+            image = build.elementwise(Op.COPY, build.pad(image, rank + 1, 0, added, 0))
+            image = narrow(image, rank, 0, width)
+        for n in reversed(range(rank)):
+            image = build.windows(
+                image, 1 + n, self.taps[n], geometry.steps[n], geometry.dilations[n]
+            )
+        image = permute(
+            image, (0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1)
+        )
+        return self._in_runs(image, rank + 1, geometry.groups)
+
+    def padded(self, weights: Node) -> Node:
+        axis = len(weights.shape) - 1
+        return self._in_runs(
+            build.pad(weights, axis, 0, self.channels - weights.shape[-1], 0), 1, 1
+        )
+
+    def unpadded(self, weights: Node, shape: Shape) -> Node:
+        used = self.channels * (self.taps[-1] if self.is_lined else 1)
+        weights = narrow(reshape(weights, (shape[0], self.runs, self.run)), 2, 0, used)
+        return narrow(reshape(weights, (*shape[:-1], self.channels)), len(shape) - 1, 0, shape[-1])
+
+    def _in_runs(self, x: Node, axis: int, groups: int) -> Node:
+        used = groups * self.channels * (self.taps[-1] if self.is_lined else 1)
+        x = reshape(x, (*x.shape[:axis], self.runs, used))
+        return build.pad(x, axis + 1, 0, groups * self.run - used, 0)
+
+
+def _is_depthwise(weights: Shape, groups: int) -> bool:
+    """Then the sums are short, and vectors do better to run across the groups."""
+    return groups > 1 and weights[-1] == 1
+
+
+def _summed_products(a: Node, b: Node, axis: int) -> Node:
+    wide = (build.cast(x, a.dtype.computed_as) for x in (a, b))
+    return build.cast(build.reduce(Op.ADD, build.elementwise(Op.MULTIPLY, *wide), [axis]), a.dtype)
+
+
+def _laid_along(x: Node, axis: int) -> Node:
+    """`x`, copied unless it lies along `axis`. It is read many times, so that pays."""
+    return x if lies_along(x, axis) else build.elementwise(Op.COPY, x)
+
+
+def _of_phases(weights: Node, axis: int, step: int, first: int, phases: int, length: int) -> Node:
+    """The mirrored taps of some phases, with each phase as a further channel."""
+    taps = narrow(weights, axis, first, (length - 1) * step + phases)
+    taps = slice_along(build.windows(taps, axis, phases, step), axis, length - 1, -1, length)
+    rest = [a for a in range(2, len(taps.shape)) if a != axis + 1]
+    shape = with_size(with_size(weights.shape, axis, length), 1, weights.shape[1] * phases)
+    return reshape(permute(taps, (0, 1, axis + 1, *rest)), shape)
+
+
+def _interleaved(image: Node, axis: int, step: int, start: int, length: Size) -> Node:
+    """Spread the last axis, of phases, along `axis`. Phases that no tap reaches are zero."""
+    last = len(image.shape) - 1
+    image = build.pad(image, last, 0, step - image.shape[last], 0)
+    moved = permute(image, (*range(axis + 1), last, *range(axis + 1, last)))
+    shape = (*image.shape[:-3], product(image.shape[-3:-1]))
+    return narrow(reshape(moved, with_size(shape, axis, shape[axis] * step)), axis, start, length)
