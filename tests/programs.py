@@ -17,12 +17,12 @@ def random_inputs(seed):
     return [sample(*shape, dtype=sg.int32, seed=seed % 1000) for shape in shapes]
 
 
-def random_program(seed, *inputs, steps=10):
+def random_program(seed, *inputs, steps=10, more=()):
     """The same seed and shapes give the same program. It may write to its inputs."""
     rng, values = random.Random(seed), list(inputs)
     for _ in range(steps):
         x = rng.choice(values[-3:] if rng.random() < 0.7 else values)
-        y = rng.choice(STEPS)(rng, x if x.ndim else x[None], values)
+        y = rng.choice([*STEPS, *more])(rng, x if x.ndim else x[None], values)
         if y.size <= MOST_ELEMENTS:
             values.append(y)
     return [values[-1], rng.choice(values), rng.choice(values)]

@@ -260,7 +260,7 @@ def test_a_plan_names_the_lines_that_make_its_largest_tensors(tmp_path):
     plan.save(tmp_path / "plan.html")
     page = (tmp_path / "plan.html").read_text()
     assert "<b>" not in page and not re.search("https?:|src=|href=", page)
-    (buffer,) = json.loads(re.search('id="plan">(.*?)</script>', page)[1])["buffers"]
+    (buffer,) = json.loads(re.search('id="plan">(.*?)</script>', page)[1])[0]["buffers"]
     assert buffer["code"].endswith("</script><b>") and buffer["nbytes"] == plan.arena_bytes
     with pytest.raises(InputError, match="cannot be written"):
         plan.save(tmp_path / "missing" / "plan.html")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.settings import settings
 from snuggrad.engine.debug import TIMES, show_launch
+from snuggrad.engine.host_steps import PlacedStep, Stages, finish, take_step
 from snuggrad.engine.profile import recordings
 from snuggrad.engine.program import Program
 from snuggrad.planning.plan import Home, Place
@@ -32,13 +35,20 @@ def _one_to_a_word(dtypes: Sequence[DType]) -> np.dtype[Any]:
 class Binding:
     """A call's blocks are one list: inputs, outputs, the parameters, the fault flag, arenas."""
 
-    def __init__(self, program: Program, device: Device) -> None:
-        self.program, self.device = program, device
+    def __init__(
+        self, program: Program, device: Device, host_steps: Sequence[PlacedStep] = ()
+    ) -> None:
+        self.program, self.device, self._host_steps = program, device, host_steps
+        cuts = (at for step in host_steps for at in (step.beside.start, step.beside.stop))
+        # Each host step has one segment before it and one beside it.
+        self._segments = [range(*x) for x in itertools.pairwise([0, *cuts, len(program.steps)])]
         self._kernels = load_kernels(device, [step.source for step in program.steps])
         self._checks_indices = any(step.checks_indices for step in program.steps)
-        self._replay: Replay | None = None
+        self._replays: dict[int, Replay] = {}  # of each segment that is not empty
         self._blocks: list[Block | None] = []
-        self._users: dict[int, list[tuple[int, int, int]]] = {}  # launch, argument, offset
+        self._inputs = 0  # how many of the blocks are
+        # For each block, the segment, launch, argument and offset of each use.
+        self._users: dict[int, list[tuple[int, int, int, int]]] = {}
         self._outputs = [
             (program.state.get(n), *output) for n, output in enumerate(program.outputs)
         ]
@@ -55,6 +65,22 @@ class Binding:
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
     ) -> list[Buffer]:
         """Needs the device's lock. Gives a buffer for each output; for state, that of its input."""
+        outputs, parameters = self._commit(inputs, numbers, sizes)
+        if self._host_steps:
+            return finish(outputs, self._stages(sizes, parameters))
+        self._run_segment(0)
+        return outputs
+
+    def commit(
+        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> tuple[list[Buffer], Stages]:
+        outputs, parameters = self._commit(inputs, numbers, sizes)
+        return outputs, self._stages(sizes, outputs, parameters)
+
+    def _commit(
+        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> tuple[list[Buffer], Buffer | None]:
+        """The outputs, and the parameter block, which the caller must hold during the run."""
         program, device = self.program, self.device
         outputs: list[Buffer] = []
         blocks: list[Block | None] = [buffer.block for buffer in inputs]
@@ -65,8 +91,8 @@ class Binding:
                 buffer = inputs[overwritten]
             outputs.append(buffer)
             blocks.append(buffer.block)
-        if not program.steps:
-            return outputs
+        if not (program.steps or self._host_steps):
+            return outputs, None
         parameters = self._parameter_block(numbers, sizes) if self._has_parameters else None
         blocks.append(parameters.block if parameters else None)
         blocks.append(device.fault_flag() if self._checks_indices else None)
@@ -77,24 +103,46 @@ class Binding:
             blocks += device.arenas(program.arenas)
         if blocks != self._blocks:
             self._refuse_overlaps(inputs)
-            self._move_to(blocks, len(inputs))
-        assert self._replay is not None
-        if self._checks_indices:
-            device.may_have_faulted = True
-        if recordings or settings().debug >= TIMES:
-            self._run_timed(self._launches(blocks, len(inputs)))
-        else:
-            self._replay.run()
-        totals.launches += len(program.steps)
-        return outputs
+            self._inputs = len(inputs)
+            self._move_to(blocks)
+        return outputs, parameters
 
-    def _run_timed(self, launches: Sequence[Launch]) -> None:
+    def _stages(self, sizes: Mapping[Var, int], *held: object) -> Stages:
+        self._run_segment(0)
+        for number, placed in enumerate(self._host_steps):
+            buffers = [
+                self._view(place, evaluate(size, sizes), dtype)
+                for place, size, dtype in placed.buffers
+            ]
+            beside = functools.partial(self._run_segment, 2 * number + 1)
+            yield from take_step(placed.step, buffers, beside)
+            self._run_segment(2 * number + 2)
+
+    def _view(self, place: Place, size: int, dtype: DType) -> Buffer:
+        number, offset = self._locate(place)
+        block = self._blocks[number]
+        assert block is not None
+        return Borrowed(self.device, self.device.within(block.handle, offset), size, dtype, None)
+
+    def _run_segment(self, number: int) -> None:
+        if not (segment := self._segments[number]):
+            return
+        if self._checks_indices:
+            self.device.may_have_faulted = True
+        if recordings or settings().debug >= TIMES:
+            self._run_timed(segment)
+        else:
+            self._replays[number].run()
+        totals.launches += len(segment)
+
+    def _run_timed(self, segment: range) -> None:
         """Run each launch once, by itself, and tell those who are watching."""
         device, watching = self.device, recordings[:]
+        launches = self._launches(segment, self._blocks)
         replays = [device.record([launch]) for launch in launches]
         for recording in watching:
             recording.add_memory(device)
-        for step, replay in zip(self.program.steps, replays, strict=True):
+        for step, replay in zip(self.program.steps[segment.start :], replays, strict=False):
             name, seconds = step.source.name, replay.time()
             for recording in watching:
                 recording.add_kernel(device, name, seconds, bytes=step.nbytes, flops=step.flops)
@@ -119,42 +167,47 @@ class Binding:
                         "shares through DLPack. Pass a `.copy()` of one of them."
                     )
 
-    def _move_to(self, blocks: list[Block | None], inputs: int) -> None:
+    def _move_to(self, blocks: list[Block | None]) -> None:
         before, self._blocks = self._blocks, []  # if this is interrupted, the next call starts over
-        if self._replay and before:
+        if before:
             for number, block in enumerate(blocks):
                 if block and block is not before[number]:
-                    for launch, argument, offset in self._users.get(number, ()):
-                        self._replay.rebind(launch, argument, Region(block, offset))
+                    for segment, launch, argument, offset in self._users.get(number, ()):
+                        self._replays[segment].rebind(launch, argument, Region(block, offset))
         else:
-            self._replay = self.device.record(self._launches(blocks, inputs))
+            self._replays, self._users = {}, {}
+            for segment, steps in enumerate(self._segments):
+                for launch, step in enumerate(steps):
+                    for argument, (number, offset) in enumerate(self._arguments(step)):
+                        user = segment, launch, argument, offset
+                        self._users.setdefault(number, []).append(user)
+                if steps:
+                    self._replays[segment] = self.device.record(self._launches(steps, blocks))
         self._blocks = blocks
 
-    def _launches(self, blocks: Sequence[Block | None], inputs: int) -> list[Launch]:
-        parameters = inputs + len(self._outputs)
+    def _locate(self, place: Place) -> tuple[int, int]:
+        """The number of its block, and its offset there."""
+        parameters = self._inputs + len(self._outputs)
+        match place.home:
+            case Home.INPUT:
+                return place.at, 0
+            case Home.OUTPUT:
+                return self._inputs + place.at, 0
+            case Home.ARENA:
+                return parameters + 2 + place.arena, place.at
+            case Home.PARAMETER:
+                return parameters, 8 * place.at
 
-        def locate(place: Place) -> tuple[int, int]:
-            match place.home:
-                case Home.INPUT:
-                    return place.at, 0
-                case Home.OUTPUT:
-                    return inputs + place.at, 0
-                case Home.ARENA:
-                    return parameters + 2 + place.arena, place.at
-                case Home.PARAMETER:
-                    return parameters, 8 * place.at
+    def _arguments(self, number: int) -> list[tuple[int, int]]:
+        step, fault_flag = self.program.steps[number], self._inputs + len(self._outputs) + 1
+        return [*map(self._locate, step.arguments), *[(fault_flag, 0)] * step.checks_indices]
 
-        launches: list[Launch] = []
-        self._users = {}
-        for step, kernel in zip(self.program.steps, self._kernels, strict=True):
-            regions: list[Region] = []
-            for number, offset in [
-                *map(locate, step.arguments),
-                *[(parameters + 1, 0)] * step.checks_indices,
-            ]:
-                self._users.setdefault(number, []).append((len(launches), len(regions), offset))
-                block = blocks[number]
-                assert block is not None
-                regions.append(Region(block, offset))
-            launches.append(Launch(step.source, kernel, regions))
-        return launches
+    def _launches(self, segment: range, blocks: Sequence[Any]) -> list[Launch]:
+        return [
+            Launch(
+                self.program.steps[step].source,
+                self._kernels[step],
+                [Region(blocks[number], offset) for number, offset in self._arguments(step)],
+            )
+            for step in segment
+        ]

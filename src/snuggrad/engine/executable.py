@@ -12,8 +12,11 @@ import numpy as np
 from snuggrad.core.dtypes import Number
 from snuggrad.core.index import Var, evaluate
 from snuggrad.engine.binding import Binding
+from snuggrad.engine.host_steps import Stages, finish, take_step, without_host_steps
 from snuggrad.engine.program import Graph, build_program, plan_graph
+from snuggrad.graph.custom import Custom
 from snuggrad.graph.evaluate import Array, evaluate_node
+from snuggrad.graph.host_step import HostStep
 from snuggrad.graph.node import Input, Node, Parameter
 from snuggrad.graph.walk import topological
 from snuggrad.planning.plan import MemoryPlan
@@ -29,15 +32,23 @@ class Executable(Protocol):
         """Needs the device's lock. Gives a buffer for each output; for state, that of its input."""
 
 
+class Staged(Executable, Protocol):
+    def commit(
+        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> tuple[list[Buffer], Stages]:
+        """Like `run`, but it only takes the memory. The work is done by the stages."""
+
+
 def make_executable(
     graph: Graph, device: Device, tune: float, plan: MemoryPlan | None = None
-) -> Executable:
+) -> Staged:
     if isinstance(device, ReferenceDevice):
         return _Interpreter(graph, device)
     if isinstance(device, MetaDevice):
         return _Shapes(graph, device)
     plan = plan or plan_graph(graph, device.target, _room(graph, device))
-    return Binding(build_program(graph, plan, device, tune), device)
+    kernels, host_steps = without_host_steps(plan)
+    return Binding(build_program(graph, kernels, device, tune), device, host_steps)
 
 
 def _room(graph: Graph, device: Device) -> float:
@@ -57,21 +68,40 @@ class _Shapes:
     def run(
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
     ) -> list[Buffer]:
+        return finish(*self.commit(inputs, numbers, sizes))
+
+    def commit(
+        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> tuple[list[Buffer], Stages]:
         state = self.graph.state
-        return [
+        outputs = [
             inputs[state[n]]
             if n in state
             else Buffer(self.device, evaluate(x.size, sizes), x.dtype)
             for n, x in enumerate(self.graph.outputs)
         ]
+        return outputs, self._stages(inputs, numbers, sizes, outputs)
+
+    def _stages(
+        self,
+        inputs: Sequence[Buffer],
+        numbers: Sequence[Number],
+        sizes: Mapping[Var, int],
+        outputs: Sequence[Buffer],
+    ) -> Stages:
+        yield from ()
 
 
 class _Interpreter(_Shapes):
     """Evaluates the graph just as it was built, so it shares no stage with the compiler."""
 
-    def run(
-        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
-    ) -> list[Buffer]:
+    def _stages(
+        self,
+        inputs: Sequence[Buffer],
+        numbers: Sequence[Number],
+        sizes: Mapping[Var, int],
+        outputs: Sequence[Buffer],
+    ) -> Stages:
         values: dict[Node, Array] = {}
         for node in topological(self.graph.outputs):
             shape = [evaluate(size, sizes) for size in node.shape]
@@ -81,9 +111,16 @@ class _Interpreter(_Shapes):
                 case Parameter(slot):
                     number = node.dtype.decode(node.dtype.encode(numbers[slot]))
                     values[node] = np.broadcast_to(np.array(number, node.dtype.numpy), shape)
+                case Custom(HostStep() as step):
+                    *operands, result = [
+                        Buffer(self.device, evaluate(x.size, sizes), x.dtype)
+                        for x in (*node.inputs[1:], node)
+                    ]
+                    for buffer, x in zip(operands, node.inputs[1:], strict=True):
+                        buffer.write(values[x])
+                    yield from take_step(step, [*operands, result], lambda: None)
+                    values[node] = result.read().reshape(shape)
                 case _:
                     values[node] = evaluate_node(node, [values[x] for x in node.inputs], sizes)
-        outputs = super().run(inputs, numbers, sizes)
         for buffer, node in zip(outputs, self.graph.outputs, strict=True):
             buffer.write(values[node])
-        return outputs

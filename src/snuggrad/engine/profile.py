@@ -26,12 +26,18 @@ class Recording:
         """The kernel has just ended."""
         self._add(device, name, "X", details, seconds)
 
+    def add_host_step(self, device: Device, name: str, seconds: float) -> None:
+        """It has just ended. Kernels ran beside it, so it has a track of its own."""
+        self._add(device, name, "X", {}, seconds).update(tid=0)
+
     def add_memory(self, device: Device) -> None:
         stats = device.allocator.stats()
         counts = {"used": stats.used_bytes, "cached": stats.cached_bytes}
         self._add(device, "memory", "C", counts | {"arenas": device.arena_bytes})
 
-    def _add(self, device: Device, name: str, kind: str, details: Any, seconds: float = 0) -> None:
+    def _add(
+        self, device: Device, name: str, kind: str, details: Any, seconds: float = 0
+    ) -> dict[str, Any]:
         if device not in self._named:
             self._named.add(device)
             self._add(device, "process_name", "M", {"name": device.name})
@@ -40,7 +46,8 @@ class Recording:
             open_devices().index(device) + 1,
         )
         place = {"pid": number, "tid": number, "ts": 1e6 * began, "dur": 1e6 * seconds}
-        self.events.append({"name": name, "ph": kind, "args": details, **place})
+        self.events.append(event := {"name": name, "ph": kind, "args": details, **place})
+        return event
 
 
 recordings: list[Recording] = []  # those that are open, on any thread

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from snuggrad.core.errors import OutOfMemoryError
+from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.target import Target
-from snuggrad.core.units import format_bytes
+from snuggrad.core.units import format_bytes, parse_bytes
+from snuggrad.engine.parts import Part
 from snuggrad.engine.program import plan_graph
 from snuggrad.frontend.handle import Handle, value_of
 from snuggrad.frontend.plan import Plan, temporaries_of
 from snuggrad.frontend.trace import Trace
 from snuggrad.fusion.inspect import kernel_name
-from snuggrad.graph.node import Data, Node
+from snuggrad.graph.node import Data
 from snuggrad.graph.walk import unreshaped
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.allocator import block_bytes
-from snuggrad.runtime.device import Device
-from snuggrad.runtime.registry import get_device
+from snuggrad.runtime.registry import full_name, get_device
+
+Memory = int | float | str | Mapping[str, int | float | str] | None  # as users give it
+Budget = int | Mapping[str, int] | None  # for every device, or for each that is named
+
+
+def as_budget(memory: Memory) -> Budget:
+    if isinstance(memory, Mapping):
+        return {full_name(device): parse_bytes(size) for device, size in memory.items()}
+    return None if memory is None else parse_bytes(memory)
 
 
 @dataclass(frozen=True)
@@ -32,72 +42,99 @@ class Site:
     other_bytes: int = 0
 
 
-def site_of(trace: Trace, arguments: list[Handle], target: Target | None = None) -> Site:
-    """A function on `meta` is planned for the default device, unless it is given a target."""
-    if target:
-        return Site(target.name, target, target.memory_bytes)
-    device = next(x for x in _candidates(trace.device) if x.name != "meta")
-    values = (unreshaped(value_of(x)).op for x in trace.tensors_of(arguments))
-    own = {x.buffer for x in values if isinstance(x, Data) and x.buffer.device is device}
-    stats = device.allocator.stats()
-    other = stats.used_bytes - device.arena_bytes - sum(buffer.block.nbytes for buffer in own)
-    return Site(device.name, device.target, stats.limit_bytes, max(other, 0))
+@dataclass(frozen=True)
+class Planned:
+    """What a function needs on one device."""
 
+    memory: MemoryPlan
+    plan: Plan
+    site: Site
 
-def _candidates(own: Device) -> Iterator[Device]:
-    yield own
-    yield get_device()
-    yield get_device("cpu")
+    def require_fit(self) -> None:
+        plan, site = self.plan, self.site
+        if plan.fits:
+            return
+        if plan.peak_bytes + plan.other_bytes <= plan.limit_bytes:
+            largest = format_bytes(site.target.max_buffer_bytes)
+            raise OutOfMemoryError(
+                f"The function has a tensor that is larger than the largest buffer of {site.name}, "
+                f"{largest}, and cannot be split. See which with `.plan(...)`."
+            )
+        limit, other = format_bytes(plan.limit_bytes), format_bytes(plan.other_bytes)
+        raise _refusal(plan, f"{site.name} (limit {limit}, other tensors {other})")
 
 
 def plan_trace(
-    trace: Trace, arguments: int, site: Site, budget: int | None
-) -> tuple[MemoryPlan, Plan]:
-    """Raises if `budget` cannot be met. If only the device's limit cannot, the plan says so."""
-    graph, target = trace.graph, site.target
+    trace: Trace,
+    arguments: list[Handle],
+    budget: Budget,
+    target: Target | None = None,
+    was_refused: bool = False,
+) -> list[Planned]:
+    """Raises if `budget` cannot be met. If only a device's limit cannot, its plan says so.
 
-    def total(nodes: Sequence[Node]) -> int:
-        return sum(block_bytes(node.nbytes, target.alignment) for node in nodes)
+    `target` stands for `meta` if the function uses that, and otherwise for every device.
+    """
+    used = [part.device for part in trace.parts]
+    if isinstance(budget, Mapping) and (unused := budget.keys() - used):
+        raise InputError(
+            f"`memory` names {', '.join(sorted(unused))}, but the function runs on "
+            f"{' and '.join(used)}."
+        )
+    planned = []
+    for part in trace.parts:
+        if target and (part.device == "meta" or "meta" not in used):
+            site = Site(target.name, target, target.memory_bytes)
+        else:
+            site = _site_of(part.device, trace.tensors_of(arguments), was_refused)
+        own = budget.get(part.device) if isinstance(budget, Mapping) else budget
+        planned.append(_plan_part(trace, part, len(arguments), site, own))
+    return planned
 
+
+def _site_of(name: str, tensors: list[Handle], was_refused: bool) -> Site:
+    """A function on `meta` is planned for the default device."""
+    device = next(x for x in map(get_device, (name, None, "cpu")) if x.name != "meta")
+    values = (unreshaped(value_of(x)).op for x in tensors)
+    own = {x.buffer for x in values if isinstance(x, Data) and x.buffer.device is device}
+    stats = device.allocator.stats()
+    other = stats.used_bytes - device.arena_bytes - sum(buffer.block.nbytes for buffer in own)
+    stranded = stats.cached_bytes * was_refused  # what is still cached lies between small blocks
+    return Site(device.name, device.target, stats.limit_bytes, max(other, 0) + stranded)
+
+
+def _plan_part(trace: Trace, part: Part, arguments: int, site: Site, budget: int | None) -> Planned:
+    graph, target = part.graph, site.target
     fresh = [node for slot, node in enumerate(graph.outputs) if slot not in graph.state]
-    parts = total(trace.inputs[:arguments]), total(trace.inputs[arguments:]), total(fresh)
-    free = site.limit_bytes - site.other_bytes
-    memory = plan_graph(
-        graph, target, min(free, math.inf if budget is None else budget) - sum(parts)
-    )
-    buffers = (*memory.arenas, *(node.nbytes for node in (*trace.inputs, *fresh)))
+    resident = [
+        [node.nbytes for node in nodes if node.device == part.device]
+        for nodes in (trace.inputs[:arguments], trace.inputs[arguments:], fresh)
+    ]
+    inputs, state, outputs = (sum(block_bytes(n, target.alignment) for n in x) for x in resident)
+    free, taken = site.limit_bytes - site.other_bytes, inputs + state + outputs
+    memory = plan_graph(graph, target, min(free, math.inf if budget is None else budget) - taken)
+    largest = max(itertools.chain(memory.arenas, *resident), default=0)
     plan = Plan(
         site.name,
         tuple(kernel_name(call.kernel) for call in memory.calls),
-        *parts,
+        inputs,
+        state,
+        outputs,
         arena_bytes=memory.arena_bytes,
         lower_bound_bytes=memory.lower_bound_bytes,
         unshared_bytes=memory.unshared_bytes,
         other_bytes=site.other_bytes,
         limit_bytes=site.limit_bytes,
         budget_bytes=budget,
-        fits=sum(parts) + memory.arena_bytes <= free
-        and max(buffers, default=0) <= target.max_buffer_bytes,
+        fits=taken + memory.arena_bytes <= free and largest <= target.max_buffer_bytes,
         recomputed=memory.repeats,
         slices=memory.slices,
         _temporaries=temporaries_of(memory),
     )
     if budget is not None and plan.peak_bytes > budget:
-        raise _refusal(plan, f"a budget of {format_bytes(budget)}")
-    return memory, plan
-
-
-def require_fit(plan: Plan, site: Site) -> None:
-    if plan.fits:
-        return
-    if plan.peak_bytes + plan.other_bytes <= plan.limit_bytes:
-        largest = format_bytes(site.target.max_buffer_bytes)
-        raise OutOfMemoryError(
-            f"The function has a tensor that is larger than the largest buffer of {site.name}, "
-            f"{largest}, and cannot be split. See which with `.plan(...)`."
-        )
-    limit, other = format_bytes(plan.limit_bytes), format_bytes(plan.other_bytes)
-    raise _refusal(plan, f"{site.name} (limit {limit}, other tensors {other})")
+        where = f" on {site.name}" * (len(trace.parts) > 1)
+        raise _refusal(plan, f"a budget of {format_bytes(budget)}{where}")
+    return Planned(memory, plan, site)
 
 
 def _refusal(plan: Plan, what: str) -> OutOfMemoryError:

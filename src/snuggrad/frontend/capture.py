@@ -51,6 +51,7 @@ class Capture:
     slots: dict[int, Slot] = field(default_factory=dict)  # by the tensor's id, in input order
     requirements: Requirements = field(default_factory=dict)
     gradients: dict[int, GradientSlot] = field(default_factory=dict)  # by the owner's id
+    host_steps: list[Node] = field(default_factory=list)
 
     def slot_of(self, tensor: Any, like: Node) -> Slot:
         if id(tensor) not in self.slots:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType, Number, as_dtype, float32, float64, int64
-from snuggrad.core.errors import CaptureError, DTypeError, InputError, ShapeError
+from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.index import Size, ceil_divide, high, minimum
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape
@@ -18,11 +18,12 @@ from snuggrad.engine import realize as engine
 from snuggrad.frontend import tree
 from snuggrad.frontend.capture import active
 from snuggrad.frontend.handle import Handle, node_of, value_of, wrap
+from snuggrad.frontend.host_steps import moved
 from snuggrad.frontend.manipulation import broadcast_arrays, reshape, stack
 from snuggrad.frontend.operands import apply, as_number, filled, number_dtype, tensor_node, upload
 from snuggrad.frontend.sizes import Dynamic, ShapeLike, as_integer, as_shape, as_size, shown
 from snuggrad.graph import build
-from snuggrad.graph.node import Data, Node
+from snuggrad.graph.node import Node
 from snuggrad.graph.tape import recorded
 from snuggrad.runtime.registry import get_device, open_devices
 
@@ -277,12 +278,8 @@ def to(x: Any, device: str) -> Tensor:
     """This tensor if it is on `device` already, and otherwise a copy there."""
     if get_device(device).name == x.device:
         return x  # type: ignore[no-any-return]
-    if active.capture:
-        raise CaptureError("A function under jit runs on one device. Move tensors before the call.")
-    node, origin = value_of(x), x.device
-    buffer = engine.buffer_of(node).copy(get_device(device))
-    moved = Node(Data(buffer), (), node.shape, node.dtype, buffer.device.name)
-    return wrap(recorded(moved, lambda g, *_: [node_of(to(wrap(g), origin))], (node_of(x),)))
+    there, origin = moved(value_of(x), get_device(device).name), x.device
+    return wrap(recorded(there, lambda g, *_: [node_of(to(wrap(g), origin))], (node_of(x),)))
 
 
 def realize(*tensors: Any) -> None:

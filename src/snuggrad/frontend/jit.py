@@ -18,18 +18,19 @@ from snuggrad.core.index import Var
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import config, settings
 from snuggrad.core.target import Target
-from snuggrad.core.units import parse_bytes
 from snuggrad.engine.executable import make_executable
+from snuggrad.engine.spanning import Spanning
 from snuggrad.frontend import tree
 from snuggrad.frontend.arguments import Arguments, DynamicSpec, quick_key, without_data
-from snuggrad.frontend.budget import largest_fitting, plan_trace, require_fit, site_of
+from snuggrad.frontend.budget import Budget, Memory, as_budget, largest_fitting, plan_trace
 from snuggrad.frontend.capture import active, ambient
 from snuggrad.frontend.guards import Guards
 from snuggrad.frontend.handle import Handle
-from snuggrad.frontend.plan import Plan
+from snuggrad.frontend.plan import Plan, combined
 from snuggrad.frontend.recheck import require_same
 from snuggrad.frontend.sizes import Dim
 from snuggrad.frontend.trace import Trace, capture
+from snuggrad.planning.plan import MemoryPlan
 from snuggrad.planning.targets import find_target
 
 P = ParamSpec("P")
@@ -42,7 +43,7 @@ MOST_VARIANTS = 4  # for the same arguments: in training or evaluation, with or 
 
 @dataclasses.dataclass(frozen=True)
 class _Options:
-    memory: int | None
+    memory: Budget
     tune: float | None
     dynamic: DynamicSpec
     check: bool
@@ -91,8 +92,8 @@ class Jitted(Generic[P, R]):
         """
         target = _take_target(kwargs)
         trace, arguments = self._trace(*without_data((args, kwargs), self._function))
-        site = site_of(trace, arguments.tensors, target)
-        return plan_trace(trace, len(arguments.tensors), site, self._options.memory)[1]
+        planned = plan_trace(trace, arguments.tensors, self._options.memory, target)
+        return combined([part.plan for part in planned])
 
     def largest(self, name: str, /, *args: Any, **kwargs: Any) -> int:
         """The largest bound of the `Dim` called `name`, up to its own, with which this call fits.
@@ -104,15 +105,15 @@ class Jitted(Generic[P, R]):
             known = ", ".join(map(repr, dims)) or "none"
             raise InputError(f"`dynamic` has no Dim called {name!r}. It has {known}.")
         dim, target, budget = dims[name], _take_target(kwargs), self._options.memory
-        if isinstance(kwargs.get("memory"), str | int | float):
-            budget = parse_bytes(kwargs.pop("memory"))
+        if isinstance(kwargs.get("memory"), str | int | float | Mapping):
+            budget = as_budget(kwargs.pop("memory"))
         args, kwargs = without_data((args, kwargs), self._function)
 
         def attempt(size: int) -> None:
             arguments = self._arguments(args, kwargs, dataclasses.replace(dim, max=size))
             trace = self._capture(arguments, args, kwargs)
-            site = site_of(trace, arguments.tensors, target)
-            require_fit(plan_trace(trace, len(arguments.tensors), site, budget)[1], site)
+            for part in plan_trace(trace, arguments.tensors, budget, target):
+                part.require_fit()
 
         attempt(least := min(max(dim.min, 1), dim.max))
         return largest_fitting(attempt, least, dim.max)
@@ -149,19 +150,23 @@ class Jitted(Generic[P, R]):
         return result
 
     def _compile(self, trace: Trace, tensors: list[Handle], was_refused: bool = False) -> None:
-        options, memory = self._options, None
-        with self._lock, trace.device.lock:
+        options = self._options
+        with self._lock, trace.lock():
             if trace.executable and not was_refused:  # another thread was quicker
                 return
-            if options.memory is not None or trace.device.name not in ("reference", "meta"):
-                site = site_of(trace, tensors)
-                if was_refused:  # what is still cached lies between small blocks
-                    stranded = trace.device.allocator.stats().cached_bytes
-                    site = dataclasses.replace(site, other_bytes=site.other_bytes + stranded)
-                memory, plan = plan_trace(trace, len(tensors), site, options.memory)
-                require_fit(plan, site)
+            plans: list[MemoryPlan | None] = [None] * len(trace.parts)
+            is_compiled = any(part.device not in ("reference", "meta") for part in trace.parts)
+            if is_compiled or options.memory is not None:
+                planned = plan_trace(trace, tensors, options.memory, was_refused=was_refused)
+                for part in planned:
+                    part.require_fit()
+                plans = [part.memory for part in planned]
             seconds = settings().tune if options.tune is None else options.tune
-            trace.executable = make_executable(trace.graph, trace.device, seconds, memory)
+            each = [
+                make_executable(part.graph, device, seconds / len(plans), plan)
+                for part, device, plan in zip(trace.parts, trace.devices, plans, strict=True)
+            ]
+            trace.executable = each[0] if len(each) == 1 else Spanning(trace.parts, each)
 
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], resized: Dim | None = None
@@ -264,7 +269,7 @@ def jit(
     function: Callable[P, R],
     /,
     *,
-    memory: int | float | str | None = None,
+    memory: Memory = None,
     tune: float | None = None,
     dynamic: DynamicSpec | None = None,
     check: bool = False,
@@ -274,7 +279,7 @@ def jit(
 @overload
 def jit(
     *,
-    memory: int | float | str | None = None,
+    memory: Memory = None,
     tune: float | None = None,
     dynamic: DynamicSpec | None = None,
     check: bool = False,
@@ -285,23 +290,22 @@ def jit(
     function: Any = None,
     /,
     *,
-    memory: int | float | str | None = None,
+    memory: Memory = None,
     tune: float | None = None,
     dynamic: DynamicSpec | None = None,
     check: bool = False,
 ) -> Any:
     """Compile a function of tensors, with its writes to them, into a program that is replayed.
 
-    `memory`, such as `"3GB"`, bounds the peak of a call, with its inputs, state and outputs. By
-    default the bound is what the device has left. `tune` is the seconds of search for each program.
+    `memory`, such as `"3GB"`, bounds the peak of a call, with its inputs, state and outputs, on
+    each device that it uses; `{"cuda": "3GB"}` bounds only those that it names. By default the
+    bound is what the device has left. `tune` is the seconds of search for each program.
     `dynamic` names integer arguments, as in `{"position": Dim(...)}`, and axes of tensors, as in
     `{"x": {0: Dim(...)}}`, whose values may change without a new program. With `check`, each call
     runs the function's Python again, and raises if the replay would not do the same.
     """
     with config(tune=tune or 0):  # which checks it
-        options = _Options(
-            None if memory is None else parse_bytes(memory), tune, dynamic or {}, check
-        )
+        options = _Options(as_budget(memory), tune, dynamic or {}, check)
     if function is None:
         return functools.partial(Jitted, options=options)
     return Jitted(function, options)

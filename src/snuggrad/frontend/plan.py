@@ -6,14 +6,15 @@ import itertools
 import linecache
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from snuggrad.core.dtypes import DType, as_dtype, float32
 from snuggrad.core.errors import InputError
 from snuggrad.core.index import high
 from snuggrad.core.units import format_bytes
-from snuggrad.frontend.plan_page import Temporary, render_page
+from snuggrad.frontend.plan_page import Section, Temporary, render_page
 from snuggrad.frontend.sizes import as_shape
 from snuggrad.graph.node import Node
 from snuggrad.planning.plan import MemoryPlan
@@ -39,7 +40,10 @@ class Spec:
 
 @dataclass(frozen=True)
 class Plan:
-    """The memory of one call, in bytes. Dynamic sizes are counted at their bounds."""
+    """The memory of one call, in bytes. Dynamic sizes are counted at their bounds.
+
+    Where a function spans devices, the figures are totals, and `parts` has those of each.
+    """
 
     device: str
     kernels: tuple[str, ...] = field(repr=False)  # their names, in the order in which they run
@@ -56,6 +60,12 @@ class Plan:
     recomputed: int  # kernels that are run again, to meet a budget
     slices: int  # the most that a chain is split into, to meet a budget
     _temporaries: tuple[Temporary, ...] = field(repr=False)
+    _parts: tuple[Plan, ...] = field(default=(), repr=False)
+
+    @property
+    def parts(self) -> tuple[Plan, ...]:
+        """A plan for each device, in the order in which the function first uses them."""
+        return self._parts or (self,)
 
     @property
     def resident_bytes(self) -> int:
@@ -67,13 +77,17 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page, with each temporary over time and address."""
-        page = render_page(self._summary(), self._temporaries, self.kernels, self._peak_step())
+        page = render_page(
+            [Section(x._summary(), x._temporaries, x.kernels, x._peak_step()) for x in self.parts]
+        )
         try:
             Path(path).write_text(page, encoding="utf-8")
         except OSError as error:
             raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
     def __str__(self) -> str:
+        if self._parts:
+            return "\n\n".join(map(str, self._parts))
         lines, step = self._summary(), self._peak_step()
         live = [x for x in self._temporaries if x.lower <= step < x.upper]
         largest = sorted(live, key=lambda x: -x.nbytes)[:LARGEST_SHOWN]
@@ -116,6 +130,24 @@ class Plan:
             changes[x.upper] -= x.nbytes
         levels = list(itertools.accumulate(changes))
         return levels.index(max(levels))
+
+
+def combined(parts: Sequence[Plan]) -> Plan:
+    if len(parts) == 1:
+        return parts[0]
+    budgets = [x.budget_bytes for x in parts if x.budget_bytes is not None]
+    summed = [x.name for x in fields(Plan) if x.type == "int" and x.name != "slices"]
+    totals: dict[str, Any] = {name: sum(getattr(x, name) for x in parts) for name in summed}
+    return Plan(
+        " and ".join(x.device for x in parts),
+        tuple(name for x in parts for name in x.kernels),
+        **totals,
+        budget_bytes=sum(budgets) if len(budgets) == len(parts) else None,
+        fits=all(x.fits for x in parts),
+        slices=max(x.slices for x in parts),
+        _temporaries=(),
+        _parts=tuple(parts),
+    )
 
 
 def temporaries_of(plan: MemoryPlan) -> tuple[Temporary, ...]:

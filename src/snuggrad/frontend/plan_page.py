@@ -18,10 +18,18 @@ class Temporary(NamedTuple):
     code: str  # the text of that line
 
 
-def render_page(
-    summary: Sequence[str], temporaries: Sequence[Temporary], kernels: Sequence[str], peak: int
-) -> str:
-    buffers = [x._asdict() for x in temporaries]
-    data = json.dumps({"summary": summary, "buffers": buffers, "kernels": kernels, "peak": peak})
+class Section(NamedTuple):
+    """What the page shows of one device."""
+
+    summary: Sequence[str]
+    buffers: Sequence[Temporary]
+    kernels: Sequence[str]
+    peak: int  # the kernel at which most is live
+
+
+def render_page(sections: Sequence[Section]) -> str:
+    data = json.dumps(
+        [x._asdict() | {"buffers": [buffer._asdict() for buffer in x.buffers]} for x in sections]
+    )
     template = resources.files(__package__).joinpath("plan_page.html").read_text("utf-8")
     return template.replace("PLAN_DATA", data.replace("<", "\\u003c"))  # which ends no script

@@ -43,13 +43,14 @@ def _differences(kept: Trace, fresh: Trace, arguments: list[Handle]) -> Iterator
 
 def _operations(trace: Trace) -> Iterator[tuple[Any, str]]:
     """Each node with its inputs by number, and its source line or that of its first reader."""
-    order = topological(trace.graph.outputs)
+    outputs = [node for part in trace.parts for node in part.graph.outputs]
+    order = topological(outputs)
     numbers = {node: number for number, node in enumerate(order)}
     lines = {x: node.origin for node in reversed(order) for x in node.inputs}
     for node in order:
         inputs = [numbers[x] for x in node.inputs]
         yield (node.op, node.shape, node.dtype, inputs), node.origin or lines.get(node, "")
-    yield [numbers[node] for node in trace.graph.outputs], ""
+    yield [numbers[node] for node in outputs], ""
 
 
 def _effects(trace: Trace) -> tuple[Any, ...]:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from snuggrad.core.errors import CaptureError, DeviceError
+from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.shapes import Shape
 from snuggrad.engine.executable import Executable
+from snuggrad.engine.parts import Part, parts_of
 from snuggrad.engine.program import Graph
 from snuggrad.engine.realize import buffer_of, realize
+from snuggrad.engine.spanning import locked
 from snuggrad.frontend import tree
 from snuggrad.frontend.capture import ACROSS_JIT, Capture, Requirements, Slot, active
 from snuggrad.frontend.guards import Guards, plain_key
@@ -68,7 +71,7 @@ class Trace:
     """The program's inputs are the distinct tensors among the arguments, and then `captured`."""
 
     graph: Graph
-    device: Device
+    parts: list[Part]
     inputs: list[Node]
     captured: list[Handle]
     returned: tuple[list[Any], tree.Structure]
@@ -99,6 +102,14 @@ class Trace:
                     return False
         return self.guards.hold()
 
+    def lock(self) -> AbstractContextManager[object]:
+        devices = self.devices
+        return devices[0].lock if len(devices) == 1 else locked(devices)
+
+    @functools.cached_property
+    def devices(self) -> list[Device]:
+        return [get_device(part.device) for part in self.parts]
+
     def tensors_of(self, arguments: list[Handle]) -> list[Handle]:
         """The tensor that each input of the program is, in this call."""
         tensors: list[Any] = arguments + self.captured
@@ -115,7 +126,7 @@ class Trace:
         tensors, written = self.tensors_of(arguments), self.graph.state.values()
         if written or self.gradients.left:
             self._refuse_aliases(tensors, arguments)
-        with self.device.lock:
+        with self.lock():
             buffers = _buffers(tensors)
             if written and sum([take_ownership(tensors[slot]) for slot in written]):
                 buffers = _buffers(tensors)
@@ -221,6 +232,12 @@ def capture(
     slots, state = list(recording.slots.values()), {}
     for number, slot in enumerate(slots):
         if detached(slot.current) is not detached(slot.initial):
+            if slot.current.device != slot.initial.device:
+                raise CaptureError(
+                    f"A replay would not move a tensor from {slot.initial.device} to "
+                    f"{slot.current.device} for good. Move it before the call, or use a copy: "
+                    "`y = x.to(device)`."
+                )
             state[len(outputs)] = number
             outputs.append(detached(slot.current))
     inputs = [detached(slot.initial) for slot in slots]
@@ -237,17 +254,15 @@ def capture(
         inputs.append(Node(Input(len(inputs)), (), node.shape, node.dtype, node.device))
         return inputs[-1]
 
-    graph = Graph(tuple(rewrite(outputs, as_input)), state)
-    if len(names := {node.device for node in outputs}) > 1:
-        raise DeviceError(
-            f"A function under jit runs on one device, not on {' and '.join(sorted(names))}."
-        )
-    device = get_device(next((node.device for node in (*outputs, *inputs)), None))
+    roots = rewrite([*outputs, *recording.host_steps], as_input)
+    graph = Graph(tuple(roots[: len(outputs)]), state)
+    usual = get_device(next((node.device for node in (*roots, *inputs)), None)).name
+    parts = parts_of(graph, roots[len(outputs) :], usual)
     seen = list(map(traits, [*(tensor for tensor, _ in arguments), *captured]))
     described = returned[: len(leaves)], structure
     views = {slot for slot, (tensor, _) in enumerate(arguments) if _is_view(tensor)}
     needs = recording.requirements
-    return Trace(graph, device, inputs, captured, described, needs, guards, gradients, seen, views)
+    return Trace(graph, parts, inputs, captured, described, needs, guards, gradients, seen, views)
 
 
 def _stand_in(tensor: Handle, shape: Shape, slot: int) -> Handle:

@@ -1,13 +1,13 @@
-"""Makes a call of a kernel that a user wrote. Nothing is fused into it."""
+"""Makes a call of a kernel that a user wrote, or of a host step. Nothing is fused into it."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snuggrad.fusion import kernel as ir
 from snuggrad.graph import node as ops
-from snuggrad.graph.custom import Custom, Role
+from snuggrad.graph.custom import Custom, Role, UserKernel
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import unreshaped
 
@@ -15,6 +15,8 @@ from snuggrad.graph.walk import unreshaped
 def operands_of(node: Node) -> list[Node]:
     """The inputs of a `Custom` node that must be in memory, once each."""
     assert isinstance(node.op, Custom)
+    if not isinstance(node.op.kernel, UserKernel):
+        return list(dict.fromkeys(map(unreshaped, node.inputs[1:])))
     roles = (role for role in node.op.kernel.roles if role is not Role.WRITE)
     pairs = zip(roles, map(unreshaped, node.inputs), strict=True)
     kept = (x for role, x in pairs if role is Role.READ or not isinstance(x.op, ops.Constant))
@@ -25,7 +27,7 @@ def operands_of(node: Node) -> list[Node]:
 class CustomGroup:
     """Like a `Group`. Its members are all outputs of one launch, even those that nothing reads."""
 
-    anchor: ir.Verbatim
+    anchor: ir.Verbatim | ir.OnHost
     members: tuple[Node, ...]
 
     @classmethod
@@ -33,6 +35,9 @@ class CustomGroup:
         """The other outputs are taken from `pending`, where they are among it."""
         assert isinstance(node.op, Custom)
         user, reads = node.op.kernel, operands_of(node)
+        if not isinstance(user, UserKernel):
+            given = tuple(reads.index(unreshaped(x)) for x in node.inputs[1:])
+            return cls(ir.OnHost(user, given), (node,))
         found = {x.op: x for x in (*pending, node) if x.inputs == node.inputs}
         members = tuple(
             found.get(op := Custom(user, n)) or Node(op, node.inputs, shape, dtype, node.device)
@@ -60,3 +65,17 @@ class CustomGroup:
         operands = tuple(ir.Operand(x.dtype, x.size) for x in (*reads, *self.members))
         stores = tuple(ir.Store(operand, 0, -1) for operand in range(len(reads), len(operands)))
         return ir.Call(ir.Kernel(self.anchor, operands, (), stores), reads, self.members)
+
+
+def is_host_step(call: ir.Call) -> bool:
+    return isinstance(call.kernel.anchor, ir.OnHost)
+
+
+def wait_for(start: ir.Call) -> ir.Call:
+    """A call that reads all that the step uses, apart from an operand that its result replaces."""
+    kernel = start.kernel
+    replaced = {loaded for _, loaded in kernel.in_place}
+    reads = tuple(x for n, x in enumerate((*start.reads, *start.writes)) if n not in replaced)
+    anchor = replace(kernel.anchor_as(ir.OnHost), arguments=(), is_wait=True)
+    operands = tuple(ir.Operand(x.dtype, x.size) for x in reads)
+    return ir.Call(ir.Kernel(anchor, operands, (), ()), reads, ())

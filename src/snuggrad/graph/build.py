@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from snuggrad.core.dtypes import DType, Number, int64
-from snuggrad.core.index import Size
+from snuggrad.core.dtypes import DType, Number, int64, uint8
+from snuggrad.core.index import Size, high
 from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.shapes import Shape, broadcast_shapes, product, with_size
 from snuggrad.graph import node as ops
+from snuggrad.graph.custom import Custom
+from snuggrad.graph.host_step import HostStep
 from snuggrad.graph.node import Node, Operation
 from snuggrad.graph.tape import Tracked, recorded
 from snuggrad.graph.tape import detached as detached
@@ -62,6 +64,19 @@ def cast(x: Node, dtype: DType) -> Node:
 
 def bitcast(x: Node, dtype: DType) -> Node:
     return x if x.dtype is dtype else derive(ops.Bitcast(), (x,), x.shape, dtype)
+
+
+def transfer(x: Node, device: str) -> Node:
+    if not high(x.size):
+        return constant(0, x.shape, x.dtype, device)
+    return Node(ops.Transfer(), (x,), x.shape, x.dtype, device)
+
+
+def host_step(
+    step: HostStep, operands: Sequence[Node], shape: Shape, dtype: DType, device: str
+) -> Node:
+    """It follows no other step yet."""
+    return Node(Custom(step, 0), (constant(0, (), uint8, device), *operands), shape, dtype, device)
 
 
 def reshape(x: Node, shape: Shape) -> Node:

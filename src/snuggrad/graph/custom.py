@@ -1,4 +1,4 @@
-"""The operation for a kernel that a user wrote, of which only the reads and writes are known."""
+"""The operation for work of which only the reads and writes are known, as a user's kernel."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 
 from snuggrad.core.dtypes import DType
+from snuggrad.graph.host_step import HostStep
 
 
 class Role(enum.Enum):
@@ -30,7 +31,10 @@ class UserKernel:
 
 @dataclass(frozen=True, slots=True)
 class Custom:
-    """One of the outputs of a launch. The others have the same kernel and inputs."""
+    """One of the outputs of a launch. The others have the same kernel and inputs.
 
-    kernel: UserKernel
+    A host step has one output. Its first input is the step that it follows, and is not read.
+    """
+
+    kernel: UserKernel | HostStep
     output: int

@@ -10,7 +10,7 @@ from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.shapes import with_size
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import window_count
-from snuggrad.graph.custom import Custom
+from snuggrad.graph.custom import Custom, UserKernel
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import topological
 
@@ -92,6 +92,8 @@ def _is_well_formed(node: Node) -> bool:
             return same_dtype and shapes == [(batch, m, k), (batch, k, n)]
         case ops.Attention() | ops.AttentionGradient():
             return same_dtype and all(len(shape) == 4 for shape in shapes)
-        case Custom(kernel, output):
-            return (node.shape, node.dtype) == kernel.outputs[output]
+        case Custom(UserKernel(outputs=outputs), output):
+            return (node.shape, node.dtype) == outputs[output]
+        case Custom():
+            return bool(node.inputs) and all(x.nbytes for x in (node, *node.inputs))
     return not node.inputs

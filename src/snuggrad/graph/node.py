@@ -10,6 +10,7 @@ from snuggrad.core.index import Size
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, most_bytes, product
 from snuggrad.graph.custom import Custom
+from snuggrad.graph.host_step import HostStep
 
 # Leaves
 
@@ -138,6 +139,11 @@ class Scatter:
     """
 
     op: Op
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """The same value on the node's device. Before fusion, it becomes a host step on each side."""
 
 
 # Combining elements. Halves accumulate in float32 and are rounded once.
@@ -269,6 +275,7 @@ Operation = (
     | Gather
     | Update
     | Scatter
+    | Transfer
     | Reduce
     | Scan
     | Sort
@@ -337,3 +344,8 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+
+def host_step_of(node: Node) -> HostStep | None:
+    op = node.op
+    return op.kernel if isinstance(op, Custom) and isinstance(op.kernel, HostStep) else None

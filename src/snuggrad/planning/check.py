@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Collection
 
 from snuggrad.core.errors import VerificationError
-from snuggrad.fusion.kernel import Call
+from snuggrad.fusion.kernel import Call, OnHost
 from snuggrad.graph.node import Input, Node, Parameter
 from snuggrad.planning.plan import Home, MemoryPlan, Place
 
@@ -34,6 +35,28 @@ def check_plan(plan: MemoryPlan, state_slots: Collection[int]) -> None:
         _require(all(map(memory.holds, kept)), f"call {step} overwrites its own operand")
         _require(call.base not in call.reads or call.base in shared, f"call {step} reads its base")
     _require(all(memory.holds(x) for x in plan.outputs if x.nbytes), "an output is lost")
+    _check_host_steps(plan)
+
+
+def _check_host_steps(plan: MemoryPlan) -> None:
+    """Between a start and its wait, no call reads the result or writes to any of its memory."""
+    flying: Call | None = None
+    for step, call in enumerate(plan.calls):
+        if isinstance(anchor := call.kernel.anchor, OnHost):
+            _require(anchor.is_wait == bool(flying), f"host step {step} is out of turn")
+            flying = None if anchor.is_wait else call
+        elif flying:
+            _require(flying.writes[0] not in call.reads, f"call {step} reads what has yet to come")
+            pairs = itertools.product(call.writes, (*flying.reads, *flying.writes))
+            _require(not any(_meet(plan, *x) for x in pairs), f"call {step} disturbs a host step")
+    _require(not flying, "a host step is never waited for")
+
+
+def _meet(plan: MemoryPlan, one: Node, other: Node) -> bool:
+    ours, theirs = plan.places[one], plan.places[other]
+    if ours.home is theirs.home is Home.ARENA and ours.arena == theirs.arena:
+        return -one.nbytes < ours.at - theirs.at < other.nbytes
+    return ours == theirs
 
 
 def _shared_reads(call: Call, plan: MemoryPlan) -> list[Node]:

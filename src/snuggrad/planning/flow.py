@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
 from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Node
@@ -35,6 +36,9 @@ class Flow:
         self.makers = [self.writer[node] for node in self.nodes]
         self.reads = [self._temporaries(needed_by(call)) for call in calls]
         self.writes = [self._temporaries(call.writes) for call in calls]
+        self.host_steps = [number for number, call in enumerate(calls) if is_host_step(call)]
+        # These run even if no temporary that they write is read.
+        self.has_effect = [is_host_step(x) or not self.lasting.isdisjoint(x.writes) for x in calls]
         self._overwrites = list(map(self._may_overwrite, calls))
 
     def play(self, order: Sequence[int]) -> tuple[list[list[Span]], list[int]]:

@@ -6,6 +6,7 @@ chain is finished before the next one starts.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -36,17 +37,17 @@ class _Hastening:
         self.waits_for = [
             [flow.writer[node] for node in needed_by(call) if node in flow.writer] for call in calls
         ]
+        for earlier, later in itertools.pairwise(flow.host_steps):
+            self.waits_for[later].append(earlier)
         for output, slot in state.items():  # new state waits for the readers of the old
             if (writer := flow.writer.get(flow.schedule.outputs[output])) is not None:
                 self.waits_for[writer] += input_readers[slot]
 
     def run(self) -> list[int]:
         flow = self.flow
-        for number, call in enumerate(flow.schedule.calls):
+        for number in range(len(flow.reads)):
             # A call that reads no temporary can free none, so it waits until it is needed.
-            if number in self.done or (
-                not flow.reads[number] and flow.lasting.isdisjoint(call.writes)
-            ):
+            if number in self.done or not (flow.reads[number] or flow.has_effect[number]):
                 continue
             makers = {flow.makers[value] for value in flow.reads[number]}
             touched = self._do([*sorted(x for x in makers if x not in self.done), number])

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule, copy_call
 from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Input, Node
@@ -23,6 +24,8 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
     calls, takes_over = _claim_storage(schedule, state)
     readers = Counter(node for call in calls for node in call.reads)
     unwritten = {node for call in calls for node in call.writes}
+    steps = [call.writes[0] for call in calls if is_host_step(call)]
+    follows = dict(zip(steps[1:], steps, strict=False))
     ordered: list[Call] = []
 
     def victims(call: Call) -> list[Node]:
@@ -39,7 +42,7 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
         return bool(needed) and not any(readers[node] for node in call.writes)
 
     def has_inputs(call: Call) -> bool:
-        return unwritten.isdisjoint((*call.reads, call.base))
+        return unwritten.isdisjoint((*call.reads, call.base, follows.get(call.writes[0])))
 
     def save(node: Node) -> Node:
         ordered.append(copy_call(node))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from snuggrad.core.target import Target
+from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
 from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Input, Node, Parameter
 from snuggrad.planning.flow import needed_by
 from snuggrad.planning.lifetime import Lifetime, lower_bound
 from snuggrad.planning.order import Successions, in_place, order_calls
+from snuggrad.planning.overlap import overlapped, with_waits
 from snuggrad.planning.pack import pack_arenas
 
 
@@ -60,7 +62,10 @@ def plan_memory(
     schedule: Schedule, state: Mapping[int, int], target: Target, reuse: bool = True
 ) -> MemoryPlan:
     """`state` names, for some outputs, the input that each overwrites."""
-    calls, takes_over = order_calls(schedule, state)
+    calls, takes_over = order_calls(replace(schedule, calls=(*overlapped(schedule.calls),)), state)
+    if reuse:
+        _share_with_host_steps(calls, takes_over, set(schedule.outputs))
+    calls = with_waits(calls, takes_over)
     last_use = {node: step for step, call in enumerate(calls) for node in _used(call)}
     places = _fixed_places(schedule, state, calls, takes_over)
 
@@ -125,6 +130,17 @@ def _fixed_places(
             )
             value = takes_over.get(value)
     return places
+
+
+def _share_with_host_steps(calls: list[Call], takes_over: Successions, outputs: set[Node]) -> None:
+    """Let a step work in place on a result that nothing else needs, before its wait holds that."""
+    last_use = {node: step for step, call in enumerate(calls) for node in _used(call)}
+    for step, call in enumerate(calls):
+        if is_host_step(call) and call.reads and call.writes[0] not in takes_over:
+            read = call.reads[0]
+            is_free = read.inputs and read not in outputs and last_use[read] == step
+            if is_free and (changed := in_place(call, call.writes[0], read)):
+                calls[step], takes_over[call.writes[0]] = changed, read
 
 
 def _overwrite_dying(

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from snuggrad.fusion.fuse import Schedule
-from snuggrad.fusion.kernel import Verbatim
+from snuggrad.fusion.kernel import OnHost, Verbatim
 from snuggrad.graph.node import Node
 from snuggrad.planning.flow import Flow, Span
 
@@ -97,8 +97,8 @@ class _Search:
         self.flow, calls = flow, flow.schedule.calls
         self.costs = times
         # An update has used up its base, and a user's kernel need not give the same result twice.
-        self.repeats = [not (x.base or isinstance(x.kernel.anchor, Verbatim)) for x in calls]
-        self.lasts = [not flow.lasting.isdisjoint(call.writes) for call in calls]
+        once = Verbatim | OnHost
+        self.repeats = [not (x.base or isinstance(x.kernel.anchor, once)) for x in calls]
         self.refused: set[tuple[int, int]] = set()  # a value, and the call that next reads it
 
     def next_trial(self, trial: _Trial) -> _Trial | None:
@@ -179,7 +179,7 @@ class _Search:
         for step in reversed(range(len(order))):
             call = order[step]
             if not wanted.isdisjoint(flow.writes[call]) or (
-                self.lasts[call] and firsts[call] == step
+                flow.has_effect[call] and firsts[call] == step
             ):
                 wanted.difference_update(flow.writes[call])
                 wanted.update(flow.reads[call])

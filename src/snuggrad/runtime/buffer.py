@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snuggrad.core.dtypes import DType
+from snuggrad.core.dtypes import DType, uint8
 from snuggrad.core.errors import IndexingError
 from snuggrad.runtime.allocator import Block
-from snuggrad.runtime.device import Device
+from snuggrad.runtime.device import Bytes, Device
 from snuggrad.runtime.host import HostDevice, host_bytes
 
 BAD_INDEX = "An index tensor held a value that is out of range for the axis that it indexed."
@@ -119,8 +120,26 @@ def _transfer(to: Device, destination: Block, of: Device, source: Block, nbytes:
     elif isinstance(to, HostDevice):
         of.copy_out(source, host_bytes(destination.handle, nbytes))
     elif not to.copy_from_peer(destination, of, source, nbytes):
-        relay = np.empty(min(nbytes, RELAY_BYTES), np.uint8)
-        for start in range(0, nbytes, RELAY_BYTES):
-            piece = relay[: nbytes - start]
+        for start, piece in _relayed(nbytes):
             of.copy_out(Block(of.within(source.handle, start), len(piece)), piece)
             to.copy_in(Block(to.within(destination.handle, start), len(piece)), piece)
+
+
+def copy_aside(destination: Buffer, source: Buffer) -> None:
+    """From another device, on a thread without the locks. No queue has work left on either."""
+    to, of, nbytes = destination.device, source.device, source.nbytes
+    if not nbytes:
+        return
+    if isinstance(of, HostDevice):
+        to.copy_aside(destination.block, host_bytes(source.block.handle, nbytes), is_upload=True)
+    elif isinstance(to, HostDevice):
+        of.copy_aside(source.block, host_bytes(destination.block.handle, nbytes), is_upload=False)
+    elif not to.copy_from_peer(destination.block, of, source.block, nbytes):
+        for start, piece in _relayed(nbytes):
+            of.copy_aside(source.view(start, len(piece), uint8).block, piece, is_upload=False)
+            to.copy_aside(destination.view(start, len(piece), uint8).block, piece, is_upload=True)
+
+
+def _relayed(nbytes: int) -> Iterator[tuple[int, Bytes]]:
+    relay = np.empty(min(nbytes, RELAY_BYTES), np.uint8)
+    return ((start, relay[: nbytes - start]) for start in range(0, nbytes, RELAY_BYTES))

@@ -144,6 +144,14 @@ class Device(abc.ABC):
         """Copy from another device, if the driver can do that without the host."""
         return False
 
+    def mark(self) -> Callable[[], object]:
+        """A function with which any thread can wait for the work that is in the queue now."""
+        return self.synchronize
+
+    def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
+        """Copy and wait for that, beside the queue if the driver can. For one other thread."""
+        (self.copy_in if is_upload else self.copy_out)(block, data)
+
     def stream(self) -> int | None:
         """The queue as DLPack names it, where other libraries have queues here too."""
         return None

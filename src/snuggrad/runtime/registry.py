@@ -63,15 +63,19 @@ def get_device(name: str | None = None) -> Device:
     if device := _devices.get(name):
         return device
     with _lock:
-        found = re.fullmatch(r"(cpu|reference|meta)|(cuda|opencl)(?::([0-9]{1,4}))?", str(name))
-        if not found:
-            raise DeviceError(
-                f"Unknown device {name!r}. Use cpu, cuda[:N], opencl[:N], reference or meta."
-            )
-        full_name = found[1] or f"{found[2]}:{int(found[3] or 0)}"
-        if full_name not in _devices:
-            _devices[full_name] = _open(full_name)
-        return _devices.setdefault(name, _devices[full_name])
+        if (full := full_name(name)) not in _devices:
+            _devices[full] = _open(full)
+        return _devices.setdefault(name, _devices[full])
+
+
+def full_name(name: str) -> str:
+    """Such as `cuda:0` for `cuda`, whether or not that device is present."""
+    found = re.fullmatch(r"(cpu|reference|meta)|(cuda|opencl)(?::([0-9]{1,4}))?", str(name))
+    if not found:
+        raise DeviceError(
+            f"Unknown device {name!r}. Use cpu, cuda[:N], opencl[:N], reference or meta."
+        )
+    return found[1] or f"{found[2]}:{int(found[3] or 0)}"
 
 
 def _open(name: str) -> Device:

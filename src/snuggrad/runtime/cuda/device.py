@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -86,7 +86,8 @@ class CudaDevice(DriverDevice):
         if _attribute("VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED", index):
             with contextlib.suppress(MemoryError):
                 self._heap = paged_heap(index, target.memory_bytes)
-        self._handed_over = new_event()
+        self._handed_over, self._marked = new_event(), new_event()
+        self._aside = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
 
     @functools.cached_property
     def _staging(self) -> Staging:
@@ -144,6 +145,22 @@ class CudaDevice(DriverDevice):
         checked(cu.cuMemcpyPeerAsync(*ends, nbytes, self.queue.enter()))
         self.synchronize()  # the peer may reuse its block as soon as this returns
         return True
+
+    def mark(self) -> Callable[[], object]:
+        checked(cu.cuEventRecord(self._marked, self.queue.enter()))
+        return self._wait_for_mark
+
+    def _wait_for_mark(self) -> None:
+        self.queue.enter()
+        checked(cu.cuEventSynchronize(self._marked))
+
+    def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
+        self.queue.enter()
+        if is_upload:
+            checked(cu.cuMemcpyHtoDAsync(block.handle, data.ctypes.data, len(data), self._aside))
+        else:
+            checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), self._aside))
+        checked(cu.cuStreamSynchronize(self._aside))
 
     def stream(self) -> int:
         return int(self.queue.stream)

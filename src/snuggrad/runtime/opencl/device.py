@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -211,6 +211,18 @@ class OpenClDevice(DriverDevice):
         to, of = destination.handle, source.handle
         offsets = {"dst_offset": to.offset, "src_offset": of.offset}
         cl.enqueue_copy(self.queue, to.buffer, of.buffer, byte_count=nbytes, **offsets)
+
+    def mark(self) -> Callable[[], object]:
+        event = cl.enqueue_marker(self.queue)
+        self.queue.flush()
+        return lambda: event.wait()
+
+    def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
+        """In the one queue, since OpenCL leaves it undefined for two to write to one arena."""
+        if is_upload:
+            cl.enqueue_copy(self.queue, block.handle.buffer, data, dst_offset=block.handle.offset)
+        else:
+            self.copy_out(block, data)
 
     def compile(self, source: Source) -> Loaded:
         try:
