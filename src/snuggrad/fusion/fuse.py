@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from snuggrad.core.index import Size, high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion import kernel as ir
@@ -12,7 +13,7 @@ from snuggrad.fusion.custom import CustomGroup, operands_of
 from snuggrad.fusion.group import Group, twin_key
 from snuggrad.fusion.kernel import Call
 from snuggrad.fusion.prepare import prepare
-from snuggrad.fusion.stored import choose_stored
+from snuggrad.fusion.stored import ANCHORED, choose_stored
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.custom import Custom
@@ -20,6 +21,7 @@ from snuggrad.graph.node import Node
 from snuggrad.graph.walk import topological
 
 MOST_NODES = 512  # in one kernel
+SMALL = 8192  # elements
 RESERVED_OPERANDS = 4  # for symbols and the fault flag
 
 
@@ -56,13 +58,15 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     Everything else that it needs comes from earlier kernels, so joining never makes a cycle.
     """
     outputs = prepare(outputs, target)
-    order = _numbers_first(topological(outputs))
+    order = topological(outputs)
+    early = _small_beginnings(order)
+    order = [*early, *(node for node in order if node not in early)]
     stored = choose_stored(order, outputs, target)
     customs = [node for node in order if isinstance(node.op, Custom)]
     drafts: list[_Draft] = []
     writer: dict[Node, int] = {}
     last_reader: dict[Node, int] = {}
-    last_of_numbers = -1  # unrelated single numbers share kernels too
+    last_of_size: dict[Size, int] = {}  # unrelated small values share kernels too
     twins: dict[Hashable, int] = {}
     for node in order:
         if node not in stored or isinstance(node.op, ops.Input) or not node.nbytes:
@@ -77,7 +81,8 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         producer = max((writer[x] for x in own.reads if x in writer), default=-1)
         size = node.inputs[0].size if isinstance(node.op, ops.Reduce) else node.size
         siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size}
-        siblings |= {last_of_numbers} if size == 1 else set()
+        is_small = size == 1 or node in early
+        siblings |= {last_of_size.get(size, -1)} if is_small else set()
         candidates = [producer] * (producer >= 0) + [
             number
             for number in sorted(siblings, reverse=True)
@@ -90,19 +95,25 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         if home == len(drafts):
             drafts.append(own)
         writer[node] = home
-        last_of_numbers = home if size == 1 else last_of_numbers
+        last_of_size.update({size: home} if is_small else {})
         last_reader.update(dict.fromkeys(own.reads, home))
     written = set(outputs).union(*(draft.reads.difference(draft.group.members) for draft in drafts))
     return Schedule(tuple(draft.group.to_call(stored, written) for draft in drafts), tuple(outputs))
 
 
-def _numbers_first(order: Sequence[Node]) -> list[Node]:
-    """Sums on single numbers, such as an optimizer's rates, must not keep later nodes waiting."""
+def _small_beginnings(order: Sequence[Node]) -> dict[Node, None]:
+    """Work on a few of the inputs' numbers, such as an optimizer's rates or a norm's factors.
+
+    It goes first, so that it keeps no later node from joining the kernel that it waits for.
+    """
     early: dict[Node, None] = {}
     for node in order:
-        if node.size == 1 and all(source in early for source in node.inputs):
+        is_small = node.size == 1 or (
+            high(node.size) <= SMALL and not isinstance(node.op, ANCHORED)
+        )
+        if is_small and all(source in early for source in node.inputs):
             early[node] = None
-    return [*early, *(node for node in order if node not in early)]
+    return early
 
 
 def _draft(node: Node, stored: set[Node]) -> _Draft:
