@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import enum
 import json
-import math
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -18,8 +17,7 @@ from snuggrad.core.errors import InputError
 from snuggrad.core.settings import settings
 from snuggrad.core.units import format_bytes
 from snuggrad.models.checkpoint import Checkpoint
-from snuggrad.models.generation import Generator, Sampling, check_length
-from snuggrad.models.hub import read_tokenizer
+from snuggrad.models.generation import Generator, Sampling, checked_prompt
 from snuggrad.runtime.registry import get_device
 
 
@@ -29,46 +27,67 @@ class Precision(enum.StrEnum):
     float16 = enum.auto()
 
 
+class Quantization(enum.StrEnum):
+    int8 = enum.auto()
+    int4 = enum.auto()
+
+
 def generate(
-    prompt: Annotated[str, typer.Argument(help="The text to continue.")] = "The meaning of life is",
+    prompt: Annotated[
+        str, typer.Argument(help="A message to a chat model, or else a text to continue.")
+    ] = "The meaning of life is",
     model: Annotated[
         str, typer.Option(help="A Hugging Face id, or a folder.")
-    ] = "openai-community/gpt2",
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    chat: Annotated[
+        bool | None, typer.Option(help="Use the chat template. By default, if there is one.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system message of the chat.")] = None,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda[:N], opencl[:N] or reference.")
     ] = None,
     dtype: Annotated[
-        Precision, typer.Option(help="Of weights and activations.")
-    ] = Precision.float32,
+        Precision | None, typer.Option(help="Of weights and activations; by default the model's.")
+    ] = None,
+    quantize: Annotated[Quantization | None, typer.Option(help="Pack the weights.")] = None,
     max_tokens: Annotated[int, typer.Option(min=0, help="The most new tokens.")] = 64,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,
     top_k: Annotated[int, typer.Option(min=0, help="Draw from this many tokens; 0 is all.")] = 50,
+    top_p: Annotated[
+        float, typer.Option(min=0, max=1, help="And from the likeliest with this probability.")
+    ] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes the draws repeatable.")] = None,
     tune: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help="Search for faster kernels.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Continue a text with a GPT-2 model."""
-    if not math.isfinite(temperature):
-        raise InputError(f"The temperature must be a finite number, not {temperature}.")
-    chosen = get_device(device)
+    """Answer a message, or continue a text, with a model of the Llama family or GPT-2."""
+    sampling, chosen = Sampling(temperature, top_k, seed, top_p), get_device(device)
     with sg.config(tune=settings().tune if tune is None else tune):
         seconds = settings().tune
-    checkpoint, tokenizer = Checkpoint(model), read_tokenizer(model)
-    ids = _encoded(prompt, tokenizer, checkpoint)
+    checkpoint = Checkpoint(model)
+    ids, is_chat = _encoded(prompt, checkpoint, chat, system)
+
+    def text_of(tokens: list[int]) -> str:
+        said = [token for token in tokens if token not in checkpoint.stop_tokens]
+        if is_chat:
+            return checkpoint.tokenizer.decode(said)
+        return prompt + checkpoint.tokenizer.decode(said, after=ids)
+
     with progress_bars(), sg.config(tune=0):  # the budget is for the model's programs alone
-        generator = Generator(checkpoint.load(as_dtype(dtype.value), chosen.name), seconds)
+        net = checkpoint.load(as_dtype(dtype.value) if dtype else None, chosen.name, quantize)
+        generator = Generator(net, seconds, len(ids) + max_tokens)
         new: list[int] = []
         times, shown = [], ""
-        for token in generator.generate(ids, max_tokens, Sampling(temperature, top_k, seed)):
+        for token in generator.generate(ids, max_tokens, sampling):
             times.append(time.perf_counter())
             new.append(token)
             if token in checkpoint.stop_tokens:
                 break
             if not as_json:
-                shown = _stream(prompt + tokenizer.decode(new).rstrip("\ufffd"), shown)
-    text = prompt + tokenizer.decode(new)
+                shown = _stream(text_of(new).rstrip("\ufffd"), shown)
+    text = text_of(new)
     speed = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
     peak = sg.memory.stats(chosen.name).peak_bytes
     if as_json:
@@ -81,7 +100,8 @@ def generate(
     _stream(text + "\n", shown)
     plan = generator.plan()
     summary = {
-        "device": f"{chosen.name} ({chosen.target.name}), {dtype.value}",
+        "device": f"{chosen.name} ({chosen.target.name})",
+        "precision": f"{net.dtype}" + f", {quantize} weights" * bool(quantize),
         "kernels": f"{len(plan.kernels)} for each token, {sg.counters().compiles} compiled",
         "temporaries": f"{format_bytes(plan.unshared_bytes)} unshared, "
         f"{format_bytes(plan.arena_bytes)} planned",
@@ -93,20 +113,19 @@ def generate(
     print(*(f"\n{name:<12} {value}" for name, value in summary.items()), sep="", file=sys.stderr)
 
 
-def _encoded(prompt: str, tokenizer: Any, checkpoint: Checkpoint) -> list[int]:
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise InputError("The prompt is not valid UTF-8.") from None
-    ids: list[int] = tokenizer.encode(prompt).ids
-    if not ids and checkpoint.start_token is not None:
-        ids = [checkpoint.start_token]
-    check_length(ids, checkpoint.config.n_positions)
-    if max(ids) >= checkpoint.config.vocab_size:
-        raise InputError(
-            f"The tokenizer gave the id {max(ids)}, which the model's vocabulary lacks."
-        )
-    return ids
+def _encoded(
+    prompt: str, checkpoint: Checkpoint, chat: bool | None, system: str | None
+) -> tuple[list[int], bool]:
+    """The prompt's tokens, and whether they are a conversation."""
+    tokenizer, config = checkpoint.tokenizer, checkpoint.config
+    if chat is None:
+        chat = system is not None or tokenizer.chat_template is not None
+    if not chat and system is not None:
+        raise InputError("--system is part of a chat, so it cannot go with --no-chat.")
+    said = {"system": system, "user": prompt}
+    messages = [{"role": role, "content": text} for role, text in said.items() if text is not None]
+    ids = tokenizer.encode_chat(messages) if chat else tokenizer.encode(prompt)
+    return checked_prompt(ids, config.vocab_size, checkpoint.context), chat
 
 
 def _stream(text: str, shown: str) -> str:

@@ -14,14 +14,14 @@ import typer
 
 import snuggrad as sg
 from snuggrad import optim
-from snuggrad.cli.generate import Precision
+from snuggrad.cli.generate import Precision, Quantization
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.frontend.budget import largest_fitting
 from snuggrad.frontend.plan import Plan, Spec
-from snuggrad.models.checkpoint import Checkpoint
-from snuggrad.models.gpt2 import GPT2, GPT2Config
+from snuggrad.models.checkpoint import Checkpoint, convert
+from snuggrad.models.quantize import quantize_layers
 from snuggrad.planning.targets import find_target
 
 MOST_BATCH = 1 << 20
@@ -37,8 +37,12 @@ def plan(
         int | None, typer.Option(min=1, help="In each sequence; by default the whole context.")
     ] = None,
     dtype: Annotated[
-        Precision, typer.Option(help="With --train, of autocast: the weights stay float32.")
-    ] = Precision.float32,
+        Precision | None,
+        typer.Option(
+            help="By default the model's. With --train, of autocast over float32 weights."
+        ),
+    ] = None,
+    quantize: Annotated[Quantization | None, typer.Option(help="Pack the weights.")] = None,
     target: Annotated[
         str | None, typer.Option(help="h100, or a file from `snuggrad devices --json`.")
     ] = None,
@@ -51,10 +55,11 @@ def plan(
     """Say how much memory a model needs, from its config alone. Exits with 1 if it does not fit."""
     budget = None if memory is None else parse_bytes(memory)
     machine = None if target is None else find_target(target)
-    config = Checkpoint(model).config
-    if (length := tokens or config.n_positions) > config.n_positions:
-        raise InputError(f"--tokens is {length}, but the model's context is {config.n_positions}.")
-    function = _function(config, as_dtype(dtype.value), train)
+    checkpoint = Checkpoint(model)
+    if (length := tokens or checkpoint.context) > checkpoint.context:
+        raise InputError(f"--tokens is {length}, but the model's context is {checkpoint.context}.")
+    precision = as_dtype(dtype.value) if dtype else checkpoint.dtype or sg.float32
+    function = _function(checkpoint, precision, quantize, train)
 
     def plan_for(size: int, limit: int | None = budget) -> Plan:
         ids = [Spec((size, length), sg.int64, "meta") for _ in range(1 + train)]
@@ -86,11 +91,15 @@ def plan(
     raise typer.Exit(0 if found.fits else 1)
 
 
-def _function(config: GPT2Config, dtype: DType, train: bool) -> Callable[..., sg.Tensor]:
-    with sg.config(device="meta"):
-        model = GPT2(config)
+def _function(
+    checkpoint: Checkpoint, dtype: DType, quantize: str | None, train: bool
+) -> Callable[..., sg.Tensor]:
+    if train and quantize:
+        raise InputError("Packed weights are frozen, so --quantize cannot go with --train.")
+    model = checkpoint.blank("meta")
     if not train:
-        model.to(dtype).eval()
+        quantize_layers(model, quantize, model.TABLE)
+        convert(model.eval(), dtype)
 
         def forward(tokens: sg.Tensor) -> sg.Tensor:
             with sg.no_grad():

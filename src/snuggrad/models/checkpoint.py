@@ -2,31 +2,117 @@
 
 from __future__ import annotations
 
-from snuggrad.core.dtypes import DType
-from snuggrad.core.errors import InputError
-from snuggrad.core.settings import config
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import snuggrad as sg
+from snuggrad.core.dtypes import DType, as_dtype
+from snuggrad.core.errors import DTypeError, InputError
+from snuggrad.frontend.handle import point_at, value_of
 from snuggrad.models import hub
+from snuggrad.models.decoder import Decoder
 from snuggrad.models.gpt2 import GPT2, GPT2Config
-from snuggrad.models.weights import read_weights
+from snuggrad.models.llama import RELATIVES, Llama, LlamaConfig
+from snuggrad.models.quantize import quantize_layers
+from snuggrad.models.text import Tokenizer
+from snuggrad.models.weights import find_weights, largest_first
+from snuggrad.nn.module import overwrite
+from snuggrad.runtime.registry import get_device
+
+_DTYPES = {"F32": sg.float32, "BF16": sg.bfloat16, "F16": sg.float16}
+# Keys that would change what a model computes, each with the value at which it does not.
+_UNSUPPORTED: dict[str, Any] = {
+    "add_cross_attention": False,
+    "auto_map": {},  # the model comes with code of its own
+    "is_causal": True,
+    "partial_rotary_factor": 1,
+    "per_layer_config": {},
+    "pruned_heads": {},
+    "quantization_config": {},
+    "rope_interleaved": False,
+}
+
+
+def load(
+    model: str | os.PathLike[str],
+    dtype: DType | None = None,
+    quantize: str | None = None,
+    *,
+    device: str | None = None,
+) -> Decoder:
+    """A language model from a folder or the Hugging Face Hub, as a module in evaluation mode.
+
+    `dtype` is that of weights and activations, and by default the checkpoint's own. `quantize` is
+    `"int8"` or `"int4"`, which packs and freezes the matrices.
+    """
+    return Checkpoint(os.fspath(model)).load(dtype, get_device(device).name, quantize)
 
 
 class Checkpoint:
     def __init__(self, model: str) -> None:
         """`model` is a folder, or an id on the Hugging Face Hub."""
-        self.name, values = model, hub.read_config(model)
-        if (architecture := values.get("model_type")) != "gpt2":
-            raise InputError(
-                f"{model} has the architecture {architecture!r}. Only 'gpt2' is supported."
-            )
-        self.config = GPT2Config.from_json(values)
-        stop = values.get("eos_token_id")
-        self.stop_tokens: list[int | None] = stop if isinstance(stop, list) else [stop]
-        self.start_token: int | None = values.get("bos_token_id")
+        self.name, self._values = model, hub.read_json(hub.model_file(model, "config.json"))
+        self.config = config = _config_of(model, self._values)
+        self.context = (
+            config.n_positions if isinstance(config, GPT2Config) else config.max_position_embeddings
+        )
+        named = self._values.get("dtype") or self._values.get("torch_dtype")
+        self.dtype = next((x for x in _DTYPES.values() if x.name == named), None)
 
-    def load(self, dtype: DType, device: str) -> GPT2:
-        path = hub.model_file(self.name, "model.safetensors")
-        with config(device=device):
-            model = GPT2(self.config).to(dtype)  # lazy, so its first values are never computed
-        shapes = {name: x.shape for name, x in model.named_parameters()}
-        model.load_state_dict(read_weights(path, shapes, "transformer.", dtype, device))
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        start = self._values.get("bos_token_id")
+        return Tokenizer(self.name, start if isinstance(start, int) else None)
+
+    @functools.cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        generating = hub.read_json(hub.optional_file(self.name, "generation_config.json"))
+        stops: list[Any] = []
+        for values in (generating, self._values):
+            given = values.get("eos_token_id")
+            stops += given if isinstance(given, list) else [] if given is None else [given]
+        if not all(type(token) is int for token in stops):
+            raise InputError(f"eos_token_id must be an id or a list of ids, not {stops}.")
+        return tuple(dict.fromkeys(stops + self.tokenizer.end_of_turn()))
+
+    def blank(self, device: str) -> Decoder:
+        """The model in float32. Its first weights are lazy, so they are never computed."""
+        with sg.config(device=device):
+            return GPT2(self.config) if isinstance(self.config, GPT2Config) else Llama(self.config)
+
+    def load(self, dtype: DType | None, device: str, quantize: str | None = None) -> Decoder:
+        if dtype is not None and as_dtype(dtype) not in _DTYPES.values():
+            raise DTypeError(f"dtype may be float32, bfloat16 or float16, not {dtype}.")
+        model = self.blank(device)
+        model.tokenizer, model.stop_tokens = self.tokenizer, self.stop_tokens
+        parameters = dict(model.named_parameters())
+        shapes = {name: x.shape for name, x in parameters.items()}
+        packed = quantize_layers(model, quantize, model.TABLE)
+        weights = find_weights(hub.weight_files(self.name), shapes, model.PREFIX, model.TABLE)
+        as_stored = self.dtype or _DTYPES.get(weights[model.TABLE].dtype, sg.float32)
+        convert(model, as_stored if dtype is None else as_dtype(dtype))
+        for name, stored in largest_first(weights):
+            if name in packed:
+                packed[name].pack(stored.read())
+            else:
+                overwrite([(parameters[name], stored.read())])
         return model.eval()
+
+
+def convert(model: Decoder, dtype: DType) -> None:
+    """Like `model.to`, but the scales of packed weights keep their own dtype."""
+    for parameter in model.parameters():
+        point_at(parameter, value_of(parameter.detach().astype(dtype)))
+
+
+def _config_of(model: str, values: Mapping[str, Any]) -> GPT2Config | LlamaConfig:
+    if (architecture := values.get("model_type")) not in (known := ("gpt2", *RELATIVES)):
+        raise InputError(
+            f"{model} has the architecture {architecture!r}. Supported are: {', '.join(known)}."
+        )
+    for key, harmless in _UNSUPPORTED.items():
+        if values.get(key) not in (None, harmless):
+            raise InputError(f"The config.json of {model} sets {key}, which is not supported.")
+    return (GPT2Config if architecture == "gpt2" else LlamaConfig).from_json(values)

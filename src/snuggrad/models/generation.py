@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import snuggrad as sg
 from snuggrad.core.errors import InputError
-from snuggrad.models.gpt2 import GPT2, Cache
+
+if TYPE_CHECKING:
+    from snuggrad.models.decoder import Decoder
+
+Cache = list[sg.Tensor]  # for each layer: keys and values, by head, position and feature
 
 CHUNK = 128  # prompt tokens in one call, which bounds the arena
+USUAL_CONTEXT = 8192  # memory is planned for the longest run, so longer ones get other programs
 STEPS_AHEAD = 8  # greedy steps launched before a token is read, so a GPU never waits for Python
 READING_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
 
@@ -23,6 +29,18 @@ class Sampling:
     temperature: float = 0.0  # 0 always takes the likeliest token
     top_k: int = 0  # 0 keeps all
     seed: int | None = None
+    top_p: float = 1.0  # of those, the likeliest that together have this probability
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(
+                f"The temperature must be finite and not negative, unlike {self.temperature}."
+            )
+        if not 0 <= self.top_p <= 1:
+            raise InputError(f"top_p must be from 0 to 1, not {self.top_p}.")
+        for name, count in (("top_k", self.top_k), ("seed", self.seed or 0)):
+            if not isinstance(count, int | np.integer) or count < 0:
+                raise InputError(f"{name} must be an integer from 0 up, not {count!r}.")
 
     def draw(self, logits: NDArray[Any], random: np.random.Generator) -> int:
         """On the host, so that a seed means the same on every device."""
@@ -31,23 +49,37 @@ class Sampling:
             kept = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
         if not np.isfinite(top := logits.max()):
             raise InputError(f"The model gave {top} as a score. Check its weights, or use float32.")
+        if self.top_p < 1:
+            kept = kept[np.argsort(-logits[kept], kind="stable")]
         with np.errstate(over="ignore"):
             totals = np.exp((logits[kept].astype(np.float64) - top) / self.temperature).cumsum()
+        if self.top_p < 1:
+            totals = totals[: np.searchsorted(totals, self.top_p * totals[-1]) + 1]
         return int(kept[np.searchsorted(totals, random.random() * totals[-1], side="right")])
 
 
-def check_length(prompt: Sequence[int], context: int) -> None:
-    if not 0 < len(prompt) <= context:
+def checked_prompt(prompt: Any, vocabulary: int, context: int) -> list[int]:
+    ids = np.asarray(prompt)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InputError(
-            f"The prompt has {len(prompt)} tokens, but the model's context holds 1 to {context}."
+            f"A prompt is a text, messages, or one sequence of ids, not {ids.dtype} {ids.shape}."
         )
+    if not 0 < len(ids) <= context:
+        raise InputError(
+            f"The prompt has {len(ids)} tokens, but the model's context holds 1 to {context}."
+        )
+    if (strangers := ids[(ids < 0) | (ids >= vocabulary)]).size:
+        raise InputError(f"The prompt has the id {strangers[0]}, which the vocabulary lacks.")
+    return [int(token) for token in ids]
 
 
 class Generator:
     """Positions and lengths are run-time values, so no token and no prompt compiles anything."""
 
-    def __init__(self, model: GPT2, tune: float = 0) -> None:
-        self.model, self.context = model, model.config.n_positions
+    def __init__(self, model: Decoder, tune: float = 0, length: int = 1) -> None:
+        """It serves runs of `length` tokens at least, if the model does."""
+        self.model = model
+        self.context = min(max(USUAL_CONTEXT, 1 << (length - 1).bit_length()), model.context)
         chunk = sg.Dim("chunk", min=1, max=min(CHUNK, self.context))
         dynamic: dict[str, Any] = {
             "position": sg.Dim("position", max=self.context - 1),
@@ -69,7 +101,7 @@ class Generator:
 
     def generate(self, prompt: Sequence[int], max_tokens: int, sampling: Sampling) -> Iterator[int]:
         """Up to `max_tokens` tokens, and fewer if the context fills."""
-        check_length(prompt, self.context)
+        prompt = checked_prompt(prompt, self.model.vocabulary, self.context)
         random, known = np.random.default_rng(sampling.seed), prompt[:-1]
         length = min(len(known) + max_tokens, self.context)
         cache = self.model.new_cache(length)

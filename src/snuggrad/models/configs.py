@@ -1,0 +1,54 @@
+"""What the readers of config.json share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import snuggrad as sg
+from snuggrad.core.errors import InputError
+from snuggrad.nn import functional as F
+
+ACTIVATIONS: dict[str, Callable[[sg.Tensor], sg.Tensor]] = {
+    "gelu_new": functools.partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "silu": F.silu,
+    "swish": F.silu,
+}
+
+
+def check_activation(name: str) -> None:
+    if name not in ACTIVATIONS:
+        raise InputError(
+            f"The activation {name!r} is not supported. These are: {', '.join(ACTIVATIONS)}."
+        )
+
+
+def given_fields(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers, flags and words that `values` has for a dataclass, each like its default."""
+    return {
+        field.name: checked(field.name, values[field.name], field.default)
+        for field in dataclasses.fields(kind)
+        if values.get(field.name) is not None and isinstance(field.default, int | float | str)
+    }
+
+
+def checked(name: str, value: Any, like: float | str) -> Any:
+    match like:
+        case bool():
+            wanted, is_fit = "true or false", type(value) is bool
+        case int():
+            wanted, is_fit = "a positive integer", type(value) is int and value > 0
+        case float():
+            wanted = "a number that is not negative"
+            is_fit = type(value) in (int, float) and 0 <= value < math.inf
+        case _:
+            wanted, is_fit = "a string", type(value) is str
+    if not is_fit:
+        raise InputError(f"config.json has {value!r} for {name}, which must be {wanted}.")
+    return value

@@ -1,0 +1,125 @@
+"""Weights in 8 or 4 bits. Unpacking is plain arithmetic, which fusion puts inside each product."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import snuggrad as sg
+from snuggrad import nn
+from snuggrad.core.errors import InputError
+from snuggrad.nn import functional as F
+from snuggrad.nn.functional.dense import with_bias
+from snuggrad.nn.module import overwrite
+
+GROUPS = {"int8": 64, "int4": 32}  # weights along a row that share a scale
+
+
+class Packed(nn.Module):
+    """A matrix of (outputs, inputs), with each row cut into groups.
+
+    In int8 a weight is `code * scale`. In int4 it is `code * scale + least`, and a byte holds a
+    code from each half of its group, so that a vector of bytes gives two vectors of neighbours.
+    """
+
+    codes: sg.Tensor
+    scales: sg.Tensor
+    leasts: sg.Tensor
+
+    def __init__(self, kind: str, like: sg.Tensor, is_transposed: bool) -> None:
+        """With `is_transposed`, `like` and what `pack` takes are (inputs, outputs)."""
+        self.kind, self.is_transposed = kind, is_transposed
+        self.inputs = like.shape[0 if is_transposed else 1]
+        for name, part in self._parts(sg.zeros_like(like)).items():
+            self.register_buffer(name, sg.zeros_like(part))
+
+    def pack(self, weight: Any) -> None:
+        parts = self._parts(sg.asarray(weight, device=self.codes.device))
+        sg.realize(parts)
+        overwrite((getattr(self, name), part) for name, part in parts.items())
+
+    def _parts(self, weight: sg.Tensor) -> dict[str, sg.Tensor]:
+        weight, size = weight.T if self.is_transposed else weight, GROUPS[self.kind]
+        padded = F.pad(weight.astype(sg.float32), (0, -self.inputs % size))
+        groups = padded.reshape(len(weight), -1, size)
+        if self.kind == "int8":
+            scales = _stored(abs(groups).max(-1, keepdims=True) / 127)
+            return {"codes": _steps(groups, scales, -127, 127).astype(sg.int8), "scales": scales}
+        leasts = _stored(groups.min(-1, keepdims=True))
+        above = groups - leasts
+        scales = _stored(above.max(-1, keepdims=True) / 15)
+        codes = _steps(above, scales, 0, 15).astype(sg.uint8)
+        codes = codes[..., : size // 2] | codes[..., size // 2 :] << 4
+        return {"codes": codes, "scales": scales, "leasts": leasts}
+
+    def unpacked(self, rows: sg.Tensor | None = None) -> sg.Tensor:
+        """The matrix, or some of its rows, in float32."""
+        codes, scales, *leasts = (
+            x if rows is None else F.embedding(rows, x) for x in self.buffers()
+        )
+        if self.kind == "int8":
+            groups = codes.astype(sg.float32) * scales
+        else:
+            shifts = (sg.arange(2, device=codes.device) * 4).astype(sg.int32)[:, None]
+            halves = (codes.astype(sg.int32)[..., None, :] >> shifts & 15).astype(sg.float32)
+            groups = halves.reshape(*codes.shape[:-1], GROUPS["int4"]) * scales + leasts[0]
+        whole = groups.reshape(*groups.shape[:-2], groups.shape[-2] * groups.shape[-1])
+        return whole[..., : self.inputs]
+
+
+def _stored(numbers: sg.Tensor) -> sg.Tensor:
+    return numbers.astype(sg.bfloat16)
+
+
+def _steps(values: sg.Tensor, scales: sg.Tensor, least: int, most: int) -> sg.Tensor:
+    """A scale that is NaN stays in the result of unpacking, so damage is not hidden."""
+    return sg.clip(sg.round(sg.where(scales > 0, values / scales, 0)), least, most)
+
+
+def linear(x: sg.Tensor, weight: sg.Tensor | Packed) -> sg.Tensor:
+    if not isinstance(weight, Packed):
+        return F.linear(x, weight)
+    product = F.linear(x.astype(sg.float32), weight.unpacked())
+    return product.astype(x.dtype) if product.dtype is sg.float32 else product  # else autocast
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: Packed, bias: nn.Parameter | None) -> None:
+        self.in_features, self.out_features = weight.inputs, len(weight.codes)
+        self.weight, self.bias = weight, bias
+
+    def forward(self, input: sg.Tensor) -> sg.Tensor:
+        return with_bias(linear(input, self.weight), self.bias)
+
+
+class PackedEmbedding(nn.Module):
+    """It gives float32, which the model converts to the dtype of its activations."""
+
+    def __init__(self, weight: Packed) -> None:
+        self.weight = weight
+
+    def forward(self, input: sg.Tensor) -> sg.Tensor:
+        return self.weight.unpacked(input)
+
+
+def quantize_layers(model: nn.Module, kind: str | None, table: str) -> dict[str, Packed]:
+    """Give the linear layers, and the embedding whose weight is called `table`, blank packed
+    weights. Each comes back under the name of the parameter that it replaces."""
+    if kind is None:
+        return {}
+    if not isinstance(kind, str) or kind not in GROUPS:
+        raise InputError(f"quantize may be {' or '.join(map(repr, GROUPS))}, not {kind!r}.")
+    names = {id(x): name for name, x in model.named_parameters() if x.ndim == 2}
+    packed: dict[str, Packed] = {}
+    for parent in list(model.modules()):
+        for attribute, layer in list(parent.named_children()):
+            weight: Any = getattr(layer, "weight", None)
+            name, is_lookup = names.get(id(weight)), isinstance(layer, nn.Embedding)
+            if name is None or (is_lookup and name != table):
+                continue
+            if name not in packed:  # or it is tied to an earlier layer's
+                packed[name] = Packed(kind, weight, getattr(layer, "is_transposed", False))
+            own, bias = packed[name], getattr(layer, "bias", None)
+            parent.add_module(
+                attribute, PackedEmbedding(own) if is_lookup else PackedLinear(own, bias)
+            )
+    return packed
