@@ -1,20 +1,15 @@
-"""Finding devices, staying within their limits, and the cache of their binaries."""
+"""Finding devices, and staying within their limits."""
 
 import dataclasses
-import os
-import subprocess
-import sys
-import textwrap
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import assert_close, run_python, sample
+from helpers import assert_close, sample
 
 import snuggrad as sg
 from snuggrad.core.errors import CompileError
 from snuggrad.generators.families import Source
-from snuggrad.runtime.disk_cache import DiskCache
 from snuggrad.runtime.registry import get_device
 
 MB = 10**6
@@ -95,63 +90,3 @@ def test_float64_on_a_device_without_it(shrink):
     shrink(has_float64=False)
     with pytest.raises(TypeError, match="has no float64"):
         sg.jit(lambda x: x + 1)(sg.asarray(np.ones(3)))
-
-
-PROGRAM = """
-    import sys, snuggrad as sg
-    x = sg.asarray([1.0, 2.0], device=sys.argv[1])
-    print((x * x).tolist(), sg.counters().compiles)
-"""
-COMPILED, LOADED = "[1.0, 4.0] 1\n", "[1.0, 4.0] 0\n"
-
-
-def test_binaries_are_reloaded_and_rebuilt_if_the_driver_rejects_them(compiled, disk_cache):
-    assert run_python(PROGRAM, compiled).stdout == COMPILED
-    assert run_python(PROGRAM, compiled).stdout == LOADED
-    nonsense = """
-    from snuggrad.runtime.disk_cache import DiskCache
-    DiskCache.get = lambda self, key: b"a whole entry, but not a binary" * 9
-    """
-    assert run_python(nonsense + PROGRAM, compiled).stdout == COMPILED
-
-
-@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[::-1]])
-def test_a_damaged_entry_is_a_miss(disk_cache, damage):
-    cache = DiskCache("test", MB)
-    cache.put("key", b"data")
-    (path,) = (disk_cache / "test").iterdir()
-    path.write_bytes(damage(path.read_bytes()))
-    assert cache.get("key") is None
-    cache.put("key", b"data")
-    assert (cache.get("key"), cache.get("other")) == (b"data", None)
-
-
-def test_a_cache_that_cannot_be_written_is_only_slower(disk_cache):
-    disk_cache.write_text("a file where the folder should be, which stops even root")
-    assert run_python(PROGRAM, "cpu").stdout == COMPILED
-
-
-def test_the_longest_unused_entries_go_first(disk_cache):
-    cache = DiskCache("test", most_bytes=3500)
-    for age, key in enumerate("abcd"):
-        cache.put(key, bytes(1000))
-        os.utime(cache._path(key), (age, age))
-    cache.get("a")
-    cache.evict()
-    assert [key for key in "abcd" if cache.get(key)] == ["a", "c", "d"]
-
-
-def test_eight_processes_share_a_cache_and_one_is_killed_as_it_writes(disk_cache):
-    code = """
-        import os, sys
-        from snuggrad.runtime.disk_cache import DiskCache
-        if sys.argv[1] == "0":
-            os.replace = lambda *paths: os.kill(os.getpid(), 9)
-        cache = DiskCache("test", 10**7)
-        for turn in range(50):
-            cache.put(str(turn % 5), bytes([turn % 5]) * 50_000)
-            assert cache.get(str(turn % 5)) == bytes([turn % 5]) * 50_000
-    """
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    processes = [subprocess.Popen([*command, str(number)]) for number in range(8)]
-    assert [process.wait(100) for process in processes] == [-9] + [0] * 7

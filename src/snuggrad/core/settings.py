@@ -20,9 +20,13 @@ from snuggrad.core.units import parse_bytes
 class Settings:
     device: str | None = None  # None picks the best that is present
     tune: float = 0.0  # seconds of search for each new program
+    tune_width: int = 3  # the configs whose neighbours a search tries
+    use_tuned: bool = True  # whether the results of earlier searches are used
+    deterministic: bool = False  # no choice of kernel depends on a clock
     threads: int = 0  # 0 takes every core that the process may use
-    cache: bool = True  # whether compiled kernels and tuning results are kept on disk
+    cache: bool = True  # whether plans, compiled kernels and tuning results are kept on disk
     cache_dir: Path | None = None  # None is the user's cache folder
+    cache_limit: int = 1 << 30  # the bytes that it may take
     plan_memory: bool = True
     debug: int = 0
     images: bool | str = False  # whether OpenCL keeps matrices in images; "half" rounds them
@@ -33,9 +37,9 @@ def _flag(value: Any) -> bool:
     return spellings[str(value).lower()]
 
 
-def _amount(kind: type[int] | type[float]) -> Callable[[Any], float]:
+def _amount(kind: type[int] | type[float], least: int = 0) -> Callable[[Any], float]:
     def parse(value: Any) -> float:
-        if not 0 <= kind(value) < math.inf:
+        if not least <= kind(value) < math.inf:
             raise ValueError(value)
         return kind(value)
 
@@ -45,9 +49,13 @@ def _amount(kind: type[int] | type[float]) -> Callable[[Any], float]:
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "device": (lambda name: name and str(name), "a device name"),
     "tune": (_amount(float), "a number of seconds, 0 or more"),
+    "tune_width": (_amount(int, 1), "a whole number, 1 or more"),
+    "use_tuned": (_flag, "true or false (1 or 0)"),
+    "deterministic": (_flag, "true or false (1 or 0)"),
     "threads": (_amount(int), "a whole number, 0 or more"),
     "cache": (_flag, "true or false (1 or 0)"),
     "cache_dir": (lambda path: path and Path(path).expanduser(), "a folder"),
+    "cache_limit": (parse_bytes, "an amount, such as 500MB"),
     "plan_memory": (_flag, "true or false (1 or 0)"),
     "images": (lambda x: "half" if x == "half" else _flag(x), "true, false or half"),
     "debug": (_amount(int), "a whole number, 0 or more"),
@@ -62,7 +70,7 @@ def _parsed(values: Mapping[str, Any], spell: Callable[[str], str] = str) -> dic
         parse, expected = _PARSERS[name]
         try:
             parsed[name] = parse(value)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, OverflowError):
             raise InputError(f"{spell(name)} must be {expected}, not {value!r}.") from None
     return parsed
 

@@ -14,8 +14,9 @@ from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.engine.debug import show_program
 from snuggrad.engine.images import with_images
+from snuggrad.engine.warm_start import remembered_plan, remembered_source
 from snuggrad.fusion.fuse import fuse
-from snuggrad.generators.families import Source, generate
+from snuggrad.generators.families import Source
 from snuggrad.graph.inspect import verify_graph
 from snuggrad.graph.node import Node
 from snuggrad.planning.budget import fit_to_budget
@@ -73,6 +74,10 @@ def _without_collection() -> Iterator[None]:
 @_without_collection()
 def plan_graph(graph: Graph, target: Target, room: float = math.inf) -> MemoryPlan:
     """All that can be done without a device. The arenas exceed `room` only if they must."""
+    return remembered_plan(graph, target, room, lambda: _plan(graph, target, room))
+
+
+def _plan(graph: Graph, target: Target, room: float) -> MemoryPlan:
     verify_graph(graph.outputs)
     if settings().plan_memory:
         plan = fit_to_budget(graph.outputs, graph.state, target, room)
@@ -85,8 +90,10 @@ def plan_graph(graph: Graph, target: Target, room: float = math.inf) -> MemoryPl
 def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -> Program:
     """Choose how each kernel of a plan is built, searching for up to `tune` seconds."""
     kernels = [call.kernel for call in plan.calls]
-    configs = choose_configs(kernels, device, tune)
-    sources = [generate(*pair, device.target) for pair in zip(kernels, configs, strict=True)]
+    chosen = choose_configs(plan.calls, device, tune)
+    built = {k: remembered_source(k, config, device.target) for k, config in chosen.items()}
+    pairs = [built[kernel] for kernel in kernels]
+    configs, sources = [config for config, _ in pairs], [source for _, source in pairs]
     show_program(graph.outputs, plan, configs, sources, device)
     symbols = tuple(dict.fromkeys(symbol for kernel in kernels for symbol in kernel.symbols))
     slots = {

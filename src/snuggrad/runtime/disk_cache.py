@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,9 @@ import platformdirs
 
 from snuggrad.core.settings import settings
 
-_written: Counter[Path] = Counter()  # entries that this process has added, by folder
+MOST_ENTRIES = 20_000  # in each part
+_OURS = re.compile(r"[0-9a-f]{64}|tmp[0-9a-z_]{8}")  # an entry, or one that was never finished
+_left: dict[tuple[Path, int], tuple[int, int]] = {}  # bytes and entries until the next eviction
 
 
 def cache_root() -> Path:
@@ -26,48 +29,94 @@ class DiskCache:
     """An entry is one file, renamed into place: a checksum of its key and data, then the data."""
 
     name: str
-    most_bytes: int
-    most_entries: int = 20_000
+    share: float | None  # of the setting `cache_limit`; None is never evicted
+
+    @property
+    def folder(self) -> Path:
+        return cache_root() / self.name
+
+    @property
+    def most_bytes(self) -> int | None:
+        return None if self.share is None else int(self.share * settings().cache_limit)
 
     def get(self, key: str) -> bytes | None:
-        if not settings().cache:
-            return None
-        path = self._path(key)
-        try:
-            content = path.read_bytes()
-        except OSError:
-            return None
-        if content[:32] != _checksum(path, content[32:]):
+        if not settings().cache or (data := _read(path := self._path(key))) is None:
             return None
         with contextlib.suppress(OSError):
-            path.touch()  # eviction goes by this time
-        return content[32:]
+            os.utime(path)  # eviction goes by this time
+        return data
 
     def put(self, key: str, data: bytes) -> None:
-        if not settings().cache:
-            return
-        path = self._path(key)
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(_checksum(path, data) + data)
-            os.replace(file.name, path)
-            _written[path.parent] += 1
-            if _written[path.parent] % 256 == 1:
-                self.evict()
+        if settings().cache:
+            with contextlib.suppress(OSError):
+                self.write(key, data)
 
-    def evict(self) -> None:
-        """Remove the longest unused entries until the rest are within the caps."""
-        entries = [(path.stat(), path) for path in (cache_root() / self.name).iterdir()]
-        total = 0
-        for count, (status, path) in enumerate(sorted(entries, key=lambda e: -e[0].st_mtime), 1):
-            total += status.st_size
-            if total > self.most_bytes or count > self.most_entries:
+    def write(self, key: str, data: bytes) -> None:
+        """Like `put`, for those who must know of a failure. Raises OSError."""
+        path = self._path(key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(content := _checksum(path, data) + data)
+        os.replace(file.name, path)
+        if (most := self.most_bytes) is not None:
+            nbytes, count = _left.get((path.parent, most), (0, 0))
+            left = nbytes - len(content), count - 1
+            _left[path.parent, most] = left if min(left) >= 0 else self._evict(most)
+
+    def values(self) -> Iterator[bytes]:
+        """The data of every entry that is whole."""
+        for path, _ in self.files() if settings().cache else ():
+            if (data := _read(path)) is not None:
+                yield data
+
+    def files(self) -> list[tuple[Path, os.stat_result]]:
+        """The latest used first. Files that somebody else has put in the folder are not listed."""
+        found = []
+        with contextlib.suppress(OSError), os.scandir(self.folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):  # another process may be evicting
+                    if _OURS.fullmatch(entry.name) and entry.is_file():
+                        found.append((Path(entry), entry.stat()))
+        return sorted(found, key=lambda file: -file[1].st_mtime_ns)
+
+    def clear(self) -> None:
+        """Raises OSError."""
+        for path, _ in self.files():
+            path.unlink(missing_ok=True)
+
+    def _evict(self, most_bytes: int) -> tuple[int, int]:
+        """Keep to the caps, and say how much this process may write before it looks again."""
+        files = self.files()
+        total = sum(status.st_size for _, status in files)
+        if total > most_bytes or len(files) > MOST_ENTRIES:
+            while total > 0.9 * most_bytes or len(files) > 0.9 * MOST_ENTRIES:
+                path, status = files.pop()
                 path.unlink(missing_ok=True)
+                total -= status.st_size
+        # Only a part of what is free, since other processes write too.
+        return min(most_bytes - total, most_bytes // 10), min(MOST_ENTRIES - len(files), 1000)
 
     def _path(self, key: str) -> Path:
-        return cache_root() / self.name / hashlib.sha256(key.encode()).hexdigest()
+        return self.folder / hashlib.sha256(key.encode()).hexdigest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    return content[32:] if content[:32] == _checksum(path, content[32:]) else None
 
 
 def _checksum(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + data).digest()
+
+
+# Each part has a cap of its own, so that a flood of binaries cannot push out hours of search.
+BINARIES = DiskCache("kernels", 0.5)
+PLANS = DiskCache("plans", 0.2)
+SOURCES = DiskCache("sources", 0.2)
+WINNERS = DiskCache("tuning", 0.05)
+SEARCHES = DiskCache("searches", 0.05)
+PINS = DiskCache("pinned", None)
+PARTS = BINARIES, PLANS, SOURCES, WINNERS, SEARCHES, PINS

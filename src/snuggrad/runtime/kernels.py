@@ -13,9 +13,8 @@ from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
 from snuggrad.generators.families import Source
 from snuggrad.runtime.device import Device, Loaded
-from snuggrad.runtime.disk_cache import DiskCache
+from snuggrad.runtime.disk_cache import BINARIES as BINARIES
 
-BINARIES = DiskCache("kernels", most_bytes=512 << 20)
 _loaded: Lru[tuple[Device, Source], Loaded] = Lru(1024)
 
 

@@ -11,9 +11,7 @@ from snuggrad.fusion.inspect import format_kernel
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.families import FAMILIES
-from snuggrad.runtime.disk_cache import DiskCache
-
-RESULTS = DiskCache("tuning", most_bytes=64 << 20)
+from snuggrad.runtime.disk_cache import WINNERS as RESULTS
 
 
 def _key(kernels: Iterable[Kernel], target: Target) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from snuggrad.core.activity import report_progress
 from snuggrad.core.index import high
-from snuggrad.fusion.kernel import Kernel, Verbatim
+from snuggrad.fusion.kernel import Call, Kernel, Verbatim
 from snuggrad.generators.config import Config
 from snuggrad.generators.families import default_configs
 from snuggrad.generators.images import image_config
@@ -24,23 +24,23 @@ LEAST_SECONDS = 1.5  # with less, a search hardly gets past its first few candid
 
 
 def choose_configs(
-    kernels: Sequence[Kernel], device: Device, seconds: float
-) -> list[Config | AsWritten]:
+    calls: Sequence[Call], device: Device, seconds: float
+) -> dict[Kernel, Config | AsWritten | None]:
     """Winners from the disk are always used. A budget that was spent before is not spent again."""
+    kernels = [call.kernel for call in calls]
     target, launches = (
         device.target,
         Counter(k for k in kernels if not (isinstance(k.anchor, Verbatim) or k.images)),
     )
-    chosen = {
-        k: results.stored_config(k, target) or default_configs(k, target)[0] for k in launches
-    }
+    chosen = {k: config for k in launches if (config := results.stored_config(k, target))}
     if launches and seconds and results.seconds_spent(launches, target) < seconds:
+        chosen = {k: chosen.get(k) or default_configs(k, target)[0] for k in launches}
         with contextlib.closing(Worker(device)) as worker:
             is_done = _search(chosen, launches, worker, seconds)
         if is_done:
             results.store_seconds_spent(launches, target, seconds)
         report_progress("Tuning", seconds, seconds)
-    return [chosen.get(kernel) or _unsearched(kernel, device) for kernel in kernels]
+    return {k: chosen.get(k) if k in launches else _unsearched(k, device) for k in kernels}
 
 
 def _unsearched(kernel: Kernel, device: Device) -> Config | AsWritten:

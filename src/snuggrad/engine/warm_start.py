@@ -1,0 +1,123 @@
+"""Keeps plans and generated source on disk, so that the next process neither fuses nor plans.
+
+A key is a fingerprint of all that the entry was computed from. The choice of configs is not kept
+here but looked up afresh, so a search or an import takes effect in the next program that is built.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from snuggrad.core.fingerprint import fingerprint
+from snuggrad.core.settings import settings
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Kernel
+from snuggrad.generators.config import Config
+from snuggrad.generators.families import Source, default_configs, generate
+from snuggrad.generators.verbatim import AsWritten
+from snuggrad.graph.node import Node
+from snuggrad.graph.walk import topological
+from snuggrad.planning.plan import MemoryPlan
+from snuggrad.runtime.disk_cache import PLANS, SOURCES
+
+if TYPE_CHECKING:
+    from snuggrad.engine.program import Graph
+
+# Any other setting is taken to bear on plans, so a new one cannot make them stale.
+_IRRELEVANT = {"device", "debug", "cache_dir", "cache_limit", "tune", "tune_width", "use_tuned"}
+
+
+def remembered_plan(
+    graph: Graph, target: Target, room: float, make: Callable[[], MemoryPlan]
+) -> MemoryPlan:
+    """What `make` gives for these arguments, from the disk if it has been made before."""
+    if not settings().cache:
+        return make()
+    nodes = topological(graph.outputs)
+    if not (key := _plan_key(graph, nodes, target)):
+        return make()
+    # The room changes with whatever else is on the device, but most plans are far from its edge.
+    plan = _read_plan(key, nodes)
+    if plan and _ignores_room(plan, target, room):
+        return plan
+    if plan := _read_plan(tight_key := f"{key} {float(room)}", nodes):
+        return plan
+    plan = make()
+    PLANS.put(key if _ignores_room(plan, target, room) else tight_key, _pickled(plan, nodes))
+    return plan
+
+
+def remembered_source(
+    kernel: Kernel, config: Config | AsWritten | None, target: Target
+) -> tuple[Config | AsWritten, Source]:
+    """The source of a kernel, and its config, for which None asks for the default."""
+    key = fingerprint(kernel, config, target) if settings().cache else None
+    if key and (data := SOURCES.get(key)):
+        with contextlib.suppress(Exception):  # unpickling has no list of the errors it may raise
+            found: tuple[Config | AsWritten, Source] = pickle.loads(data)
+            return found
+    config = config or default_configs(kernel, target)[0]
+    made = config, generate(kernel, config, target)
+    if key:
+        SOURCES.put(key, pickle.dumps(made))
+    return made
+
+
+def _plan_key(graph: Graph, nodes: Sequence[Node], target: Target) -> str | None:
+    numbers = {node: number for number, node in enumerate(nodes)}
+    described = [
+        (x.op, x.shape, x.dtype.name, x.device, x.origin, [numbers[y] for y in x.inputs])
+        for x in nodes
+    ]
+    rest = dataclasses.replace(graph, outputs=())
+    relevant = {name: x for name, x in vars(settings()).items() if name not in _IRRELEVANT}
+    return fingerprint(described, [numbers[x] for x in graph.outputs], rest, target, relevant)
+
+
+def _ignores_room(plan: MemoryPlan, target: Target, room: float) -> bool:
+    """Whether any order would have fitted, so that the planner took the first that it tried."""
+    is_plain = not plan.repeats and plan.slices == 1 and not target.image_channel_bytes
+    return is_plain and max(plan.unshared_bytes, plan.arena_bytes) <= room
+
+
+def _pickled(plan: MemoryPlan, nodes: Sequence[Node]) -> bytes:
+    """The graph's own nodes are only named. The others come first, so that nothing recurses."""
+    numbers = {id(node): number for number, node in enumerate(nodes)}
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            return numbers.get(id(value))
+
+        def reducer_override(self, value: Any) -> Any:
+            if type(value) is Node:
+                parts = value.op, value.inputs, value.shape, value.dtype, value.device
+                return Node, parts, (None, {"origin": value.origin})
+            if type(value) is Kernel:  # without what its properties have cached
+                return Kernel, tuple(getattr(value, x.name) for x in dataclasses.fields(Kernel))
+            return NotImplemented
+
+    # Equal kernels become one object, which is quicker to read back and to compare.
+    kernels: dict[Kernel, Kernel] = {}
+    calls = [
+        dataclasses.replace(x, kernel=kernels.setdefault(x.kernel, x.kernel)) for x in plan.calls
+    ]
+    used = topological([*plan.outputs, *plan.places])
+    Writer(data := io.BytesIO()).dump((used, dataclasses.replace(plan, calls=tuple(calls))))
+    return data.getvalue()
+
+
+def _read_plan(key: str, nodes: Sequence[Node]) -> MemoryPlan | None:
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Node:
+            return nodes[number]
+
+    if data := PLANS.get(key):
+        with contextlib.suppress(Exception):
+            plan: MemoryPlan = Reader(io.BytesIO(data)).load()[1]
+            return plan
+    return None
