@@ -34,6 +34,7 @@ ANCHORED = (
 MOST_INLINED = 100  # nodes in one expression, views included
 MOST_SHIFTS = 8  # of views within one expression, each of which evaluates its input anew
 CHEAP = 2  # operations that cost less to repeat for every use of an element than to store it
+UNPACKING = 8  # likewise, if they read packed inputs, which are far smaller than their result
 AFFORDABLE = 40  # operations that cost less to repeat in another kernel than to store
 
 
@@ -53,6 +54,12 @@ class Expression:
         """Whether a second reader does better to compute `node` again than to load it."""
         loaded = sum(x.nbytes for x in self.loads if not isinstance(x.op, ops.Parameter))
         return self.work <= AFFORDABLE and loaded <= 1.25 * node.nbytes
+
+    def is_cheap(self, node: Node) -> bool:
+        """Whether `node` is better computed anew for every use of an element."""
+        is_packed = 4 * sum(x.nbytes for x in self.loads) < node.nbytes
+        is_copy = node.op == ops.Elementwise(Op.COPY)
+        return self.work <= (UNPACKING if is_packed else CHEAP) and not is_copy
 
     @property
     def reads_tensors(self) -> bool:
@@ -91,7 +98,7 @@ def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target
             and own.reads_tensors
             and (
                 (uses[node] > 1 and not own.is_worth_repeating(node))
-                or (node in repeated and (own.work > CHEAP or node.op == ops.Elementwise(Op.COPY)))
+                or (node in repeated and not own.is_cheap(node))
                 # Work on a result can be done once, in the kernel that produces it.
                 or (node in repeated and own.work > 0 and own.reads_results)
             )
