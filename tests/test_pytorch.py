@@ -159,6 +159,27 @@ def test_a_meta_model_is_planned_and_its_causal_mask_is_found(torch, models):
     assert attention.args[3:] == (None, 0.0, True)
 
 
+def test_only_a_true_gelu_is_restored(torch, models):
+    def nearly(x):
+        return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.0447 * x**3)))
+
+    def half_detached(x):
+        return 0.5 * x * (1 + torch.erf(x.detach() * 0.5**0.5))
+
+    gelus = [models.hf.activations.ACT2FN[x] for x in ("gelu_new", "gelu_fast", "gelu_python")]
+    functions = [*gelus, nearly, half_detached]
+    peer = module_of(torch, lambda _, x: torch.stack([f(x * x[0]) for f in functions]))
+    theirs = torch.randn(4, 5, requires_grad=True)
+    ours = sg.asarray(theirs.detach().numpy(), device="reference", requires_grad=True)
+    model = sg.from_torch(peer, (theirs,), device="reference")
+    found = [x.kwargs["approximate"] for x in model._program.steps if "aten.gelu" in x.origin]
+    assert found == ["tanh", "tanh", "none"]
+    assert_close(model(ours), peer(theirs).detach())
+    model(ours).sum().backward()
+    peer(theirs).sum().backward()
+    assert_close(ours.grad, theirs.grad)
+
+
 def operations(torch):
     F = torch.nn.functional
     rows = torch.tensor([2, 0, 2])

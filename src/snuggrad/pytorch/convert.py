@@ -18,10 +18,11 @@ from snuggrad.frontend.sizes import Dim
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import Parameter
 from snuggrad.pytorch import export
-from snuggrad.pytorch.masks import simplify_masks
+from snuggrad.pytorch.idioms import restore_gelus, simplify_masks
 from snuggrad.pytorch.module import Imported, Part
 from snuggrad.pytorch.program import Program, Step, Value, by_name
-from snuggrad.pytorch.rules import RESULTS, RULES
+from snuggrad.pytorch.rules import RULES
+from snuggrad.pytorch.rules.layers import RESULTS
 from snuggrad.pytorch.tensors import DTYPES, from_tensor
 
 # Arguments that say where or how PyTorch computes, and not what.
@@ -54,6 +55,7 @@ def convert(
         )
     core, lost = export.decomposed(exported)
     simplify_masks(core.graph)
+    restore_gelus(core.graph)
     model = Imported(_Translation(core, missing + lost).program(positional), modes[""])
     _copy_state(exported, core, model, modes, device)
     return model

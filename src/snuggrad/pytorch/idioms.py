@@ -1,8 +1,4 @@
-"""Finds the attention masks that are constants in disguise.
-
-transformers builds a causal mask out of `arange` when it is traced. Attention that is told that it
-is causal skips half of its work, and reads no mask.
-"""
+"""Replaces what models spell out with the operators that have faster forms."""
 
 from __future__ import annotations
 
@@ -10,8 +6,40 @@ from typing import Any
 
 import torch
 
+from snuggrad.graph.idioms import Recipe, find_gelu
+
+_ARITHMETIC = {
+    getattr(getattr(torch.ops.aten, name), overload): name
+    for names, overloads in [
+        (("add", "mul", "div"), ("Tensor", "Scalar")),
+        (("pow",), ("Tensor_Scalar",)),
+        (("erf", "tanh"), ("default",)),
+    ]
+    for name in names
+    for overload in overloads
+}
+
+
+def restore_gelus(graph: Any) -> None:
+    """GELU as one operator takes a fraction of the arithmetic, above all in its gradient."""
+    for node in graph.nodes:
+        found = find_gelu(node, _recipe_of)
+        if found and getattr(found[0].meta["val"], "dtype", None) is node.meta["val"].dtype:
+            node.target = torch.ops.aten.gelu.default
+            node.args, node.kwargs = found[:1], {"approximate": found[1]}
+
+
+def _recipe_of(x: Any) -> Recipe:
+    if not isinstance(x, torch.fx.Node):
+        return float(x) if isinstance(x, int | float) else None
+    return (_ARITHMETIC[x.target], x.args) if x.target in _ARITHMETIC and not x.kwargs else None
+
 
 def simplify_masks(graph: Any) -> None:
+    """transformers builds a causal mask out of `arange` when it is traced.
+
+    Attention that is told that it is causal skips half of its work, and reads no mask.
+    """
     known: dict[Any, Any] = {}
     attention = torch.ops.aten.scaled_dot_product_attention.default
     for node in graph.find_nodes(op="call_function", target=attention):

@@ -1,0 +1,67 @@
+"""Operators on each element."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from snuggrad.pytorch.rules.common import Rule, binary, is_bool, power, scaled, unary, xp
+
+_UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor isinf isnan log
+log10 log1p log2 reciprocal round sign sin sinh sqrt tan tanh trunc"""
+
+
+def _add(a: Any, b: Any, *, alpha: Any) -> Any:
+    return a | b if is_bool(a, b) and alpha else a + scaled(b, alpha)
+
+
+def _divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
+    if rounding_mode != "trunc":
+        return a // b if rounding_mode else a / b
+    if (quotient := a // b).dtype.is_float:
+        return xp.trunc(a / b)
+    return xp.where((quotient < 0) & (a % b != 0), quotient + 1, quotient)
+
+
+def _fmod(a: Any, b: Any) -> Any:
+    rest = abs(a) % abs(b)
+    return xp.where(a < 0, -rest, rest)
+
+
+RULES: dict[str, Rule] = {
+    **{name: unary(getattr(xp, name)) for name in _UNARY.split()},
+    **{
+        f"{name}.Tensor {name}.Scalar": binary(getattr(operator, name))
+        for name in ("eq", "ne", "lt", "le", "gt", "ge")
+    },
+    "neg": unary(xp.negative),
+    "rsqrt": lambda x: 1 / xp.sqrt(x),
+    "bitwise_not": unary(xp.bitwise_invert),
+    "logical_not": lambda x: ~x.astype(xp.bool),
+    "logical_and": lambda a, b: a.astype(xp.bool) & b.astype(xp.bool),
+    "logical_or": lambda a, b: a.astype(xp.bool) | b.astype(xp.bool),
+    "logical_xor": lambda a, b: a.astype(xp.bool) ^ b.astype(xp.bool),
+    "bitwise_and.Tensor bitwise_and.Scalar": binary(operator.and_),
+    "bitwise_or.Tensor bitwise_or.Scalar": binary(operator.or_),
+    "bitwise_xor.Tensor bitwise_xor.Scalar": binary(operator.xor),
+    "add.Tensor": _add,
+    "add.Scalar": lambda a, b, alpha: _add(a, b, alpha=alpha),
+    "sub.Tensor": lambda a, b, *, alpha: a - scaled(b, alpha),
+    "sub.Scalar": lambda a, b, alpha: a - scaled(b, alpha),
+    "mul.Tensor mul.Scalar": lambda a, b: a & b if is_bool(a, b) else a * b,
+    "div.Tensor div.Scalar": binary(operator.truediv),
+    "div.Tensor_mode div.Scalar_mode": _divide,
+    "remainder.Tensor remainder.Scalar": binary(operator.mod),
+    "fmod.Tensor fmod.Scalar": _fmod,
+    "pow.Tensor_Scalar": power,
+    "pow.Tensor_Tensor pow.Scalar": binary(operator.pow),
+    "atan2": binary(xp.atan2),
+    "maximum": binary(xp.maximum),
+    "minimum": binary(xp.minimum),
+    "clamp clamp.Tensor": lambda x, low, high: xp.clip(x, low, high),
+    "where.self": lambda condition, a, b: xp.where(condition, a, b),
+    "_to_copy": lambda x, *, dtype: x.astype(dtype),
+    "clone alias lift_fresh_copy": lambda x: x.copy(),
+    "copy": lambda x, source: xp.broadcast_to(source, x.shape).astype(x.dtype),
+    "detach snuggrad.stop_gradient": lambda x: x.detach(),
+}

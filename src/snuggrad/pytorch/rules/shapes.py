@@ -1,0 +1,143 @@
+"""Operators on sizes, and those that make tensors or move their elements about."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from snuggrad import random
+from snuggrad.core.errors import ShapeError
+from snuggrad.pytorch.rules.common import (
+    F,
+    Rule,
+    is_bool,
+    is_size,
+    xp,
+)
+
+_NO_END = 2**62  # a slice that is open at its end stops beyond this
+_ON_SIZES = "add sub mul floordiv mod neg truediv pow eq ne lt le gt ge and_ or_ getitem"
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition:
+        raise ShapeError(f"The model cannot take these sizes: {message}")
+
+
+def _full(shape: Any, value: Any, *, dtype: Any) -> Any:
+    if isinstance(value, float) and dtype.is_float and abs(value) > xp.finfo(dtype).max:
+        value *= math.inf
+    return xp.full(shape, value, dtype=dtype)
+
+
+def _number(value: Any, like: Any) -> Any:
+    return value if like.dtype.is_float else bool(value) if is_bool(like) else int(value)
+
+
+def _at(x: Any, axis: int, key: Any) -> tuple[Any, ...]:
+    return *[slice(None)] * (axis % x.ndim), key
+
+
+def _span(start: Any, end: Any, step: int) -> slice:
+    return slice(start, None if isinstance(end, int) and end > _NO_END else end, step)
+
+
+def _written(x: Any, key: Any, value: Any) -> Any:
+    result = x.copy()
+    result[key] = value
+    return result
+
+
+def _key(indices: Any) -> tuple[Any, ...]:
+    return tuple(slice(None) if x is None else x for x in indices)
+
+
+def _index_put(x: Any, indices: Any, values: Any, accumulate: bool) -> Any:
+    if not accumulate:
+        return _written(x, _key(indices), values)
+    places = xp.arange(x.size).reshape(x.shape)[_key(indices)]
+    addends = xp.broadcast_to(values, places.shape).reshape(-1)
+    return xp.index_add(x.reshape(-1), 0, places.reshape(-1), addends).reshape(x.shape)
+
+
+def _coordinates(axis: int, index: Any) -> tuple[Any, ...]:
+    return tuple(
+        index
+        if n == axis % index.ndim
+        else xp.arange(size).reshape(size, *[1] * (index.ndim - n - 1))
+        for n, size in enumerate(index.shape)
+    )
+
+
+def _cropped(x: Any, like: Any) -> Any:
+    return x[tuple(slice(size) for size in like.shape)]
+
+
+def _expand(x: Any, shape: Any) -> Any:
+    own = (1,) * (len(shape) - x.ndim) + x.shape
+    sizes = [a if isinstance(b, int) and b == -1 else b for a, b in zip(own, shape, strict=True)]
+    return xp.broadcast_to(x, sizes)
+
+
+def _squeeze(x: Any, axes: Any) -> Any:
+    return xp.squeeze(x, tuple(n for n in axes if x.ndim and is_size(x.shape[n], 1)))
+
+
+def _split(x: Any, sizes: Any, axis: int) -> list[Any]:
+    return [x[_at(x, axis, slice(sum(sizes[:n]), sum(sizes[: n + 1])))] for n in range(len(sizes))]
+
+
+def _concat(tensors: Any, axis: int) -> Any:
+    """An empty vector joins tensors of any shape."""
+    return xp.concat([x for x in tensors if x.ndim > 1 or not is_size(x.size, 0)] or tensors, axis)
+
+
+RULES: dict[str, Rule] = {
+    # Sizes
+    **{f"python.{name}": getattr(operator, name) for name in _ON_SIZES.split()},
+    "python.sym_max": max,
+    "python.sym_min": min,
+    "sym_size.int": lambda x, axis: x.shape[axis],
+    "sym_numel": lambda x: x.size,
+    "_assert_scalar": _assert,
+    # Creation
+    "full": _full,
+    "full_like": lambda x, value, *, dtype: _full(x.shape, value, dtype=dtype),
+    "scalar_tensor": lambda value, *, dtype: _full((), value, dtype=dtype),
+    "empty.memory_format": lambda shape, *, dtype: xp.empty(shape, dtype=dtype),
+    "empty_permuted empty_strided": lambda shape, _, *, dtype: xp.empty(shape, dtype=dtype),
+    "arange.start_step": lambda a, b, step, *, dtype: xp.arange(a, b, step, dtype=dtype),
+    "rand": lambda shape, *, dtype: random.uniform(shape, dtype=dtype),
+    "randn": lambda shape, *, dtype: random.normal(shape, dtype=dtype),
+    "rand_like": lambda x, *, dtype: random.uniform(x.shape, dtype=dtype),
+    "randn_like": lambda x, *, dtype: random.normal(x.shape, dtype=dtype),
+    "bernoulli.p": lambda x, p: random.uniform(x.shape) < p,
+    "bernoulli": lambda p: random.uniform(p.shape) < p,
+    # Shapes and indices
+    "view _unsafe_view": lambda x, shape: xp.reshape(x, shape),
+    "permute": lambda x, axes: xp.permute_dims(x, axes),
+    "expand": _expand,
+    "unsqueeze": lambda x, axis: xp.expand_dims(x, axis),
+    "squeeze.dims": _squeeze,
+    "flip": lambda x, axes: xp.flip(x, axes),
+    "repeat": lambda x, times: xp.tile(x, times),
+    "cat": _concat,
+    "split_with_sizes": _split,
+    "tril": lambda x, k: xp.tril(x, k),
+    "triu": lambda x, k: xp.triu(x, k),
+    "constant_pad_nd": lambda x, pad, value: F.pad(x, pad, value=_number(value, x)),
+    "select.int": lambda x, axis, n: x[_at(x, axis, n)],
+    "slice.Tensor": lambda x, axis, a, b, step: x[_at(x, axis, _span(a, b, step))],
+    "select_scatter": lambda x, y, axis, n: _written(x, _at(x, axis, n), y),
+    "slice_scatter": lambda x, y, axis, a, b, step: _written(x, _at(x, axis, _span(a, b, step)), y),
+    "index.Tensor": lambda x, indices: x[_key(indices)],
+    "index_put": _index_put,
+    "index_select": lambda x, axis, index: xp.take(x, index.reshape(-1), axis),
+    "gather": lambda x, axis, index: x[_coordinates(axis, index)],
+    "scatter.value": lambda x, axis, index, y: _written(x, _coordinates(axis, index), y),
+    "scatter.src": lambda x, axis, index, y: _written(
+        x, _coordinates(axis, index), _cropped(y, index)
+    ),
+    "scatter_add": lambda x, axis, index, y: xp.scatter_add(x, axis, index, _cropped(y, index)),
+}
