@@ -30,6 +30,7 @@ class Target:
     alignment: int = 64
     has_float64: bool = True
     has_bfloat16: bool = False  # an instruction that rounds to it
+    allows_tf32: bool = False  # the user lets tensor cores round float32 factors to 11 bits
     image_channel_bytes: int = 0  # 4 or 2 if matrices are kept in images, of floats or of halves
     image_width: int = 0  # the most texels
     image_height: int = 0
@@ -48,3 +49,8 @@ class Target:
     def has_wgmma(self) -> bool:
         """Hopper's tensor cores that four warps drive together, and its copy engine (TMA)."""
         return self.language == "cuda" and self.architecture == "sm_90"
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether a kernel can be started while the one before it still runs."""
+        return self.language == "cuda" and int(self.architecture.removeprefix("sm_")) >= 90
