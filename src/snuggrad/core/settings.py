@@ -28,6 +28,7 @@ class Settings:
     cache_dir: Path | None = None  # None is the user's cache folder
     cache_limit: int = 1 << 30  # the bytes that it may take
     plan_memory: bool = True
+    tf32: bool = False  # whether CUDA may round the factors of float32 products to 11 bits
     debug: int = 0
     images: bool | str = False  # whether OpenCL keeps matrices in images; "half" rounds them
 
@@ -56,6 +57,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "cache": (_flag, "true or false (1 or 0)"),
     "cache_dir": (lambda path: path and Path(path).expanduser(), "a folder"),
     "cache_limit": (parse_bytes, "an amount, such as 500MB"),
+    "tf32": (_flag, "true or false (1 or 0)"),
     "plan_memory": (_flag, "true or false (1 or 0)"),
     "images": (lambda x: "half" if x == "half" else _flag(x), "true, false or half"),
     "debug": (_amount(int), "a whole number, 0 or more"),
