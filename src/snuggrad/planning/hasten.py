@@ -27,6 +27,7 @@ class _Hastening:
         self.flow, calls = flow, flow.schedule.calls
         self.done: dict[int, None] = {}
         self.readers: list[set[int]] = [set() for _ in flow.sizes]  # that have yet to run
+        self.taken = [sum(flow.sizes[x] for x in writes) for writes in flow.writes]
         input_readers = defaultdict(list)
         for number, call in enumerate(calls):
             for value in flow.reads[number]:
@@ -78,19 +79,27 @@ class _Hastening:
             left = [x for x in sorted(made) if not self.readers[x] <= chosen]
             freed = sum(flow.sizes[x] for x in read - made if self.readers[x] <= chosen)
             if freed > sum(flow.sizes[x] for x in left):
-                return sorted(chosen) if self._swell(chosen) <= most_swell else []
+                calls, swell = self._in_turn(chosen)
+                return calls if swell <= most_swell else []
             value = max(left, key=flow.sizes.__getitem__)
         return []
 
-    def _swell(self, chosen: set[int]) -> int:
-        """The most that running these calls adds to memory on the way."""
-        flow, run, level, most = self.flow, set[int](), 0, 0
-        for call in sorted(chosen):
-            level += sum(flow.sizes[x] for x in flow.writes[call])
-            most = max(most, level)
-            run.add(call)
-            level -= sum(flow.sizes[x] for x in flow.reads[call] if self.readers[x] <= run)
-        return most
+    def _in_turn(self, chosen: set[int]) -> tuple[list[int], int]:
+        """Their order, with any that frees more than it takes first, and the most that it adds."""
+        flow, left, level, most = self.flow, dict.fromkeys(sorted(chosen)), 0, 0
+        run: dict[int, None] = {}
+
+        def freed(call: int) -> int:
+            last = (x for x in flow.reads[call] if self.readers[x] - run.keys() == {call})
+            return sum(flow.sizes[x] for x in last)
+
+        while left:
+            ready = (x for x in left if left.keys().isdisjoint(self.waits_for[x]))
+            call = next((x for x in ready if freed(x) > self.taken[x]), next(iter(left)))
+            most = max(most, level + self.taken[call])
+            level += self.taken[call] - freed(call)
+            run[call] = left.pop(call)
+        return list(run), most
 
     def _extend(self, chosen: set[int], wanted: set[int]) -> bool:
         """Add `wanted` and all that they wait for, unless that is too many."""
