@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from snuggrad.core.errors import CompileError, DeviceError
+from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Block
@@ -88,6 +90,14 @@ class CudaDevice(DriverDevice):
                 self._heap = paged_heap(index, target.memory_bytes)
         self._handed_over, self._marked = new_event(), new_event()
         self._aside = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+
+    @property
+    def target(self) -> Target:
+        return self._with_tf32 if settings().tf32 else self._target
+
+    @functools.cached_property
+    def _with_tf32(self) -> Target:
+        return dataclasses.replace(self._target, allows_tf32=True)
 
     @functools.cached_property
     def _staging(self) -> Staging:
