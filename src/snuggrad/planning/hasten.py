@@ -53,6 +53,7 @@ class _Hastening:
             makers = {flow.makers[value] for value in flow.reads[number]}
             touched = self._do([*sorted(x for x in makers if x not in self.done), number])
             while touched:  # the shortest first, so that no loose end waits behind the main chain
+                touched |= self._do(self._due_step())
                 groups = {
                     value: calls for value in sorted(touched) if (calls := self._freeing(value))
                 }
@@ -68,6 +69,16 @@ class _Hastening:
                 self.readers[value].remove(call)
             touched.update(self.flow.reads[call], self.flow.writes[call])
         return touched
+
+    def _due_step(self) -> list[int]:
+        """The next host step, if little is missing for it. It frees nothing, but should overlap."""
+        flow, chosen = self.flow, set[int]()
+        step = next((x for x in flow.host_steps if x not in self.done), None)
+        if step is None or not flow.reads[step] or not self._extend(chosen, {step}):
+            return []
+        own = sum(flow.sizes[x] for x in flow.reads[step])
+        made = sum(flow.sizes[x] for call in chosen - {step} for x in flow.writes[call])
+        return sorted(chosen) if made <= own else []
 
     def _freeing(self, value: int) -> list[int]:
         """A few calls that end the life of `value` and leave less in memory, if there are such."""
