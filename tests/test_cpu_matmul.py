@@ -6,13 +6,13 @@ import itertools
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from helpers import assert_close, plan_of, sample
+from helpers import assert_close, check, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.fusion.kernel import Contraction
 from snuggrad.fusion.panels import panel_width
 from snuggrad.generators.cpu_matmul import PackedMatmul
-from snuggrad.generators.families import generate
+from snuggrad.generators.families import default_configs, generate
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Launch, Region
 from snuggrad.runtime.registry import get_device
@@ -152,3 +152,19 @@ def test_the_tile_stays_in_registers_on_other_processors(registers, triple, proc
     assert loop.count(instruction) >= config.rows * config.vectors - 1
     assert "(%rsp)" not in loop
     assert "[sp" not in loop
+
+
+@pytest.mark.parametrize("dtype", [sg.float32, sg.int8, sg.bool, sg.float64, sg.bfloat16], ids=str)
+def test_near_lanes_are_shuffled_into_place(dtype):
+    views = [
+        lambda xp, x: x[:, ::2],
+        lambda xp, x: x[:, ::-9],
+        lambda xp, x: xp.repeat(x, 2, axis=1)[::-1, ::-1],
+        lambda xp, x: xp.pad(x[:, 1::3], [(1, 1), (0, 0)]),
+    ]
+    check(lambda xp, x: [view(xp, x) for view in views], sample(3, 576, dtype=dtype))
+
+
+def test_short_strides_need_no_gather():
+    target, kernel = target_with("avx512"), plan_of(lambda x: x[::3], sample(960)).calls[0].kernel
+    assert "gather" not in generate(kernel, default_configs(kernel, target)[0], target).text

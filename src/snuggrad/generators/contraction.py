@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import DType
-from snuggrad.core.index import Size, Var
+from snuggrad.core.index import Size, Var, high, substitute
 from snuggrad.fusion.kernel import Contraction, Kernel, Product, Ref
 from snuggrad.generators.config import is_contiguous
 from snuggrad.generators.points import Frame
@@ -36,6 +36,17 @@ class Side:
         point = self.frame.at({anchor.batch: batch, self.outer: outer, anchor.depth: depth})
         value = code.convert(point.value(self.ref), sum_dtype(self.frame.kernel))
         return code.select(point.is_inside(anchor.depth), value, 0)
+
+    def prefetch(self, batch: Size, outer: Size, depth: Size) -> None:
+        """Start to fetch one element's cache line, from each of the operands that are as large."""
+        kernel, anchor = self.frame.kernel, self.anchor
+        at = {anchor.batch: batch, self.outer: outer, anchor.depth: depth}
+        loads = [x for x in kernel.loads(self.ref) if not kernel.lookups_in(x.offset)]
+        largest = max((high(kernel.operands[x.operand].size) for x in loads), default=0)
+        for load in loads:
+            if high(kernel.operands[load.operand].size) == largest:
+                memory = self.frame.operands[load.operand]
+                self.frame.code.prefetch(memory, substitute(load.offset, at))
 
 
 def sides_of(frame: Frame) -> tuple[Side, Side]:

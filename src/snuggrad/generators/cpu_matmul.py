@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -269,15 +270,18 @@ class _Blocks:
                     code.prefetch(memory, substitute(offset, at))
 
     def store(self, batch: Size, row: Size, column: Size, kept: Size) -> None:
-        code, sizes, rows = self.code, self.sizes, self.anchor.row.extent
-        columns = self.anchor.column.extent
-        with (
-            code.loop(minimum(sizes.rows, rows - row)) as down,
-            code.loop(
-                sizes.vectors, unroll=4 if len(self.frame.kernel.values) < 24 else 1
-            ) as vector,
+        """Several vectors are finished as one, so that their chains of operations overlap."""
+        code, sizes, kernel = self.code, self.sizes, self.frame.kernel
+        rows, columns = self.anchor.row.extent, self.anchor.column.extent
+        span = sizes.lanes * math.gcd(sizes.vectors, 4)
+        loads = kernel.loads(*(store.value for store in kernel.stores))
+        if kernel.lookups or any(
+            step_within(x.offset, self.anchor.column, span) not in (0, 1) for x in loads
         ):
-            sums = code.load(self.sums, self.sum_offset(kept, down, vector))
-            across = column + vector * sizes.lanes + self.lane
-            across = within(across, columns) if columns % sizes.width == 0 else across
-            finish(self.frame, batch, within(row + down, rows), across, sums)
+            span = sizes.lanes
+        height = minimum(sizes.rows, rows - row)
+        with code.loop(height) as down, code.loop(sizes.width // span) as part:
+            across = part * span + lane(span)
+            sums = code.load(self.sums, kept + down * sizes.width + across)
+            at = within(column + across, columns) if columns % sizes.width == 0 else column + across
+            finish(self.frame, batch, within(row + down, rows), at, sums)

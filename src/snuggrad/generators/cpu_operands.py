@@ -25,6 +25,7 @@ from snuggrad.generators.strides import plain_load, runs_of
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value, lane
 
+_AHEAD = 16  # terms by which a copy's prefetches lead it; the hardware's own stop at each page
 Factors = Callable[[int, Size], Value]  # for a row or a vector of the tile, and a term
 
 
@@ -139,6 +140,7 @@ class LeftBlock(Reader):
         vectors = ceil_divide(first % lanes + count, lanes)
         with code.loop(slab.terms) as term, code.loop(vectors) as vector:
             row = self.first + vector * lanes + self.lane
+            self.side.prefetch(slab.batch, row - self.lane, slab.start + term + _AHEAD)
             value = self.side.load(slab.batch, row, self._depth(term))
             code.store(self.memory, self._offset(vector, term) + self.lane, value)
 
@@ -190,6 +192,7 @@ class RightPanels(Reader):
             with code.loop(slab.terms) as term, code.loop(count) as panel:
                 for n in range(self.sizes.vectors):
                     column = first + panel * width + n * lanes + self.lane
+                    self.side.prefetch(slab.batch, column - self.lane, slab.start + term + _AHEAD)
                     value = self.side.load(slab.batch, column, self._depth(term))
                     code.store(self.memory, self._offset(panel, term, n), value)
             return

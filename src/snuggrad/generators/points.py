@@ -13,6 +13,7 @@ from snuggrad.loops import ptx
 from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value
+from snuggrad.loops.shuffled import load_shuffled
 
 
 class Frame:
@@ -95,8 +96,10 @@ class Point:
                     {v for index in (offset, *valid) for v in variables(index)}
                 )
                 conditions = (*guards, *map(self.index, valid))
-                memory = self.frame.operands[operand]
-                return code.load(memory, self.index(offset), conditions, is_stable=True)
+                memory, offset = self.frame.operands[operand], self.index(offset)
+                if code.target.is_cpu and (near := load_shuffled(code, memory, offset, conditions)):
+                    return near
+                return code.load(memory, offset, conditions, is_stable=True)
             case ir.Apply(dtype, op, arguments):
                 operands = [self.values[argument] for argument in arguments]
                 is_wide = code.target.language == "cuda" and operands[0].lanes > 1

@@ -67,22 +67,22 @@ class Builder:
         self, memory: Memory, offset: Size, valid: Iterable[Size] = (), is_stable: bool = False
     ) -> Value:
         """With `is_stable`, the caller promises that an earlier load of it is still good."""
-        load = ir.Load(memory, substitute(offset, {}), self._unproven(valid))
-        lanes = self._lanes_of(load.offset, *load.valid)
+        load = ir.Load(memory, substitute(offset, {}), self.unproven(valid))
+        lanes = self.lanes_of(load.offset, *load.valid)
         return self._define(load, memory.dtype, lanes, is_stable or not memory.is_written)
 
     def store(
         self, memory: Memory, offset: Size, value: Operand, valid: Iterable[Size] = ()
     ) -> None:
-        offset, conditions = substitute(offset, {}), self._unproven(valid)
-        lanes = self._lanes_of(offset, *conditions)
+        offset, conditions = substitute(offset, {}), self.unproven(valid)
+        lanes = self.lanes_of(offset, *conditions)
         self._emit(ir.Store(memory, offset, self._fitted(value, memory.dtype, lanes), conditions))
 
     def pointer(
         self, memory: Memory, offset: Size, valid: Iterable[Size] = (), spare: Memory | None = None
     ) -> Value:
         """Settles once, for a whole loop of `fetch`, whether it reads `memory` or `spare`."""
-        pointer = ir.Pointer(memory, substitute(offset, {}), self._unproven(valid), spare or memory)
+        pointer = ir.Pointer(memory, substitute(offset, {}), self.unproven(valid), spare or memory)
         return self._define(pointer, memory.dtype, 1)
 
     def fetch(self, pointer: Value, offset: Size) -> Value:
@@ -157,12 +157,12 @@ class Builder:
 
     def position(self, position: Size) -> Value:
         position = substitute(position, {})
-        return self._define(ir.Position(position), int64, self._lanes_of(position))
+        return self._define(ir.Position(position), int64, self.lanes_of(position))
 
     def holds(self, conditions: Iterable[Size]) -> Value | None:
         """Where no condition is negative, or None if that is everywhere."""
-        left = self._unproven(conditions)
-        return self._define(ir.Holds(left), bool_, self._lanes_of(*left)) if left else None
+        left = self.unproven(conditions)
+        return self._define(ir.Holds(left), bool_, self.lanes_of(*left)) if left else None
 
     def bind(self, value: Value, extent: Size) -> Var:
         """A variable for `value`, which the caller has made to lie in `range(extent)`."""
@@ -278,20 +278,22 @@ class Builder:
             return self.splat(operand, lanes)
         return self.literal(operand, dtype, lanes)
 
-    def _lanes_of(self, *indices: Size) -> int:
+    def lanes_of(self, *indices: Size) -> int:
+        """The width of the vector that these indices describe, or 1."""
         used = (var for expression in indices for var in variables(expression))
         return max(
             (v.high + 1 if v.name == "lane" else self._widths.get(v, 1) for v in used), default=1
         )
 
-    def _unproven(self, conditions: Iterable[Size]) -> Conditions:
+    def unproven(self, conditions: Iterable[Size]) -> Conditions:
+        """Those that bounds do not prove, each without the lane where all lanes agree."""
         left: dict[Size, None] = {}
         for condition in conditions:
             if not is_nonnegative(condition):
                 condition = substitute(condition, {})
                 # Division keeps the sign, and may show that all lanes agree.
-                coarse = condition // self._lanes_of(condition)
-                left[coarse if self._lanes_of(coarse) == 1 else condition] = None
+                coarse = condition // self.lanes_of(condition)
+                left[coarse if self.lanes_of(coarse) == 1 else condition] = None
         return tuple(condition for condition in left if not is_nonnegative(condition))
 
     def _inside(

@@ -1,0 +1,42 @@
+"""Reads lanes that lie near each other as a few whole vectors, and shuffles them into place.
+
+A CPU gathers one element at a time, so this is several times faster for short strides, reversals
+and repeats. Every vector lies between the first and the last element that is asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from snuggrad.core.index import Size, evaluate, substitute, variables
+from snuggrad.loops.builder import Builder
+from snuggrad.loops.ir import Memory, Value, lane
+
+
+def load_shuffled(
+    code: Builder, memory: Memory, offset: Size, valid: Sequence[Size]
+) -> Value | None:
+    """The same as a stable `code.load`, or None where that does as well."""
+    own = next((var for var in variables(offset) if var.name == "lane"), None)
+    if own is None or own.extent == 1 or (own.high + 1) * memory.dtype.itemsize > 64:
+        return None
+    first, lanes, valid = substitute(offset, {own: 0}), own.high + 1, code.unproven(valid)
+    if variables(offset - first) != {own} or code.lanes_of(first, *valid) > 1:
+        return None
+    places = [evaluate(offset - first, {own: number}) for number in range(lanes)]
+    width = min(lanes, max(places) - min(places) + 1)
+    starts: list[int] = []
+    for place in sorted(places):
+        if not starts or place >= starts[-1] + width:
+            starts.append(min(place, max(places) + 1 - width))
+    if places == list(range(lanes)) or len(starts) > lanes * 3 // 4:
+        return None
+    vectors = [code.load(memory, first + at + lane(width), valid, True) for at in starts]
+    result = code.shuffle(vectors[:1], (min(place - starts[0], width - 1) for place in places))
+    for start, vector in zip(starts[1:], vectors[1:], strict=True):
+        picks = (
+            lanes + place - start if 0 <= place - start < width else number
+            for number, place in enumerate(places)
+        )
+        result = code.shuffle([result, vector], picks)
+    return result
