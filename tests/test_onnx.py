@@ -1,12 +1,13 @@
 """Loading and calling ONNX models, and `snuggrad run`."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import pytest
 import typer
-from onnx.reference import ReferenceEvaluator
+from onnx_texts import assert_matches, normal, parsed
 from typer.testing import CliRunner
 
 import snuggrad as sg
@@ -15,25 +16,9 @@ from snuggrad.core.errors import CaptureError, DTypeError, InputError, ShapeErro
 from snuggrad.onnx import UnsupportedError, load
 
 
-def normal(*shape):
-    return np.random.default_rng(sum(shape)).normal(size=shape).astype(np.float32)
-
-
-def parsed(text, opset=17, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> g {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in weights.items())
-    return model
-
-
 def dense():
     text = "(float[batch, 16] x) => (float[batch, 32] y) { p = MatMul(x, w) y = Relu(p) }"
     return parsed(text, w=normal(16, 32))
-
-
-def assert_matches(net, model, tolerance=1e-4, **inputs):
-    wanted = ReferenceEvaluator(model).run(None, inputs)
-    for got, x in zip(net(**inputs).values(), wanted, strict=True):
-        np.testing.assert_allclose(got.numpy(), x, atol=tolerance, rtol=tolerance, strict=True)
 
 
 def test_one_program_serves_every_size_within_the_bounds(device):
@@ -175,6 +160,9 @@ def test_the_command(tmp_path):
     np.testing.assert_allclose(np.load(output)["y"], np.maximum(x @ normal(16, 32), 0), atol=1e-5)
     report = command("--dim", "batch=5")
     assert "(5, 32)" in report and "Latency" in report and "Peak memory" in report
+    figures = json.loads(command("--json"))
+    assert figures["outputs"] == {"y": {"dtype": "float32", "shape": [1, 32]}}
+    assert figures["peak_bytes"] > figures["state_bytes"] == 16 * 32 * 4
     for arguments in (["--input", "x"], ["--input", f"x={path}"], ["--dim", "size=1"]):
         with pytest.raises(InputError):
             command(*arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import statistics
 import time
 import zipfile
@@ -12,6 +13,7 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
+from snuggrad.cli.onnx_file import Dims, load_onnx, named_values, random_inputs
 from snuggrad.core.errors import InputError
 from snuggrad.core.units import format_bytes
 
@@ -29,41 +31,30 @@ def run(
         typer.Option("--input", metavar="NAME=FILE.npy", help="Once for each input."),
     ] = None,
     output: Annotated[Path | None, typer.Option(help="Write the outputs as an .npz file.")] = None,
-    dims: Annotated[
-        list[str] | None,
-        typer.Option("--dim", metavar="NAME=SIZE", help="A named size of random inputs, else 1."),
-    ] = None,
+    dims: Dims = None,
     device: Annotated[str | None, typer.Option(help="Such as cpu, opencl or cuda.")] = None,
     tune: Annotated[float | None, typer.Option(min=0, help="Seconds of kernel search.")] = None,
     memory: Annotated[str | None, typer.Option(help="A budget, such as 3GB.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Run an ONNX model. With no inputs, time it on seeded random ones and report its memory."""
-    try:
-        from snuggrad.onnx import load
-    except ModuleNotFoundError as error:
-        raise InputError(str(error)) from None
     if inputs and dims:
         raise InputError("--dim is for random inputs, so it cannot go with --input.")
-    arrays = {name: _read(file) for name, file in _pairs("--input", inputs).items()}
-    net = load(model, device=device, tune=tune, memory=memory)
-    arrays = arrays or _random_inputs(net, _pairs("--dim", dims))
+    arrays = {name: _read(file) for name, file in named_values("--input", inputs).items()}
+    net = load_onnx(model, device=device, tune=tune, memory=memory)
+    arrays = arrays or random_inputs(net, dims)
     results, first = _timed(net, arrays)
     if output:
         _write(output, results)
+    figures = {} if inputs else _measured(net, arrays, first)
+    if as_json:
+        kinds = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in results.items()}
+        print(json.dumps({"device": net.device, "outputs": kinds} | figures))
+        return
     for name, x in results.items():
         print(f"{name}: {x.dtype} {x.shape}")
-    if not inputs:
-        _report(net, arrays, first)
-
-
-def _pairs(option: str, texts: list[str] | None) -> dict[str, str]:
-    found = {}
-    for text in texts or []:
-        name, _, value = text.partition("=")
-        if not value or name in found:
-            raise InputError(f"{option} takes NAME=VALUE, once for each name, not {text!r}.")
-        found[name] = value
-    return found
+    if figures:
+        _report(net.device, **figures)
 
 
 def _read(file: str) -> NDArray[Any]:
@@ -86,39 +77,39 @@ def _write(path: Path, results: Arrays) -> None:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def _random_inputs(net: Model, dims: dict[str, str]) -> Arrays:
-    names = {n for port in net.inputs.values() for n in port.shape or () if isinstance(n, str)}
-    for name, size in dims.items():
-        if name not in names or not size.isdecimal():
-            known = ", ".join(sorted(names)) or "none"
-            raise InputError(f"--dim {name}={size} must give a number to a named size: {known}.")
-    random, arrays = np.random.default_rng(0), {}
-    for name, port in net.inputs.items():
-        if port.shape is None:
-            raise InputError(f"The model gives no shape for {name}, so it needs --input.")
-        shape = [n if isinstance(n, int) else int(dims.get(n or "", 1)) for n in port.shape]
-        # Zeros and ones are valid as masks, and as positions in nearly any table.
-        values = random.normal(size=shape) if port.dtype.is_float else random.integers(0, 2, shape)
-        arrays[name] = np.asarray(values).astype(port.dtype.numpy)
-    return arrays
-
-
 def _timed(net: Model, arrays: Arrays) -> tuple[Arrays, float]:
     start = time.perf_counter()
     results = {name: x.numpy() for name, x in net(**arrays).items()}
     return results, time.perf_counter() - start
 
 
-def _report(net: Model, arrays: Arrays, first: float) -> None:
+def _measured(net: Model, arrays: Arrays, first: float) -> dict[str, Any]:
     from snuggrad.onnx.values import ValuesNeeded
 
     latency = statistics.median(_timed(net, arrays)[1] for _ in range(TIMED_CALLS))
-    print(f"First call on {net.device}: {first:.2f} s")
-    print(f"Latency: {latency * 1e3:.2f} ms (the median of {TIMED_CALLS} calls)")
     try:
         plan = net.plan(**arrays)
     except ValuesNeeded:
+        plan = None
+    return {
+        "first_call_seconds": first,
+        "latency_seconds": latency,
+        "peak_bytes": plan and plan.peak_bytes,
+        "state_bytes": plan and plan.state_bytes,
+    }
+
+
+def _report(
+    device: str,
+    first_call_seconds: float,
+    latency_seconds: float,
+    peak_bytes: int | None,
+    state_bytes: int,
+) -> None:
+    print(f"First call on {device}: {first_call_seconds:.2f} s")
+    print(f"Latency: {latency_seconds * 1e3:.2f} ms (the median of {TIMED_CALLS} calls)")
+    if peak_bytes is None:
         print("Peak memory: not planned, since shapes or branches depend on the inputs' values")
     else:
-        weights = format_bytes(plan.state_bytes)
-        print(f"Peak memory: {format_bytes(plan.peak_bytes)}, of which weights take {weights}")
+        weights = format_bytes(state_bytes)
+        print(f"Peak memory: {format_bytes(peak_bytes)}, of which weights take {weights}")

@@ -1,95 +1,105 @@
-"""Computes at load whatever depends on no input, and lets go of the weights that it replaces."""
+"""Computes at load whatever depends on no input. That is done on the host, so nothing compiles."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from typing import Any
+
+import numpy as np
 
 import snuggrad as sg
-from snuggrad.core.dtypes import DType
-from snuggrad.frontend.handle import flush
 from snuggrad.onnx.graph import Graph, Node
-from snuggrad.onnx.interpreter import PRODUCTS, run_node
-from snuggrad.onnx.values import MOST_ON_HOST, Value, as_tensor
+from snuggrad.onnx.interpreter import run_node
+from snuggrad.onnx.values import MOST_ON_HOST, Constant, Unread, stored
+
+_VIEWS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
-def fold(graph: Graph, half: DType | None) -> Graph:
+def fold(graph: Graph) -> Graph:
     """It takes over `graph.constants`, so that old and new weights are not all live at once."""
+    graph = pruned(graph)
     constants, nodes = graph.constants, list[Node]()
-    needed = _needed(graph)
-    uses = Counter([*graph.outputs, *(name for node in needed for name in node.reads)])
+    uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.reads)])
     makers: dict[str, int] = {}
-    for node in needed:
-        if (results := _constant_results(node, constants)) is not None:
+    for node in graph.nodes:
+        if (results := _constant_results(node, constants, uses)) is not None:
             constants |= results
         elif (at := makers.get(node.inputs[0]) if node.inputs else None) is not None and (
             _can_merge(nodes[at], node, constants) and uses[node.inputs[0]] == 1
         ):
-            before, nodes[at] = nodes[at], _merged(nodes[at], node, constants)
-            uses.update(nodes[at].reads)
-            uses.subtract(before.reads)
-            _release(before, uses, constants)
+            nodes[at] = _merged(nodes[at], node, constants)
         else:
             makers |= dict.fromkeys(node.outputs, len(nodes))
             nodes.append(node)
             continue
         uses.subtract(node.reads)
-        _release(node, uses, constants)
-    exact = {*graph.outputs, *(name for x in nodes if x.op not in PRODUCTS for name in x.reads)}
-    for name in list(constants):
-        if not uses[name]:
-            del constants[name]
-        elif isinstance(x := constants[name], sg.Tensor):
-            if half and name not in exact and x.dtype is sg.float32:
-                x = constants[name] = x.astype(half)
-            flush([x])
+        for name in node.reads:
+            if not uses[name]:
+                constants.pop(name, None)
+    sg.memory.release_cache("reference")
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
-def _needed(graph: Graph) -> list[Node]:
+def pruned(graph: Graph) -> Graph:
+    """Without the nodes and the constants that no output needs."""
     wanted, found = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if wanted.intersection(node.outputs):
             wanted |= node.reads
             found.append(node)
-    return found[::-1]
+    for name in graph.constants.keys() - wanted:
+        del graph.constants[name]
+    return dataclasses.replace(graph, nodes=tuple(reversed(found)))
 
 
-def _release(node: Node, uses: Counter[str], constants: dict[str, Value]) -> None:
-    for name in node.reads:
-        if not uses[name]:
-            constants.pop(name, None)
-
-
-def _constant_results(node: Node, constants: dict[str, Value]) -> dict[str, Value] | None:
-    if not all(name in constants for name in node.reads):
+def _constant_results(
+    node: Node, constants: dict[str, Any], uses: Counter[str]
+) -> dict[str, Constant] | None:
+    has_body = any(isinstance(x, Graph) for x in node.attributes.values())
+    if has_body or not all(name in constants for name in node.reads):
         return None
-    results = run_node(node, constants, None)
+    if node.op == "Identity":  # exporters name one weight twice where two are equal
+        return {node.outputs[0]: constants[node.inputs[0]]}
+    # A view of a weight that stays, as of tied embeddings, must not become a second copy.
+    is_shared = any(uses[x] > 1 and constants[x].size > MOST_ON_HOST for x in node.reads)
+    if is_shared and node.op in _VIEWS:
+        return None
+    with sg.config(device="reference"):
+        results = run_node(node, {name: stored(constants[name][...]) for name in node.reads}, None)
     # What grows, such as a broadcast, costs less as part of the kernel that uses it.
     room = max(MOST_ON_HOST, sum(constants[name].size for name in node.reads))
-    fits = node.op == "Constant" or all(x.size <= room for x in results.values())
-    return results if fits else None
+    if node.op != "Constant" and any(x.size > room for x in results.values()):
+        return None
+    return {name: x.numpy() if isinstance(x, sg.Tensor) else x for name, x in results.items()}
 
 
-def _can_merge(conv: Node, norm: Node, constants: dict[str, Value]) -> bool:
+def _can_merge(conv: Node, norm: Node, constants: dict[str, Any]) -> bool:
+    if (conv.op, norm.op) != ("Conv", "BatchNormalization"):
+        return False
+    weight, *vectors = (constants.get(x) for x in (*conv.inputs[1:], *norm.inputs[1:]) if x)
     return (
-        (conv.op, norm.op) == ("Conv", "BatchNormalization")
-        and len(norm.outputs) == 1
+        len(norm.outputs) == 1
         and not norm.attributes.get("training_mode")
-        and all(name in constants for name in (*conv.inputs[1:], *norm.inputs[1:]) if name)
+        and weight is not None
+        and all(x is not None and x.shape == weight.shape[:1] for x in vectors)
     )
 
 
-def _merged(conv: Node, norm: Node, constants: dict[str, Value]) -> Node:
+def _merged(conv: Node, norm: Node, constants: dict[str, Any]) -> Node:
     """A convolution whose weights and bias also do the batch norm after it."""
-    weight, *bias = (as_tensor(constants[name]) for name in conv.inputs[1:] if name)
-    scale, shift, mean, variance = (
-        as_tensor(constants[name]).astype(weight.dtype.computed_as) for name in norm.inputs[1:]
-    )
-    factor = scale / sg.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
+    weight, *bias = (constants[name] for name in conv.inputs[1:] if name)
+    scale, shift, mean, variance = (constants[x][...].astype(np.float64) for x in norm.inputs[1:])
+    factor = scale / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
+    factors = factor.reshape(-1, *[1] * (len(weight.shape) - 1))
+    shift += ((bias[0][...].astype(np.float64) if bias else 0) - mean) * factor
     merged = {
-        f"{norm.outputs[0]}\0weight": weight * factor.reshape(-1, *[1] * (weight.ndim - 1)),
-        f"{norm.outputs[0]}\0bias": ((bias[0] if bias else 0) - mean) * factor + shift,
+        f"{norm.outputs[0]}\0weight": Unread(
+            weight.shape,
+            weight.dtype,
+            lambda rows: (weight[rows] * factors[rows]).astype(weight.dtype),
+        ),
+        f"{norm.outputs[0]}\0bias": shift.astype(weight.dtype),
     }
-    constants |= {name: x.astype(weight.dtype) for name, x in merged.items()}
+    constants |= merged
     return dataclasses.replace(conv, inputs=(conv.inputs[0], *merged), outputs=norm.outputs)

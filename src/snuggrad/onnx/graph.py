@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import onnx
-from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.onnx import rules  # noqa: F401  (which fills the table)
+from snuggrad.onnx.file import read_tensor
 from snuggrad.onnx.table import UnsupportedError, dtype_of, find_rule
-from snuggrad.onnx.values import Value, stored
+from snuggrad.onnx.values import MOST_ON_HOST, Constant, stored
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
 
@@ -50,7 +50,9 @@ class Graph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     nodes: tuple[Node, ...]
-    constants: dict[str, Value]
+    constants: dict[str, Any]  # each a `Constant` as it is read, and a `Value` once it is placed
+    # For a constant that lies in another order than the file's, the view that undoes that.
+    views: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
 
     @property
     def free(self) -> set[str]:
@@ -86,14 +88,23 @@ class Reader:
         return found
 
     def graph(self, proto: Any) -> Graph:
-        constants: dict[str, Value] = {}
+        """Its constants are not read yet."""
         if proto.sparse_initializer:
             self.missing.add("Sparse initializers are not supported.")
-        for tensor in proto.initializer:
+        tensors, others = {x.name: x for x in proto.initializer}, []
+        for node in proto.node:
+            match node.op_type, node.domain, [x.name for x in node.attribute], list(node.output):
+                case "Constant", "" | "ai.onnx", ["value"], [name]:
+                    tensors[name] = node.attribute[0].t
+                case _:
+                    others.append(node)
+        constants: dict[str, Constant] = {}
+        for name, tensor in tensors.items():
             with self._noting():
-                constants[tensor.name] = stored(self._array(tensor))
+                x = read_tensor(tensor, self.path)
+                constants[name] = x if x.size > MOST_ON_HOST else x[...]
         inputs = tuple(x.name for x in proto.input if x.name not in constants)
-        return Graph(inputs, tuple(x.name for x in proto.output), self.nodes(proto.node), constants)
+        return Graph(inputs, tuple(x.name for x in proto.output), self.nodes(others), constants)
 
     def nodes(self, protos: Sequence[Any]) -> tuple[Node, ...]:
         found = []
@@ -157,40 +168,12 @@ class Reader:
             case [bytes(), *_]:
                 return [x.decode(errors="replace") for x in value]
             case onnx.TensorProto():
-                return stored(self._array(value))
+                return stored(read_tensor(value, self.path)[...])
             case onnx.GraphProto():
-                return self.graph(value)
+                body = self.graph(value)
+                body.constants.update({name: stored(x[...]) for name, x in body.constants.items()})
+                return body
         return value
-
-    def _array(self, tensor: Any) -> NDArray[Any]:
-        dtype_of(tensor.data_type)
-        try:
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                data = self._external(tensor.name, {x.key: x.value for x in tensor.external_data})
-                tensor = onnx.TensorProto(
-                    dims=tensor.dims, data_type=tensor.data_type, raw_data=data
-                )
-            array: NDArray[Any] = onnx.numpy_helper.to_array(tensor)
-        except (ValueError, OSError) as error:
-            raise InputError(f"The tensor {tensor.name!r} cannot be read: {error}") from None
-        return array
-
-    def _external(self, name: str, entries: Mapping[str, str]) -> bytes:
-        if self.path is None:
-            raise ValueError("its data is in another file, so load the model by its path.")
-        location = entries.get("location", "")
-        file = (self.path.parent / location).resolve()
-        # In the Hugging Face cache, the model and its data are both links into one other folder.
-        folders = self.path.parent.resolve(), self.path.resolve().parent
-        if not any(map(file.is_relative_to, folders)):
-            raise ValueError(f"its data, {location!r}, is outside the model's folder.")
-        size, offset = file.stat().st_size, int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
-        if not file.is_file() or not 0 <= offset <= offset + length <= size:
-            raise ValueError(f"{location!r} does not hold {length} bytes at offset {offset}.")
-        with file.open("rb") as stream:
-            stream.seek(offset)
-            return stream.read(length)
 
 
 def _size(dim: Any) -> int | str | None:

@@ -36,6 +36,7 @@ def run_graph(
     """`half` is the dtype in which products of float32 are made, if it is not their own."""
     given = dict(itertools.zip_longest(graph.inputs, inputs))
     scope: dict[str, Any] = {**around, **graph.constants, **given, "": None}
+    scope |= {name: view(scope[name]) for name, view in graph.views.items()}
     # A tensor that still has a name would be kept when a value is read midway.
     last_use = {name: node for node in graph.nodes for name in node.reads}
     for node in graph.nodes:

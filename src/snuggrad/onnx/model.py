@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
 import snuggrad as sg
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
+from snuggrad.core.target import Target
 from snuggrad.frontend.capture import active
-from snuggrad.onnx.folding import fold
+from snuggrad.onnx.file import read_model
+from snuggrad.onnx.folding import fold, pruned
 from snuggrad.onnx.graph import OLDEST_OPSET, Graph, Port, Reader, opset_of
+from snuggrad.onnx.idioms import restore
 from snuggrad.onnx.interpreter import run_graph
 from snuggrad.onnx.values import ValuesNeeded, as_tensor
+from snuggrad.onnx.weights import place
 from snuggrad.runtime.registry import get_device
 
 
@@ -135,31 +138,43 @@ def load(
     size takes a program for each value. With a half `dtype`, matrix products and convolutions use
     it, and their weights are kept in it. `memory` and `tune` are those of `jit`.
     """
+    return load_for(None, model, device, dims or {}, dtype, memory, tune)
+
+
+def load_for(
+    target: Target | None,
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    device: str | None,
+    dims: Mapping[str, int],
+    dtype: DType | None,
+    memory: int | float | str | None = None,
+    tune: float | None = None,
+) -> Model:
+    """`load`, with the weights laid out for `target`, so that a model on `meta` can plan for it."""
     half = None if dtype is None or as_dtype(dtype) is sg.float32 else as_dtype(dtype)
     if half and not half.is_half:
         raise DTypeError(f"dtype may be float32, float16 or bfloat16, not {dtype}.")
     device = get_device(device).name
+    # Like any function on `meta`, the model is otherwise planned for the default device.
+    target = target or next(
+        x.target for x in map(get_device, (device, None, "cpu")) if x.name != "meta"
+    )
     with sg.config(device=device), sg.no_grad():
         graph, inputs, outputs = _read(model)
         names = {n for x in inputs.values() for n in x.shape or () if isinstance(n, str)}
-        if unknown := set(dims or {}) - names:
+        if unknown := set(dims) - names:
             raise InputError(
                 f"dims names {', '.join(sorted(unknown))}, but the inputs' named sizes are: "
                 f"{', '.join(sorted(names)) or 'none'}."
             )
-        function = _as_function(fold(graph, half), outputs, half)
-    return Model(function, inputs, outputs, device, dims or {}, memory, tune)
+        graph = place(pruned(restore(fold(graph))), half, target)
+    function = _as_function(graph, outputs, half)
+    return Model(function, inputs, outputs, device, dims, memory, tune)
 
 
 def _read(model: Any) -> tuple[Graph, dict[str, Port], dict[str, Port]]:
     path = None if isinstance(model, onnx.ModelProto) else Path(model)
-    if path:
-        try:
-            model = onnx.load_model(path, format="protobuf", load_external_data=False)
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-        except DecodeError:
-            raise InputError(f"{path} is damaged, or is not an ONNX file.") from None
+    model = read_model(path) if path else model
     if not model.graph.output or not model.opset_import:
         raise InputError(f"{path or 'The model'} is damaged: it has no outputs or no opset.")
     if model.functions:

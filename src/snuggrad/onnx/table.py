@@ -41,12 +41,15 @@ RULES: dict[str, list[Rule]] = {}
 
 
 def rule(
-    *names: str, since: int = 1, host: str = "", reads_values: bool = False
+    *names: str, since: int = 1, host: str = "", attributes: str = "", reads_values: bool = False
 ) -> Callable[[Function], Function]:
-    """`host` names the parameters whose values must be known while the program is built."""
+    """`host` names the parameters whose values must be known while the program is built.
+
+    `attributes` names those that the function takes through `**`.
+    """
 
     def register(function: Function) -> Function:
-        parameters = tuple(inspect.signature(function).parameters)
+        parameters = (*inspect.signature(function).parameters, *attributes.split())
         on_host = frozenset(map(parameters.index, host.split()))
         for name in names:
             RULES.setdefault(name, []).append(

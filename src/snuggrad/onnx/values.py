@@ -6,7 +6,10 @@ and stands for int64; `SYMBOLIC` is the arithmetic that keeps it on the host.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -18,7 +21,25 @@ from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import CaptureError
 from snuggrad.frontend.capture import active
 
+
+@dataclass(frozen=True, eq=False)
+class Unread:
+    """An array that takes no memory until it is indexed: by a run of its first axis, or `...`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[slice], NDArray[Any]]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __getitem__(self, rows: slice | EllipsisType) -> NDArray[Any]:
+        return self.read(rows if isinstance(rows, slice) else slice(None))
+
+
 Value = sg.Tensor | NDArray[Any]
+Constant = Unread | NDArray[Any]  # of any size, while a model is loaded
 
 MOST_ON_HOST = 64  # elements: enough for any shape, and too few to be worth a kernel
 

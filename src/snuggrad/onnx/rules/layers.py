@@ -7,12 +7,20 @@ from collections.abc import Sequence
 
 import snuggrad as sg
 from snuggrad import Tensor
+from snuggrad.frontend.handle import node_of, wrap
 from snuggrad.frontend.sizes import as_axis
 from snuggrad.nn import functional as F
+from snuggrad.onnx.attention import as_attention
 from snuggrad.onnx.table import dtype_of, rule
 
-rule("MatMul")(lambda a, b: (a @ b).astype(a.dtype))
 rule("Einsum")(lambda *xs, equation: sg.einsum(equation.replace(" ", ""), *xs).astype(xs[0].dtype))
+
+
+@rule("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype is b.dtype and (attention := as_attention(node_of(a), node_of(b))):
+        return wrap(attention)
+    return (a @ b).astype(a.dtype)
 
 
 @rule("Gemm")
@@ -49,7 +57,7 @@ def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 @rule("LayerNormalization")
 def layer_norm(
     x: Tensor,
-    scale: Tensor,
+    scale: Tensor | None = None,
     bias: Tensor | None = None,
     *,
     axis: int = -1,
@@ -57,7 +65,8 @@ def layer_norm(
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     axis, stash = as_axis(axis, x.ndim), dtype_of(stash_type)
-    y = F.layer_norm(_wide(x), x.shape[axis:], eps=epsilon) * scale
+    y = F.layer_norm(_wide(x), x.shape[axis:], eps=epsilon)
+    y = y if scale is None else y * scale
     mean, variance = _moments(_wide(x), range(axis, x.ndim))
     y = y if bias is None else y + bias
     return y.astype(x.dtype), mean.astype(stash), (1 / sg.sqrt(variance + epsilon)).astype(stash)

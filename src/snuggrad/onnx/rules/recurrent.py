@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from snuggrad import Tensor
 from snuggrad.nn.functional import sigmoid
 from snuggrad.onnx.table import require_among, rule
 
-# From the direction, the input's share of the gates, the state's weights and bias, and the state.
+# From the input's share of the gates, the state's weights and bias, and the state.
 Cell = Callable[..., list[Tensor]]
 
 
@@ -22,7 +23,7 @@ def _unrolled(
     layout: int,
 ) -> list[Tensor]:
     require_among("direction", direction, ("forward", "reverse", "bidirectional"))
-    x, w, r, bias, lengths = inputs
+    x, w, r, bias, lengths, *others = inputs
     x = sg.swapaxes(x, 0, 1) if layout else x
     zeros = sg.zeros((r.shape[0], x.shape[1], r.shape[2]), dtype=x.dtype)
     starts = [zeros if s is None else sg.swapaxes(s, 0, 1) if layout else s for s in initial]
@@ -32,7 +33,7 @@ def _unrolled(
         w_bias, r_bias = sg.chunk(bias[way], 2)
         gates, state, history = x @ w[way].mT + w_bias, [s[way] for s in starts], {}
         for t in range(x.shape[0])[:: -1 if way or direction == "reverse" else 1]:
-            new = cell(way, gates[t], r[way], r_bias, *state)
+            new = cell(gates[t], r[way], r_bias, *state, *(y[way] for y in others))
             history[t] = new[0]
             if lengths is not None:
                 is_live = (t < lengths)[:, None]
@@ -50,79 +51,65 @@ def _require_usual(activations: list[str] | None, *usual: str) -> None:
     require_among("activations", activations, (None, [*usual], [*usual] * 2))
 
 
-@rule("RNN")
-def rnn(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Any = None,
-    lengths: Any = None,
-    hidden: Any = None,
-    *,
-    activations: Any = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-) -> list[Tensor]:
-    def cell(way: int, gates: Tensor, r: Tensor, bias: Tensor, h: Tensor) -> list[Tensor]:
-        return [sg.tanh(gates + h @ r.mT + bias)]
+def _layer(name: str, *usual: str, states: int = 1, options: str = "") -> Callable[[Cell], Cell]:
+    """Make a rule of a cell. The cell also takes the layer's further inputs, and its `options`."""
 
-    _require_usual(activations, "Tanh")
-    return _unrolled(cell, (x, w, r, bias, lengths), [hidden], direction, layout)
+    def register(cell: Cell) -> Cell:
+        @rule(name, attributes=options)
+        def layer(
+            x: Tensor,
+            w: Tensor,
+            r: Tensor,
+            bias: Tensor | None = None,
+            lengths: Tensor | None = None,
+            *rest: Tensor | None,
+            activations: list[str] | None = None,
+            direction: str = "forward",
+            hidden_size: int = 0,
+            layout: int = 0,
+            **given: int,
+        ) -> list[Tensor]:
+            require_among("activations", activations, (None, [*usual], [*usual] * 2))
+            initial = [*rest, *[None] * states][:states]
+            inputs = x, w, r, bias, lengths, *(y for y in rest[states:] if y is not None)
+            return _unrolled(functools.partial(cell, **given), inputs, initial, direction, layout)
+
+        return cell
+
+    return register
 
 
-@rule("GRU")
+@_layer("RNN", "Tanh")
+def rnn(gates: Tensor, r: Tensor, bias: Tensor, h: Tensor) -> list[Tensor]:
+    return [sg.tanh(gates + h @ r.mT + bias)]
+
+
+@_layer("GRU", "Sigmoid", "Tanh", options="linear_before_reset")
 def gru(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Any = None,
-    lengths: Any = None,
-    hidden: Any = None,
-    *,
-    activations: Any = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-    linear_before_reset: int = 0,
+    gates: Tensor, r: Tensor, bias: Tensor, h: Tensor, linear_before_reset: int = 0
 ) -> list[Tensor]:
-    def cell(way: int, gates: Tensor, r: Tensor, bias: Tensor, h: Tensor) -> list[Tensor]:
-        n = 2 * h.shape[1]
-        update, reset = sg.chunk(sigmoid(gates[:, :n] + h @ r[:n].mT + bias[:n]), 2, axis=1)
-        if linear_before_reset:
-            kept = reset * (h @ r[n:].mT + bias[n:])
-        else:
-            kept = (reset * h) @ r[n:].mT + bias[n:]
-        return [(1 - update) * sg.tanh(gates[:, n:] + kept) + update * h]
-
-    _require_usual(activations, "Sigmoid", "Tanh")
-    return _unrolled(cell, (x, w, r, bias, lengths), [hidden], direction, layout)
+    n = 2 * h.shape[1]
+    update, reset = sg.chunk(sigmoid(gates[:, :n] + h @ r[:n].mT + bias[:n]), 2, axis=1)
+    if linear_before_reset:
+        kept = reset * (h @ r[n:].mT + bias[n:])
+    else:
+        kept = (reset * h) @ r[n:].mT + bias[n:]
+    return [(1 - update) * sg.tanh(gates[:, n:] + kept) + update * h]
 
 
-@rule("LSTM")
+@_layer("LSTM", "Sigmoid", "Tanh", "Tanh", states=2, options="input_forget")
 def lstm(
-    x: Tensor,
-    w: Tensor,
+    gates: Tensor,
     r: Tensor,
-    bias: Any = None,
-    lengths: Any = None,
-    hidden: Any = None,
-    memory: Any = None,
-    peepholes: Any = None,
-    *,
-    activations: Any = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
+    bias: Tensor,
+    h: Tensor,
+    c: Tensor,
+    peepholes: Tensor | None = None,
     input_forget: int = 0,
-    layout: int = 0,
 ) -> list[Tensor]:
-    def cell(way: int, gates: Tensor, r: Tensor, bias: Tensor, h: Tensor, c: Tensor) -> Any:
-        i, o, f, candidate = sg.chunk(gates + h @ r.mT + bias, 4, axis=1)
-        if peeps := peepholes is not None and sg.chunk(peepholes[way], 3):
-            i, f = i + peeps[0] * c, f + peeps[2] * c
-        c = sigmoid(f) * c + sigmoid(i) * sg.tanh(candidate)
-        return [sigmoid(o + peeps[1] * c if peeps else o) * sg.tanh(c), c]
-
     require_among("input_forget", input_forget, [0])
-    _require_usual(activations, "Sigmoid", "Tanh", "Tanh")
-    return _unrolled(cell, (x, w, r, bias, lengths), [hidden, memory], direction, layout)
+    i, o, f, candidate = sg.chunk(gates + h @ r.mT + bias, 4, axis=1)
+    if peeps := peepholes is not None and sg.chunk(peepholes, 3):
+        i, f = i + peeps[0] * c, f + peeps[2] * c
+    c = sigmoid(f) * c + sigmoid(i) * sg.tanh(candidate)
+    return [sigmoid(o + peeps[1] * c if peeps else o) * sg.tanh(c), c]

@@ -15,6 +15,7 @@ from snuggrad.onnx.table import require_among, rule
 
 Ints = Sequence[int]
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_WINDOW = "auto_pad dilations kernel_shape pads strides"  # the attributes that `_windows` takes
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,19 @@ def _halves(total: int, auto_pad: str) -> tuple[int, int]:
 
 
 def _windows(
-    x: Tensor, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+    x: Tensor,
+    kernel_shape: Ints,
+    strides: Ints = (),
+    dilations: Ints = (),
+    pads: Ints = (),
+    auto_pad: str = "NOTSET",
 ) -> list[_Window]:
     require_among("auto_pad", auto_pad, _AUTO_PADS)
     rank, found = x.ndim - 2, []
     pads, ones = pads or [0] * 2 * rank, [1] * rank
     for axis, size, step, dilation, before, after in zip(
         range(2, x.ndim),
-        sizes,
+        kernel_shape,
         strides or ones,
         dilations or ones,
         pads[:rank],
@@ -78,48 +84,41 @@ def _windows(
     return found
 
 
-@rule("Conv")
+@rule("Conv", attributes=_WINDOW)
 def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any
 ) -> Tensor:
     require_among("rank", x.ndim, (3, 4, 5))
-    margins = []
-    for w in _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad):
+    window["kernel_shape"] = weight.shape[2:]
+    windows, margins = _windows(x, **window), []
+    for w in windows:
         margins.append(both := min(w.before, w.after))
         x = _padded(x, w.axis, w.before - both, w.after - both)
+    steps, dilations = [w.step for w in windows], [w.dilation for w in windows]
     function = (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3]
-    return function(x, weight, bias, strides or 1, margins, dilations or 1, group)
+    return function(x, weight, bias, steps, margins, dilations, group)
 
 
-@rule("ConvTranspose")
+@rule("ConvTranspose", attributes=_WINDOW)
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
-    kernel_shape: Ints = (),
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **window: Any,
 ) -> Tensor:
     require_among("rank", x.ndim, (3, 4))
     require_among("auto_pad", auto_pad, _AUTO_PADS)
+    window["kernel_shape"] = weight.shape[2:]
+    windows = _windows(x, **window)
+    steps, dilations = [w.step for w in windows], [w.dilation for w in windows]
     function = (F.conv_transpose1d, F.conv_transpose2d)[x.ndim - 3]
-    y = function(x, weight, None, strides or 1, 0, output_padding or 0, group, dilations or 1)
-    for w in _windows(x, weight.shape[2:], strides, dilations, pads, "NOTSET"):
+    y = function(x, weight, None, steps, 0, output_padding or 0, group, dilations)
+    for w in windows:
         before, after, length = w.before, w.after, y.shape[w.axis]
         if output_shape:
             extra = length - output_shape[w.axis - x.ndim]
@@ -130,57 +129,30 @@ def conv_transpose(
     return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
-@rule("MaxPool")
-def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: int = 0,  # of the second output, which is refused
-    strides: Ints = (),
-) -> Tensor:
-    for w in _windows(x, kernel_shape, strides, dilations, pads, auto_pad):
+@rule("MaxPool", attributes=_WINDOW)
+def max_pool(x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, **window: Any) -> Tensor:
+    """`storage_order` is that of the second output, which is refused."""
+    for w in _windows(x, **window):
         x = functools.reduce(sg.maximum, w.taps(x, ceil_mode, x.dtype.lowest))
     return x
 
 
-@rule("AveragePool")
+@rule("AveragePool", attributes=_WINDOW)
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Tensor:
     y = x.astype(x.dtype.computed_as)
-    for w in _windows(x, kernel_shape, strides, dilations, pads, auto_pad):
+    for w in _windows(x, **window):
         ones = sg.ones([n if a == w.axis else 1 for a, n in enumerate(y.shape)], dtype=y.dtype)
         count = functools.reduce(sg.add, w.taps(ones, ceil_mode, 0, count_include_pad))
         y = functools.reduce(sg.add, w.taps(y, ceil_mode, 0)) / count
     return y.astype(x.dtype)
 
 
-@rule("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
+@rule("LpPool", attributes=_WINDOW)
+def lp_pool(x: Tensor, *, ceil_mode: int = 0, p: int = 2, **window: Any) -> Tensor:
     y = sg.abs(x.astype(x.dtype.computed_as)) ** p
-    for w in _windows(x, kernel_shape, strides, dilations, pads, auto_pad):
+    for w in _windows(x, **window):
         y = functools.reduce(sg.add, w.taps(y, ceil_mode, 0))
     return (y ** (1 / p)).astype(x.dtype)
 

@@ -1,0 +1,114 @@
+"""What the commands that take an ONNX file share: loading it, and making up its inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+import snuggrad as sg
+from snuggrad.core.dtypes import DType
+from snuggrad.core.errors import InputError
+from snuggrad.core.target import Target
+
+if TYPE_CHECKING:
+    from snuggrad.onnx import Model
+
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="A named size of an ONNX file, else 1."),
+]
+
+
+def is_onnx(model: str) -> bool:
+    """Otherwise it is a Hugging Face id or a folder."""
+    path = Path(model)
+    return path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
+
+
+def _importer() -> ModuleType:
+    try:
+        from snuggrad.onnx import model
+    except ModuleNotFoundError as error:
+        raise InputError(str(error)) from None
+    return model
+
+
+def load_onnx(path: str | Path, **options: Any) -> Model:
+    """Takes the options of `sg.onnx.load`."""
+    net: Model = _importer().load(path, **options)
+    return net
+
+
+def named_values(option: str, texts: list[str] | None) -> dict[str, str]:
+    found = {}
+    for text in texts or []:
+        name, _, value = text.partition("=")
+        if not value or name in found:
+            raise InputError(f"{option} takes NAME=VALUE, once for each name, not {text!r}.")
+        found[name] = value
+    return found
+
+
+def random_inputs(net: Model, dims: list[str] | None) -> dict[str, NDArray[Any]]:
+    random, arrays = np.random.default_rng(0), {}
+    for name, spec in _specs(net, _sizes(net, dims)).items():
+        # Zeros and ones are valid as masks, and as positions in nearly any table.
+        draw = random.normal if spec.dtype.is_float else functools.partial(random.integers, 2)
+        arrays[name] = np.asarray(draw(size=spec.shape)).astype(spec.dtype.numpy)
+    return arrays
+
+
+def onnx_planner(
+    path: str | Path,
+    dims: list[str] | None,
+    dtype: DType | None,
+    target: Target | None,
+) -> tuple[Callable[[int, int | None], sg.Plan], bool]:
+    """A function of the batch and the budget, and whether the model takes any batch but 1.
+
+    The batch is the first size of the inputs, where that has a name that `dims` leaves open.
+    """
+
+    @functools.cache
+    def loaded(budget: int | None) -> Model:
+        net: Model = _importer().load_for(target, path, "meta", {}, dtype, budget)
+        return net
+
+    sizes = _sizes(loaded(None), dims)
+    firsts = {port.shape[0] for port in loaded(None).inputs.values() if port.shape}
+    batches = [x for x in firsts if isinstance(x, str) and x not in sizes]
+
+    def plan_for(batch: int, budget: int | None) -> sg.Plan:
+        if batch != 1 and not batches:
+            raise InputError("--batch needs inputs whose first size has a name, and no --dim.")
+        net = loaded(budget)
+        return net.plan(*_specs(net, dict.fromkeys(batches, batch) | sizes).values(), target=target)
+
+    return plan_for, bool(batches)
+
+
+def _sizes(net: Model, dims: list[str] | None) -> dict[str, int]:
+    names = {n for port in net.inputs.values() for n in port.shape or () if isinstance(n, str)}
+    given = named_values("--dim", dims)
+    for name, size in given.items():
+        if name not in names or not size.isdecimal():
+            known = ", ".join(sorted(names)) or "none"
+            raise InputError(f"--dim {name}={size} must give a number to a named size: {known}.")
+    return {name: int(size) for name, size in given.items()}
+
+
+def _specs(net: Model, sizes: dict[str, int]) -> dict[str, sg.Spec]:
+    specs = {}
+    for name, port in net.inputs.items():
+        if port.shape is None:
+            raise InputError(f"The model gives no shape for {name}, so it needs a real input.")
+        shape = [n if isinstance(n, int) else sizes.get(n or "", 1) for n in port.shape]
+        specs[name] = sg.Spec(shape, port.dtype)
+    return specs
