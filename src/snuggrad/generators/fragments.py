@@ -112,8 +112,9 @@ class Epilogue:
         needed = kernel.needed_by(*(store.value for store in stores))
         early = [r for r in needed if isinstance(kernel.values[r], Load) and not kernel.sources[r]]
         steps = []
-        for strip in strips:
-            for first in range(0, strip.sums.lanes // 4, step):
+        # Down first, so that what a column loads is needed only briefly.
+        for first in range(0, strips[0].sums.lanes // 4, step):
+            for strip in strips:
                 column = strip.corner[self.column] + (first + quarter) * 8 + lane(8)
                 rows = (strip.corner[self.row] + line + down for down in (0, 8))
                 points = [
