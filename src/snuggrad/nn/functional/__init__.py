@@ -25,9 +25,9 @@ from snuggrad.nn.functional.convolution import (
     conv3d,
     conv_transpose1d,
     conv_transpose2d,
-    pad,
 )
 from snuggrad.nn.functional.dense import dropout, dropout2d, embedding, linear, one_hot
+from snuggrad.nn.functional.interpolation import interpolate
 from snuggrad.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -46,6 +46,7 @@ from snuggrad.nn.functional.normalization import (
     normalize,
     rms_norm,
 )
+from snuggrad.nn.functional.padding import pad
 from snuggrad.nn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -53,7 +54,6 @@ from snuggrad.nn.functional.pooling import (
     adaptive_max_pool2d,
     avg_pool1d,
     avg_pool2d,
-    interpolate,
     max_pool1d,
     max_pool2d,
 )

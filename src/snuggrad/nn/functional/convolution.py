@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.index import Size
-from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.capture import require
 from snuggrad.frontend.handle import wrap
 from snuggrad.frontend.modes import product_dtype
@@ -19,7 +17,6 @@ from snuggrad.graph.node import Geometry, Node
 from snuggrad.nn.functional.dense import with_bias
 
 Sizes = int | Sequence[int]  # one for every spatial axis, or one for each
-_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def per_axis(value: Sizes, rank: int, name: str, least: int = 1) -> tuple[int, ...]:
@@ -68,20 +65,7 @@ def _finished(result: Node, input: Tensor, bias: Tensor | None) -> Tensor:
     return with_bias(wrap(build.reshape(result, result.shape[-input.ndim :])), bias)
 
 
-class Convolution(Protocol):
-    def __call__(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Sizes = 1,
-        padding: Sizes | str = 0,
-        dilation: Sizes = 1,
-        groups: int = 1,
-    ) -> Tensor: ...
-
-
-def convolution(rank: int) -> Convolution:
+def convolution(rank: int) -> Callable[..., Tensor]:
     def conv(
         input: Tensor,
         weight: Tensor,
@@ -149,18 +133,6 @@ def transposed_convolution(rank: int) -> Callable[..., Tensor]:
         return _finished(result, input, bias)
 
     return conv_transpose
-
-
-def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
-    """`pad` is (before, after) for the last axis, then the one before it. A negative one crops."""
-    if mode not in _PADDINGS:
-        raise InputError(f"mode must be one of {', '.join(_PADDINGS)}, not {mode!r}.")
-    if len(pad) % 2 or len(pad) > 2 * input.ndim:
-        raise ShapeError(f"{pad} is not two numbers for each of some axes of {input.shape}.")
-    pairs = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * input.ndim][: input.ndim][::-1]
-    widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
-    padded = xp.pad(input, widths, _PADDINGS[mode], constant_values=value)
-    return padded[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)]
 
 
 conv1d, conv2d, conv3d = map(convolution, (1, 2, 3))

@@ -1,0 +1,83 @@
+"""Interpolation, on one spatial axis after another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from snuggrad.core.errors import InputError, ShapeError
+from snuggrad.frontend import array_api as xp
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.nn.functional.convolution import Sizes, per_axis
+from snuggrad.nn.functional.pooling import adapted, along, table
+from snuggrad.nn.functional.precision import widened
+
+_SMOOTH_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_MODES = ("nearest", "nearest-exact", "area", *_SMOOTH_RANKS)
+
+
+def interpolate(
+    input: Tensor,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """Resize the axes after (batch, channels), to a `size` or by a `scale_factor`."""
+    rank = input.ndim - 2
+    if mode not in _MODES:
+        raise InputError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}.")
+    if rank < 1 or rank != _SMOOTH_RANKS.get(mode, rank) or 0 in input.shape[2:]:
+        raise ShapeError(f"The mode {mode!r} cannot take the shape {input.shape}.")
+    if align_corners is not None and mode not in _SMOOTH_RANKS:
+        raise InputError(f"align_corners has no meaning in the mode {mode!r}.")
+    x = input if mode.startswith("nearest") else widened(input)
+    for axis, (count, step) in enumerate(_resizing(input.shape[2:], size, scale_factor), 2):
+        if mode == "area":
+            x = adapted(x, axis, count, takes_largest=False)
+        elif mode in _SMOOTH_RANKS:
+            x = _blended(x, axis, count, step, mode == "bicubic", bool(align_corners))
+        else:
+            x = _nearest(x, axis, count, step, 0.5 * (mode == "nearest-exact"))
+    return x.astype(input.dtype)
+
+
+def _resizing(
+    space: tuple[int, ...], size: Sizes | None, factor: float | Sequence[float] | None
+) -> list[tuple[int, float]]:
+    """For each axis, the new length, and how far apart its elements lie in the input."""
+    if size is not None and factor is None:
+        counts = per_axis(size, len(space), "size")
+        return [(count, int(old) / count) for old, count in zip(space, counts, strict=True)]
+    if size is not None or factor is None:
+        raise InputError("interpolate takes either a size or a scale_factor.")
+    factors = factor if isinstance(factor, Sequence) else [factor] * len(space)
+    counts = tuple(math.floor(int(old) * f) for old, f in zip(space, factors, strict=False))
+    if len(factors) != len(space) or min(counts) < 1:
+        raise InputError(f"The sizes {space} cannot be scaled by {factor}.")
+    return [(count, 1 / f) for count, f in zip(counts, factors, strict=True)]
+
+
+def _nearest(x: Tensor, axis: int, count: int, step: float, offset: float) -> Tensor:
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if count % length == 0 and step == length / count:  # a view, whose gradient is a plain sum
+        copies = (*before, length, count // length, *after)
+        return xp.broadcast_to(xp.expand_dims(x, axis + 1), copies).reshape(*before, count, *after)
+    places = (np.arange(count, dtype=np.float32) + offset) * np.float32(step)  # as PyTorch rounds
+    return xp.take(x, table(np.minimum(places.astype(np.int64), length - 1), x), axis=axis)
+
+
+def _blended(x: Tensor, axis: int, count: int, step: float, is_cubic: bool, aligns: bool) -> Tensor:
+    last = x.shape[axis] - 1
+    at = np.linspace(0, last, count) if aligns else (np.arange(count) + 0.5) * step - 0.5
+    places = np.floor(at) + np.array([-1, 0, 1, 2] if is_cubic else [0, 1])[:, None]
+    d = np.abs(at - places)
+    cubic = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, ((3.75 - 0.75 * d) * d - 6) * d + 3)
+    terms = [
+        xp.take(x, table(np.clip(tap, 0, last).astype(np.int64), x), axis=axis)
+        * along(table(weights, x), axis, x)
+        for tap, weights in zip(places, cubic if is_cubic else 1 - d, strict=True)
+    ]
+    return sum(terms[1:], terms[0])
