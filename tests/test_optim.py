@@ -223,3 +223,27 @@ def test_modules_in_nested_containers_are_trained():
     model.stages = {"a": [[nn.Linear(1, 1), nn.Dropout()]]}
     assert list(model.state_dict()) == ["stages.a.0.0.weight", "stages.a.0.0.bias"]
     assert not model.eval().stages["a"][0][1].training
+
+
+@both_ways
+def test_one_group_may_span_devices(jit):
+    def weights_after_training(*devices):
+        a, b = (sg.asarray([1.0, -2.0], device=x, requires_grad=True) for x in devices)
+        optimizer, scaler = optim.Adam([a, b], lr=0.1), optim.GradScaler(init_scale=4.0)
+        schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        @jit
+        def step(x):
+            scaler.scale(((a * x).to(b.device) * b * b).sum()).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_([a, b], 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            schedule.step()
+
+        for x in (1.0, np.inf, 3.0):
+            step(sg.asarray(x, device=a.device))
+        return np.array([a.numpy(), b.numpy()])
+
+    expected = weights_after_training("reference", "reference")
+    assert_close(weights_after_training("reference", "cpu"), expected)

@@ -20,6 +20,13 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [x.grad for x in tensors if x.grad is not None]
 
 
+def _powers(gradients: list[Tensor], power: float) -> Tensor:
+    """The sum of the magnitudes to that power or, for an infinite one, the largest."""
+    if power == math.inf:
+        return functools.reduce(xp.maximum, [widened(g).abs().max() for g in gradients])
+    return xp.stack([(widened(g).abs() ** power).sum() for g in gradients]).sum()
+
+
 @no_grad()
 @switched(may_flush=False)
 def clip_grad_norm_(
@@ -31,14 +38,19 @@ def clip_grad_norm_(
     gradients = [g for g in _gradients(parameters) if g.size]
     if not gradients:
         return xp.zeros(())
+    devices = list(dict.fromkeys(g.device for g in gradients))
+    parts = [
+        _powers([g for g in gradients if g.device == device], norm_type).to(devices[0])
+        for device in devices
+    ]
     if norm_type == math.inf:
-        norm = functools.reduce(xp.maximum, [widened(g).abs().max() for g in gradients])
+        norm = functools.reduce(xp.maximum, parts)
     else:
-        sums = [(widened(g).abs() ** norm_type).sum() for g in gradients]
-        norm = xp.stack(sums).sum() ** (1 / norm_type)
+        norm = functools.reduce(xp.add, parts) ** (1 / norm_type)
     factor = xp.minimum(max_norm / (norm + 1e-6), 1)
+    factors = {device: factor.to(device) for device in devices}
     for g in gradients:
-        g *= factor
+        g *= factors[g.device]
     return norm
 
 

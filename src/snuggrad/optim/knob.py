@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snuggrad.core.dtypes import float32, float64
+from snuggrad.core.dtypes import DType, float32, float64
 from snuggrad.core.errors import CaptureError, InputError
 from snuggrad.frontend.capture import active
 from snuggrad.frontend.creation import asarray
@@ -15,6 +15,7 @@ from snuggrad.frontend.handle import defer, point_at, value_of
 from snuggrad.frontend.modes import switched
 from snuggrad.frontend.operands import as_number, filled
 from snuggrad.frontend.tensor import Tensor
+from snuggrad.graph.node import Node
 from snuggrad.runtime.registry import get_device
 
 
@@ -29,6 +30,7 @@ class Knob:
             )
         self.tensor = _uploaded(0.0, device)
         self._was_nonzero = [False]
+        self._copies: dict[str, tuple[Node, Tensor]] = {}  # each with the value that it is of
         self.set(value)
 
     def get(self) -> Any:
@@ -53,14 +55,25 @@ class Knob:
             self._known = weakref.ref(value_of(tensor)), number  # which spares reading it back
         self._was_nonzero[0] |= isinstance(value, Tensor) or bool(value)
 
-    def on(self, device: str) -> Tensor:
-        """The number as a tensor. It follows the parameters if they have moved."""
+    def follow(self, device: str) -> Tensor:
+        """The tensor that holds the number, moved to `device` for good if it is elsewhere."""
         if self.tensor._node.device != device:
             with switched(capture=None):
                 value = self.get()
                 point_at(self.tensor, value_of(_uploaded(0.0, device)))
                 self.set(value)
         return self.tensor
+
+    def on(self, device: str) -> Tensor:
+        """The number, to be read on `device`. One copy serves all readers there."""
+        source = value_of(self.tensor)
+        if source.device == device:
+            return self.tensor
+        known, copy = self._copies.get(device, (None, self.tensor))
+        if known is not source:
+            copy = asarray(self.tensor, dtype=_precise(device), device=device)
+            self._copies[device] = source, copy
+        return copy
 
     def is_in_use(self) -> bool:
         """Whether it has ever been anything but zero. A capture that asks is made again if so."""
@@ -72,6 +85,9 @@ class Knob:
         return Knob, (self.get(), self.tensor.device)
 
 
+def _precise(device: str | None) -> DType:
+    return float64 if get_device(device).target.has_float64 else float32
+
+
 def _uploaded(value: float, device: str | None) -> Tensor:
-    dtype = float64 if get_device(device).target.has_float64 else float32
-    return asarray(np.array(value, dtype.numpy), device=device)
+    return asarray(np.array(value, _precise(device).numpy), device=device)

@@ -49,7 +49,7 @@ class LRScheduler(Stateful):
         if active.capture:
             active.capture.watch((self, self.rate), "the schedule")
         knobs = [group.knob("lr") for group in self.optimizer.param_groups]
-        self._count.set(self._count.on(knobs[0].tensor.device) + 1)
+        self._count.set(self._count.follow(knobs[0].tensor.device) + 1)
         for knob, base in zip(knobs, self.base_lrs, strict=False):
             knob.set(self.rate(self._count.tensor.copy(), base))
         flush([])

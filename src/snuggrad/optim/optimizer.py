@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from snuggrad.core.dtypes import DType, int64
+from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.capture import active
@@ -43,6 +44,15 @@ class Group(Stateful, MutableMapping[str, Any]):
     def knob(self, name: str) -> Any:
         return self._options[name]
 
+    def follow(self) -> None:
+        """The hyperparameters live with the first parameter, also once that has moved."""
+        for name in _KNOBS.keys() & self._options.keys():
+            for knob in self._knobs(name) if self["params"] else ():
+                knob.follow(self["params"][0]._node.device)
+
+    def _knobs(self, name: str) -> tuple[Knob, ...]:
+        return self._options[name] if name == "betas" else (self._options[name],)
+
     def __getitem__(self, name: str) -> Any:
         value = self._options[name]
         if name not in _KNOBS:
@@ -61,8 +71,7 @@ class Group(Stateful, MutableMapping[str, Any]):
         if name not in self._options:
             knobs = tuple(Knob(0, self._device) for _ in numbers)
             self._options[name] = knobs if name == "betas" else knobs[0]
-        kept = self._options[name]
-        for knob, number in zip(kept if name == "betas" else [kept], numbers, strict=True):
+        for knob, number in zip(self._knobs(name), numbers, strict=True):
             knob.set(number)
 
     def __delitem__(self, name: str) -> None:
@@ -80,6 +89,8 @@ class Group(Stateful, MutableMapping[str, Any]):
 
 class Optimizer(Stateful):
     """A subclass names its state in `state_names`, and computes new values in `update`."""
+
+    is_elementwise: ClassVar[bool] = False  # whether `update` would do for any part of a parameter
 
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor) or not (params := list(params)):
@@ -131,31 +142,58 @@ class Optimizer(Stateful):
     def _step(self, is_skipped: Tensor | None) -> None:
         if active.capture:
             active.capture.watch(self, "the optimizer")
-        written = []
+        written, skips_on = (
+            [],
+            functools.cache(lambda device: xp.asarray(is_skipped, device=device)),
+        )
         with no_grad(), switched(may_flush=False):
             for group in self.param_groups:
-                for x in group["params"]:
-                    if x.grad is not None:
-                        for old, new in self._writes(x, x.grad, group):
-                            new = new if is_skipped is None else xp.where(is_skipped, old, new)
-                            point_at(old, value_of(new.astype(old.dtype)))
-                            written.append(old)
-                        x.grad = None
+                group.follow()
+            group_of = {x: group for group in self.param_groups for x in group["params"]}
+            groups = {x: group_of[x] for x in self._with_gradients()}
+            for old, new in self._writes(groups):
+                if is_skipped is not None:
+                    new = xp.where(skips_on(old.device), old, new)
+                point_at(old, value_of(new.astype(old.dtype)))
+                written.append(old)
+            for x in groups:
+                x.grad = None
         flush(written)
 
-    def _writes(self, x: Tensor, gradient: Tensor, group: Group) -> list[tuple[Tensor, Tensor]]:
+    def _with_gradients(self) -> list[Tensor]:
+        """The parameters that a step would update, with their gradients ready for it."""
+        return [x for group in self.param_groups for x in group["params"] if x.grad is not None]
+
+    def _writes(self, groups: Mapping[Tensor, Group]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each tensor that a step of these parameters changes, with its new value."""
+        for x, group in groups.items():
+            assert x.grad is not None
+            value, writes = self._updated(x, x, x.grad, group)
+            yield from [(x, value), *writes]
+
+    def _updated(
+        self, x: Tensor, part: Tensor, gradient: Tensor, group: Group
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The new value of the `part` of `x` whose state is kept here, and the writes to that."""
         state = self._state_of(x, group)
         new = {name: tensor.copy() for name, tensor in state.items()}
         # A half is too coarse for small updates, so what rounding took from it is kept beside it.
-        value = widened(x)
+        value = widened(part)
         if x.dtype.is_half:  # one that no longer rounds away belongs to a weight that was replaced
             whole = value + new["residual"]
-            value = xp.where(whole.astype(x.dtype) == x, whole, value)
+            value = xp.where(whole.astype(x.dtype) == part, whole, value)
         value = self.update(value, widened(gradient), new, group)
         rounded = value.astype(x.dtype)
         if x.dtype.is_half:
             new["residual"] = value - rounded
-        return [(x, rounded), *((state[name], new[name]) for name in state)]
+        return rounded, [(state[name], new[name]) for name in state]
+
+    def _state_shape(self, x: Tensor) -> tuple[int, ...]:
+        return x.shape
+
+    def _own_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What is kept here of a parameter's whole state."""
+        return dict(state)
 
     def _state_of(self, x: Tensor, group: Group) -> State:
         """Made as lazy zeros if it is missing, and moved if the parameter has moved."""
@@ -163,7 +201,8 @@ class Optimizer(Stateful):
         names = self.state_names(group) + ["residual"] * x.dtype.is_half
         with switched(capture=None):  # it outlives a capture that first needs it
             for name in names:
-                shape, dtype = _layout(name, x)
+                shape = () if name == "step" else self._state_shape(x)
+                dtype = int64 if name == "step" else x.dtype.computed_as
                 if name not in state or state[name].device == "meta" != x.device:
                     state[name] = xp.zeros(shape, dtype=dtype, device=x.device)
                 elif (state[name].dtype, state[name].device) != (dtype, x.device):
@@ -206,7 +245,8 @@ class Optimizer(Stateful):
         for x, group, state in found:
             if state or self.state[x]:
                 tensors = self._state_of(x, group).items()
-                overwrite((own, state.get(name, xp.zeros_like(own))) for name, own in tensors)
+                kept = self._own_state(state)
+                overwrite((own, kept.get(name, xp.zeros_like(own))) for name, own in tensors)
 
     def _check_state(
         self, state: Mapping[str, Any], x: Tensor, number: int, names: list[str]
@@ -214,11 +254,6 @@ class Optimizer(Stateful):
         if state and (missing := [name for name in names if name not in state]):
             raise InputError(f"The state of parameter {number} lacks {', '.join(missing)}.")
         for name, value in state.items():
-            if (shape := tuple(np.shape(value))) != _layout(name, x)[0]:
-                raise InputError(
-                    f"{name} of parameter {number} is of shape {shape}, not {_layout(name, x)[0]}."
-                )
-
-
-def _layout(name: str, x: Tensor) -> tuple[tuple[int, ...], DType]:
-    return ((), int64) if name == "step" else (x.shape, x.dtype.computed_as)
+            shape, wanted = tuple(np.shape(value)), () if name == "step" else x.shape
+            if shape != wanted:
+                raise InputError(f"{name} of parameter {number} is of shape {shape}, not {wanted}.")

@@ -12,6 +12,8 @@ from snuggrad.optim.optimizer import Group, Optimizer, State
 
 
 class SGD(Optimizer):
+    is_elementwise = True
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -53,6 +55,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
+    is_elementwise = True
     _decouples_decay: ClassVar[bool] = False
 
     def __init__(

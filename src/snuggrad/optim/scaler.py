@@ -45,7 +45,7 @@ class GradScaler(Stateful):
     def _on(self, device: str) -> list[Tensor]:
         if active.capture:
             active.capture.watch(self, "the scaler")
-        return [knob.on(device) for knob in (self._scale, self._good_steps, self._overflows)]
+        return [knob.follow(device) for knob in (self._scale, self._good_steps, self._overflows)]
 
     def scale(self, loss: Tensor) -> Tensor:
         if not self.enabled:
@@ -58,12 +58,12 @@ class GradScaler(Stateful):
         """Bring the gradients to their true size, as clipping needs. Otherwise `step` does it."""
         if optimizer in self._unscaled:
             raise InputError("unscale_ has already been called since this optimizer's last step.")
-        gradients = [x.grad for x in optimizer.state if x.grad is not None]
+        gradients = [x.grad for x in optimizer._with_gradients() if x.grad is not None]
         if self.enabled and gradients:
-            scale, _, overflows = self._on(gradients[0].device)
+            _, _, overflows = self._on(home := self._scale.tensor.device)
             for g in gradients:
-                g *= (1 / scale).astype(g.dtype.computed_as)
-            are_finite = xp.stack([(g.abs() < math.inf).all() for g in gradients])
+                g *= (1 / self._scale.on(g.device)).astype(g.dtype.computed_as)
+            are_finite = xp.stack([(g.abs() < math.inf).all().to(home) for g in gradients])
             self._unscaled[optimizer] = ~are_finite.all()
             self._overflows.set(overflows + self._unscaled[optimizer])
 
