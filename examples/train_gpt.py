@@ -1,4 +1,7 @@
-"""Trains a small GPT on the bytes of Python's own help texts. Run it again to resume."""
+"""Trains a small GPT on the bytes of Python's own help texts. Run it again to resume.
+
+Under `mpiexec -n N`, the ranks share each batch and the optimizer's state.
+"""
 
 import argparse
 from pathlib import Path
@@ -7,7 +10,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 import snuggrad as sg
-from snuggrad import nn, optim
+from snuggrad import distributed, nn, optim
 from snuggrad.models import GPT2, GPT2Config
 from snuggrad.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 
@@ -38,11 +41,17 @@ def positive(text):
 
 def main():
     options = parse_options()
+    distributed.init()
+    rank, ranks = distributed.rank(), distributed.size()
+    if options.batch % ranks:
+        raise SystemExit(f"{ranks} ranks cannot share a batch of {options.batch} evenly.")
+    say = print if rank == 0 else lambda *words, **options: None
     text = sg.asarray(np.frombuffer("\n".join(topics.values()).encode(), np.uint8))
 
     sg.random.seed(0)
     model = GPT2(GPT2Config(256, options.context, options.width, options.layers, n_head=4))
     optimizer = optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1)
+    optimizer = distributed.DataParallel(optimizer, shard=True)
     warm_up = options.steps // 20 + 1
     phases = LinearLR(optimizer, 0.05, 1, warm_up), CosineAnnealingLR(optimizer, options.steps)
     schedule = SequentialLR(optimizer, phases, milestones=[warm_up])
@@ -53,31 +62,32 @@ def main():
         sg.random.set_state(saved["random"])
         for name, part in parts.items():
             part.load_state_dict(saved[name])
-        print(f"resuming after step {schedule.last_epoch}")
+        say(f"resuming after step {schedule.last_epoch}")
 
     @sg.jit
     def step():
         starts = sg.random.randint(0, len(text) - options.context, (options.batch, 1))
-        tokens = text[starts + sg.arange(options.context + 1)]
+        tokens = text[starts[rank::ranks] + sg.arange(options.context + 1)]
         with sg.autocast(sg.bfloat16, enabled=options.bfloat16):
             loss = model.loss(tokens[:, :-1], tokens[:, 1:])
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-        return loss
+        return distributed.all_reduce(loss.detach(), "mean")
 
     last = min(options.stop_at or options.steps, options.steps)
     for number in range(schedule.last_epoch + 1, last + 1):
         loss = step()
         if number % 10 == 0 or number == last:
-            print(f"step {number}: loss {loss:.4f}", flush=True)
+            say(f"step {number}: loss {loss:.4f}", flush=True)
         if number % options.save_every == 0 or number == last:
             state = {name: part.state_dict() for name, part in parts.items()}
-            sg.save(state | {"random": sg.random.get_state()}, options.checkpoint)
+            distributed.save(state | {"random": sg.random.get_state()}, options.checkpoint)
             del state  # a snapshot that is kept would make the next step copy the weights
 
-    print(write(model.eval(), b"The ", min(options.context, 200)))
+    if rank == 0:
+        print(write(model.eval(), b"The ", min(options.context, 200)))
 
 
 def write(model, prompt, length):

@@ -58,7 +58,7 @@ __all__ += _array_api.__all__
 
 def __getattr__(name: str) -> _Any:
     """These are written on this namespace or need optional libraries, so they load when used."""
-    if name in ("models", "onnx"):
+    if name in ("distributed", "models", "onnx"):
         return importlib.import_module(f"snuggrad.{name}")
     if name == "from_torch":
         return importlib.import_module("snuggrad.pytorch").from_torch

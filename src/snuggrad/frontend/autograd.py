@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 
+# Each is called with the tensors that a `backward` gave gradients, in the order of their first use.
+after_backward: list[Callable[[Sequence[Handle]], None]] = []
+
 
 def backward(
     x: Handle,
@@ -55,6 +58,7 @@ def backward(
         owners = {leaf: leaf.owner() for leaf in tape.leaves}
         wanted = {leaf: x for leaf, x in owners.items() if x is not None and x._leaf is not None}
         written: list[Handle] = []
+        reached: list[Handle] = []
         for leaf, node in tape.gradients(_seed(result, gradient), wanted, create_graph).items():
             if (total := gradient_of(wanted[leaf])) is None:
                 set_gradient(wanted[leaf], total := wrap(node))
@@ -62,10 +66,15 @@ def backward(
                 before = node_of(total) if create_graph else value_of(total)
                 point_at(total, build.elementwise(Op.ADD, before, node))
             written.append(total)
+            reached.append(wanted[leaf])
     if not (create_graph if retain_graph is None else retain_graph):
         tape.release()
     del tape
     flush([x, *written])
+    if active.capture:
+        active.capture.watch(after_backward, "what follows backward")
+    for hook in after_backward:
+        hook(reached)
 
 
 def _seed(result: Node, gradient: Handle | None) -> Node:

@@ -78,6 +78,16 @@ def full_name(name: str) -> str:
     return found[1] or f"{found[2]}:{int(found[3] or 0)}"
 
 
+def local_device(number: int) -> Device:
+    """The default device for this one of a machine's processes: they take turns among its like."""
+    name = settings().device or _best_name()
+    if name in EXTRAS:
+        are_gpus = _backend(name).find()
+        alike = [index for index, is_gpu in enumerate(are_gpus) if is_gpu == are_gpus[0]]
+        name = f"{name}:{alike[number % len(alike)]}"
+    return get_device(name)
+
+
 def _open(name: str) -> Device:
     if name == "reference":
         return ReferenceDevice()

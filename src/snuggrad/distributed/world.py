@@ -1,0 +1,140 @@
+"""Joins the processes that a launcher started, and gives each its device and its cores."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from snuggrad.core.errors import CaptureError, InputError
+from snuggrad.core.settings import set_defaults, settings
+from snuggrad.distributed.channel import Channel, DistributedError
+from snuggrad.distributed.transport import Mpi, Transport
+from snuggrad.frontend import files
+from snuggrad.frontend.capture import active
+from snuggrad.runtime.device import Device
+from snuggrad.runtime.registry import get_device, local_device
+
+# Launchers tell each process how many there are, or at least that it is one of several.
+SIZE_VARIABLES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
+RANK_VARIABLES = "PMIX_RANK", "PMI_RANK"
+MOST_SECONDS = 1e9  # threads cannot wait for much longer
+
+
+@dataclass(frozen=True)
+class World:
+    channel: Channel
+    device: Device
+    transport: Transport  # for tensors on `device`
+
+    def transport_for(self, device: Device) -> Transport:
+        return self.transport if device is self.device else Mpi(self.channel)
+
+
+_world: World | None = None
+
+
+def joined() -> World | None:
+    """None without a launcher, where this process is the only rank."""
+    if _world is None and _is_launched():
+        raise DistributedError("A launcher started this process. Call sg.distributed.init() first.")
+    return _world
+
+
+def _is_launched() -> bool:
+    """One task of Slurm's is just a shell or a script, which need not have MPI."""
+    names = {*SIZE_VARIABLES, *RANK_VARIABLES} & os.environ.keys()
+    if "SLURM_STEP_NUM_TASKS" in names and not names & {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}:
+        return os.environ["SLURM_STEP_NUM_TASKS"] != "1"
+    return bool(names)
+
+
+def init(*, timeout: float = 1800) -> None:
+    """Join the other ranks, and make this rank's share of the machine the default.
+
+    Call it before making any tensor. From then on, an error in one rank ends them all, and so does
+    a wait of more than `timeout` seconds for another. Without a launcher it does nothing.
+    """
+    global _world
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise DistributedError("torchrun cannot start snuggrad's ranks. Use `mpiexec -n N`.")
+    if _world or not _is_launched():
+        return
+    everyone, machine = _communicators()
+    channel = Channel(everyone, min(timeout, MOST_SECONDS))
+    device = local_device(machine.Get_rank())
+    set_defaults(device=device.name)
+    _share_cores(machine)
+    _world = World(channel, device, _transport(channel, device))
+
+
+def _communicators() -> tuple[Any, Any]:
+    """For all ranks and for those on this machine. A script's own use of MPI stays apart."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise DistributedError(
+            f"MPI cannot be loaded ({error}). Install the `mpi` extra and your cluster's MPI, or "
+            "the `mpich` extra, which brings one."
+        ) from None
+    found = MPI.COMM_WORLD.Get_size()
+    name = next((name for name in SIZE_VARIABLES if name in os.environ), None)
+    if name and os.environ[name] != str(found):
+        raise DistributedError(
+            f"{name} says that there are {os.environ[name]} ranks, but MPI has joined {found}. "
+            f"Use the launcher of the MPI that mpi4py has loaded, {MPI.get_vendor()[0]}."
+        )
+    return MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+
+
+def _share_cores(machine: Any) -> None:
+    """Ranks that the launcher has not bound to cores of their own would each take them all."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    sharers = sum(not allowed.isdisjoint(theirs) for theirs in machine.allgather(allowed))
+    if sharers > 1 and not settings().threads:
+        set_defaults(threads=max(get_device("cpu").target.cores // sharers, 1))
+
+
+def _transport(channel: Channel, device: Device) -> Transport:
+    """NCCL if every rank has a CUDA device to itself, which is all that NCCL allows."""
+    if all(channel.share("init", device.target.language == "cuda")):
+        from snuggrad.distributed import nccl
+
+        if len(set(channel.share("the choice of NCCL", nccl.identity(device)))) == channel.size:
+            return nccl.Nccl(channel, device)
+    return Mpi(channel)
+
+
+def rank() -> int:
+    """The number of this process, from 0."""
+    return world.channel.rank if (world := joined()) else 0
+
+
+def size() -> int:
+    """How many ranks there are."""
+    return world.channel.size if (world := joined()) else 1
+
+
+def barrier() -> None:
+    """Return once every rank has called this."""
+    _share("barrier", None)
+
+
+def save(value: Any, path: str | os.PathLike[str]) -> None:
+    """`sg.save` by rank 0 alone. Every rank calls it, and returns once the file is whole."""
+    complaint = None
+    if rank() == 0 and not active.capture:
+        try:
+            files.save(value, path)
+        except InputError as error:
+            complaint = str(error)
+    if complaint := _share("save", complaint)[0]:
+        raise InputError(complaint)
+
+
+def _share(name: str, value: str | None) -> list[str | None]:
+    if active.capture:
+        raise CaptureError(f"sg.distributed.{name} cannot be inside jit: a replay would skip it.")
+    return world.channel.share(name, value) if (world := joined()) else [value]

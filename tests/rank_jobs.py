@@ -1,0 +1,242 @@
+"""What each rank does in test_distributed.py: `mpiexec -n 2 python rank_jobs.py JOB ...`."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+import snuggrad as sg
+from snuggrad import distributed as dist
+from snuggrad import nn, optim
+from snuggrad.nn import functional as F
+
+BATCH, STEPS = 24, 6
+
+
+def collectives():
+    rank, size = dist.rank(), dist.size()
+    everyone = np.random.default_rng(0).standard_normal((size, 2 * size, 3)).astype(np.float32)
+    total, own = everyone.sum(0), slice(2 * rank, 2 * rank + 2)
+
+    def each(x):
+        dist.all_reduce(x * 2)  # nothing reads it
+        first, second = dist.all_reduce(x), dist.broadcast(x, root=size - 1)
+        results = [first, second, dist.all_gather(x), dist.reduce_scatter(x, "mean")]
+        return results[:: -1 if rank % 2 else 1]  # the ranks need them in different orders
+
+    expected = [total, everyone[-1], everyone.reshape(-1, 3), total[own] / size]
+    jitted = sg.jit(each)
+    for function in (each, jitted, jitted):
+        results = function(sg.asarray(everyone[rank]))[:: -1 if rank % 2 else 1]
+        for ours, theirs in zip(results, expected, strict=True):
+            assert_allclose(ours, theirs, atol=1e-6, strict=True)
+
+
+def kinds():
+    rank, size = dist.rank(), dist.size()
+
+    @sg.jit
+    def each(short, half, extremes):
+        sums = dist.all_reduce(short), dist.all_reduce(half), dist.all_reduce(sg.ones(2) * rank)
+        gathered = dist.all_gather(short[0] > 0), dist.all_gather(short[:0])
+        return *sums, *gathered, dist.all_reduce(extremes, "max"), dist.all_reduce(short, "min")
+
+    shorts = np.array([[100 * (n % 2), -n] for n in range(size)], np.int8)
+    extremes = sg.asarray([rank, np.nan if rank == size - 1 else 0], dtype=sg.float32)
+    half = sg.asarray([1 if rank else 256], dtype=sg.bfloat16)  # 256 + 1 would round to 256
+    expected = [
+        shorts.sum(0, dtype=np.int8),
+        np.array([255 + size]).astype(sg.bfloat16.numpy),
+        np.full(2, sum(range(size)), np.float32),
+        shorts[:, 0] > 0,
+        shorts[0, :0],
+        np.array([size - 1, np.nan], np.float32),
+        shorts.min(0),
+    ]
+    for ours, theirs in zip(each(sg.asarray(shorts[rank]), half, extremes), expected, strict=True):
+        assert_array_equal(ours.numpy(), theirs, strict=True)
+
+
+def gradients():
+    """Each is that of the sum of all ranks' losses, whose weights are `rank + 1`."""
+    rank, size = dist.rank(), dist.size()
+    weights = sum(range(1, size + 1))
+    cases = {
+        dist.all_reduce: [weights] * size,
+        dist.all_gather: [weights] * size,
+        dist.reduce_scatter: range(1, size + 1),
+        dist.broadcast: [weights * (rank == 0)] * size,
+    }
+    for collective, expected in cases.items():
+        gradient = sg.jit(sg.grad(lambda x, f=collective: f(x).sum() * (rank + 1)))
+        assert gradient(sg.ones(size)).tolist() == list(expected), collective
+
+
+class Run:
+    """The same global batches, on any number of ranks."""
+
+    def __init__(self, shard=None, dtype=sg.float32):
+        sg.random.seed(dist.rank())  # only rank 0's weights count
+        self.model = nn.Sequential(nn.Linear(5, 33), nn.Tanh(), nn.Linear(33, 3)).to(dtype)
+        self.optimizer = optim.AdamW(self.model.parameters(), lr=0.05)
+        self.schedule = optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        self.parts = {"model": self.model, "schedule": self.schedule}
+        if shard is not None:
+            self.optimizer = dist.DataParallel(self.optimizer, shard=shard, bucket=600)
+        self.parts["optimizer"] = self.optimizer
+
+    def batch(self):
+        x = np.random.default_rng(self.schedule.last_epoch).standard_normal((BATCH, 5))
+        x = x.astype(np.float32)[dist.rank() :: dist.size()]
+        return sg.asarray(x, dtype=self.model[0].weight.dtype), sg.asarray(x[:, :3].argmax(1))
+
+    def backward(self, x, y, share=1):
+        loss = F.cross_entropy(self.model(x), y) * share
+        loss.backward()
+        return loss.detach()
+
+    def finish(self):
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.3)
+        self.optimizer.step()
+        self.schedule.step()
+
+    def step(self, x, y):
+        loss = self.backward(x, y)
+        self.finish()
+        return dist.all_reduce(loss, "mean")
+
+    def losses(self, step=None, count=STEPS):
+        step = step or sg.jit(self.step)
+        return [step(*self.batch()).item() for _ in range(count)]
+
+    def accumulating(self):
+        backward, finish = sg.jit(self.backward), sg.jit(self.finish)
+
+        def step(x, y):
+            with self.optimizer.no_sync():
+                first = backward(x[::2], y[::2], 0.5)
+            loss = first + backward(x[1::2], y[1::2], 0.5)
+            finish()
+            return dist.all_reduce(loss, "mean")
+
+        return step
+
+
+def report(**values):
+    if dist.rank() == 0:
+        print(json.dumps(values), flush=True)
+
+
+def plain():
+    report(plain=Run(shard=False).losses())
+
+
+def sharded():
+    report(sharded=Run(shard=True).losses())
+
+
+def variants():
+    eager, accumulated = Run(shard=True), Run(shard=False)
+    report(eager=eager.losses(eager.step))
+    report(accumulated=accumulated.losses(accumulated.accumulating()))
+
+
+def halves():
+    """The residuals of half weights are cut like any state, and change no bit by that."""
+    assert Run(False, sg.bfloat16).losses() == Run(True, sg.bfloat16).losses()
+
+
+def unsent():
+    """Gradients that `backward` did not average are averaged by the step, or by the scaler."""
+    rank, size = dist.rank(), dist.size()
+    w = nn.Parameter(sg.zeros(3))
+    optimizer = dist.DataParallel(optim.SGD([w], lr=1))
+    w.grad = sg.full(3, float(rank))
+    optimizer.step()
+    assert w.tolist() == [-(size - 1) / 2] * 3
+    with optimizer.no_sync():
+        (w.sum() * (np.inf if rank == size - 1 else 1)).backward()
+    optim.GradScaler().step(optimizer)
+    assert w.tolist() == [-(size - 1) / 2] * 3
+
+
+def save(path):
+    run = Run(shard=True)
+    run.losses(count=STEPS // 2)
+    dist.save({name: part.state_dict() for name, part in run.parts.items()}, path)
+    assert Path(path).exists()
+
+
+def resume(path):
+    run, saved = Run(shard=True), sg.load(path)
+    for name, part in run.parts.items():
+        part.load_state_dict(saved[name])
+    report(resumed=run.losses(count=STEPS - STEPS // 2))
+
+
+def memory():
+    w = nn.Parameter(sg.ones((1001, 999)))
+    sg.realize(w)
+    before = sg.memory.stats().used_bytes
+    optimizer = dist.DataParallel(optim.Adam([w]), shard=True)
+
+    @sg.jit
+    def step():
+        (w * w).sum().backward()
+        optimizer.step()
+
+    step()
+    held = sg.memory.stats().used_bytes - step.plan().arena_bytes - before
+    report(state_share=held / (2 * 4 * w.size))
+
+
+def budgets():
+    """One rank recomputes and the others do not, yet the collectives stay in step and overlap."""
+    model = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(32, 32), nn.Tanh())))
+    optimizer = dist.DataParallel(optim.SGD(model.parameters()), bucket=2 * 33 * 32 * 4)
+
+    def step(x):
+        dist.all_reduce(model(x).sum()).backward()
+        optimizer.step()
+
+    x = sg.random.normal((2048, 32)) + dist.rank()
+    free = sg.jit(step).plan(x)
+    tight = sg.jit(step, memory=int(free.peak_bytes * 0.8) if dist.rank() == 0 else None)
+    tight(x)
+    weights = dist.all_gather(model[0].weight[None]).numpy()
+    assert (weights == weights[0]).all()
+    report(free=free.kernels, tight=tight.plan(x).kernels)
+
+
+def transport():
+    report(transport=type(dist.world.joined().transport).__name__)
+
+
+def fail(how):
+    x, is_last = sg.ones(4), dist.rank() == dist.size() - 1
+    dist.all_reduce(x)
+    match how if is_last else None:
+        case "raise":
+            raise KeyError("no such batch")
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "exit":
+            sys.exit()
+        case "stall":
+            time.sleep(100)
+        case "shape":
+            x = x.reshape(2, 2)
+    sg.jit(dist.all_reduce)(x)
+    print("went on")
+
+
+if __name__ == "__main__":
+    dist.init(timeout=2 if "fail=stall" in sys.argv else 200)
+    for job in sys.argv[1:]:
+        name, *arguments = job.split("=", 1)
+        globals()[name](*arguments)
