@@ -1,0 +1,49 @@
+"""Files that earlier versions wrote must open, and mean what they meant."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from formats.write import OPTIMIZERS, Training, values
+from helpers import assert_close
+
+import snuggrad as sg
+
+FOLDERS = sorted(x.parent for x in Path(__file__).parent.glob("formats/*/values.safetensors"))
+each_version = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+def assert_same(actual, expected):
+    if isinstance(expected, sg.Tensor | np.ndarray):
+        assert_close(actual, expected)
+    elif isinstance(expected, dict):
+        for key in expected:  # a later version may have more
+            assert_same(actual[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        assert type(actual) is type(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert type(actual) is type(expected) and actual == pytest.approx(expected)
+
+
+def test_there_are_samples():
+    assert FOLDERS
+
+
+@each_version
+def test_every_kind_of_value_opens(folder):
+    assert_same(sg.load(folder / "values.safetensors"), values())
+
+
+@each_version
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_training_goes_on_as_it_did_then(folder, name):
+    with sg.config(device="reference"):
+        saved, training = sg.load(folder / f"{name}.safetensors"), Training(name)
+        for key, part in training.parts.items():
+            part.load_state_dict(saved[key])
+        sg.random.set_state(saved["random"])
+        for _ in range(2):
+            training.step()
+        assert_same(training.state(), saved["two steps later"])
