@@ -26,7 +26,7 @@ class Builder:
         self._parameters: list[Memory] = []
         self._locals: list[Memory] = []
         self._maps: list[ir.TensorMap] = []
-        self._local_bytes = self._resident = 0
+        self._local_bytes, self._placement = 0, (0, 1)
         self._blocks: list[list[ir.Statement]] = [[]]
         self._known: ChainMap[Any, Value] = ChainMap()
         self._widths: dict[Var, int] = {}  # of the variables that are bound to vectors
@@ -41,13 +41,15 @@ class Builder:
             self.thread,
             self._blocks[0],
             tuple(self._maps),
-            self._resident,
+            *self._placement,
         )
 
-    def launch(self, groups: int, threads: int = 1, resident: int = 0) -> tuple[Size, Size]:
+    def launch(
+        self, groups: int, threads: int = 1, resident: int = 0, cluster: int = 1
+    ) -> tuple[Size, Size]:
         """Say how many work-groups run the function and how large they are. Gives who this is."""
         self.group, self.thread = counter("group", groups), counter("thread", threads)
-        self._resident = resident
+        self._placement = resident, cluster
         return self.group + 0, self.thread + 0
 
     # Memory

@@ -272,3 +272,4 @@ class Function:
     body: list[Statement]
     tensor_maps: tuple[TensorMap, ...]  # passed after the parameters
     resident: int  # work-groups that must fit on one core together, or 0 for the compiler to say
+    cluster: int = 1  # neighbouring work-groups that run together, and reach each other's memory
