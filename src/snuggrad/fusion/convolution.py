@@ -22,6 +22,8 @@ from snuggrad.graph.fold import spaced
 from snuggrad.graph.node import Geometry, Node
 
 FEW_CHANNELS = 15  # too few to fill a vector
+# A CPU reads windows best as the left factor. With this many, that repays turning the result.
+MANY_PIXELS = 4096
 
 
 def convolve(image: Node, weights: Node, geometry: Geometry, target: Target) -> Node:
@@ -56,6 +58,9 @@ def weights_gradient(
     right = permute(reshape(patches, (pixels, terms.runs, groups, terms.run)), (2, 0, 1, 3))
     right = reshape(right, (groups, pixels, terms.runs * terms.run))
     left = permute(reshape(result, (pixels, groups, each)), (1, 2, 0))
+    if target.is_cpu and high(pixels) >= MANY_PIXELS:
+        turned = build.matmul(permute(right, (0, 2, 1)), permute(left, (0, 2, 1)))
+        return terms.unpadded(permute(turned, (0, 2, 1)), shape)
     return terms.unpadded(build.matmul(left, right), shape)
 
 
@@ -70,6 +75,10 @@ def image_gradient(
     groups, (outputs, *taps, channels) = geometry.groups, weights.shape
     result = _laid_along(result, -1)
     weights = reshape(weights, (groups, outputs // groups, product(taps), channels))
+    if target.is_cpu and set(geometry.steps) == {1} and not lies_along(weights, 3):
+        # This copy only moves elements among near neighbours. It is mirrored so that it is not the
+        # forward pass's, which would have to be kept until now.
+        weights = _mirrored(build.elementwise(Op.COPY, _mirrored(weights, 2)), 2)
     weights = reshape(permute(weights, (0, 3, 2, 1)), (groups, channels, *taps, outputs // groups))
     plain = replace(geometry, steps=(1,) * len(taps), padding=((0, 0),) * len(taps))
 
@@ -83,7 +92,7 @@ def image_gradient(
         if step == 1 or dilation > 1:
             reach = (size - 1) * dilation
             result = spaced(result, axis, step, reach - before, space[n] + reach)
-            return spread(result, slice_along(weights, 2 + n, size - 1, -1, size), n + 1)
+            return spread(result, _mirrored(weights, 2 + n), n + 1)
         skipped, before = divmod(before, step)
         count, (fewer, fuller) = ceil_divide(before + space[n], step), divmod(size, step)
         parts = []
@@ -186,6 +195,10 @@ def _summed_products(a: Node, b: Node, axis: int) -> Node:
 def _laid_along(x: Node, axis: int) -> Node:
     """`x`, copied unless it lies along `axis`. It is read many times, so that pays."""
     return x if lies_along(x, axis) else build.elementwise(Op.COPY, x)
+
+
+def _mirrored(x: Node, axis: int) -> Node:
+    return slice_along(x, axis, x.shape[axis] - 1, -1, x.shape[axis])
 
 
 def _of_phases(weights: Node, axis: int, step: int, first: int, phases: int, length: int) -> Node:
