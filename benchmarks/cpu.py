@@ -1,141 +1,153 @@
-"""The CPU beside PyTorch and transformers: `python benchmarks/cpu.py`."""
+"""The CPU beside PyTorch, NumPy and transformers: `python benchmarks/cpu.py [PART ...]`.
 
-import argparse
-import contextlib
-import multiprocessing
+Training is in training.py, and the CPU's OpenCL driver in pocl.py.
+"""
+
 import os
+import statistics
 import subprocess
 import sys
 import time
 
-import numpy as np
-from harness import Report, check, in_turns, seconds
+import works
+from contenders import Contender, Field, pytorch
+from harness import Report, chosen_parts, in_turns
 
 MODEL = "openai-community/gpt2"
 
-# Each work is a function of an array library and its inputs, with the inputs' shapes and a target.
-WORKS = {
-    "matmul 1024³": ("matmul", [(1024, 1024), (1024, 1024)], "0.8"),
-    "matmul 1x768 @ 768x50257": ("matmul", [(1, 768), (768, 50257)], ""),
-    "softmax 4096x1024": ("softmax", [(4096, 1024)], ""),
-    "layer norm + GELU 4096x1024": ("norm_gelu", [(4096, 1024)], ""),
+# Rows, terms, columns, and which operands lie transposed.
+PRODUCTS = [
+    (1024, 1024, 1024, "nn"),
+    # GPT-2 on 512 tokens, with an eighth of its vocabulary
+    *[(512, 768, 2304, "nn"), (512, 768, 3072, "nn"), (512, 3072, 768, "nn")],
+    (512, 768, 6282, "nt"),
+    # MiniLM on 8 x 128 tokens
+    *[(1024, 384, 384, "nt"), (1024, 384, 1536, "nt"), (1024, 1536, 384, "nt")],
+    # Ragged
+    *[(333, 777, 555, "nn"), (1001, 65, 1999, "nt"), (127, 3001, 511, "tn")],
+]
+SKINNY = [
+    (1, 768, 50257, "nn"),
+    (8, 768, 3072, "nn"),
+    (32, 2048, 2048, "nt"),
+    (4096, 512, 10, "nt"),
+]
+# Batch, channels, size, outputs, taps, step, groups.
+CONVOLUTIONS = {
+    "conv 3x3, 1x64x56x56 to 64": (1, 64, 56, 64),
+    "conv 3x3, 8x256x14x14 to 256": (8, 256, 14, 256),
+    "conv 7x7 by 2, 4x3x224x224 to 64": (4, 3, 224, 64, 7, 2),
+    "conv 3x3 in 32 groups, 4x256x28x28": (4, 256, 28, 256, 3, 1, 32),
+    "conv 3x3 depthwise, 4x144x56x56": (4, 144, 56, 144, 3, 1, 144),
 }
 
 
-def function_of(kind, functional):
-    return {
-        "matmul": lambda a, b: a @ b,
-        "softmax": lambda x: functional.softmax(x, -1),
-        "norm_gelu": lambda x: functional.gelu(
-            functional.layer_norm(x, x.shape[-1:]), approximate="tanh"
-        ),
-    }[kind]
+def compare_products(field, products):
+    return [
+        field.compare(f"matmul {m}x{k}x{n} {layout}", works.matmul, m, k, n, layout, rounds=3)
+        for m, k, n, layout in products
+    ]
 
 
-def inputs_of(shapes):
-    return [np.random.default_rng(n).standard_normal(s, np.float32) for n, s in enumerate(shapes)]
+def matmul(report, tune):
+    field = Field(report, [*pytorch(), Contender("numpy")], tune)
+    ratios = zip(*compare_products(field, PRODUCTS), strict=True)
+    for label, column in zip(field.labels("their geometric mean"), ratios, strict=True):
+        report.add(label, "", ratio=statistics.geometric_mean(column), target="0.95")
 
 
-def best_of_a_few(function):
-    """Ends with a pause, so that threads which still spin do not slow the next in turn."""
-    best = min(seconds(function) for _ in range(5))
-    time.sleep(0.25)
-    return best
+def skinny(report, tune):
+    compare_products(Field(report, [*pytorch(), Contender("numpy")], tune), SKINNY)
 
 
-def next_work(connection):
-    with contextlib.suppress(EOFError):  # the benchmark is over
-        return connection.recv()
+def rows(report, tune):
+    field = Field(report, pytorch(), tune)
+    field.compare("softmax 4096x1024", works.softmax, 4096, 1024, target="1.2")
+    field.compare("layer norm + GELU 4096x1024", works.norm_gelu, 4096, 1024, target="2")
 
 
-def serve_pytorch(connection, settings):
-    """PyTorch runs in processes of its own, since its threads would compete with ours."""
-    os.environ.update(settings)
+def conv(report, tune):
+    field = Field(report, pytorch(), tune)
+    for name, sizes in CONVOLUTIONS.items():
+        field.compare(name, works.conv, *sizes, target="0.95" if len(sizes) == 4 else "")
+
+
+def resnet(report, tune):
+    field, shapes = Field(report, pytorch(), tune), works.resnet_shapes(50)
+    field.compare("ResNet-50, batch 16", works.resnet, 50, shapes, 16, target="0.85", rounds=3)
+
+
+def scaling(report, tune):
+    """Ten times the batch should cost at most eleven times the time."""
+    small, large = (Contender("snuggrad", SNUGGRAD_DEVICE="cpu") for _ in range(2))
+    shapes = works.resnet_shapes(18)
+    for name, work, arguments in [
+        ("matmul 256x1024x1024", works.matmul, lambda n: (256 * n, 1024, 1024)),
+        ("conv 3x3, 2x64x56x56", works.conv, lambda n: (2 * n, 64, 56, 64)),
+        ("ResNet-18, batch 2", works.resnet, lambda n: (18, shapes, 2 * n)),
+    ]:
+        small.prepare(work, *arguments(1))
+        large.prepare(work, *arguments(10))
+        once, tenfold = in_turns([small.sample, large.sample], 5)
+        report.add(f"ten times {name}", f"{tenfold / once:.1f} times as long", target="11")
+
+
+def decoding_rate(library):
     import gpt2
-    import torch
 
-    model = gpt2.load_peer(MODEL)
-    while work := next_work(connection):
-        if work == "decode":
-            connection.send(gpt2.tokens_per_second(gpt2.peer_steps(model)))
-        else:
-            function = function_of(WORKS[work][0], torch.nn.functional)
-            inputs = [torch.from_numpy(x) for x in inputs_of(WORKS[work][1])]
-            connection.send(best_of_a_few(lambda: function(*inputs)))
-
-
-def start_peers():
-    """With and without bound threads. The faster counts."""
-    context, connections = multiprocessing.get_context("spawn"), []
-    for settings in ({}, {"OMP_PROC_BIND": "true"}):
-        ours, theirs = context.Pipe()
-        context.Process(target=serve_pytorch, args=(theirs, settings), daemon=True).start()
-        connections.append(ours)
-    return lambda work: [lambda c=c: c.send(work) or c.recv() for c in connections]
-
-
-def measure_process(report):
-    """The command as a user runs it, the second time."""
-    command = [sys.executable, "-m", "snuggrad", "generate", "--temperature", "0"]
-    subprocess.run(command, capture_output=True, check=True)
-    firsts, peaks = [], []
-    for _ in range(5):
-        start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        process.stdout.read(1)
-        firsts.append(time.perf_counter() - start)
-        process.stdout.read()
-        assert b" 0 compiled" in process.stderr.read()
-        peaks.append(os.wait4(process.pid, 0)[2].ru_maxrss * 1024)
-    weights = 124_439_808 * 4
-    report.add("GPT-2 first token, warm cache", f"{np.median(firsts):.2f} s", target="3 s")
-    report.add(
-        "GPT-2 peak RSS beyond its weights",
-        f"{(max(peaks) - weights) / 1e6:.0f} MB",
-        target="250 MB",
-    )
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tune", type=float, default=0, help="seconds of search for each program")
-    tune, report = parser.parse_args().tune, Report("CPU, float32")
-    measure_process(report)  # first, since a child's peak RSS starts from its parent's
-
-    import gpt2
-    import search
-    import torch
-
+    if library == "torch":
+        model = gpt2.load_peer(MODEL)
+        return lambda: gpt2.tokens_per_second(gpt2.peer_steps(model))
     import snuggrad as sg
     from snuggrad.models.checkpoint import Checkpoint
     from snuggrad.models.generation import Generator
 
-    sg.set_defaults(device="cpu")
-    peers = start_peers()
+    tune = float(os.environ.get("SNUGGRAD_TUNE", 0))
     generator = Generator(Checkpoint(MODEL).load(sg.float32, "cpu"), tune)
-    error = gpt2.check_against(generator, gpt2.load_peer(MODEL), 1e-4)
-    report.add("GPT-2 logits, largest error", f"{error:.1e}", target="1e-4")
-    ours, *theirs = in_turns(
-        [lambda: gpt2.tokens_per_second(gpt2.our_steps(generator)), *peers("decode")], 5
-    )
-    best = max(theirs)
-    report.add(
-        "GPT-2 decoding", f"{ours:.1f} tokens/s", f"{best:.1f} (transformers)", ours / best, "1.5"
-    )
-    for work, (kind, shapes, target) in WORKS.items():
-        arrays, function = inputs_of(shapes), sg.jit(function_of(kind, sg.nn.functional), tune=tune)
-        inputs = [sg.asarray(x) for x in arrays]
-        expected = function_of(kind, torch.nn.functional)(
-            *(torch.from_numpy(x).double() for x in arrays)
-        )
-        check(work, function(*inputs).numpy(), expected, 1e-5)
-        ours, *theirs = in_turns(
-            [lambda: best_of_a_few(lambda: function(*inputs)), *peers(work)], 7
-        )
-        report.add_times(work, ours, min(theirs), "PyTorch", target)
+    gpt2.check_against(generator, gpt2.load_peer(MODEL), 1e-4)
+    return lambda: gpt2.tokens_per_second(gpt2.our_steps(generator))
+
+
+def decoding(report, tune):
+    field = Field(report, pytorch(), tune)
+    everyone = [*field.ours, *field.peers]
+    for contender in everyone:
+        contender.prepare(decoding_rate, calls=0)
+    rates = in_turns([contender.call for contender in everyone], 2)
+    best = max(rates[len(field.ours) :])
+    for label, ours in zip(field.labels("GPT-2 decoding"), rates, strict=False):
+        report.add(label, f"{ours:.1f} tokens/s", f"{best:.1f} (transformers)", ours / best, "2")
+
+
+def process(report, tune):
+    """The command as a user runs it, the second time."""
+    command = [sys.executable, "-m", "snuggrad", "generate", "--model", MODEL, "--temperature", "0"]
+    subprocess.run(command, capture_output=True, check=True)
+    firsts, peaks = [], []
+    for _ in range(3):
+        start = time.perf_counter()
+        child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        child.stdout.read(1)
+        firsts.append(time.perf_counter() - start)
+        child.stdout.read()
+        assert b" 0 compiled" in child.stderr.read()
+        peaks.append(os.wait4(child.pid, 0)[2].ru_maxrss * 1024)
+    beyond = (max(peaks) - 124_439_808 * 4) / 1e6
+    report.add("GPT-2 first token, warm cache", f"{statistics.median(firsts):.2f} s", target="3 s")
+    report.add("GPT-2 peak RSS beyond its weights", f"{beyond:.0f} MB", target="250 MB")
+
+
+def search(report, tune):
+    import search
+
     search.measure(report, "cpu", 1024)
-    report.print()
 
 
 if __name__ == "__main__":
-    main()
+    report = Report("CPU, float32")
+    # The process comes first, since a child's peak RSS starts from its parent's.
+    everything = [process, decoding, matmul, skinny, rows, conv, resnet, scaling, search]
+    parts, tune = chosen_parts(__doc__, everything)
+    for part in parts:
+        part(report, tune)
+    report.print()

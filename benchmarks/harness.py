@@ -1,5 +1,6 @@
 """What the benchmarks share: checking, timing in turns, and the table of ratios."""
 
+import argparse
 import statistics
 import sys
 import time
@@ -50,3 +51,15 @@ class Report:
 
     def print(self):
         Console(width=140).print(self.table)
+
+
+def chosen_parts(description, parts):
+    """The functions that the command line names, or all; and the seconds that it gives a search."""
+    named = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(named)}")
+    parser.add_argument("--tune", type=float, default=0, help="seconds of search for each program")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(named):
+        parser.error(f"{', '.join(sorted(unknown))}: the parts are {', '.join(named)}")
+    return [named[name] for name in options.parts or named], options.tune

@@ -1,71 +1,127 @@
-"""The small GPT's training step on the CPU, beside PyTorch: `python benchmarks/training.py`.
+"""Training steps on the CPU, beside PyTorch: `python benchmarks/training.py [gpt] [resnet]`.
 
-Both start from the same weights and see the same batches, so the losses are compared first.
+Both start from the same weights and see the same batch, so their losses are compared first. The
+peers are written with PyTorch's fused operators and optimizers. Memory is the growth of each
+process's peak RSS, which for snuggrad includes the compiler's.
 """
 
-import sys
-from pydoc_data.topics import topics
-
 import numpy as np
-import torch
-import transformers
-from harness import Report, in_turns, seconds
-
-import snuggrad as sg
-from snuggrad import optim
-from snuggrad.models import GPT2, GPT2Config
+import works
+from contenders import Field, pytorch
+from harness import Report, chosen_parts
 
 SMALL = {"vocab_size": 256, "n_positions": 256, "n_embd": 256, "n_layer": 4, "n_head": 4}
-BATCH, STEPS, RATE = 16, 20, 1e-4
+RATE = 1e-4
 
 
-def main():
-    sg.set_defaults(device="cpu")
-    torch.manual_seed(0)
-    rates = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
-    config = transformers.GPT2Config(**SMALL, **rates, bos_token_id=0, eos_token_id=0)
-    peer, model = transformers.GPT2LMHeadModel(config), GPT2(GPT2Config(**SMALL))
-    model.load_state_dict({name: x.numpy() for name, x in peer.transformer.state_dict().items()})
-    peer_optimizer = torch.optim.AdamW(peer.parameters(), RATE, fused=True)
-    optimizer = optim.AdamW(model.parameters(), RATE)
-    text = np.frombuffer("\n".join(topics.values()).encode(), np.uint8).astype(np.int64)
-    batches = np.resize(text, (STEPS, BATCH, config.n_positions + 1))
+def our_step(loss_of, optimizer, *arrays):
+    import snuggrad as sg
 
     @sg.jit
-    def step(tokens):
-        loss = model.loss(tokens[:, :-1], tokens[:, 1:])
+    def step(*inputs):
+        loss = loss_of(*inputs)
         loss.backward()
         optimizer.step()
         return loss
 
-    def peer_step(tokens):
-        tokens = torch.tensor(tokens)
-        logits = peer(tokens[:, :-1], use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
-        loss.backward()
-        peer_optimizer.step()
-        peer_optimizer.zero_grad()
-        return loss
+    inputs = [sg.asarray(x) for x in arrays]
+    return lambda: step(*inputs).item()
 
-    losses = []
-    first = seconds(lambda: losses.append(step(batches[0]).item()))
-    losses += [step(tokens).item() for tokens in batches[1:]]
-    difference = np.abs(np.array(losses) - [peer_step(x).item() for x in batches]).max()
-    if not (difference <= 1e-3 and losses[-1] < losses[0]):
-        sys.exit(f"The losses differ from PyTorch's by {difference:.1e}: {losses}")
 
-    report = Report("Training the small GPT")
-    report.add(
-        f"loss over {STEPS} steps",
-        f"{losses[0]:.3f} to {losses[-1]:.3f}",
-        f"within {difference:.0e}",
+def torch_step(loss_of, shapes, *arrays):
+    import torch
+
+    weights = {
+        name: torch.from_numpy(x).requires_grad_("running" not in name)
+        for name, x in works.seeded(shapes).items()
+    }
+    optimizer = torch.optim.AdamW(
+        [x for x in weights.values() if x.requires_grad], RATE, fused=True
     )
-    report.add("first step", f"{first:.1f} s")
-    timers = [lambda f=f: seconds(lambda: f(batches[0]).item()) for f in (step, peer_step)]
-    report.add_times("step", *in_turns(timers, rounds=STEPS // 2), "PyTorch")
-    report.add("peak", f"{step.plan(batches[0]).peak_bytes / 1e6:.0f} MB")
-    report.print()
+    inputs = [torch.tensor(x) for x in arrays]
+
+    def step():
+        loss = loss_of(weights, *inputs)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def torch_gpt_loss(weights, tokens):
+    f = works.functional("torch")
+
+    def norm(x, name):
+        return f.layer_norm(x, x.shape[-1:], weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    def affine(x, name):
+        return f.linear(x, weights[f"{name}.weight"].T, weights[f"{name}.bias"])
+
+    x = f.embedding(tokens[:, :-1], weights["wte.weight"]) + weights["wpe.weight"]
+    for block in (f"h.{n}" for n in range(SMALL["n_layer"])):
+        parts = affine(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn").split(x.shape[-1], -1)
+        heads = (part.unflatten(-1, (SMALL["n_head"], -1)).transpose(1, 2) for part in parts)
+        attended = f.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + affine(attended.transpose(1, 2).flatten(2), f"{block}.attn.c_proj")
+        inner = affine(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc")
+        x = x + affine(f.gelu(inner, approximate="tanh"), f"{block}.mlp.c_proj")
+    logits = f.linear(norm(x, "ln_f"), weights["wte.weight"])
+    return f.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def small_gpt():
+    from snuggrad.models import GPT2, GPT2Config
+
+    return GPT2(GPT2Config(**SMALL))
+
+
+def gpt_step(library, shapes, batch):
+    tokens = np.random.default_rng(0).integers(0, 256, (batch, SMALL["n_positions"] + 1))
+    if library == "torch":
+        return torch_step(torch_gpt_loss, shapes, tokens)
+    from snuggrad.optim import AdamW
+
+    model = small_gpt()
+    model.load_state_dict(works.seeded(shapes))
+    optimizer = AdamW(model.parameters(), RATE)
+    return our_step(lambda x: model.loss(x[:, :-1], x[:, 1:]), optimizer, tokens)
+
+
+def resnet_step(library, shapes, batch):
+    data, loss = (works.normal(batch, 3, 224, 224), np.arange(batch)), works.functional(library)
+    if library == "torch":
+        return torch_step(
+            lambda w, x, y: loss.cross_entropy(works.torch_resnet(w, x, True), y), shapes, *data
+        )
+    from snuggrad.optim import AdamW
+
+    model = works.our_resnet(18, shapes)
+    optimizer = AdamW(model.parameters(), RATE)
+    return our_step(lambda x, y: loss.cross_entropy(model(x), y), optimizer, *data)
+
+
+def measure(report, tune, name, target, *work):
+    field = Field(report, pytorch(), tune)
+    field.compare(name, *work, target=target, tolerance=2e-3, rounds=3, calls=2)
+    ours, peer = field.ours[0].memory(), min(x.memory() for x in field.peers)
+    report.add("  memory", f"{ours / 1e6:.0f} MB", f"{peer / 1e6:.0f} MB (torch)", peer / ours, "1")
+
+
+def gpt(report, tune):
+    shapes = works.shapes_of(small_gpt)
+    measure(report, tune, "the small GPT, 16 x 256 tokens", "1.25", gpt_step, shapes, 16)
+
+
+def resnet(report, tune):
+    shapes = works.resnet_shapes(18)
+    measure(report, tune, "ResNet-18, 8 x 224²", "1", resnet_step, shapes, 8)
 
 
 if __name__ == "__main__":
-    main()
+    report = Report("A training step with AdamW on the CPU, float32")
+    parts, tune = chosen_parts(__doc__, [gpt, resnet])
+    for part in parts:
+        part(report, tune)
+    report.print()
