@@ -168,3 +168,20 @@ def test_near_lanes_are_shuffled_into_place(dtype):
 def test_short_strides_need_no_gather():
     target, kernel = target_with("avx512"), plan_of(lambda x: x[::3], sample(960)).calls[0].kernel
     assert "gather" not in generate(kernel, default_configs(kernel, target)[0], target).text
+
+
+@pytest.mark.parametrize("dtype", [sg.float32, sg.float64, sg.bool, sg.float16], ids=str)
+def test_squares_are_turned_in_registers(dtype):
+    def moved(xp, x, y):
+        first = xp.permute_dims(x, (0, 2, 1))
+        padded = xp.pad(xp.permute_dims(x[:, 2:], (0, 2, 1)), [(0, 0), (0, 0), (1, 1)])
+        return xp.where(y, first, padded), xp.permute_dims(x, (2, 1, 0))[::-1]
+
+    check(moved, sample(3, 70, 83, dtype=dtype), sample(3, 83, 70, dtype=sg.bool))
+
+
+def test_a_turned_map_takes_dynamic_sizes():
+    sizes = {0: sg.Dim("rows", max=90), 1: sg.Dim("columns", max=90)}
+    turn = sg.jit(lambda x: x.T + 1, dynamic={"x": sizes})
+    for shape in [(2, 3), (65, 17), (90, 90)]:
+        assert_close(turn(sample(*shape)), sample(*shape).T + 1)

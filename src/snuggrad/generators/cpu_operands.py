@@ -19,11 +19,10 @@ from snuggrad.core.index import (
     substitute,
     within,
 )
-from snuggrad.generators.config import powers_of_two
 from snuggrad.generators.contraction import Side, sum_dtype
 from snuggrad.generators.strides import plain_load, runs_of
-from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value, lane
+from snuggrad.loops.shuffled import transposed
 
 _AHEAD = 16  # terms by which a copy's prefetches lead it; the hardware's own stop at each page
 Factors = Callable[[int, Size], Value]  # for a row or a vector of the tile, and a term
@@ -223,16 +222,3 @@ class RightPanels(Reader):
 def _pitch(sizes: Sizes) -> int:
     """Room for a slab's terms in whole vectors, and one more, which spreads them over the cache."""
     return (-(-sizes.depth // sizes.lanes) + 1) * sizes.lanes
-
-
-def transposed(code: Builder, square: list[Value]) -> list[Value]:
-    """Swap one bit of the vector's number with the same bit of the lane's, for each bit."""
-    size = len(square)
-    for bit in powers_of_two(1, size // 2):
-        lower = [size + n - bit if n & bit else n for n in range(size)]
-        upper = [size + n if n & bit else n + bit for n in range(size)]
-        square = [
-            code.shuffle([square[n & ~bit], square[n | bit]], upper if n & bit else lower)
-            for n in range(size)
-        ]
-    return square

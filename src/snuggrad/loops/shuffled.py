@@ -1,8 +1,4 @@
-"""Reads lanes that lie near each other as a few whole vectors, and shuffles them into place.
-
-A CPU gathers one element at a time, so this is several times faster for short strides, reversals
-and repeats. Every vector lies between the first and the last element that is asked for.
-"""
+"""Whole vectors and shuffles, in place of a CPU's gathers, which take one element at a time."""
 
 from __future__ import annotations
 
@@ -16,7 +12,10 @@ from snuggrad.loops.ir import Memory, Value, lane
 def load_shuffled(
     code: Builder, memory: Memory, offset: Size, valid: Sequence[Size]
 ) -> Value | None:
-    """The same as a stable `code.load`, or None where that does as well."""
+    """The same as a stable `code.load`, for short strides, reversals and repeats. Else None.
+
+    Every vector that it reads lies between the first and the last element that is asked for.
+    """
     own = next((var for var in variables(offset) if var.name == "lane"), None)
     if own is None or own.extent == 1 or (own.high + 1) * memory.dtype.itemsize > 64:
         return None
@@ -40,3 +39,16 @@ def load_shuffled(
         )
         result = code.shuffle([result, vector], picks)
     return result
+
+
+def transposed(code: Builder, square: list[Value]) -> list[Value]:
+    """Swap one bit of the vector's number with the same bit of the lane's, for each bit."""
+    size = len(square)
+    for bit in (1 << n for n in range(size.bit_length() - 1)):
+        lower = [size + n - bit if n & bit else n for n in range(size)]
+        upper = [size + n if n & bit else n + bit for n in range(size)]
+        square = [
+            code.shuffle([square[n & ~bit], square[n | bit]], upper if n & bit else lower)
+            for n in range(size)
+        ]
+    return square
