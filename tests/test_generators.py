@@ -10,6 +10,7 @@ import snuggrad as sg
 from snuggrad.core.operators import Op
 from snuggrad.frontend.handle import node_of, wrap
 from snuggrad.fusion.kernel import Map
+from snuggrad.generators import attention
 from snuggrad.generators.families import FAMILIES, build_function, default_configs, generate
 from snuggrad.graph import build
 from snuggrad.loops.inspect import format_function
@@ -108,7 +109,8 @@ def test_every_family_is_covered():
         for case in [*CASES, "scatter"]
         for t in (get_device().target, CUDA_TARGET)
     ]
-    assert {type(config) for pair in pairs for config in default_configs(*pair)} == set(FAMILIES)
+    covered = {type(config) for pair in pairs for config in default_configs(*pair)}
+    assert covered | set(attention.FAMILIES) == set(FAMILIES)  # test_attention.py covers those
 
 
 def test_float64_is_refused_by_name_where_a_device_lacks_it():

@@ -12,9 +12,9 @@ from snuggrad.core.image import Image
 from snuggrad.core.target import Target
 from snuggrad.fusion.inspect import kernel_name, verify_kernel
 from snuggrad.fusion.kernel import Kernel, Verbatim
+from snuggrad.generators import attention
 from snuggrad.generators.config import Config
 from snuggrad.generators.cpu_matmul import PackedMatmul
-from snuggrad.generators.hopper_attention import HopperAttention
 from snuggrad.generators.hopper_matmul import HopperMatmul
 from snuggrad.generators.map import CpuMap, GpuMap
 from snuggrad.generators.ordered import RankMerge, SerialScan
@@ -41,7 +41,7 @@ FAMILIES: tuple[type[Config], ...] = (
     RowSweep,
     PackedMatmul,
     HopperMatmul,
-    HopperAttention,
+    *attention.FAMILIES,
     WarpMatmul,
     TiledMatmul,
     OwnedScatter,

@@ -258,6 +258,7 @@ class Attend:
 
     attention: Attention
     part: str
+    kernel: str = ""  # parts share a kernel if this and their inputs are the same
 
 
 View = Reshape | Permute | Broadcast | Slice | Windows
