@@ -1,4 +1,7 @@
-"""Attention and its gradients in half precision, which Hopper runs as fused kernels."""
+"""Fused attention and its gradients: every family is held to the reference device."""
+
+import dataclasses
+import random
 
 import numpy as np
 import pytest
@@ -6,24 +9,55 @@ from helpers import CUDA_TARGET, assert_close, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.frontend.handle import node_of, wrap
+from snuggrad.frontend.sizes import as_size
+from snuggrad.fusion.kernel import Attending
+from snuggrad.generators import attention
 from snuggrad.generators.families import default_configs, generate
 from snuggrad.graph import build
 from snuggrad.graph.node import AttentionGradient
+from snuggrad.nn import functional as F
+from snuggrad.runtime.registry import get_device
+from snuggrad.search.bench import Bench, arguments_of
 
-# heads, key heads, queries, keys, features, diagonal, whether there is a bias
+TOLERANCES = {sg.float32: 1e-5, sg.float16: 3e-3, sg.bfloat16: 2e-2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    features: int
+    diagonal: int | None = None
+    bias: str = ""
+    value_features: int = 0
+    batch: int = 2
+    scale: float = 0.2
+    dtype: sg.DType = sg.float32  # the one for devices that treat all alike
+
+
 CASES = {
-    "causal": (2, 2, 384, 384, 64, 0, False),
-    "wide": (2, 2, 256, 320, 128, None, False),
-    "ragged and grouped": (4, 2, 77, 201, 40, 124, False),
-    "blind rows": (1, 1, 300, 100, 96, -170, False),
-    "masked": (3, 1, 130, 75, 32, None, True),
+    "causal": Case(2, 2, 384, 384, 64, diagonal=0, dtype=sg.bfloat16),
+    "wide": Case(2, 2, 256, 320, 128, dtype=sg.float16),
+    "ragged and grouped": Case(4, 2, 77, 201, 40, diagonal=124),
+    "blind rows": Case(1, 1, 300, 100, 96, diagonal=-170, batch=1),
+    "masked": Case(3, 1, 130, 275, 32, bias="holes"),
+    "padded with the lowest float": Case(2, 2, 70, 300, 16, bias="lowest"),
+    "odd sizes": Case(1, 1, 19, 7, 5, value_features=11, scale=-0.3),
+    "widest": Case(1, 1, 40, 50, 256, diagonal=0, value_features=24),
+    "one query": Case(6, 2, 1, 333, 64, dtype=sg.bfloat16),
+    "few queries": Case(2, 1, 4, 75, 40, diagonal=71, bias="holes"),
+    "split keys": Case(1, 1, 4, 2500, 80, diagonal=2490, bias="holes", batch=1),
 }
 
 
-def with_gradients(diagonal):
+def with_gradients(case):
     def function(gradient, *inputs):
         nodes = [node_of(x) for x in inputs]
-        result = build.attention(nodes, 0.2, diagonal)
+        if case.bias:
+            nodes[3] = build.broadcast(nodes[3], (*nodes[0].shape[:3], nodes[1].shape[2]))
+        result = build.attention(nodes, case.scale, case.diagonal)
         sources = (result, node_of(gradient), *nodes)
         gradients = (
             build.derive(AttentionGradient(result.op, n), sources, x.shape, x.dtype)
@@ -35,38 +69,159 @@ def with_gradients(diagonal):
 
 
 def inputs_of(case, dtype):
-    heads, key_heads, queries, keys, features, _, has_bias = CASES[case]
-    shapes = [(2, heads, queries, features)] * 2 + [(2, key_heads, keys, features)] * 2
+    queries, keys = (case.batch, case.heads, case.queries), (case.batch, case.key_heads, case.keys)
+    own, other = case.features, case.value_features or case.features
+    shapes = [(*queries, other), (*queries, own), (*keys, own), (*keys, other)]
     arrays = [sample(*shape, dtype=dtype, seed=n) for n, shape in enumerate(shapes)]
-    if has_bias:
-        bias = sample(2, heads, queries, keys, dtype=dtype)
-        bias[bias.astype(np.float32) > 0.5] = bias[:, :, 3] = -np.inf
+    if case.bias == "holes":  # some scores, one whole row, and whole blocks
+        bias = sample(*queries, case.keys, dtype=dtype)
+        bias[bias.astype(np.float32) > 0.5] = bias[:, :, 3] = bias[..., 20:270] = -np.inf
+        arrays.append(bias)
+    if case.bias == "lowest":  # as transformers pads: the first keys of one text, and all of one
+        bias = np.zeros((2, 1, 1, case.keys), dtype.numpy)
+        bias[0, ..., :200] = bias[1] = sg.finfo(dtype).min
         arrays.append(bias)
     return arrays
 
 
-@pytest.mark.parametrize("dtype", [sg.bfloat16, sg.float16], ids=str)
-@pytest.mark.parametrize("case", CASES)
-def test_against_reference(fast_device, case, dtype):
-    function, arrays = with_gradients(CASES[case][5]), inputs_of(case, dtype)
-    expected = function(*(sg.asarray(x, device="reference") for x in arrays))
-    for ours, theirs in zip(sg.jit(function)(*arrays), expected, strict=True):
-        assert_close(ours, theirs, 2e-2 if dtype is sg.bfloat16 else 3e-3)
+def assert_like_reference(function, arrays, dtype, jitted=None):
+    given = (sg.asarray(x, device="reference") if isinstance(x, np.ndarray) else x for x in arrays)
+    for ours, theirs in zip((jitted or sg.jit(function))(*arrays), function(*given), strict=True):
+        assert_close(ours, theirs, TOLERANCES[dtype])
 
 
-def test_hopper_stores_no_scores():
-    inputs = [sg.zeros((1, 4, 8192, 64), dtype=sg.bfloat16) for _ in range(4)]
-    plan = plan_of(with_gradients(0), *inputs, target=CUDA_TARGET)
-    assert len(plan.calls) == 4
-    assert plan.arena_bytes == 2 * 4 * 8192 * 4  # the softmax's denominators, and one dot a row
+def attention_kernels(function, *arrays, **options):
+    calls = plan_of(function, *arrays, **options).calls
+    return [call.kernel for call in calls if isinstance(call.kernel.anchor, Attending)]
 
 
-@pytest.mark.parametrize("case", ["wide", "masked"])
-def test_hopper_kernels_compile_without_a_gpu(case):
+@pytest.mark.parametrize("name", CASES)
+def test_against_reference(fast_device, name):
+    case = CASES[name]
+    for dtype in TOLERANCES if fast_device == "cuda" else [case.dtype]:
+        assert_like_reference(with_gradients(case), inputs_of(case, dtype), dtype)
+
+
+def test_the_portable_families_on_any_driver(compiled):
+    case = Case(2, 2, 3, 21, 6, diagonal=-1, batch=1)
+    assert_like_reference(with_gradients(case), inputs_of(case, sg.float32), sg.float32)
+
+
+@pytest.mark.parametrize("dtype", [sg.float32, sg.bfloat16], ids=str)
+def test_dynamic_sizes(fast_device, dtype):
+    def function(g, *inputs):
+        def attend(*x):
+            return F.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True)
+
+        return attend(*inputs), *sg.grad(lambda *x: (attend(*x) * g).sum(), (0, 1, 2))(*inputs)
+
+    batch, queries, keys = sg.Dim("batch", max=3), sg.Dim("n", max=300), sg.Dim("m", max=300)
+    dynamic = dict.fromkeys("gq", {0: batch, 2: queries}) | dict.fromkeys("kv", {0: batch, 2: keys})
+    jitted = sg.jit(lambda g, q, k, v: function(g, q, k, v), dynamic=dynamic)
+    for size, n, m in [(2, 300, 211), (1, 2, 3), (3, 65, 300)]:
+        arrays = inputs_of(Case(4, 2, n, m, 32, batch=size), dtype)
+        assert_like_reference(function, arrays, dtype, jitted)
+
+
+@pytest.mark.parametrize(("queries", "context"), [(1, 512), (1, 8192), (3, 8192), (40, 512)])
+def test_a_cache_is_read_only_up_to_the_position(fast_device, queries, context):
+    def function(q, cache, position):
+        keys, values = (node_of(cache[n, :, :, : position + queries]) for n in range(2))
+        return [wrap(build.attention([node_of(q), keys, values], 0.2, as_size(position)))]
+
+    dynamic = {"position": sg.Dim("position", max=context - queries)}
+    jitted, dtype = sg.jit(function, dynamic=dynamic), sg.bfloat16
+    for position in (0, 130, context - queries):
+        q, cache = sample(1, 3, queries, 64, dtype=dtype), sample(2, 1, 1, context, 64, dtype=dtype)
+        cache[..., position + queries :, :] = np.nan
+        assert_like_reference(function, [q, cache, position], dtype, jitted)
+
+
+@pytest.mark.parametrize("queries", [2, 40])
+def test_extreme_scores(fast_device, queries):
+    q, k, v = (sample(2, n, 8, seed=seed) for seed, n in enumerate([queries, 50, 50]))
+    q[0, 0], q[0, 1, 3] = q[0, 0] * 1e12, np.nan
+    result = F.scaled_dot_product_attention(*map(sg.asarray, (q, k, v))).numpy()
+    np.testing.assert_array_equal(result[0, 0], v[0, (k[0] @ q[0, 0]).argmax()])
+    assert np.isnan(result[0, 1]).all()
+    assert np.isnan(result).sum() == 8
+
+
+@pytest.mark.parametrize("name", ["ragged and grouped", "blind rows", "few queries"])
+def test_other_configs_agree_with_the_default(fast_device, name):
+    if fast_device == "reference":
+        pytest.skip("it has no configs")
+    device, case, rng = get_device(), CASES[name], random.Random(0)
+    dtype = sg.bfloat16 if fast_device == "cuda" else sg.float32
+    for kernel in attention_kernels(with_gradients(case), *inputs_of(case, dtype)):
+        bench = Bench(device, arguments_of(kernel), is_cold=False)
+        for config in default_configs(kernel, device.target):
+            for _ in range(2):
+                source = generate(kernel, config, device.target)
+                assert bench.measure(source, cutoff=0) is not None, config
+                for _ in range(12):
+                    config = rng.choice(list(config.neighbours(kernel, device.target)))
+
+
+@pytest.mark.parametrize("target", [None, CUDA_TARGET], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("dtype", [sg.float32, sg.bfloat16], ids=str)
+def test_no_scores_are_stored(target, dtype):
+    inputs = [sg.zeros((1, 4, 8192, 64), dtype=dtype) for _ in range(4)]
+    plan = plan_of(with_gradients(CASES["causal"]), *inputs, target=target)
+    assert len(plan.calls) <= 4
+    assert plan.arena_bytes <= 3 * 4 * 8192 * 4  # up to three numbers for each query
+
+
+@pytest.mark.parametrize(("context", "kernels"), [(1024, 1), (32768, 2)])
+def test_decoding_takes_a_second_kernel_only_for_long_contexts(context, kernels):
+    q, cache = (sg.zeros(x, dtype=sg.bfloat16) for x in [(9, 1, 64), (2, 3, context, 64)])
+
+    def step(q, cache, end):
+        keys, values = cache[0, :, :end], cache[1, :, :end]
+        return F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+
+    dynamic = {"end": sg.Dim("end", min=1, max=context)}
+    assert len(plan_of(step, q, cache, 5, target=CUDA_TARGET, dynamic=dynamic).calls) == kernels
+
+
+def test_every_family_is_covered():
+    found = set()
+    for target in (get_device().target, CUDA_TARGET):
+        for case in (CASES["ragged and grouped"], CASES["few queries"]):
+            arrays = inputs_of(case, sg.bfloat16)
+            for kernel in attention_kernels(with_gradients(case), *arrays, target=target):
+                found |= set(map(type, default_configs(kernel, target)))
+    assert found == set(attention.FAMILIES)
+
+
+@pytest.mark.parametrize("local_bytes", [16 << 10, 32 << 10, 48 << 10])
+@pytest.mark.parametrize("features", [8, 64, 192, 256])
+def test_defaults_stay_within_small_limits(local_bytes, features):
+    limits = {"subgroup": 1, "max_threads": 64, "local_bytes": local_bytes}
+    target, case = (
+        dataclasses.replace(CUDA_TARGET, language="opencl", **limits),
+        Case(1, 1, 2, 99, features),
+    )
+    for kernel in attention_kernels(
+        with_gradients(case), *inputs_of(case, sg.float32), target=target
+    ):
+        source = generate(kernel, default_configs(kernel, target)[0], target)
+        assert source.threads <= 64
+        assert source.local_bytes <= local_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [("masked", "sm_90"), ("ragged and grouped", "sm_80"), ("few queries", "sm_75")],
+)
+def test_cuda_kernels_compile_without_a_gpu(name, architecture):
     pytest.importorskip("cuda.bindings.nvrtc")
     from snuggrad.runtime.cuda.compiler import compile_cuda
 
-    arrays = inputs_of(case, sg.bfloat16)
-    for call in plan_of(with_gradients(CASES[case][5]), *arrays, target=CUDA_TARGET).calls:
-        source = generate(call.kernel, default_configs(call.kernel, CUDA_TARGET)[0], CUDA_TARGET)
-        assert compile_cuda(source.text, "sm_90").startswith(b"\x7fELF")
+    case = CASES[name]
+    target = dataclasses.replace(CUDA_TARGET, architecture=architecture)
+    for kernel in attention_kernels(
+        with_gradients(case), *inputs_of(case, sg.float16), target=target
+    ):
+        source = generate(kernel, default_configs(kernel, target)[0], target)
+        assert compile_cuda(source.text, architecture).startswith(b"\x7fELF")

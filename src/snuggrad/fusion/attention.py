@@ -1,21 +1,24 @@
-"""Attention and its gradients as fused kernels, where the target has a family for them.
+"""Attention and its gradients as fused kernels, which never store the scores.
 
 An `Attend` node is one part of a kernel. Its inputs are batches of matrices, one for each head:
 
-    part                     inputs
-    result, log_sums         query, key, value[, bias]
-    query                    query, key, value, gradient, log_sums, dots[, bias]
-    key, value               the same
+    kernel     parts                           inputs
+    forward    result, and its statistics      query, key, value[, bias]
+    query      query                           query, key, value, gradient, statistics, dots[, bias]
+    keys       key, value                      the same
+    backward   query, key, value               the same
 
-`log_sums` is the base-2 logarithm of each softmax's denominator, and `dots` is the sum over the
-features of the result times its gradient. The last three parts are the gradients of those inputs.
+The parts `query`, `key` and `value` are the gradients of those inputs. `dots` is the sum over the
+features of the result times its gradient. The statistics give each query's weights again: `tops`
+is its largest score, and `shares` the weight of that score, or zero if it sees no key. Where tensor
+cores take halves with no bias, they have only `log_sums`: the base-2 logarithm of the denominator.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Hashable, Sequence
 
-from snuggrad.core.dtypes import float32
+from snuggrad.core.dtypes import DType, float32
 from snuggrad.core.index import Size, counter, high
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import flatten
@@ -26,58 +29,127 @@ from snuggrad.fusion.layout import ALIGNED, with_rows_contiguous
 from snuggrad.fusion.lower import Body
 from snuggrad.graph import build
 from snuggrad.graph.attention_gradient import attention_gradients
-from snuggrad.graph.decompose import decompose_attention
+from snuggrad.graph.decompose import decompose_attention, slice_along
 from snuggrad.graph.node import Attend, Attention, AttentionGradient, Node
+from snuggrad.graph.term import Term, apply, where
 
-_KERNELS = {
-    "result": "forward",
-    "log_sums": "forward",
-    "query": "query",
-    "key": "keys",
-    "value": "keys",
-}
+MOST_FEATURES = 256
+_MATRICES = ("query", "key", "value", "gradient")
+_NUMBERS = ("log_sums", "tops", "shares", "dots")  # one for each query
 
 
 def lower_attention(node: Node, target: Target) -> Node:
     if isinstance(node.op, Attention):
-        if not _can_fuse(node.op, node.inputs, target):
+        if not _can_fuse(node.inputs, target):
             return decompose_attention(node)
-        inputs = _by_head(node.inputs)
-        return build.reshape(_part(node.op, "result", inputs, inputs[0]), node.shape)
+        inputs = _by_head(node.inputs, target)
+        if (splits := _splits(inputs, target)) > 1:
+            return _shaped_like(node, _joined(node.op, inputs, splits))
+        return _shaped_like(node, _forward(node.op, "result", inputs, node.dtype))
     assert isinstance(node.op, AttentionGradient)
     attention, operand, (result, gradient, *given) = node.op.attention, node.op.operand, node.inputs
-    if not _can_fuse(attention, given, target):
+    if not _can_fuse(given, target):
         return attention_gradients(attention, gradient, result, tuple(given))[operand]
-    query, key, value, *bias = inputs = _by_head(given)
-    wide = (build.cast(build.reshape(x, query.shape), float32) for x in (result, gradient))
+    query, key, value, *bias = inputs = _by_head(given, target)
+    result, gradient = (
+        build.reshape(x, (*query.shape[:2], x.shape[3])) for x in (result, gradient)
+    )
+    wide = (build.cast(x, float32) for x in (result, gradient))
     dots = build.reduce(Op.ADD, build.elementwise(Op.MULTIPLY, *wide), [2])
-    gradient = with_rows_contiguous(build.reshape(gradient, query.shape))
-    inputs = [query, key, value, gradient, _part(attention, "log_sums", inputs, dots), dots, *bias]
-    batch, heads, *matrix = node.shape
+    gradient = _padded(gradient, query.shape[2])
+    gradient = with_rows_contiguous(gradient) if _is_copied(given, target) else gradient
+    is_folded = target.has_mma and query.dtype.is_half and attention.scale > 0 and not bias
+    is_folded = is_folded and not has_few_queries(query.shape[1], target)
+    names = ("log_sums",) if is_folded else ("tops", "shares")
+    statistics = (_forward(attention, name, inputs, float32) for name in names)
+    operands = (query, key, value, gradient, *statistics, dots, *bias)
+    kernel = "backward" if _takes_whole_heads(key, target) else "keys" if operand else "query"
+    op, shape = Attend(attention, _MATRICES[operand], kernel), inputs[operand].shape
+    batch, heads = node.shape[:2]
     if (sharers := given[0].shape[1] // heads) == 1:
-        part = _part(attention, ("query", "key", "value")[operand], inputs, inputs[operand])
-    else:  # each head that shares these keys adds to their gradient
-        part = _part(attention, ("key", "value")[operand - 1], inputs, build.cast(key, float32))
-        part = build.reduce(Op.ADD, build.reshape(part, (batch, heads, sharers, *matrix)), [2])
-    return build.reshape(build.cast(part, node.dtype), node.shape)
+        return _shaped_like(node, build.derive(op, operands, shape, node.dtype))
+    # Each head that shares these keys adds to their gradient.
+    each = build.reshape(
+        build.derive(op, operands, shape, float32), (batch * heads, sharers, *shape[1:])
+    )
+    total = build.reshape(build.reduce(Op.ADD, each, [1]), (batch * heads, *shape[1:]))
+    return _shaped_like(node, total)
 
 
-def _can_fuse(attention: Attention, inputs: Sequence[Node], target: Target) -> bool:
+def has_few_queries(queries: Size, target: Target) -> bool:
+    """Whether they are better taken one at a time than as a matrix."""
+    return high(queries) <= (4 if target.is_cpu else 8)
+
+
+def _can_fuse(inputs: Sequence[Node], target: Target) -> bool:
     query, key, value = inputs[:3]
-    sizes = (*query.shape, *key.shape, attention.diagonal or 0)
+    features = key.shape[3], value.shape[3]
+    width = max(map(high, features))
     return (
-        target.has_wgmma
+        query.dtype.computed_as is float32
+        and all(high(x.size) for x in inputs)
+        and all(isinstance(size, int) for size in (*features, query.shape[1], key.shape[1]))
+        and width <= MOST_FEATURES
+        and (target.is_cpu or target.max_threads >= 64)
+        and target.local_bytes >= (2 << 20 if target.is_cpu else 128 * (width + 64))
+    )
+
+
+def _is_copied(inputs: Sequence[Node], target: Target) -> bool:
+    """Whether tensor cores will read the matrices, through copies that need plain rows."""
+    query, key, value = inputs[:3]
+    return (
+        target.has_mma
         and query.dtype.is_half
-        and all(isinstance(size, int) for size in sizes)
-        and attention.scale > 0
-        and key.shape == value.shape
-        and high(key.shape[3]) in range(ALIGNED, 129, ALIGNED)
+        and all(isinstance(size, int) for size in (*query.shape, *key.shape))
+        and max(high(key.shape[3]), high(value.shape[3])) % ALIGNED == 0
         and min(high(query.shape[2]), high(key.shape[2])) >= 16
     )
 
 
-def _by_head(inputs: Sequence[Node]) -> list[Node]:
+def _takes_whole_heads(key: Node, target: Target) -> bool:
+    """One task for all three gradients does five products where two kernels do seven.
+
+    It needs enough heads for the cores, and room for the sums of all of a head's keys.
+    """
+    heads, keys, features = map(high, key.shape)
+    return (
+        target.is_cpu
+        and 5 * -(-heads // target.cores) * target.cores <= 7 * heads
+        and 8 * keys * (features + 15) <= 0.7 * target.local_bytes
+    )
+
+
+def _splits(inputs: Sequence[Node], target: Target) -> int:
+    """Into how many pieces to cut the keys, where few queries would leave cores idle."""
+    (heads, queries, features), keys = map(high, inputs[0].shape), high(inputs[1].shape[1])
+    nbytes = 2 * keys * features * inputs[1].dtype.itemsize
+    # Joining the pieces takes another kernel, in whose time a core reads about this much.
+    if not has_few_queries(queries, target) or nbytes <= 512 << 10:
+        return 1
+    wanted = target.cores // heads if target.is_cpu else 2 * target.cores // (heads * queries)
+    return max(min(wanted, nbytes >> 16, 32), 1)
+
+
+def _joined(attention: Attention, inputs: Sequence[Node], splits: int) -> Node:
+    heads, queries, features = inputs[0].shape
+
+    def pieces(part: str) -> Term:
+        node = _forward(attention, part, inputs, float32, splits)
+        node = build.reshape(node, (heads, splits, queries, node.shape[2]))
+        # With the same shape, all three reductions share a kernel.
+        return Term(build.broadcast(node, (heads, splits, queries, features)))
+
+    results, tops, shares = map(pieces, ("result", "tops", "shares"))
+    weights = where(shares.equals(0), 0, apply(Op.EXP, tops - tops.reduce(Op.MAXIMUM, 1)) / shares)
+    total = weights.reduce(Op.ADD, 1)
+    result = (results * weights).reduce(Op.ADD, 1) / where(total.equals(0), 1, total)
+    return build.reshape(result.node, inputs[0].shape)
+
+
+def _by_head(inputs: Sequence[Node], target: Target) -> list[Node]:
     batch, heads = inputs[0].shape[:2]
+    width = max(high(x.shape[3]) for x in inputs[:3])
 
     def matrices(x: Node) -> Node:
         own, matrix = x.shape[1], x.shape[2:]
@@ -86,47 +158,80 @@ def _by_head(inputs: Sequence[Node]) -> list[Node]:
         )
         return build.reshape(shared, (batch * heads, *matrix))
 
-    return [*(with_rows_contiguous(matrices(x)) for x in inputs[:3]), *map(matrices, inputs[3:])]
+    factors = [_padded(matrices(x), width) for x in inputs[:3]]
+    if _is_copied(inputs, target):
+        factors = [with_rows_contiguous(x) for x in factors]
+    return [*factors, *map(matrices, inputs[3:])]
 
 
-def _part(attention: Attention, part: str, inputs: Sequence[Node], like: Node) -> Node:
-    return build.derive(Attend(attention, part), tuple(inputs), like.shape, like.dtype)
+def _padded(matrices: Node, width: Size) -> Node:
+    """Kernels know one number of features, so where values have another, zeros make it up."""
+    missing = width - matrices.shape[2]
+    return build.pad(matrices, 2, 0, missing, 0) if missing else matrices
+
+
+def _shaped_like(node: Node, matrices: Node) -> Node:
+    wanted = slice_along(matrices, 2, 0, 1, node.shape[3])
+    return build.reshape(build.cast(wanted, node.dtype), node.shape)
+
+
+def _forward(
+    attention: Attention, part: str, inputs: Sequence[Node], dtype: DType, splits: int = 1
+) -> Node:
+    """A head's splits lie one below the other."""
+    heads, queries, features = inputs[0].shape
+    shape = heads, splits * queries, 1 if part in _NUMBERS else features
+    return build.derive(Attend(attention, part, "forward"), tuple(inputs), shape, dtype)
+
+
+def _named_inputs(node: Node) -> dict[str, Node]:
+    assert isinstance(node.op, Attend)
+    names: tuple[str, ...] = _MATRICES[:3]
+    if node.op.kernel != "forward":  # with a bias there are never `log_sums`, so the count tells
+        statistics = ("log_sums",) if len(node.inputs) == 6 else ("tops", "shares")
+        names = (*_MATRICES, *statistics, "dots")
+    return dict(zip((*names, "bias"), node.inputs, strict=False))
 
 
 def factors_of(node: Node) -> tuple[Node, ...]:
-    """The inputs that tensor cores read."""
+    """The inputs that tensor cores may read."""
+    if not node.inputs[0].dtype.is_half or high(node.inputs[0].shape[1]) < 16:
+        return ()
+    return tuple(x for name, x in _named_inputs(node).items() if name in _MATRICES)
+
+
+def _splits_of(node: Node) -> Size:
     assert isinstance(node.op, Attend)
-    return node.inputs[: 3 if _KERNELS[node.op.part] == "forward" else 4]
+    return node.shape[1] // node.inputs[0].shape[1] if node.op.kernel == "forward" else 1
 
 
 def kernel_of(node: Node) -> Hashable:
     """Equal for the parts that one kernel computes."""
     assert isinstance(node.op, Attend)
-    return node.op.attention, _KERNELS[node.op.part], node.inputs
+    return node.op.attention, node.op.kernel, node.inputs, _splits_of(node)
 
 
 def attention_call(parts: Sequence[Node], stored: Container[Node]) -> Call:
     first, body = parts[0], Body(stored)
     assert isinstance(first.op, Attend)
     (heads, queries, features), keys = first.inputs[0].shape, first.inputs[1].shape[1]
-    batch, query, key, feature = map(
-        counter, ("batch", "query", "key", "feature"), (heads, queries, keys, features)
-    )
+    extents = heads, queries, keys, features, _splits_of(first)
+    axes = map(counter, ("batch", "query", "key", "feature", "split"), extents)
+    batch, query, key, feature, split = axes
 
-    def offset(name: str, node: Node) -> Size:
+    def offset(name: str, node: Node, below: Size = 0) -> Size:
         row = key if name in ("key", "value") else query
-        column = key if name == "bias" else 0 if name in ("log_sums", "dots") else feature
-        return flatten((batch, row, column), node.shape)
+        column = key if name == "bias" else 0 if name in _NUMBERS else feature
+        return flatten((batch, below + row, column), node.shape)
 
-    backward = ("gradient", "log_sums", "dots") * (_KERNELS[first.op.part] != "forward")
-    named = zip(("query", "key", "value", *backward, "bias"), first.inputs, strict=False)
+    named = _named_inputs(first).items()
     operands = tuple((name, body.element(node, offset(name, node))) for name, node in named)
     results = {}
     for node in parts:
         assert isinstance(node.op, Attend)
         value = body.add(ir.Product(float32, node.op.part))
         value = body.add(ir.Convert(node.dtype, value)) if node.dtype.is_half else value
-        results[node] = offset(node.op.part, node), value
+        results[node] = offset(node.op.part, node, below=split * queries), value
     scale, diagonal = first.op.attention.scale, first.op.attention.diagonal
-    reach = None if diagonal is None else high(diagonal)
-    return body.to_call(ir.Attending(batch, query, key, feature, scale, reach, operands), results)
+    anchor = ir.Attending(batch, query, key, feature, split, scale, diagonal, operands)
+    return body.to_call(anchor, results)

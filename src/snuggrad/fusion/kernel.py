@@ -183,8 +183,9 @@ class Attending:
     query: Var
     key: Var
     feature: Var
+    split: Var  # if there are several, each takes an even share of the keys that are seen
     scale: float
-    diagonal: int | None
+    diagonal: Size | None
     operands: tuple[tuple[str, Ref], ...]
 
 
@@ -281,6 +282,8 @@ class Kernel:
         for value in self.values:
             yield from indices_of(value)
         yield from (store.offset for store in self.stores)
+        if isinstance(self.anchor, Attending) and self.anchor.diagonal is not None:
+            yield self.anchor.diagonal
 
     def needed_by(self, *refs: Ref) -> list[Ref]:
         """`refs` and all that they are made from, in order."""
@@ -296,7 +299,8 @@ class Kernel:
 
     @property
     def points(self) -> int:
-        return high(product([axis.extent for axis in self.axes]))
+        shared = self.anchor.split if isinstance(self.anchor, Attending) else None
+        return high(product([axis.extent for axis in self.axes if axis is not shared]))
 
     def can_overwrite(self, loaded: int, store: Store) -> bool:
         """Whether each element of `loaded` is read only by the point that `store` puts there."""

@@ -33,7 +33,7 @@ class SharedTile:
     def __init__(
         self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], summed: Var, copies: int
     ) -> None:
-        """Outside the axis that is `summed` the tile is zero. Elsewhere outside, it is anything."""
+        """Past the end of either axis, the tile is zero."""
         self.frame, self.code, self.ref, self.summed = frame, frame.code, ref, summed
         (other,) = sizes.keys() - {summed}
         loads = frame.kernel.loads(ref)
@@ -66,22 +66,23 @@ class SharedTile:
                     code.holds(point.guards.values()),
                 )
             else:
-                waiting.append(
-                    (offset, code.select(point.is_inside(self.summed), point.value(self.ref), 0))
-                )
+                is_inside = code.holds(point.guards.values())
+                waiting.append((offset, code.select(is_inside, point.value(self.ref), 0)))
         for offset, value in waiting:
             code.store(self.memory, offset, value)
 
-    def square(self, copy: Size, other: Size, term: Size) -> Value:
+    def square(self, copy: Size, other: Size, term: Size, summed: Var | None = None) -> Value:
         """16 x 16 elements as the left factor of an `mma`, or two right ones."""
         matrix, line = divide(self.code.thread % ptx.WARP, 8)
         other, term = other + matrix % 2 * 8, term + matrix // 2 * 8
-        is_turned = self.outer is self.summed
+        is_turned = self.outer is (summed or self.summed)
         offset = self._offset(copy, *((term + line, other) if is_turned else (other + line, term)))
         return ptx.load_matrices(self.code, self.code.address(self.memory, offset), is_turned)
 
-    def right_halves(self, copy: Size, other: Size, term: Size) -> list[Value]:
-        square = self.square(copy, other, term)
+    def right_halves(
+        self, copy: Size, other: Size, term: Size, summed: Var | None = None
+    ) -> list[Value]:
+        square = self.square(copy, other, term, summed)
         return [self.code.shuffle([square], picks) for picks in ((0, 2), (1, 3))]
 
     def _offset(self, copy: Size, line: Size, along: Size) -> Size:

@@ -1,7 +1,18 @@
 """The families for attention and its gradients. None of them stores the scores."""
 
+from snuggrad.generators.attention.blocked import BlockedAttention
+from snuggrad.generators.attention.decoding import CpuDecoding, GpuDecoding
+from snuggrad.generators.attention.hopper import HopperAttention
+from snuggrad.generators.attention.tiled import TiledAttention
+from snuggrad.generators.attention.warp import WarpAttention
 from snuggrad.generators.config import Config
-from snuggrad.generators.hopper_attention import HopperAttention
 
 # The first that applies to a kernel gives its default.
-FAMILIES: tuple[type[Config], ...] = (HopperAttention,)
+FAMILIES: tuple[type[Config], ...] = (
+    CpuDecoding,
+    BlockedAttention,
+    GpuDecoding,
+    HopperAttention,
+    WarpAttention,
+    TiledAttention,
+)

@@ -1,0 +1,139 @@
+"""Half-precision attention and its gradients on Hopper, with the copy engine and `wgmma`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from snuggrad.core.dtypes import float32, uint32
+from snuggrad.core.index import Size, Var, low
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.generators import ring
+from snuggrad.generators.attention.band import Addition, FragmentBand, keeps_keys, sums_kept
+from snuggrad.generators.attention.parts import is_backward, is_whole
+from snuggrad.generators.config import Config, length_of
+from snuggrad.generators.fragments import Epilogue, plain_layout
+from snuggrad.generators.points import Frame
+from snuggrad.loops import ptx
+from snuggrad.loops.ir import Register
+
+
+def _width(kernel: Kernel) -> int:
+    """The features, rounded up to whole boxes. The copy engine fills the rest with zeros."""
+    return -(-length_of(kernel.anchor_as(Attending).feature) // ring.BOX) * ring.BOX
+
+
+@dataclass(frozen=True)
+class HopperAttention(Config):
+    consumers: int  # each keeps 64 rows
+    block: int  # rows that are streamed at a time
+    stages: int
+
+    CHOICES: ClassVar = {"consumers": (1, 2, 3), "block": (64, 128), "stages": (2, 3, 4)}
+
+    @classmethod
+    def applies(cls, kernel: Kernel, target: Target) -> bool:
+        if not (target.has_wgmma and is_whole(kernel)) or kernel.symbols:
+            return False
+        anchor = kernel.anchor_as(Attending)
+        rows = {"query": anchor.query, "gradient": anchor.query, "key": anchor.key}
+        rows["value"] = anchor.key
+
+        def can_fetch(name: str, ref: int) -> bool:
+            layout = plain_layout(kernel, ref, rows[name], anchor.feature)
+            is_half = kernel.values[ref].dtype.is_half
+            return is_half and layout is not None and layout.inner is anchor.feature
+
+        return (
+            _width(kernel) <= 128
+            and min(low(anchor.query.extent), low(anchor.key.extent)) >= 16
+            and all(can_fetch(name, ref) for name, ref in anchor.operands if name in rows)
+        )
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        shapes = ((1, 128, 2), (2, 128, 2), (1, 64, 2), (2, 64, 2))
+        return next(c for shape in shapes if (c := cls(*shape)).fits(kernel, target))
+
+    def fits(self, kernel: Kernel, target: Target) -> bool:
+        width, kept = _width(kernel), 1 + is_backward(kernel)  # tiles, and blocks of scores too
+        nbytes = (kept * 64 * self.consumers + 2 * self.stages * self.block) * width * 2
+        by_column = self.block // 4 if keeps_keys(kernel) else 0  # its log sums and dots
+        registers = width // 2 * sums_kept(kernel) + kept * self.block // 2 + by_column + 24
+        return registers <= ring.REGISTERS[self.consumers] and ring.has_room(
+            nbytes, self.consumers, target
+        )
+
+    def build(self, frame: Frame) -> None:
+        band = _HopperBand(self, frame)
+        ring.take_roles(frame.code, self.consumers, band.produce, band.consume)
+
+
+class _HopperBand(FragmentBand):
+    consumer: Size
+
+    def __init__(self, knobs: HopperAttention, frame: Frame) -> None:
+        self.knobs, self.width = knobs, _width(frame.kernel)
+        super().__init__(frame, 64 * knobs.consumers, knobs.block)
+        self.sum_lanes = self.width // 2
+        self.kept = self._tiles(self.kept_names, self.row, self.height, copies=1)
+        self.streamed = self._tiles(self.streamed_names, self.column, knobs.block, knobs.stages)
+        self.once = ring.Ring(self.code, 1, knobs.consumers)
+        self.ring = ring.Ring(self.code, knobs.stages, knobs.consumers)
+        self.epilogue = Epilogue(frame, self.row, self.anchor.feature, 4 * knobs.consumers)
+
+    def _tiles(self, names: Sequence[str], axis: Var, size: int, copies: int) -> list[ring.BoxTile]:
+        sizes = {axis: size, self.anchor.feature: self.width}
+        return [ring.BoxTile(self.frame, self.parts.refs[x], sizes, copies) for x in names]
+
+    def launch(self, groups: int) -> Size:
+        return ring.launch(self.code, groups, self.knobs.consumers)
+
+    def produce(self) -> None:
+        _, barrier = self.once.fill(0, sum(tile.nbytes for tile in self.kept))
+        for tile in self.kept:
+            tile.fetch(0, self.corner(self.row, self.top), barrier)
+        with self.code.loop(self.blocks) as step:
+            stage, barrier = self.ring.fill(step, sum(tile.nbytes for tile in self.streamed))
+            for tile in self.streamed:
+                tile.fetch(stage, self.corner(self.column, self.left(step)), barrier)
+
+    def consume(self, consumer: Size) -> None:
+        self.consumer = consumer
+        self.once.wait(0)
+        self.run()
+
+    def warp_top(self) -> Size:
+        return self.consumer * 64 + self.code.thread % ptx.WARPGROUP // ptx.WARP * 16
+
+    def rows_nearby(self) -> tuple[Size, Size]:
+        return self.consumer * 64, self.consumer * 64 + 63
+
+    def products(self, step: Size) -> list[Register]:
+        code, feature, stage = self.code, self.anchor.feature, self.ring.wait(step)
+        products = [code.register(0, float32, self.block // 2) for _ in self.kept]
+        ptx.begin_products(code, products)
+        for total, kept, streamed in zip(products, self.kept, self.streamed, strict=False):
+            for term in range(0, length_of(feature), 16):
+                own = kept.factor(0, feature, term, self.consumer * 64)
+                ptx.wgmma(code, total, own, streamed.factor(stage, feature, term), keeps=term)
+        ptx.commit_products(code)
+        ptx.wait_for_products(code, pending=0, finished=products)
+        return products
+
+    def accumulate(self, step: Size, additions: Sequence[Addition]) -> None:
+        code, stage, dtype = self.code, step % self.knobs.stages, self.streamed[0].memory.dtype
+        totals = [total for total, _, _ in additions]
+        pairs = (ptx.paired(code, scores, dtype) for _, scores, _ in additions)
+        factors = [code.register(value, uint32, value.lanes) for value in pairs]
+        ptx.begin_products(code, [*totals, *factors])
+        for (total, _, tile), factor in zip(additions, map(code.read, factors), strict=True):
+            for n in range(0, factor.lanes, 4):
+                left = code.shuffle([factor], range(n, n + 4))
+                right = self.streamed[tile].factor(stage, self.column, 4 * n)
+                ptx.wgmma(code, total, left, right, keeps=1)
+        ptx.commit_products(code)
+        ptx.wait_for_products(code, pending=0, finished=totals)
+        self.ring.release(step)

@@ -1,0 +1,195 @@
+"""Attention and its gradients on any GPU, in plain float32 arithmetic."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from snuggrad.core.dtypes import float32
+from snuggrad.core.index import Size, divide
+from snuggrad.core.operators import Op
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.generators.attention.band import Addition, Band, keeps_keys, sums_kept
+from snuggrad.generators.attention.parts import at_least, is_backward, is_whole
+from snuggrad.generators.config import Config, length_of, unless_idle
+from snuggrad.generators.points import Frame
+from snuggrad.generators.sharing import Sharers
+from snuggrad.loops.ir import Memory, Register, Value, lane
+
+RUN = 4  # floats in one access. One run after each line spreads a column over the banks.
+
+
+@dataclass(frozen=True)
+class TiledAttention(Config):
+    """Threads form a grid. Each has a few rows, and in those a few scores and a few features."""
+
+    down: int
+    across: int
+    thread_rows: int
+    thread_columns: int
+
+    CHOICES: ClassVar = {
+        "down": (4, 8, 16, 32),
+        "across": (4, 8, 16, 32),
+        "thread_rows": (1, 2, 4, 8),
+        "thread_columns": (1, 2, 4, 8),
+    }
+
+    @classmethod
+    def applies(cls, kernel: Kernel, target: Target) -> bool:
+        return not target.is_cpu and is_whole(kernel)
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        anchor = kernel.anchor_as(Attending)
+        sides = length_of(anchor.query), length_of(anchor.key)
+        rows, columns = sides[::-1] if keeps_keys(kernel) else sides
+
+        def time(c: TiledAttention) -> float:
+            """The busiest core's multiply-adds and loads, which few threads cannot overlap."""
+            threads, height = c.down * c.across, c.down * c.thread_rows
+            groups = -(-length_of(anchor.batch) * -(-rows // height) // target.cores)
+            steps = -(-columns // (c.across * c.thread_columns))
+            runs = c.width(kernel) // (RUN * c.across)
+            each = 1 + 2 / c.thread_rows + 1 / c.thread_columns + 1 / runs + 8 / height
+            resident = min(groups, max(target.local_bytes // c.local_bytes(kernel, target), 1))
+            work = threads * c.thread_rows * c.thread_columns * (c.width(kernel) + 16) * each
+            return groups * steps * work * (1 + 64 / (resident * threads))
+
+        shapes = itertools.product((4, 8, 16), (4, 8, 16), (1, 2, 4, 8), (1, 2, 4))
+        configs = (c for shape in shapes if (c := cls(*shape)).fits(kernel, target))
+        return min(configs, key=time)
+
+    def width(self, kernel: Kernel) -> int:
+        step = RUN * self.across
+        return -(-length_of(kernel.anchor_as(Attending).feature) // step) * step
+
+    def local_bytes(self, kernel: Kernel, target: Target) -> int:
+        height, block = self.down * self.thread_rows, self.across * self.thread_columns
+        floats = ((1 + is_backward(kernel)) * height + 2 * block) * (self.width(kernel) + RUN)
+        floats += sums_kept(kernel) * height * (block + RUN)
+        floats += height * self.across * (self.across > target.subgroup)
+        return 4 * floats + 512
+
+    def fits(self, kernel: Kernel, target: Target) -> bool:
+        threads = self.down * self.across
+        sums = sums_kept(kernel) * self.width(kernel) // self.across
+        scores = (1 + is_backward(kernel)) * self.thread_columns
+        registers = self.thread_rows * (sums + scores + RUN + 2) + 40
+        return (
+            target.subgroup <= threads <= target.max_threads
+            and registers <= min(224, 65536 // threads)
+            and self.local_bytes(kernel, target) <= target.local_bytes
+        )
+
+    def build(self, frame: Frame) -> None:
+        band = _TiledBand(self, frame)
+        with unless_idle(frame.code, band.room):
+            band.fill(band.kept, band.top, band.height)
+            band.run()
+
+
+class _TiledBand(Band):
+    score_run, sum_run = 1, RUN
+
+    def __init__(self, knobs: TiledAttention, frame: Frame) -> None:
+        self.knobs, self.width, self.own_rows = knobs, knobs.width(frame.kernel), knobs.thread_rows
+        super().__init__(frame, knobs.down * self.own_rows, knobs.across * knobs.thread_columns)
+        code, self.pitch = self.code, self.width + RUN
+        if code.target.language == "opencl":  # PoCL miscompiles a barrier that may be skipped
+            self.blocks = at_least(self.blocks, 1)
+        self.sum_lanes = self.own_rows * self.width // knobs.across
+        self.y, self.x = divide(code.thread + 0, knobs.across)
+        self.kept = {x: code.local(float32, self.height * self.pitch) for x in self.kept_names}
+        self.streamed = {
+            x: code.local(float32, self.block * self.pitch) for x in self.streamed_names
+        }
+        size = self.height * (self.block + RUN)
+        self.weights = [code.local(float32, size) for _ in range(sums_kept(frame.kernel))]
+        self.sharers = Sharers(code, knobs.across, 1)
+
+    def launch(self, groups: int) -> Size:
+        return self.code.launch(groups, self.knobs.down * self.knobs.across)[0]
+
+    def own_row(self, number: Size) -> Size:
+        return number * self.knobs.down + self.y
+
+    def own_column(self, number: Size) -> Size:
+        return number * self.knobs.across + self.x
+
+    def own_features(self) -> list[Size]:
+        step = RUN * self.knobs.across
+        return [first + self.x * RUN + lane(RUN) for first in range(0, self.width, step)]
+
+    def rows_nearby(self) -> tuple[Size, Size]:
+        return 0, self.height - 1
+
+    def over_row(self, value: Value, is_maximum: bool) -> Value:
+        return self.sharers.combine(Op.MAXIMUM if is_maximum else Op.ADD, value)
+
+    def fill(self, tiles: dict[str, Memory], first: Size, lines: int) -> None:
+        code, down = self.code, self.knobs.down
+        steps = -(-lines // down)
+        with code.loop(steps, unroll=min(steps, 4)) as step:
+            line = step * down + self.y
+            values = [
+                (memory, feature, self.parts.features(name, self.batch, first + line, feature))
+                for name, memory in tiles.items()
+                for feature in self.own_features()
+            ]
+            for memory, feature, value in values:
+                code.store(memory, line * self.pitch + feature, value, [lines - 1 - line])
+
+    def products(self, step: Size) -> list[Register]:
+        code, rows, columns = self.code, self.own_rows, self.knobs.thread_columns
+        self.fill(self.streamed, self.left(step), self.block)
+        code.barrier()
+        products = [code.register(0, float32, rows * columns) for _ in self.kept]
+        with code.loop(-(-length_of(self.anchor.feature) // RUN), unroll=2) as run:
+            feature = run * RUN + lane(RUN)
+            for total, kept, streamed in zip(
+                products, self.kept.values(), self.streamed.values(), strict=False
+            ):
+                lefts = [
+                    code.load(kept, self.own_row(n) * self.pitch + feature) for n in range(rows)
+                ]
+                rights = [
+                    code.load(streamed, self.own_column(n) * self.pitch + feature)
+                    for n in range(columns)
+                ]
+                for term in range(RUN):
+                    left = code.shuffle(lefts, [n % rows * RUN + term for n in range(total.lanes)])
+                    right = code.shuffle(
+                        rights, [n // rows * RUN + term for n in range(total.lanes)]
+                    )
+                    code.assign(total, code.multiply_add(left, right, code.read(total)))
+        return products
+
+    def accumulate(self, step: Size, additions: Sequence[Addition]) -> None:
+        """Scores pass through local memory, since a thread's features need its whole rows."""
+        code, rows, pitch = self.code, self.own_rows, self.block + RUN
+        for (_, scores, _), memory in zip(additions, self.weights, strict=True):
+            across, down = divide(lane(scores.lanes) + 0, rows)
+            code.store(memory, self.own_row(down) * pitch + self.own_column(across), scores)
+        code.barrier()
+        with code.loop(self.block // RUN, unroll=2) as run:
+            for (total, _, tile), memory in zip(additions, self.weights, strict=True):
+                streamed, lanes = list(self.streamed.values())[tile], range(total.lanes)
+                column = run * RUN + lane(RUN)
+                lefts = [code.load(memory, self.own_row(n) * pitch + column) for n in range(rows)]
+                for term in range(RUN):
+                    line = (run * RUN + term) * self.pitch
+                    rights = [code.load(streamed, line + x) for x in self.own_features()]
+                    left = code.shuffle(lefts, [n // RUN % rows * RUN + term for n in lanes])
+                    right = code.shuffle(rights, [n // (RUN * rows) * RUN + n % RUN for n in lanes])
+                    code.assign(total, code.multiply_add(left, right, code.read(total)))
+        code.barrier()
+
+    def store(self, part: str, sums: Value) -> None:
+        places = itertools.product(self.own_features(), range(self.own_rows))
+        for number, (feature, row) in enumerate(places):
+            value = self.code.shuffle([sums], range(number * RUN, (number + 1) * RUN))
+            self.parts.store(part, value, self.batch, self.top + self.own_row(row), feature)

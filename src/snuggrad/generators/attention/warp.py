@@ -1,0 +1,143 @@
+"""Half-precision attention and its gradients with `mma.sync`, for any operands and lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from snuggrad.core.dtypes import float32
+from snuggrad.core.index import Size, Var
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.generators.attention.band import Addition, FragmentBand, keeps_keys, sums_kept
+from snuggrad.generators.attention.parts import is_backward, is_whole
+from snuggrad.generators.config import Config, length_of, unless_idle
+from snuggrad.generators.fragments import STAGED_COLUMNS, STAGING_BYTES, Epilogue, SharedTile
+from snuggrad.generators.points import Frame
+from snuggrad.loops import ptx
+from snuggrad.loops.ir import Register, Value
+
+
+def _width(kernel: Kernel) -> int:
+    return -(-length_of(kernel.anchor_as(Attending).feature) // STAGED_COLUMNS) * STAGED_COLUMNS
+
+
+@dataclass(frozen=True)
+class WarpAttention(Config):
+    """The next block is copied into local memory while this one is multiplied."""
+
+    warps: int  # each keeps 16 rows
+    block: int  # rows that are streamed at a time
+
+    CHOICES: ClassVar = {"warps": (1, 2, 4, 8), "block": (16, 32, 64, 128)}
+
+    @classmethod
+    def applies(cls, kernel: Kernel, target: Target) -> bool:
+        return (
+            target.has_mma
+            and is_whole(kernel)
+            and kernel.values[kernel.anchor_as(Attending).operands[0][1]].dtype.is_half
+            and cls(1, 16).fits(kernel, target)
+        )
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        shapes = ((4, 64), (4, 32), (4, 16), (2, 16), (1, 16))
+        return next(c for shape in shapes if (c := cls(*shape)).fits(kernel, target))
+
+    def fits(self, kernel: Kernel, target: Target) -> bool:
+        width, kept = _width(kernel), 1 + is_backward(kernel)
+        lines = kept * 16 * self.warps + 4 * self.block
+        nbytes = (lines + 64) * (width + 8) * 2 + self.warps * STAGING_BYTES
+        by_column = self.block // 2 if keeps_keys(kernel) else 0
+        registers = width // 2 * sums_kept(kernel) + kept * self.block // 2 + by_column + 40
+        return (
+            self.warps * ptx.WARP <= target.max_threads
+            and nbytes <= target.local_bytes
+            and (registers <= 232 or self.block == 16)  # even spills beat plain arithmetic
+        )
+
+    def build(self, frame: Frame) -> None:
+        band = _WarpBand(self, frame)
+        with unless_idle(frame.code, band.room):
+            band.start()
+            band.run()
+
+
+class _WarpBand(FragmentBand):
+    def __init__(self, knobs: WarpAttention, frame: Frame) -> None:
+        self.knobs, self.width = knobs, _width(frame.kernel)
+        super().__init__(frame, 16 * knobs.warps, knobs.block)
+        self.sum_lanes = self.width // 2
+        self.kept = self._tiles(self.kept_names, self.row, self.height, copies=1)
+        self.streamed = self._tiles(self.streamed_names, self.column, knobs.block, copies=2)
+        self.epilogue = Epilogue(frame, self.row, self.anchor.feature, knobs.warps)
+        self.dtype = self.kept[0].memory.dtype
+        self.held: dict[int, Value] = {}  # the kept tile by term, where registers are spare
+
+    def _tiles(self, names: Sequence[str], axis: Var, size: int, copies: int) -> list[SharedTile]:
+        feature = self.anchor.feature
+        sizes = {axis: size, feature: self.width}
+        return [SharedTile(self.frame, self.parts.refs[x], sizes, feature, copies) for x in names]
+
+    def launch(self, groups: int) -> Size:
+        return self.code.launch(groups, self.knobs.warps * ptx.WARP)[0]
+
+    def warp_top(self) -> Size:
+        return self.code.thread // ptx.WARP * 16
+
+    def rows_nearby(self) -> tuple[Size, Size]:
+        return self.warp_top(), self.warp_top() + 15
+
+    def start(self) -> None:
+        for tile in self.kept:
+            tile.fill(self.corner(self.row, self.top), 0)
+        self._fetch(0)
+        self._wait()
+        if len(self.kept) == 1 and self.width <= 128:
+            terms = range(0, self.width, 16)
+            self.held = {term: self.kept[0].square(0, self.warp_top(), term) for term in terms}
+
+    def _fetch(self, step: Size) -> None:
+        with self.code.when(self.blocks - 1 - step):
+            for tile in self.streamed:
+                tile.fill(self.corner(self.column, self.left(step)), step % 2)
+        ptx.commit_copies(self.code)
+
+    def _wait(self) -> None:
+        ptx.wait_for_copies(self.code, 0)
+        self.code.barrier()
+
+    def products(self, step: Size) -> list[Register]:
+        code, products = self.code, []
+        self._fetch(step + 1)
+        for kept, streamed in zip(self.kept, self.streamed, strict=False):
+            total = code.register(0, float32, self.block // 2)
+            terms = range(0, length_of(self.anchor.feature), 16)
+            lefts = [self.held.get(x) or kept.square(0, self.warp_top(), x) for x in terms]
+            self._multiply(total, lefts, streamed, step, self.anchor.feature)
+            products.append(total)
+        return products
+
+    def accumulate(self, step: Size, additions: Sequence[Addition]) -> None:
+        code = self.code
+        for total, scores, tile in additions:
+            pairs = ptx.paired(code, scores, self.dtype)
+            lefts = [code.shuffle([pairs], range(n, n + 4)) for n in range(0, pairs.lanes, 4)]
+            self._multiply(total, lefts, self.streamed[tile], step, self.column)
+        self._wait()
+
+    def _multiply(
+        self, total: Register, lefts: list[Value], right: SharedTile, step: Size, summed: Var
+    ) -> None:
+        """Each left factor has 16 terms."""
+        code, before = self.code, self.code.read(total)
+        pieces = (code.shuffle([before], range(n, n + 4)) for n in range(0, total.lanes, 4))
+        sums = [code.register(piece, float32, 4) for piece in pieces]
+        for number, left in enumerate(lefts):
+            for first in range(0, len(sums), 2):
+                halves = right.right_halves(step % 2, 8 * first, 16 * number, summed)
+                for fragment, half in zip(sums[first:], halves, strict=False):
+                    ptx.mma(code, fragment, left, half, self.dtype)
+        code.assign(total, code.shuffle([*map(code.read, sums)], range(total.lanes)))
