@@ -123,6 +123,25 @@ def test_dynamic_sizes(fast_device, dtype):
         assert_like_reference(function, arrays, dtype, jitted)
 
 
+def projected(x, weight):
+    """As in a transformer's layer, where the heads lie side by side before and after."""
+
+    def layer(x):
+        q, k, v = (x[:, :, n].swapaxes(1, 2) for n in range(3))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).swapaxes(1, 2)
+        return mixed.reshape(*x.shape[:2], -1) @ weight
+
+    return layer(x), sg.grad(lambda x: (layer(x) ** 2).sum())(x)
+
+
+def test_heads_that_lie_side_by_side(fast_device):
+    dtype = sg.float16
+    arrays = [sample(2, 75, 3, 3, 32, dtype=dtype), sample(96, 40, dtype=dtype) / 8]
+    assert_like_reference(projected, arrays, dtype)
+    forward = plan_of(lambda *x: projected(*x)[0], *arrays, target=CUDA_TARGET)
+    assert len(forward.calls) == 2  # no copy stands between attention and the product
+
+
 @pytest.mark.parametrize(("queries", "context"), [(1, 512), (1, 8192), (3, 8192), (40, 512)])
 def test_a_cache_is_read_only_up_to_the_position(fast_device, queries, context):
     def function(q, cache, position):

@@ -19,19 +19,19 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Sequence
 
 from snuggrad.core.dtypes import DType, float32
-from snuggrad.core.index import Size, counter, high
+from snuggrad.core.index import Size, counter, divide, high, low, stride_along
 from snuggrad.core.operators import Op
-from snuggrad.core.shapes import flatten
+from snuggrad.core.shapes import Shape, flatten
 from snuggrad.core.target import Target
 from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.kernel import Call
-from snuggrad.fusion.layout import ALIGNED, with_rows_contiguous
+from snuggrad.fusion.layout import ALIGNED, behind_views, with_rows_contiguous
 from snuggrad.fusion.lower import Body
 from snuggrad.graph import build
 from snuggrad.graph.attention_gradient import attention_gradients
 from snuggrad.graph.decompose import decompose_attention, slice_along
 from snuggrad.graph.node import Attend, Attention, AttentionGradient, Node
-from snuggrad.graph.term import Term, apply, where
+from snuggrad.graph.term import Term, apply, where, widened
 
 MOST_FEATURES = 256
 _MATRICES = ("query", "key", "value", "gradient")
@@ -39,41 +39,44 @@ _NUMBERS = ("log_sums", "tops", "shares", "dots")  # one for each query
 
 
 def lower_attention(node: Node, target: Target) -> Node:
-    if isinstance(node.op, Attention):
-        if not _can_fuse(node.inputs, target):
-            return decompose_attention(node)
-        inputs = _by_head(node.inputs, target)
-        if (splits := _splits(inputs, target)) > 1:
-            return _shaped_like(node, _joined(node.op, inputs, splits))
-        return _shaped_like(node, _forward(node.op, "result", inputs, node.dtype))
-    assert isinstance(node.op, AttentionGradient)
-    attention, operand, (result, gradient, *given) = node.op.attention, node.op.operand, node.inputs
+    if isinstance(node.op, AttentionGradient):
+        return _lower_gradient(node, node.op, target)
+    assert isinstance(node.op, Attention)
+    if not _can_fuse(node.inputs, target):
+        return decompose_attention(node)
+    inputs = _by_head(node.inputs, target)
+    if (splits := _splits(inputs, target)) > 1:
+        return _shaped_like(node, _joined(node.op, inputs, splits))
+    op, beside = Attend(node.op, "result", "forward"), _heads_side_by_side(node.inputs)
+    return _shaped_like(node, _matrices(op, inputs, inputs[0].shape, node.dtype, beside))
+
+
+def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
+    attention, operand, (result, gradient, *given) = of.attention, of.operand, node.inputs
     if not _can_fuse(given, target):
         return attention_gradients(attention, gradient, result, tuple(given))[operand]
     query, key, value, *bias = inputs = _by_head(given, target)
-    result, gradient = (
-        build.reshape(x, (*query.shape[:2], x.shape[3])) for x in (result, gradient)
+    dots = (widened(result) * widened(gradient)).reduce(Op.ADD, 3).node
+    gradient = _padded(
+        build.reshape(gradient, (*query.shape[:2], gradient.shape[3])), query.shape[2]
     )
-    wide = (build.cast(x, float32) for x in (result, gradient))
-    dots = build.reduce(Op.ADD, build.elementwise(Op.MULTIPLY, *wide), [2])
-    gradient = _padded(gradient, query.shape[2])
     gradient = with_rows_contiguous(gradient) if _is_copied(given, target) else gradient
     is_folded = target.has_mma and query.dtype.is_half and attention.scale > 0 and not bias
     is_folded = is_folded and not has_few_queries(query.shape[1], target)
     names = ("log_sums",) if is_folded else ("tops", "shares")
-    statistics = (_forward(attention, name, inputs, float32) for name in names)
+    statistics = [_forward(attention, name, inputs, splits=1) for name in names]
+    dots = build.reshape(dots, statistics[0].shape)
     operands = (query, key, value, gradient, *statistics, dots, *bias)
     kernel = "backward" if _takes_whole_heads(key, target) else "keys" if operand else "query"
     op, shape = Attend(attention, _MATRICES[operand], kernel), inputs[operand].shape
     batch, heads = node.shape[:2]
     if (sharers := given[0].shape[1] // heads) == 1:
-        return _shaped_like(node, build.derive(op, operands, shape, node.dtype))
+        beside = _heads_side_by_side(given)
+        return _shaped_like(node, _matrices(op, operands, shape, node.dtype, beside))
     # Each head that shares these keys adds to their gradient.
-    each = build.reshape(
-        build.derive(op, operands, shape, float32), (batch * heads, sharers, *shape[1:])
-    )
-    total = build.reshape(build.reduce(Op.ADD, each, [1]), (batch * heads, *shape[1:]))
-    return _shaped_like(node, total)
+    each = build.derive(op, operands, shape, float32)
+    total = build.reduce(Op.ADD, build.reshape(each, (batch * heads, sharers, *shape[1:])), [1])
+    return _shaped_like(node, build.reshape(total, (batch * heads, *shape[1:])))
 
 
 def has_few_queries(queries: Size, target: Target) -> bool:
@@ -135,7 +138,7 @@ def _joined(attention: Attention, inputs: Sequence[Node], splits: int) -> Node:
     heads, queries, features = inputs[0].shape
 
     def pieces(part: str) -> Term:
-        node = _forward(attention, part, inputs, float32, splits)
+        node = _forward(attention, part, inputs, splits)
         node = build.reshape(node, (heads, splits, queries, node.shape[2]))
         # With the same shape, all three reductions share a kernel.
         return Term(build.broadcast(node, (heads, splits, queries, features)))
@@ -164,6 +167,26 @@ def _by_head(inputs: Sequence[Node], target: Target) -> list[Node]:
     return [*factors, *map(matrices, inputs[3:])]
 
 
+def _heads_side_by_side(inputs: Sequence[Node]) -> int:
+    """All of them if the values lie so, as a projection leaves them. Otherwise, one.
+
+    The next projection will want the same, so results that lie alike save a copy.
+    """
+    query, _, value = inputs[:3]
+    axes = [counter(f"axis{n}", size) for n, size in enumerate(value.shape)]
+    _, offset = behind_views(value, flatten(axes, value.shape), casts_too=True)
+    head, position = (stride_along(offset, axis) or 0 for axis in axes[1:3])
+    return high(query.shape[1]) if 0 < high(head) < low(position) else 1
+
+
+def _matrices(op: Attend, inputs: Sequence[Node], shape: Shape, dtype: DType, beside: int) -> Node:
+    """A part as a batch of matrices, of which so many are stored side by side."""
+    heads, rows, features = shape
+    part = build.derive(op, tuple(inputs), (heads // beside, rows, beside * features), dtype)
+    apart = build.reshape(part, (heads // beside, rows, beside, features))
+    return build.reshape(build.permute(apart, (0, 2, 1, 3)), shape)
+
+
 def _padded(matrices: Node, width: Size) -> Node:
     """Kernels know one number of features, so where values have another, zeros make it up."""
     missing = width - matrices.shape[2]
@@ -175,13 +198,11 @@ def _shaped_like(node: Node, matrices: Node) -> Node:
     return build.reshape(build.cast(wanted, node.dtype), node.shape)
 
 
-def _forward(
-    attention: Attention, part: str, inputs: Sequence[Node], dtype: DType, splits: int = 1
-) -> Node:
-    """A head's splits lie one below the other."""
+def _forward(attention: Attention, part: str, inputs: Sequence[Node], splits: int) -> Node:
+    """A part in float32. A head's splits lie one below the other."""
     heads, queries, features = inputs[0].shape
     shape = heads, splits * queries, 1 if part in _NUMBERS else features
-    return build.derive(Attend(attention, part, "forward"), tuple(inputs), shape, dtype)
+    return build.derive(Attend(attention, part, "forward"), tuple(inputs), shape, float32)
 
 
 def _named_inputs(node: Node) -> dict[str, Node]:
@@ -221,8 +242,10 @@ def attention_call(parts: Sequence[Node], stored: Container[Node]) -> Call:
 
     def offset(name: str, node: Node, below: Size = 0) -> Size:
         row = key if name in ("key", "value") else query
-        column = key if name == "bias" else 0 if name in _NUMBERS else feature
-        return flatten((batch, below + row, column), node.shape)
+        if name not in (*_MATRICES, "result"):
+            return flatten((batch, below + row, key if name == "bias" else 0), node.shape)
+        outer, beside = divide(batch + 0, node.shape[2] // features)
+        return flatten((outer, below + row, beside * features + feature), node.shape)
 
     named = _named_inputs(first).items()
     operands = tuple((name, body.element(node, offset(name, node))) for name, node in named)
