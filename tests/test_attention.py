@@ -116,7 +116,7 @@ def test_dynamic_sizes(fast_device, dtype):
         return attend(*inputs), *sg.grad(lambda *x: (attend(*x) * g).sum(), (0, 1, 2))(*inputs)
 
     batch, queries, keys = sg.Dim("batch", max=3), sg.Dim("n", max=300), sg.Dim("m", max=300)
-    dynamic = dict.fromkeys("gq", {0: batch, 2: queries}) | dict.fromkeys("kv", {0: batch, 2: keys})
+    dynamic = {x: {0: batch, 2: queries if x in "gq" else keys} for x in "gqkv"}
     jitted = sg.jit(lambda g, q, k, v: function(g, q, k, v), dynamic=dynamic)
     for size, n, m in [(2, 300, 211), (1, 2, 3), (3, 65, 300)]:
         arrays = inputs_of(Case(4, 2, n, m, 32, batch=size), dtype)
