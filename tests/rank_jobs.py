@@ -220,6 +220,8 @@ def transport():
 def fail(how):
     x, is_last = sg.ones(4), dist.rank() == dist.size() - 1
     dist.all_reduce(x)
+    if how == "stall":  # a start on a busy machine may take longer than this
+        dist.world.joined().channel._timeout = 2
     match how if is_last else None:
         case "raise":
             raise KeyError("no such batch")
@@ -236,7 +238,9 @@ def fail(how):
 
 
 if __name__ == "__main__":
-    dist.init(timeout=2 if "fail=stall" in sys.argv else 200)
+    if "fail=early" in sys.argv and os.environ["PMI_RANK"] == "1":
+        raise KeyError("no such option")
+    dist.init(timeout=200)
     for job in sys.argv[1:]:
         name, *arguments = job.split("=", 1)
         globals()[name](*arguments)

@@ -89,6 +89,7 @@ def test_buckets_overlap_the_backward_pass_under_any_budget():
     ("how", "words"),
     [
         ("raise", ["rank 1 ends the job", "no such batch"]),
+        ("early", ["no such option"]),
         ("kill", ["signal 9"]),
         ("exit", ["rank 0 is at all_reduce", "rank 1 is at the end of its program"]),
         ("shape", ["rank 0 is at all_reduce of 4 float32 (shape (4,))", "(shape (2, 2))"]),

@@ -100,7 +100,7 @@ class Channel:
     ) -> None:
         self._earlier_hook(kind, error, trace)
         if os.getpid() == self._process:
-            self._end_job(f"{kind.__name__}: {error}")
+            self._end_job(f"{kind.__name__}: " + str(error).partition("\n")[0])
 
     def _leave(self) -> None:
         """A rank that ends early is then a disagreement, and not a reason to wait for ever."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from snuggrad.core.errors import CaptureError, InputError
 from snuggrad.core.settings import set_defaults, settings
+from snuggrad.distributed import launcher
 from snuggrad.distributed.channel import Channel, DistributedError
 from snuggrad.distributed.transport import Mpi, Transport
 from snuggrad.frontend import files
@@ -15,9 +16,6 @@ from snuggrad.frontend.capture import active
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.registry import get_device, local_device
 
-# Launchers tell each process how many there are, or at least that it is one of several.
-SIZE_VARIABLES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
-RANK_VARIABLES = "PMIX_RANK", "PMI_RANK"
 MOST_SECONDS = 1e9  # threads cannot wait for much longer
 
 
@@ -33,20 +31,15 @@ class World:
 
 _world: World | None = None
 
+if launcher.is_launched():
+    launcher.end_loudly_before_mpi()
+
 
 def joined() -> World | None:
     """None without a launcher, where this process is the only rank."""
-    if _world is None and _is_launched():
+    if _world is None and launcher.is_launched():
         raise DistributedError("A launcher started this process. Call sg.distributed.init() first.")
     return _world
-
-
-def _is_launched() -> bool:
-    """One task of Slurm's is just a shell or a script, which need not have MPI."""
-    names = {*SIZE_VARIABLES, *RANK_VARIABLES} & os.environ.keys()
-    if "SLURM_STEP_NUM_TASKS" in names and not names & {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}:
-        return os.environ["SLURM_STEP_NUM_TASKS"] != "1"
-    return bool(names)
 
 
 def init(*, timeout: float = 1800) -> None:
@@ -60,33 +53,15 @@ def init(*, timeout: float = 1800) -> None:
         raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise DistributedError("torchrun cannot start snuggrad's ranks. Use `mpiexec -n N`.")
-    if _world or not _is_launched():
+    if _world or not launcher.is_launched():
         return
-    everyone, machine = _communicators()
-    channel = Channel(everyone, min(timeout, MOST_SECONDS))
+    timeout = min(timeout, MOST_SECONDS)
+    everyone, machine = launcher.communicators(timeout)
+    channel = Channel(everyone, timeout)
     device = local_device(machine.Get_rank())
     set_defaults(device=device.name)
     _share_cores(machine)
     _world = World(channel, device, _transport(channel, device))
-
-
-def _communicators() -> tuple[Any, Any]:
-    """For all ranks and for those on this machine. A script's own use of MPI stays apart."""
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise DistributedError(
-            f"MPI cannot be loaded ({error}). Install the `mpi` extra and your cluster's MPI, or "
-            "the `mpich` extra, which brings one."
-        ) from None
-    found = MPI.COMM_WORLD.Get_size()
-    name = next((name for name in SIZE_VARIABLES if name in os.environ), None)
-    if name and os.environ[name] != str(found):
-        raise DistributedError(
-            f"{name} says that there are {os.environ[name]} ranks, but MPI has joined {found}. "
-            f"Use the launcher of the MPI that mpi4py has loaded, {MPI.get_vendor()[0]}."
-        )
-    return MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
 
 
 def _share_cores(machine: Any) -> None:
