@@ -92,6 +92,17 @@ def scaling(report, tune):
         report.add(f"ten times {name}", f"{tenfold / once:.1f} times as long", target="11")
 
 
+def threads(report, tune):
+    """More threads than cores should cost little."""
+    many = str(8 * os.cpu_count())
+    settings = [{}, {"SNUGGRAD_THREADS": many}]
+    both = [Contender("snuggrad", SNUGGRAD_DEVICE="cpu", **x) for x in settings]
+    for contender in both:
+        contender.prepare(works.resnet, 18, works.resnet_shapes(18), 1)
+    usual, crowded = in_turns([contender.sample for contender in both], 7)
+    report.add_times(f"ResNet-18 on {many} threads", crowded, usual, "a thread for each core")
+
+
 def decoding_rate(library):
     import gpt2
 
@@ -146,7 +157,7 @@ def search(report, tune):
 if __name__ == "__main__":
     report = Report("CPU, float32")
     # The process comes first, since a child's peak RSS starts from its parent's.
-    everything = [process, decoding, matmul, skinny, rows, conv, resnet, scaling, search]
+    everything = [process, decoding, matmul, skinny, rows, conv, resnet, scaling, threads, search]
     parts, tune = chosen_parts(__doc__, everything)
     for part in parts:
         part(report, tune)

@@ -11,9 +11,10 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.target import Target
 
 
-def sum_lanes(dtype: DType, target: Target) -> int:
-    """How many sums of products of `dtype` a CPU's register holds."""
-    return target.vector_bytes // max(dtype.itemsize, 4)
+def sum_lanes(columns: int, dtype: DType, target: Target) -> int:
+    """The sums of products of `dtype` in one register. Few columns take only half of a wide one."""
+    itemsize = max(dtype.itemsize, 4)
+    return min(target.vector_bytes, 32 if columns * itemsize <= 32 else 64) // itemsize
 
 
 def tile_rows(vectors: int, target: Target) -> int:
@@ -25,7 +26,7 @@ def panel_width(columns: int, dtype: DType, target: Target) -> int | None:
     """The columns in a panel, which are those of the register tile. None if it is no CPU."""
     if not target.is_cpu:
         return None
-    lanes = sum_lanes(dtype, target)
+    lanes = sum_lanes(columns, dtype, target)
 
     def cost(vectors: int) -> float:
         """Multiply-adds for each row, with the padding, and a little for each load."""

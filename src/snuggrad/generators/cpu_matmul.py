@@ -62,7 +62,7 @@ class PackedMatmul(Config):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         anchor, dtype = kernel.anchor_as(Contraction), sum_dtype(kernel)
         m, n = length_of(anchor.row), length_of(anchor.column)
-        lanes, width = sum_lanes(dtype, target), panel_width(n, dtype, target)
+        lanes, width = sum_lanes(n, dtype, target), panel_width(n, dtype, target)
         assert width is not None
         vectors = width // lanes
         rows = min(tile_rows(vectors, target), 8)
@@ -111,13 +111,13 @@ class PackedMatmul(Config):
     def sizes(self, kernel: Kernel, target: Target) -> Sizes:
         """The slabs are even, and are made of pieces that lie within the left operand's runs."""
         anchor = kernel.anchor_as(Contraction)
-        lanes, terms = sum_lanes(sum_dtype(kernel), target), length_of(anchor.depth)
+        lanes = sum_lanes(length_of(anchor.column), sum_dtype(kernel), target)
         load = None if self.packs_left else plain_load(kernel, anchor.left)
         run = runs_of(load, anchor.depth).length if load else anchor.depth.extent
         is_whole, unit = run == anchor.depth.extent, min(lanes, self.depth)
         if not is_whole:
             unit = next(n for n in range(min(self.depth, high(run)), 0, -1) if run % n == 0)
-        units = -(-terms // unit)
+        units = -(-length_of(anchor.depth) // unit)
         depth = -(-units // -(-units // (self.depth // unit))) * unit
         strips = -(-length_of(anchor.row) // (self.rows * self.row_blocks))
         piece = depth if is_whole else unit
@@ -193,7 +193,7 @@ class _Blocks:
         all_panels = ceil_divide(anchor.column.extent, sizes.width)
         grid = anchor.batch.extent, knobs.row_blocks, ceil_divide(all_panels, sizes.panels)
         slabs = -minimum(-ceil_divide(anchor.depth.extent, sizes.depth), -1)
-        tasks = 1 if self.frame.kernel.points < 1 << 17 else 8 * code.target.cores
+        tasks = min(self.frame.kernel.points >> 16, 32 * code.target.cores)
         with config.spread(code, grid[0] * grid[1] * grid[2], tasks) as block:
             batch, down, across = unflatten(block, grid)
             batch = within(batch, anchor.batch.extent)

@@ -6,11 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
-import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +15,7 @@ from snuggrad.core.errors import CompileError
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.families import Source
-from snuggrad.runtime.cpu import pool
+from snuggrad.runtime.cpu import machine, pool
 from snuggrad.runtime.cpu.compiler import Compiler
 from snuggrad.runtime.device import Launch, Loaded, Region, Replay
 from snuggrad.runtime.host import HostDevice, physical_memory
@@ -109,41 +106,18 @@ def _with_cores(target: Target, cores: int) -> Target:
 def _describe(compiler: Compiler) -> Target:
     features = compiler.features.split(",")
     vector_bytes = 64 if "+avx512vl" in features else 32 if "+avx" in features else 16
-    caches = {
-        int((folder / "level").read_text()): 1024 * int(size.read_text().rstrip("K\n"))
-        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-        for folder in [size.parent]
-    }
-    limit = _container_limit("memory.max")
-    memory = min([physical_memory(), *limit])
+    core_cache, last_cache = machine.cache_bytes()
+    memory = min([physical_memory(), *machine.memory_limits()])
     return Target(
         language="llvm",
         name=compiler.cpu,
         architecture=compiler.cpu,
-        cores=_usable_cores(),
+        cores=machine.usable_cores(),
         memory_bytes=memory,
         max_buffer_bytes=memory,
-        cache_bytes=max(caches.values(), default=8 << 20),
-        core_cache_bytes=caches.get(2, 512 << 10),
+        cache_bytes=last_cache,
+        core_cache_bytes=core_cache,
         local_bytes=pool.SCRATCH_BYTES,
         vector_bytes=vector_bytes,
         vector_registers=16 if "+sse2" in features and vector_bytes < 64 else 32,
-    )
-
-
-def _usable_cores() -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    match _container_limit("cpu.max"):
-        case [quota, period]:
-            return min(cores, math.ceil(quota / period))
-    return cores
-
-
-def _container_limit(name: str) -> list[int]:
-    """The numbers in a cgroup file. Where there is no limit, it has the word `max` instead."""
-    path = Path("/sys/fs/cgroup", name)
-    return (
-        [int(word) for word in path.read_text().split() if word.isdigit()] if path.exists() else []
     )
