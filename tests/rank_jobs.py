@@ -213,8 +213,8 @@ def budgets():
     report(free=free.kernels, tight=tight.plan(x).kernels)
 
 
-def transport():
-    report(transport=type(dist.world.joined().transport).__name__)
+def over_nccl():
+    assert type(dist.world.joined().transport).__name__ == "Nccl"
 
 
 def fail(how):
@@ -240,6 +240,9 @@ def fail(how):
 if __name__ == "__main__":
     if "fail=early" in sys.argv and os.environ["PMI_RANK"] == "1":
         raise KeyError("no such option")
+    if "over_nccl" in sys.argv:  # NCCL lets ranks share a GPU if it takes them for two machines
+        os.environ |= {"NCCL_HOSTID": str(os.getpid()), "NCCL_SOCKET_IFNAME": "lo"}
+        os.environ["NCCL_IB_DISABLE"] = "1"
     dist.init(timeout=200)
     for job in sys.argv[1:]:
         name, *arguments = job.split("=", 1)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +21,10 @@ from snuggrad import nn, optim
 FOLDERS = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
 
 
-def launch(ranks, *arguments, device="cpu", script=rank_jobs.__file__):
-    if not (mpiexec := shutil.which("mpiexec", path=FOLDERS)):
+def launch(ranks, *arguments, device="cpu"):
+    if not (mpiexec := shutil.which("mpiexec", path=FOLDERS)) or not find_spec("mpi4py"):
         pytest.skip("needs the `mpich` extra")
-    command = [mpiexec, "-n", str(ranks), sys.executable, script, *map(str, arguments)]
+    command = [mpiexec, "-n", str(ranks), sys.executable, rank_jobs.__file__, *map(str, arguments)]
     variables = os.environ | {"SNUGGRAD_DEVICE": device}
     return subprocess.run(command, capture_output=True, text=True, timeout=230, env=variables)
 
@@ -49,7 +50,7 @@ def assert_follows(losses, expected):
 
 def test_two_and_four_ranks_train_like_one_and_resume_each_other(alone, tmp_path):
     path = tmp_path / "run.safetensors"
-    two = reports(2, "plain", "sharded", "variants", "memory", f"save={path}")
+    two = reports(2, "kinds", "plain", "sharded", "variants", "memory", f"save={path}")
     four = reports(4, "plain", "sharded", "memory", f"resume={path}")
     for ranks, found in ((2, two), (4, four)):
         assert found.pop("state_share") == pytest.approx(1 / ranks, rel=0.05)
@@ -71,9 +72,12 @@ def test_two_ranks_on_each_device(compiled, alone):
     assert_follows(found["sharded"], alone)
 
 
-def test_one_launched_rank_takes_nccl_on_cuda(fast_device):
-    found = reports(1, "transport", "collectives", "kinds", device=fast_device)
-    assert found["transport"] == ("Nccl" if fast_device.startswith("cuda") else "Mpi")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ranks_on_cuda_take_nccl(compiled, ranks, alone):
+    if not compiled.startswith("cuda"):
+        pytest.skip("NCCL is for CUDA")
+    jobs = "over_nccl", "collectives", "kinds", "gradients", "sharded"
+    assert_follows(reports(ranks, *jobs, device=compiled)["sharded"], alone)
 
 
 def test_buckets_overlap_the_backward_pass_under_any_budget():
