@@ -2,28 +2,48 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
+import os
+import random
+import signal
+import subprocess
+import sys
+import textwrap
 import time
 
+import numpy as np
 import pytest
-from helpers import plan_of, run_python, sample
+import search_faults
+from helpers import CUDA_TARGET, plan_of, run_python, sample
 
+import snuggrad as sg
+from snuggrad.core.activity import listening
 from snuggrad.generators.families import default_configs, generate
+from snuggrad.generators.map import CpuMap
 from snuggrad.runtime.registry import get_device
-from snuggrad.search import beam, results
-from snuggrad.search.worker import Worker
+from snuggrad.search import beam, builders, results, trials, tune
+from snuggrad.search.bench import Bench, reduced_grid
+from snuggrad.search.demand import Demand, demands_of
+from snuggrad.search.lab import Lab
+from snuggrad.search.ranking import most_promising
+from snuggrad.search.roofline import Probe, Roofline
+from snuggrad.search.scratch import POISON, agree, arguments_of, scratch_data
 
 SCRIPT = """
     import sys, numpy as np, snuggrad as sg
+    from snuggrad.search import beam
     print("started")
-    a = np.random.default_rng(0).standard_normal((96, 96), np.float32)
-    x, w = (sg.asarray(data, device=sys.argv[1]) for data in (a, np.zeros_like(a)))
+    beam.ROUND, beam.LEAST_GAIN = 1, 0.9
+    w = sg.asarray(np.zeros((96, 3), np.float32), device=sys.argv[1])
 
-    @sg.jit(tune=20)
-    def step(x, w):
-        w += x @ x
+    @sg.jit(tune=60)
+    def step(w):
+        w += 1
 
-    step(x, w)
-    np.testing.assert_allclose(w.numpy(), a @ a, atol=1e-3)
+    with sg.config(tune_width=1):
+        step(w)
+    assert (w.numpy() == 1).all()
     print(sg.counters().candidates_timed, sg.counters().compiles)
 """
 
@@ -36,58 +56,243 @@ def test_a_search_spares_state_and_the_next_process_reuses_it(compiled, disk_cac
     assert second == ["started", "0", "0"]
 
 
+def sine_plan(size=search_faults.SIZE):
+    return plan_of(lambda x: x.sin() * 2, sample(size))
+
+
 @pytest.fixture
 def kernel():
-    return plan_of(lambda x: x.sin() * 2, sample(1 << 16)).calls[0].kernel
+    return sine_plan().calls[0].kernel
 
 
-def search_with(kernel, monkeypatch, spoil, seconds=20):
-    """Start from a slow config, and let `spoil` change the source of the first other candidate."""
+@pytest.fixture
+def short(monkeypatch):
+    """Searches end soon, and start from a default that is easy to beat."""
+
+    def slow(kernel, target):
+        default = default_configs(kernel, target)[0]
+        return [dataclasses.replace(default, lanes=1)]
+
+    monkeypatch.setattr(trials, "default_configs", slow)
+    monkeypatch.setattr(beam, "ROUND", 1)
+    with sg.config(tune_width=1):
+        yield
+
+
+@pytest.fixture(scope="module")
+def labs():
+    opened = functools.cache(lambda device: stack.enter_context(contextlib.closing(Lab(device))))
+    with contextlib.ExitStack() as stack:
+        yield opened
+
+
+def search_with(fault, lab, monkeypatch):
+    """The victim is tried first, and but for its fault would beat the default."""
+    plan = sine_plan()
+    ((kernel, demand),) = demands_of([plan], lab.target).items()
+    victim = default_configs(kernel, lab.target)[0]
+    victim = dataclasses.replace(victim, tasks=2) if lab.target.is_cpu else victim
+    spoiled = functools.partial(search_faults.build_spoiled, fault, victim)
+    monkeypatch.setattr(builders, "build", spoiled)
+    monkeypatch.setattr(beam, "LEAST_GAIN", 0.3)
+    search = beam.Search(trials.Trials(kernel, demand, lab), beam.Trail(), lambda search: None)
+    search.survey(deadline := time.monotonic() + 100)
+    winner = search.run(victim, [], 1, deadline, deadline)
+    ratios = search.trail.ratios
+    assert winner != victim
+    assert ratios[victim] == math.inf or not search.trials.is_right(victim, deadline)
+    assert sum(x < math.inf for x in ratios.values()) > 2
+    assert search.trials.is_right(winner, deadline)
+    return winner, search.default
+
+
+@pytest.mark.parametrize("fault", search_faults.FAULTS)
+def test_a_bad_candidate_costs_only_itself(labs, short, monkeypatch, fault):
+    winner, default = search_with(fault, labs(get_device("cpu")), monkeypatch)
+    assert winner != default
+
+
+def test_an_illegal_access_on_a_gpu_costs_only_itself(compiled, short, monkeypatch):
+    with contextlib.closing(Lab(get_device())) as lab:
+        if lab.builders.shares_cores:
+            pytest.skip("needs a GPU")
+        search_with("crashes", lab, monkeypatch)
+
+
+def test_workers_end_with_a_parent_that_is_killed():
+    code = """
+        import time
+        from snuggrad.search.worker import Worker
+        worker = Worker()
+        worker.send(100, abs, 1)
+        worker.receive()
+        worker.send(100, time.sleep, 100)
+        print(worker._process.pid, flush=True)
+        time.sleep(100)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
+        worker = int(parent.stdout.readline())
+        os.kill(worker, 0)
+        parent.send_signal(signal.SIGKILL)
+    state, deadline = ["ps", "-o", "stat=", "-p", str(worker)], time.monotonic() + 30
+    while subprocess.run(state, capture_output=True, text=True).stdout.strip()[:1] not in "Z":
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_an_interrupted_search_resumes(disk_cache, short, monkeypatch):
+    plan, device, timed = sine_plan(), get_device(), []
+    glance = trials.Trials.glance
+    monkeypatch.setattr(trials.Trials, "glance", lambda *x: timed.append(x[1]) or glance(*x))
+
+    def interrupt(task, done, total):
+        if timed and done < total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), listening(interrupt):
+        tune.tune([plan], device, 100)
+    before = list(timed)
+    (outcome,) = tune.tune([plan], device, 100)
+    assert before and set(before) <= outcome.trail.ratios.keys()
+    assert len(timed) == len(set(timed)) > len(before)
+    assert results.stored_config(outcome.kernel, device.target) == outcome.config
+    assert outcome.trail.best_seconds < outcome.trail.default_seconds
+    count = sg.counters().candidates_timed
+    assert tune.tune([plan], device, 200) == [outcome], "it had run out of gains"
+    assert sg.counters().candidates_timed == count
+
+
+def test_a_kernel_at_the_roofline_is_not_searched(monkeypatch):
+    monkeypatch.setattr(trials.Trials, "time_default", lambda *_: [1e-3])
+    monkeypatch.setattr(Lab, "roofline", lambda *_: Roofline(0.97e-3, 1e15, 1e15))
+    (outcome,) = tune.tune([sine_plan()], get_device(), 100)
+    assert (outcome.config, len(outcome.trail.ratios)) == (None, 1)
+
+
+def test_a_search_keeps_to_the_memory_limit_and_says_so():
+    code = """
+        import numpy as np, snuggrad as sg
+        sg.memory.set_limit("30MB")
+        x = sg.asarray(np.ones(3_000_000, np.float32))
+        print(sg.jit(lambda x: x * 2, tune=60)(x).numpy()[0])
+    """
+    result = run_python(code)
+    assert result.stdout == "2.0\n"
+    assert "1 of 1 kernels could not be tuned on cpu: OutOfMemoryError" in result.stderr
+
+
+def test_only_a_clear_lead_counts():
+    noise = np.random.default_rng(0).uniform(1, 1.3, (400, 2, 21))
+    assert sum(beam.clearly_beats(a, b) for a, b in noise) < 20
+    assert all(beam.clearly_beats(0.7 * a, b) for a, b in noise)
+    assert not beam.clearly_beats([0.99] * 21, [1] * 21)
+
+
+def test_the_cost_model_ranks_better_than_chance(kernel):
+    target, best = get_device().target, CpuMap(8, 16, 16, 32)
+
+    def seconds(config):
+        pairs = zip(dataclasses.astuple(config), dataclasses.astuple(best), strict=True)
+        return 1 + 0.1 * sum(abs(math.log2(a / b)) for a, b in pairs)
+
+    def reached(choose):
+        times = {(start := CpuMap(1, 1, 256, 1)): seconds(start)}
+        for _ in range(5):
+            moves = dict.fromkeys(y for x in times for y in x.variants(kernel, target))
+            times |= {x: seconds(x) for x in choose([y for y in moves if y not in times], times)}
+        return min(times.values())
+
+    by_chance = [reached(lambda moves, _, n=n: random.Random(n).sample(moves, 4)) for n in range(9)]
+    assert reached(lambda moves, times: most_promising(moves, times, 4)) < sorted(by_chance)[1]
+
+
+def test_the_nearest_shapes_give_the_seeds(kernel):
     target = get_device().target
-    slow = dataclasses.replace(default_configs(kernel, target)[0], lanes=1, tasks=2)
-    victim = next(slow.neighbours(kernel, target))
-
-    def generate_spoiled(kernel, config, target):
-        source = generate(kernel, config, target)
-        return spoil(source) if config == victim else source
-
-    monkeypatch.setattr(beam, "generate", generate_spoiled)
-    monkeypatch.setattr(beam, "PATIENCE", 1)
-    with contextlib.closing(Worker(get_device())) as worker:
-        search = beam.Search(kernel, [slow], worker, is_cold=False)
-        winner = search.run(*[time.monotonic() + seconds] * 2)
-    assert victim not in search.times
-    assert winner in search.times
-    return search
+    winners = [
+        results.winner_of(sine_plan(1 << n).calls[0].kernel, target, CpuMap(lanes, 1, 1, 1))
+        for n, lanes in ((4, 1), (15, 2), (18, 4), (11, 8))
+    ]
+    winners.append(dataclasses.replace(winners[1], device="another", knobs=winners[0].knobs))
+    assert [x.lanes for x in results.seeds_for(kernel, target, winners)] == [2, 4, 8]
 
 
-def with_body(body):
-    def spoil(source):
-        text = f"define void @{source.name}(ptr %buffers, i64 %group, ptr %scratch) {{\n{body}\n}}"
-        return dataclasses.replace(source, text=text)
-
-    return spoil
-
-
-FAULTS = {
-    "writes nothing": with_body("ret void"),
-    "does not build": with_body("nonsense"),
-    "crashes": with_body("store volatile i64 1, ptr inttoptr (i64 8 to ptr)\nret void"),
-    "hangs": with_body("br label %again\nagain:\nbr label %again"),
-    "writes half": lambda source: dataclasses.replace(source, groups=source.groups // 2),
-}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_bad_candidate_costs_only_itself(kernel, monkeypatch, fault):
-    assert len(search_with(kernel, monkeypatch, FAULTS[fault]).times) > 2
-
-
-def test_stored_configs_are_validated(kernel, disk_cache):
+def test_stored_configs_are_validated_and_can_be_ignored(kernel, disk_cache):
     target = get_device().target
     config = dataclasses.replace(default_configs(kernel, target)[0], lanes=2)
-    results.store_config(kernel, target, config)
+    results.store_winner(results.winner_of(kernel, target, config))
     assert results.stored_config(kernel, target) == config
     assert results.stored_config(kernel, dataclasses.replace(target, name="other")) is None
-    results.store_config(kernel, target, dataclasses.replace(config, lanes=3))
+    for setting in ({"use_tuned": False}, {"deterministic": True}, {"cache": False}):
+        with sg.config(**setting):
+            assert results.stored_config(kernel, target) is None
+    results.store_winner(results.winner_of(kernel, target, dataclasses.replace(config, lanes=3)))
     assert results.stored_config(kernel, target) is None
+
+
+def test_weights_are_cold_and_fresh_activations_warm():
+    def layers(x, *weights):
+        for w in weights:
+            x = (x @ w).tanh()
+        return x
+
+    plan = plan_of(layers, sample(8, 256), *[sample(256, 256, seed=n) for n in range(8)])
+    target, call = get_device().target, plan.calls[4]
+    cold = {
+        size: demands_of([plan], dataclasses.replace(target, cache_bytes=size))[call.kernel]
+        for size in (1 << 20, 4 << 20)
+    }
+    assert sorted(cold[1 << 20].cold_bytes) == [0, 0, 4 * 256 * 256]
+    assert cold[4 << 20] == Demand(8, 2 * 8 * 256 * 256, (0, 0, 0))
+
+
+def test_a_gather_is_charged_for_the_rows_that_it_reads():
+    plan = plan_of(lambda table, ids: table[ids], sample(9000, 64), np.arange(10))
+    (demand,) = demands_of([plan], dataclasses.replace(CUDA_TARGET, cache_bytes=1)).values()
+    assert sorted(demand.cold_bytes) == [80, 2560, 2560]
+
+
+@pytest.mark.parametrize("size", [1 << 10, 1 << 19])
+def test_cold_data_is_out_of_the_cache_before_each_launch(size, monkeypatch):
+    device, kernel = get_device(), sine_plan(size).calls[0].kernel
+    monkeypatch.setattr(device, "_target", dataclasses.replace(device.target, cache_bytes=1 << 20))
+    bench = Bench(device, arguments_of(kernel, (4 * size, 0)), True, probe := Probe(device))
+    source = generate(kernel, default_configs(kernel, device.target)[0], device.target)
+    assert bench.measure(source, math.inf) > 0
+    before, timed, _ = bench._samples[source, bench._share]
+    inputs, outputs = timed.buffers.reshape(-1, 2).T
+    assert len(set(outputs)) == 1
+    if probe.flush in before:
+        assert len(set(inputs)) == len(inputs)
+    else:
+        assert 4 * size * len(set(inputs)) >= probe.data.nbytes >= 2 << 20
+
+
+def test_a_reduced_grid_is_whole_waves():
+    with sg.config(threads=4):
+        assert reduced_grid(1000, 0.01, get_device()) == (12, 1000 / 12)
+        assert reduced_grid(9, 0.01, get_device()) == (4, 3)
+        assert reduced_grid(3, 0.01, get_device()) == reduced_grid(3, 1, get_device()) == (3, 1)
+
+
+def test_agreement_allows_rounding_and_nothing_more():
+    a, b = sample(64, 512), sample(512, 64)
+    *_, out = arguments_of(plan_of(sg.matmul, a, b).calls[0].kernel)
+    right = (a @ b).ravel()
+    assert agree((a[:, ::-1].copy() @ b[::-1].copy()).ravel(), right, out)
+    for wrong in (np.nan, np.inf, POISON, right[5] + 0.1):
+        assert not agree(np.where(np.arange(right.size) == 5, wrong, right).astype("f"), right, out)
+    rounded = dataclasses.replace(out, tolerance=2e-2)
+    assert not agree((a[:, 1:] @ b[1:]).ravel(), right, rounded), "one term is missing"
+
+
+def test_scratch_indices_are_valid_and_sorted_runs_are_sorted():
+    gather = plan_of(lambda table, ids: table[ids], sample(300, 4), np.zeros(5000, np.int64))
+    ids = next(x for x in arguments_of(gather.calls[0].kernel) if x.dtype is sg.int64)
+    assert np.unique(scratch_data(ids, np.random.default_rng(0))).tolist() == [*range(300)]
+    device = get_device()
+    for call in plan_of(sg.argsort, sample(3, 700)).calls:
+        bench = Bench(device, arguments_of(call.kernel), False)
+        default = default_configs(call.kernel, device.target)[0]
+        for config in (default, dataclasses.replace(default, lanes=2, tasks=16)):
+            assert bench.check(generate(call.kernel, config, device.target))

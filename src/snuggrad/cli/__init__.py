@@ -6,11 +6,13 @@ import sys
 
 import typer
 
+from snuggrad.cli import cache
 from snuggrad.cli.devices import devices
 from snuggrad.cli.generate import generate
 from snuggrad.cli.pack import pack
 from snuggrad.cli.plan import plan
 from snuggrad.cli.run import run
+from snuggrad.cli.tune import tune
 from snuggrad.core.errors import SnuggradError
 
 app = typer.Typer(
@@ -22,8 +24,10 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(run)
 app.command()(plan)
+app.command()(tune)
 app.command()(pack)
 app.command()(devices)
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ def _plan(graph: Graph, target: Target, room: float) -> MemoryPlan:
 def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -> Program:
     """Choose how each kernel of a plan is built, searching for up to `tune` seconds."""
     kernels = [call.kernel for call in plan.calls]
-    chosen = choose_configs(plan.calls, device, tune)
+    chosen = choose_configs(plan, device, tune)
     built = {k: remembered_source(k, config, device.target) for k, config in chosen.items()}
     pairs = [built[kernel] for kernel in kernels]
     configs, sources = [config for config, _ in pairs], [source for _, source in pairs]

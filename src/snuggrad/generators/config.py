@@ -59,6 +59,12 @@ class Config(abc.ABC):
                 if nearest := next((c for c in moved if c.fits(kernel, target)), None):
                     yield nearest
 
+    def variants(self, kernel: Kernel, target: Target) -> Iterator[Self]:
+        """Every legal config that differs in just one knob."""
+        for knob, values in self.CHOICES.items():
+            changed = (dataclasses.replace(self, **{knob: value}) for value in values)
+            yield from (c for c in changed if c != self and c.fits(kernel, target))
+
 
 def round_up_power(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()

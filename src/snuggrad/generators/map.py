@@ -110,6 +110,8 @@ class GpuMap(Config):
         vectors, share = ceil_divide(anchor.column.extent, self.lanes), self.threads * self.items
         bands = ceil_divide(anchor.row.extent, self.height)
         groups = -(-high(bands * vectors * self.height) // share)
+        if self.threads == 1 and groups > 256:  # an OpenCL driver groups these, by some divisor
+            groups += -groups % 256
         group, thread = frame.code.launch(groups, self.threads)
         points = []
         for item in range(self.items):

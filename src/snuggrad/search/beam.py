@@ -2,134 +2,229 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
-import os
+import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from snuggrad.core.activity import totals
-from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
-from snuggrad.generators.families import Source, generate
-from snuggrad.search.bench import arguments_of
-from snuggrad.search.worker import Worker, WorkerLost
+from snuggrad.search.builders import Job
+from snuggrad.search.ranking import most_promising
+from snuggrad.search.trials import Trials
+from snuggrad.search.worker import WorkerLost
 
-WIDTH = 3
-CLEAR_GAIN = 0.97  # a challenger must take at most this share of the incumbent's time
-PATIENCE = 2  # rounds without a clear gain after which the search ends
-RACE_ROUNDS = 9
-COMPILE_SECONDS = 60  # after which a compiler is taken to hang
+ROUND = 20  # candidates for each place in the beam
+LEAST_GAIN = 0.02  # what is less counts as noise, even on a quiet device
+HOPELESS = 1.5  # a candidate that takes this many times the best one's time is not timed again
+HEAT_ROUNDS = 5
+FINAL_ROUNDS = 21
+FINALISTS = 4
+
+
+@dataclass
+class Trail:
+    """All that a later search needs to go on from here."""
+
+    # Times as ratios to the default's, which a device's drift leaves alone. A failure is infinite.
+    ratios: dict[Config, float] = field(default_factory=dict)
+    duplicates: set[Config] = field(default_factory=set)
+    finished_width: int = 0  # the widest beam that has run out of gains
+    default_seconds: float = 0
+    best_seconds: float = 0
+    floor_seconds: float = 0
 
 
 class Search:
-    """`starts` has the config to beat first. It is also the one that defines the right result."""
+    """`on_step` is called whenever the trail has grown."""
 
-    def __init__(
-        self, kernel: Kernel, starts: Sequence[Config], worker: Worker, is_cold: bool
-    ) -> None:
-        self.kernel, self.starts, self.worker, self.is_cold = kernel, starts, worker, is_cold
-        self.target = worker.device.target
-        self.times: dict[Config, float] = {}
-        self._tried: set[Source] = set()
-        self._on_bench: set[Source] = set()
+    def __init__(self, trials: Trials, trail: Trail, on_step: Callable[[Search], None]) -> None:
+        self.trials, self.trail, self.is_surveyed = trials, trail, False
+        self.kernel, self.default, self.lab = trials.kernel, trials.default, trials.lab
+        self._on_step, self._noise = on_step, LEAST_GAIN
+        self._checked = {self.default}
+        self._moves: dict[Config, list[Config]] = {}
 
-    def time_incumbent(self, deadline: float) -> float:
-        """Set the bench up afresh, and time the config to beat. Raises `WorkerLost`."""
-        self._on_bench.clear()
-        self.worker.ask(deadline, "prepare", arguments_of(self.kernel), self.is_cold)
-        if not self._measure(self.starts[0], deadline):
-            raise WorkerLost
-        return self.times[self.starts[0]]
+    def survey(self, deadline: float) -> None:
+        """Time the default, and find how fast any config could be. Raises `WorkerLost`."""
+        trail, seconds = self.trail, _typical(self.trials.time_default(deadline))
+        roofline = self.lab.roofline(deadline)
+        trail.floor_seconds = roofline.floor(self.kernel, self.trials.demand, self.lab.target)
+        trail.best_seconds = seconds * (trail.best_seconds or 1) / (trail.default_seconds or 1)
+        trail.default_seconds, trail.ratios[self.default] = seconds, 1
+        self.is_surveyed = True
+        self._on_step(self)
 
-    def run(self, until: float, deadline: float) -> Config:
-        """The best config found: the incumbent, unless another clearly beat it.
+    def run(
+        self,
+        incumbent: Config | None,
+        seeds: Sequence[Config],
+        width: int,
+        until: float,
+        deadline: float,
+    ) -> Config:
+        """The default, unless another config clearly beat it. Raises `WorkerLost`.
 
         It aims to end at `until`. Only `deadline` stops the worker, since a new one takes long.
         """
+        trials, incumbent = self.trials, incumbent or self.default
+        checking = 0.1 + 1.5 * trials.check_cost + 2 * trials.setup_cost * bool(self.kernel.symbols)
+        racing = (FINALISTS + 1) * FINAL_ROUNDS * trials.sample_cost
+        reserve = checking + min(racing, (until - time.monotonic()) / 5)
+        starts = [*dict.fromkeys([incumbent, *seeds, *trials.alternatives])]
         try:
-            incumbent = self.time_incumbent(deadline)
-            final_seconds = 0.3 + 2 * RACE_ROUNDS * (WIDTH + 1) * max(incumbent, 1e-3)
-            reserve = min(final_seconds, (until - time.monotonic()) / 3)
-            self._explore(until - reserve, deadline - reserve / 2)
-            return self._final(deadline)
-        except WorkerLost:
-            return self.starts[0]
+            is_finished = self._explore(starts, width, until - reserve, deadline - checking)
+        finally:
+            self.lab.builders.abandon()
+        until = min(max(until, time.monotonic() + reserve), deadline)
+        winner = self._final(incumbent, until - checking, deadline)
+        if is_finished:
+            self.trail.finished_width = max(self.trail.finished_width, width)
+        return winner
 
-    def _explore(self, until: float, deadline: float) -> None:
-        candidates, stale_rounds = list(self.starts[1:]), 0
-        expanded: set[Config] = set()
-        while stale_rounds < PATIENCE:
-            before = min(self.times.values())
-            for config in [c for c in self._fastest() if c not in expanded][:WIDTH]:
-                expanded.add(config)
-                candidates += config.neighbours(self.kernel, self.target)
-            for batch in self._batches(candidates):
-                started = time.monotonic()
-                if started > until:
-                    return
-                self._try(batch, deadline)
-                if 2 * time.monotonic() - started > until:  # another as long would not finish
-                    return
-            stale_rounds = 0 if min(self.times.values()) < CLEAR_GAIN * before else stale_rounds + 1
-            candidates = []
+    def _explore(self, starts: list[Config], width: int, until: float, deadline: float) -> bool:
+        """Says whether it ran out of gains rather than of time."""
+        builders, jobs = self.lab.builders, list[Job]()
+        # A GPU times some candidates while the next compile. A CPU's cores do one or the other.
+        size = max(builders.count, 1 if self.lab.target.language == "opencl" else 4)
+        enough = None if builders.shares_cores else -(-size // 2)
+        record, stale = self._best_ratio(), 0
+        while time.monotonic() < until:
+            pending = [job.config for job in jobs]
+            batch = self._next(starts, width, stale >= ROUND * width, pending, size - len(jobs))
+            if not (jobs := jobs + self.trials.submit(batch)):
+                return True
+            builders.wait(jobs, until, enough)
+            if time.monotonic() >= until:
+                break
+            fresh = self.trials.collect(jobs)
+            for job in [job for job in jobs if job.is_done and job.config not in fresh]:
+                if job.built:
+                    self.trail.duplicates.add(job.config)
+                else:
+                    self.trail.ratios[job.config] = math.inf
+            jobs = [job for job in jobs if not job.is_done]
+            self._time(fresh, until, deadline)
+            self._on_step(self)
+            stale += len(fresh)
+            if self._best_ratio() < record * (1 - self._noise):
+                record, stale = self._best_ratio(), 0
+        return False
 
-    def _batches(self, candidates: Sequence[Config]) -> Iterator[list[Config]]:
-        """As many as can be compiled at once, without those whose code has been seen."""
-        size = (os.cpu_count() or 1) if self.worker.device.compiles_in_parallel else 1
-        batch: list[Config] = []
-        for config in candidates:
-            if (source := self._source(config)) not in self._tried:
-                self._tried.add(source)
-                batch.append(config)
-            if len(batch) == size:
-                yield batch
-                batch = []
-        if batch:
-            yield batch
+    def _next(
+        self, starts: list[Config], width: int, is_stale: bool, pending: list[Config], count: int
+    ) -> list[Config]:
+        """After a round with no gain, only the best config's own neighbours are left to try."""
+        trail, beam = self.trail, self._fastest()[:width]
+        taken = {*trail.ratios, *trail.duplicates, *pending}
+        batch = [x for x in starts if x not in taken][:count]
+        if is_stale:
+            moves = [*beam[0].neighbours(self.kernel, self.lab.target)]
+        else:
+            moves = [*itertools.chain(*map(self._moves_from, beam))]
+        moves = [x for x in dict.fromkeys(moves) if x not in taken and x not in batch]
+        return batch + most_promising(moves, trail.ratios, count - len(batch), pending + batch)
 
-    def _try(self, batch: Sequence[Config], deadline: float) -> None:
-        allowance = 2 + 50 * self.times[self.starts[0]]
-        try:
-            limit = min(deadline, time.monotonic() + COMPILE_SECONDS)
-            self.worker.ask(limit, "compile", [self._source(config) for config in batch])
-        except WorkerLost:
-            if time.monotonic() < deadline:
-                self.time_incumbent(deadline)
-            return
-        for config in batch:
-            try:
-                self._measure(config, min(deadline, time.monotonic() + allowance))
-            except WorkerLost:
-                if time.monotonic() >= deadline:
-                    return
-                self.time_incumbent(deadline)
+    def _moves_from(self, config: Config) -> list[Config]:
+        """Any change to one knob, and a step in each of two, since knobs often go together."""
+        if config not in self._moves:
+            where = self.kernel, self.lab.target
+            twice = (y for x in config.neighbours(*where) for y in (x, *x.neighbours(*where)))
+            self._moves[config] = [*config.variants(*where), *twice]
+        return self._moves[config]
 
-    def _measure(self, config: Config, deadline: float) -> bool:
-        source, cutoff = self._source(config), 1.5 * min(self.times.values(), default=math.inf)
-        self._tried.add(source)
-        seconds = self.worker.ask(deadline, "measure", source, cutoff)
-        totals.candidates_timed += 1
-        if seconds is not None:
-            self.times[config] = seconds
-            self._on_bench.add(source)
-        return seconds is not None
+    def _time(self, configs: Sequence[Config], until: float, deadline: float) -> None:
+        """Glance at each, race those that have a chance, and check one that then leads by far."""
+        trials, ratios, unit = self.trials, self.trail.ratios, self.trail.default_seconds
+        cutoff = HOPELESS * self._best_ratio()
+        trials.compile_together(configs, deadline)
+        for config in configs:
+            seconds = time.monotonic() < until and trials.glance(config, cutoff * unit, deadline)
+            if seconds:
+                ratios[config] = seconds / unit
+            else:
+                del trials.built[config]  # or it would later count as a duplicate of itself
+        cutoff = min(cutoff, HOPELESS * self._best_ratio())
+        hopeful = [config for config in configs if ratios.get(config, math.inf) <= cutoff]
+        rounds = min(HEAT_ROUNDS, trials.affordable_rounds(len(hopeful), until))
+        if hopeful and rounds > 1:
+            with contextlib.suppress(WorkerLost):
+                own, *others = trials.race(hopeful, rounds, deadline, is_whole=False)
+                for config, times in zip(hopeful, others, strict=True):
+                    ratios[config] = _typical(times) / _typical(own)
+                self._noise = max((self._noise + _spread(own)) / 2, LEAST_GAIN)
+        # If it were wrong, it would make the others seem hopeless. The rest wait for the final.
+        while time.monotonic() < until and (best := self._fastest()[0]) in configs:
+            is_far_ahead = ratios[best] < 0.75 * min(ratios[x] for x in self._checked)
+            if not is_far_ahead or self._is_right(best, deadline + trials.check_cost):
+                break
 
-    def _final(self, deadline: float) -> Config:
+    def _final(self, incumbent: Config, until: float, deadline: float) -> Config:
         """Time the finalists again: the fastest of many noisy figures is mostly the luckiest."""
-        if not self.worker.is_running:
-            self.time_incumbent(deadline)
-        finalists = [
-            config
-            for config in dict.fromkeys([self.starts[0], *self._fastest()[:WIDTH]])
-            if self._source(config) in self._on_bench or self._measure(config, deadline)
-        ]
-        affordable = (deadline - time.monotonic()) / (2 * sum(self.times[c] for c in finalists))
-        rounds = max(min(RACE_ROUNDS, int(affordable)), 1)
-        times = self.worker.ask(deadline, "race", [self._source(c) for c in finalists], rounds)
-        return finalists[times.index(min(times)) if min(times) < CLEAR_GAIN * times[0] else 0]
+        trail, ratios, tried = self.trail, self.trail.ratios, {self.default}
+        entrants = [incumbent] * (ratios.get(incumbent) != math.inf)
+        entrants += [x for x in self._fastest() if ratios[x] < 1 and x != incumbent]
+        while finalists := [x for x in entrants if x not in tried][:FINALISTS]:
+            tried.update(finalists)
+            finalists = self.trials.build(finalists, deadline)
+            rounds = min(max(self.trials.affordable_rounds(len(finalists), until), 3), FINAL_ROUNDS)
+            own, *others = self.trials.race(finalists, rounds, deadline)
+            clear = []
+            for config, times in zip(finalists, others, strict=True):
+                ratios[config] = _paired_ratio(times, own)
+                still_leads = config == incumbent and ratios[config] < 1
+                clear += [config] * (still_leads or clearly_beats(times, own))
+            for config in sorted(clear, key=ratios.__getitem__):
+                if self._is_right(config, deadline) and self._holds_when_small(config, deadline):
+                    trail.best_seconds = trail.default_seconds * ratios[config]
+                    return config
+            if not clear or time.monotonic() > until + self.trials.setup_cost:
+                break
+        trail.best_seconds = trail.default_seconds
+        return self.default
+
+    def _is_right(self, config: Config, deadline: float) -> bool:
+        if config in self._checked or self.trials.is_right(config, deadline):
+            self._checked.add(config)
+            return True
+        self.trail.ratios[config] = math.inf
+        return False
+
+    def _holds_when_small(self, config: Config, deadline: float) -> bool:
+        """With small dynamic sizes it must be right too, and lose less than it gains elsewhere."""
+        if not self.kernel.symbols:
+            return True
+        if not (times := self.trials.race_when_small(config, deadline)):
+            self._checked.discard(config)
+            self.trail.ratios[config] = math.inf
+            return False
+        return _paired_ratio(times[1], times[0]) * self.trail.ratios[config] < 1
 
     def _fastest(self) -> list[Config]:
-        return sorted(self.times, key=self.times.__getitem__)
+        ratios = self.trail.ratios
+        return sorted((x for x in ratios if ratios[x] < math.inf), key=ratios.__getitem__)
 
-    def _source(self, config: Config) -> Source:
-        return generate(self.kernel, config, self.target)
+    def _best_ratio(self) -> float:
+        return min(self.trail.ratios.values())
+
+
+def clearly_beats(times: Sequence[float], others: Sequence[float]) -> bool:
+    """By more than the least gain, and in more of the turns than luck is likely to give."""
+    wins, turns = sum(a < b for a, b in zip(times, others, strict=True)), len(times)
+    is_steady = wins >= min(turns / 2 + math.sqrt(turns), turns)
+    return is_steady and _paired_ratio(times, others) < 1 - LEAST_GAIN
+
+
+def _paired_ratio(times: Sequence[float], others: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(times, others, strict=True))
+
+
+def _typical(times: Sequence[float]) -> float:
+    """The lower quartile, since other work on the device only ever adds time."""
+    return sorted(times)[len(times) // 4]
+
+
+def _spread(times: Sequence[float]) -> float:
+    return min(_typical(times) / min(times) - 1, 0.1)

@@ -1,148 +1,194 @@
-"""Runs candidates for one kernel on scratch data: checks their results, then times them."""
+"""Runs candidates for one kernel on scratch data: checks their results, and times them."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import math
 import os
-import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snuggrad.core.dtypes import DType, bool_, int32, int64
-from snuggrad.core.errors import SnuggradError
-from snuggrad.core.index import high
-from snuggrad.fusion.kernel import Kernel
+from snuggrad.core.errors import CompileError, OutOfMemoryError
 from snuggrad.generators.families import Source
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Loaded, Region, Replay
+from snuggrad.search.roofline import Probe, runs_on_host
+from snuggrad.search.scratch import Argument, agree, same_bits, scratch_data
+from snuggrad.search.scratch import arguments_of as arguments_of
 
 MOST_LAUNCHES = 32  # in one sample
-SAMPLE_SECONDS = 5e-4  # a sample repeats a short kernel until it takes about this long
+SAMPLE_SECONDS = 1e-3  # a sample repeats a short kernel until it takes about this long
+LONG_SECONDS = 0.02  # of a longer kernel, about this much of the grid is timed while exploring
 
 
-@dataclass(frozen=True)
-class Argument:
-    dtype: DType
-    size: int
-    is_output: bool = False  # poisoned before a check, unless the kernel also reads it
-    is_checked: bool = False
-    least: int = 0  # for integers, the range of values
-    most: int = 0
-
-
-def arguments_of(kernel: Kernel) -> tuple[Argument, ...]:
-    """Scratch data for a kernel's parameters. Integers are valid as indices."""
-    most = min((var.high for var in kernel.lookups), default=7)
-    stored, shared = {store.operand for store in kernel.stores}, dict(kernel.in_place)
-    checked = {shared.get(operand, operand) for operand in stored}
-    arguments = [
-        Argument(x.dtype, max(high(x.size), 1), n in stored, n in checked, most=min(most, 127))
-        for n, x in enumerate(kernel.operands)
-    ]
-    # With every symbol halfway to its bound, sums of them stay in range too, as do the sizes.
-    halfway = [(symbol.low + symbol.high + 1) // 2 for symbol in kernel.symbols]
-    arguments += [Argument(int64, 1, least=value, most=value) for value in halfway]
-    return (*arguments, *[Argument(int32, 1)] * bool(kernel.lookups))
+class _Sample(NamedTuple):
+    before: list[Replay]  # what leaves the caches as the program has them
+    timed: Replay
+    scale: float  # from its time to that of one whole launch
 
 
 class Bench:
-    """The first candidate that is measured sets the results that all others must match."""
+    """The first candidate that is checked sets the results that all others must match.
 
-    def __init__(self, device: Device, arguments: Sequence[Argument], is_cold: bool) -> None:
-        self.device, self.arguments = device, arguments
+    With `is_cold` and a probe, the arguments that have `cold_bytes` are timed out of any cache.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        arguments: Sequence[Argument],
+        is_cold: bool,
+        probe: Probe | None = None,
+    ) -> None:
+        self.device, self.arguments, self._probe = device, arguments, probe
         random = np.random.default_rng(0)
-        self.data = [_scratch(argument, random) for argument in arguments]
-        # Where the real program finds the caches cold, launches take turns on copies of the data.
-        nbytes = sum(array.nbytes for array in self.data)
-        copies = min(-(-2 * device.target.cache_bytes // nbytes), MOST_LAUNCHES) if is_cold else 1
-        self.copies = [
-            [self._upload(n) for n in range(len(arguments))] for _ in range(max(copies, 1))
-        ]
-        self.expected: list[NDArray[Any]] | None = None
-        self.replays: dict[Source, tuple[Replay, int]] = {}
-        self.compiled: dict[Source, Loaded | None] = {}
+        self._data = [scratch_data(argument, random) for argument in arguments]
+        self._copies = [[Buffer(device, x.size, x.dtype) for x in arguments]]
+        self._cold = [n for n, x in enumerate(arguments) if is_cold and x.cold_bytes]
+        self._expected: list[NDArray[Any]] = []
+        self._loaded: dict[Source, Loaded | None] = {}
+        self._samples: dict[tuple[Source, float], _Sample] = {}
+        self._count, self._share, self._warms_up, self._flushes = 0, 1.0, False, False
 
     def compile(self, sources: Sequence[Source]) -> None:
-        def attempt(source: Source) -> Loaded | None:
-            try:
-                return self.device.compile(source)
-            except SnuggradError:
-                return None
-
         with ThreadPoolExecutor(os.cpu_count() if self.device.compiles_in_parallel else 1) as pool:
-            self.compiled.update(zip(sources, pool.map(attempt, sources), strict=True))
+            list(pool.map(self.load, sources))
+
+    def load(self, source: Source, binary: bytes | None = None) -> bool:
+        """Whether it builds. With no binary, it is compiled here."""
+        if source not in self._loaded:
+            device = self.device
+            try:
+                loaded = device.load(source, binary) if binary else device.compile(source)
+            except CompileError:
+                loaded = None
+            self._loaded[source] = loaded
+        return self._loaded[source] is not None
 
     def measure(self, source: Source, cutoff: float) -> float | None:
         """Seconds for one launch, or None if it is wrong. Past `cutoff`, a rough figure will do."""
-        if source not in self.compiled:
-            self.compile([source])
-        if not (loaded := self.compiled[source]):
+        if not self.check(source):
             return None
-        launches = [
-            Launch(source, loaded, [Region(b.block, 0) for b in copy]) for copy in self.copies
-        ]
-        once = self.device.record(launches[:1])
-        if not self._is_right(once):
-            return None
-        rough = once.time()
-        count = max(min(round(SAMPLE_SECONDS / max(rough, 1e-7)), MOST_LAUNCHES), len(launches))
-        self.replays[source] = self.device.record((launches * count)[:count]), count
-        if rough > max(cutoff, SAMPLE_SECONDS):
-            return rough
-        return min(self._sample(source) for _ in range(3))
+        if not self._count:
+            self.calibrate(source)
+        seconds = self.glance(source, cutoff)
+        return seconds if seconds > cutoff else min(map(min, self.race([source], 3)))
 
-    def race(self, sources: Sequence[Source], rounds: int) -> list[float]:
-        """Median times of candidates that were measured, taken in turns so that noise hits all."""
-        samples = [[self._sample(source) for source in sources] for _ in range(rounds)]
-        return [statistics.median(column) for column in zip(*samples, strict=True)]
-
-    def _sample(self, source: Source) -> float:
-        replay, count = self.replays[source]
-        return replay.time() / count
-
-    def _upload(self, number: int) -> Buffer:
-        buffer = Buffer(self.device, self.arguments[number].size, self.arguments[number].dtype)
-        buffer.write(self.data[number])
-        return buffer
-
-    def _is_right(self, once: Replay) -> bool:
-        checked = [n for n, argument in enumerate(self.arguments) if argument.is_checked]
-        for number in checked:
-            self.copies[0][number].write(self.data[number])
-        once.run()
-        results = [self.copies[0][number].read() for number in checked]
-        self.expected = self.expected or results
-        dtypes = [self.arguments[number].dtype for number in checked]
-        return all(map(_agree, results, self.expected, dtypes))
-
-
-def _scratch(argument: Argument, random: np.random.Generator) -> NDArray[Any]:
-    dtype = argument.dtype
-    if dtype.is_float and argument.is_output:  # far from any result, but it can still be added to
-        return np.full(argument.size, -12345.0, dtype.numpy)
-    if argument.is_output:
-        return np.full(argument.size, 85, dtype.numpy)
-    period = min(argument.size, 1_000_003)  # a prime, so that no stride sees the data repeat
-    if dtype.is_float:
-        values: NDArray[Any] = random.standard_normal(period, np.float32) / 2
-    else:
-        values = random.integers(argument.least, 2 if dtype is bool_ else argument.most + 1, period)
-    return np.resize(values.astype(dtype.numpy), argument.size)
-
-
-def _agree(result: NDArray[Any], expected: NDArray[Any], dtype: DType) -> bool:
-    """Equal, but for the rounding that another order of summation brings."""
-    if np.array_equal(result.view(np.uint8), expected.view(np.uint8)):
-        return True
-    if not dtype.is_float:
+    def check(self, source: Source) -> bool:
+        """Whether it gives the expected results, and leaves its inputs as they were."""
+        if not self.load(source):
+            return False
+        results = self._results(source)
+        if not self._expected:
+            if any(np.isnan(x).any() for x in results if x.dtype.kind not in "iub"):
+                # A root or a logarithm of what is negative would leave little to compare.
+                pairs = zip(self._data, self.arguments, strict=True)
+                self._data = [x if argument.is_poisoned else np.abs(x) for x, argument in pairs]
+                results = self._results(source)
+            self._expected = [
+                result if argument.is_written else data
+                for result, data, argument in zip(results, self._data, self.arguments, strict=True)
+            ]
+            return True
+        triples = zip(results, self._expected, self.arguments, strict=True)
+        if all(agree(x, y, of) if of.is_written else same_bits(x, y) for x, y, of in triples):
+            return True
+        self._restore(range(len(self.arguments)))
         return False
-    result, expected = (x.astype(dtype.computed_as.numpy, copy=False) for x in (result, expected))
-    sizes = np.abs(expected[np.isfinite(expected) & (np.abs(expected + 12345) > 100)])
-    tolerance = 2e-2 if dtype.is_half else 1e-4
-    return np.allclose(
-        result, expected, tolerance, tolerance * sizes.max(initial=0), equal_nan=True
-    )
+
+    def calibrate(self, source: Source) -> None:
+        """Shape the samples to suit this candidate, which has been checked."""
+        once = self.device.record([self._launch(source, 0)])
+        if (seconds := once.time()) < LONG_SECONDS:
+            seconds = min(seconds, once.time(), once.time())
+        self._count = max(min(round(SAMPLE_SECONDS / max(seconds, 1e-9)), MOST_LAUNCHES), 1)
+        self._share = min(LONG_SECONDS / max(seconds, 1e-9), 1)
+        self._warms_up = seconds < 2 * SAMPLE_SECONDS
+        if self._cold and self._probe and seconds < LONG_SECONDS:
+            self._make_cold(self._probe.data.nbytes)
+
+    def glance(self, source: Source, cutoff: float) -> float:
+        """Seconds for one launch, roughly. One that is past `cutoff` gets a second chance."""
+        seconds = self._time(source, self._share)
+        # An OpenCL driver may still have been compiling.
+        is_doubtful = seconds < 3 * cutoff + 0.01 or self.device.target.language == "opencl"
+        if seconds > cutoff and is_doubtful:
+            return min(seconds, self._time(source, self._share))
+        return seconds
+
+    def race(
+        self, sources: Sequence[Source], rounds: int, is_whole: bool = False
+    ) -> list[list[float]]:
+        """Each one's times. They take turns, in a changing order, so that noise hits all alike."""
+        times: list[list[float]] = [[] for _ in sources]
+        random = np.random.default_rng(0)
+        for _ in range(rounds):
+            for number in random.permutation(len(sources)):
+                times[number].append(self._time(sources[number], 1 if is_whole else self._share))
+        return times
+
+    def _make_cold(self, enough: int) -> None:
+        """Launches take turns on copies of the cold data. If those fit the cache, it is flushed."""
+        first = self._copies[0]
+        wanted = min(-(-enough // sum(first[n].nbytes for n in self._cold)), self._count + 1)
+        with contextlib.suppress(OutOfMemoryError):
+            while len(self._copies) < wanted:
+                self._copies.append(
+                    [x.copy() if n in self._cold else x for n, x in enumerate(first)]
+                )
+        copies = len(self._copies)
+        if copies * sum(self.arguments[n].cold_bytes for n in self._cold) >= enough:
+            self._count = -(-self._count // copies) * copies
+        else:
+            self._flushes, self._count = True, max(copies - 1, 1)
+            self._warms_up &= copies > 1
+
+    def _time(self, source: Source, share: float) -> float:
+        if (source, share) not in self._samples:
+            self._samples[source, share] = self._record(source, share)
+        before, timed, scale = self._samples[source, share]
+        # What is updated in place would drift to denormals, which are slow on a CPU.
+        if runs_on_host(self.device):
+            pairs = enumerate(self.arguments)
+            self._restore([n for n, x in pairs if x.is_written and not x.is_poisoned])
+        for replay in before:
+            replay.run()
+        return max(timed.time(), 1e-9) * scale
+
+    def _record(self, source: Source, share: float) -> _Sample:
+        groups, scale = reduced_grid(source.groups, share, self.device)
+        launches = [self._launch(source, n, groups) for n in range(self._count + 1)]
+        before = [self._probe.flush] if self._flushes and self._probe else []
+        before += [self.device.record(launches[:1])] if self._warms_up else []
+        return _Sample(before, self.device.record(launches[1:]), scale / self._count)
+
+    def _launch(self, source: Source, turn: int, groups: int = 0) -> Launch:
+        loaded, buffers = self._loaded[source], self._copies[turn % len(self._copies)]
+        assert loaded is not None
+        launched = dataclasses.replace(source, groups=groups or source.groups)
+        return Launch(launched, loaded, [Region(buffer.block, 0) for buffer in buffers])
+
+    def _results(self, source: Source) -> list[NDArray[Any]]:
+        for buffer, data in zip(self._copies[0], self._data, strict=True):
+            buffer.write(data)
+        once = self.device.record([self._launch(source, 0)])
+        once.run()
+        return [buffer.read() for buffer in self._copies[0]]
+
+    def _restore(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            for buffer in {copy[number] for copy in self._copies}:
+                buffer.write(self._data[number])
+
+
+def reduced_grid(groups: int, share: float, device: Device) -> tuple[int, float]:
+    """The work-groups to launch, in whole waves, and how many times longer all of them take."""
+    cores = device.target.cores
+    wave = cores if runs_on_host(device) else 32 * cores  # the most that a GPU runs at once
+    kept = math.ceil(groups * share / wave) * wave
+    return (groups, 1.0) if kept >= groups else (kept, math.ceil(groups / cores) * cores / kept)

@@ -12,6 +12,7 @@ from snuggrad.core.activity import totals
 from snuggrad.core.errors import DeviceError
 from snuggrad.core.index import high
 from snuggrad.core.lru import Lru
+from snuggrad.core.settings import settings
 from snuggrad.fusion.kernel import Kernel, Load, Verbatim
 from snuggrad.generators.config import powers_of_two
 from snuggrad.generators.families import generate
@@ -27,7 +28,7 @@ _found: Lru[tuple[Device, Kernel], AsWritten] = Lru(256)
 def choose_group(kernel: Kernel, device: Device) -> AsWritten:
     user = kernel.anchor_as(Verbatim).user
     groups = [user.group] if user.group else candidates(user.threads, device.target.max_threads)
-    if len(groups) == 1:
+    if len(groups) == 1 or settings().deterministic:
         return AsWritten(groups[0])
     key = device, kernel
     return _found.get(key) or _found.put(key, _fastest(kernel, device, [*map(AsWritten, groups)]))

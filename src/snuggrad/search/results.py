@@ -2,48 +2,164 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import hashlib
 import json
-from collections.abc import Iterable
+import math
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
+from snuggrad.core.errors import InputError
+from snuggrad.core.fingerprint import fingerprint
+from snuggrad.core.index import high
+from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.fusion.inspect import format_kernel
 from snuggrad.fusion.kernel import Kernel
-from snuggrad.generators.config import Config
+from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.families import FAMILIES
-from snuggrad.runtime.disk_cache import WINNERS as RESULTS
+from snuggrad.runtime.device import Device
+from snuggrad.runtime.disk_cache import PINS, SEARCHES, WINNERS, DiskCache
+from snuggrad.search.beam import Trail
+
+MOST_SEEDS = 3
 
 
-def _key(kernels: Iterable[Kernel], target: Target) -> str:
-    # A target's memory may differ from run to run, and does not bear on speed.
-    parts = [repr(dataclasses.replace(target, memory_bytes=0, max_buffer_bytes=0))]
-    for kernel in kernels:
-        bounds = [(symbol.low, symbol.high) for symbol in kernel.symbols]
-        parts.append(f"{format_kernel(kernel)} {kernel.operands} {bounds}")
-    return "\n".join(parts)
+@dataclass(frozen=True)
+class Winner:
+    """One entry, as it is stored and as it is exported."""
+
+    device: str
+    kernel: str  # a digest of all that it computes
+    kind: str  # with `shape`, for people to read and to find similar kernels by
+    shape: list[int]
+    family: str
+    knobs: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        return f"{self.device} {self.kernel}"
+
+    def encoded(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self)).encode()
+
+    def config(self) -> Config:
+        """Raises InputError if this version has no such config."""
+        family: Any = next((x for x in FAMILIES if x.__name__ == self.family), None)
+        if not family:
+            raise InputError(f"there is no family {self.family!r}")
+        for knob, value in self.knobs.items():
+            if not any(x == value and type(x) is type(value) for x in family.CHOICES.get(knob, ())):
+                raise InputError(f"{self.family} has no knob {knob!r} that can be {value!r}")
+        try:
+            config: Config = family(**self.knobs)
+        except TypeError:
+            missing = ", ".join(sorted(family.CHOICES.keys() - self.knobs.keys()))
+            raise InputError(f"{self.family} also needs {missing}") from None
+        return config
+
+
+def winner_of(kernel: Kernel, target: Target, config: Config) -> Winner:
+    knobs = {knob: getattr(config, knob) for knob in config.CHOICES}
+    described = _device_key(target), _kernel_key(kernel), _kind(kernel), _shape(kernel)
+    return Winner(*described, type(config).__name__, knobs)
+
+
+def winners_in(cache: DiskCache) -> list[Winner]:
+    return [winner for data in cache.values() if (winner := _decoded(data))]
 
 
 def stored_config(kernel: Kernel, target: Target) -> Config | None:
-    if not (data := RESULTS.get("config " + _key([kernel], target))):
+    """Under `deterministic`, only a pinned one."""
+    if not (settings().cache and settings().use_tuned):
         return None
-    try:
-        entry = json.loads(data)
-        family = next(family for family in FAMILIES if family.__name__ == entry["family"])
-        config = family(**entry["knobs"])
-    except (ValueError, KeyError, TypeError, StopIteration):  # written by another version
-        return None
-    return config if config.is_legal(kernel, target) else None
+    key = f"{_device_key(target)} {_kernel_key(kernel)}"
+    for cache in [PINS] if settings().deterministic else [WINNERS, PINS]:
+        if config := _legal_config(_decoded(cache.get(key)), kernel, target):
+            return config
+    return None
 
 
-def store_config(kernel: Kernel, target: Target, config: Config) -> None:
-    entry = {"family": type(config).__name__, "knobs": dataclasses.asdict(config)}
-    RESULTS.put("config " + _key([kernel], target), json.dumps(entry).encode())
+def store_winner(winner: Winner) -> None:
+    WINNERS.put(winner.key, winner.encoded())
 
 
-def seconds_spent(kernels: Iterable[Kernel], target: Target) -> float:
+def seeds_for(kernel: Kernel, target: Target, winners: Iterable[Winner]) -> list[Config]:
+    """The configs that won for the kernels of this kind whose shapes are nearest."""
+    wanted, shape = (_device_key(target), _kind(kernel)), _shape(kernel)
+    similar = [x for x in winners if (x.device, x.kind) == wanted and len(x.shape) == len(shape)]
+    similar.sort(
+        key=lambda x: sum(
+            abs(math.log(a) - math.log(b)) for a, b in zip(x.shape, shape, strict=True)
+        )
+    )
+    configs = (_legal_config(winner, kernel, target) for winner in similar[: 8 * MOST_SEEDS])
+    return [*dict.fromkeys(filter(None, configs))][:MOST_SEEDS]
+
+
+def stored_trail(kernel: Kernel, device: Device) -> Trail:
+    if settings().use_tuned and (key := _search_key(kernel, device)):
+        with contextlib.suppress(Exception):  # a miss, or whatever else unpickling may raise
+            trail: Trail = pickle.loads(SEARCHES.get(key) or b"")
+            return trail
+    return Trail()
+
+
+def store_trail(kernel: Kernel, device: Device, trail: Trail) -> None:
+    if key := _search_key(kernel, device):
+        SEARCHES.put(key, pickle.dumps(trail))
+
+
+def seconds_spent(launches: Mapping[Kernel, int], device: Device) -> float:
     """The largest budget with which a search over just these kernels has finished."""
-    return float(RESULTS.get("budget " + _key(kernels, target)) or 0)
+    key = settings().use_tuned and _search_key((launches, settings().tune_width), device)
+    return float(SEARCHES.get(key) or 0) if key else 0
 
 
-def store_seconds_spent(kernels: Iterable[Kernel], target: Target, seconds: float) -> None:
-    RESULTS.put("budget " + _key(kernels, target), repr(seconds).encode())
+def store_seconds_spent(launches: Mapping[Kernel, int], device: Device, seconds: float) -> None:
+    if key := _search_key((launches, settings().tune_width), device):
+        SEARCHES.put(key, repr(float(max(seconds, seconds_spent(launches, device)))).encode())
+
+
+def _search_key(subject: object, device: Device) -> str | None:
+    """Winners outlast a new library or driver. What was timed with the old ones does not."""
+    return fingerprint(subject, _device_key(device.target), device.compiler)
+
+
+def _device_key(target: Target) -> str:
+    traits = [target.language, target.architecture, f"{target.cores} cores"]
+    return f"{target.name} ({', '.join(traits + ['tf32'] * target.allows_tf32)})"
+
+
+def _kernel_key(kernel: Kernel) -> str:
+    """Exports hold this, so it must come out the same on every machine."""
+    operands = [(x.dtype.name, str(x.size)) for x in kernel.operands]
+    bounds = [(symbol.low, symbol.high) for symbol in kernel.symbols]
+    text = f"{format_kernel(kernel)} {kernel.anchor} {operands} {bounds} {kernel.in_place}"
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _kind(kernel: Kernel) -> str:
+    widest = max(kernel.operands, key=lambda x: high(x.size))
+    return f"{type(kernel.anchor).__name__.lower()} {widest.dtype}"
+
+
+def _shape(kernel: Kernel) -> list[int]:
+    return [length_of(axis) for axis in kernel.axes]
+
+
+def _decoded(data: bytes | None) -> Winner | None:
+    try:
+        return Winner(**json.loads(data or b""))
+    except (ValueError, TypeError):  # a miss, or written by another version
+        return None
+
+
+def _legal_config(winner: Winner | None, kernel: Kernel, target: Target) -> Config | None:
+    with contextlib.suppress(InputError):
+        if winner and (config := winner.config()).is_legal(kernel, target):
+            return config
+    return None

@@ -3,47 +3,111 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import time
+import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from snuggrad.core.activity import report_progress
-from snuggrad.core.index import high
-from snuggrad.fusion.kernel import Call, Kernel, Verbatim
+from snuggrad.core.settings import settings
+from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
-from snuggrad.generators.families import default_configs
 from snuggrad.generators.images import image_config
 from snuggrad.generators.verbatim import AsWritten
+from snuggrad.planning.cost import time_of
+from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.device import Device
+from snuggrad.runtime.disk_cache import PINS, WINNERS
 from snuggrad.search import results
-from snuggrad.search.beam import Search
+from snuggrad.search.beam import Search, Trail
+from snuggrad.search.demand import demands_of, is_searchable
 from snuggrad.search.groups import choose_group
-from snuggrad.search.worker import Worker, WorkerLost
+from snuggrad.search.lab import Lab
+from snuggrad.search.trials import Trials
+from snuggrad.search.worker import WorkerLost
 
 LEAST_SECONDS = 1.5  # with less, a search hardly gets past its first few candidates
+LEAST_PART = 0.002  # of the program's time; a kernel with less to gain is left alone
+# A kernel this near is skipped. One that is further past it shows the roofline to be too low.
+AT_ROOFLINE = 0.95, 1.1
+
+_collected: contextvars.ContextVar[list[MemoryPlan] | None]
+_collected = contextvars.ContextVar("plans", default=None)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What is known of one kernel after a search. The trail's times are 0 if it was not timed."""
+
+    kernel: Kernel
+    launches: int
+    trail: Trail
+    config: Config | None  # None if it was not searched, and so has its default
 
 
 def choose_configs(
-    calls: Sequence[Call], device: Device, seconds: float
+    plan: MemoryPlan, device: Device, seconds: float
 ) -> dict[Kernel, Config | AsWritten | None]:
-    """Winners from the disk are always used. A budget that was spent before is not spent again."""
-    kernels = [call.kernel for call in calls]
-    target, launches = (
-        device.target,
-        Counter(k for k in kernels if not (isinstance(k.anchor, Verbatim) or k.images)),
-    )
-    chosen = {k: config for k in launches if (config := results.stored_config(k, target))}
-    if launches and seconds and results.seconds_spent(launches, target) < seconds:
-        chosen = {k: chosen.get(k) or default_configs(k, target)[0] for k in launches}
-        with contextlib.closing(Worker(device)) as worker:
-            is_done = _search(chosen, launches, worker, seconds)
-        if is_done:
-            results.store_seconds_spent(launches, target, seconds)
-        report_progress("Tuning", seconds, seconds)
-    return {k: chosen.get(k) if k in launches else _unsearched(k, device) for k in kernels}
+    """None stands for a kernel's default. Stored winners are used even with no `seconds`."""
+    if (plans := _collected.get()) is not None:
+        plans.append(plan)
+    found = {}
+    if seconds and not settings().deterministic and _is_due([plan], device, seconds):
+        found = {x.kernel: x.config for x in tune([plan], device, seconds)}
+    kernels = dict.fromkeys(call.kernel for call in plan.calls)
+    return {kernel: found.get(kernel) or _unsearched(kernel, device) for kernel in kernels}
 
 
-def _unsearched(kernel: Kernel, device: Device) -> Config | AsWritten:
+@contextlib.contextmanager
+def collecting_plans() -> Iterator[list[MemoryPlan]]:
+    """Note the plans of the programs that this thread builds, to tune them together."""
+    token = _collected.set(plans := list[MemoryPlan]())
+    try:
+        yield plans
+    finally:
+        _collected.reset(token)
+
+
+def tune(
+    plans: Sequence[MemoryPlan], device: Device, seconds: float, used: float = 0
+) -> list[Outcome]:
+    """Search with a budget of `seconds`, of which the caller has `used` some for other work.
+
+    A budget that was spent on these programs before is not spent again.
+    """
+    with contextlib.closing(Lab(device)) as lab:
+        tuner = _Tuner(plans, lab, seconds - used)
+        if _is_due(plans, device, seconds) and seconds > used:
+            try:
+                if tuner.run():
+                    for plan in plans:
+                        results.store_seconds_spent(_launches(plan), device, seconds)
+            finally:
+                report_progress("Tuning", 1, 1)
+    return [
+        Outcome(kernel, search.trials.demand.launches, search.trail, tuner.chosen[kernel])
+        for kernel, search in tuner.searches.items()
+    ]
+
+
+def is_at_roofline(trail: Trail) -> bool:
+    least, most = AT_ROOFLINE
+    return 0 < least * trail.best_seconds <= trail.floor_seconds <= most * trail.best_seconds
+
+
+def _launches(plan: MemoryPlan) -> Mapping[Kernel, int]:
+    return dict(Counter(call.kernel for call in plan.calls if is_searchable(call.kernel)))
+
+
+def _is_due(plans: Sequence[MemoryPlan], device: Device, seconds: float) -> bool:
+    return any(x and results.seconds_spent(x, device) < seconds for x in map(_launches, plans))
+
+
+def _unsearched(kernel: Kernel, device: Device) -> Config | AsWritten | None:
+    if is_searchable(kernel):
+        return results.stored_config(kernel, device.target)
     if not kernel.images:
         return choose_group(kernel, device)
     config = image_config(kernel, device.target)
@@ -51,30 +115,96 @@ def _unsearched(kernel: Kernel, device: Device) -> Config | AsWritten:
     return config
 
 
-def _search(
-    chosen: dict[Kernel, Config], launches: Mapping[Kernel, int], worker: Worker, seconds: float
-) -> bool:
-    """Improve `chosen`, giving each kernel time by its share of the program's. True if any was."""
-    target, start = worker.device.target, time.monotonic()
-    deadline = start + seconds
-    nbytes = {
-        k: n * sum(high(x.size) * x.dtype.itemsize for x in k.operands) for k, n in launches.items()
-    }
-    is_cold = len(launches) > 1 and sum(nbytes.values()) > target.cache_bytes
-    searches = {
-        k: Search(k, [config, *default_configs(k, target)], worker, is_cold)
-        for k, config in chosen.items()
-    }
-    shares = dict.fromkeys(searches, 1.0) if len(searches) == 1 else {}
-    for kernel in sorted(searches.keys() - shares, key=lambda k: -launches[k] * k.points):
-        report_progress("Tuning", time.monotonic() - start, seconds)
-        if not shares or time.monotonic() < start + seconds / 4:
-            with contextlib.suppress(WorkerLost):
-                shares[kernel] = launches[kernel] * searches[kernel].time_incumbent(deadline)
-    while shares and (now := time.monotonic()) < deadline:
-        report_progress("Tuning", now - start, seconds)
-        kernel, total = max(shares, key=shares.__getitem__), sum(shares.values())
-        allowed = max((deadline - now) * shares.pop(kernel) / total, LEAST_SECONDS)
-        chosen[kernel] = searches[kernel].run(min(now + allowed, deadline), deadline)
-        results.store_config(kernel, target, chosen[kernel])
-    return any(search.times for search in searches.values())
+class _Tuner:
+    def __init__(self, plans: Sequence[MemoryPlan], lab: Lab, seconds: float) -> None:
+        self.lab, self.start, self.seconds = lab, time.monotonic(), seconds
+        self.deadline, self.width = self.start + seconds, settings().tune_width
+        guesses = {x.kernel: time_of(x, lab.target) for plan in plans for x in plan.calls}
+        demands = demands_of(plans, lab.target)
+        self.searches = {
+            k: Search(Trials(k, demands[k], lab), results.stored_trail(k, lab.device), self._note)
+            for k in sorted(demands, key=lambda k: -demands[k].launches * guesses[k])
+        }
+        self.chosen = {k: results.stored_config(k, lab.target) for k in self.searches}
+        self.failures: dict[Search, str] = {}
+
+    def run(self) -> bool:
+        """Says whether the budget counts as spent, which it does not if nothing came of it."""
+        known = [*results.winners_in(WINNERS), *results.winners_in(PINS)] * settings().use_tuned
+        served: set[Search] = set()
+        unsurveyed = [x for x in self.searches.values() if not self._is_finished(x)]
+        self._survey(unsurveyed, self.start + self.seconds / 3)
+        while (now := time.monotonic()) < self.deadline - bool(served) * LEAST_SECONDS / 2:
+            gains = {x: gain for x in self.searches.values() if (gain := self._gain(x))}
+            if not gains and not unsurveyed:
+                break
+            # Each has a turn before any has a second. What one leaves goes to those after it.
+            waiting = {x: gain for x, gain in gains.items() if x not in served}
+            if not waiting and unsurveyed:
+                self._survey(unsurveyed, now + (self.deadline - now) / 3)
+                continue
+            waiting, left = waiting or gains, self.deadline - now
+            search = max(waiting, key=waiting.__getitem__)
+            least = max(LEAST_SECONDS, 6 * search.trials.setup_cost)
+            allowed = max(left * waiting[search] / sum(waiting.values()), least)
+            served.add(search)
+            self._search(search, known, now + (allowed if allowed < left - LEAST_SECONDS else left))
+        if self.failures:
+            warnings.warn(
+                f"{len(self.failures)} of {len(self.searches)} kernels could not be tuned on "
+                f"{self.lab.device.name}: {next(iter(self.failures.values()))}",
+                stacklevel=2,
+            )
+        return any(self.chosen.values()) or any(
+            is_at_roofline(search.trail) for search in self.searches.values()
+        )
+
+    def _survey(self, searches: list[Search], until: float) -> None:
+        """Time the defaults of the first few, and take those off the list."""
+        builders = self.lab.builders
+        while searches:
+            batch, searches[:] = searches[: builders.count], searches[builders.count :]
+            self.lab.start()
+            jobs = [search.trials.submit([search.default]) for search in batch]
+            builders.wait([job for (job,) in jobs], self.deadline)
+            for search, own in zip(batch, jobs, strict=True):
+                search.trials.collect(own)
+                with self._tolerating(search):
+                    search.survey(self.deadline)
+            if time.monotonic() > until:
+                return
+
+    def _search(self, search: Search, known: list[results.Winner], until: float) -> None:
+        kernel, target = search.kernel, self.lab.target
+        seeds = results.seeds_for(kernel, target, known)
+        with self._tolerating(search):
+            config = search.run(self.chosen[kernel], seeds, self.width, until, self.deadline)
+            self.chosen[kernel] = config
+            known.append(winner := results.winner_of(kernel, target, config))
+            results.store_winner(winner)
+            self._note(search)
+
+    def _gain(self, search: Search) -> float:
+        """The most that a search could still take off the program's time, if it is worth one."""
+        trail = search.trail
+        if self._is_finished(search) or search in self.failures or not search.is_surveyed:
+            return 0
+        floor = trail.floor_seconds if trail.floor_seconds < trail.best_seconds else 0
+        gain = search.trials.demand.launches * (trail.best_seconds - floor)
+        total = sum(x.trials.demand.launches * x.trail.best_seconds for x in self.searches.values())
+        return 0 if is_at_roofline(trail) or gain < LEAST_PART * total else gain
+
+    def _is_finished(self, search: Search) -> bool:
+        return search.trail.finished_width >= self.width and bool(self.chosen[search.kernel])
+
+    def _note(self, search: Search) -> None:
+        results.store_trail(search.kernel, self.lab.device, search.trail)
+        report_progress("Tuning", min((time.monotonic() - self.start) / self.seconds, 0.99), 1)
+
+    @contextlib.contextmanager
+    def _tolerating(self, search: Search) -> Iterator[None]:
+        try:
+            yield
+        except WorkerLost as error:
+            if time.monotonic() < self.deadline:
+                self.failures[search] = str(error)

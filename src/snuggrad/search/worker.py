@@ -1,101 +1,120 @@
-"""Runs a `Bench` in a process of its own, so that a crash or a hang costs one candidate only.
+"""Runs functions in a process of its own, so that a crash or a hang costs one candidate only.
 
 The worker is this module run by a fresh interpreter. It never imports the user's script.
 """
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from snuggrad.core.settings import set_defaults
-from snuggrad.runtime.device import Device
-from snuggrad.runtime.registry import get_device
-from snuggrad.search.bench import Bench
+START_SECONDS = 120  # after which an interpreter is taken never to start
 
 
 class WorkerLost(Exception):
-    """The worker crashed, or was stopped for taking too long. Its bench went with it."""
+    """The worker failed, crashed, or was stopped for taking too long. Its state went with it."""
 
 
 class Worker:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    """It takes one call at a time: `send`, then `receive` once `answered` lists it."""
+
+    def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._answer: tuple[str, Any] | None = None
+        self._due = self._seconds = math.inf
 
     @property
     def is_running(self) -> bool:
         return self._process is not None
 
-    def ask(self, deadline: float, method: str, *arguments: Any) -> Any:
-        """Call a method of the bench. `prepare` replaces the bench with one for these arguments."""
-        if time.monotonic() >= deadline:
-            raise WorkerLost
-        if not self.is_running:
-            self._start()
-        try:
-            self._connection.send((method, arguments))
-            if self._connection.poll(deadline - time.monotonic()):
-                return self._connection.recv()
-        except (EOFError, OSError):
-            pass
-        self.close()
-        raise WorkerLost
-
-    def close(self) -> None:
-        if process := self._process:
-            self._process = None
-            self._connection.close()
-            process.kill()
-            process.communicate()
-
-    def _start(self) -> None:
+    def start(self) -> None:
+        if self._process:
+            return
         ours, theirs = socket.socketpair()
-        threads = self.device.target.cores if self.device.target.is_cpu else 0
-        with theirs:
+        settings = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        with ours, theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    __name__,
-                    *map(str, (theirs.fileno(), self.device.name, threads)),
-                ],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=os.environ | settings | {"OPENBLAS_NUM_THREADS": "1"},
             )
-        self._connection: Connection[Any, Any] = Connection(ours.detach())
+            self._connection: Connection[Any, Any] = Connection(ours.detach())
+
+    def send(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> None:
+        """The call may take `seconds` from when the worker begins it."""
+        self.start()
+        self._answer, self._seconds, self._due = None, seconds, time.monotonic() + START_SECONDS
+        with contextlib.suppress(OSError):  # it has died, as reading will show
+            self._connection.send((function, arguments))
+
+    def receive(self, deadline: float = math.inf) -> Any:
+        """Raises `WorkerLost`."""
+        answered([self], deadline)
+        kind, value = self._answer or ("lost", "the time was up")
+        if kind == "result":
+            return value
+        self.close()
+        raise WorkerLost(value)
+
+    def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            self._connection.close()
+            process.communicate()
+
+    def _listen(self) -> None:
+        try:
+            while not self._answer and self._connection.poll():
+                if message := self._connection.recv():
+                    self._answer = message
+                else:
+                    self._due = time.monotonic() + self._seconds
+        except (EOFError, OSError):
+            self._answer = "lost", "the worker crashed"
+        if not self._answer and time.monotonic() >= self._due:
+            self._answer = "lost", "the worker hung"
+
+
+def answered(workers: Sequence[Worker], deadline: float) -> list[Worker]:
+    """Wait for some of them to answer or to fail. There are none only if the time is up."""
+    while True:
+        for worker in workers:
+            worker._listen()
+        if (found := [x for x in workers if x._answer]) or time.monotonic() >= deadline:
+            return found
+        until = min(deadline, *(x._due for x in workers))
+        wait([x._connection for x in workers], min(max(until - time.monotonic(), 0), 3600))
 
 
 def _end_with_parent() -> None:
-    sys.stdin.buffer.read()  # the pipe closes when the parent dies, however it dies
+    os.read(0, 1)  # the pipe closes when the parent dies, however it dies
     os._exit(0)
 
 
-def _serve(descriptor: str, device: str, threads: str) -> None:
+def _serve(descriptor: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    set_defaults(threads=threads)
-    connection: Connection[Any, Any] = Connection(int(descriptor))
-    bench = None
+    connection: Connection[Any, Any] = Connection(descriptor)
     while True:
-        method, arguments = connection.recv()
-        if method == "prepare":
-            bench = None
-            get_device(device).allocator.trim()
-            bench = Bench(get_device(device), *arguments)
-            connection.send(None)
-        else:
-            connection.send(getattr(bench, method)(*arguments))
+        function, arguments = connection.recv()
+        connection.send(None)
+        try:
+            connection.send(("result", function(*arguments)))
+        except Exception as error:
+            connection.send(("lost", f"{type(error).__name__}: {error}"))
 
 
 if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,185 @@
+"""`snuggrad tune`."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+import snuggrad as sg
+from snuggrad.cli.generate import Precision, Quantization
+from snuggrad.cli.onnx_file import Dims, is_onnx, load_onnx, random_inputs
+from snuggrad.cli.progress import progress_bars
+from snuggrad.core.dtypes import as_dtype
+from snuggrad.core.errors import InputError
+from snuggrad.core.settings import settings
+from snuggrad.fusion.inspect import kernel_name
+from snuggrad.models.generation import CHUNK, READING_SHARE, Generator
+from snuggrad.runtime.device import Device
+from snuggrad.runtime.disk_cache import SEARCHES, cache_root
+from snuggrad.runtime.host import MetaDevice, ReferenceDevice
+from snuggrad.runtime.registry import get_device
+from snuggrad.search import tune as search
+
+COMPARING_SHARE = 0.04  # of the budget, for timing the whole model before and after
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    share: float  # of the budget
+    call: Callable[[], object]
+
+
+def tune(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or an ONNX file.")],
+    seconds: Annotated[float, typer.Option(help="The budget for the whole model.")] = 60,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda[:N] or opencl[:N].")] = None,
+    dtype: Annotated[
+        Precision | None, typer.Option(help="Of a language model; by default its own.")
+    ] = None,
+    quantize: Annotated[
+        Quantization | None, typer.Option(help="Pack a language model's weights.")
+    ] = None,
+    dims: Dims = None,
+    width: Annotated[int | None, typer.Option(min=1, help="Of the beam; by default 3.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Search for a model's fastest kernels, and keep them for every later run."""
+    chosen = get_device(device)
+    if not 0 < seconds < math.inf:
+        raise InputError(f"--seconds must be a positive number, not {seconds}.")
+    if isinstance(chosen, ReferenceDevice | MetaDevice):
+        raise InputError(f"{chosen.name} has no kernels to tune. Use cpu, cuda or opencl.")
+    if not settings().cache:
+        raise InputError("The disk cache is switched off, so no result would be kept.")
+    try:
+        SEARCHES.write("a test of the folder", b"")
+    except OSError as error:
+        raise InputError(f"The cache {cache_root()} cannot be written: {error.strerror}.") from None
+    tuning = sg.config(tune=0, deterministic=False, tune_width=width or settings().tune_width)
+    with progress_bars(), tuning:
+        if is_onnx(model):
+            if dtype or quantize:
+                raise InputError("--dtype and --quantize are for language models, not ONNX files.")
+            works = _onnx_work(model, chosen, dims)
+        else:
+            if dims:
+                raise InputError("--dim is for ONNX files, not language models.")
+            works = _language_work(model, chosen, dtype, quantize)
+        start, due, programs = time.monotonic(), 0.0, []
+        for work in works:
+            due += work.share * seconds
+            programs.append(_tuned(work, chosen, work.share * seconds, start + due))
+    counts = sg.counters()
+    report = {
+        "device": chosen.name,
+        "seconds": time.monotonic() - start,
+        "candidates_timed": counts.candidates_timed,
+        "compiles": counts.compiles,
+        "programs": programs,
+    }
+    if as_json:
+        print(json.dumps(report))
+        return
+    for program in programs:
+        _print_program(program)
+    print(
+        f"Timed {counts.candidates_timed} candidates on {chosen.name} in {report['seconds']:.1f} s."
+        f" The results are in {cache_root()}.",
+        file=sys.stderr,
+    )
+
+
+def _onnx_work(path: str, device: Device, dims: list[str] | None) -> list[Work]:
+    net = load_onnx(path, device=device.name)
+    inputs = random_inputs(net, dims)
+    return [Work("One call", 1, lambda: sg.realize(list(net(**inputs).values())))]
+
+
+def _language_work(
+    name: str, device: Device, dtype: Precision | None, quantize: Quantization | None
+) -> list[Work]:
+    net = sg.models.load(
+        name, as_dtype(dtype.value) if dtype else None, quantize, device=device.name
+    )
+    generator = Generator(net)
+    known = max(min(CHUNK, generator.context) // 2, 1)
+    length = min(known + 1, generator.context)
+    cache, prompt, token = net.new_cache(length), *map(generator.on_device, ([0] * known, [0]))
+    sg.realize(cache)
+    return [
+        Work(f"Reading {known} tokens", READING_SHARE, lambda: generator.read(prompt, 0, cache)),
+        Work(
+            "Decoding a token", 1 - READING_SHARE, lambda: generator.step(token, length - 1, cache)
+        ),
+    ]
+
+
+def _tuned(work: Work, device: Device, seconds: float, due: float) -> dict[str, Any]:
+    """The default and the tuned program are told apart by a setting, so both stay compiled."""
+
+    def timed(use_tuned: bool, calls: int = 1) -> float:
+        with sg.config(use_tuned=use_tuned):
+            start = time.perf_counter()
+            for _ in range(calls):
+                work.call()
+            sg.synchronize()
+            return (time.perf_counter() - start) / calls
+
+    with search.collecting_plans() as plans:
+        building = timed(False)
+    one = timed(False)
+    calls = max(min(int(0.01 / one), 32), 1)  # a GPU's queue hides the time that Python takes
+    rounds = max(min(int(COMPARING_SHARE * seconds / (2 * calls * one)), 25), 3)
+    left = due - time.monotonic() - building / 2 - 2 * rounds * calls * one
+    outcomes = search.tune(plans, device, seconds, used=seconds - max(left, seconds / 2))
+    timed(True)
+    turns = [(timed(False, calls), timed(True, calls)) for _ in range(rounds)]
+    before, after = map(statistics.median, zip(*turns, strict=True))
+    outcomes.sort(key=lambda x: -x.launches * x.trail.default_seconds)
+    return {
+        "name": work.name,
+        "before_seconds": before,
+        "after_seconds": after,
+        "kernels": [*map(_row, outcomes)],
+    }
+
+
+def _row(outcome: search.Outcome) -> dict[str, Any]:
+    trail, config = outcome.trail, outcome.config
+    return {
+        "name": kernel_name(outcome.kernel),
+        "launches": outcome.launches,
+        "before_seconds": trail.default_seconds or None,
+        "after_seconds": trail.best_seconds or None,
+        "roofline_share": trail.floor_seconds / trail.best_seconds if trail.floor_seconds else None,
+        "candidates": len(trail.ratios),
+        "config": config and repr(config),
+    }
+
+
+def _print_program(program: dict[str, Any]) -> None:
+    before, after = program["before_seconds"], program["after_seconds"]
+    print(f"{program['name']}: {_time(before)} before, {_time(after)} after, {before / after:.2f}x")
+    rows: list[Sequence[str]] = [("Kernel", "Launches", "Before", "After", "Roofline", "Tried")]
+    for x in program["kernels"]:
+        share = "-" if x["roofline_share"] is None else f"{x['roofline_share']:.0%}"
+        times = map(_time, (x["before_seconds"], x["after_seconds"]))
+        rows.append((x["name"], str(x["launches"]), *times, share, str(x["candidates"])))
+    width = max(len(row[0]) for row in rows)
+    for name, *cells in rows:
+        print(f"  {name:<{width}}", *(f"{cell:>10}" for cell in cells))
+
+
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"

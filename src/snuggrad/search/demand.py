@@ -1,0 +1,109 @@
+"""What a program asks of each of its kernels: how often, how much work, and on how cold a cache."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from snuggrad.core.index import Var, evaluate, high, variables
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import (
+    Apply,
+    Attending,
+    Call,
+    Contraction,
+    Kernel,
+    Load,
+    Operand,
+    Verbatim,
+)
+from snuggrad.planning.cost import work_of
+from snuggrad.planning.plan import MemoryPlan, Place
+
+
+@dataclass(frozen=True)
+class Demand:
+    launches: int
+    operations: int  # of one launch
+    cold_bytes: tuple[int, ...]  # for each operand, what it moves that no cache still holds
+
+
+def is_searchable(kernel: Kernel) -> bool:
+    return not (isinstance(kernel.anchor, Verbatim) or kernel.images)
+
+
+def typical_sizes(kernel: Kernel) -> dict[Var, int]:
+    """With every symbol halfway to its bound, sums of them stay in range too, as do the sizes."""
+    return {symbol: (symbol.low + symbol.high + 1) // 2 for symbol in kernel.symbols}
+
+
+def small_sizes(kernel: Kernel) -> dict[Var, int]:
+    """A sixteenth of the way, and odd, so that no tile divides them."""
+    return {x: min(x.low + (x.high - x.low) // 16 | 1, x.high) for x in kernel.symbols}
+
+
+def demands_of(plans: Iterable[MemoryPlan], target: Target) -> dict[Kernel, Demand]:
+    """The programs are taken to run in turn, again and again."""
+    steps = [(n, plan, call) for n, plan in enumerate(plans) for call in plan.calls]
+    calls = {call.kernel: call for _, _, call in steps}
+    moved = {kernel: _bytes_moved(kernel) for kernel in calls}
+    places = [[(n, plan.places[x]) for x in (*c.reads, *c.writes)] for n, plan, c in steps]
+    spans: Counter[tuple[int, Place]] = Counter()
+    for (_, _, call), own in zip(steps, places, strict=True):
+        for place, nbytes, x in zip(own, moved[call.kernel], call.kernel.operands, strict=True):
+            spans[place] = max(spans[place], min(spans[place] + nbytes, _nbytes(x)))
+    footprint, clock, last_use = spans.total(), 0, dict[tuple[int, Place], int]()
+    misses: defaultdict[Kernel, Counter[int]] = defaultdict(Counter)
+    for is_steady in (False, True):
+        for (_, _, call), own in zip(steps, places, strict=True):
+            kernel = call.kernel
+            clock += sum(moved[kernel])
+            for number, place in enumerate(own if is_steady else ()):
+                # A kernel that takes a slice is unlikely to take the one that was used last.
+                is_slice = 2 * moved[kernel][number] < spans[place]
+                since = footprint if is_slice else min(clock - last_use[place], footprint)
+                misses[kernel][number] += since > target.cache_bytes
+            last_use.update(dict.fromkeys(own, clock))
+    return {
+        kernel: Demand(
+            launches,
+            _operations(calls[kernel]),
+            tuple(x * (2 * misses[kernel][n] >= launches) for n, x in enumerate(moved[kernel])),
+        )
+        for kernel, launches in Counter(call.kernel for _, _, call in steps).items()
+        if is_searchable(kernel)
+    }
+
+
+def _nbytes(operand: Operand) -> int:
+    return high(operand.size) * operand.dtype.itemsize
+
+
+def _points(kernel: Kernel, axes: Iterable[Var]) -> int:
+    sizes = typical_sizes(kernel)
+    return math.prod(max(evaluate(axis.extent, sizes), 0) for axis in axes)
+
+
+def _bytes_moved(kernel: Kernel) -> list[int]:
+    """For each operand. A gather or an update touches only as much as it has points."""
+    if isinstance(kernel.anchor, Verbatim):
+        return [_nbytes(x) for x in kernel.operands]
+    counts, shared = Counter[int](), dict(kernel.in_place)
+    for value, axes in zip(kernel.values, kernel.varies_with, strict=True):
+        if isinstance(value, Load):
+            counts[value.operand] += _points(kernel, axes)
+    for store in kernel.stores:
+        looked_up = (kernel.varies_with[ref] for ref in kernel.lookups_in(store.offset))
+        axes = variables(store.offset).union(*looked_up).intersection(kernel.axes)
+        counts[shared.get(store.operand, store.operand)] += _points(kernel, axes)
+    return [min(counts[n] * x.dtype.itemsize, _nbytes(x)) for n, x in enumerate(kernel.operands)]
+
+
+def _operations(call: Call) -> int:
+    kernel = call.kernel
+    if isinstance(kernel.anchor, Contraction | Attending):
+        return work_of(call)[0] * _points(kernel, kernel.axes) // max(kernel.points, 1)
+    pairs = zip(kernel.values, kernel.varies_with, strict=True)
+    return sum(_points(kernel, axes) for value, axes in pairs if isinstance(value, Apply))

@@ -1,0 +1,108 @@
+"""The processes of one search: builders that compile, and a worker that holds the bench."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from snuggrad.core.errors import OutOfMemoryError
+from snuggrad.core.settings import set_defaults, settings
+from snuggrad.runtime.device import Device
+from snuggrad.runtime.registry import get_device
+from snuggrad.search.bench import Bench
+from snuggrad.search.builders import Builders
+from snuggrad.search.roofline import Probe, Roofline, runs_on_host
+from snuggrad.search.scratch import Argument
+from snuggrad.search.worker import START_SECONDS, Worker, WorkerLost
+
+UNSET_ROOFLINE = Roofline(0, float("inf"), float("inf"))  # where the probe has no room
+
+
+class Lab:
+    def __init__(self, device: Device) -> None:
+        self.device, self.target = device, device.target
+        self.builders = Builders(self.target, runs_on_host(device))
+        self.tenant: object = None  # whose bench the worker holds
+        self.opening_cost = 0.0  # the seconds that a new worker takes to get ready
+        self._worker, self._opened_at = Worker(), 0.0
+        self._roofline: Roofline | None = None
+
+    def start(self) -> None:
+        """Let the workers get ready meanwhile. The bench may take what the device has left."""
+        self.builders.start()
+        if not self._worker.is_running:
+            stats = self.device.allocator.stats()
+            room = max(stats.limit_bytes - stats.used_bytes - stats.cached_bytes, 0)
+            self._worker.send(START_SECONDS, _open, self.device.name, settings().threads, room)
+            self._opened_at = time.monotonic()
+
+    def wait_until_open(self, deadline: float) -> None:
+        """Like the methods below, it raises `WorkerLost`."""
+        if start := self._opened_at:
+            self._opened_at = 0
+            self._worker.receive(deadline)
+            self.opening_cost = self.opening_cost or time.monotonic() - start
+
+    def prepare(self, tenant: object, arguments: Sequence[Argument], deadline: float) -> None:
+        """Replace the bench."""
+        self._call(START_SECONDS, deadline, _prepare, self.device.name, arguments)
+        self.tenant = tenant
+
+    def ask(self, seconds: float, deadline: float, method: str, *arguments: Any) -> Any:
+        """Call a method of the bench, which is lost if that takes more than `seconds`."""
+        return self._call(seconds, deadline, _on_bench, method, *arguments)
+
+    def roofline(self, deadline: float) -> Roofline:
+        """Needs a bench, and idle builders."""
+        if not self._roofline:
+            self._roofline = self._call(START_SECONDS, deadline, _measure)
+        return self._roofline
+
+    def close(self) -> None:
+        self.builders.close()
+        self._worker.close()
+
+    def _call(self, seconds: float, deadline: float, function: Any, *arguments: Any) -> Any:
+        if time.monotonic() >= deadline:
+            raise WorkerLost("the time was up")
+        tenant, self.tenant = self.tenant, None
+        self._worker.send(seconds, function, *arguments)
+        result = self._worker.receive(deadline)
+        self.tenant = tenant
+        return result
+
+
+# What follows runs in the worker.
+
+_benches: list[Bench] = []
+_probes: list[Probe] = []
+
+
+def _open(name: str, threads: int, room: int) -> None:
+    set_defaults(threads=threads, images=False)
+    device = get_device(name)
+    device.allocator.limit = room
+    with contextlib.suppress(OutOfMemoryError):
+        # An OpenCL driver for a CPU has the same limits and caches, and compiles far more slowly.
+        _probes.append(Probe(get_device("cpu") if runs_on_host(device) else device))
+
+
+def _prepare(name: str, arguments: Sequence[Argument]) -> None:
+    _benches.clear()
+    make = functools.partial(Bench, get_device(name), arguments, True)
+    with contextlib.suppress(OutOfMemoryError):
+        _benches.append(make(*_probes))
+    if not _benches:  # the kernel's own data matters more than a cold cache
+        _probes.clear()
+        _benches.append(make())
+
+
+def _on_bench(method: str, *arguments: Any) -> Any:
+    return getattr(_benches[0], method)(*arguments)
+
+
+def _measure() -> Roofline:
+    return _probes[0].measure() if _probes else UNSET_ROOFLINE

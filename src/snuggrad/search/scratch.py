@@ -1,0 +1,122 @@
+"""The data that candidates run on, and the test of whether two of them computed the same."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snuggrad.core.dtypes import DType, bool_, int32, int64
+from snuggrad.core.index import Var, evaluate, high
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Contraction, Kernel, Merging, Scattering
+from snuggrad.search.demand import typical_sizes
+
+GUARD = 256  # elements after each output, where a store that overshoots shows
+POISON = -12288.0  # far from any result, and exact in every float
+CHUNK = 1 << 18  # elements that are compared at a time, which keeps them in the cache
+
+
+@dataclass(frozen=True)
+class Argument:
+    dtype: DType
+    size: int
+    is_written: bool = False
+    is_poisoned: bool = False  # if it is written and not read
+    least: int = 0  # for integers, the range of values
+    most: int = 0
+    runs: tuple[int, int] | None = None  # rows of this length are sorted in runs of this width
+    tolerance: float = 0.0
+    cold_bytes: int = 0
+
+
+def arguments_of(
+    kernel: Kernel,
+    cold_bytes: Sequence[int] = (),
+    sizes: Mapping[Var, int] | None = None,
+    target: Target | None = None,
+) -> tuple[Argument, ...]:
+    """Scratch data for a kernel's parameters. Integers are valid as indices."""
+    most = min((var.high for var in kernel.lookups), default=7)
+    sizes, shared, anchor = sizes or typical_sizes(kernel), dict(kernel.in_place), kernel.anchor
+    stored = {store.operand for store in kernel.stores}
+    written = {shared.get(operand, operand) for operand in stored}
+    runs = None
+    if isinstance(anchor, Merging):
+        runs = max(evaluate(anchor.column.extent, sizes), 1), anchor.width
+    narrowest = min((x.dtype.itemsize for x in kernel.values if x.dtype.is_float), default=8)
+    tolerance = {8: 1e-11, 4: 1e-4}.get(narrowest, 2e-2)
+    if target and target.allows_tf32 and isinstance(anchor, Contraction) and narrowest == 4:
+        tolerance = 4e-3
+    arguments = [
+        Argument(
+            x.dtype,
+            1 if n in shared else max(high(x.size), 1) + GUARD * (n in written),
+            n in written,
+            n in stored and not isinstance(anchor, Scattering),
+            most=min(most, int(x.dtype.highest)) if x.dtype.is_integer else 1,
+            runs=runs,
+            tolerance=tolerance,
+            cold_bytes=cold_bytes[n] if cold_bytes else 0,
+        )
+        for n, x in enumerate(kernel.operands)
+    ]
+    arguments += [Argument(int64, 1, least=value, most=value) for value in sizes.values()]
+    return (*arguments, *[Argument(int32, 1, is_written=True)] * bool(kernel.lookups))
+
+
+def scratch_data(argument: Argument, random: np.random.Generator) -> NDArray[Any]:
+    dtype = argument.dtype
+    if argument.is_poisoned:
+        return np.full(argument.size, POISON if dtype.is_float else 85, dtype.numpy)
+    period = min(argument.size, 100_003)  # a prime, so that no stride sees the data repeat
+    if dtype.is_float:
+        values: NDArray[Any] = random.standard_normal(period, np.float32) / 2
+    else:
+        values = random.integers(argument.least, 2 if dtype is bool_ else argument.most + 1, period)
+    data = np.resize(values.astype(dtype.numpy), argument.size)
+    if argument.runs and dtype.is_integer:
+        length, width = argument.runs
+        row, column = np.divmod(np.arange(argument.size), length)
+        return data[np.lexsort((data, column // width, row))]
+    return data
+
+
+def same_bits(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    words = f"u{one.itemsize}"
+    return all(np.array_equal(a.view(words), b.view(words)) for a, b in _chunks(one, other))
+
+
+def agree(result: NDArray[Any], expected: NDArray[Any], argument: Argument) -> bool:
+    """Equal, but for the rounding that another order of summation brings.
+
+    The largest error finds a few wrong elements, and the mean one a term that every sum lacks.
+    """
+    if same_bits(result, expected):
+        return True
+    if not argument.dtype.is_float:
+        return False
+    errors, sizes, computed = [], [], argument.dtype.computed_as.numpy
+    for pair in _chunks(result, expected):
+        ours, theirs = (x.astype(computed, copy=False) for x in pair)
+        if not (is_number := np.isfinite(theirs) & (theirs != POISON)).all():
+            if not np.array_equal(ours[~is_number], theirs[~is_number], equal_nan=True):
+                return False
+            ours, theirs = ours[is_number], theirs[is_number]
+        with np.errstate(all="ignore"):
+            errors.append(_largest_and_total(ours - theirs))
+            sizes.append(_largest_and_total(theirs))
+    error, size = np.array(errors), argument.tolerance * np.array(sizes)
+    return bool(error[:, 0].max() <= size[:, 0].max() and error[:, 1].sum() <= size[:, 1].sum() / 2)
+
+
+def _largest_and_total(values: NDArray[Any]) -> tuple[float, float]:
+    sizes = np.abs(values)
+    return float(sizes.max(initial=0)), float(sizes.sum())
+
+
+def _chunks(one: NDArray[Any], other: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    return [(one[n : n + CHUNK], other[n : n + CHUNK]) for n in range(0, len(one), CHUNK)]

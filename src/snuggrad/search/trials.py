@@ -1,0 +1,179 @@
+"""Builds, checks and times the candidates of one kernel in the lab, and tells a hang from work."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from snuggrad.core.activity import totals
+from snuggrad.fusion.kernel import Kernel
+from snuggrad.generators.config import Config
+from snuggrad.generators.families import default_configs
+from snuggrad.search.builders import Built, Job
+from snuggrad.search.demand import Demand, small_sizes, typical_sizes
+from snuggrad.search.lab import Lab
+from snuggrad.search.scratch import arguments_of
+from snuggrad.search.worker import WorkerLost
+
+COMPILE_SECONDS = 60  # after which a compiler is taken to hang, if nothing says it sooner
+PATIENCE_SECONDS = 2  # what any step may take, beyond many times that of the default
+
+
+class Trials:
+    """The default config defines the right result. A method with a deadline raises `WorkerLost`."""
+
+    def __init__(self, kernel: Kernel, demand: Demand, lab: Lab) -> None:
+        self.kernel, self.demand, self.lab = kernel, demand, lab
+        self.default, *self.alternatives = default_configs(kernel, lab.target)
+        self.alternatives[:0] = _serial_configs(kernel, lab)
+        self.built: dict[Config, Built] = {}
+        # Seconds of the wall clock for each of these steps, with the default.
+        self.setup_cost = self.check_cost = self.sample_cost = 0.0
+        self._is_opencl = lab.target.language == "opencl"
+
+    def submit(self, configs: Sequence[Config]) -> list[Job]:
+        """Begin to build them. `collect` takes the results."""
+        default = self.built.get(self.default)
+        seconds = PATIENCE_SECONDS + 20 * default.seconds if default else COMPILE_SECONDS
+        seen = {built.digest for built in self.built.values()}
+        jobs = [Job(self.kernel, config, seen, seconds) for config in configs]
+        self.lab.builders.submit(jobs)
+        return jobs
+
+    def collect(self, jobs: Sequence[Job]) -> list[Config]:
+        """Of the jobs that are done, the configs that gave new code."""
+        fresh = []
+        for job in jobs:
+            if job.built and all(job.built.digest != x.digest for x in self.built.values()):
+                self.built[job.config] = job.built
+                fresh.append(job.config)
+        return fresh
+
+    def build(self, configs: Sequence[Config], deadline: float) -> list[Config]:
+        """Those that can run afterwards."""
+        jobs = self.submit([config for config in configs if config not in self.built])
+        self.lab.builders.wait(jobs, deadline)
+        self.lab.builders.abandon()
+        self.collect(jobs)
+        return [config for config in configs if config in self.built]
+
+    def time_default(self, deadline: float) -> list[float]:
+        self.occupy(deadline)
+        start, sources = time.monotonic(), [self.built[self.default].source]
+        times: list[float] = self._ask(deadline, "race", sources, 1, True)[0]
+        rounds = min(int(0.1 / (time.monotonic() - start)), 8)
+        times += self._ask(deadline, "race", sources, rounds, True)[0]
+        self.sample_cost = (time.monotonic() - start) / len(times)
+        totals.candidates_timed += 1
+        return times
+
+    def compile_together(self, configs: Sequence[Config], deadline: float) -> None:
+        """For drivers that must compile on the bench. After a failure, each is compiled alone."""
+        if self._is_opencl and len(configs) > 1:
+            with contextlib.suppress(WorkerLost):
+                self.occupy(deadline)
+                sources = [self.built[config].source for config in configs]
+                self._ask(self._leaving_time(deadline), "compile", sources)
+
+    def glance(self, config: Config, cutoff: float, deadline: float) -> float | None:
+        """Roughly its seconds: infinite if it fails, and None if the time ran out."""
+        self.occupy(deadline + self.check_cost)
+        limit = self._leaving_time(deadline)
+        try:
+            if self._load(config, limit):
+                seconds: float = self._ask(limit, "glance", self.built[config].source, cutoff)
+                totals.candidates_timed += 1
+                return seconds
+        except WorkerLost:
+            if time.monotonic() >= limit:
+                return None
+        return math.inf
+
+    def race(
+        self, configs: Sequence[Config], rounds: int, deadline: float, is_whole: bool = True
+    ) -> list[list[float]]:
+        """The times of the default and then of each of these, taken in turns."""
+        self.occupy(deadline)
+        return self._race(configs, rounds, deadline, is_whole)
+
+    def is_right(self, config: Config, deadline: float) -> bool:
+        self.occupy(deadline)
+        return self._is_right(config, deadline)
+
+    def race_when_small(self, config: Config, deadline: float) -> list[list[float]] | None:
+        """Like `race`, with every dynamic size small and odd. None if it is wrong there."""
+        self.occupy(deadline, is_small=True)
+        return self._race([config], 5, deadline, True) if self._is_right(config, deadline) else None
+
+    def affordable_rounds(self, configs: int, until: float) -> int:
+        return int((until - time.monotonic()) / (1.2 * (configs + 1) * self.sample_cost))
+
+    def occupy(self, deadline: float, is_small: bool = False) -> None:
+        """Set the bench up for this kernel, if it is not, with the default's results."""
+        lab = self.lab
+        if lab.tenant == (self, is_small):
+            return
+        lab.start()
+        if self.default not in self.built and not self.build([self.default], deadline):
+            raise WorkerLost("a kernel cannot be built")
+        built, sizes = self.built[self.default], small_sizes if is_small else typical_sizes
+        arguments = arguments_of(
+            self.kernel, self.demand.cold_bytes, sizes(self.kernel), lab.target
+        )
+        lab.wait_until_open(deadline)
+        start = time.monotonic()
+        lab.prepare((self, is_small), arguments, deadline)
+        if not lab.ask(COMPILE_SECONDS, deadline, "load", built.source, built.binary):
+            lab.tenant = None
+            raise WorkerLost("a kernel cannot be built")
+        checking = time.monotonic()
+        lab.ask(math.inf, deadline, "check", built.source)
+        self.check_cost = self.check_cost or time.monotonic() - checking
+        lab.ask(math.inf, deadline, "calibrate", built.source)
+        self.setup_cost = self.setup_cost or time.monotonic() - start
+
+    def _is_right(self, config: Config, deadline: float) -> bool:
+        source = self.built[config].source
+        try:
+            return self._load(config, deadline) and bool(self._ask(deadline, "check", source))
+        except WorkerLost:
+            if time.monotonic() >= deadline:
+                raise
+            return False
+
+    def _race(
+        self, configs: Sequence[Config], rounds: int, deadline: float, is_whole: bool
+    ) -> list[list[float]]:
+        for config in configs:
+            self._load(config, deadline)
+        sources = [self.built[config].source for config in (self.default, *configs)]
+        seconds = len(sources) * (self._patience() + 10 * rounds * self.sample_cost)
+        return list(self.lab.ask(seconds, deadline, "race", sources, rounds, is_whole))
+
+    def _load(self, config: Config, deadline: float) -> bool:
+        built = self.built[config]
+        return bool(self._ask(deadline, "load", built.source, built.binary))
+
+    def _ask(self, deadline: float, method: str, *arguments: object) -> Any:
+        return self.lab.ask(self._patience(), deadline, method, *arguments)
+
+    def _patience(self) -> float:
+        """An OpenCL driver compiles on the bench, and some do so at a kernel's first launch."""
+        return PATIENCE_SECONDS + 5 * self._is_opencl + 10 * self.setup_cost + 20 * self.sample_cost
+
+    def _leaving_time(self, deadline: float) -> float:
+        """When to give a candidate up, so that a new worker could still hold the final."""
+        recovery = self.lab.opening_cost + self.setup_cost
+        return min(max(deadline - recovery, time.monotonic() + recovery), deadline)
+
+
+def _serial_configs(kernel: Kernel, lab: Lab) -> list[Config]:
+    """OpenCL's defaults suit GPUs. On a CPU, wide vectors and lone threads are many steps away."""
+    if lab.target.language != "opencl" or not lab.builders.shares_cores:
+        return []
+    serial = dataclasses.replace(lab.target, max_threads=1, vector_bytes=64)
+    return [x for x in default_configs(kernel, serial)[::-1] if x.is_legal(kernel, lab.target)]
