@@ -11,6 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from snuggrad.core.errors import CompileError
+from snuggrad.runtime.cpu.library_pages import release_pages
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ class Compiler:
         )
         self._linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         self._numbers = itertools.count()
+        self._is_resident = True
+
+    def release_pages(self) -> None:
+        """LLVM's own code takes 35 to 60 MB of resident memory once it has run."""
+        if self._is_resident:
+            self._is_resident = False
+            release_pages("libllvmlite")
 
     def compile(self, text: str) -> bytes:
         return bytes(self._emit(text, self._machine.emit_object))
@@ -43,6 +51,7 @@ class Compiler:
         return str(self._emit(text, self._machine.emit_assembly))
 
     def _emit(self, text: str, emit: Callable[[Any], Any]) -> Any:
+        self._is_resident = True
         # The generators have chosen the vectors and the unrolling already.
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = False
@@ -60,6 +69,7 @@ class Compiler:
                 return emit(module)
 
     def link(self, binary: bytes, *names: str) -> Linked:
+        self._is_resident = True
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
         for name in names:
             builder.export_symbol(name)
