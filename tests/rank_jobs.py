@@ -165,6 +165,24 @@ def unsent():
     assert w.tolist() == [-(size - 1) / 2] * 3
 
 
+def changing():
+    """Captures notice a later wrapper, a later group, and parameters that only some batches use."""
+    rank, mean = dist.rank(), (dist.size() - 1) / 2
+    a, b = nn.Parameter(sg.zeros(2)), nn.Parameter(sg.full(2, float(rank)))
+    backward = sg.jit(lambda x: (a * x).sum().backward(), check=True)
+    backward(own := sg.asarray(float(rank)))
+    a.grad = None
+    dist.DataParallel(optim.Adam([a]))  # which the next replaces
+    optimizer = dist.DataParallel(optim.SGD([a], lr=1, momentum=0.5), shard=True)
+    optimizer.add_param_group({"params": [b]})
+    with optimizer.no_sync():
+        (b * own).sum().backward()
+    backward(own)
+    assert a.grad.tolist() == b.grad.tolist() == [mean] * 2
+    optimizer.step()
+    assert a.tolist() == b.tolist() == [-mean] * 2
+
+
 def save(path):
     run = Run(shard=True)
     run.losses(count=STEPS // 2)
@@ -219,7 +237,8 @@ def over_nccl():
 
 def fail(how):
     x, is_last = sg.ones(4), dist.rank() == dist.size() - 1
-    dist.all_reduce(x)
+    weights, used = [nn.Parameter(x), nn.Parameter(x)], 0
+    dist.DataParallel(optim.SGD(weights))
     if how == "stall":  # a start on a busy machine may take longer than this
         dist.world.joined().channel._timeout = 2
     match how if is_last else None:
@@ -231,9 +250,12 @@ def fail(how):
             sys.exit()
         case "stall":
             time.sleep(100)
+        case "gradients":
+            used = 1
         case "shape":
             x = x.reshape(2, 2)
     sg.jit(dist.all_reduce)(x)
+    weights[used].sum().backward()
     print("went on")
 
 

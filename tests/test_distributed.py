@@ -64,7 +64,9 @@ def test_two_and_four_ranks_train_like_one_and_resume_each_other(alone, tmp_path
 
 
 def test_three_ranks_on_the_reference_device():
-    reports(3, "collectives", "kinds", "gradients", "unsent", "halves", device="reference")
+    reports(
+        3, "collectives", "kinds", "gradients", "unsent", "changing", "halves", device="reference"
+    )
 
 
 def test_two_ranks_on_each_device(compiled, alone):
@@ -97,6 +99,7 @@ def test_buckets_overlap_the_backward_pass_under_any_budget():
         ("kill", ["signal 9"]),
         ("exit", ["rank 0 is at all_reduce", "rank 1 is at the end of its program"]),
         ("shape", ["rank 0 is at all_reduce of 4 float32 (shape (4,))", "(shape (2, 2))"]),
+        ("gradients", ["the gradients of parameters 0", "the gradients of parameters 1"]),
         ("stall", ["Rank 0 has waited 2 s for the others at all_reduce"]),
     ],
 )

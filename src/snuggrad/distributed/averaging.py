@@ -47,15 +47,17 @@ class Averager:
     def after_backward(self, tensors: Sequence[Handle]) -> None:
         """`tensors` are in the order of their first use, so the last has its gradient first."""
         ours = [self._parameters[id(x)] for x in reversed(tensors) if id(x) in self._parameters]
-        if ours and self._pause():
-            for x in ours:
-                self._averaged.pop(id(_mark(x)), None)
-        else:
-            self._average(ours)
+        if not ours:
+            return
+        for x in ours:
+            self._averaged.pop(id(_mark(x)), None)
+        if not self._pause():  # an earlier, paused backward may have reached others
+            earlier = [x for x in self._parameters.values() if gradient_of(x) is not None]
+            self.finish([*dict.fromkeys([*ours, *earlier])])
 
     def finish(self, parameters: Sequence[Tensor]) -> None:
         """Average what is not known to be averaged. Doing that twice changes nothing."""
-        self._average([x for x in reversed(parameters) if id(_mark(x)) not in self._averaged])
+        self._average([x for x in parameters if id(_mark(x)) not in self._averaged])
 
     def _pause(self) -> bool:
         if active.capture:

@@ -80,7 +80,7 @@ class DataParallel(Optimizer):
     def _with_gradients(self) -> list[Tensor]:
         parameters = super()._with_gradients()
         if joined():
-            self._averager.finish(parameters)
+            self._averager.finish(parameters[::-1])
         return parameters
 
     def _writes(self, groups: Mapping[Tensor, Group]) -> Iterator[tuple[Tensor, Tensor]]:
