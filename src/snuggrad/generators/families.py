@@ -15,6 +15,7 @@ from snuggrad.fusion.kernel import Kernel, Verbatim
 from snuggrad.generators import attention
 from snuggrad.generators.config import Config
 from snuggrad.generators.cpu_matmul import PackedMatmul
+from snuggrad.generators.early import fetched_early, starts_early
 from snuggrad.generators.hopper_matmul import HopperMatmul
 from snuggrad.generators.map import CpuMap, GpuMap
 from snuggrad.generators.ordered import RankMerge, SerialScan
@@ -22,6 +23,7 @@ from snuggrad.generators.points import Frame
 from snuggrad.generators.rows import RowSweep
 from snuggrad.generators.scatter import OwnedScatter
 from snuggrad.generators.streamed_rows import StreamedRows
+from snuggrad.generators.tf32_matmul import Tf32Matmul
 from snuggrad.generators.tiled_matmul import TiledMatmul
 from snuggrad.generators.verbatim import AsWritten, entry_name, wrapped
 from snuggrad.generators.warp_matmul import WarpMatmul
@@ -43,6 +45,7 @@ FAMILIES: tuple[type[Config], ...] = (
     HopperMatmul,
     *attention.FAMILIES,
     WarpMatmul,
+    Tf32Matmul,
     TiledMatmul,
     OwnedScatter,
     SerialScan,
@@ -63,6 +66,7 @@ class Source:
     tensor_maps: tuple[TensorMap, ...] = ()
     axes: tuple[tuple[int, int], ...] = ()  # groups and threads along each, for users' kernels
     images: tuple[tuple[int, Image], ...] = ()  # the arguments that are no buffers
+    starts_early: bool = False  # then it waits by itself for the kernel before it
 
     @property
     def grid(self) -> tuple[tuple[int, int], ...]:
@@ -102,4 +106,7 @@ def generate(kernel: Kernel, config: Config | AsWritten, target: Target) -> Sour
     if kernel.images:
         text = ImagePrinter(function, kernel.images).source()
         return Source(function.name, text, *launch, images=tuple(kernel.images.items()))
+    if starts_early(kernel, target):
+        text = print_cuda(function, fetched_early(kernel))
+        return Source(function.name, text, *launch, starts_early=True)
     return Source(function.name, _PRINTERS[target.language](function), *launch)

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from snuggrad.core.dtypes import float32
-from snuggrad.core.index import Size, Var, ceil_divide, high, substitute, within
+from snuggrad.core.index import Size, Var, ceil_divide, divide, high, substitute, within
 from snuggrad.core.shapes import unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel, Ref
-from snuggrad.fusion.patches import Patches, patches_of
 from snuggrad.generators import ring
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.fragments import Epilogue, Strip, plain_layout
@@ -34,6 +33,7 @@ class HopperMatmul(Config):
     stages: int
     swath: int  # rows of tiles that are taken side by side, so that they meet in the cache
     ahead: int  # steps by which the epilogue's loads come early
+    cluster: int  # work-groups, one above the other, that fetch the right operand together
 
     CHOICES: ClassVar = {
         "consumers": (1, 2),
@@ -42,6 +42,7 @@ class HopperMatmul(Config):
         "stages": (2, 3, 4, 5, 6, 8),
         "swath": (1, 2, 4, 8, 16),
         "ahead": (0, 1, 2, 4, 8),
+        "cluster": (1, 2),
     }
 
     @classmethod
@@ -54,7 +55,8 @@ class HopperMatmul(Config):
             and not kernel.symbols
             and max(map(length_of, kernel.axes)) < 2**31
             and all(
-                plain_layout(kernel, ref, axis, anchor.depth) or _patches(kernel, ref, axis)
+                plain_layout(kernel, ref, axis, anchor.depth)
+                or ring.patches_in(kernel, ref, axis, anchor.depth)
                 for ref, axis in ((anchor.left, anchor.row), (anchor.right, anchor.column))
             )
         )
@@ -89,7 +91,7 @@ class HopperMatmul(Config):
             next(
                 c
                 for stages in (6, 5, 4, 3, 2)
-                if (c := cls(*shape, stages, 8, 2)).fits(kernel, target)
+                if (c := cls(*shape, stages, 8, 2, 1)).fits(kernel, target)
             )
             for shape in shapes
         ]
@@ -100,7 +102,8 @@ class HopperMatmul(Config):
         return 64 * self.bands * self.consumers
 
     def tiles(self, anchor: Contraction) -> int:
-        down = -(-length_of(anchor.row) // self.rows)
+        """Those that a whole cluster takes at a time."""
+        down = -(-length_of(anchor.row) // (self.rows * self.cluster))
         return length_of(anchor.batch) * down * -(-length_of(anchor.column) // self.columns)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
@@ -117,35 +120,31 @@ class HopperMatmul(Config):
         ring.take_roles(frame.code, self.consumers, pipeline.produce, pipeline.consume)
 
 
-def _patches(kernel: Kernel, ref: Ref, axis: Var) -> Patches | None:
-    anchor = kernel.anchor_as(Contraction)
-    return patches_of(kernel.values[ref], anchor.batch, axis, anchor.depth)
-
-
 class _Pipeline:
     def __init__(self, knobs: HopperMatmul, frame: Frame) -> None:
         self.knobs, self.frame, self.code = knobs, frame, frame.code
         self.anchor = anchor = frame.kernel.anchor_as(Contraction)
-        self.groups = min(
-            knobs.tiles(anchor), ring.RESIDENT[knobs.consumers] * self.code.target.cores
+        most = ring.RESIDENT[knobs.consumers] * self.code.target.cores // knobs.cluster
+        self.clusters = min(knobs.tiles(anchor), most)
+        group = ring.launch(
+            self.code, self.clusters * knobs.cluster, knobs.consumers, knobs.cluster
         )
-        group = ring.launch(self.code, self.groups, knobs.consumers)
-        self.turns = ceil_divide(knobs.tiles(anchor) - group, self.groups)
+        self.cluster, self.member = divide(group, knobs.cluster)
+        self.turns = ceil_divide(knobs.tiles(anchor) - self.cluster, self.clusters)
         self.slabs = ceil_divide(anchor.depth.extent, DEPTH)
-        self.left = self.tile(anchor.left, anchor.row, knobs.rows)
-        self.right = self.tile(anchor.right, anchor.column, knobs.columns)
-        self.ring = ring.Ring(self.code, knobs.stages, knobs.consumers)
+        self.left = self.tile(anchor.left, anchor.row, knobs.rows, sharers=1)
+        self.right = self.tile(anchor.right, anchor.column, knobs.columns, knobs.cluster)
+        self.ring = ring.Ring(self.code, knobs.stages, knobs.consumers, knobs.cluster)
 
-    def tile(self, ref: Ref, axis: Var, size: int) -> ring.BoxTile | ring.PatchTile:
-        kernel, sizes = self.frame.kernel, {axis: size, self.anchor.depth: DEPTH}
-        if not plain_layout(kernel, ref, *sizes) and (patches := _patches(kernel, ref, axis)):
-            return ring.PatchTile(self.frame, ref, sizes, self.knobs.stages, patches)
-        return ring.BoxTile(self.frame, ref, sizes, self.knobs.stages)
+    def tile(self, ref: Ref, axis: Var, size: int, sharers: int) -> ring.Tile:
+        sizes = {axis: size, self.anchor.depth: DEPTH}
+        kind = ring.BoxTile if plain_layout(self.frame.kernel, ref, *sizes) else ring.PatchTile
+        return kind(self.frame, ref, sizes, self.knobs.stages, sharers)
 
     def corner(self, turn: Size) -> dict[Var, Size]:
         """The batch, and the first row and column, of this work-group's tile in a turn."""
         knobs, anchor = self.knobs, self.anchor
-        down = high(ceil_divide(anchor.row.extent, knobs.rows))
+        down = high(ceil_divide(anchor.row.extent, knobs.rows * knobs.cluster))
         swath = next(n for n in range(knobs.swath, 0, -1) if down % n == 0)
         grid = (
             anchor.batch.extent,
@@ -153,9 +152,9 @@ class _Pipeline:
             ceil_divide(anchor.column.extent, knobs.columns),
             swath,
         )
-        tile = within(turn * self.groups + self.code.group, knobs.tiles(anchor))
+        tile = within(turn * self.clusters + self.cluster, knobs.tiles(anchor))
         batch, outer, across, inner = unflatten(tile, grid)
-        row = (outer * swath + inner) * knobs.rows
+        row = ((outer * swath + inner) * knobs.cluster + self.member) * knobs.rows
         return {anchor.batch: batch, anchor.row: row, anchor.column: across * knobs.columns}
 
     def produce(self) -> None:
@@ -165,6 +164,7 @@ class _Pipeline:
             )
             for tile in (self.left, self.right):
                 tile.fetch(stage, self.corner(turn) | {self.anchor.depth: slab * DEPTH}, barrier)
+        self.ring.drain(self.turns * self.slabs)
 
     def consume(self, consumer: Size) -> None:
         code, knobs, anchor = self.code, self.knobs, self.anchor

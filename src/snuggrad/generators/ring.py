@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Mapping
 
 from snuggrad.core.dtypes import uint64
 from snuggrad.core.index import Size, Var, divide, substitute, within
-from snuggrad.core.shapes import unflatten
+from snuggrad.core.shapes import Shape, unflatten
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Load, Ref
-from snuggrad.fusion.patches import Patches
+from snuggrad.fusion.kernel import Contraction, Kernel, Load, Ref
+from snuggrad.fusion.patches import Patches, patches_of
 from snuggrad.generators.config import length_of
 from snuggrad.generators.fragments import STAGING_BYTES, plain_layout
 from snuggrad.generators.points import Frame
 from snuggrad.loops import ptx
 from snuggrad.loops.builder import Builder
-from snuggrad.loops.ir import Address
+from snuggrad.loops.ir import Address, TensorMap
 
 BOX = 64  # halves in the 128 bytes that the copy engine swizzles
 
@@ -30,19 +31,41 @@ def has_room(tile_bytes: int, consumers: int, target: Target) -> bool:
     return RESIDENT[consumers] * nbytes <= target.local_bytes + 1024
 
 
-class _Tile:
-    """Lines along `inner`, `copies` times. Make tiles first: they must start on a kilobyte."""
+class Tile(abc.ABC):
+    """Lines along `inner`, `copies` times. Make tiles first: they must start on a kilobyte.
+
+    If the work-groups of a cluster are its `sharers`, each fetches some of the lines for all.
+    """
 
     def __init__(
-        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], inner: Var, copies: int
+        self,
+        frame: Frame,
+        ref: Ref,
+        sizes: Mapping[Var, int],
+        inner: Var,
+        copies: int,
+        sharers: int,
     ) -> None:
         load = frame.kernel.values[ref]
         assert isinstance(load, Load)
         self.code, self.source, self.inner = frame.code, frame.operands[load.operand], inner
         (self.outer,) = sizes.keys() - {inner}
-        self.lines, self.width = sizes[self.outer], sizes[inner]
+        self.lines, self.width, self.sharers = sizes[self.outer], sizes[inner], sharers
+        self.box = BOX, self.lines // sharers
         self.nbytes = self.lines * self.width * load.dtype.itemsize
         self.memory = self.code.local(load.dtype, copies * self.lines * self.width)
+
+    @abc.abstractmethod
+    def _locate(self, corner: Mapping[Var, Size]) -> tuple[TensorMap, Shape, Shape]:
+        """For the box at `corner`: its array, where it lies there, and the taps of its windows."""
+
+    def fetch(self, copy: Size, corner: Mapping[Var, Size], barrier: Address) -> None:
+        line = self.code.group % self.sharers * self.box[1]
+        for along in range(0, self.width, BOX):
+            moved = {self.inner: corner[self.inner] + along, self.outer: corner[self.outer] + line}
+            array, at, taps = self._locate({**corner, **moved})
+            to = self._address(copy, line, along)
+            ptx.copy_box(self.code, to, array, at, barrier, taps, self.sharers)
 
     def factor(self, copy: Size, summed: Var, term: int, other: Size = 0) -> ptx.Factor:
         """Sixteen terms along the axis that is `summed`. `other` is a multiple of 64."""
@@ -57,13 +80,15 @@ class _Tile:
         )
 
 
-class BoxTile(_Tile):
+class BoxTile(Tile):
     """A tile of a plain load."""
 
-    def __init__(self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int) -> None:
+    def __init__(
+        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int, sharers: int = 1
+    ) -> None:
         layout = plain_layout(frame.kernel, ref, *sizes)
         assert layout
-        super().__init__(frame, ref, sizes, layout.inner, copies)
+        super().__init__(frame, ref, sizes, layout.inner, copies, sharers)
         self.layout = layout
         self.array = self.code.tensor_map(
             self.source,
@@ -74,66 +99,71 @@ class BoxTile(_Tile):
                 *(x.high + 1 for x, _ in layout.batches),
             ),
             (layout.pitch, *(stride for _, stride in layout.batches)),
-            (BOX, self.lines, *[1] * len(layout.batches)),
+            (*self.box, *[1] * len(layout.batches)),
         )
 
-    def fetch(self, copy: Size, corner: Mapping[Var, Size], barrier: Address) -> None:
+    def _locate(self, corner: Mapping[Var, Size]) -> tuple[TensorMap, Shape, Shape]:
         batches = [substitute(part, corner) for part, _ in self.layout.batches]
-        for along in range(0, self.width, BOX):
-            at = corner[self.inner] + along, corner[self.outer], *batches
-            ptx.copy_box(self.code, self._address(copy, 0, along), self.array, at, barrier)
+        return self.array, (corner[self.inner], corner[self.outer], *batches), ()
 
 
-class PatchTile(_Tile):
+class PatchTile(Tile):
     """A tile of an image's windows, which the copy engine gathers and pads."""
 
     def __init__(
-        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int, patches: Patches
+        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int, sharers: int
     ) -> None:
-        super().__init__(frame, ref, sizes, patches.term, copies)
+        patches = patches_in(frame.kernel, ref, *sizes)
+        assert patches
+        super().__init__(frame, ref, sizes, patches.term, copies, sharers)
         self.patches, slides = patches, patches.slides[::-1]
         self.image = self.code.tensor_map(
             self.source,
             patches.start,
             (patches.channels, *(slide.size for slide in slides), patches.images),
             (*(slide.stride for slide in slides), patches.image_stride),
-            (BOX, self.lines),
+            self.box,
             *zip(*((slide.step, slide.first, slide.overhang) for slide in slides), strict=True),
         )
 
-    def fetch(self, copy: Size, corner: Mapping[Var, Size], barrier: Address) -> None:
+    def _locate(self, corner: Mapping[Var, Size]) -> tuple[TensorMap, Shape, Shape]:
         patches, slides = self.patches, self.patches.slides
         pixel = corner[patches.batch] * patches.pixel.extent + corner[patches.pixel]
         image, *windows = unflatten(pixel, (patches.images, *(slide.count for slide in slides)))
         starts = [s.first + window * s.step for s, window in zip(slides, windows, strict=True)]
-        for along in range(0, self.width, BOX):
-            term = unflatten(corner[self.inner] + along, tuple(x.extent for x in patches.digits))
-            digits = dict(zip(patches.digits, term, strict=True))
-            taps = [digits[slide.tap] * slide.dilation if slide.tap else 0 for slide in slides]
-            to, at = self._address(copy, 0, along), (term[-1], *starts[::-1], image)
-            ptx.copy_patches(self.code, to, self.image, at, taps[::-1], barrier)
+        term = unflatten(corner[patches.term], tuple(digit.extent for digit in patches.digits))
+        digits = dict(zip(patches.digits, term, strict=True))
+        taps = tuple(digits[slide.tap] * slide.dilation if slide.tap else 0 for slide in slides)
+        return self.image, (term[-1], *starts[::-1], image), taps[::-1]
+
+
+def patches_in(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Patches | None:
+    return patches_of(kernel.values[ref], kernel.anchor_as(Contraction).batch, first, second)
 
 
 class Ring:
     """One thread fills stages in turn. `consumers` groups of four warps read each, and release it.
 
-    Steps are numbered from the start of the kernel, and step `n` uses stage `n % stages`.
+    Steps are numbered from the start of the kernel, and step `n` uses stage `n % stages`. In a
+    `cluster`, a stage is free once all its work-groups have released theirs.
     """
 
-    def __init__(self, code: Builder, stages: int, consumers: int) -> None:
-        self.code, self.stages, self.consumers = code, stages, consumers
+    def __init__(self, code: Builder, stages: int, consumers: int, cluster: int = 1) -> None:
+        self.code, self.stages, self.cluster = code, stages, cluster
         self._barriers = code.local(uint64, 2 * stages)
         with code.when(-code.thread):
             for stage in range(stages):
                 ptx.init_barrier(code, self._full(stage), 1)
-                ptx.init_barrier(code, self._empty(stage), consumers)
+                ptx.init_barrier(code, self._empty(stage), consumers * cluster)
             ptx.publish_to_copy_engine(code)
-        code.barrier()
+        if cluster == 1:
+            code.barrier()
+        else:
+            ptx.sync_cluster(code)
 
     def fill(self, step: Size, nbytes: int) -> tuple[Size, Address]:
         """Wait for the step's stage to be free. Gives it, and the barrier for its copies."""
-        lap, stage = divide(step, self.stages)
-        ptx.wait_for_phase(self.code, self._empty(stage), (lap + 1) % 2)
+        stage = self._wait_until_free(step)
         ptx.arrive_expecting(self.code, self._full(stage), nbytes)
         return stage, self._full(stage)
 
@@ -143,8 +173,22 @@ class Ring:
         return stage
 
     def release(self, step: Size) -> None:
-        with self.code.when(-(self.code.thread % ptx.WARPGROUP)):
-            ptx.arrive(self.code, self._empty(step % self.stages))
+        own, barrier = self.code.thread % ptx.WARPGROUP, self._empty(step % self.stages)
+        with self.code.when(self.cluster - 1 - own):
+            if self.cluster == 1:
+                ptx.arrive(self.code, barrier)
+            else:
+                ptx.arrive_in(self.code, barrier, own)
+
+    def drain(self, steps: Size) -> None:
+        """A work-group must not end while others have yet to arrive at its barriers."""
+        with self.code.loop(self.stages * (self.cluster > 1)) as stage:
+            self._wait_until_free(steps + stage)
+
+    def _wait_until_free(self, step: Size) -> Size:
+        lap, stage = divide(step, self.stages)
+        ptx.wait_for_phase(self.code, self._empty(stage), (lap + 1) % 2)
+        return stage
 
     def _full(self, stage: Size) -> Address:
         return self.code.address(self._barriers, stage)
@@ -153,8 +197,8 @@ class Ring:
         return self.code.address(self._barriers, self.stages + stage)
 
 
-def launch(code: Builder, groups: int, consumers: int) -> Size:
-    return code.launch(groups, (consumers + 1) * ptx.WARPGROUP, RESIDENT[consumers])[0]
+def launch(code: Builder, groups: int, consumers: int, cluster: int = 1) -> Size:
+    return code.launch(groups, (consumers + 1) * ptx.WARPGROUP, RESIDENT[consumers], cluster)[0]
 
 
 def take_roles(

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from snuggrad.core.dtypes import float32
-from snuggrad.core.index import Size, ceil_divide, divide, high, within
-from snuggrad.core.shapes import unflatten
+from snuggrad.core.index import Size, ceil_divide, divide
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel
-from snuggrad.generators.config import Config, length_of, unless_idle
+from snuggrad.generators.config import Config
 from snuggrad.generators.fragments import STAGING_BYTES, Epilogue, SharedTile, Strip
 from snuggrad.generators.points import Frame
+from snuggrad.generators.slabs import Block, waves
 from snuggrad.loops import ptx
 
 
@@ -48,7 +48,6 @@ class WarpMatmul(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        anchor = kernel.anchor_as(Contraction)
         shapes = [
             (128, 128, 64, 32, 32),
             (64, 128, 32, 32, 32),
@@ -58,12 +57,9 @@ class WarpMatmul(Config):
         ]
 
         def time(c: WarpMatmul) -> int:
-            down = -(-length_of(anchor.row) // c.block_rows)
-            blocks = (
-                length_of(anchor.batch) * down * -(-length_of(anchor.column) // c.block_columns)
-            )
+            blocks = waves(kernel, target, c.block_rows, c.block_columns)
             one = c.block_rows * c.block_columns + 64 * (c.block_rows + c.block_columns)
-            return -(-blocks // target.cores) * one * max(4 // c.warps, 1)
+            return blocks * one * max(4 // c.warps, 1)
 
         return min((c for s in shapes if (c := cls(*s, 3)).fits(kernel, target)), key=time)
 
@@ -81,15 +77,8 @@ class WarpMatmul(Config):
 
     def build(self, frame: Frame) -> None:
         code, anchor = frame.code, frame.kernel.anchor_as(Contraction)
-        grid = (
-            anchor.batch.extent,
-            ceil_divide(anchor.row.extent, self.block_rows),
-            ceil_divide(anchor.column.extent, self.block_columns),
-        )
-        blocks = grid[0] * grid[1] * grid[2]
-        group, thread = code.launch(high(blocks), self.warps * ptx.WARP)
-        batch, down, across = unflatten(within(group, blocks), grid)
-        row, column = down * self.block_rows, across * self.block_columns
+        block = Block(frame, self.block_rows, self.block_columns, self.warps * ptx.WARP)
+        batch, row, column, thread = block.batch, block.row, block.column, code.thread
         warp_down, warp_across = divide(thread // ptx.WARP, self.block_columns // self.warp_columns)
         own_row, own_column = warp_down * self.warp_rows, warp_across * self.warp_columns
         left, right = (
@@ -109,7 +98,7 @@ class WarpMatmul(Config):
                 right.fill(corner | {anchor.column: column}, slab % self.stages)
             ptx.commit_copies(code)
 
-        with unless_idle(code, blocks - 1 - group):
+        with block.unless_idle():
             rows = range(0, self.warp_rows, 16)
             sums = {
                 n: [code.register(0, float32, 4) for _ in range(self.warp_columns // 8)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
@@ -11,6 +11,8 @@ from snuggrad.loops import ir
 from snuggrad.loops.c import CPrinter, index_dtype
 
 _PACK = "template <class T, int N> struct __align__(sizeof(T) * N) Pack { T at[N]; };"
+_PREFETCH = "cp.async.bulk.prefetch.L2.global"
+_WAIT = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
 _REINTERPRET = {
     float32: "__int_as_float",
     float64: "__longlong_as_double",
@@ -25,16 +27,21 @@ _CONVERSIONS = {
 }
 
 
-def print_cuda(function: ir.Function) -> str:
-    return _Printer(function).source()
+def print_cuda(function: ir.Function, early: Mapping[int, int] | None = None) -> str:
+    """With `early`, the kernel may start while the one before it runs, which needs sm_90.
+
+    Until that one has ended, it only draws so many bytes of those parameters into the cache.
+    """
+    return _Printer(function, early).source()
 
 
 class _Printer(CPrinter):
     barrier = "__syncthreads();"
 
-    def __init__(self, function: ir.Function) -> None:
+    def __init__(self, function: ir.Function, early: Mapping[int, int] | None) -> None:
         super().__init__(function)
         self.helpers: dict[str, None] = {}
+        self.early = early
 
     def opening(self) -> list[str]:
         function = self.function
@@ -49,6 +56,7 @@ class _Printer(CPrinter):
             *["struct __align__(64) TensorMap { u64 opaque[16]; };"] * bool(function.tensor_maps),
             *self.helpers,
             f'extern "C" __global__ void __launch_bounds__({bounds})',
+            *[f"__cluster_dims__({function.cluster})"] * (function.cluster > 1),
             f"{function.name}({', '.join(arguments)}) {{",
             "  extern __shared__ __align__(1024) char scratch[];",
             *(
@@ -57,7 +65,20 @@ class _Printer(CPrinter):
             ),
             f"  {self.type(index_dtype(function.group))} group = blockIdx.x;",
             "  i32 thread = threadIdx.x;",
+            *self.waiting(),
         ]
+
+    def waiting(self) -> Iterator[str]:
+        if self.early is None:
+            return
+        for number, nbytes in self.early.items():
+            share = max(nbytes // (self.function.group.high + 1) // 128, 1) * 128
+            start = f"(const char*){self.function.parameters[number].name} + group * {share}"
+            yield f"  if (thread == 0 && group < {nbytes // share})"
+            yield f'    asm volatile("{_PREFETCH} [%0], {share};" :: "l"({start}));'
+        # Compilers move loads of constant data past any fence, but not past a branch.
+        yield f'  i64 now; asm volatile("{_WAIT} mov.u64 %0, %%clock64;" : "=l"(now) :: "memory");'
+        yield "  if (now < 0) return;"
 
     def pointer(self, memory: ir.Memory, kind: str | None = None) -> str:
         return f"{'' if memory.is_written else 'const '}{kind or self.type(memory.dtype)}*"

@@ -102,6 +102,21 @@ def mma(code: Builder, sums: Register, left: Value, right: Value, dtype: DType) 
     code.assembly(name + " {{{0}}}, {{{1}}}, {{{2}}}, {{{0}}};", [sums], left, right)
 
 
+def rounded_to_tf32(code: Builder, x: Value) -> Value:
+    return code.reinterpret(code.instruction("cvt.rna.tf32.f32", uint32, x), float32)
+
+
+def mma_tf32(code: Builder, sums: Register, left: Value, right: Value) -> None:
+    """Add a 16 x 8 matrix times an 8 x 8 one to a fragment.
+
+    Lane `i` gives the terms `i % 4` and four further on: of the column `i // 4` on the right, and
+    on the left, for each term, of that row and the one eight below it.
+    """
+    name = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+    factors = (code.reinterpret(x, uint32) for x in (left, right))
+    code.assembly(name + " {{{0}}}, {{{1}}}, {{{2}}}, {{{0}}};", [sums], *factors)
+
+
 # Hopper
 
 
@@ -121,6 +136,16 @@ def arrive(code: Builder, barrier: Address) -> None:
     code.assembly("mbarrier.arrive.shared::cta.b64 _, [{0}];", [], barrier)
 
 
+def arrive_in(code: Builder, barrier: Address, member: Size) -> None:
+    """At the same barrier in another work-group of the cluster, or in this one."""
+    text = "{{.reg .b32 far; mapa.shared::cluster.u32 far, {0}, {1}; "
+    code.assembly(text + "mbarrier.arrive.shared::cluster.b64 _, [far];}}", [], barrier, member)
+
+
+def sync_cluster(code: Builder) -> None:
+    code.assembly("barrier.cluster.arrive; barrier.cluster.wait;", [])
+
+
 def arrive_expecting(code: Builder, barrier: Address, nbytes: int) -> None:
     code.assembly("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};", [], barrier, nbytes)
 
@@ -133,30 +158,28 @@ def wait_for_phase(code: Builder, barrier: Address, parity: Size) -> None:
 
 
 def copy_box(
-    code: Builder, to: Address, array: TensorMap, at: Sequence[Size], barrier: Address
-) -> None:
-    """Start to copy a box, with its rows swizzled in 128 bytes. Outside the array it has zeros."""
-    name = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    corner = ", ".join(f"{{{3 + n}}}" for n in range(len(at)))
-    code.assembly(name + " [{0}], [{1}, {{" + corner + "}}], [{2}];", [], to, array, barrier, *at)
-
-
-def copy_patches(
     code: Builder,
     to: Address,
-    image: TensorMap,
+    array: TensorMap,
     at: Sequence[Size],
-    taps: Sequence[Size],
     barrier: Address,
+    taps: Sequence[Size] = (),
+    sharers: int = 1,
 ) -> None:
-    """Like `copy_box`, with a row for each window from the one `at` on, moved on by `taps`."""
-    name = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.im2col"
+    """Start to copy a box, with its rows swizzled in 128 bytes. Outside the array it has zeros.
+
+    With `taps`, it has a row for each window from the one `at` on, moved on by that much. It goes
+    to the same place in each of the `sharers` in the cluster, and counts at each one's barrier.
+    """
     corner = ", ".join(f"{{{3 + n}}}" for n in range(len(at)))
-    shorts = ", ".join(f"tap{n}" for n in range(len(taps)))
-    text = "{{" + f".reg .b16 {shorts}; "
-    text += "".join(f"cvt.u16.u32 tap{n}, {{{3 + len(at) + n}}}; " for n in range(len(taps)))
-    text += name + ".mbarrier::complete_tx::bytes [{0}], [{1}, {{" + corner + "}}], [{2}], "
-    code.assembly(text + "{{" + shorts + "}};}}", [], to, image, barrier, *at, *taps)
+    name = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global" + ".im2col" * bool(taps)
+    name += ".mbarrier::complete_tx::bytes" + ".multicast::cluster" * (sharers > 1)
+    shorts = "".join(f"cvt.u16.u32 tap{n}, {{{3 + len(at) + n}}}; " for n in range(len(taps)))
+    operands = ["[{0}]", "[{1}, {{" + corner + "}}]", "[{2}]"]
+    operands += ["{{" + ", ".join(f"tap{n}" for n in range(len(taps))) + "}}"] * bool(taps)
+    operands += [str((1 << sharers) - 1)] * (sharers > 1)
+    text = "{{.reg .b16 tap<3>; " + f"{shorts}{name} {', '.join(operands)};" + "}}"
+    code.assembly(text, [], to, array, barrier, *at, *taps)
 
 
 def begin_products(code: Builder, registers: Sequence[Register] = ()) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,13 +105,13 @@ class GraphReplay(Replay):
 
     def _current_graph(self) -> Any:
         if self.graph is None:
-            template, before = checked(cu.cuGraphCreate(0)), list[Any]()
+            template = checked(cu.cuGraphCreate(0))
             destroy_with(self, cu.cuGraphDestroy, template, self.queue.context)
             for node in self.nodes:
-                node.handle = checked(
-                    cu.cuGraphAddKernelNode(template, before, len(before), node.settings)
-                )
-                before = [node.handle]
+                node.handle = checked(cu.cuGraphAddKernelNode(template, [], 0, node.settings))
+            for before, node in itertools.pairwise(self.nodes):
+                ends, edge = ([before.handle], [node.handle]), _edge(node.source.starts_early)
+                checked(cu.cuGraphAddDependencies(template, *ends, [edge], 1))
             self.graph = checked(cu.cuGraphInstantiate(template, 0))
             destroy_with(self, cu.cuGraphExecDestroy, self.graph, self.queue.context)
         else:
@@ -118,6 +119,14 @@ class GraphReplay(Replay):
                 checked(cu.cuGraphExecKernelNodeSetParams(self.graph, node.handle, node.settings))
         self.moved.clear()
         return self.graph
+
+
+def _edge(starts_early: bool) -> Any:
+    edge = cu.CUgraphEdgeData()
+    if starts_early:
+        edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    return edge
 
 
 def _encoded(array: TensorMap, address: int) -> Any:

@@ -1,0 +1,25 @@
+"""Which kernels start while the one before them still runs, and what they fetch meanwhile."""
+
+from __future__ import annotations
+
+from snuggrad.core.index import high
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Kernel, Rows
+
+
+def starts_early(kernel: Kernel, target: Target) -> bool:
+    """Only short kernels do. They save about a microsecond each, and long ones get slower."""
+    touched = sum(min(high(x.size), kernel.points) * x.dtype.itemsize for x in kernel.operands)
+    return target.starts_early and touched <= target.cache_bytes // 4 and kernel.points < 1 << 28
+
+
+def fetched_early(kernel: Kernel) -> dict[int, int]:
+    """The bytes of each operand that is read whole, such as a matrix that a vector multiplies."""
+    if not isinstance(kernel.anchor, Rows) or kernel.lookups or kernel.symbols:
+        return {}
+    read = {load.operand: kernel.operands[load.operand] for load in kernel.loads()}
+    return {
+        number: nbytes
+        for number, x in read.items()
+        if high(x.size) <= kernel.points and (nbytes := high(x.size) * x.dtype.itemsize) >= 128
+    }
