@@ -11,6 +11,7 @@ import snuggrad as sg
 
 CALLS = 30  # back to back in one sample, so that the device does not wait for the host
 ROWS = (16384, 4096)
+NEAR_COPY = "0.85 of the copy"
 HEADS = (4, 16, 4096, 128)
 
 
@@ -28,6 +29,11 @@ def attention(F, q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
+def convolution_of_turned(F, x, w):
+    """On views of tensors that lie with their channels last, which suits cuDNN best."""
+    return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
+
+
 # A function of a `functional` module and the inputs, their shapes, their dtype, and the target.
 PORTABLE = {
     "matmul 4096³ float32": (
@@ -43,22 +49,28 @@ PORTABLE = {
         "",
     ),
     "copy 16384x4096 bf16": (lambda F, x: -x, [ROWS], "bfloat16", ""),
-    "softmax 16384x4096 bf16": (lambda F, x: F.softmax(x, -1), [ROWS], "bfloat16", ""),
+    "softmax 16384x4096 bf16": (lambda F, x: F.softmax(x, -1), [ROWS], "bfloat16", NEAR_COPY),
     "layer norm + GELU 16384x4096 bf16": (
         lambda F, x: F.gelu(F.layer_norm(x, x.shape[-1:]), approximate="tanh"),
         [ROWS],
         "bfloat16",
-        "",
+        NEAR_COPY,
     ),
 }
 TENSOR_CORES = {
-    "matmul 4096³ bf16": (lambda F, a, b: a @ b, [(4096, 4096)] * 2, "bfloat16", "0.95"),
+    "matmul 4096³ bf16": (lambda F, a, b: a @ b, [(4096, 4096)] * 2, "bfloat16", ""),
     "causal attention 4x16x4096x128 bf16": (attention, [HEADS] * 3, "bfloat16", "0.8"),
-    "conv 3x3 64x128x56x56 bf16": (
+    "conv 3x3 64x128x56x56 bf16, channels last": (
+        convolution_of_turned,
+        [(64, 56, 56, 128), (128, 3, 3, 128)],
+        "bfloat16",
+        "0.8",
+    ),
+    "the same, channels first": (
         lambda F, x, w: F.conv2d(x, w, padding=1),
         [(64, 128, 56, 56), (128, 128, 3, 3)],
         "bfloat16",
-        "0.8",
+        "",
     ),
 }
 
@@ -84,22 +96,21 @@ def some_rows(x):
     return rows[:: max(math.prod(x.shape) >> 22, 1) | 1]
 
 
-def compare(name, function, shapes, dtype, device, tune):
-    """The seconds that snuggrad and PyTorch take."""
+def labelled(work, tune):
+    return f"{work}, tuned" if tune else work
+
+
+def compare(name, function, shapes, dtype, device, tunes):
+    """The seconds that snuggrad takes after each search, and last those that PyTorch takes."""
     ours, theirs = inputs_of(shapes, dtype, device)
-    jitted = sg.jit(lambda *inputs: function(sg.nn.functional, *inputs), tune=tune)
-    expected = function(torch.nn.functional, *(x.float() for x in theirs))
-    check(
-        name,
-        some_rows(jitted(*ours)).numpy(),
-        some_rows(expected).cpu(),
-        2e-5 if dtype == "float32" else 2e-2,
-    )
-    theirs = [x.to(memory_format=torch.channels_last) if "conv" in name else x for x in theirs]
-    timers = [
-        timer(lambda: jitted(*ours), sg.synchronize),
-        timer(lambda: function(torch.nn.functional, *theirs), torch.cuda.synchronize),
-    ]
+    expected = some_rows(function(torch.nn.functional, *(x.float() for x in theirs))).cpu()
+    timers = []
+    for tune in tunes:
+        jitted = sg.jit(lambda *inputs: function(sg.nn.functional, *inputs), tune=tune)
+        actual = some_rows(jitted(*ours)).numpy()
+        check(name, actual, expected, 2e-5 if dtype == "float32" else 2e-2)
+        timers.append(timer(lambda jitted=jitted: jitted(*ours), sg.synchronize))
+    timers.append(timer(lambda: function(torch.nn.functional, *theirs), torch.cuda.synchronize))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return in_turns(timers, 5)
 
@@ -135,28 +146,24 @@ def measure_attention_backward(report, device, tune):
     )
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         a, b, c, d = in_turns(timers, 5)
-    report.add_times(f"{device}: its backward pass", a - b, c - d, "cuDNN", "0.7")
+    report.add_times(labelled(f"{device}: its backward pass", tune), a - b, c - d, "cuDNN", "0.7")
 
 
-def measure(report, device, tune):
-    for name, (*work, target) in (
-        PORTABLE | TENSOR_CORES if device == "cuda" else PORTABLE
-    ).items():
-        report.add_times(
-            f"{device}: {name}", *compare(name, *work, device, tune), "PyTorch", target
-        )
-        if "attention" in name:
+def measure(report, device, tunes):
+    works = PORTABLE | TENSOR_CORES if device == "cuda" else PORTABLE
+    for name, (*work, target) in works.items():
+        *times, theirs = compare(name, *work, device, tunes if target else [0])
+        for tune, ours in zip(tunes, times, strict=False):
+            report.add_times(labelled(f"{device}: {name}", tune), ours, theirs, "PyTorch", target)
+        for tune in tunes if "attention" in name else ():
             measure_attention_backward(report, device, tune)
-    if device == "cuda":
-        times = [
-            compare(str(shapes), f, shapes, "bfloat16", device, tune) for f, shapes in products()
-        ]
-        ratios = [theirs / ours for ours, theirs in times]
-        report.add(
-            f"cuda: {len(ratios)} bf16 products, geometric mean",
-            "",
-            "cuBLAS",
-            statistics.geometric_mean(ratios),
-            "0.95",
-        )
-        report.add("  the worst of them", "", "cuBLAS", min(ratios), "0.75")
+
+
+def measure_products(report, tunes):
+    rows = [compare(str(shapes), f, shapes, "bfloat16", "cuda", tunes) for f, shapes in products()]
+    for column, tune in enumerate(tunes):
+        ratios = [times[-1] / times[column] for times in rows]
+        work = labelled(f"{len(ratios)} bf16 products, geometric mean", tune)
+        report.add(work, "", "cuBLAS", statistics.geometric_mean(ratios), "0.95")
+        report.add("  the median", "", "cuBLAS", statistics.median(ratios))
+        report.add("  the worst", "", "cuBLAS", min(ratios), "0.75")

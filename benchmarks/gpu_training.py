@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import torch
 import transformers
+from gpu_kernels import labelled
 from harness import in_turns, seconds
 
 import snuggrad as sg
@@ -68,7 +69,7 @@ def timer(step):
     return lambda: seconds(lambda: [step() for _ in range(TIMED_STEPS)][-1].item()) / TIMED_STEPS
 
 
-def measure(report, tune, with_compile):
+def measure(report, tunes, with_compile):
     weights = {name: x.numpy() for name, x in peer_model().transformer.state_dict().items()}
     for name, wrapper in [("PyTorch", lambda f: f), ("torch.compile", torch.compile)][
         : 1 + with_compile
@@ -83,7 +84,8 @@ def measure(report, tune, with_compile):
         report.add(
             f"GPT-2 step, {name}", "", f"{took * 1e3:.1f} ms, {reserved / 1e6:.0f} MB reserved"
         )
-    for memory, clips in [(None, False), ("3GB", False), ("3GB", True), ("2.5GB", False)]:
+    ways = [(None, False, 0), ("3GB", False, 0), ("3GB", True, 0), ("2.5GB", False, 0)]
+    for memory, clips, tune in ways + [(None, False, tune) for tune in tunes if tune]:
         step = None
         gc.collect()
         sg.memory.release_cache("cuda")
@@ -96,7 +98,7 @@ def measure(report, tune, with_compile):
         ours, theirs = in_turns([timer(step), timer(peer)], 3)
         peak, planned = sg.memory.stats("cuda").peak_bytes, step.plan().peak_bytes
         work = f"GPT-2 step, {memory or 'no budget'}{', clipped' * clips}"
-        report.add_times(work, ours, theirs, name)
+        report.add_times(labelled(work, tune), ours, theirs, name)
         report.add(
             "  peak, plan, first step",
             f"{peak / 1e6:.0f} MB, {planned / 1e6:.0f} MB, {first:.1f} s",
