@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -60,6 +61,7 @@ def _map(rows: Size, columns: Size) -> ir.Map:
     return ir.Map(counter("row", rows), counter("column", columns))
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def _offset(*axes: index.Var) -> Size:
     return flatten(axes, tuple(axis.extent for axis in axes))
 

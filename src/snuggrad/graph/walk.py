@@ -12,15 +12,19 @@ def topological(outputs: Sequence[Node]) -> list[Node]:
     """Every node that `outputs` need, each after its inputs."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(outputs)]
-    while stack:
-        node, inputs_done = stack.pop()
-        if inputs_done:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(source, False) for source in reversed(node.inputs)]
+    path: list[Node] = []
+    pending = [iter(outputs)]  # and then, for each node on the path, the rest of its inputs
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(node.inputs))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
@@ -28,9 +32,9 @@ def rewrite(outputs: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]
     """Apply `rule` to every node, after it has been applied to that node's inputs."""
     new: dict[Node, Node] = {}
     for node in topological(outputs):
-        new[node] = rule(node.with_inputs(tuple(new[source] for source in node.inputs)))
-        if node.origin:
-            stamp(new[node], node.origin)
+        result = new[node] = rule(node.with_inputs(tuple(map(new.__getitem__, node.inputs))))
+        if node.origin and not result.origin:
+            stamp(result, node.origin)
     return [new[node] for node in outputs]
 
 
