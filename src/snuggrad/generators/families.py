@@ -15,6 +15,7 @@ from snuggrad.fusion.kernel import Kernel, Verbatim
 from snuggrad.generators import attention
 from snuggrad.generators.config import Config
 from snuggrad.generators.cpu_matmul import PackedMatmul
+from snuggrad.generators.direct_matmul import DirectMatmul
 from snuggrad.generators.early import fetched_early, starts_early
 from snuggrad.generators.hopper_matmul import HopperMatmul
 from snuggrad.generators.map import CpuMap, GpuMap
@@ -25,6 +26,7 @@ from snuggrad.generators.scatter import OwnedScatter
 from snuggrad.generators.streamed_rows import StreamedRows
 from snuggrad.generators.tf32_matmul import Tf32Matmul
 from snuggrad.generators.tiled_matmul import TiledMatmul
+from snuggrad.generators.turning_map import TurningMap
 from snuggrad.generators.verbatim import AsWritten, entry_name, wrapped
 from snuggrad.generators.warp_matmul import WarpMatmul
 from snuggrad.loops.builder import Builder
@@ -37,6 +39,7 @@ from snuggrad.loops.opencl_images import ImagePrinter
 
 # The first that applies to a kernel gives its default.
 FAMILIES: tuple[type[Config], ...] = (
+    TurningMap,
     CpuMap,
     GpuMap,
     StreamedRows,
@@ -47,6 +50,7 @@ FAMILIES: tuple[type[Config], ...] = (
     WarpMatmul,
     Tf32Matmul,
     TiledMatmul,
+    DirectMatmul,
     OwnedScatter,
     SerialScan,
     RankMerge,

@@ -28,6 +28,8 @@ class OpenClPrinter(CPrinter):
     def opening(self) -> list[str]:
         function = self.function
         threads = function.thread.high + 1
+        # Threads that share nothing may be grouped as the driver sees fit.
+        is_alone = threads == 1 and not function.locals
         dtypes = {x.dtype for x in (*self.values, *function.parameters)}
         parameters = [self.parameter(memory) for memory in function.parameters]
         return [
@@ -35,15 +37,17 @@ class OpenClPrinter(CPrinter):
             *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * (float64 in dtypes),
             self.typedefs("long"),
             *[_HALVES] * self.uses_halves,
-            f"__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))",
+            "__kernel"
+            + f" __attribute__((reqd_work_group_size({threads}, 1, 1)))" * (not is_alone),
             f"void {function.name}({', '.join(taken for taken, _ in parameters)}) {{",
             *(
                 f"  __local {self.type(m.dtype)} {m.name}[{m.size}] __attribute__((aligned(16)));"
                 for m in function.locals
             ),
             *(line for _, line in parameters if line),
-            f"  {self.type(index_dtype(function.group))} group = get_group_id(0);",
-            "  i32 thread = get_local_id(0);",
+            f"  {self.type(index_dtype(function.group))} group = "
+            + ("get_global_id(0);" if is_alone else "get_group_id(0);"),
+            f"  i32 thread = {0 if is_alone else 'get_local_id(0)'};",
         ]
 
     def parameter(self, memory: ir.Memory) -> tuple[str, str]:
