@@ -107,7 +107,7 @@ def test_every_family_is_covered():
     pairs = [
         (kernel_of(case, t), t)
         for case in [*CASES, "scatter"]
-        for t in (get_device().target, CUDA_TARGET)
+        for t in (get_device().target, dataclasses.replace(CUDA_TARGET, allows_tf32=True))
     ]
     covered = {type(config) for pair in pairs for config in default_configs(*pair)}
     assert covered | set(attention.FAMILIES) == set(FAMILIES)  # test_attention.py covers those
