@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snuggrad.core.index import Size, high
 from snuggrad.core.operators import Op
@@ -98,7 +98,10 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         last_of_size.update({size: home} if is_small else {})
         last_reader.update(dict.fromkeys(own.reads, home))
     written = set(outputs).union(*(draft.reads.difference(draft.group.members) for draft in drafts))
-    return Schedule(tuple(draft.group.to_call(stored, written) for draft in drafts), tuple(outputs))
+    calls = [draft.group.to_call(stored, written) for draft in drafts]
+    known: dict[ir.Kernel, ir.Kernel] = {}  # equal kernels share all that is worked out about one
+    shared = (replace(call, kernel=known.setdefault(call.kernel, call.kernel)) for call in calls)
+    return Schedule(tuple(shared), tuple(outputs))
 
 
 def _small_beginnings(order: Sequence[Node]) -> dict[Node, None]:

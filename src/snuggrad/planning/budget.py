@@ -6,6 +6,7 @@ the way whose latest order is fastest goes on, so the first plan that fits is ab
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -45,13 +46,15 @@ def fit_to_budget(
     if _demand(plan, target) <= (False, room):
         return plan
     ways, splittings = [_Way(flow, 1, state, target, room)], list(SPLITTINGS)
+    # With several cores, long sums would be in a few slabs already, which would cap the slices.
+    prepared = functools.cache(lambda: prepare(outputs, replace(target, cores=1)))
     least, plain_time = plan, ways[0].time
     while ways or splittings:
         # A way that cannot fit goes last: it can only show how much would be needed.
         way = min(ways, key=lambda way: (way.floor > room, way.time), default=None)
         time = way.time if way and way.floor <= room else math.inf
         if splittings and time >= splittings[0].slowdown * plain_time:
-            if parts := _split(outputs, flow, splittings.pop(0), target):
+            if parts := _split(prepared(), flow, splittings.pop(0), target):
                 ways.append(_Way(*parts, state, target, room))
         elif way and way.floor > max(room, least.arena_bytes):
             ways.remove(way)
@@ -71,7 +74,7 @@ def _demand(plan: MemoryPlan, target: Target) -> tuple[bool, int]:
 def _in_order(flow: Flow, state: Mapping[int, int], target: Target) -> MemoryPlan:
     """Never worse than the order that fusion gave."""
     order, given = low_peak_order(flow, state), list(range(len(flow.reads)))
-    if order != given and max(flow.play(order)[1]) <= max(flow.play(given)[1]):
+    if order != given and flow.play(order)[1].max() <= flow.play(given)[1].max():
         return plan_memory(unrolled(flow, order), state, target)
     return plan_memory(flow.schedule, state, target)
 
@@ -80,8 +83,6 @@ def _split(
     outputs: Sequence[Node], flow: Flow, how: Splitting, target: Target
 ) -> tuple[Flow, int] | None:
     largest = max((high(node.size) for node in flow.nodes), default=0)
-    # With several cores, long sums would be in a few slabs already, which would cap the slices.
-    outputs = prepare(outputs, replace(target, cores=1))
     parts = largest and split(outputs, largest // how.fraction + 1, how.most_slices)
     if not parts:
         return None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
@@ -12,12 +14,16 @@ from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Node
 
 
-@dataclass(slots=True)
-class Span:
-    """One stay of a temporary in memory."""
+class Uses(NamedTuple):
+    """Each write and read of a temporary in an order of calls, by value and then by step.
 
-    value: int
-    steps: list[int]  # the one that writes it, and then those that read it
+    A stay of a value in memory is a write and the reads that follow it.
+    """
+
+    values: NDArray[np.int64]
+    steps: NDArray[np.int64]
+    is_write: NDArray[np.bool_]
+    is_last: NDArray[np.bool_]  # of its stay
 
 
 class Flow:
@@ -40,28 +46,29 @@ class Flow:
         # These run even if no temporary that they write is read.
         self.has_effect = [is_host_step(x) or not self.lasting.isdisjoint(x.writes) for x in calls]
         self._overwrites = list(map(self._may_overwrite, calls))
+        uses = [
+            [*((x, heirs.get(x, -1), False) for x in reads), *((x, -1, True) for x in writes)]
+            for reads, writes, heirs in zip(self.reads, self.writes, self._overwrites, strict=True)
+        ]
+        self._uses = np.array([use for each in uses for use in each], np.int64).reshape(-1, 3).T
+        self._counts = np.array([*map(len, uses)], np.int64)
+        self._ends, self._sizes = self._counts.cumsum(), np.array(self.sizes, np.float64)
 
-    def play(self, order: Sequence[int]) -> tuple[list[list[Span]], list[int]]:
-        """The spans of each temporary, and the bytes at each step. A read takes the last write."""
-        spans: list[list[Span]] = [[] for _ in self.sizes]
-        for step, call in enumerate(order):
-            for value in self.reads[call]:
-                spans[value][-1].steps.append(step)
-            for value in self.writes[call]:
-                spans[value].append(Span(value, [step]))
-        changes = [0] * (len(order) + 1)
-        overwritten: set[tuple[int, int]] = set()
-        for value, size in enumerate(self.sizes):
-            for span in spans[value]:
-                last = span.steps[-1]
-                heir = self._overwrites[order[last]].get(value)
-                if heir is None or (last, heir) in overwritten:
-                    last += 1
-                else:
-                    overwritten.add((last, heir))
-                changes[span.steps[0]] += size
-                changes[last] -= size
-        return spans, list(itertools.accumulate(changes))
+    def play(self, order: Sequence[int]) -> tuple[Uses, NDArray[np.int64]]:
+        """The uses of the temporaries, and the bytes at each step. A search does little else."""
+        calls = np.array(order, np.int64)
+        counts = self._counts[calls]
+        steps = np.arange(len(calls)).repeat(counts)
+        rows = (self._ends[calls] - counts.cumsum())[steps] + np.arange(len(steps))
+        by_value = np.sort(self._uses[0][rows] << 32 | np.arange(len(rows))) & 0xFFFFFFFF
+        (values, heirs, kinds), steps = self._uses.take(rows[by_value], 1), steps[by_value]
+        is_write = kinds.astype(np.bool_)
+        is_last = np.roll(is_write, -1)
+        ends, heirs, sizes = steps[is_last] + 1, heirs[is_last], self._sizes[values[is_last]]
+        (offered,) = (heirs >= 0).nonzero()  # a write takes over the first that offers itself
+        ends[offered[np.unique(ends[offered] << 32 | heirs[offered], return_index=True)[1]]] -= 1
+        born, dead = (np.bincount(x, sizes, len(calls) + 1) for x in (steps[is_write], ends))
+        return Uses(values, steps, is_write, is_last), (born - dead).cumsum().astype(np.int64)
 
     def least_peak(self) -> int:
         """What the most demanding call needs, whatever is done around it."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule, copy_call
-from snuggrad.fusion.kernel import Call
+from snuggrad.fusion.kernel import Call, Kernel
 from snuggrad.graph.node import Input, Node
 
 Successions = dict[Node, Node]  # a value, and the earlier one whose storage it takes
@@ -66,13 +67,16 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
 
 def in_place(call: Call, written: Node, read: Node) -> Call | None:
     """`call` with one buffer for both values, if its kernel can work that way."""
-    kernel, loaded = call.kernel, call.reads.index(read)
-    store = kernel.stores[call.writes.index(written)]
+    kernel = _overwriting(call.kernel, call.writes.index(written), call.reads.index(read))
+    return kernel and replace(call, kernel=kernel)
+
+
+@functools.lru_cache(maxsize=512)  # each layer, repeat and trial of a plan asks the same
+def _overwriting(kernel: Kernel, written: int, loaded: int) -> Kernel | None:
+    store = kernel.stores[written]
     if not kernel.can_overwrite(loaded, store):
         return None
-    return replace(
-        call, kernel=replace(kernel, in_place=(*kernel.in_place, (store.operand, loaded)))
-    )
+    return replace(kernel, in_place=(*kernel.in_place, (store.operand, loaded)))
 
 
 def _reading(call: Call, old: Node, new: Node) -> Call:

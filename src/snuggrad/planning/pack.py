@@ -16,7 +16,7 @@ import numpy as np
 
 from snuggrad.core.tlsf import Tlsf
 from snuggrad.planning.lifetime import Lifetime, height, lower_bound, renumbered
-from snuggrad.planning.skyline import anneal, fill_skyline
+from snuggrad.planning.skyline import anneal, boost, fill_skyline
 
 # Their time grows with the square of the count or faster, so these methods have caps.
 MOST_FOR_EVERY_ORDER = 7
@@ -25,6 +25,7 @@ MOST_FOR_SKYLINE = 25_000
 MOST_FOR_ONE_GREEDY = 100_000
 
 SEARCH_PLACEMENTS = 60_000  # a compiler's search ends by a count, so that plans are repeatable
+MOST_FOR_THOROUGH = 1_000  # in a compiler. Of more, only the likely winners have been seen to win.
 SLACK = 0.002  # of the lower bound: what is not worth a compiler's time
 LEAST_SLACK = 1024  # bytes
 
@@ -52,7 +53,9 @@ def pack(buffers: Sequence[Lifetime], seconds: float | None = None) -> list[int]
     )
     in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, search)
     best, lowest = [], math.inf
-    for packing in itertools.chain(portfolio(problem), in_time):
+    is_thorough = seconds is not None or len(problem) <= MOST_FOR_THOROUGH
+    methods = itertools.chain(portfolio(problem), in_time) if is_thorough else _likely(problem)
+    for packing in methods:
         if (top := height(problem, packing)) < lowest:
             best, lowest = packing, top
         if lowest <= enough:
@@ -77,14 +80,21 @@ def pack_arenas(buffers: Sequence[Lifetime], most_bytes: int) -> list[tuple[int,
 def portfolio(buffers: Sequence[Lifetime]) -> Iterator[list[int]]:
     """Each quick method's packing, the likeliest winners first. Needs `renumbered` buffers."""
     count = len(buffers)
-    if count <= MOST_FOR_ONE_GREEDY:
-        yield _greedy(buffers, _order(buffers, _KEYS[0]))
-    yield _in_time_order(buffers)
+    yield from _likely(buffers)
     if count <= MOST_FOR_SKYLINE:
-        yield from (fill_skyline(buffers, _order(buffers, key)) for key in _KEYS)
+        yield from (fill_skyline(buffers, _order(buffers, key)) for key in _KEYS[1:])
     if count <= MOST_FOR_ALL_GREEDY:
         yield from (_greedy(buffers, _order(buffers, key)) for key in _KEYS[1:])
         yield from (_greedy(buffers, _order(buffers, key), best_fit=True) for key in _KEYS)
+
+
+def _likely(buffers: Sequence[Lifetime]) -> Iterator[list[int]]:
+    if len(buffers) <= MOST_FOR_ONE_GREEDY:
+        yield _greedy(buffers, _order(buffers, _KEYS[0]))
+    if len(buffers) <= MOST_FOR_SKYLINE:
+        yield from boost(buffers, lower_bound(buffers))
+        yield fill_skyline(buffers, _order(buffers, _KEYS[0]))
+    yield _in_time_order(buffers)
 
 
 def _search(buffers: Sequence[Lifetime], bound: int) -> Iterator[list[int]]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import copy
+import functools
 import heapq
 import itertools
 import math
@@ -16,7 +17,7 @@ from dataclasses import dataclass, replace
 from snuggrad.fusion.fuse import Schedule
 from snuggrad.fusion.kernel import OnHost, Verbatim
 from snuggrad.graph.node import Node
-from snuggrad.planning.flow import Flow, Span
+from snuggrad.planning.flow import Flow
 
 MOST_GROWTH = 3  # times as many calls
 MOST_REPEATED = 96  # calls, to get one value back
@@ -40,17 +41,32 @@ class _Trial:
 
     def __init__(self, flow: Flow, order: list[int]) -> None:
         self.order = order
-        self.last_steps = {call: step for step, call in enumerate(order)}
-        self.spans, levels = flow.play(order)
-        self.peak = max(levels)
-        self.peak_step = levels.index(self.peak)
-        self.rank = self.peak, levels.count(self.peak)
+        self.uses, levels = flow.play(order)
+        self.peak_step = int(levels.argmax())
+        self.peak = int(levels[self.peak_step])
+        self.rank = self.peak, int((levels == self.peak).sum())
 
-    def span_before(self, value: int, step: int) -> Span | None:
-        for span in reversed(self.spans[value]):
-            if span.steps[0] < step:
-                return span
-        return None
+    @functools.cached_property
+    def last_steps(self) -> dict[int, int]:
+        return dict(zip(self.order, itertools.count()))
+
+    def waiting(self) -> Iterator[tuple[int, int, int]]:
+        """Each value that the peak's step holds but does not use, with its last and next use."""
+        values, steps, _, is_last = self.uses
+        (at,) = ((steps[:-1] < self.peak_step) & (steps[1:] > self.peak_step)).nonzero()
+        at = at[~is_last[at]]
+        return zip(values[at].tolist(), steps[at].tolist(), steps[at + 1].tolist(), strict=True)
+
+    def last_use(self, value: int, before: int) -> int | None:
+        """Of the latest stay of `value` that begins before this step."""
+        starts, ends = self._stays
+        at = bisect.bisect_left(starts, value << 32 | before) - 1
+        return ends[at] if at >= 0 and starts[at] >> 32 == value else None
+
+    @functools.cached_property
+    def _stays(self) -> tuple[list[int], list[int]]:
+        values, steps, is_write, is_last = self.uses
+        return (values << 32 | steps)[is_write].tolist(), steps[is_last].tolist()
 
 
 def lower_peaks(
@@ -113,14 +129,8 @@ class _Search:
 
     def _drops(self, trial: _Trial) -> Iterator[_Drop]:
         """One for each value that only waits at the peak, the cheapest for each byte first."""
-        flow, peak, waiting = self.flow, trial.peak_step, []
-        for spans in trial.spans:
-            for span in spans:
-                steps = span.steps
-                if steps[0] < peak < steps[-1] and self.repeats[flow.makers[span.value]]:
-                    at = bisect.bisect_left(steps, peak)
-                    if steps[at] != peak:
-                        waiting.append((span.value, steps[at - 1], steps[at]))
+        flow = self.flow
+        waiting = [x for x in trial.waiting() if self.repeats[flow.makers[x[0]]]]
         largest = max((flow.sizes[value] for value, _, _ in waiting), default=0)
         # A recipe takes long to find, so each first queues with the price of its last call alone.
         queue: list[tuple[bool, float, int, int, float, list[int]]] = []
@@ -153,12 +163,14 @@ class _Search:
             if len(calls) > MOST_REPEATED:
                 return calls, 0
             for source in flow.reads[call]:
-                span = trial.span_before(source, before)
-                if source in seen or (span and span.steps[-1] >= trial.peak_step):
+                if source in seen:
                     continue
                 seen.add(source)
-                maker = flow.makers[source]
-                if span and (flow.sizes[source] * SMALL <= size or not self.repeats[maker]):
+                last, maker = trial.last_use(source, before), flow.makers[source]
+                if last is not None and last >= trial.peak_step:
+                    continue
+                is_kept = flow.sizes[source] * SMALL <= size or not self.repeats[maker]
+                if last is not None and is_kept:
                     gain -= flow.sizes[source]
                 elif maker not in calls:
                     calls.append(maker)
@@ -174,14 +186,12 @@ class _Search:
 
     def _pruned(self, order: list[int]) -> list[int]:
         """Without the calls whose results nothing reads any more."""
-        flow, wanted, kept = self.flow, set[int](), []
-        firsts = {call: step for step, call in reversed(list(enumerate(order)))}
-        for step in reversed(range(len(order))):
-            call = order[step]
-            if not wanted.isdisjoint(flow.writes[call]) or (
-                flow.has_effect[call] and firsts[call] == step
-            ):
-                wanted.difference_update(flow.writes[call])
-                wanted.update(flow.reads[call])
+        reads, writes, has_effect = self.flow.reads, self.flow.writes, self.flow.has_effect
+        wanted, kept, steps = set[int](), [], range(len(order) - 1, -1, -1)
+        firsts = dict(zip(reversed(order), steps, strict=True))
+        for step, call in zip(steps, reversed(order), strict=True):
+            if not wanted.isdisjoint(writes[call]) or (has_effect[call] and firsts[call] == step):
+                wanted.difference_update(writes[call])
+                wanted.update(reads[call])
                 kept.append(call)
         return kept[::-1]

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from snuggrad.planning.lifetime import Lifetime
 
+BOOSTS, BOOST = 4, 4
 TEMPERATURE = 0.03  # a packing this much worse, in proportion, is taken one time in e
 
 
@@ -52,6 +53,16 @@ def fill_skyline(buffers: Sequence[Lifetime], order: Sequence[int]) -> list[int]
         if levels[at] == levels[at - 1]:
             del levels[at], edges[at]
     return offsets
+
+
+def boost(buffers: Sequence[Lifetime], bound: int) -> Iterator[list[int]]:
+    """Packings by area. What sticks out of `bound` in one counts for more in the next."""
+    weights = [(b.upper - b.lower) * b.size for b in buffers]
+    for _ in range(BOOSTS):
+        order = sorted(range(len(buffers)), key=lambda n: (-weights[n], buffers[n].lower))
+        yield (packing := fill_skyline(buffers, order))
+        for number, b in enumerate(buffers):
+            weights[number] *= BOOST if packing[number] + b.size > bound else 1
 
 
 def anneal(buffers: Sequence[Lifetime], order: Sequence[int], bound: int) -> Iterator[list[int]]:
