@@ -22,6 +22,9 @@ from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.allocator import block_bytes
 from snuggrad.runtime.registry import full_name, get_device
 
+LEAP = 16  # a size grows by this factor until one is refused
+MOST_GUESSES = 6  # that are refused, before bisection takes over
+
 Memory = int | float | str | Mapping[str, int | float | str] | None  # as users give it
 Budget = int | Mapping[str, int] | None  # for every device, or for each that is named
 
@@ -148,14 +151,38 @@ def _refusal(plan: Plan, what: str) -> OutOfMemoryError:
     return error
 
 
-def largest_fitting(attempt: Callable[[int], object], least: int, most: int) -> int:
-    """The largest size for which `attempt` raises no OutOfMemoryError, given that `least` fits."""
-    ceiling = most + 1
-    while least + 1 < ceiling:  # sizes that fail take longest, so it comes from below
-        size = min(max(2 * least, 1), (least + ceiling) // 2)
+def largest_fitting(
+    attempt: Callable[[int], object], least: int, most: int, like: Plan | None = None
+) -> int:
+    """A size for which `attempt` raises no OutOfMemoryError, but would for the next.
+
+    `least` is known to fit. Plans take long, but memory is nearly linear in a size. So with `like`,
+    a plan for any size, what refused sizes require says where to look. Without, it bisects.
+    """
+    ceiling, stride = most + 1, 1
+    refused = [(0, like.state_bytes if like else 0)]
+    while least + 1 < ceiling:
+        size = (least + ceiling) // 2
+        if ceiling > most:
+            size = LEAP * max(least, 1)
+        elif like and refused[-1][0] == ceiling and len(refused) <= MOST_GUESSES:
+            guess = min(_crossing(refused[-2], refused[-1], like) or size, ceiling - 1)
+            if guess > least:  # a size with small factors splits best, so it is tried first
+                size = next(x for unit in (16, 4, 1) if (x := guess - guess % unit) > least)
+            else:
+                size, stride = min(least + stride, size), 2 * stride
+        size = min(size, most)
         try:
             attempt(size)
             least = size
-        except OutOfMemoryError:
+        except OutOfMemoryError as error:
             ceiling = size
+            refused += [(size, error.required_bytes)] if error.required_bytes else []
     return least
+
+
+def _crossing(first: tuple[int, int], second: tuple[int, int], like: Plan) -> int | None:
+    """The size at which the line through two sizes and their bytes meets what is allowed."""
+    allowed = min(like.limit_bytes - like.other_bytes, like.budget_bytes or math.inf)
+    slope = (second[1] - first[1]) / (second[0] - first[0])
+    return max(int(second[0] - (second[1] - allowed) / slope), 1) if slope > 0 else None

@@ -22,7 +22,7 @@ from snuggrad.engine.executable import make_executable
 from snuggrad.engine.spanning import Spanning
 from snuggrad.frontend import tree
 from snuggrad.frontend.arguments import Arguments, DynamicSpec, quick_key, without_data
-from snuggrad.frontend.budget import Budget, Memory, as_budget, largest_fitting, plan_trace
+from snuggrad.frontend.budget import Budget, Memory, Planned, as_budget, largest_fitting, plan_trace
 from snuggrad.frontend.capture import active, ambient
 from snuggrad.frontend.guards import Guards
 from snuggrad.frontend.handle import Handle
@@ -109,14 +109,15 @@ class Jitted(Generic[P, R]):
             budget = as_budget(kwargs.pop("memory"))
         args, kwargs = without_data((args, kwargs), self._function)
 
-        def attempt(size: int) -> None:
+        def attempt(size: int) -> list[Planned]:
             arguments = self._arguments(args, kwargs, dataclasses.replace(dim, max=size))
             trace = self._capture(arguments, args, kwargs)
-            for part in plan_trace(trace, arguments.tensors, budget, target):
+            for part in (planned := plan_trace(trace, arguments.tensors, budget, target)):
                 part.require_fit()
+            return planned
 
-        attempt(least := min(max(dim.min, 1), dim.max))
-        return largest_fitting(attempt, least, dim.max)
+        first, *others = attempt(least := min(max(dim.min, 1), dim.max))
+        return largest_fitting(attempt, least, dim.max, None if others else first.plan)
 
     @overload
     def __get__(self, instance: None, owner: type) -> Self: ...
