@@ -1,5 +1,6 @@
 """The allocator, on devices whose driver is a ledger that can be made to refuse."""
 
+import contextlib
 import gc
 import itertools
 import random
@@ -16,6 +17,7 @@ from snuggrad.core.dtypes import uint8
 from snuggrad.runtime.allocator import SLACK, block_bytes
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device
+from snuggrad.runtime.pages import PagedHeap
 from snuggrad.runtime.slabs import LARGEST_CARVED, LARGEST_SLAB
 
 MB = 10**6
@@ -264,3 +266,32 @@ def test_an_interrupt_at_any_call_leaves_the_allocator_sound():
         assert all(number in device.live for number, _, _ in spans)
         assert all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in itertools.pairwise(spans))
     assert interrupts > 500
+
+
+class Paged(Fake):
+    """Like CUDA, it can give up only whole pages."""
+
+    PAGE = 2 << 20
+
+    def __init__(self, memory):
+        self.runs = set()
+        heap = PagedHeap(range(1 << 40), self.PAGE, self.runs.add, self.runs.remove)
+        self.allocate, self.free, self.within = heap.allocate, heap.free, int.__add__
+        self.stranded_bytes = lambda: heap.stranded_bytes
+        super().__init__(memory=memory)
+
+
+def test_pages_that_frees_leave_partly_used_count_as_cached():
+    device, draw, buffers = Paged(1000 * MB), random.Random(0), []
+    for _ in range(6):
+        with contextlib.suppress(sg.OutOfMemoryError):
+            while True:
+                buffers.append(device.buffer(int(10 ** draw.uniform(2, 7.3))))
+        del buffers[::3]
+        device.allocator.trim()
+        stats, backed = device.allocator.stats(), sum(map(len, device.runs))
+        assert stats.used_bytes + stats.cached_bytes == pytest.approx(backed, rel=0.005)
+        assert stats.used_bytes < 0.95 * backed and stats.peak_bytes <= stats.limit_bytes
+    buffers.clear()
+    device.allocator.trim()
+    assert device.allocator.stats().cached_bytes == len(device.runs) == 0

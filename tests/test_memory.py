@@ -14,10 +14,13 @@ MB = 10**6
 
 
 @pytest.fixture
-def base(device):
+def base(device, monkeypatch):
     """What the device holds besides this test. Its limits are put back afterwards."""
     gc.collect()
     sg.memory.release_cache()
+    # On CUDA, the gaps that earlier tests left come and go. test_allocator.py is about those.
+    stranded = get_device().stranded_bytes()
+    monkeypatch.setitem(vars(get_device()), "stranded_bytes", lambda: stranded)
     sg.memory.reset_peak()
     yield held()
     sg.memory.set_limit(None)

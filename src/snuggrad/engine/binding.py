@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from snuggrad.core.activity import totals
-from snuggrad.core.dtypes import DType, Number, int64, uint8
+from snuggrad.core.dtypes import DType, Number, int64
 from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.settings import settings
@@ -65,22 +65,20 @@ class Binding:
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
     ) -> list[Buffer]:
         """Needs the device's lock. Gives a buffer for each output; for state, that of its input."""
-        outputs, parameters = self._commit(inputs, numbers, sizes)
+        outputs = self._commit(inputs, numbers, sizes)
         if self._host_steps:
-            return finish(outputs, self._stages(sizes, parameters))
+            return finish(outputs, self._stages(sizes))
         self._run_segment(0)
         return outputs
 
     def commit(
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
     ) -> tuple[list[Buffer], Stages]:
-        outputs, parameters = self._commit(inputs, numbers, sizes)
-        return outputs, self._stages(sizes, outputs, parameters)
+        return self._commit(inputs, numbers, sizes), self._stages(sizes)
 
     def _commit(
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
-    ) -> tuple[list[Buffer], Buffer | None]:
-        """The outputs, and the parameter block, which the caller must hold during the run."""
+    ) -> list[Buffer]:
         program, device = self.program, self.device
         outputs: list[Buffer] = []
         blocks: list[Block | None] = [buffer.block for buffer in inputs]
@@ -92,9 +90,8 @@ class Binding:
             outputs.append(buffer)
             blocks.append(buffer.block)
         if not (program.steps or self._host_steps):
-            return outputs, None
-        parameters = self._parameter_block(numbers, sizes) if self._has_parameters else None
-        blocks.append(parameters.block if parameters else None)
+            return outputs
+        blocks.append(self._parameter_block(numbers, sizes) if self._has_parameters else None)
         blocks.append(device.fault_flag() if self._checks_indices else None)
         if self._images:
             sizes_of_buffers = program.arenas[: -len(self._images)]
@@ -105,9 +102,9 @@ class Binding:
             self._refuse_overlaps(inputs)
             self._inputs = len(inputs)
             self._move_to(blocks)
-        return outputs, parameters
+        return outputs
 
-    def _stages(self, sizes: Mapping[Var, int], *held: object) -> Stages:
+    def _stages(self, sizes: Mapping[Var, int]) -> Stages:
         self._run_segment(0)
         for number, placed in enumerate(self._host_steps):
             buffers = [
@@ -149,12 +146,12 @@ class Binding:
             if settings().debug >= TIMES:
                 show_launch(device, name, seconds, step.nbytes, step.flops)
 
-    def _parameter_block(self, numbers: Sequence[Number], sizes: Mapping[Var, int]) -> Buffer:
+    def _parameter_block(self, numbers: Sequence[Number], sizes: Mapping[Var, int]) -> Block:
         with np.errstate(over="ignore"):  # a float that is too large becomes infinite
             words = np.array([(*numbers, *[sizes[x] for x in self.program.symbols])], self._words)
-        buffer = Buffer(self.device, words.nbytes, uint8)
-        self.device.copy_in(buffer.block, words.view(np.uint8))
-        return buffer
+        block = self.device.parameter_block(words.nbytes)
+        self.device.copy_in(block, words.view(np.uint8))
+        return block
 
     def _refuse_overlaps(self, inputs: Sequence[Buffer]) -> None:
         """Kernels write state in place, on the promise that no other input lies in its memory."""

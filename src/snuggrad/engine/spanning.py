@@ -47,10 +47,11 @@ class Spanning:
     ) -> list[Buffer]:
         """Needs the lock of every device. All of them commit their memory before any starts."""
         outputs: dict[int, Buffer] = {}
-        runs: list[Stages] = []
+        runs, held = list[Stages](), []
         with contextlib.ExitStack() as stack:
             for part, executable in zip(self._parts, self._executables, strict=True):
                 buffers, stages = executable.commit(inputs, numbers, sizes)
+                held.append(buffers)  # one of which is only for the order of host steps
                 outputs.update(zip(part.outputs, buffers, strict=False))
                 runs.append(stack.enter_context(contextlib.closing(stages)))
             for number in self._order:

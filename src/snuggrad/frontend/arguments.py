@@ -33,6 +33,8 @@ class Arguments:
         """`resized` takes the place of the `Dim` of its name, whatever the arguments' sizes."""
         self._resized = resized
         self.tensors: list[Handle] = []
+        self._slots: dict[int, int] = {}  # by the tensor's id
+        self._bound: dict[tuple[str, Shape], Shape] = {}  # a cache's tensors all have one shape
         self.shapes: list[Shape] = []
         self.sizes: dict[Var, int] = {}
         self.arrays: dict[int, str] = {}  # which of the tensors are copies of NumPy arguments
@@ -98,13 +100,8 @@ class Arguments:
         if isinstance(spec, Dim):
             raise InputError(f"{name} is a tensor, so name its dynamic axes: {{0: Dim(...)}}.")
         if spec:
-            sizes: list[Any] = list(shape)
-            for axis, dim in spec.items():
-                sizes[axis] = self._bind(
-                    dim, sizes[as_axis(axis, len(shape))], f"Axis {axis} of {name}"
-                )
-            shape = tuple(sizes)
-        slot = next((n for n, seen in enumerate(self.tensors) if seen is tensor), len(self.tensors))
+            shape = self._bound.get((name, shape)) or self._bind_axes(shape, name, spec)
+        slot = self._slots.setdefault(id(tensor), len(self.tensors))
         if slot == len(self.tensors):
             self.tensors.append(tensor)
             self.shapes.append(shape)
@@ -114,6 +111,13 @@ class Arguments:
                 "Pass a `.copy()`."
             )
         return slot, shape, node.dtype, node.device
+
+    def _bind_axes(self, shape: Shape, name: str, spec: Mapping[int, Dim]) -> Shape:
+        sizes: list[Any] = list(shape)
+        for axis, dim in spec.items():
+            value = sizes[as_axis(axis, len(shape))]
+            sizes[axis] = self._bind(dim, value, f"Axis {axis} of {name}")
+        return self._bound.setdefault((name, shape), tuple(sizes))
 
     def _bind(self, dim: Dim, value: int, what: str) -> Size:
         if self._resized and self._resized.name == dim.name:

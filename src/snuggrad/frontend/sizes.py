@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -29,7 +30,7 @@ class Dim:
                 f"Dim {self.name!r} needs 0 <= min <= max, not {self.min} and {self.max}."
             )
 
-    @property
+    @functools.cached_property
     def symbol(self) -> index.Var:
         return index.symbol(str(self.name), int(self.min), int(self.max))
 

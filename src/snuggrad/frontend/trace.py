@@ -188,8 +188,23 @@ def _buffers(tensors: Sequence[Handle]) -> list[Any]:
         return [buffer_of(tensor._node) for tensor in tensors]
 
 
+def _is_sole_owner(tensor: Handle) -> bool:
+    """The usual case, decided quickly: its node dies when the tensor takes a twin of it."""
+    node = tensor._node
+    if type(node.op) is not Data or node.depth:
+        return False
+    previous, twin = weakref.ref(node), Node(node.op, (), node.shape, node.dtype, node.device)
+    twin.holder, tensor._node = weakref.ref(tensor), twin
+    del node
+    if (survivor := previous()) is not None:
+        tensor._node = survivor
+    return survivor is None
+
+
 def take_ownership(tensor: Handle) -> bool:
     """Leave `tensor` alone in its buffer, which keeps its address. Says if another had to move."""
+    if _is_sole_owner(tensor):
+        return False
     node, buffer = tensor._node, buffer_of(tensor._node)
     shape, previous = node.shape, weakref.ref(unreshaped(node))
     point_at(tensor, Node(Data(buffer), (), shape, node.dtype, node.device))

@@ -11,9 +11,8 @@ from typing import Any, Protocol
 
 from snuggrad.core.errors import OutOfMemoryError
 from snuggrad.core.units import format_bytes
-from snuggrad.runtime.slabs import LARGEST_CARVED, Block, Slabs, slab_bytes
-
-__all__ = ["Allocator", "Block", "Driver", "MemoryStats", "block_bytes"]
+from snuggrad.runtime.slabs import LARGEST_CARVED, Slabs, slab_bytes
+from snuggrad.runtime.slabs import Block as Block
 
 SLACK = 256 << 20  # by default, used and cached together pass the most ever used by only this
 
@@ -28,6 +27,9 @@ class Driver(Protocol):
 
     def free(self, handle: Any) -> None:
         """Release memory, once the queue is done with it."""
+
+    def stranded_bytes(self) -> int:
+        """What was freed, but cannot be given up yet. No `allocate` makes it more."""
 
     def within(self, handle: Any, offset: int) -> Any:
         """A handle to the same memory from `offset` on, which is never freed itself."""
@@ -60,7 +62,7 @@ class Allocator:
         self.lock = threading.Lock()
         self._driver, self._alignment = driver, alignment
         self._slabs = Slabs(driver.within)
-        self._used = self._held = self._peak = self._most_used = 0
+        self._used = self._held = self._peak = self._most_used = self._stranded = 0
         self._by_age: OrderedDict[Block, None] = OrderedDict()
         self._by_class: defaultdict[int, deque[Block]] = defaultdict(deque)  # oldest first
         self._returned: deque[Block] = deque()
@@ -187,7 +189,8 @@ class Allocator:
     def _fresh(self, nbytes: int, allocate: Allocate | None = None) -> Block:
         allocate = allocate or self._driver.allocate
         most_used = max(self._most_used, self._used + nbytes)
-        ceiling = min(self.limit, most_used + SLACK) if self.cache_limit is None else self.limit
+        usual = most_used + SLACK + self._stranded
+        ceiling = min(self.limit, usual) if self.cache_limit is None else self.limit
         self._shrink_to(ceiling - nbytes)
         if self._held + nbytes > self.limit:
             raise self._refusal(nbytes, f"{format_bytes(self.limit - self._held)} is available")
@@ -199,7 +202,7 @@ class Allocator:
                 handle = allocate(nbytes)
             except MemoryError:
                 raise self._refusal(nbytes, "its driver has less available") from None
-        self._held += nbytes
+        self._count(nbytes)
         self._most_used, self._peak = most_used, max(self._peak, self._held)
         return Block(handle, nbytes)
 
@@ -211,8 +214,14 @@ class Allocator:
                 self._release(whole)
 
     def _release(self, block: Block) -> None:
-        self._held -= block.nbytes
-        self._driver.free(block.handle)
+        try:
+            self._driver.free(block.handle)
+        finally:
+            self._count(-block.nbytes)
+
+    def _count(self, nbytes: int) -> None:
+        stranded = self._driver.stranded_bytes()
+        self._held, self._stranded = self._held + nbytes + stranded - self._stranded, stranded
 
     def _refusal(self, nbytes: int, cause: str) -> OutOfMemoryError:
         return OutOfMemoryError(

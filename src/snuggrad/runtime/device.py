@@ -23,6 +23,7 @@ from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Allocator, Block
 
 Bytes = NDArray[np.uint8]
+LEAST_PARAMETER_BYTES = 4096
 IDLE_IMAGE_BYTES = 64 << 20  # kept for other programs when one needs a new image
 
 
@@ -81,6 +82,7 @@ class Device(abc.ABC):
         self._arenas: list[Block] = []
         self._images: dict[tuple[Image, int], Block] = {}  # the longest unused first
         self._fault: Block | None = None
+        self._parameters: Block | None = None
 
     @property
     def target(self) -> Target:
@@ -98,6 +100,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def free(self, handle: Any) -> None:
         """Release memory, once the queue is done with it. Needs no lock."""
+
+    def stranded_bytes(self) -> int:
+        """What was freed, but lies on pages that the driver must keep for other allocations."""
+        return 0
 
     def allocate_image(self, image: Image, nbytes: int) -> Any:
         """Like `allocate`. Only a device whose target has images is asked."""
@@ -231,6 +237,23 @@ class Device(abc.ABC):
             f"{self.name} cannot give {format_bytes(nbytes)} in one piece: its largest "
             f"buffer is {format_bytes(self._target.max_buffer_bytes)}."
         )
+
+    def parameter_block(self, nbytes: int) -> Block:
+        """Where each call puts its numbers, in queue order. It stays put, so no launch is patched.
+
+        Like the driver's own memory for the arguments of kernels, it is not counted.
+        """
+        if self._parameters is None or self._parameters.nbytes < nbytes:
+            nbytes = max(1 << (nbytes - 1).bit_length(), LEAST_PARAMETER_BYTES)
+            with self.allocator.lock:
+                try:
+                    smaller, handle = self._parameters, self.allocate(nbytes)
+                except MemoryError:
+                    raise OutOfMemoryError(f"The driver of {self.name} has no memory.") from None
+                self._parameters = Block(handle, nbytes)
+                if smaller:
+                    self.free(smaller.handle)
+        return self._parameters
 
     def fault_flag(self) -> Block:
         """The word that a kernel sets when it meets an index out of range."""

@@ -30,30 +30,46 @@ class PagedHeap:
         self._space.add(addresses.start, len(addresses))
         self._runs: dict[int, list[range]] = {}  # of each allocation
         self._users: Counter[range] = Counter()
+        self._sizes: dict[int, int] = {}
+        self._unused = 0  # of the pages that are backed
+        # What frees have left of that. It omits the page that the next allocation would fill, and
+        # no allocation adds to it, so one that is within a limit stays within it.
+        self.stranded_bytes = 0
 
     def allocate(self, nbytes: int) -> int:
         nbytes += -nbytes % ALIGNMENT
         if (address := self._space.allocate(nbytes)) is None:
             raise MemoryError("No range of addresses is free.")
         runs = self._runs[address] = []
+        self._sizes[address], stranded = nbytes, self.stranded_bytes
+        self._unused -= nbytes
         try:
             for run in self._runs_under(address, address + nbytes):
                 if run not in self._users:
                     self._back(run)
+                    self._unused += len(run)
                 self._users[run] += 1
                 runs.append(run)
         except BaseException:
             self.free(address)
             raise
+        finally:
+            self._strand(stranded)
         return address
 
     def free(self, address: int) -> None:
+        self._unused += (nbytes := self._sizes.pop(address))
         for run in self._runs.pop(address):
             self._users[run] -= 1
             if not self._users[run]:
                 del self._users[run]
+                self._unused -= len(run)
                 self._unback(run)
         self._space.free(address)
+        self._strand(self.stranded_bytes + nbytes - ALIGNMENT)
+
+    def _strand(self, most: int) -> None:
+        self.stranded_bytes = max(min(most, self._unused - self._page), 0)
 
     def _runs_under(self, start: int, end: int) -> list[range]:
         """The whole pages as one run, and at each end the page that a neighbour may share."""

@@ -131,6 +131,9 @@ class CudaDevice(DriverDevice):
         self.synchronize()
         self._heap.free(handle)
 
+    def stranded_bytes(self) -> int:
+        return self._heap.stranded_bytes
+
     def copy_in(self, block: Block, data: Bytes) -> None:
         stream = self.queue.enter()
         if len(data) > INLINE_BYTES:

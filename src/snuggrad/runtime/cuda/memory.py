@@ -18,6 +18,8 @@ SLOTS, SLOT_BYTES = 8, 2 << 20
 class DriverHeap:
     """For a device that cannot map pages."""
 
+    stranded_bytes = 0  # as far as anyone can tell
+
     def allocate(self, nbytes: int) -> int:
         return int(checked(cu.cuMemAlloc(nbytes)))
 
