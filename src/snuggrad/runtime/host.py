@@ -16,12 +16,25 @@ from snuggrad.core.target import Target
 from snuggrad.generators.families import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device, Launch, Loaded, Replay
+from snuggrad.runtime.pages import PagedHeap
 
 MAPPED_FROM = 1 << 18  # the C allocator would keep larger blocks from the system after a free
+SHARING = range(MAPPED_FROM // 2, 16 << 20)  # sizes whose ends would often miss a huge page
+SHARED_MAPPING = 512 << 20
 
 
 def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _mapped(nbytes: int) -> mmap.mmap:
+    try:
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError from error
+    with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 def allocate_host(nbytes: int) -> Bytes:
@@ -29,13 +42,7 @@ def allocate_host(nbytes: int) -> Bytes:
     if nbytes < MAPPED_FROM:
         data = np.empty(nbytes + 63, np.uint8)
     else:
-        try:
-            pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError) as error:
-            raise MemoryError from error
-        with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        data = np.frombuffer(pages, np.uint8)
+        data = np.frombuffer(_mapped(nbytes), np.uint8)
     skipped = -data.ctypes.data % 64
     return data[skipped : skipped + nbytes]
 
@@ -46,6 +53,27 @@ def host_bytes(address: int, nbytes: int, owner: object = None) -> Bytes:
     return np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner))
 
 
+class _SharedMappings:
+    """Blocks too small for huge pages of their own lie side by side, and so share those."""
+
+    def __init__(self) -> None:
+        self._heaps: list[PagedHeap] = []
+
+    def allocate(self, nbytes: int) -> tuple[int, PagedHeap]:
+        for heap in self._heaps:
+            with contextlib.suppress(MemoryError):
+                return heap.allocate(nbytes), heap
+        pages = _mapped(SHARED_MAPPING)
+        start = np.frombuffer(pages, np.uint8).ctypes.data
+
+        def give_up(run: range) -> None:
+            pages.madvise(mmap.MADV_DONTNEED, run.start - start, len(run))
+
+        addresses = range(start, start + len(pages))
+        self._heaps.append(heap := PagedHeap(addresses, mmap.PAGESIZE, lambda run: None, give_up))
+        return heap.allocate(nbytes), heap
+
+
 class HostDevice(Device):
     """Handles are addresses."""
 
@@ -53,16 +81,21 @@ class HostDevice(Device):
 
     def __init__(self, name: str, target: Target, compiler: str) -> None:
         super().__init__(name, target, compiler)
-        self._allocations: dict[int, Bytes] = {}
+        self._allocations: dict[int, Bytes | PagedHeap] = {}
+        self._shared = _SharedMappings()
 
     def allocate(self, nbytes: int) -> int:
-        data = allocate_host(nbytes)
-        address: int = data.ctypes.data
-        self._allocations[address] = data
+        owner: Bytes | PagedHeap
+        if nbytes in SHARING and hasattr(mmap, "MADV_HUGEPAGE"):
+            address, owner = self._shared.allocate(nbytes)
+        else:
+            address = (owner := allocate_host(nbytes)).ctypes.data
+        self._allocations[address] = owner
         return address
 
     def free(self, handle: int) -> None:
-        del self._allocations[handle]
+        if isinstance(owner := self._allocations.pop(handle), PagedHeap):
+            owner.free(handle)
 
     def copy_in(self, block: Block, data: Bytes) -> None:
         ctypes.memmove(block.handle, data.ctypes.data, len(data))
