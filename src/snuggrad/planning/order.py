@@ -68,7 +68,7 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
 def in_place(call: Call, written: Node, read: Node) -> Call | None:
     """`call` with one buffer for both values, if its kernel can work that way."""
     kernel = _overwriting(call.kernel, call.writes.index(written), call.reads.index(read))
-    return kernel and replace(call, kernel=kernel)
+    return replace(call, kernel=kernel) if kernel else None
 
 
 @functools.lru_cache(maxsize=512)  # each layer, repeat and trial of a plan asks the same
