@@ -97,6 +97,17 @@ class Strip:
     sums: Value
 
 
+def streamed_loads(kernel: Kernel, stores: Sequence[Store], row: Var, column: Var) -> list[Ref]:
+    """Those of an epilogue that are worth asking for early: no other point has them cached."""
+    return [
+        ref
+        for ref in kernel.needed_by(*(store.value for store in stores))
+        if isinstance(kernel.values[ref], Load)
+        and not kernel.sources[ref]
+        and {row, column} <= kernel.varies_with[ref]
+    ]
+
+
 class Epilogue:
     """Turns fragments, through local memory, into runs of eight columns that are stored whole."""
 
@@ -110,8 +121,7 @@ class Epilogue:
         warp, own = divide(code.thread, ptx.WARP)
         (line, quarter), start = divide(own, 4), warp * 16 * _STAGED_PITCH
         products = [ref for ref, value in enumerate(kernel.values) if isinstance(value, Product)]
-        needed = kernel.needed_by(*(store.value for store in stores))
-        early = [r for r in needed if isinstance(kernel.values[r], Load) and not kernel.sources[r]]
+        early = streamed_loads(kernel, stores, self.row, self.column)
         steps = []
         # Down first, so that what a column loads is needed only briefly.
         for first in range(0, strips[0].sums.lanes // 4, step):
