@@ -250,6 +250,13 @@ class OpenClDevice(DriverDevice):
         self.queue.finish()
 
 
+def _group_of(source: Source) -> tuple[int, ...] | None:
+    """None leaves it to the driver, which code for one thread with no local memory allows."""
+    if source.threads == 1 and not source.local_bytes and not source.axes:
+        return None
+    return tuple(threads for _, threads in source.grid)
+
+
 class _BoundKernels(Replay):
     """One kernel object for each launch, so that arguments are set only when they move."""
 
@@ -259,7 +266,7 @@ class _BoundKernels(Replay):
             (
                 cl.Kernel(x.loaded.handle, x.source.name),
                 tuple(groups * threads for groups, threads in x.source.grid),
-                tuple(threads for _, threads in x.source.grid),
+                _group_of(x.source),
             )
             for x in launches
         ]
