@@ -44,6 +44,11 @@ class CpuDevice(HostDevice):
         BINARIES.put(key, binary := self._compiler.compile(pool.SOURCE))
         return pool.Pool(self._compiler.link(binary, "run", "work"))
 
+    def allocate(self, nbytes: int) -> int:
+        if nbytes >= 4 << 20:  # the process is about to grow, so the compiler makes room
+            self._compiler.release_pages()
+        return super().allocate(nbytes)
+
     def compile(self, source: Source) -> Loaded:
         return self.load(source, self._compiler.compile(source.text))
 
