@@ -113,8 +113,7 @@ def decoding_rate(library):
     from snuggrad.models.checkpoint import Checkpoint
     from snuggrad.models.generation import Generator
 
-    tune = float(os.environ.get("SNUGGRAD_TUNE", 0))
-    generator = Generator(Checkpoint(MODEL).load(sg.float32, "cpu"), tune)
+    generator = Generator(Checkpoint(MODEL).load(sg.float32, "cpu"), works.tune_seconds())
     gpt2.check_against(generator, gpt2.load_peer(MODEL), 1e-4)
     return lambda: gpt2.tokens_per_second(gpt2.our_steps(generator))
 

@@ -4,12 +4,18 @@ Models take their weights from seeded NumPy arrays, under the names that snuggra
 """
 
 import importlib
+import os
 
 import numpy as np
 
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def tune_seconds():
+    """For what takes its budget as an argument, and not from the setting."""
+    return float(os.environ.get("SNUGGRAD_TUNE", 0))
 
 
 def functional(library):

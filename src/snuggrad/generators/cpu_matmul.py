@@ -18,6 +18,7 @@ from snuggrad.generators.config import Config, is_contiguous, length_of, powers_
 from snuggrad.generators.contraction import finish, sides_of, sum_dtype
 from snuggrad.generators.cpu_operands import Reader, Sizes, Slab
 from snuggrad.generators.points import Frame
+from snuggrad.generators.register_tile import add_products, registers_for
 from snuggrad.generators.strides import plain_load, runs_of, step_within
 from snuggrad.loops.ir import lane
 
@@ -103,7 +104,7 @@ class PackedMatmul(Config):
         local = [reader.elements(sizes) for reader in self.readers(kernel, sizes.lanes)]
         local.append(_kept_tiles(anchor, sizes) * self.rows * sizes.width)
         return (
-            (self.rows + 1) * self.vectors < target.vector_registers
+            registers_for(self.rows, self.vectors) <= target.vector_registers
             and self.row_blocks <= -(-length_of(anchor.row) // self.rows)
             and sum(size * sum_dtype(kernel).itemsize + 64 for size in local) <= target.local_bytes
         )
@@ -239,13 +240,7 @@ class _Blocks:
             lefts = self.left.factors(row, piece * sizes.piece)
             rights = self.right.factors(panel, piece * sizes.piece)
             terms = slab.terms if is_whole else sizes.piece
-            with code.loop(terms, unroll=self.knobs.unroll) as term:
-                across = [rights(vector, term) for vector in range(sizes.vectors)]
-                for down in range(rows):
-                    left = lefts(down, term)
-                    for vector, right in enumerate(across):
-                        total = sums[down, vector]
-                        code.assign(total, code.multiply_add(left, right, code.read(total)))
+            add_products(code, sums, lefts, rights, terms, self.knobs.unroll)
         with code.when(slab.start - 1):
             for place, total in sums.items():
                 earlier = code.load(self.sums, self.sum_offset(kept, *place))

@@ -5,7 +5,6 @@ A slab is the terms of the sums that are taken together, and a strip is the rows
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from snuggrad.core.index import (
@@ -20,12 +19,11 @@ from snuggrad.core.index import (
     within,
 )
 from snuggrad.generators.contraction import Side, sum_dtype
+from snuggrad.generators.register_tile import Factors, transposed
 from snuggrad.generators.strides import plain_load, runs_of
 from snuggrad.loops.ir import Value, lane
-from snuggrad.loops.shuffled import transposed
 
 _AHEAD = 16  # terms by which a copy's prefetches lead it; the hardware's own stop at each page
-Factors = Callable[[int, Size], Value]  # for a row or a vector of the tile, and a term
 
 
 @dataclass(frozen=True)

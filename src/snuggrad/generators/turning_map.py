@@ -21,9 +21,9 @@ from snuggrad.fusion.kernel import Kernel, Load, Map, Ref
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.points import Frame
+from snuggrad.generators.register_tile import transposed
 from snuggrad.generators.strides import runs_of, step_within
 from snuggrad.loops.ir import lane
-from snuggrad.loops.shuffled import transposed
 
 _LEAST = 8  # rows in a run, columns, and elements between columns; shuffled loads take less
 _MOST_LOADS = 4  # that are turned, since each makes a square of code

@@ -39,16 +39,3 @@ def load_shuffled(
         )
         result = code.shuffle([result, vector], picks)
     return result
-
-
-def transposed(code: Builder, square: list[Value]) -> list[Value]:
-    """Swap one bit of the vector's number with the same bit of the lane's, for each bit."""
-    size = len(square)
-    for bit in (1 << n for n in range(size.bit_length() - 1)):
-        lower = [size + n - bit if n & bit else n for n in range(size)]
-        upper = [size + n if n & bit else n + bit for n in range(size)]
-        square = [
-            code.shuffle([square[n & ~bit], square[n | bit]], upper if n & bit else lower)
-            for n in range(size)
-        ]
-    return square
