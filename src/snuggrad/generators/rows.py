@@ -5,14 +5,12 @@ A row is swept once for each round of reductions that need earlier ones, and onc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from snuggrad.core.index import Size, ceil_divide, divide, high, variables, within
-from snuggrad.core.operators import identity
+from snuggrad.core.index import Size, ceil_divide, divide, high
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Kernel, Reduction, Ref, Rows
+from snuggrad.fusion.kernel import Kernel, Load, Rows
 from snuggrad.generators import config
 from snuggrad.generators.config import (
     Config,
@@ -21,11 +19,12 @@ from snuggrad.generators.config import (
     round_down_power,
     round_up_power,
 )
-from snuggrad.generators.points import Frame, Point, across_lanes
-from snuggrad.generators.reduction import reads_across, reduced, rounds_of
+from snuggrad.generators.points import Frame
+from snuggrad.generators.reduction import reads_across
+from snuggrad.generators.row_slot import Slot
 from snuggrad.generators.sharing import Sharers
-from snuggrad.loops.arithmetic import compute
-from snuggrad.loops.ir import lane
+from snuggrad.generators.sweeps import Sweep, streamed_loads, sweeps_of
+from snuggrad.generators.unpacking import unpacking_of
 
 MOST_UNROLLED = 4096  # lanes of values in one sweep's body, which bounds the time to compile
 
@@ -41,6 +40,11 @@ class RowSweep(Config):
     sharers: int  # threads that take turns along a row
     threads: int
     tasks: int  # CPUs only
+    run: int = 1  # neighbouring steps that a sharer takes when it is its turn
+    blocked: bool = False  # each sharer has one turn, of its whole share
+    apart: bool = False  # a thread's rows are far from one another, so each is a stream of its own
+    keeps: bool = False  # values in local memory, for the later sweeps that need them
+    ahead: int = 0  # CPUs only: bytes by which to prefetch what the rows will load
 
     CHOICES: ClassVar = {
         "across": (False, True),
@@ -50,6 +54,11 @@ class RowSweep(Config):
         "sharers": powers_of_two(1, 1024),
         "threads": powers_of_two(1, 1024),
         "tasks": config.TASKS,
+        "run": (1, 2, 4),
+        "blocked": (False, True),
+        "apart": (False, True),
+        "keeps": (False, True),
+        "ahead": (0, *powers_of_two(512, 16384)),
     }
 
     @classmethod
@@ -62,12 +71,17 @@ class RowSweep(Config):
         across = reads_across(kernel, anchor)
         lanes = config.natural_lanes(kernel, target, anchor.row if across else anchor.column)
         plain = cls(across, lanes, 1, 1, 1, 1, config.natural_tasks(kernel.points, target))
-        best = (plain._for_cpu if target.is_cpu else plain._for_gpu)(anchor, target)
-        smaller = (best, replace(best, unroll=1), replace(best, unroll=1, height=1), plain)
+        best = (plain._for_cpu if target.is_cpu else plain._for_gpu)(kernel, target)
+        if not best.fits(kernel, target):
+            best = replace(best, keeps=False)
+        unrolls = [u for u in cls.CHOICES["unroll"][::-1] if u <= best.unroll]
+        smaller = [replace(best, unroll=unroll) for unroll in unrolls]
+        smaller += [replace(best, unroll=1, run=1, height=1, apart=False), plain]
         return next(candidate for candidate in smaller if candidate.fits(kernel, target))
 
-    def _for_cpu(self, anchor: Rows, target: Target) -> Self:
+    def _for_cpu(self, kernel: Kernel, target: Target) -> Self:
         """Enough independent sums to keep the adders busy, in long runs through memory."""
+        anchor = kernel.anchor_as(Rows)
         if self.across:
             vectors = -(-length_of(anchor.row) // self.lanes)
             heights = [h for h in self.CHOICES["height"] if h <= target.vector_registers * 3 // 4]
@@ -78,50 +92,112 @@ class RowSweep(Config):
                 return -(-items // cores) * (height + 2)
 
             return replace(self, height=min(heights, key=time))
-        return replace(
-            self, unroll=min(4, round_down_power(length_of(anchor.column) // self.lanes))
-        )
+        length, sweeps = length_of(anchor.column), sweeps_of(kernel, "costly")
+        short = replace(self, unroll=min(4, round_down_power(length // self.lanes)))
+        nbytes = _streamed_bytes(kernel)
+        if len(sweeps) > 1:
+            is_near = 4 * length <= target.core_cache_bytes // 4
+            ahead = 2048 if is_near and nbytes > target.core_cache_bytes else 0
+            return replace(short, keeps=is_near and any(x.recalled for x in sweeps), ahead=ahead)
+        if sweeps[0].stores or anchor.row.high < 16 * target.cores or self.lanes < 4 or not nbytes:
+            return short
+        # A core fetches four long streams faster than one, and they share the vector's loads.
+        tasks = min(self.tasks, max(round_down_power(nbytes >> 19), round_up_power(target.cores)))
+        if target.cores & target.cores - 1:  # a power of two would share out unevenly
+            tasks = self.tasks
+        return replace(short, height=4, apart=True, ahead=1024, tasks=tasks)
 
-    def _for_gpu(self, anchor: Rows, target: Target) -> Self:
+    def _for_gpu(self, kernel: Kernel, target: Target) -> Self:
         """Enough threads to fill the device, each with a few loads in flight."""
+        anchor = kernel.anchor_as(Rows)
+        if packed := self._for_packed_weights(kernel, target):
+            return packed
         lanes, axis = self.lanes, anchor.row if self.across else anchor.column
         while lanes > 1 and isinstance(axis.extent, int) and axis.extent % lanes:
             lanes //= 2
         if not isinstance(axis.extent, int):
             lanes = 1
-        vectors = length_of(anchor.outer) * length_of(anchor.row) // lanes
-        is_tall = (
-            self.across and lanes == 8 and vectors < target.cores and anchor.column.high >= 2047
-        )
-        lanes //= 1 + is_tall  # or most cores would have no work-group
-        rows = length_of(anchor.outer) * -(-length_of(anchor.row) // (lanes if self.across else 1))
-        steps = -(-length_of(anchor.column) // (1 if self.across else lanes))
-        limit, wanted = (
-            round_down_power(target.max_threads),
-            round_up_power(1024 * target.cores // rows),
-        )
         if self.across:
-            threads = min(512 if is_tall else 256, limit)
-            sharers = min(wanted, round_up_power(-(-steps // 4)), max(threads // 2, 1))
-        else:
-            least = min(round_up_power(-(-steps // 4)), 256)
-            sharers = min(max(wanted, least, 32), round_up_power(steps), limit)
-            threads = min(max(sharers, 128), limit)
-        turns = -(-steps // sharers)
-        unroll = next((u for u in self.CHOICES["unroll"] if turns <= u <= 8), 8)
+            return replace(self, lanes=lanes)._down_columns(kernel, target)
+        rows = length_of(anchor.outer) * length_of(anchor.row)
+        steps, limit = -(-length_of(anchor.column) // lanes), round_down_power(target.max_threads)
+        # Fewer long rows at once still lie in the cache when they are swept again.
+        most = 512 if steps > 2048 and len(self.sweeps(kernel, target)) > 1 else 256
+        least = min(round_up_power(-(-steps // 4)), most)
+        wanted = round_up_power(1024 * target.cores // rows)
+        sharers = min(max(wanted, least, 32), round_up_power(steps), limit)
+        threads, unroll = min(max(sharers, 128), limit), self._unroll_for(steps, sharers, 8)
         return replace(self, lanes=lanes, unroll=unroll, sharers=sharers, threads=threads)
+
+    def _down_columns(self, kernel: Kernel, target: Target) -> Self:
+        """Few sharers with many loads each, and about one work-group for each core."""
+        anchor, steps = kernel.anchor_as(Rows), length_of(kernel.anchor_as(Rows).column)
+        is_narrow = length_of(anchor.outer) * length_of(anchor.row) < 64 * target.cores
+        lanes = min(self.lanes, 4) if is_narrow else self.lanes
+        vectors = length_of(anchor.outer) * -(-length_of(anchor.row) // lanes)
+        # What comes from memory, and not from the cache, needs longer runs side by side.
+        least = 16 if _streamed_bytes(kernel) < target.cache_bytes // 4 else 32
+        beside = min(max(round_up_power(vectors // target.cores), least // lanes), 32)
+        beside, limit = min(beside, round_up_power(vectors)), round_down_power(target.max_threads)
+        wanted = round_up_power(1024 * target.cores // vectors)
+        sharers = min(wanted, round_up_power(-(-steps // 24)), max(min(512, limit) // beside, 1))
+        threads, unroll = (
+            min(max(sharers * beside, 128), limit),
+            self._unroll_for(steps, sharers, 64 // max(lanes, 4)),
+        )
+        return replace(self, lanes=lanes, unroll=unroll, sharers=sharers, threads=threads)
+
+    def _unroll_for(self, steps: int, sharers: int, most: int) -> int:
+        turns = min(-(-steps // sharers), most)
+        return int(next(unroll for unroll in self.CHOICES["unroll"] if unroll >= turns))
+
+    def _for_packed_weights(self, kernel: Kernel, target: Target) -> Self | None:
+        """Arithmetic is what is scarce, so two rows share each piece of the vector."""
+        anchor, reductions = kernel.anchor_as(Rows), self.sweeps(kernel, target)[0].reductions
+        packed = next(filter(None, (unpacking_of(kernel, r) for r in reductions.values())), None)
+        pairs, length = length_of(anchor.outer) * length_of(anchor.row) // 2, anchor.column.extent
+        is_even = isinstance(length, int) and not length % 32
+        if not (packed and is_even) or self.across or pairs < 16 * target.cores:
+            return None
+        run = 1 if isinstance(kernel.values[packed.integer], Load) else 2  # codes in a byte
+        threads = min(128, round_down_power(target.max_threads))
+        sharers = min(max(round_up_power(1024 * target.cores // pairs), 8), threads)
+        shape = replace(self, lanes=8 * run, height=2, unroll=2 * run, run=run)
+        return replace(shape, sharers=sharers, threads=threads)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         copies = self.height * self.unroll
         size = copies * len(kernel.values) * (4 if target.is_cpu else self.lanes)
         shared = 0 if self.sharers == 1 else self.threads * 8 * (self.lanes if self.across else 1)
+        kept = {ref for sweep in self.sweeps(kernel, target) for ref in sweep.recalled}
+        shared += sum(self.kept_size(kernel) * kernel.values[x].dtype.itemsize + 64 for x in kept)
         return (
             self.sharers <= self.threads <= target.max_threads
             and (self.sharers == 1 or self.threads >= target.subgroup)
-            and (target.is_cpu or self.tasks == 1)
+            and (target.is_cpu or (self.tasks == 1 and not self.ahead))
+            and (self.sharers > 1 or (self.run == 1 and not self.blocked))
+            and (self.run == 1 if self.blocked else self.unroll % self.run == 0)
+            and self.keeps == bool(kept)
+            and not (self.across and (self.ahead or self.apart))
+            and (self.height > 1 or not self.apart)
             and (copies == 1 or size <= MOST_UNROLLED)
             and shared <= target.local_bytes
         )
+
+    def sweeps(self, kernel: Kernel, target: Target) -> tuple[Sweep, ...]:
+        """A CPU finds a row again in its cache, and a GPU computes faster than it loads."""
+        if not self.keeps:
+            return sweeps_of(kernel, "nothing")
+        return sweeps_of(kernel, "costly" if target.is_cpu else "loads")
+
+    def steps(self, anchor: Rows) -> Size:
+        """That each sharer takes along a row."""
+        turn = self.sharers * self.run * (1 if self.across else self.lanes)
+        return ceil_divide(anchor.column.extent, turn) * self.run
+
+    def kept_size(self, kernel: Kernel) -> int:
+        steps = max(high(self.steps(kernel.anchor_as(Rows))), 1)
+        return self.height * steps * self.threads * self.lanes
 
     def build(self, frame: Frame) -> None:
         code = frame.code
@@ -132,10 +208,8 @@ class RowSweep(Config):
 
         def run(slot: Size, sharers: Sharers) -> None:
             outer, block = divide(slot, blocks)
-            rows = [
-                (block * self.height + n) * row_lanes + lane(row_lanes) for n in range(self.height)
-            ]
-            _Slot(self, frame, outer, rows, sharers).run()
+            first, stride = (block, blocks) if self.apart else (block * self.height * row_lanes, 1)
+            Slot(self, frame, outer, first, stride, sharers).run()
 
         if code.target.is_cpu:
             with config.spread(code, slots, self.tasks) as slot:
@@ -152,79 +226,6 @@ class RowSweep(Config):
             )
 
 
-class _Slot:
-    """The rows that one thread works on, and the reductions that it knows so far."""
-
-    def __init__(
-        self, knobs: RowSweep, frame: Frame, outer: Size, rows: Sequence[Size], sharers: Sharers
-    ) -> None:
-        anchor = frame.kernel.anchor_as(Rows)
-        self.knobs, self.frame, self.sharers, self.anchor = knobs, frame, sharers, anchor
-        self.code, self.kernel = frame.code, frame.kernel
-        self.rows = [frame.at({anchor.outer: outer, anchor.row: row}) for row in rows]
-
-    def run(self) -> None:
-        column, stores = self.anchor.column, self.kernel.stores
-        for reductions in rounds_of(self.kernel):
-            self.reduce(reductions)
-        if whole := [store for store in stores if column in variables(store.offset)]:
-            self.sweep(
-                [store.value for store in whole], lambda point, row, turn: point.store(whole)
-            )
-        for row in self.rows:
-            row.store(
-                [store for store in stores if store not in whole], only_if=[-self.sharers.own]
-            )
-
-    def reduce(self, reductions: dict[Ref, Reduction]) -> None:
-        code, knobs = self.code, self.knobs
-        # On a CPU each unrolled step has its own sum, or it would wait for the one before.
-        chains = knobs.unroll if code.target.is_cpu else 1
-        sums = {
-            (ref, row, chain): code.register(identity(r.op, r.dtype), r.dtype, knobs.lanes)
-            for ref, r in reductions.items()
-            for row in range(len(self.rows))
-            for chain in range(chains)
-        }
-
-        def accumulate(point: Point, row: int, turn: int) -> None:
-            for ref, reduction in reductions.items():
-                total = sums[ref, row, turn % chains]
-                code.assign(total, reduced(point, reduction, code.read(total)))
-
-        self.sweep([reduction.argument for reduction in reductions.values()], accumulate)
-        for ref, reduction in reductions.items():
-            for number, row in enumerate(self.rows):
-                total, *others = (code.read(sums[ref, number, chain]) for chain in range(chains))
-                for other in others:
-                    total = compute(code, reduction.op, total, other)
-                if not knobs.across:
-                    total = across_lanes(code, reduction.op, total)
-                row.values[ref] = self.sharers.combine(reduction.op, total)
-
-    def sweep(self, wanted: Sequence[Ref], visit: Callable[[Point, int, int], None]) -> None:
-        """Call `visit(point, row, turn)` for this thread's share of the columns."""
-        code, knobs, column = self.code, self.knobs, self.anchor.column
-        lanes = 1 if knobs.across else knobs.lanes
-        step = self.sharers.count * lanes
-        for ref in self.kernel.needed_by(*wanted):
-            if column not in self.kernel.varies_with[ref]:
-                for row in self.rows:
-                    row.value(ref)
-
-        def visit_step(number: Size, turn: int, is_whole: bool) -> None:
-            position = number * step + self.sharers.own * lanes + lane(lanes)
-            position = within(position, column.extent) if is_whole else position
-            for n, row in enumerate(self.rows):
-                visit(row.moved({column: position}), n, turn)
-
-        loops, steps = column.extent // (step * knobs.unroll), ceil_divide(column.extent, step)
-        with code.loop(loops) as loop:
-            for turn in range(knobs.unroll):
-                visit_step(loop * knobs.unroll + turn, turn, is_whole=True)
-        if isinstance(steps, int) and isinstance(loops, int):
-            for turn, number in enumerate(range(loops * knobs.unroll, steps)):
-                visit_step(number, turn, is_whole=False)
-        else:
-            with code.loop(steps, start=loops * knobs.unroll) as last:
-                visit_step(last, 0, is_whole=False)
+def _streamed_bytes(kernel: Kernel) -> int:
+    operands = (kernel.operands[number] for number in {x.operand for x in streamed_loads(kernel)})
+    return sum(high(x.size) * x.dtype.itemsize for x in operands)

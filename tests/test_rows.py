@@ -1,0 +1,94 @@
+"""Each knob of the rows family, on lengths that nothing divides, held to the plainest config."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from helpers import CUDA_TARGET, assert_close, plan_of, sample
+
+import snuggrad as sg
+from snuggrad.fusion.kernel import Rows
+from snuggrad.generators.families import build_function, generate
+from snuggrad.generators.rows import RowSweep
+from snuggrad.loops.inspect import format_function
+from snuggrad.nn import functional as F
+from snuggrad.runtime.registry import get_device
+from snuggrad.search.bench import Bench, arguments_of
+
+
+def packed_product(x, codes, scales, leasts):
+    weights = (codes.astype(sg.int32) & 15).astype(sg.float32) * scales + leasts
+    return (weights.reshape(len(codes), -1)[:, : len(x)] * x.exp()).sum(1)
+
+
+def packed_inputs(rows, length):
+    groups = rows, -(-length // 32)
+    codes = np.random.default_rng(0).integers(0, 256, (*groups, 32), np.uint8)
+    return [sample(length), codes, sample(*groups, 1, seed=1), sample(*groups, 1, seed=2)]
+
+
+CASES = {
+    "softmax": (F.softmax, [sample(13, 301)]),
+    "product": (lambda w, x, y: (w @ x + y).tanh(), [sample(37, 301), sample(301), sample(37)]),
+    "packed": (packed_product, packed_inputs(37, 301)),
+    "columns": (lambda x: F.softmax(x, 0), [sample(75, 21)]),
+}
+ON_CPUS = [
+    ("softmax", {"keeps": True, "ahead": 512, "height": 2, "unroll": 4}),
+    ("columns", {"keeps": True, "height": 3, "unroll": 2}),
+    ("product", {"height": 4, "ahead": 512, "unroll": 2}),
+    ("product", {"height": 4, "apart": True, "ahead": 512, "tasks": 2}),
+    ("product", {"height": 3, "apart": True}),
+    ("packed", {"height": 2, "apart": True, "unroll": 12}),
+]
+ON_GPUS = [
+    ("softmax", {"keeps": True, "height": 2, "unroll": 2}),
+    ("columns", {"keeps": True, "blocked": True, "unroll": 2}),
+    ("product", {"blocked": True, "unroll": 3, "height": 2, "apart": True}),
+    ("packed", {"run": 4, "unroll": 4, "height": 2}),
+]
+
+
+def rows_kernel(function, inputs, target=None):
+    calls = plan_of(function, *inputs, target=target).calls
+    return [call.kernel for call in calls if isinstance(call.kernel.anchor, Rows)][-1]
+
+
+def test_each_knob_agrees_with_the_plainest_config(compiled):
+    device = get_device()
+    target = device.target
+    for case, knobs in ON_CPUS if target.is_cpu else ON_GPUS:
+        kernel = rows_kernel(*CASES[case])
+        plain = RowSweep(case == "columns", 1, 1, 1, 1, 1, 1)
+        shared = {} if target.is_cpu else {"sharers": 8, "threads": 32}
+        bench = Bench(device, arguments_of(kernel), is_cold=False)
+        for config in (plain, dataclasses.replace(plain, lanes=4, **shared, **knobs)):
+            assert config.is_legal(kernel, target), (case, config)
+            source = generate(kernel, config, target)
+            assert bench.measure(source, cutoff=0) is not None, (case, config)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(37, 301), (4301, 96)])
+def test_scales_that_are_taken_out_of_a_sum_give_the_same_sum(compiled, rows, length):
+    inputs = packed_inputs(rows, length)
+    with sg.config(device="reference"):
+        expected = packed_product(*map(sg.asarray, inputs)).numpy()
+    assert_close(packed_product(*map(sg.asarray, inputs)), expected, 1e-4)
+
+
+def loop_code(function, inputs, target):
+    kernel = rows_kernel(function, inputs, target)
+    return format_function(build_function(kernel, RowSweep.default(kernel, target), target))
+
+
+def test_softmax_on_a_cpu_takes_each_exponential_once():
+    target, x = get_device("cpu").target, [sample(2, 1024)]
+    total = loop_code(lambda x: (x - x.max(1, keepdims=True)).exp().sum(1), x, target)
+    assert loop_code(F.softmax, x, target).count("= fma") == total.count("= fma") > 0
+
+
+def test_long_rows_can_stay_in_local_memory_on_a_gpu():
+    kernel = rows_kernel(F.softmax, [sample(2, 8192, dtype=sg.bfloat16)], CUDA_TARGET)
+    config = RowSweep(False, 8, 1, 1, 256, 256, 1, keeps=True)
+    text = format_function(build_function(kernel, config, CUDA_TARGET))
+    assert text.count("load p0") == 1
