@@ -15,8 +15,10 @@ import typer
 import snuggrad as sg
 from snuggrad import optim
 from snuggrad.cli.generate import Precision, Quantization
+from snuggrad.cli.onnx_file import Dims, is_onnx, onnx_planner
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import InputError, OutOfMemoryError
+from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.frontend.budget import largest_fitting
 from snuggrad.frontend.plan import Plan, Spec
@@ -28,7 +30,7 @@ MOST_BATCH = 1 << 20
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id, or a folder.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or an ONNX file.")],
     train: Annotated[
         bool, typer.Option("--train", help="A step of AdamW, not a forward pass.")
     ] = False,
@@ -36,6 +38,7 @@ def plan(
     tokens: Annotated[
         int | None, typer.Option(min=1, help="In each sequence; by default the whole context.")
     ] = None,
+    dims: Dims = None,
     dtype: Annotated[
         Precision | None,
         typer.Option(
@@ -55,23 +58,24 @@ def plan(
     """Say how much memory a model needs, from its config alone. Exits with 1 if it does not fit."""
     budget = None if memory is None else parse_bytes(memory)
     machine = None if target is None else find_target(target)
-    checkpoint = Checkpoint(model)
-    if (length := tokens or checkpoint.context) > checkpoint.context:
-        raise InputError(f"--tokens is {length}, but the model's context is {checkpoint.context}.")
-    precision = as_dtype(dtype.value) if dtype else checkpoint.dtype or sg.float32
-    function = _function(checkpoint, precision, quantize, train)
-
-    def plan_for(size: int, limit: int | None = budget) -> Plan:
-        ids = [Spec((size, length), sg.int64, "meta") for _ in range(1 + train)]
-        return sg.jit(function, memory=limit).plan(*ids, target=machine)
+    precision = as_dtype(dtype.value) if dtype else None
+    if is_onnx(model):
+        if train or tokens or quantize:
+            raise InputError("An ONNX file takes no --train, --tokens or --quantize. Use --dim.")
+        plan_for, has_batch = onnx_planner(model, dims, precision, machine)
+    elif dims:
+        raise InputError("--dim is for ONNX files. Use --batch and --tokens.")
+    else:
+        plan_for = _planner(Checkpoint(model), tokens, precision, quantize, train, machine)
+        has_batch = True
 
     def attempt(size: int) -> None:
         print(f"Trying a batch of {size}", file=sys.stderr)
-        if not plan_for(size).fits:
+        if not plan_for(size, budget).fits:
             raise OutOfMemoryError
 
     try:
-        found = plan_for(batch)
+        found = plan_for(batch, budget)
     except OutOfMemoryError as error:
         found = dataclasses.replace(
             plan_for(batch, error.required_bytes), fits=False, budget_bytes=budget
@@ -81,14 +85,33 @@ def plan(
     if not as_json:
         print(found, flush=True)
     largest = None
-    if budget is not None:
+    if budget is not None and has_batch:
         known, most = (batch, MOST_BATCH) if found.fits else (0, batch - 1)
         largest = largest_fitting(attempt, known, most)
     if as_json:
         print(json.dumps(_figures(found) | {"largest_batch": largest}))
-    elif budget is not None:
+    elif budget is not None and has_batch:
         print(f"The largest batch that fits in {format_bytes(budget)} is {largest}.")
     raise typer.Exit(0 if found.fits else 1)
+
+
+def _planner(
+    checkpoint: Checkpoint,
+    tokens: int | None,
+    dtype: DType | None,
+    quantize: str | None,
+    train: bool,
+    machine: Target | None,
+) -> Callable[[int, int | None], Plan]:
+    if (length := tokens or checkpoint.context) > checkpoint.context:
+        raise InputError(f"--tokens is {length}, but the model's context is {checkpoint.context}.")
+    function = _function(checkpoint, dtype or checkpoint.dtype or sg.float32, quantize, train)
+
+    def plan_for(size: int, limit: int | None) -> Plan:
+        ids = [Spec((size, length), sg.int64, "meta") for _ in range(1 + train)]
+        return sg.jit(function, memory=limit).plan(*ids, target=machine)
+
+    return plan_for
 
 
 def _function(
