@@ -179,7 +179,7 @@ def test_a_loaded_model_trains_and_then_generates_what_it_learned(folder):
     assert copy.deepcopy(model).generate([11], 2) == [40, 12]
 
 
-@pytest.mark.parametrize(("kind", "bits", "steps"), [("int8", 8.25, 254), ("int4", 5, 15)])
+@pytest.mark.parametrize(("kind", "bits", "steps"), [("int8", 8.5, 254), ("int4", 5, 15)])
 def test_packed_weights_are_near_and_products_use_exactly_them(
     fast_device, folder, kind, bits, steps
 ):
@@ -198,7 +198,7 @@ def test_packed_weights_are_near_and_products_use_exactly_them(
 
 @pytest.mark.parametrize("target", [None, "h100"])
 @pytest.mark.parametrize("tokens", [1, 40])
-@pytest.mark.parametrize("kind", ["int8"])
+@pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_no_kernel_stores_an_unpacked_matrix(folder, kind, tokens, target):
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "max_position_embeddings": 64}
     write(folder, "config.json", CONFIG | sizes)
@@ -385,3 +385,21 @@ def test_smollm2_answers_as_in_transformers(fast_device):
     assert model.tokenizer.encode_chat(messages) == prompt
     assert model.generate(prompt, 32) == expected
     assert model.generate(messages, 32) == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_tokens_that_are_read_many_at_a_time_are_the_same(folder):
+    """As on a GPU."""
+    generator = Generator(sg.models.load(folder))
+    expected = list(generator.generate([30, 31], 14, Sampling()))
+    drawn = list(generator.generate([30, 31], 6, Sampling(1, seed=0)))
+    generator.ahead = 4
+    assert list(generator.generate([30, 31], 14, Sampling())) == expected
+    assert list(generator.generate([30, 31], 6, Sampling(1, seed=0))) == drawn
+
+
+def test_a_model_that_is_converted_during_a_run_is_captured_again(folder):
+    model = sg.models.load(folder, sg.bfloat16)
+    expected, tokens = model.generate([30], 2), model._stream([30], 2, Sampling())
+    first = next(tokens)
+    model.lm_head.to(sg.float32)  # its old kernels would read these bytes as bfloat16
+    assert [first, *tokens] == expected

@@ -14,9 +14,11 @@ from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.core.settings import settings
 from snuggrad.frontend.capture import require
 from snuggrad.frontend.sizes import as_size
-from snuggrad.models.generation import Cache, Generator, Sampling, checked_prompt
+from snuggrad.models.generation import Generator, Sampling, checked_prompt
 from snuggrad.models.text import Messages, Tokenizer
 from snuggrad.nn import functional as F
+
+Cache = sg.Tensor  # by layer: keys and values, by head, position and feature
 
 
 class Decoder(nn.Module):
@@ -62,8 +64,8 @@ class Decoder(nn.Module):
     def new_cache(self, length: int) -> Cache:
         layers, heads, features = self._cached
         # An upload, since a kernel would serve one length only.
-        zeros = np.zeros((2, heads, length, features), self.dtype.numpy)
-        return [sg.asarray(zeros, device=self.device) for _ in range(layers)]
+        zeros = np.zeros((layers, 2, heads, length, features), self.dtype.numpy)
+        return sg.asarray(zeros, device=self.device)
 
     def _end(self, tokens: sg.Tensor, position: int) -> int:
         end: int = position + tokens.shape[-1]
@@ -89,15 +91,15 @@ class Decoder(nn.Module):
         """
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(x, dict) for x in prompt)
         if not (is_chat or isinstance(prompt, str)):
-            return list(self.stream(prompt, max_tokens, Sampling(**sampling)))
+            return list(self._stream(prompt, max_tokens, Sampling(**sampling)))
         if self.tokenizer is None:
             raise InputError("Only a model from `load` has a tokenizer. Give token ids instead.")
         ids = self.tokenizer.encode_chat(prompt) if is_chat else self.tokenizer.encode(prompt)
-        new = self.stream(ids, max_tokens, Sampling(**sampling))
+        new = self._stream(ids, max_tokens, Sampling(**sampling))
         said = [token for token in new if token not in self.stop_tokens]
         return self.tokenizer.decode(said, after=() if is_chat else ids)
 
-    def stream(self, prompt: Any, max_tokens: int, sampling: Sampling) -> Iterator[int]:
+    def _stream(self, prompt: Any, max_tokens: int, sampling: Sampling) -> Iterator[int]:
         """Each new token as soon as it is known. Dropout is off meanwhile."""
         ids = checked_prompt(prompt, self.vocabulary, self.context)
         if not isinstance(max_tokens, int | np.integer) or max_tokens < 0:
@@ -125,7 +127,8 @@ def attend(
     query: sg.Tensor,
     pairs: sg.Tensor | tuple[sg.Tensor, sg.Tensor],
     position: int,
-    cache: sg.Tensor | None,
+    cache: Cache | None,
+    layer: int,
     *,
     scale: float | None = None,
     dropout: float = 0,
@@ -139,8 +142,8 @@ def attend(
     count, (keys, values) = query.shape[-2], pairs
     if cache is not None:
         end = position + count
-        cache[:, :, position:end] = sg.stack(pairs) if isinstance(pairs, tuple) else pairs
-        keys, values = cache[0, :, :end], cache[1, :, :end]
+        cache[layer, :, :, position:end] = sg.stack(pairs) if isinstance(pairs, tuple) else pairs
+        keys, values = cache[layer, 0, :, :end], cache[layer, 1, :, :end]
     seen = None
     if window or (cache is not None and not (isinstance(count, int) and count == 1)):
         places = sg.arange(keys.shape[-2], device=query.device)

@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 
 import snuggrad as sg
 from snuggrad.core.errors import InputError
+from snuggrad.frontend.steady import steady
 
 if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder
 
-Cache = list[sg.Tensor]  # for each layer: keys and values, by head, position and feature
-
 CHUNK = 128  # prompt tokens in one call, which bounds the arena
 USUAL_CONTEXT = 8192  # memory is planned for the longest run, so longer ones get other programs
-STEPS_AHEAD = 8  # greedy steps launched before a token is read, so a GPU never waits for Python
+STEPS_AHEAD = 16  # greedy steps launched before a token is read, so a GPU never waits for Python
 READING_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
 
 
@@ -80,22 +79,27 @@ class Generator:
         """It serves runs of `length` tokens at least, if the model does."""
         self.model = model
         self.context = min(max(USUAL_CONTEXT, 1 << (length - 1).bit_length()), model.context)
+        self.ahead = 1 if model.device in ("cpu", "reference") else STEPS_AHEAD
         chunk = sg.Dim("chunk", min=1, max=min(CHUNK, self.context))
         dynamic: dict[str, Any] = {
             "position": sg.Dim("position", max=self.context - 1),
-            "cache": {2: sg.Dim("length", min=1, max=self.context)},
+            "cache": {3: sg.Dim("length", min=1, max=self.context)},
         }
 
         @sg.jit(tune=tune * READING_SHARE, dynamic=dynamic | {"tokens": {0: chunk}})
         @sg.no_grad()
-        def read(tokens: sg.Tensor, position: int, cache: Cache) -> None:
+        def read(tokens: sg.Tensor, position: int, cache: sg.Tensor) -> None:
             model.hidden(tokens, position, cache)
 
         @sg.jit(tune=tune * (1 - READING_SHARE), dynamic=dynamic)
         @sg.no_grad()
-        def step(token: sg.Tensor, position: int, cache: Cache) -> tuple[sg.Tensor, sg.Tensor]:
-            logits = model.logits(model.hidden(token, position, cache))[0].astype(sg.float32)
-            return logits, logits.argmax(keepdims=True)
+        def step(ring: sg.Tensor, position: int, cache: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor]:
+            """The token of each position lies at `position % len(ring)`. It adds the likeliest."""
+            here, after = position % len(ring), (position + 1) % len(ring)
+            hidden = model.hidden(ring[here : here + 1], position, cache)
+            logits = model.logits(hidden)[0].astype(sg.float32)
+            ring[after : after + 1] = logits.argmax(keepdims=True)
+            return logits, ring
 
         self.read, self.step = read, step
 
@@ -105,26 +109,25 @@ class Generator:
         random, known = np.random.default_rng(sampling.seed), prompt[:-1]
         length = min(len(known) + max_tokens, self.context)
         cache = self.model.new_cache(length)
+        read, step, ahead = steady(self.read), steady(self.step), self.ahead
         for start in range(0, len(known), CHUNK):
-            self.read(self.on_device(known[start : start + CHUNK]), start, cache)
-        token = self.on_device(prompt[-1:])
-        ahead = 1 if self.model.device in ("cpu", "reference") else STEPS_AHEAD
-        unread: list[sg.Tensor] = []
+            read(self.on_device(known[start : start + CHUNK]), start, cache)
+        ring, unread = self.on_device(prompt[-1:] * ahead), len(prompt)
         for position in range(len(known), length):
-            logits, token = self.step(token, position, cache)
             if sampling.temperature:
-                chosen = sampling.draw(logits.numpy(), random)
-                token = self.on_device([chosen])
+                chosen = sampling.draw(step(ring, position, cache)[0].numpy(), random)
+                ring = self.on_device([chosen] * ahead)
                 yield chosen
                 continue
-            unread.append(token)
-            if len(unread) == ahead or position in (len(known), length - 1):
-                yield from map(int, unread)
-                unread.clear()
+            step(ring, position, cache)
+            if position + 2 - unread == ahead or position in (len(known), length - 1):
+                latest = ring.numpy()
+                yield from (int(latest[n % ahead]) for n in range(unread, position + 2))
+                unread = position + 2
 
     def plan(self) -> sg.Plan:
         """Of one step."""
-        return self.step.plan(self.on_device([0]), 0, self.model.new_cache(1))
+        return self.step.plan(self.on_device([0] * self.ahead), 0, self.model.new_cache(1))
 
     def on_device(self, tokens: Sequence[int]) -> sg.Tensor:
         return sg.asarray(np.array(tokens, np.int64), device=self.model.device)

@@ -11,8 +11,7 @@ import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import InputError
 from snuggrad.models.configs import ACTIVATIONS, check_activation, given_fields
-from snuggrad.models.decoder import Decoder, attend
-from snuggrad.models.generation import Cache
+from snuggrad.models.decoder import Cache, Decoder, attend
 from snuggrad.models.quantize import linear
 from snuggrad.nn.functional.dense import with_bias
 
@@ -67,15 +66,17 @@ class Attention(nn.Module):
         self.heads, self.features = config.n_head, config.n_embd // config.n_head
         self.scale = 1 / math.sqrt(self.features) if config.scale_attn_weights else 1
         self.scale /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
-        self.dropout = config.attn_pdrop
+        self.layer, self.dropout = layer, config.attn_pdrop
         self.c_attn = Affine(config.n_embd, 3 * config.n_embd)
         self.c_proj = _to_residual(config.n_embd, config)
 
-    def forward(self, x: sg.Tensor, position: int, cache: sg.Tensor | None) -> Any:
+    def forward(self, x: sg.Tensor, position: int, cache: Cache | None) -> Any:
         parts = self.c_attn(x).reshape(*x.shape[:-1], 3, self.heads, self.features)
         parts, dropout = sg.moveaxis(parts, (-3, -4), (0, -2)), self.dropout * self.training
         return self.c_proj(
-            attend(parts[0], parts[1:], position, cache, scale=self.scale, dropout=dropout)
+            attend(
+                parts[0], parts[1:], position, cache, self.layer, scale=self.scale, dropout=dropout
+            )
         )
 
 
@@ -96,7 +97,7 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.mlp, self.drop = MLP(config), nn.Dropout(config.resid_pdrop)
 
-    def forward(self, x: sg.Tensor, position: int, cache: sg.Tensor | None) -> Any:
+    def forward(self, x: sg.Tensor, position: int, cache: Cache | None) -> Any:
         x = x + self.drop(self.attn(self.ln_1(x), position, cache))
         return x + self.drop(self.mlp(self.ln_2(x)))
 
@@ -129,8 +130,8 @@ class GPT2(Decoder):
         end = self._end(tokens, position)
         embedded = self.wte(tokens).astype(self.dtype) + self.wpe.weight[position:end]
         x: sg.Tensor = self.drop(embedded)
-        for layer, block in enumerate(self.h):
-            x = block(x, position, cache[layer] if cache else None)
+        for block in self.h:
+            x = block(x, position, cache)
         return x
 
     def logits(self, hidden: sg.Tensor) -> sg.Tensor:

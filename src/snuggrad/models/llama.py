@@ -11,8 +11,7 @@ import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import InputError
 from snuggrad.models.configs import ACTIVATIONS, check_activation, checked, given_fields
-from snuggrad.models.decoder import Decoder, attend
-from snuggrad.models.generation import Cache
+from snuggrad.models.decoder import Cache, Decoder, attend
 from snuggrad.models.rotary import Rotary, Turns, rotated
 from snuggrad.nn.functional.precision import widened
 
@@ -111,7 +110,7 @@ def _windows(values: Mapping[str, Any], config: LlamaConfig) -> tuple[int | None
 class Attention(nn.Module):
     def __init__(self, config: LlamaConfig, layer: int) -> None:
         width, self.features = config.hidden_size, config.features
-        self.dropout = config.attention_dropout
+        self.layer, self.dropout = layer, config.attention_dropout
         self.window = config.windows[layer] if config.windows else None
         queries, keys = config.num_attention_heads * self.features, config.key_heads * self.features
         has_bias = config.attention_bias or config.model_type == "qwen2"
@@ -124,12 +123,12 @@ class Attention(nn.Module):
             self.q_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
             self.k_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
 
-    def forward(self, x: sg.Tensor, turns: Turns, position: int, cache: sg.Tensor | None) -> Any:
+    def forward(self, x: sg.Tensor, turns: Turns, position: int, cache: Cache | None) -> Any:
         query = rotated(self._by_head(self.q_proj(x), self.q_norm), turns)
         keys = rotated(self._by_head(self.k_proj(x), self.k_norm), turns)
         pairs, dropout = (keys, self._by_head(self.v_proj(x))), self.dropout * self.training
         return self.o_proj(
-            attend(query, pairs, position, cache, dropout=dropout, window=self.window)
+            attend(query, pairs, position, cache, self.layer, dropout=dropout, window=self.window)
         )
 
     def _by_head(self, x: sg.Tensor, norm: nn.Module | None = None) -> sg.Tensor:
@@ -156,7 +155,7 @@ class Layer(nn.Module):
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, x: sg.Tensor, turns: Turns, position: int, cache: sg.Tensor | None) -> Any:
+    def forward(self, x: sg.Tensor, turns: Turns, position: int, cache: Cache | None) -> Any:
         x = x + self.self_attn(self.input_layernorm(x), turns, position, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -187,8 +186,8 @@ class Llama(Decoder):
         config, end = self.config, self._end(tokens, position)
         turns = config.rotary.turns(position, end, config.features, self.device)
         x: sg.Tensor = self.model.embed_tokens(tokens).astype(self.dtype)
-        for number, layer in enumerate(self.model.layers):
-            x = layer(x, turns, position, cache[number] if cache else None)
+        for layer in self.model.layers:
+            x = layer(x, turns, position, cache)
         return x
 
     def logits(self, hidden: sg.Tensor) -> Any:

@@ -42,11 +42,11 @@ class Packed(nn.Module):
         padded = F.pad(weight.astype(sg.float32), (0, -self.inputs % size))
         groups = padded.reshape(len(weight), -1, size)
         if self.kind == "int8":
-            scales = _stored(abs(groups).max(-1, keepdims=True) / 127)
+            scales = abs(groups).max(-1, keepdims=True) / 127
             return {"codes": _steps(groups, scales, -127, 127).astype(sg.int8), "scales": scales}
-        leasts = _stored(groups.min(-1, keepdims=True))
+        leasts = groups.min(-1, keepdims=True).astype(sg.bfloat16)
         above = groups - leasts
-        scales = _stored(above.max(-1, keepdims=True) / 15)
+        scales = (above.max(-1, keepdims=True) / 15).astype(sg.bfloat16)
         codes = _steps(above, scales, 0, 15).astype(sg.uint8)
         codes = codes[..., : size // 2] | codes[..., size // 2 :] << 4
         return {"codes": codes, "scales": scales, "leasts": leasts}
@@ -64,10 +64,6 @@ class Packed(nn.Module):
             groups = halves.reshape(*codes.shape[:-1], GROUPS["int4"]) * scales + leasts[0]
         whole = groups.reshape(*groups.shape[:-2], groups.shape[-2] * groups.shape[-1])
         return whole[..., : self.inputs]
-
-
-def _stored(numbers: sg.Tensor) -> sg.Tensor:
-    return numbers.astype(sg.bfloat16)
 
 
 def _steps(values: sg.Tensor, scales: sg.Tensor, least: int, most: int) -> sg.Tensor:
