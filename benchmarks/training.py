@@ -5,6 +5,8 @@ peers are written with PyTorch's fused operators and optimizers. Memory is the g
 process's peak RSS, which for snuggrad includes the compiler's.
 """
 
+import operator
+
 import numpy as np
 import works
 from contenders import Field, pytorch
@@ -50,7 +52,8 @@ def torch_step(loss_of, shapes, *arrays):
     return step
 
 
-def torch_gpt_loss(weights, tokens):
+def torch_gpt_loss(weights, tokens, run=operator.call):
+    """`run` calls each block, and may be a checkpoint."""
     f = works.functional("torch")
 
     def norm(x, name):
@@ -59,14 +62,17 @@ def torch_gpt_loss(weights, tokens):
     def affine(x, name):
         return f.linear(x, weights[f"{name}.weight"].T, weights[f"{name}.bias"])
 
-    x = f.embedding(tokens[:, :-1], weights["wte.weight"]) + weights["wpe.weight"]
-    for block in (f"h.{n}" for n in range(SMALL["n_layer"])):
+    def layer(x, block):
         parts = affine(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn").split(x.shape[-1], -1)
         heads = (part.unflatten(-1, (SMALL["n_head"], -1)).transpose(1, 2) for part in parts)
         attended = f.scaled_dot_product_attention(*heads, is_causal=True)
         x = x + affine(attended.transpose(1, 2).flatten(2), f"{block}.attn.c_proj")
         inner = affine(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc")
-        x = x + affine(f.gelu(inner, approximate="tanh"), f"{block}.mlp.c_proj")
+        return x + affine(f.gelu(inner, approximate="tanh"), f"{block}.mlp.c_proj")
+
+    x = f.embedding(tokens[:, :-1], weights["wte.weight"]) + weights["wpe.weight"]
+    for n in range(SMALL["n_layer"]):
+        x = run(layer, x, f"h.{n}")
     logits = f.linear(norm(x, "ln_f"), weights["wte.weight"])
     return f.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 

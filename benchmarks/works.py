@@ -4,6 +4,7 @@ Models take their weights from seeded NumPy arrays, under the names that snuggra
 """
 
 import importlib
+import operator
 import os
 
 import numpy as np
@@ -102,8 +103,8 @@ def our_resnet(depth, shapes):
     return model
 
 
-def torch_resnet(weights, x, is_training):
-    """What torchvision's ResNet computes, with the same operators."""
+def torch_resnet(weights, x, is_training, run=operator.call):
+    """What torchvision's ResNet computes, with the same operators. `run` calls each block."""
     f = functional("torch")
 
     def layer(x, conv, norm, step=1):
@@ -112,8 +113,7 @@ def torch_resnet(weights, x, is_training):
         x = f.conv2d(x, w, stride=step, padding=w.shape[-1] // 2)
         return f.batch_norm(x, *(weights[f"{norm}.{name}"] for name in names), is_training)
 
-    x = f.max_pool2d(f.relu_(layer(x, "conv1", "bn1", 2)), 3, 2, 1)
-    for block in dict.fromkeys(name.split(".conv")[0] for name in weights if ".conv" in name):
+    def residual(x, block):
         depth, shortcut = 2 + (f"{block}.conv3.weight" in weights), x
         step = 2 if block.endswith(".0") and block != "layer1.0" else 1
         if f"{block}.downsample.0.weight" in weights:
@@ -121,6 +121,11 @@ def torch_resnet(weights, x, is_training):
         for n in range(1, depth + 1):
             x = layer(x, f"{block}.conv{n}", f"{block}.bn{n}", step if n == depth - 1 else 1)
             x = f.relu_(x.add_(shortcut) if n == depth else x)
+        return x
+
+    x = run(lambda x: f.max_pool2d(f.relu_(layer(x, "conv1", "bn1", 2)), 3, 2, 1), x)
+    for block in dict.fromkeys(name.split(".conv")[0] for name in weights if ".conv" in name):
+        x = run(residual, x, block)
     return f.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
 
 
