@@ -167,6 +167,9 @@ def test_files_as_spreadsheets_save_them(text, tmp_path):
         (ROWS + "d,1,2,-4\n", "line 5: size is -4"),
         (ROWS + "d,2,2,4\n", r"line 5: upper \(2\) must be greater"),
         (ROWS + "a,1,2,4\n", "line 5: the id 'a' is on line 2"),
+        (ROWS + "Gesamt,6,14,7\n", "line 5: 'Gesamt' holds the sums"),
+        (ROWS + "\nGrand Total,0,6,7\n", "line 6: 'Grand Total' holds the sums"),
+        (ROWS + "Total,,,7\n", "line 5: lower is ''"),
         (ROWS + f"d,1,2,{2**63}\n", "add up to more"),
     ],
 )

@@ -93,9 +93,22 @@ def _parse(lines: list[str], path: Path) -> Problem:
                 raise InputError(f"the id {name!r} is on line {first_lines[name]} too")
         except InputError as error:
             raise InputError(f"{path}, line {reader.line_num}: {error}.") from None
+    if len(buffers) > 1 and _is_total(name, buffers[-1], buffers[:-1]):
+        raise InputError(
+            f"{path}, line {first_lines[name]}: {name!r} holds the sums of the rows above, so it "
+            "looks like a spreadsheet's total and not a buffer. Remove that row, or if it is a "
+            "buffer, move it up."
+        )
     if sum(buffer.size for buffer in buffers) > MOST_TOTAL:
         raise InputError(f"The sizes in {path} add up to more than 2**62.")
     return Problem(list(first_lines), buffers)
+
+
+def _is_total(name: str, last: Lifetime, others: list[Lifetime]) -> bool:
+    """Three sums show it in any language. One sum may be chance, unless the name says so too."""
+    sums = Lifetime(*(sum(getattr(x, column) for x in others) for column in COLUMNS[1:]))
+    is_named = re.search(r"\b(totals?|sum)\b", name, re.IGNORECASE)
+    return last.size == sums.size if is_named else last == sums and len(others) > 2
 
 
 def _buffer(cells: list[str]) -> Lifetime:
