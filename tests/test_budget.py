@@ -16,6 +16,7 @@ from helpers import CUDA_TARGET, assert_close, run_python, sample
 import snuggrad as sg
 from snuggrad import nn, optim
 from snuggrad.core.errors import CaptureError, InputError
+from snuggrad.frontend.budget import largest_fitting
 from snuggrad.models import GPT2, GPT2Config
 from snuggrad.nn import functional as F
 
@@ -353,3 +354,32 @@ def test_gaps_between_small_tensors_are_not_room_for_the_arena():
     assert gaps > plan.output_bytes
     with only_free(plan.arena_bytes + plan.output_bytes - gaps):
         assert_close(function(x, w), expected)
+
+
+def test_a_mild_budget_halves_only_the_wide_start_of_a_convolutional_network():
+    with sg.config(device="meta"):
+        model = sg.models.ResNet(50).eval().to(sg.float16)
+    forward, x = sg.no_grad()(model.forward), sg.Spec((64, 3, 224, 224), sg.float16, "meta")
+    free = sg.jit(forward).plan(x, target="h100")
+    budget = free.resident_bytes + 0.75 * free.arena_bytes
+    plan = sg.jit(forward, memory=budget).plan(x, target="h100")
+    assert plan.slices == 2 and len(plan.kernels) < 1.5 * len(free.kernels)
+
+
+@pytest.mark.parametrize("answer", [1, 7, 93, 96, 877, 4096])
+def test_the_largest_size_takes_few_plans(answer):
+    def required(size):
+        return 10**6 + 5000 + 1000 * size
+
+    def attempt(size):
+        tried.append(size)
+        if size > answer:
+            error = sg.OutOfMemoryError()
+            error.required_bytes = required(size)
+            raise error
+
+    plan = sg.jit(sg.exp, memory=required(answer)).plan(sg.Spec((4,)))
+    for like, most_plans in [(dataclasses.replace(plan, state_bytes=10**6), 9), (None, 15)]:
+        tried = []
+        assert largest_fitting(attempt, 1, 4096, like) == answer
+        assert len(tried) <= most_plans

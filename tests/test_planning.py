@@ -110,7 +110,7 @@ def test_any_split_keeps_the_values(large):
         with sg.config(device="reference"):
             tensors = [sg.asarray(x) for x in arrays]
             trace, _ = sg.jit(function)._trace(tuple(tensors), {})
-            if parts := split(trace.graph.outputs, large, 4):
+            if parts := split(trace.graph.outputs, large, 4, is_deep=seed % 2):
                 assert set(parts.stored) <= set(topological(parts.outputs))
                 graph = Graph(tuple(parts.outputs), trace.graph.state)
                 trace.executable = make_executable(graph, get_device(), 0)

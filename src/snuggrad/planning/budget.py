@@ -29,8 +29,11 @@ class Splitting:
     fraction: int  # values are cut that have more than this fraction of the largest one's elements
     most_slices: int
     slowdown: float  # it is tried once all other ways are slower than this, as fusing takes long
+    is_deep: bool = False
 
 
+# This can at best halve the arena, so it is tried only where that would do.
+HALVING = Splitting(3, 2, 1.1, is_deep=True)
 SPLITTINGS = (Splitting(2, 8, 1.1), Splitting(8, 16, 1.3))
 
 
@@ -45,7 +48,8 @@ def fit_to_budget(
     plan = _in_order(flow, state, target)
     if _demand(plan, target) <= (False, room):
         return plan
-    ways, splittings = [_Way(flow, 1, state, target, room)], list(SPLITTINGS)
+    ways = [_Way(flow, 1, state, target, room)]
+    splittings = [HALVING] * (2 * room > plan.arena_bytes) + [*SPLITTINGS]
     # With several cores, long sums would be in a few slabs already, which would cap the slices.
     prepared = functools.cache(lambda: prepare(outputs, replace(target, cores=1)))
     least, plain_time = plan, ways[0].time
@@ -54,15 +58,17 @@ def fit_to_budget(
         way = min(ways, key=lambda way: (way.floor > room, way.time), default=None)
         time = way.time if way and way.floor <= room else math.inf
         if splittings and time >= splittings[0].slowdown * plain_time:
-            if parts := _split(prepared(), flow, splittings.pop(0), target):
+            if parts := _split(prepared(), flow, how := splittings.pop(0), target):
                 ways.append(_Way(*parts, state, target, room))
+                ways[-1].is_always_tried = how is not HALVING
         elif way and way.floor > max(room, least.arena_bytes):
             ways.remove(way)
         elif way and (found := way.advance()):
             if _demand(found, target) <= (False, room):
                 return found
             if way.is_spent:  # only these plans are made whatever the room
-                least = min(least, found, key=lambda plan: _demand(plan, target))
+                if way.is_always_tried:
+                    least = min(least, found, key=lambda plan: _demand(plan, target))
                 ways.remove(way)
     return least
 
@@ -83,7 +89,7 @@ def _split(
     outputs: Sequence[Node], flow: Flow, how: Splitting, target: Target
 ) -> tuple[Flow, int] | None:
     largest = max((high(node.size) for node in flow.nodes), default=0)
-    parts = largest and split(outputs, largest // how.fraction + 1, how.most_slices)
+    parts = largest and split(outputs, largest // how.fraction + 1, how.most_slices, how.is_deep)
     if not parts:
         return None
     fused = fuse([*parts.outputs, *parts.stored], target)
@@ -102,6 +108,7 @@ class _Way:
         is_possible = max(flow.sizes, default=0) <= target.max_buffer_bytes
         self.floor = flow.least_peak() if is_possible else math.inf
         self.time, self.is_spent = sum(self._times), False
+        self.is_always_tried = True
 
     def advance(self) -> MemoryPlan | None:
         """Packing takes long, so only an order that seems to fit is packed, and the last one."""

@@ -33,10 +33,15 @@ class Split:
     slices: int  # the most that any chain is cut into
 
 
-def split(outputs: Sequence[Node], large: int, most_slices: int) -> Split | None:
-    """Cut the values that have `large` elements or more. None if no value can be cut."""
+def split(
+    outputs: Sequence[Node], large: int, most_slices: int, is_deep: bool = False
+) -> Split | None:
+    """Cut the values that have `large` elements or more. None if no value can be cut.
+
+    A cut that `is_deep` goes on through small products too, as far as the last large value.
+    """
     order = topological(outputs)
-    cuts = _find_cuts(order, large)
+    cuts = _find_cuts(order, large, is_deep)
     most_slices = min(most_slices, max(max(len(order), LEAST_ALLOWANCE) // max(len(cuts), 1), 2))
     slicer = _Slicer(large)
     for node in order:
@@ -117,16 +122,22 @@ class _Cut:
     chain: _Chain
 
 
-def _find_cuts(order: Sequence[Node], large: int) -> dict[Node, _Cut]:
-    big = {node for node in order if high(node.size) >= large}
+def _find_cuts(order: Sequence[Node], large: int, is_deep: bool) -> dict[Node, _Cut]:
+    held: dict[Node, int] = {}  # a view, padded or not, holds no more than what it shows
+    for node in order:
+        behind = [held[x] for x in node.inputs if not isinstance(x.op, ops.Fill)]
+        is_view = isinstance(node.op, ops.View | ops.Concat) and len(behind) == 1
+        held[node] = min(high(node.size), *behind) if is_view else high(node.size)
+    big = {node for node in order if held[node] >= large}
     # Small values between large ones, such as a row's maximum, would make each slice wait for all.
     between: set[Node] = set()
     for node in reversed(order):
-        if (node in big or node in between) and not isinstance(node.op, ops.Contract):
+        if (node in big or node in between) and (is_deep or not isinstance(node.op, ops.Contract)):
             between.update(node.inputs)
     cuts: dict[Node, _Cut] = {}
     for node in order:
-        is_inside = node in big or (node in between and not isinstance(node.op, ops.Contract))
+        is_passed = is_deep or not isinstance(node.op, ops.Contract)
+        is_inside = node in big or (node in between and is_passed)
         given = {
             position: cuts[x]
             for position, x in enumerate(node.inputs)
