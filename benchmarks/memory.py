@@ -1,19 +1,22 @@
-"""The memory planner: its packing, its arenas, and the time that a budget costs.
+"""The memory planner: its packing, its arenas, and its peaks beside what is then measured.
 
-python benchmarks/memory.py [packing] [arenas] [budgets] [replay] [--device cpu]
+python benchmarks/memory.py [packing] [arenas] [peaks] [replay] [--device cpu]
 
 `packing` reads the public problems in ../shared/packing, or where PACKING_PROBLEMS says.
 """
 
 import argparse
 import contextlib
+import dataclasses
+import gc
+import multiprocessing
 import os
 import statistics
 import time
 from pathlib import Path
 
 import numpy as np
-from harness import Report, check, in_turns, seconds
+from harness import Report, in_turns, seconds
 
 import snuggrad as sg
 from snuggrad import nn, optim
@@ -23,6 +26,7 @@ from snuggrad.models import GPT2, GPT2Config, ResNet
 from snuggrad.nn import functional as F
 from snuggrad.planning.lifetime import height, lower_bound
 from snuggrad.planning.pack import pack
+from snuggrad.runtime.registry import get_device
 
 PUBLIC = Path(os.environ.get("PACKING_PROBLEMS") or Path(__file__).parents[2] / "shared/packing")
 # The better of greedy by size and tinygrad's TLSF, as a ratio to the lower bound.
@@ -119,23 +123,56 @@ def arenas(report):
             add(name, *gpt_training(FULL_GPT, 8, True, clips), memory, "h100")
 
 
-def budgets(report):
-    for name, make in [("small GPT", gpt_training), ("ResNet-18", resnet_training)]:
-        function, batch = make()
-        free = sg.jit(function).plan(*batch)
-        steps = {1.0: sg.jit(function)}
-        for share in (0.7, 0.4, 0.3):
-            memory = free.resident_bytes + int(share * free.arena_bytes)
-            steps[share] = sg.jit(make()[0], memory=memory)
-        losses = [[step(*batch).item() for _ in range(2)] for step in steps.values()]
-        check(f"{name} under a budget", losses, [losses[0]] * len(losses), 1e-3)
-        timers = [lambda f=f: seconds(lambda: f(*batch).item()) for f in steps.values()]
-        times = in_turns(timers, 3)
-        for (share, step), taken in zip(steps.items(), times, strict=True):
-            work = (
-                f"{name}, {share:.0%} of the arena ({format_bytes(step.plan(*batch).arena_bytes)})"
-            )
-            report.add_times(work, taken, times[0], "no budget", "0.67" * (share == 0.4))
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def driver_bytes():
+    """OpenCL has no such figure, but on an NVIDIA GPU CUDA's covers it too."""
+    from cuda.bindings import driver
+
+    sg.synchronize()
+    sg.synchronize("cuda")  # which makes its context current
+    _, free, total = driver.cuMemGetInfo()
+    return total - free
+
+
+def measured_peak(device, is_training):
+    """The plan's figure, the allocator's, and what goes back to the system after the job."""
+    sg.set_defaults(device=device)
+    target = get_device().target
+    is_nvidia = "NVIDIA" in target.name and get_device("cuda")
+    if is_training and target.has_mma:
+        function, arguments = gpt_training(FULL_GPT, 8, is_mixed=True)
+    elif is_training:
+        function, arguments = gpt_training(dataclasses.replace(SMALL_GPT, n_layer=2), 16)
+    else:
+        model = GPT2(FULL_GPT if is_nvidia else SMALL_GPT)
+        function, arguments = inference(model, sg.zeros((16, 256), dtype=sg.int64))
+        del model
+    step = sg.jit(function)
+    planned = step.plan(*arguments).peak_bytes
+    step(*arguments)
+    sg.memory.release_cache()
+    sg.memory.reset_peak()
+    result, outside = step(*arguments), driver_bytes if is_nvidia else resident_bytes
+    sg.synchronize()
+    peak, during = sg.memory.stats().peak_bytes, outside()
+    del function, arguments, step, result
+    gc.collect()
+    sg.memory.release_cache()
+    return planned, peak, during - outside(), "driver" if is_nvidia else "RSS"
+
+
+def peaks(report):
+    for name in ("inference", "training"):
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            job = get_device().name, name == "training"
+            planned, peak, outside, source = fresh.apply(measured_peak, job)
+        for theirs, who in [(peak, "allocator"), (outside, source)]:
+            ours, peer = f"{planned / 1e6:.1f} MB", f"{theirs / 1e6:.1f} MB ({who})"
+            target = "0.99 to 1.01" * (who == "allocator")
+            report.add(f"planned peak, GPT {name}", ours, peer, theirs / planned, target)
 
 
 def replay(report):
@@ -150,14 +187,14 @@ def replay(report):
 
 
 def main():
-    parts = {part.__name__: part for part in (packing, arenas, budgets, replay)}
+    parts = {part.__name__: part for part in (packing, arenas, peaks, replay)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}")
-    sg.set_defaults(device=options.device)
+    sg.set_defaults(device=options.device, cache=False)  # or plans would come from the disk
     report = Report(f"Memory planning on {options.device}")
     for name in options.parts:
         parts[name](report)
