@@ -22,7 +22,7 @@ class Target:
     cache_bytes: int  # the last level
     local_bytes: int  # scratch that one work-group may use
     vector_bytes: int = 16
-    vector_registers: int = 0  # CPUs only
+    vector_registers: int = 0  # CPUs only, also behind OpenCL
     core_cache_bytes: int = 0  # the largest cache that a CPU core has to itself
     max_threads: int = 1  # in one work-group
     subgroup: int = 1  # threads that can exchange registers
@@ -39,6 +39,13 @@ class Target:
     @property
     def is_cpu(self) -> bool:
         return self.language == "llvm"
+
+    @property
+    def is_cpu_driver(self) -> bool:
+        """OpenCL on a CPU, which is fastest with lone threads that work on whole vectors."""
+        return (
+            self.language == "opencl" and self.vector_registers > 0 and not self.image_channel_bytes
+        )
 
     @property
     def has_mma(self) -> bool:

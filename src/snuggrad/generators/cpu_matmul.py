@@ -57,7 +57,9 @@ class PackedMatmul(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return target.is_cpu and isinstance(kernel.anchor, Contraction)
+        has_room = target.local_bytes >= 30 << 10  # for one panel and one strip
+        is_cpu = target.is_cpu or (target.is_cpu_driver and has_room)
+        return is_cpu and isinstance(kernel.anchor, Contraction)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -73,7 +75,7 @@ class PackedMatmul(Config):
             depth, packs_right = 16, False
         is_large = length_of(anchor.batch) * m * n * dtype.itemsize > target.core_cache_bytes // 4
         first = cls(
-            rows, vectors, 1, 1, depth, 2, _packs_left(kernel, lanes), packs_right, is_large
+            rows, vectors, 1, 1, depth, 2, _packs_left(kernel, lanes, target), packs_right, is_large
         )
         cuts = [c for c in cls.CHOICES["row_blocks"] if c == 1 or m // 4096 <= c <= -(-m // rows)]
         shapes = itertools.product(cuts, cls.CHOICES["panels"])
@@ -147,8 +149,11 @@ def _is_left_turned(kernel: Kernel, lanes: int) -> bool:
     return is_turned and not is_contiguous(loads, anchor.depth)
 
 
-def _packs_left(kernel: Kernel, lanes: int) -> bool:
-    return not _is_left_plain(kernel) or _is_left_turned(kernel, lanes)
+def _packs_left(kernel: Kernel, lanes: int, target: Target) -> bool:
+    """In OpenCL no pointer can choose between a buffer and local zeros, so padding costs a test."""
+    load = plain_load(kernel, kernel.anchor_as(Contraction).left)
+    is_tested = target.is_cpu_driver and bool(load and load.valid)
+    return is_tested or not _is_left_plain(kernel) or _is_left_turned(kernel, lanes)
 
 
 def _is_in_panels(kernel: Kernel, width: int) -> bool:
@@ -268,7 +273,7 @@ class _Blocks:
         """Several vectors are finished as one, so that their chains of operations overlap."""
         code, sizes, kernel = self.code, self.sizes, self.frame.kernel
         rows, columns = self.anchor.row.extent, self.anchor.column.extent
-        span = sizes.lanes * math.gcd(sizes.vectors, 4)
+        span = sizes.lanes * math.gcd(sizes.vectors, 4 if code.target.is_cpu else 1)
         loads = kernel.loads(*(store.value for store in kernel.stores))
         if kernel.lookups or any(
             step_within(x.offset, self.anchor.column, span) not in (0, 1) for x in loads
