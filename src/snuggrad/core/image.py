@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from snuggrad.core.dtypes import DType, float16, float32
 from snuggrad.core.target import Target
 
 CHANNELS = 4
+IN_IMAGES = float32, float16  # the formats that every device with images has
 
 
 @dataclass(frozen=True)
 class Image:
-    """Holds float32 elements in row-major order, four to a texel."""
+    """Holds floats in row-major order, four to a texel."""
 
     width: int
     height: int
@@ -22,10 +24,11 @@ class Image:
         return (row + -row % target.image_pitch) * self.height
 
 
-def image_for(size: int, columns: int, target: Target) -> Image | None:
+def image_for(size: int, columns: int, target: Target, dtype: DType = float32) -> Image | None:
     """An image for a matrix, a row to a row, unless that is past the target's limits."""
     width = -(-columns // CHANNELS)
-    image = Image(width, -(-size // (width * CHANNELS)), target.image_channel_bytes)
+    channel_bytes = min(target.image_channel_bytes, dtype.itemsize)
+    image = Image(width, -(-size // (width * CHANNELS)), channel_bytes)
     is_too_large = image.width > target.image_width or image.height > target.image_height
     is_too_large |= size >= 2**31  # kernels find a texel with 32-bit arithmetic
     return None if is_too_large or image.nbytes(target) > target.max_buffer_bytes else image

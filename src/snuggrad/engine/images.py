@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from snuggrad.core.dtypes import float32
-from snuggrad.core.image import Image, image_for
+from snuggrad.core.image import IN_IMAGES, Image, image_for
 from snuggrad.core.index import high
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Call, Contraction, OnHost, Verbatim
@@ -70,8 +70,8 @@ def _chosen(plan: MemoryPlan, target: Target) -> dict[Node, Image]:
     images: dict[Node, Image] = {}
     for call in plan.calls:
         for node in [x for x in call.writes if x in wanted][:MOST_PER_KERNEL]:
-            if node.dtype is float32 and node.shape and plan.places[node].home is Home.ARENA:
-                image = image_for(high(node.size), high(node.shape[-1]), target)
+            if node.dtype in IN_IMAGES and node.shape and plan.places[node].home is Home.ARENA:
+                image = image_for(high(node.size), high(node.shape[-1]), target, node.dtype)
                 if image and image_config(_using(call, images | {node: image}).kernel, target):
                     images[node] = image
     return images

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from snuggrad.core.dtypes import float16, float32
 from snuggrad.core.errors import VerificationError
 from snuggrad.core.image import CHANNELS, Image
 from snuggrad.loops import ir
@@ -37,13 +38,15 @@ class ImagePrinter(OpenClPrinter):
         memory, offset, valid = load.memory, load.offset, load.valid
         if memory not in self.images:
             return super().load(load, result)
-        is_whole = self.access_width(memory, offset, valid, result.lanes) == CHANNELS
+        is_whole = self.access_width(memory, offset, valid, result.lanes) >= CHANNELS
         lanes: list[str] = []
         for lane in range(0, result.lanes, CHANNELS if is_whole else 1):
             name, at = f"w{next(self.numbers)}", self.index(offset, lane)
             guard = f"(float4)(0); if {self.holds(valid, lane)} {name} = " if valid else ""
             self.line(f"float4 {name} = {guard}read_imagef({self._place(memory, at)});")
             lanes += [f"{name}.{c}" for c in "xyzw"] if is_whole else [f"channel({name}, {at})"]
+        if memory.dtype is float16:  # the image functions take and give float32, and lose nothing
+            lanes = [self.convert_half(x, float32, float16) for x in lanes]
         return self.declare(result.name, result.dtype, lanes)
 
     def store(self, store: ir.Store) -> None:
@@ -51,8 +54,10 @@ class ImagePrinter(OpenClPrinter):
         if memory not in self.images:
             return super().store(store)
         values = self.values[store.value]
-        if self.access_width(memory, offset, valid, len(values)) != CHANNELS:
+        if self.access_width(memory, offset, valid, len(values)) < CHANNELS:
             raise SplitTexel(f"{self.function.name} writes part of a texel of {memory.name}.")
+        if memory.dtype is float16:
+            values = [self.convert_half(x, float16, float32) for x in values]
         for lane in range(0, len(values), CHANNELS):
             guard = f"if {self.holds(valid, lane)} " if valid else ""
             place, texel = self._place(memory, self.index(offset, lane)), values[lane:][:CHANNELS]
