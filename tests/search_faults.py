@@ -25,6 +25,21 @@ def with_ending(source, buffer, element):
     return dataclasses.replace(source, text=f"{work}\n{with_body(source, body).text}")
 
 
+def skipping_odd_sizes(source):
+    work = source.text.replace(f"define void @{source.name}(", "define void @work(")
+    body = """%slot = getelementptr ptr, ptr %buffers, i64 2
+        %at = load ptr, ptr %slot
+        %size = load i64, ptr %at
+        %odd = trunc i64 %size to i1
+        br i1 %odd, label %end, label %go
+    go:
+        call void @work(ptr %buffers, i64 %group, ptr %scratch)
+        br label %end
+    end:
+        ret void"""
+    return dataclasses.replace(source, text=f"{work}\n{with_body(source, body).text}")
+
+
 def with_wild_store(source):
     if "define void" in source.text:
         return with_body(source, "store volatile i64 1, ptr inttoptr (i64 8 to ptr)\nret void")
@@ -50,7 +65,8 @@ FAULTS = {
 def build_spoiled(fault, victim, kernel, config, target, seen):
     generate = builders.generate
     if config == victim:
-        builders.generate = lambda *arguments: FAULTS[fault](generate(*arguments))
+        spoil = skipping_odd_sizes if fault == "skips odd sizes" else FAULTS[fault]
+        builders.generate = lambda *arguments: spoil(generate(*arguments))
     try:
         return builders.build(kernel, config, target, seen)
     finally:

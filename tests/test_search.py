@@ -141,7 +141,7 @@ def test_workers_end_with_a_parent_that_is_killed():
         time.sleep(0.02)
 
 
-def test_an_interrupted_search_resumes(disk_cache, short, monkeypatch):
+def test_an_interrupted_search_resumes(labs, disk_cache, short, monkeypatch):
     plan, device, timed = sine_plan(), get_device(), []
     glance = trials.Trials.glance
     monkeypatch.setattr(trials.Trials, "glance", lambda *x: timed.append(x[1]) or glance(*x))
@@ -151,22 +151,22 @@ def test_an_interrupted_search_resumes(disk_cache, short, monkeypatch):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), listening(interrupt):
-        tune.tune([plan], device, 100)
+        tune.tune([plan], labs(device), 100)
     before = list(timed)
-    (outcome,) = tune.tune([plan], device, 100)
+    (outcome,) = tune.tune([plan], labs(device), 100)
     assert before and set(before) <= outcome.trail.ratios.keys()
     assert len(timed) == len(set(timed)) > len(before)
     assert results.stored_config(outcome.kernel, device.target) == outcome.config
     assert outcome.trail.best_seconds < outcome.trail.default_seconds
     count = sg.counters().candidates_timed
-    assert tune.tune([plan], device, 200) == [outcome], "it had run out of gains"
+    assert tune.tune([plan], labs(device), 200) == [outcome], "it had run out of gains"
     assert sg.counters().candidates_timed == count
 
 
-def test_a_kernel_at_the_roofline_is_not_searched(monkeypatch):
+def test_a_kernel_at_the_roofline_is_not_searched(labs, monkeypatch):
     monkeypatch.setattr(trials.Trials, "time_default", lambda *_: [1e-3])
     monkeypatch.setattr(Lab, "roofline", lambda *_: Roofline(0.97e-3, 1e15, 1e15))
-    (outcome,) = tune.tune([sine_plan()], get_device(), 100)
+    (outcome,) = tune.tune([sine_plan()], labs(get_device()), 100)
     assert (outcome.config, len(outcome.trail.ratios)) == (None, 1)
 
 
@@ -296,3 +296,17 @@ def test_scratch_indices_are_valid_and_sorted_runs_are_sorted():
         default = default_configs(call.kernel, device.target)[0]
         for config in (default, dataclasses.replace(default, lanes=2, tasks=16)):
             assert bench.check(generate(call.kernel, config, device.target))
+
+
+def test_a_winner_must_be_right_at_small_dynamic_sizes_too(labs, short, monkeypatch):
+    lab, dynamic = labs(get_device()), {"x": {0: sg.Dim("n", max=search_faults.SIZE)}}
+    plan = plan_of(lambda x: x.sin() * 2, sample(64), dynamic=dynamic)
+    ((kernel, demand),) = demands_of([plan], lab.target).items()
+    victim = default_configs(kernel, lab.target)[0]
+    spoiled = functools.partial(search_faults.build_spoiled, "skips odd sizes", victim)
+    monkeypatch.setattr(builders, "build", spoiled)
+    search = beam.Search(trials.Trials(kernel, demand, lab), beam.Trail(), lambda search: None)
+    search.survey(deadline := time.monotonic() + 100)
+    assert search.run(victim, [], 1, time.monotonic(), deadline) == search.default
+    assert search.trail.ratios[victim] == math.inf
+    assert search.trials.is_right(victim, deadline), "its fault does not show at the usual size"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import statistics
@@ -27,6 +28,7 @@ from snuggrad.runtime.disk_cache import SEARCHES, cache_root
 from snuggrad.runtime.host import MetaDevice, ReferenceDevice
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import tune as search
+from snuggrad.search.lab import Lab
 
 COMPARING_SHARE = 0.04  # of the budget, for timing the whole model before and after
 
@@ -65,7 +67,7 @@ def tune(
     except OSError as error:
         raise InputError(f"The cache {cache_root()} cannot be written: {error.strerror}.") from None
     tuning = sg.config(tune=0, deterministic=False, tune_width=width or settings().tune_width)
-    with progress_bars(), tuning:
+    with progress_bars(), tuning, contextlib.closing(Lab(chosen)) as lab:
         if is_onnx(model):
             if dtype or quantize:
                 raise InputError("--dtype and --quantize are for language models, not ONNX files.")
@@ -77,7 +79,7 @@ def tune(
         start, due, programs = time.monotonic(), 0.0, []
         for work in works:
             due += work.share * seconds
-            programs.append(_tuned(work, chosen, work.share * seconds, start + due))
+            programs.append(_tuned(work, lab, work.share * seconds, start + due))
     counts = sg.counters()
     report = {
         "device": chosen.name,
@@ -123,7 +125,7 @@ def _language_work(
     ]
 
 
-def _tuned(work: Work, device: Device, seconds: float, due: float) -> dict[str, Any]:
+def _tuned(work: Work, lab: Lab, seconds: float, due: float) -> dict[str, Any]:
     """The default and the tuned program are told apart by a setting, so both stay compiled."""
 
     def timed(use_tuned: bool, calls: int = 1) -> float:
@@ -140,7 +142,7 @@ def _tuned(work: Work, device: Device, seconds: float, due: float) -> dict[str, 
     calls = max(min(int(0.01 / one), 32), 1)  # a GPU's queue hides the time that Python takes
     rounds = max(min(int(COMPARING_SHARE * seconds / (2 * calls * one)), 25), 3)
     left = due - time.monotonic() - building / 2 - 2 * rounds * calls * one
-    outcomes = search.tune(plans, device, seconds, used=seconds - max(left, seconds / 2))
+    outcomes = search.tune(plans, lab, seconds, used=seconds - max(left, seconds / 2))
     timed(True)
     turns = [(timed(False, calls), timed(True, calls)) for _ in range(rounds)]
     before, after = map(statistics.median, zip(*turns, strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from snuggrad.core.dtypes import int32, int64
@@ -71,7 +71,11 @@ class SerialScan(_Independent):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        return cls._along(kernel.anchor_as(Scanning).row, kernel.points, target)
+        row = kernel.anchor_as(Scanning).row
+        plain = cls._along(row, kernel.points, target)
+        if target.is_cpu and config.is_contiguous(kernel.loads(), row):  # no lane needs a gather
+            return replace(plain, lanes=min(config.natural_lanes(kernel, target, row), 16))
+        return plain
 
     def build(self, frame: Frame) -> None:
         code, anchor, (store,) = frame.code, frame.kernel.anchor_as(Scanning), frame.kernel.stores

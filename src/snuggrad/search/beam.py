@@ -90,6 +90,8 @@ class Search:
         # A GPU times some candidates while the next compile. A CPU's cores do one or the other.
         size = max(builders.count, 1 if self.lab.target.language == "opencl" else 4)
         enough = None if builders.shares_cores else -(-size // 2)
+        self.trials.build(self._fastest()[:FINALISTS], until)  # those of an earlier process
+        self._check_leader(until, deadline)
         record, stale = self._best_ratio(), 0
         while time.monotonic() < until:
             pending = [job.config for job in jobs]
@@ -136,7 +138,7 @@ class Search:
         return self._moves[config]
 
     def _time(self, configs: Sequence[Config], until: float, deadline: float) -> None:
-        """Glance at each, race those that have a chance, and check one that then leads by far."""
+        """Glance at each, and race those that have a chance."""
         trials, ratios, unit = self.trials, self.trail.ratios, self.trail.default_seconds
         cutoff = HOPELESS * self._best_ratio()
         trials.compile_together(configs, deadline)
@@ -155,10 +157,14 @@ class Search:
                 for config, times in zip(hopeful, others, strict=True):
                     ratios[config] = _typical(times) / _typical(own)
                 self._noise = max((self._noise + _spread(own)) / 2, LEAST_GAIN)
-        # If it were wrong, it would make the others seem hopeless. The rest wait for the final.
-        while time.monotonic() < until and (best := self._fastest()[0]) in configs:
+        self._check_leader(until, deadline)
+
+    def _check_leader(self, until: float, deadline: float) -> None:
+        """A wrong one that leads by far would make all others seem hopeless. The rest can wait."""
+        ratios = self.trail.ratios
+        while time.monotonic() < until and (best := self._fastest()[0]) in self.trials.built:
             is_far_ahead = ratios[best] < 0.75 * min(ratios[x] for x in self._checked)
-            if not is_far_ahead or self._is_right(best, deadline + trials.check_cost):
+            if not is_far_ahead or self._is_right(best, deadline + self.trials.check_cost):
                 break
 
     def _final(self, incumbent: Config, until: float, deadline: float) -> Config:
@@ -170,7 +176,11 @@ class Search:
             tried.update(finalists)
             finalists = self.trials.build(finalists, deadline)
             rounds = min(max(self.trials.affordable_rounds(len(finalists), until), 3), FINAL_ROUNDS)
-            own, *others = self.trials.race(finalists, rounds, deadline)
+            try:
+                own, *others = self.trials.race(finalists, rounds, deadline)
+            except WorkerLost:  # as one may that has only run on a reduced grid
+                finalists = [x for x in finalists if self._is_right(x, deadline)]
+                own, *others = self.trials.race(finalists, rounds, deadline)
             clear = []
             for config, times in zip(finalists, others, strict=True):
                 ratios[config] = _paired_ratio(times, own)

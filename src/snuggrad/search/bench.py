@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -50,7 +51,7 @@ class Bench:
         self._data = [scratch_data(argument, random) for argument in arguments]
         self._copies = [[Buffer(device, x.size, x.dtype) for x in arguments]]
         self._cold = [n for n, x in enumerate(arguments) if is_cold and x.cold_bytes]
-        self._expected: list[NDArray[Any]] = []
+        self._expected: dict[int, NDArray[Any]] = {}
         self._loaded: dict[Source, Loaded | None] = {}
         self._samples: dict[tuple[Source, float], _Sample] = {}
         self._count, self._share, self._warms_up, self._flushes = 0, 1.0, False, False
@@ -85,20 +86,19 @@ class Bench:
             return False
         results = self._results(source)
         if not self._expected:
-            if any(np.isnan(x).any() for x in results if x.dtype.kind not in "iub"):
+            if any(np.isnan(x).any() for x in results.values() if x.dtype.kind not in "iub"):
                 # A root or a logarithm of what is negative would leave little to compare.
                 pairs = zip(self._data, self.arguments, strict=True)
                 self._data = [x if argument.is_poisoned else np.abs(x) for x, argument in pairs]
                 results = self._results(source)
-            self._expected = [
-                result if argument.is_written else data
-                for result, data, argument in zip(results, self._data, self.arguments, strict=True)
-            ]
+            self._expected = results
             return True
-        triples = zip(results, self._expected, self.arguments, strict=True)
-        if all(agree(x, y, of) if of.is_written else same_bits(x, y) for x, y, of in triples):
+        inputs = (self._pieces(x, n) for n, x in enumerate(self._copies[0]) if n not in results)
+        if all(agree(x, self._expected[n], self.arguments[n]) for n, x in results.items()) and all(
+            same_bits(piece.read(), data) for piece, data in itertools.chain(*inputs)
+        ):
             return True
-        self._restore(range(len(self.arguments)))
+        self._restore(range(len(self.arguments)), self._copies)
         return False
 
     def calibrate(self, source: Source) -> None:
@@ -155,7 +155,7 @@ class Bench:
         # What is updated in place would drift to denormals, which are slow on a CPU.
         if runs_on_host(self.device):
             pairs = enumerate(self.arguments)
-            self._restore([n for n, x in pairs if x.is_written and not x.is_poisoned])
+            self._restore([n for n, x in pairs if x.is_written and not x.is_poisoned], self._copies)
         for replay in before:
             replay.run()
         return max(timed.time(), 1e-9) * scale
@@ -173,17 +173,24 @@ class Bench:
         launched = dataclasses.replace(source, groups=groups or source.groups)
         return Launch(launched, loaded, [Region(buffer.block, 0) for buffer in buffers])
 
-    def _results(self, source: Source) -> list[NDArray[Any]]:
-        for buffer, data in zip(self._copies[0], self._data, strict=True):
-            buffer.write(data)
+    def _results(self, source: Source) -> dict[int, NDArray[Any]]:
+        self._restore(range(len(self.arguments)), self._copies[:1])
         once = self.device.record([self._launch(source, 0)])
         once.run()
-        return [buffer.read() for buffer in self._copies[0]]
+        return {n: x.read() for n, x in enumerate(self._copies[0]) if self.arguments[n].is_written}
 
-    def _restore(self, numbers: Sequence[int]) -> None:
+    def _restore(self, numbers: Sequence[int], copies: Sequence[Sequence[Buffer]]) -> None:
         for number in numbers:
-            for buffer in {copy[number] for copy in self._copies}:
-                buffer.write(self._data[number])
+            for buffer in {copy[number] for copy in copies}:
+                for piece, data in self._pieces(buffer, number):
+                    piece.write(data)
+
+    def _pieces(self, buffer: Buffer, number: int) -> Iterator[tuple[Buffer, NDArray[Any]]]:
+        """The parts of an argument's buffer, each with the data that it starts with."""
+        data, dtype = self._data[number], buffer.dtype
+        for start in range(0, buffer.size, len(data)):
+            size = min(len(data), buffer.size - start)
+            yield buffer.view(start * dtype.itemsize, size, dtype), data[:size]
 
 
 def reduced_grid(groups: int, share: float, device: Device) -> tuple[int, float]:

@@ -52,7 +52,7 @@ def parse_export(data: bytes, library: str) -> tuple[list[Winner], list[str]]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"it is not JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InputError("it was not written by `snuggrad cache export`")
+        raise InputError(f"its `format` is not {FORMAT!r}, so it was not written by an export")
     if (version := document.get("version")) != VERSION or type(version) is not int:
         raise InputError(f"its format has version {version!r}, and this snuggrad reads {VERSION}")
     if not isinstance(entries := document.get("configs"), list):

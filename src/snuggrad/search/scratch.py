@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snuggrad.core.dtypes import DType, bool_, int32, int64
+from snuggrad.core.dtypes import DType, int32, int64
 from snuggrad.core.index import Var, evaluate, high
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel, Merging, Scattering
@@ -17,6 +17,7 @@ from snuggrad.search.demand import typical_sizes
 
 GUARD = 256  # elements after each output, where a store that overshoots shows
 POISON = -12288.0  # far from any result, and exact in every float
+PERIOD = 500_009  # a prime, so that no stride sees the data repeat
 CHUNK = 1 << 18  # elements that are compared at a time, which keeps them in the cache
 
 
@@ -69,18 +70,17 @@ def arguments_of(
 
 
 def scratch_data(argument: Argument, random: np.random.Generator) -> NDArray[Any]:
-    dtype = argument.dtype
+    """It is repeated to fill the argument, so that the host holds no copy of a large one."""
+    dtype, size = argument.dtype, min(argument.size, PERIOD)
     if argument.is_poisoned:
-        return np.full(argument.size, POISON if dtype.is_float else 85, dtype.numpy)
-    period = min(argument.size, 100_003)  # a prime, so that no stride sees the data repeat
+        return np.full(size, POISON if dtype.is_float else 85, dtype.numpy)
     if dtype.is_float:
-        values: NDArray[Any] = random.standard_normal(period, np.float32) / 2
-    else:
-        values = random.integers(argument.least, 2 if dtype is bool_ else argument.most + 1, period)
-    data = np.resize(values.astype(dtype.numpy), argument.size)
-    if argument.runs and dtype.is_integer:
+        return (random.standard_normal(size, np.float32) / 2).astype(dtype.numpy)
+    size = argument.size if argument.runs else size
+    data = random.integers(argument.least, argument.most + 1, size).astype(dtype.numpy)
+    if argument.runs:
         length, width = argument.runs
-        row, column = np.divmod(np.arange(argument.size), length)
+        row, column = np.divmod(np.arange(size), length)
         return data[np.lexsort((data, column // width, row))]
     return data
 

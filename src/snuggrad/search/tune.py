@@ -55,7 +55,8 @@ def choose_configs(
         plans.append(plan)
     found = {}
     if seconds and not settings().deterministic and _is_due([plan], device, seconds):
-        found = {x.kernel: x.config for x in tune([plan], device, seconds)}
+        with contextlib.closing(Lab(device)) as lab:
+            found = {x.kernel: x.config for x in tune([plan], lab, seconds)}
     kernels = dict.fromkeys(call.kernel for call in plan.calls)
     return {kernel: found.get(kernel) or _unsearched(kernel, device) for kernel in kernels}
 
@@ -70,22 +71,19 @@ def collecting_plans() -> Iterator[list[MemoryPlan]]:
         _collected.reset(token)
 
 
-def tune(
-    plans: Sequence[MemoryPlan], device: Device, seconds: float, used: float = 0
-) -> list[Outcome]:
+def tune(plans: Sequence[MemoryPlan], lab: Lab, seconds: float, used: float = 0) -> list[Outcome]:
     """Search with a budget of `seconds`, of which the caller has `used` some for other work.
 
     A budget that was spent on these programs before is not spent again.
     """
-    with contextlib.closing(Lab(device)) as lab:
-        tuner = _Tuner(plans, lab, seconds - used)
-        if _is_due(plans, device, seconds) and seconds > used:
-            try:
-                if tuner.run():
-                    for plan in plans:
-                        results.store_seconds_spent(_launches(plan), device, seconds)
-            finally:
-                report_progress("Tuning", 1, 1)
+    tuner = _Tuner(plans, lab, seconds - used)
+    if _is_due(plans, lab.device, seconds):
+        try:
+            if tuner.run():
+                for plan in plans:
+                    results.store_seconds_spent(_launches(plan), lab.device, seconds)
+        finally:
+            report_progress("Tuning", 1, 1)
     return [
         Outcome(kernel, search.trials.demand.launches, search.trail, tuner.chosen[kernel])
         for kernel, search in tuner.searches.items()
@@ -149,15 +147,17 @@ class _Tuner:
             allowed = max(left * waiting[search] / sum(waiting.values()), least)
             served.add(search)
             self._search(search, known, now + (allowed if allowed < left - LEAST_SECONDS else left))
+        is_timed = any(x.is_surveyed or self._is_finished(x) for x in self.searches.values())
         if self.failures:
             warnings.warn(
                 f"{len(self.failures)} of {len(self.searches)} kernels could not be tuned on "
                 f"{self.lab.device.name}: {next(iter(self.failures.values()))}",
                 stacklevel=2,
             )
-        return any(self.chosen.values()) or any(
-            is_at_roofline(search.trail) for search in self.searches.values()
-        )
+        elif not is_timed:
+            message = "The budget for tuning ran out before any kernel was timed. Give it more."
+            warnings.warn(message, stacklevel=2)
+        return is_timed
 
     def _survey(self, searches: list[Search], until: float) -> None:
         """Time the defaults of the first few, and take those off the list."""
@@ -167,6 +167,7 @@ class _Tuner:
             self.lab.start()
             jobs = [search.trials.submit([search.default]) for search in batch]
             builders.wait([job for (job,) in jobs], self.deadline)
+            builders.abandon()
             for search, own in zip(batch, jobs, strict=True):
                 search.trials.collect(own)
                 with self._tolerating(search):
