@@ -148,6 +148,7 @@ def test_the_command_writes_the_rows_with_offsets(tmp_path):
         ROWS.replace("id,lower,upper,size", "ID,Lower,UPPER,Size"),
         "\n,,,\n" + ROWS.replace("\n", "\n\n,,,\n"),
         ROWS.replace("\n", ",,\n"),
+        "sep=;\nBuffers, by size;;;\n" + ROWS.replace(",", ";"),
         'size,note,upper,lower,id\n2,"x, y",3,0,a\n2,,5,2,b\n"3",,6,4,c',
     ],
 )

@@ -20,6 +20,7 @@ from snuggrad.planning import pack as packing
 from snuggrad.planning.lifetime import Lifetime, height, lower_bound
 
 MOST_ROWS = 1_000_000
+MOST_TITLE_ROWS = 20
 MOST_TOTAL = 2**62
 COLUMNS = ("id", "lower", "upper", "size")
 
@@ -71,6 +72,9 @@ def read_problem(path: Path) -> Problem:
 
 
 def _parse(lines: list[str], path: Path) -> Problem:
+    is_header = re.compile("".join(rf"(?=.*\b{name}\b)" for name in COLUMNS), re.IGNORECASE).match
+    title = next((n for n, line in enumerate(lines[:MOST_TITLE_ROWS]) if is_header(line)), 0)
+    lines[:title] = [""] * title  # blanked, so that lines keep their numbers
     header = next((line for line in lines if line.strip()), "")
     reader = csv.reader(lines, delimiter=max(",;\t", key=header.count), skipinitialspace=True)
     rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
