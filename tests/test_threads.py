@@ -1,6 +1,7 @@
 """The CPU's threads: how many there are, and how they behave when idle or crowded."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -100,3 +101,16 @@ def test_far_more_threads_than_cores_give_the_same():
         results = [chain(a, b).numpy() for _ in range(20)]
     assert_close(results[0], np.tanh(a @ b) @ b.T, 1e-4)
     assert all(np.array_equal(x, results[0]) for x in results)
+
+
+@needs_affinity
+def test_workers_keep_off_the_core_of_the_caller():
+    allowed, square = os.sched_getaffinity(0), sample(256, 256)
+    with sg.config(device="cpu", threads=2):
+        sg.realize(sg.asarray(square) @ sg.asarray(square))
+    masks = [
+        os.sched_getaffinity(x.native_id) for x in threading.enumerate() if x.name == "snuggrad"
+    ]
+    assert masks
+    assert all(mask <= allowed and len(mask) == max(len(allowed) - 1, 1) for mask in masks)
+    assert os.sched_getaffinity(0) == allowed

@@ -58,7 +58,7 @@ def weights_gradient(
     right = permute(reshape(patches, (pixels, terms.runs, groups, terms.run)), (2, 0, 1, 3))
     right = reshape(right, (groups, pixels, terms.runs * terms.run))
     left = permute(reshape(result, (pixels, groups, each)), (1, 2, 0))
-    if target.is_cpu and high(pixels) >= MANY_PIXELS:
+    if target.is_cpu and (high(pixels) >= MANY_PIXELS or high(shape[-1]) <= FEW_CHANNELS):
         turned = build.matmul(permute(right, (0, 2, 1)), permute(left, (0, 2, 1)))
         return terms.unpadded(permute(turned, (0, 2, 1)), shape)
     return terms.unpadded(build.matmul(left, right), shape)

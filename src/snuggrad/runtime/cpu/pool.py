@@ -7,7 +7,9 @@ counter. So no launch ever waits for a worker that is asleep, or that has lost i
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
+import os
 import platform
 import threading
 from collections.abc import Callable
@@ -137,6 +139,7 @@ end:
 PATIENCE = 20_000  # spins, or roughly half a millisecond
 
 _WORD = ctypes.c_int64
+_current_core = ctypes.PyDLL(None).sched_getcpu if platform.system() == "Linux" else None
 
 
 class Pool:
@@ -150,6 +153,7 @@ class Pool:
         self._board_at, self._scratch_at = self._board.ctypes.data, self._scratch.ctypes.data
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         self._is_closed = False
+        self._core: int | None = None  # the caller's, when the workers were last moved
         atexit.register(self._close)
 
     def run(self, launches: int, count: int, threads: int) -> None:
@@ -161,9 +165,23 @@ class Pool:
             )
             worker.start()
             self._workers.append((worker, bell))
+            self._core = None
         if threads > 1:
+            self._keep_apart()
             self._wake(threads - 1)
         self._run(self._board_at, self._scratch_at, launches, count)
+
+    def _keep_apart(self) -> None:
+        """Keep the workers off the caller's core. They may use any other that the caller may.
+
+        Where no core is idle, Linux wakes a thread on its waker's, and can leave it there for good.
+        """
+        if _current_core is None or (core := _current_core()) == self._core:
+            return
+        self._core, allowed = core, os.sched_getaffinity(0)
+        with contextlib.suppress(OSError):  # a sandbox may forbid it, which only costs time
+            for worker, _ in self._workers:
+                os.sched_setaffinity(worker.native_id or 0, allowed - {core} or allowed)
 
     def _wake(self, count: int) -> None:
         for _, bell in self._workers[:count]:
