@@ -48,7 +48,7 @@ CASES = {
     "widest": Case(1, 1, 40, 50, 256, diagonal=0, value_features=24),
     "one query": Case(6, 2, 1, 333, 64, dtype=sg.bfloat16),
     "few queries": Case(2, 1, 4, 75, 40, diagonal=71, bias="holes"),
-    "split keys": Case(1, 1, 4, 2500, 80, diagonal=2490, bias="holes", batch=1),
+    "split keys": Case(1, 1, 4, 7000, 80, diagonal=6990, bias="holes", batch=1),
 }
 
 
@@ -142,7 +142,7 @@ def test_heads_that_lie_side_by_side(fast_device):
     assert len(forward.calls) == 2  # no copy stands between attention and the product
 
 
-@pytest.mark.parametrize(("queries", "context"), [(1, 512), (1, 8192), (3, 8192), (40, 512)])
+@pytest.mark.parametrize(("queries", "context"), [(1, 512), (1, 8192), (3, 16384), (40, 512)])
 def test_a_cache_is_read_only_up_to_the_position(fast_device, queries, context):
     def function(q, cache, position):
         keys, values = (node_of(cache[n, :, :, : position + queries]) for n in range(2))
@@ -171,7 +171,7 @@ def test_other_configs_agree_with_the_default(fast_device, name):
     if fast_device == "reference":
         pytest.skip("it has no configs")
     device, case, rng = get_device(), CASES[name], random.Random(0)
-    dtype = sg.bfloat16 if fast_device == "cuda" else sg.float32
+    dtype = sg.bfloat16 if fast_device == "cuda" and name != "blind rows" else sg.float32
     for kernel in attention_kernels(with_gradients(case), *inputs_of(case, dtype)):
         bench = Bench(device, arguments_of(kernel), is_cold=False)
         for config in default_configs(kernel, device.target):
@@ -191,7 +191,7 @@ def test_no_scores_are_stored(target, dtype):
     assert plan.arena_bytes <= 3 * 4 * 8192 * 4  # up to three numbers for each query
 
 
-@pytest.mark.parametrize(("context", "kernels"), [(1024, 1), (32768, 2)])
+@pytest.mark.parametrize(("context", "kernels"), [(8192, 1), (32768, 2)])
 def test_decoding_takes_a_second_kernel_only_for_long_contexts(context, kernels):
     q, cache = (sg.zeros(x, dtype=sg.bfloat16) for x in [(9, 1, 64), (2, 3, context, 64)])
 
@@ -206,8 +206,8 @@ def test_decoding_takes_a_second_kernel_only_for_long_contexts(context, kernels)
 def test_every_family_is_covered():
     found = set()
     for target in (get_device().target, CUDA_TARGET):
-        for case in (CASES["ragged and grouped"], CASES["few queries"]):
-            arrays = inputs_of(case, sg.bfloat16)
+        for case in (CASES["causal"], CASES["masked"], CASES["one query"]):
+            arrays = inputs_of(case, case.dtype)
             for kernel in attention_kernels(with_gradients(case), *arrays, target=target):
                 found |= set(map(type, default_configs(kernel, target)))
     assert found == set(attention.FAMILIES)

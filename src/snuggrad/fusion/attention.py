@@ -84,6 +84,11 @@ def has_few_queries(queries: Size, target: Target) -> bool:
     return high(queries) <= (4 if target.is_cpu else 8)
 
 
+def most_in_cluster(target: Target) -> int:
+    """Work-groups that can share out a query's keys, and join their results within one kernel."""
+    return 8 if target.has_wgmma else 1
+
+
 def _can_fuse(inputs: Sequence[Node], target: Target) -> bool:
     query, key, value = inputs[:3]
     features = key.shape[3], value.shape[3]
@@ -127,10 +132,12 @@ def _splits(inputs: Sequence[Node], target: Target) -> int:
     """Into how many pieces to cut the keys, where few queries would leave cores idle."""
     (heads, queries, features), keys = map(high, inputs[0].shape), high(inputs[1].shape[1])
     nbytes = 2 * keys * features * inputs[1].dtype.itemsize
-    # Joining the pieces takes another kernel, in whose time a core reads about this much.
-    if not has_few_queries(queries, target) or nbytes <= 512 << 10:
+    nbytes //= most_in_cluster(target)
+    # Joining the pieces takes another kernel, which only pays if each core has much to read.
+    if not has_few_queries(queries, target) or nbytes <= 256 << 10:
         return 1
-    wanted = target.cores // heads if target.is_cpu else 2 * target.cores // (heads * queries)
+    groups = heads * queries * most_in_cluster(target)
+    wanted = target.cores // heads if target.is_cpu else 2 * target.cores // groups
     return max(min(wanted, nbytes >> 16, 32), 1)
 
 

@@ -77,6 +77,10 @@ class CPrinter(abc.ABC):
     def wide_access(self, memory: ir.Memory, offset: str, count: int) -> tuple[str, str, list[str]]:
         """For `count` neighbours: a type that holds them, the lvalue, and each one's field."""
 
+    def wide_load(self, memory: ir.Memory, offset: str, count: int) -> tuple[str, str, list[str]]:
+        """Like `wide_access`, but the fields are only read."""
+        return self.wide_access(memory, offset, count)
+
     @abc.abstractmethod
     def reinterpret(self, value: str, source: DType, dtype: DType) -> str:
         """Between a float32 or float64 and the signed integer of its size, in either direction."""
@@ -222,7 +226,7 @@ class CPrinter(abc.ABC):
                 parts = [f"{memory.name}[{self.index(offset, lane)}]"]
                 lanes += [f"{self.holds(valid, lane)} ? {parts[0]} : 0" if valid else parts[0]]
                 continue
-            kind, place, fields = self.wide_access(memory, self.index(offset, lane), width)
+            kind, place, fields = self.wide_load(memory, self.index(offset, lane), width)
             name = f"w{next(self.numbers)}"
             guarded = f"{self.zero(kind)}; if {self.holds(valid, lane)} {name} = " if valid else ""
             self.line(f"{kind} {name} = {guarded}{place};")

@@ -88,6 +88,14 @@ class _Printer(CPrinter):
         place = f"*({self.pointer(memory, kind)})({memory.name} + {offset})"
         return kind, place, [f".at[{number}]" for number in range(count)]
 
+    def wide_load(self, memory: ir.Memory, offset: str, count: int) -> tuple[str, str, list[str]]:
+        """Halves come as words. After a guarded load, the compiler would repack each of them."""
+        if not memory.dtype.is_half:
+            return self.wide_access(memory, offset, count)
+        kind = f"Pack<u32, {count // 2}>"
+        place = f"*({self.pointer(memory, kind)})({memory.name} + {offset})"
+        return kind, place, [f".at[{n // 2}] >> {n % 2 * 16}" for n in range(count)]
+
     def zero(self, kind: str) -> str:
         return "{}"
 

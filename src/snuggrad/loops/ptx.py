@@ -146,6 +146,21 @@ def sync_cluster(code: Builder) -> None:
     code.assembly("barrier.cluster.arrive; barrier.cluster.wait;", [])
 
 
+def arrive_in_cluster(code: Builder) -> None:
+    code.assembly("barrier.cluster.arrive;", [])
+
+
+def wait_for_cluster(code: Builder) -> None:
+    """Until all its threads have arrived. What they stored before that can then be read."""
+    code.assembly("barrier.cluster.wait;", [])
+
+
+def store_in_cluster(code: Builder, place: Address, member: Size, value: Value) -> None:
+    """A float32, to the same place in the local memory of that work-group."""
+    text = "{{.reg .b32 far; mapa.shared::cluster.u32 far, {0}, {1}; "
+    code.assembly(text + "st.shared::cluster.f32 [far], {2};}}", [], place, member, value)
+
+
 def arrive_expecting(code: Builder, barrier: Address, nbytes: int) -> None:
     code.assembly("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};", [], barrier, nbytes)
 

@@ -9,9 +9,9 @@ import math
 from collections.abc import Iterable
 
 from snuggrad.core.dtypes import float32, int32
-from snuggrad.core.index import Size, Var, minimum
+from snuggrad.core.index import Size, Var, minimum, variables
 from snuggrad.core.operators import Op
-from snuggrad.fusion.kernel import Attending, Kernel, Product, Ref, Store
+from snuggrad.fusion.kernel import Attending, Kernel, Load, Product, Ref, Store
 from snuggrad.generators.points import Frame
 from snuggrad.loops import ptx
 from snuggrad.loops.builder import Builder, Operand
@@ -57,9 +57,11 @@ class Parts:
         """Elements of a matrix in float32. Past its last row or feature, they are zero."""
         anchor, axis = self.anchor, self.row_axis(name)
         point = self.frame.at({anchor.batch: batch, axis: row, anchor.feature: feature})
+        source = self.kernel.values[self.refs[name]]
         value = self.code.convert(point.value(self.refs[name]), float32)
         for edge in (axis, anchor.feature):
-            value = self.code.select(point.is_inside(edge), value, 0)
+            if not (isinstance(source, Load) and edge in variables(source.offset)):  # zero already
+                value = self.code.select(point.is_inside(edge), value, 0)
         return value
 
     def at_scores(self, name: str, batch: Size, query: Size, key: Size = 0) -> Value:

@@ -14,7 +14,8 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attending, Kernel
 from snuggrad.generators.attention.band import Addition, Band, keeps_keys, sums_kept
 from snuggrad.generators.attention.parts import at_least, is_backward, is_whole
-from snuggrad.generators.config import Config, length_of, unless_idle
+from snuggrad.generators.attention.warp import WarpAttention
+from snuggrad.generators.config import Config, length_of, round_up_power, unless_idle
 from snuggrad.generators.points import Frame
 from snuggrad.generators.sharing import Sharers
 from snuggrad.loops.ir import Memory, Register, Value, lane
@@ -40,28 +41,33 @@ class TiledAttention(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return not target.is_cpu and is_whole(kernel)
+        return not target.is_cpu and is_whole(kernel) and not WarpAttention.applies(kernel, target)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
+        """The largest tile that wastes little, and leaves every core enough threads."""
         anchor = kernel.anchor_as(Attending)
         sides = length_of(anchor.query), length_of(anchor.key)
         rows, columns = sides[::-1] if keeps_keys(kernel) else sides
 
-        def time(c: TiledAttention) -> float:
-            """The busiest core's multiply-adds and loads, which few threads cannot overlap."""
-            threads, height = c.down * c.across, c.down * c.thread_rows
-            groups = -(-length_of(anchor.batch) * -(-rows // height) // target.cores)
-            steps = -(-columns // (c.across * c.thread_columns))
-            runs = c.width(kernel) // (RUN * c.across)
-            each = 1 + 2 / c.thread_rows + 1 / c.thread_columns + 1 / runs + 8 / height
-            resident = min(groups, max(target.local_bytes // c.local_bytes(kernel, target), 1))
-            work = threads * c.thread_rows * c.thread_columns * (c.width(kernel) + 16) * each
-            return groups * steps * work * (1 + 64 / (resident * threads))
+        def is_good(c: TiledAttention) -> bool:
+            height, block = c.down * c.thread_rows, c.across * c.thread_columns
+            groups = length_of(anchor.batch) * -(-rows // height)
+            # OpenCL tells only what one work-group may take, and not what a core has.
+            resident = max(target.local_bytes, 96 << 10) // c.local_bytes(kernel, target)
+            return (
+                height <= max(round_up_power(rows), 16)
+                and block <= max(round_up_power(columns), 16)
+                and c.width(kernel) < length_of(anchor.feature) + 32
+                and (groups >= target.cores or height <= 16)
+                and resident * c.down * c.across >= min(256, target.max_threads)
+            )
 
-        shapes = itertools.product((4, 8, 16), (4, 8, 16), (1, 2, 4, 8), (1, 2, 4))
-        configs = (c for shape in shapes if (c := cls(*shape)).fits(kernel, target))
-        return min(configs, key=time)
+        shapes = [(16, 8, 4, 8), (16, 16, 4, 4), (16, 8, 4, 4), (16, 16, 4, 2), (16, 8, 2, 4)]
+        shapes += [(16, 16, 2, 2), (8, 8, 4, 2), (8, 8, 2, 2), (8, 16, 2, 1), (4, 8, 2, 1)]
+        fitting = [c for shape in shapes if (c := cls(*shape)).fits(kernel, target)]
+        smallish = (c for c in fitting if c.down * c.thread_rows <= 16)
+        return next(itertools.chain(filter(is_good, fitting), smallish))
 
     def width(self, kernel: Kernel) -> int:
         step = RUN * self.across
