@@ -46,6 +46,7 @@ CASES = {
     "padded with the lowest float": Case(2, 2, 70, 300, 16, bias="lowest"),
     "odd sizes": Case(1, 1, 19, 7, 5, value_features=11, scale=-0.3),
     "widest": Case(1, 1, 40, 50, 256, diagonal=0, value_features=24),
+    "too wide to fuse": Case(2, 1, 9, 12, 260, diagonal=0),
     "one query": Case(6, 2, 1, 333, 64, dtype=sg.bfloat16),
     "few queries": Case(2, 1, 4, 75, 40, diagonal=71, bias="holes"),
     "split keys": Case(1, 1, 4, 7000, 80, diagonal=6990, bias="holes", batch=1),
@@ -118,7 +119,7 @@ def test_dynamic_sizes(fast_device, dtype):
     batch, queries, keys = sg.Dim("batch", max=3), sg.Dim("n", max=300), sg.Dim("m", max=300)
     dynamic = {x: {0: batch, 2: queries if x in "gq" else keys} for x in "gqkv"}
     jitted = sg.jit(lambda g, q, k, v: function(g, q, k, v), dynamic=dynamic)
-    for size, n, m in [(2, 300, 211), (1, 2, 3), (3, 65, 300)]:
+    for size, n, m in [(2, 300, 211), (1, 2, 3), (2, 11, 90), (3, 65, 300)]:
         arrays = inputs_of(Case(4, 2, n, m, 32, batch=size), dtype)
         assert_like_reference(function, arrays, dtype, jitted)
 
@@ -180,6 +181,29 @@ def test_other_configs_agree_with_the_default(fast_device, name):
                 assert bench.measure(source, cutoff=0) is not None, config
                 for _ in range(12):
                     config = rng.choice(list(config.neighbours(kernel, device.target)))
+
+
+@pytest.mark.parametrize(("vector_bytes", "registers"), [(32, 16), (16, 32)], ids=["AVX2", "NEON"])
+def test_other_processors_get_tiles_of_their_own(vector_bytes, registers):
+    device = get_device("cpu")
+    other = dataclasses.replace(
+        device.target, vector_bytes=vector_bytes, vector_registers=registers
+    )
+    for case in (CASES["masked"], CASES["few queries"]):
+        for kernel in attention_kernels(with_gradients(case), *inputs_of(case, sg.float32)):
+            bench = Bench(device, arguments_of(kernel), is_cold=False)
+            for target in (device.target, other):
+                source = generate(kernel, default_configs(kernel, target)[0], target)
+                assert bench.measure(source, cutoff=0) is not None
+
+
+@pytest.mark.parametrize("features", [1, 64, 256])
+def test_a_cpu_has_room_for_any_length(features):
+    target = get_device("cpu").target
+    for keys in (1300, 1350, 4600, 22900, 1 << 20):  # around the most that one task may sum
+        inputs = [sg.zeros((1, 4 * target.cores, keys, features)) for _ in range(4)]
+        for kernel in attention_kernels(with_gradients(CASES["causal"]), *inputs):
+            assert default_configs(kernel, target)[0].is_legal(kernel, target)
 
 
 @pytest.mark.parametrize("target", [None, CUDA_TARGET], ids=["cpu", "cuda"])

@@ -62,7 +62,7 @@ def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
     )
     gradient = with_rows_contiguous(gradient) if _is_copied(given, target) else gradient
     is_folded = target.has_mma and query.dtype.is_half and attention.scale > 0 and not bias
-    is_folded = is_folded and not has_few_queries(query.shape[1], target)
+    is_folded = is_folded and not has_few_queries(query.shape[1])
     names = ("log_sums",) if is_folded else ("tops", "shares")
     statistics = [_forward(attention, name, inputs, splits=1) for name in names]
     dots = build.reshape(dots, statistics[0].shape)
@@ -79,9 +79,9 @@ def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
     return _shaped_like(node, build.reshape(total, (batch * heads, *shape[1:])))
 
 
-def has_few_queries(queries: Size, target: Target) -> bool:
+def has_few_queries(queries: Size) -> bool:
     """Whether they are better taken one at a time than as a matrix."""
-    return high(queries) <= (4 if target.is_cpu else 8)
+    return high(queries) <= 8
 
 
 def most_in_cluster(target: Target) -> int:
@@ -134,7 +134,7 @@ def _splits(inputs: Sequence[Node], target: Target) -> int:
     nbytes = 2 * keys * features * inputs[1].dtype.itemsize
     nbytes //= most_in_cluster(target)
     # Joining the pieces takes another kernel, which only pays if each core has much to read.
-    if not has_few_queries(queries, target) or nbytes <= 256 << 10:
+    if not has_few_queries(queries) or nbytes <= 256 << 10:
         return 1
     groups = heads * queries * most_in_cluster(target)
     wanted = target.cores // heads if target.is_cpu else 2 * target.cores // groups

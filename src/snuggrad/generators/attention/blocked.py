@@ -9,15 +9,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from snuggrad.core.dtypes import bool_, float32
-from snuggrad.core.index import Size, ceil_divide, divide, high, minimum, variables, within
+from snuggrad.core.index import Size, ceil_divide, divide, minimum, variables, within
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.generators.attention.cpu_decoding import CpuDecoding, DecodingTask
 from snuggrad.generators.attention.parts import (
     LOWEST,
     Parts,
@@ -29,12 +30,14 @@ from snuggrad.generators.attention.parts import (
     stores_by_part,
     weight,
 )
+from snuggrad.generators.attention.scratch import Matrix
 from snuggrad.generators.config import Config, is_contiguous, length_of, spread
 from snuggrad.generators.points import Frame, across_lanes
-from snuggrad.generators.register_tile import add_products, registers_for, step_cost, transposed
+from snuggrad.generators.register_tile import registers_for, step_cost
 from snuggrad.loops.builder import Operand
 from snuggrad.loops.ir import Value, lane
 
+_SPARE_BYTES = 64 << 10  # of local memory, for a `DecodingTask`
 _GIVEN = ("tops", "shares", "dots")  # for each query, to the backward pass
 
 
@@ -79,23 +82,24 @@ class BlockedAttention(Config):
         )
         width = vectors * lanes
 
-        def band_cost(c: Self) -> float:
-            """The busiest core's strips, and the packing of the keys for each band."""
+        def cost(c: Self) -> float:
+            """The busiest core's strips, with what each band and each block costs beside them."""
             strips = -(-queries // width)
             bands = -(-strips // c.strips)
-            one = min(c.strips, strips) * width + 24
+            one = (min(c.strips, strips) * width + 24) * (1 + 8 / (c.tiles * rows))
             return (-(-heads * bands // target.cores) + 0.5) * one
 
-        tiles = min(cls.CHOICES["tiles"], key=lambda n: abs(n * rows - 128))
-        heights = (n for n in cls.CHOICES["strips"] if n == 1 or n * width <= 512)
-        configs = (cls(rows, vectors, n, tiles, 2) for n in heights)
-        return min((c for c in configs if c.fits(kernel, target)), key=band_cost)
+        heights = (n for n in cls.CHOICES["strips"] if n * width <= 512)
+        depths = (n for n in cls.CHOICES["tiles"] if n * rows <= 264)
+        configs = (cls(rows, vectors, *x, 2) for x in itertools.product(heights, depths))
+        return next(c for c in sorted(configs, key=cost) if c.fits(kernel, target))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         sizes = self.local_sizes(kernel, target.vector_bytes // 4).values()
+        nbytes = sum(4 * lines * pitch + 64 for lines, pitch in sizes) + _SPARE_BYTES
         return (
             registers_for(self.rows, self.vectors) <= target.vector_registers
-            and sum(4 * lines * pitch + 64 for lines, pitch in sizes) <= target.local_bytes
+            and nbytes <= target.local_bytes
         )
 
     def local_sizes(self, kernel: Kernel, lanes: int) -> dict[str, tuple[int, int]]:
@@ -121,31 +125,6 @@ class BlockedAttention(Config):
 
 
 @dataclass(frozen=True)
-class _Matrix:
-    """Lines of float32 in local memory, from line `first` on."""
-
-    task: _Task
-    name: str
-    first: Size = 0
-
-    def below(self, lines: Size) -> _Matrix:
-        return replace(self, first=self.first + lines)
-
-    def scalar(self, line: Size, along: Size) -> Value:
-        memory, pitch = self.task.locals[self.name]
-        return self.task.code.load(memory, (self.first + line) * pitch + along)
-
-    def __getitem__(self, place: tuple[Size, Size]) -> Value:
-        """By line and vector."""
-        return self.scalar(place[0], self.task.along(place[1]))
-
-    def __setitem__(self, place: tuple[Size, Size], value: Operand) -> None:
-        memory, pitch = self.task.locals[self.name]
-        offset = (self.first + place[0]) * pitch + self.task.along(place[1])
-        self.task.code.store(memory, offset, value)
-
-
-@dataclass(frozen=True)
 class _Pair:
     """A strip of queries and the keys of one block that it may see."""
 
@@ -164,18 +143,18 @@ class _Task:
         self.width, self.block = knobs.vectors * self.lanes, knobs.tiles * knobs.rows
         self.features = length_of(self.anchor.feature)
         self.chunks = -(-self.features // self.lanes)  # vectors that hold a row of features
-        self.locals = {
-            name: (self.code.local(float32, lines * pitch), pitch)
+        self.local = {
+            name: Matrix(self.code, self.code.local(float32, lines * pitch), pitch)
             for name, (lines, pitch) in knobs.local_sizes(frame.kernel, self.lanes).items()
         }
-        self.scores, self.is_backward = _Matrix(self, "scores"), is_backward(frame.kernel)
+        self.scores, self.is_backward = self.local["scores"], is_backward(frame.kernel)
         self.summed = [part for part in ("key", "value") if part in self.parts.stores]
 
     def along(self, vector: Size) -> Size:
         return vector * self.lanes + lane(self.lanes)
 
-    def turned(self, name: str, strip: Size) -> _Matrix:
-        return _Matrix(self, f"{name}.T", strip * self.chunks * self.lanes)
+    def turned(self, name: str, strip: Size) -> Matrix:
+        return self.local[f"{name}.T"].below(strip * self.chunks * self.lanes)
 
     def run(self) -> None:
         code, anchor, height = self.code, self.anchor, self.knobs.strips * self.width
@@ -183,31 +162,38 @@ class _Task:
         blocks = ceil_divide(anchor.key.extent, self.block)
         pieces = bands if not self.summed else 1 if "query" in self.parts.stores else blocks
         items = anchor.batch.extent * pieces
-        tasks = (
-            1 if self.parts.kernel.points < 1 << 16 else min(high(items), 32 * code.target.cores)
-        )
-        with spread(code, items, tasks) as item:
+        is_tiny = self.parts.kernel.points < 1 << 16
+        with spread(code, items, 1 if is_tiny else 32 * code.target.cores) as item:
             batch, piece = divide(item, pieces)
             self.batch = within(batch, anchor.batch.extent)
             if not self.summed:
-                self.take_band((bands - 1 - piece) * height, 0, anchor.key.extent)  # longest first
+                with self.unless_few_queries():  # the longest bands go first
+                    self.take_band((bands - 1 - piece) * height, 0, anchor.key.extent)
                 return
-            first, stop = 0 * piece, anchor.key.extent
+            first: Size = 0
+            stop = anchor.key.extent
             if "query" not in self.parts.stores:
                 first, stop = piece * self.block, minimum((piece + 1) * self.block, stop)
             owned = ceil_divide(stop - first, self.knobs.rows) * self.knobs.rows
             with code.loop(owned) as line, code.loop(self.chunks) as chunk:
                 for part in self.summed:
-                    _Matrix(self, f"of {part}")[line, chunk] = 0
+                    self.local[f"of {part}"][line, chunk] = 0
             with code.loop(bands) as band:
                 self.take_band(band * height, first, stop)
             with code.loop(stop - first) as line, code.loop(self.chunks) as chunk:
                 for part in self.summed:
-                    total, key = (
-                        _Matrix(self, f"of {part}"),
-                        within(first + line, anchor.key.extent),
-                    )
+                    total, key = self.local[f"of {part}"], within(first + line, anchor.key.extent)
                     self.parts.store(part, total[line, chunk], self.batch, key, self.along(chunk))
+
+    def unless_few_queries(self) -> contextlib.AbstractContextManager[None]:
+        """A dynamic length may leave most of a strip empty. Then the queries go one at a time."""
+        code, queries, few = self.code, self.anchor.query.extent, self.width // 4
+        if self.is_backward or isinstance(queries, int):
+            return contextlib.nullcontext()
+        task = DecodingTask(CpuDecoding(heads=1, block=64), self.parts.frame, few)
+        with code.when(few - queries):
+            task.run(self.batch, split=0)
+        return code.when(queries - few - 1)
 
     def take_band(self, top: Size, first: Size, stop: Size) -> None:
         """The queries from `top` on meet the keys from `first` to `stop`."""
@@ -235,16 +221,6 @@ class _Task:
 
     # Packing and unpacking
 
-    def turn(self, read: Callable[[Size], Value], write: Callable[[Size, Value], None]) -> None:
-        """Transpose a square. Both functions take the number of a vector."""
-        code, square = self.code, _Matrix(self, "square")
-        with code.loop(self.lanes) as n:
-            square[n, 0] = read(n)
-        for n, value in enumerate(transposed(code, [square[n, 0] for n in range(self.lanes)])):
-            square[n, 0] = value
-        with code.loop(self.lanes) as n:
-            write(n, square[n, 0])
-
     def begin_strip(self, strip: Size, query: Size) -> None:
         code, parts, lanes = self.code, self.parts, self.lanes
         with code.loop(self.knobs.vectors) as vector:
@@ -257,7 +233,7 @@ class _Task:
                 queries = query + self.along(vector)
                 numbers = {name: parts.at_scores(name, self.batch, queries) for name in _GIVEN}
             for name, value in numbers.items():
-                _Matrix(self, name)[strip, vector] = value
+                self.local[name][strip, vector] = value
 
     def pack_queries(self, name: str, strip: Size, vector: Size, query: Size) -> None:
         """Queries are scaled here, which scales the scores and the gradient of the keys."""
@@ -268,17 +244,17 @@ class _Task:
                 value = self.parts.features(name, self.batch, query + n, self.along(chunk))
                 value = code.multiply(value, self.anchor.scale) if name == "query" else value
                 if self.summed:
-                    _Matrix(self, name)[strip * self.width + vector * self.lanes + n, chunk] = value
+                    self.local[name][strip * self.width + vector * self.lanes + n, chunk] = value
                 return value
 
-            self.turn(read, lambda n, x: turned.__setitem__((chunk * self.lanes + n, vector), x))
+            self.local["square"].turn(read, turned.below(chunk * self.lanes).column(vector))
 
     def pack_keys(self, first: Size, keys: Size) -> None:
         code, rows = self.code, self.knobs.rows
         with code.loop(ceil_divide(keys, rows) * rows) as line:
             for name, chunk in itertools.product(("key", "value"), range(self.chunks)):
                 value = self.parts.features(name, self.batch, first + line, self.along(chunk))
-                _Matrix(self, name)[line, chunk] = value
+                self.local[name][line, chunk] = value
 
     def end_strip(self, strip: Size, query: Size) -> None:
         code, parts, total = self.code, self.parts, self.turned("total", strip)
@@ -286,53 +262,45 @@ class _Task:
         with code.loop(self.knobs.vectors) as vector:
             factor: Operand = self.anchor.scale
             if not self.is_backward:
-                factor = share_of(code, _Matrix(self, "sums")[strip, vector])
-                top, queries = _Matrix(self, "tops")[strip, vector], query + self.along(vector)
+                factor = share_of(code, self.local["sums"][strip, vector])
+                top, queries = self.local["tops"][strip, vector], query + self.along(vector)
                 parts.store("tops", top, self.batch, queries)
                 parts.store("shares", factor, self.batch, queries)
             if part not in parts.stores:
                 return
             first = query + vector * self.lanes
             with code.loop(self.chunks) as chunk:
-                self.turn(
+                self.local["square"].turn(
                     lambda n: code.multiply(total[chunk * self.lanes + n, vector], factor),
                     lambda n, x: parts.store(part, x, self.batch, first + n, self.along(chunk)),
                 )
 
     # Products
 
-    def tile(
-        self,
-        rows: int,
-        vectors: range,
-        lefts: Callable[[int, Size], Value],
-        right: _Matrix,
-        terms: Size,
-    ) -> Iterator[tuple[int, int, Value]]:
-        """The sums of a register tile, each with its row and its vector."""
-        code, places = self.code, itertools.product(range(rows), range(len(vectors)))
-        sums = {place: code.register(0, float32, self.lanes) for place in places}
-        add_products(code, sums, lefts, lambda n, t: right[t, vectors[n]], terms, self.knobs.unroll)
-        return ((row, vectors[n], code.read(total)) for (row, n), total in sums.items())
-
-    def dots(self, out: _Matrix, name: str, turned: _Matrix, keys: Size, adds: bool) -> None:
+    def dots(self, out: Matrix, name: str, turned: Matrix, keys: Size, adds: bool) -> None:
         """Each of the block's keys or values times each query, or each query's gradient."""
         code, rows, vectors = self.code, self.knobs.rows, range(self.knobs.vectors)
         with code.loop(ceil_divide(keys, rows)) as tile:
-            left, out = _Matrix(self, name, tile * rows), out.below(tile * rows)
-            for row, vector, total in self.tile(rows, vectors, left.scalar, turned, self.features):
+            left, out = self.local[name].below(tile * rows), out.below(tile * rows)
+            sums = turned.times(left.scalar, rows, vectors, self.features, self.knobs.unroll)
+            for row, vector, total in sums:
                 out[row, vector] = code.add(out[row, vector], total) if adds else total
 
-    def sum_over_keys(self, pair: _Pair, name: str, weights: _Matrix, fading: list[Value]) -> None:
+    def sum_over_keys(self, pair: _Pair, name: str, weights: Matrix, fading: list[Value]) -> None:
         """Add the weighted keys or values to the strip's total, which may first fade."""
-        code, left, vectors = self.code, _Matrix(self, name), range(self.knobs.vectors)
+        code, left, vectors = self.code, self.local[name], range(self.knobs.vectors)
         whole, rest = divmod(self.features, self.knobs.rows)
 
         def add(first: Size, rows: int) -> None:
             out = self.turned("total", pair.strip).below(first)
-            for row, n, total in self.tile(
-                rows, vectors, lambda row, key: left.scalar(key, first + row), weights, pair.keys
-            ):
+            sums = weights.times(
+                lambda row, key: left.scalar(key, first + row),
+                rows,
+                vectors,
+                pair.keys,
+                self.knobs.unroll,
+            )
+            for row, n, total in sums:
                 old = out[row, n]
                 out[row, n] = (
                     code.multiply_add(old, fading[n], total) if fading else code.add(old, total)
@@ -343,14 +311,19 @@ class _Task:
         if rest:
             add(self.features - rest, rest)
 
-    def sum_over_queries(self, out: _Matrix, pair: _Pair, name: str, weights: _Matrix) -> None:
-        code, rows, right = self.code, self.knobs.rows, _Matrix(self, name, pair.strip * self.width)
+    def sum_over_queries(self, out: Matrix, pair: _Pair, name: str, weights: Matrix) -> None:
+        code, rows, right = (
+            self.code,
+            self.knobs.rows,
+            self.local[name].below(pair.strip * self.width),
+        )
         queries = minimum(self.width, self.anchor.query.extent - pair.query)
         with code.loop(ceil_divide(pair.keys, rows)) as tile:
             left, out = weights.below(tile * rows), out.below(tile * rows)
             passes = -(-self.chunks // self.knobs.vectors)
             for vectors in (range(n, self.chunks, passes) for n in range(passes)):
-                for row, vector, total in self.tile(rows, vectors, left.scalar, right, queries):
+                sums = right.times(left.scalar, rows, vectors, queries, self.knobs.unroll)
+                for row, vector, total in sums:
                     out[row, vector] = code.add(out[row, vector], total)
 
     # A block of scores
@@ -383,10 +356,9 @@ class _Task:
         by_key = [x for x in kernel.loads(ref) if is_contiguous([x], anchor.key)]
         if any(anchor.query in variables(x.offset) for x in by_key):
             with code.loop(self.knobs.vectors) as vector, code.loop(ceil_divide(lines, lanes)) as n:
-                square = self.scores.below(n * lanes)
-                self.turn(
+                self.local["square"].turn(
                     lambda row: read(vector * lanes + row, self.along(n)),
-                    lambda line, x: square.__setitem__((line, vector), x),
+                    self.scores.below(n * lanes).column(vector),
                 )
         else:
             with code.loop(lines) as line:
@@ -396,7 +368,7 @@ class _Task:
 
     def forward(self, pair: _Pair) -> None:
         code, scores, vectors = self.code, self.scores, range(self.knobs.vectors)
-        tops, sums = _Matrix(self, "tops", pair.strip), _Matrix(self, "sums", pair.strip)
+        tops, sums = self.local["tops"].below(pair.strip), self.local["sums"].below(pair.strip)
         before = [tops[0, n] for n in vectors]
         largest = [code.register(top, float32, self.lanes) for top in before]
         with code.loop(pair.keys, unroll=2) as line:
@@ -416,10 +388,10 @@ class _Task:
 
     def backward(self, pair: _Pair, line: Size) -> None:
         """The sums for the block's keys and values start at `line`."""
-        code, scores, of_scores = self.code, self.scores, _Matrix(self, "of scores")
+        code, scores, of_scores = self.code, self.scores, self.local["of scores"]
         self.dots(of_scores, "value", self.turned("gradient", pair.strip), pair.keys, adds=False)
         with code.loop(self.knobs.vectors) as n:
-            top, share, dot = (_Matrix(self, x)[pair.strip, n] for x in _GIVEN)
+            top, share, dot = (self.local[x][pair.strip, n] for x in _GIVEN)
             with code.loop(ceil_divide(pair.keys, self.knobs.rows) * self.knobs.rows) as key:
                 scores[key, n] = own = code.multiply(weight(code, scores[key, n], top), share)
                 of_scores[key, n] = code.multiply(own, code.subtract(of_scores[key, n], dot))
@@ -427,4 +399,4 @@ class _Task:
             self.sum_over_keys(pair, "key", of_scores, fading=[])
         for part in self.summed:
             name, weights = ("query", of_scores) if part == "key" else ("gradient", scores)
-            self.sum_over_queries(_Matrix(self, f"of {part}", line), pair, name, weights)
+            self.sum_over_queries(self.local[f"of {part}"].below(line), pair, name, weights)

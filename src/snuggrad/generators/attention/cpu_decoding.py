@@ -47,7 +47,7 @@ class CpuDecoding(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return target.is_cpu and is_decoding(kernel, target)
+        return target.is_cpu and is_decoding(kernel)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -61,52 +61,54 @@ class CpuDecoding(Config):
         return shares_keys(kernel, self.heads)
 
     def build(self, frame: Frame) -> None:
-        _CpuTask(self, frame).run()
+        code, anchor = frame.code, frame.kernel.anchor_as(Attending)
+        task = DecodingTask(self, frame, length_of(anchor.query))
+        items = anchor.batch.extent // self.heads * anchor.split.extent
+        tasks = 1 if frame.kernel.points < 1 << 14 else 8 * code.target.cores
+        with spread(code, items, tasks) as item:
+            run, split = divide(item, anchor.split.extent)
+            task.run(run * self.heads, split)
 
 
-class _CpuTask:
-    def __init__(self, knobs: CpuDecoding, frame: Frame) -> None:
+class DecodingTask:
+    def __init__(self, knobs: CpuDecoding, frame: Frame, most_queries: int) -> None:
         self.knobs, self.code, self.parts = knobs, frame.code, Parts(frame)
         self.anchor, self.lanes = self.parts.anchor, frame.code.target.vector_bytes // 4
         chunks = -(-length_of(self.anchor.feature) // self.lanes)
         self.chunks = [n * self.lanes + lane(self.lanes) for n in range(chunks)]
-        self.pitch, rows = chunks * self.lanes, knobs.heads * length_of(self.anchor.query)
+        self.pitch, rows = chunks * self.lanes, knobs.heads * most_queries
         self.queries, self.totals = (self.code.local(float32, rows * self.pitch) for _ in range(2))
         self.tops, self.sums = (self.code.local(float32, rows) for _ in range(2))
         self.scores = self.code.local(float32, knobs.block)
         self.partial = self.code.local(float32, knobs.block * self.lanes)
 
-    def run(self) -> None:
+    def run(self, first_head: Size, split: Size) -> None:
         code, knobs, anchor, parts = self.code, self.knobs, self.anchor, self.parts
-        runs, queries = anchor.batch.extent // knobs.heads, anchor.query.extent
-        items = runs * anchor.split.extent
-        tasks = 1 if parts.kernel.points < 1 << 14 else 8 * code.target.cores
-        with spread(code, items, tasks) as item:
-            run, split = divide(item, anchor.split.extent)
+        queries = anchor.query.extent
 
-            def place(row: Size) -> tuple[Size, Size]:
-                query, head = divide(row, knobs.heads)
-                return within(run * knobs.heads + head, anchor.batch.extent), within(query, queries)
+        def place(row: Size) -> tuple[Size, Size]:
+            query, head = divide(row, knobs.heads)
+            return within(first_head + head, anchor.batch.extent), within(query, queries)
 
+        with code.loop(knobs.heads * queries) as row:
+            for chunk in self.chunks:
+                query = code.multiply(parts.features("query", *place(row), chunk), anchor.scale)
+                code.store(self.queries, row * self.pitch + chunk, query)
+                code.store(self.totals, row * self.pitch + chunk, 0)
+            code.store(self.tops, row, LOWEST)
+            code.store(self.sums, row, 0)
+        first, stop = key_range(parts, split, queries - 1)
+        with code.loop(ceil_divide(stop - first, knobs.block)) as block:
+            start = first + block * knobs.block
             with code.loop(knobs.heads * queries) as row:
-                for chunk in self.chunks:
-                    query = code.multiply(parts.features("query", *place(row), chunk), anchor.scale)
-                    code.store(self.queries, row * self.pitch + chunk, query)
-                    code.store(self.totals, row * self.pitch + chunk, 0)
-                code.store(self.tops, row, LOWEST)
-                code.store(self.sums, row, 0)
-            first, stop = key_range(parts, split, queries - 1)
-            with code.loop(ceil_divide(stop - first, knobs.block)) as block:
-                start = first + block * knobs.block
-                with code.loop(knobs.heads * queries) as row:
-                    self.take_block(row, *place(row), start, minimum(knobs.block, stop - start))
-            with code.loop(knobs.heads * queries) as row:
-                share = share_of(code, code.load(self.sums, row))
-                parts.store("tops", code.load(self.tops, row), *place(row), split=split)
-                parts.store("shares", share, *place(row), split=split)
-                for chunk in self.chunks:
-                    result = code.multiply(code.load(self.totals, row * self.pitch + chunk), share)
-                    parts.store("result", result, *place(row), chunk, split)
+                self.take_block(row, *place(row), start, minimum(knobs.block, stop - start))
+        with code.loop(knobs.heads * queries) as row:
+            share = share_of(code, code.load(self.sums, row))
+            parts.store("tops", code.load(self.tops, row), *place(row), split=split)
+            parts.store("shares", share, *place(row), split=split)
+            for chunk in self.chunks:
+                result = code.multiply(code.load(self.totals, row * self.pitch + chunk), share)
+                parts.store("result", result, *place(row), chunk, split)
 
     def take_block(self, row: Size, batch: Size, query: Size, start: Size, keys: Size) -> None:
         code, parts, lanes, vectors = (

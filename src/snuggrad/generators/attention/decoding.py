@@ -12,7 +12,6 @@ from snuggrad.core.index import (
     substitute,
     variables,
 )
-from snuggrad.core.target import Target
 from snuggrad.fusion.attention import has_few_queries
 from snuggrad.fusion.kernel import Attending, Kernel
 from snuggrad.generators.attention.parts import (
@@ -27,12 +26,12 @@ from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value
 
 
-def is_decoding(kernel: Kernel, target: Target) -> bool:
+def is_decoding(kernel: Kernel) -> bool:
     anchor = kernel.anchor
     return (
         isinstance(anchor, Attending)
         and not is_backward(kernel)
-        and has_few_queries(anchor.query.extent, target)
+        and has_few_queries(anchor.query.extent)
     )
 
 

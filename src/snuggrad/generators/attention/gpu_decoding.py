@@ -71,7 +71,7 @@ class GpuDecoding(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return not target.is_cpu and is_decoding(kernel, target)
+        return not target.is_cpu and is_decoding(kernel)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
