@@ -40,6 +40,7 @@ ON_CPUS = [
     Work((8, 12, 128, 32), is_padded=True),
     Work((1, 12, 197, 64)),
     Work((1, 12, 1, 64), keys=1024),
+    Work((16, 12, 1, 64), keys=1024),
     Work((1, 9, 1, 64), "bfloat16", keys=4096, key_heads=3),
 ]
 ON_GPUS = [
@@ -88,7 +89,8 @@ def timer(function, synchronize, is_cpu):
     def on_cpu():
         """The pause lets the other side's threads stop spinning."""
         time.sleep(0.03)
-        return min(seconds(function) for _ in range(4))
+        count = max(int(0.04 / seconds(function)), 3)
+        return min(seconds(function) for _ in range(count))
 
     def calls():
         for _ in range(20):
