@@ -45,7 +45,7 @@ def lower_attention(node: Node, target: Target) -> Node:
     if not _can_fuse(node.inputs, target):
         return decompose_attention(node)
     inputs = _by_head(node.inputs, target)
-    if (splits := _splits(inputs, target)) > 1:
+    if (splits := _splits(node.inputs, target)) > 1:
         return _shaped_like(node, _joined(node.op, inputs, splits))
     op, beside = Attend(node.op, "result", "forward"), _heads_side_by_side(node.inputs)
     return _shaped_like(node, _matrices(op, inputs, inputs[0].shape, node.dtype, beside))
@@ -130,15 +130,17 @@ def _takes_whole_heads(key: Node, target: Target) -> bool:
 
 def _splits(inputs: Sequence[Node], target: Target) -> int:
     """Into how many pieces to cut the keys, where few queries would leave cores idle."""
-    (heads, queries, features), keys = map(high, inputs[0].shape), high(inputs[1].shape[1])
-    nbytes = 2 * keys * features * inputs[1].dtype.itemsize
-    nbytes //= most_in_cluster(target)
+    (batch, heads, queries, _), (_, key_heads, keys, _) = (map(high, x.shape) for x in inputs[:2])
+    nbytes = keys * sum(high(x.shape[3]) * x.dtype.itemsize for x in inputs[1:3])
     # Joining the pieces takes another kernel, which only pays if each core has much to read.
-    if not has_few_queries(queries) or nbytes <= 256 << 10:
+    if not has_few_queries(queries) or nbytes <= most_in_cluster(target) * (256 << 10):
         return 1
-    groups = heads * queries * most_in_cluster(target)
-    wanted = target.cores // heads if target.is_cpu else 2 * target.cores // groups
-    return max(min(wanted, nbytes >> 16, 32), 1)
+    if target.is_cpu:
+        return max(min(target.cores // (batch * heads), nbytes >> 16), 1)
+    groups = batch * queries * max(key_heads, heads // 4)  # each takes up to four heads
+    if groups * most_in_cluster(target) >= 2 * target.cores:
+        return 1
+    return max(min(2 * target.cores // groups, nbytes >> 16, 32), 1)
 
 
 def _joined(attention: Attention, inputs: Sequence[Node], splits: int) -> Node:
