@@ -206,7 +206,9 @@ def gpt2(report, device, options):
     timed = f"{took:.1f} s, {first['candidates_timed']} timed"
     report.add(f"{device.name}: tuning GPT-2", timed, target=f"{1.1 * budget:.0f} s")
     for x in second["programs"]:
-        report.add_times(f"  {x['name']}", x["after_seconds"], x["before_seconds"], "untuned", "1")
+        ours, theirs = (f"{x[key] * 1e3:.2f} ms" for key in ("after_seconds", "before_seconds"))
+        noise = f"1, noise {x['noise']:.2f}"
+        report.add(f"  {x['name']}", ours, f"{theirs} (untuned)", x["gain"], noise)
     again = f"{second['candidates_timed']} timed, {second['compiles']} compiled"
     report.add("  the next process", again, target="0, 0")
 

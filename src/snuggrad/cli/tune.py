@@ -146,11 +146,14 @@ def _tuned(work: Work, lab: Lab, seconds: float, due: float) -> dict[str, Any]:
     timed(True)
     turns = [(timed(False, calls), timed(True, calls)) for _ in range(rounds)]
     before, after = map(statistics.median, zip(*turns, strict=True))
+    low, gain, high = statistics.quantiles([a / b for a, b in turns], method="inclusive")
     outcomes.sort(key=lambda x: -x.launches * x.trail.default_seconds)
     return {
         "name": work.name,
         "before_seconds": before,
         "after_seconds": after,
+        "gain": gain,
+        "noise": (high - low) / 2,
         "kernels": [*map(_row, outcomes)],
     }
 
@@ -170,7 +173,8 @@ def _row(outcome: search.Outcome) -> dict[str, Any]:
 
 def _print_program(program: dict[str, Any]) -> None:
     before, after = program["before_seconds"], program["after_seconds"]
-    print(f"{program['name']}: {_time(before)} before, {_time(after)} after, {before / after:.2f}x")
+    gain = f"{program['gain']:.2f}x (noise {program['noise']:.2f})"
+    print(f"{program['name']}: {_time(before)} before, {_time(after)} after, {gain}")
     rows: list[Sequence[str]] = [("Kernel", "Launches", "Before", "After", "Roofline", "Tried")]
     for x in program["kernels"]:
         share = "-" if x["roofline_share"] is None else f"{x['roofline_share']:.0%}"
