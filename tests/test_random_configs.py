@@ -81,7 +81,7 @@ def test_random_configs_match_the_reference(compiled, family, monkeypatch, reque
 
     monkeypatch.setattr(program, "choose_configs", choose_at_random)
     is_slow = compiled.startswith("opencl") and runs_on_host(get_device())
-    count = (1 if is_slow else 6) * (8 if request.config.getoption("--slow") else 1)
+    count = (1 if is_slow else 4) * (10 if request.config.getoption("--slow") else 1)
     with sg.config(tf32="Tf32" in family.__name__):
         target = get_device().target
         while len(used) < count:

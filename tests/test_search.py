@@ -32,9 +32,9 @@ from snuggrad.search.scratch import POISON, agree, arguments_of, scratch_data
 
 SCRIPT = """
     import sys, numpy as np, snuggrad as sg
-    from snuggrad.search import beam
+    from snuggrad.search import beam, tune
     print("started")
-    beam.ROUND, beam.LEAST_GAIN = 1, 0.9
+    beam.ROUND, beam.LEAST_GAIN, tune.is_at_roofline = 1, 0.9, lambda trail: False
     w = sg.asarray(np.zeros((96, 3), np.float32), device=sys.argv[1])
 
     @sg.jit(tune=60)
@@ -75,6 +75,7 @@ def short(monkeypatch):
 
     monkeypatch.setattr(trials, "default_configs", slow)
     monkeypatch.setattr(beam, "ROUND", 1)
+    monkeypatch.setattr(tune, "is_at_roofline", lambda trail: False)
     with sg.config(tune_width=1):
         yield
 

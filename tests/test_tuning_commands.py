@@ -31,8 +31,9 @@ def run(command, disk_cache):  # noqa: F811
 
 @pytest.fixture
 def short(monkeypatch):
-    """Only the largest kernel or two of a program are searched, and not for long."""
+    """Only the largest kernel of a program is searched, and not for long."""
     monkeypatch.setattr(beam, "ROUND", 1)
+    monkeypatch.setattr(tune, "is_at_roofline", lambda trail: False)
     monkeypatch.setattr(beam, "LEAST_GAIN", 0.3)
     monkeypatch.setattr(tune._Tuner, "_gain", first_only(tune._Tuner._gain))
 
