@@ -22,14 +22,14 @@ from harness import Report, check, chosen_parts, in_turns, seconds
 FIGURES = Path(__file__).parents[1] / "docs/budgets.json"
 SHARES = 1.0, 0.7, 0.4, 0.3  # of the arena that there is with no budget
 OPTIONS = "PyTorch", "PyTorch, every block checkpointed"
-GPT, RESNET = "The small GPT, 16 x 256 tokens", "ResNet-18, 16 x 224²"
+GPT, RESNET = "The small GPT, 16 x 256 tokens", "ResNet-18, 8 x 224²"
 ROUNDS = 2
 
 
 def batch_of(model):
     if model == GPT:
         return [np.random.default_rng(0).integers(0, 256, (16, training.SMALL["n_positions"] + 1))]
-    return [works.normal(16, 3, 224, 224), np.arange(16)]
+    return [works.normal(8, 3, 224, 224), np.arange(8)]
 
 
 def our_step(name, shapes, share, tune):
@@ -144,8 +144,8 @@ def plot(report, tune):
         axes = figure.add_subplot(1, len(figures), number)
         ours = {label: (x["MB"], x["ms"]) for label, x in points.items() if label not in OPTIONS}
         axes.plot(*zip(*ours.values(), strict=True), "o-", label="snuggrad, by share of its arena")
-        for label, point in ours.items():
-            axes.annotate(label, point, (0, -14), textcoords="offset points", ha="center")
+        for (label, point), rise in zip(ours.items(), itertools.cycle((-14, 7))):
+            axes.annotate(label, point, (0, rise), textcoords="offset points", ha="center")
         for option, marker in zip(OPTIONS, "s^", strict=True):
             axes.plot(points[option]["MB"], points[option]["ms"], marker, label=option)
         right, top = (1.1 * max(x[unit] for x in points.values()) for unit in ("MB", "ms"))

@@ -1,15 +1,17 @@
 """Finding devices, and staying within their limits."""
 
 import dataclasses
+import re
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import assert_close, sample
+from helpers import assert_close, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.core.errors import CompileError
-from snuggrad.generators.families import Source
+from snuggrad.generators.families import Source, default_configs, generate
+from snuggrad.planning.targets import NAMED
 from snuggrad.runtime.registry import get_device
 
 MB = 10**6
@@ -84,6 +86,20 @@ def test_more_is_live_than_the_largest_buffer_holds(shrink):
 def test_more_work_groups_than_a_second_grid_axis_allows(compiled):
     a = sample(70_000, 130, dtype=sg.int8)
     assert_close(sg.asarray(a).max(axis=1), a.max(axis=1))
+
+
+def test_float32_code_for_a_device_without_float64_has_no_double():
+    """A literal such as `0.5` is one too, and slows or fails the build."""
+
+    def function(x):
+        y = sg.exp(x) * 0.1 + sg.log(x) / 3 + sg.tanh(x) + sg.sin(x) + x**1.5 + sg.sqrt(x)
+        return sg.nn.functional.gelu(y).mean(0), sg.random.normal((8,)), x @ y.T
+
+    target = dataclasses.replace(NAMED["h100"], language="opencl", subgroup=1, has_float64=False)
+    for call in plan_of(function, sg.ones((8, 8)), target=target).calls:
+        text = generate(call.kernel, default_configs(call.kernel, target)[0], target).text
+        assert "double" not in text
+        assert not re.search(r"(?<![\w.])(\d+\.\d*(e[+-]?\d+)?|\d+e[+-]?\d+)(?![\w.])", text)
 
 
 def test_float64_on_a_device_without_it(shrink):
