@@ -162,13 +162,19 @@ def split_depth(node: Node, target: Target) -> Node:
     depth, tiles = left.shape[2], high(batch) * -(-high(m) // 128) * -(-high(n) // 128)
     if not isinstance(depth, int):
         return node
-    wanted = range(min(target.cores // tiles, depth // 1024), 1, -1)
-    parts = next((p for unit in (64, ALIGNED) for p in wanted if depth % (p * unit) == 0), None)
-    if parts is None:
+    if (most := min(target.cores // tiles, depth // 1024)) < 2:
+        return node
+    counts = (p for unit in (64, ALIGNED) for p in range(most, 1, -1) if depth % (p * unit) == 0)
+    if (parts := next(counts, None)) is None:
         return node
     shape, each = (product((batch, parts)), m, n), depth // parts
     left = build.permute(build.reshape(left, (batch, m, parts, each)), (0, 2, 1, 3))
     sides = build.reshape(left, (*shape[:2], each)), build.reshape(right, (shape[0], each, n))
+    if uses_tensor_cores(node, target) and any(
+        copied_source(whole, target) and not copied_source(side, target)
+        for whole, side in zip(node.inputs, sides, strict=True)
+    ):
+        return node  # idle cores cost less than factors that no copy can fetch
     partial = build.derive(node.op, sides, shape, node.dtype.computed_as)
     total = build.reduce(Op.ADD, build.reshape(partial, (batch, parts, m, n)), [1])
     return build.reshape(build.cast(total, node.dtype), node.shape)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import float32
-from snuggrad.core.index import Size, Var, divide
+from snuggrad.core.index import Size, Var, counter, divide, substitute, variables
 from snuggrad.fusion.kernel import Kernel, Load, Product, Ref, Store
 from snuggrad.fusion.layout import ALIGNED, Layout, layout_of
 from snuggrad.generators.config import is_contiguous
@@ -25,6 +25,18 @@ def plain_layout(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Layout | 
     if not isinstance(load, Load) or load.valid or kernel.lookups_in(load.offset):
         return None
     return layout_of(load.offset, first, second)
+
+
+def _lies_in_pieces(kernel: Kernel, ref: Ref, axis: Var) -> bool:
+    """Whether a value is loaded in aligned pieces of 16 bytes, each wholly valid or wholly not."""
+    load = kernel.values[ref]
+    if not isinstance(load, Load) or kernel.sources[ref] or axis.extent % ALIGNED != 0:
+        return False
+    step = counter("step", ALIGNED)
+    place = {axis: counter("piece", axis.extent // ALIGNED) * ALIGNED + step}
+    start, misaligned = divide(substitute(load.offset, place) - step, ALIGNED)
+    conditions = [substitute(condition, place) // ALIGNED for condition in load.valid]
+    return misaligned == 0 and not any(step in variables(x) for x in (start, *conditions))
 
 
 class SharedTile:
@@ -49,8 +61,7 @@ class SharedTile:
         """Plain loads only start here: commit them, and wait. `corner` has every axis."""
         code, kernel, threads = self.code, self.frame.kernel, self.code.thread.high + 1
         load, pieces = kernel.values[self.ref], self.lines * self.width // ALIGNED
-        layout = plain_layout(kernel, self.ref, self.outer, self.inner)
-        is_copied = layout and layout.inner is self.inner and self.inner.extent % ALIGNED == 0
+        is_copied = _lies_in_pieces(kernel, self.ref, self.inner)
         waiting = []
         for first in range(0, pieces, threads):
             line, piece = divide((first + code.thread) % pieces, self.width // ALIGNED)
@@ -59,12 +70,8 @@ class SharedTile:
             point, offset = self.frame.at({**corner, **place}), self._offset(copy, line, along)
             if is_copied and isinstance(load, Load):
                 source = code.address(self.frame.operands[load.operand], point.index(load.offset))
-                ptx.copy_async(
-                    code,
-                    code.address(self.memory, offset),
-                    source,
-                    code.holds(point.guards.values()),
-                )
+                is_valid = code.holds((*point.guards.values(), *map(point.index, load.valid)))
+                ptx.copy_async(code, code.address(self.memory, offset), source, is_valid)
             else:
                 is_inside = code.holds(point.guards.values())
                 waiting.append((offset, code.select(is_inside, point.value(self.ref), 0)))

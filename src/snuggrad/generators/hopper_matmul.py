@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -12,11 +14,17 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel, Ref
 from snuggrad.generators import ring
 from snuggrad.generators.config import Config, length_of
+from snuggrad.generators.finishers import Handover, handover_bytes, rounded_product
 from snuggrad.generators.fragments import Epilogue, Strip, plain_layout
 from snuggrad.generators.points import Frame
 from snuggrad.loops import ptx
 
 DEPTH = ring.BOX  # terms in a slab
+# Consumers, bands and columns, the largest first.
+_SHAPES = (
+    *((2, 1, 256), (2, 2, 128), (2, 1, 192), (2, 1, 128), (2, 2, 64)),
+    *((1, 2, 128), (1, 1, 128), (1, 2, 64), (1, 1, 64)),
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,8 @@ class HopperMatmul(Config):
     """Work-groups stay on their cores and take tile after tile.
 
     One thread copies. One or two consumers, of four warps each, multiply. With one, two work-groups
-    share a core, so that one's epilogue overlaps the other's products.
+    share a core, so that one's epilogue overlaps the other's products. Two can hand their sums over
+    to warps that do nothing but the epilogue.
     """
 
     consumers: int
@@ -34,6 +43,7 @@ class HopperMatmul(Config):
     swath: int  # rows of tiles that are taken side by side, so that they meet in the cache
     ahead: int  # steps by which the epilogue's loads come early
     cluster: int  # work-groups, one above the other, that fetch the right operand together
+    finishers: int  # warps
 
     CHOICES: ClassVar = {
         "consumers": (1, 2),
@@ -43,6 +53,7 @@ class HopperMatmul(Config):
         "swath": (1, 2, 4, 8, 16),
         "ahead": (0, 1, 2, 4, 8),
         "cluster": (1, 2),
+        "finishers": (0, 3, 7),
     }
 
     @classmethod
@@ -63,39 +74,29 @@ class HopperMatmul(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        anchor = kernel.anchor_as(Contraction)
-        slabs = -(-length_of(anchor.depth) // DEPTH)
+        configs: list[Self] = []
+        for shape, cluster, finishers in itertools.product(_SHAPES, (1, 2), (0, 3, 7)):
+            deepest_first = (cls(*shape, n, 8, 2, cluster, finishers) for n in (6, 5, 4, 3))
+            configs += itertools.islice((c for c in deepest_first if c.fits(kernel, target)), 1)
+        return min(configs, key=lambda config: config._time(kernel, target))
+
+    def _time(self, kernel: Kernel, target: Target) -> float:
+        """Microseconds on the busiest core of an H100."""
+        anchor, size = kernel.anchor_as(Contraction), self.rows * self.columns / 64**2
+        lines = self.rows * _spanned(kernel, anchor.left, anchor.row)
+        lines += self.columns * _spanned(kernel, anchor.right, anchor.column) / self.cluster
+        slab = max(0.082 * size, 0.00165 * lines) * (1.04 if self.cluster > 1 else 1)
+        products = slab * -(-length_of(anchor.depth) // DEPTH)
         finishing = len(kernel.needed_by(*(store.value for store in kernel.stores)))
-
-        def time(c: HopperMatmul) -> float:
-            """In the time of 64 x 64 x 64 products, on the busiest core."""
-            size = c.rows * c.columns / 4096
-            products = slabs * max(size, (c.rows + c.columns) / 56)  # or the copies take longer
-            epilogue = size * (2 + finishing / 4)
-            count = -(-c.tiles(anchor) // target.cores)
-            if c.consumers == 2:
-                return count * (products + epilogue)
-            alone = 1.5 * products + 2 * epilogue  # one consumer cannot keep a core busy
-            return count // 2 * max(2.1 * products, alone) + count % 2 * alone
-
-        shapes = [
-            (2, 1, 256),
-            (2, 1, 192),
-            (1, 2, 128),
-            (2, 1, 128),
-            (1, 1, 128),
-            (1, 2, 64),
-            (1, 1, 64),
-        ]
-        deepest = [
-            next(
-                c
-                for stages in (6, 5, 4, 3, 2)
-                if (c := cls(*shape, stages, 8, 2, 1)).fits(kernel, target)
-            )
-            for shape in shapes
-        ]
-        return min(deepest, key=time)
+        epilogue = size * (0.25 + 0.02 * finishing)
+        count = -(-self.tiles(anchor) * self.cluster // target.cores)
+        if self.consumers == 1:
+            alone = 1.3 * products + 1.5 * epilogue  # one consumer cannot keep a core busy
+            return count // 2 * max(2.1 * products + epilogue, alone) + count % 2 * alone
+        if self.finishers:
+            epilogue *= 2 if self.finishers == 3 else 1.1
+            return (count - 1) * max(1.05 * products + 0.06 * size, epilogue) + products + epilogue
+        return count * (products + epilogue)
 
     @property
     def rows(self) -> int:
@@ -106,18 +107,33 @@ class HopperMatmul(Config):
         down = -(-length_of(anchor.row) // (self.rows * self.cluster))
         return length_of(anchor.batch) * down * -(-length_of(anchor.column) // self.columns)
 
+    @property
+    def helpers(self) -> int:
+        """Groups of four warps, for the producer and the finishers."""
+        return max((self.finishers + 1) // 4, 1)
+
     def fits(self, kernel: Kernel, target: Target) -> bool:
+        if self.finishers and (self.consumers == 1 or rounded_product(kernel) is None):
+            return False
+        nbytes = self.stages * (self.rows + self.columns) * DEPTH * 2
+        nbytes += handover_bytes(self.rows, self.columns) if self.finishers else 0
+        groups = ring.RESIDENT[self.consumers] * (self.consumers + self.helpers)
         return (
             self.bands * self.columns <= 256
-            and self.columns * ring.RESIDENT[self.consumers] <= 384  # ptxas refuses more
-            and ring.has_room(
-                self.stages * (self.rows + self.columns) * DEPTH * 2, self.consumers, target
-            )
+            and (self.columns < 256 or groups < 4)  # ptxas refuses more
+            and ring.has_room(nbytes, self.consumers, target, is_staged=not self.finishers)
         )
 
     def build(self, frame: Frame) -> None:
         pipeline = _Pipeline(self, frame)
-        ring.take_roles(frame.code, self.consumers, pipeline.produce, pipeline.consume)
+        finish = pipeline.finish if self.finishers else None
+        ring.take_roles(frame.code, self.consumers, pipeline.produce, pipeline.consume, finish)
+
+
+def _spanned(kernel: Kernel, ref: Ref, axis: Var) -> float:
+    """The cache's lines that one line of a tile touches, on average."""
+    layout = plain_layout(kernel, ref, axis, kernel.anchor_as(Contraction).depth)
+    return 2 - math.gcd(layout.pitch, layout.start, DEPTH) / DEPTH if layout else 1
 
 
 class _Pipeline:
@@ -127,13 +143,19 @@ class _Pipeline:
         most = ring.RESIDENT[knobs.consumers] * self.code.target.cores // knobs.cluster
         self.clusters = min(knobs.tiles(anchor), most)
         group = ring.launch(
-            self.code, self.clusters * knobs.cluster, knobs.consumers, knobs.cluster
+            self.code, self.clusters * knobs.cluster, knobs.consumers, knobs.cluster, knobs.helpers
         )
         self.cluster, self.member = divide(group, knobs.cluster)
         self.turns = ceil_divide(knobs.tiles(anchor) - self.cluster, self.clusters)
         self.slabs = ceil_divide(anchor.depth.extent, DEPTH)
         self.left = self.tile(anchor.left, anchor.row, knobs.rows, sharers=1)
         self.right = self.tile(anchor.right, anchor.column, knobs.columns, knobs.cluster)
+        threads = knobs.consumers * ptx.WARPGROUP, knobs.finishers * ptx.WARP
+        self.epilogue = (
+            Handover(frame, knobs.rows, knobs.columns, *threads)
+            if knobs.finishers
+            else Epilogue(frame, anchor.row, anchor.column, 4 * knobs.consumers)
+        )
         self.ring = ring.Ring(self.code, knobs.stages, knobs.consumers, knobs.cluster)
 
     def tile(self, ref: Ref, axis: Var, size: int, sharers: int) -> ring.Tile:
@@ -170,7 +192,6 @@ class _Pipeline:
         code, knobs, anchor = self.code, self.knobs, self.anchor
         bands = [(consumer * knobs.bands + n) * 64 for n in range(knobs.bands)]
         sums = [code.register(0, float32, knobs.columns // 2) for _ in bands]
-        epilogue = Epilogue(self.frame, anchor.row, anchor.column, 4 * knobs.consumers)
         with code.loop(self.turns) as turn:
             with code.loop(self.slabs) as slab:
                 stage = self.ring.wait(turn * self.slabs + slab)
@@ -186,9 +207,19 @@ class _Pipeline:
                     self.ring.release(turn * self.slabs + slab - 1)
             ptx.wait_for_products(code, pending=0, finished=sums)
             self.ring.release((turn + 1) * self.slabs - 1)
-            corner, own = self.corner(turn), code.thread % ptx.WARPGROUP // ptx.WARP * 16
-            strips = [
-                Strip(corner | {anchor.row: corner[anchor.row] + band + own}, code.read(total))
-                for band, total in zip(bands, sums, strict=True)
-            ]
-            epilogue.run(strips, self.frame.kernel.stores, knobs.ahead)
+            own = code.thread % ptx.WARPGROUP // ptx.WARP * 16
+            done = {band + own: code.read(total) for band, total in zip(bands, sums, strict=True)}
+            if isinstance(self.epilogue, Handover):
+                self.epilogue.give(turn, done)
+            else:
+                corner = self.corner(turn)
+                strips = [
+                    Strip(corner | {anchor.row: corner[anchor.row] + top}, total)
+                    for top, total in done.items()
+                ]
+                self.epilogue.run(strips, self.frame.kernel.stores, knobs.ahead)
+
+    def finish(self, thread: Size) -> None:
+        assert isinstance(self.epilogue, Handover)
+        with self.code.loop(self.turns) as turn:
+            self.epilogue.take(turn, self.corner(turn), thread, max(self.knobs.ahead, 1))

@@ -25,9 +25,9 @@ RESIDENT = {1: 2, 2: 1, 3: 1}
 REGISTERS = {1: 216, 2: 232, 3: 160}
 
 
-def has_room(tile_bytes: int, consumers: int, target: Target) -> bool:
+def has_room(tile_bytes: int, consumers: int, target: Target, is_staged: bool = True) -> bool:
     """The driver keeps a kilobyte for each work-group, of which the target has counted one."""
-    nbytes = tile_bytes + 4 * consumers * STAGING_BYTES + 256 + 1024
+    nbytes = tile_bytes + 4 * consumers * STAGING_BYTES * is_staged + 256 + 1024
     return RESIDENT[consumers] * nbytes <= target.local_bytes + 1024
 
 
@@ -197,19 +197,34 @@ class Ring:
         return self.code.address(self._barriers, self.stages + stage)
 
 
-def launch(code: Builder, groups: int, consumers: int, cluster: int = 1) -> Size:
-    return code.launch(groups, (consumers + 1) * ptx.WARPGROUP, RESIDENT[consumers], cluster)[0]
+def launch(code: Builder, groups: int, consumers: int, cluster: int = 1, helpers: int = 1) -> Size:
+    """`helpers` counts the groups of four warps that are no consumers."""
+    threads = (consumers + helpers) * ptx.WARPGROUP
+    return code.launch(groups, threads, RESIDENT[consumers], cluster)[0]
 
 
 def take_roles(
-    code: Builder, consumers: int, produce: Callable[[], None], consume: Callable[[Size], None]
+    code: Builder,
+    consumers: int,
+    produce: Callable[[], None],
+    consume: Callable[[Size], None],
+    finish: Callable[[Size], None] | None = None,
 ) -> None:
-    """The producer gives its registers to the consumers, which are told their number."""
-    role, own = divide(code.thread, ptx.WARPGROUP)
+    """One thread produces. The other warps that are no consumers `finish`, or else give their
+    registers to the consumers. Each consumer, and each finishing thread, is told its number."""
+    helpers = (code.thread.high + 1) // ptx.WARPGROUP - consumers
+    role, own = code.thread // ptx.WARPGROUP, code.thread - consumers * ptx.WARPGROUP
+    least, most = (96, 160) if finish else (40 if consumers < 3 else 32, REGISTERS[consumers])
+    moves_registers = not finish or helpers > 1  # three groups have enough as they are
     with code.when(role - consumers):
-        ptx.set_register_limit(code, 40 if consumers < 3 else 32, is_raised=False)
+        if moves_registers:
+            ptx.set_register_limit(code, least, is_raised=False)
         with code.when(-own):
             produce()
+        if finish:
+            with code.when(own - ptx.WARP):
+                finish(within(own - ptx.WARP, helpers * ptx.WARPGROUP - ptx.WARP))
     with code.otherwise():
-        ptx.set_register_limit(code, REGISTERS[consumers], is_raised=True)
+        if moves_registers:
+            ptx.set_register_limit(code, most, is_raised=True)
         consume(within(role, consumers))

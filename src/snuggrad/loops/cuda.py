@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
+from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32
 from snuggrad.loops import ir
 from snuggrad.loops.c import CPrinter, index_dtype
 
@@ -22,9 +22,11 @@ _REINTERPRET = {
 _CONVERSIONS = {
     float32: 'float to_float32(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));',
     float16: 'u16 to_float16(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));',
-    bfloat16: "u16 to_bfloat16(float x) { u16 y; "
-    'asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));',
 }
+_PAIRED = (
+    "__device__ inline u32 to_bfloat16(float low, float high) { u32 y; "
+    'asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }'
+)
 
 
 def print_cuda(function: ir.Function, early: Mapping[int, int] | None = None) -> str:
@@ -113,6 +115,8 @@ class _Printer(CPrinter):
         return f"__shfl_xor_sync(0xffffffffu, {value}, {distance})"
 
     def expression(self, expression: ir.Expression, result: ir.Value) -> Sequence[str]:
+        if isinstance(expression, ir.Convert) and result.dtype is bfloat16:
+            return self.rounded_in_pairs(self.values[expression.argument], result.name)
         if not isinstance(expression, ir.Instruction):
             return super().expression(expression, result)
         self.values[result] = self.declare(result.name, result.dtype, ["0"] * result.lanes)
@@ -121,6 +125,14 @@ class _Printer(CPrinter):
         for output, *others in zip(self.operands(result, "="), *inputs, strict=True):
             self.line(f'asm("{expression.name} {places};" : {output} : {", ".join(others)});')
         return self.values[result]
+
+    def rounded_in_pairs(self, lanes: Sequence[str], name: str) -> list[str]:
+        """The instruction that rounds a single bfloat16 is several times slower."""
+        self.helpers[_PAIRED] = None
+        pairs = itertools.zip_longest(lanes[::2], lanes[1::2], fillvalue="0")
+        words = self.declare(f"{name}_pair", uint32, [f"to_bfloat16({a}, {b})" for a, b in pairs])
+        halves = [text for word in words for text in (f"(u16){word}", f"(u16)({word} >> 16)")]
+        return self.declare(name, bfloat16, halves[: len(lanes)])
 
     def assembly(self, statement: ir.Assembly) -> None:
         written = [self.operands(register, "+") for register in statement.registers]

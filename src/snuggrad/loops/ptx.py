@@ -120,6 +120,11 @@ def mma_tf32(code: Builder, sums: Register, left: Value, right: Value) -> None:
 # Hopper
 
 
+def store_matrices(code: Builder, row: Address, pairs: Value) -> None:
+    """The reverse of `load_matrices`, without its transposing."""
+    code.assembly("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{0}], {{{1}}};", [], row, pairs)
+
+
 def set_register_limit(code: Builder, count: int, is_raised: bool) -> None:
     code.assembly(f"setmaxnreg.{'inc' if is_raised else 'dec'}.sync.aligned.u32 {count};", [])
 

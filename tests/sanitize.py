@@ -1,0 +1,81 @@
+"""Launches every CUDA family on ragged shapes, with each buffer allocated to the byte.
+
+    compute-sanitizer --tool memcheck --error-exitcode 1 python tests/sanitize.py [FAMILY ...]
+
+and likewise with `--tool racecheck`. The allocator's slabs would hide an access past a buffer.
+"""
+
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import test_attention
+import test_convolution
+import test_generators
+from cuda.bindings import driver as cu
+from helpers import plan_of, sample
+from test_random_configs import random_cases, random_config
+
+import snuggrad as sg
+from snuggrad.generators.families import FAMILIES, generate
+from snuggrad.runtime.allocator import Block
+from snuggrad.runtime.cuda.driver import checked
+from snuggrad.runtime.device import Launch, Region
+from snuggrad.runtime.registry import get_device
+from snuggrad.search.scratch import arguments_of, scratch_data
+
+KERNELS = 8  # of each family, each with its default and with a random config
+
+
+def programs(rng):
+    for dtype in (sg.float32, sg.bfloat16):
+        cases = [*random_cases(rng), *((*case, None) for case in test_generators.CASES.values())]
+        for name in ("strided", "few channels", "ragged channels"):
+            *shapes, options = test_convolution.FETCHED[name]
+            function = test_convolution.with_gradients(test_convolution.convolution(options))
+            cases.append((function, shapes, None))
+        for function, shapes, dynamic in cases:
+            yield function, [sample(*shape, dtype=dtype) for shape in shapes], dynamic
+        for case in test_attention.CASES.values():
+            yield test_attention.with_gradients(case), test_attention.inputs_of(case, dtype), None
+
+
+def launches(families, target):
+    rng = random.Random(0)
+    plans = (plan_of(f, *x, target=target, dynamic=dynamic) for f, x, dynamic in programs(rng))
+    kernels = list(dict.fromkeys(call.kernel for plan in plans for call in plan.calls))
+    for family in families:
+        own = [kernel for kernel in kernels if family.applies(kernel, target)]
+        for kernel in rng.sample(own, min(KERNELS, len(own))):
+            yield kernel, family.default(kernel, target)
+            yield kernel, random_config(family, kernel, target, rng)
+
+
+def run(device, kernel, source, loaded):
+    blocks, numbers = [], np.random.default_rng(0)
+    for argument in arguments_of(kernel):
+        data = scratch_data(argument, numbers).view(np.uint8)
+        blocks.append(Block(int(checked(cu.cuMemAlloc(len(data)))), len(data)))
+        device.copy_in(blocks[-1], data)
+    device.record([Launch(source, loaded, [Region(block, 0) for block in blocks])]).run()
+    device.synchronize()
+    for block in blocks:
+        checked(cu.cuMemFree(block.handle))
+
+
+def main():
+    sg.set_defaults(device="cuda", tf32=True)
+    device, names = get_device(), sys.argv[1:]
+    families = [family for family in FAMILIES if family.__name__ in names or not names]
+    pairs = list(launches(families, device.target))
+    sources = [generate(kernel, config, device.target) for kernel, config in pairs]
+    with ThreadPoolExecutor() as pool:
+        compiled = list(pool.map(device.compile, sources))
+    for (kernel, config), source, loaded in zip(pairs, sources, compiled, strict=True):
+        print(source.name, config, flush=True)
+        run(device, kernel, source, loaded)
+
+
+if __name__ == "__main__":
+    main()
