@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import gc
 import os
@@ -63,6 +64,7 @@ def _counts_bytes(path):
 
 def _as_default(request):
     import snuggrad as sg
+    from snuggrad.runtime.registry import get_device
 
     try:
         sg.memory.stats(request.param)
@@ -70,7 +72,13 @@ def _as_default(request):
         if request.config.getoption("--devices"):
             raise
         pytest.skip(str(error))
-    with sg.config(device=request.param):
+    with sg.config(device=request.param), pytest.MonkeyPatch.context() as patch:
+        device = get_device()
+        if (
+            device.target.is_cpu_driver
+        ):  # it stands in for a GPU; test_cpu_driver.py has it as it is
+            gpu = dataclasses.replace(device.target, vector_bytes=16, vector_registers=0)
+            patch.setattr(device, "_target", gpu)
         yield request.param
 
 

@@ -36,6 +36,7 @@ from snuggrad.loops.ir import Function, TensorMap
 from snuggrad.loops.llvm import print_llvm
 from snuggrad.loops.opencl import print_opencl
 from snuggrad.loops.opencl_images import ImagePrinter
+from snuggrad.loops.opencl_vectors import VectorPrinter
 
 # The first that applies to a kernel gives its default.
 FAMILIES: tuple[type[Config], ...] = (
@@ -113,4 +114,6 @@ def generate(kernel: Kernel, config: Config | AsWritten, target: Target) -> Sour
     if starts_early(kernel, target):
         text = print_cuda(function, fetched_early(kernel))
         return Source(function.name, text, *launch, starts_early=True)
+    if target.is_cpu_driver:
+        return Source(function.name, VectorPrinter(function).source(), *launch)
     return Source(function.name, _PRINTERS[target.language](function), *launch)

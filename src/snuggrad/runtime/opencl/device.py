@@ -86,7 +86,7 @@ def tick_seconds(platform: str) -> float:
 
 
 def _describe(device: Any) -> Target:
-    return Target(
+    target = Target(
         language="opencl",
         name=device.name.strip(),
         architecture=device.version.strip(),
@@ -102,6 +102,12 @@ def _describe(device: Any) -> Target:
         image_width=device.image2d_max_width if device.image_support else 0,
         image_height=device.image2d_max_height if device.image_support else 0,
         has_float64="cl_khr_fp64" in device.extensions,
+    )
+    if not device.type & cl.device_type.CPU:
+        return target
+    # What a CPU's driver says of its vectors is not what it compiles for. AVX2 and NEON have these.
+    return dataclasses.replace(
+        target, vector_bytes=32, vector_registers=16, core_cache_bytes=1 << 19
     )
 
 
