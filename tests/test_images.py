@@ -10,6 +10,7 @@ import snuggrad as sg
 from snuggrad.core.image import Image
 from snuggrad.models.checkpoint import Checkpoint
 from snuggrad.models.generation import Generator, Sampling
+from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 
 
@@ -57,6 +58,26 @@ def test_half_images_round_what_they_hold(images):
         result = sg.jit(layers)(sg.asarray(X), sg.asarray(W)).numpy()
     assert_close(result, rounded(np.tanh(rounded(X) @ rounded(W).T)) @ rounded(W), 2e-3)
     assert np.abs(result - EXPECTED).max() > 1e-5
+
+
+def test_float16_lies_in_images_of_halves(images):
+    x, w = (sg.asarray(a.astype(np.float16)) for a in (X, W))
+    assert_close(sg.jit(layers)(x, w), EXPECTED.astype(np.float16))
+    assert len(images._images) >= 3 and {x.channel_bytes for x, _ in images._images} == {2}
+
+
+def test_convolutions_read_and_write_images(images, capsys):
+    def network(x, w):
+        return F.conv2d(F.relu(F.conv2d(x, w, padding=1)), w, stride=2).sum(1)
+
+    arrays = sample(1, 16, 8, 8), sample(16, 16, 3, 3) / 12
+    result, text = with_sources(capsys, network, *arrays)
+    assert_close(result, network(*(sg.asarray(x, device="reference") for x in arrays)).numpy())
+    heads = [k.partition("\n")[0] for k in text.split("\nvoid ") if k.startswith("contraction")]
+    assert [(x.count("__read_only image"), x.count("__write_only image")) for x in heads] == [
+        (2, 1),
+        (2, 1),
+    ]
 
 
 def test_the_plan_counts_images_at_their_pitch(images, monkeypatch):

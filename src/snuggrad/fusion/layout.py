@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from snuggrad.core.dtypes import float32
-from snuggrad.core.image import image_for
+from snuggrad.core.image import IN_IMAGES, image_for
 from snuggrad.core.index import (
     Atom,
     Size,
@@ -124,13 +123,13 @@ def with_layout(matrices: Node, target: Target) -> Node:
 def image_source(matrices: Node) -> Node | None:
     """The node behind a factor of a product that could lie in an image, once it is stored."""
     source = _traced(matrices)[0]
-    return source if source.dtype is float32 and not isinstance(source.op, ops.Fill) else None
+    return source if source.dtype in IN_IMAGES and not isinstance(source.op, ops.Fill) else None
 
 
 def with_image_source(matrices: Node, target: Target) -> Node:
     """`matrices`, copied if they are the caller's, and so in a buffer, and would fit an image."""
     source, offset, axes = _traced(matrices)
-    if source.dtype is not float32 or not isinstance(source.op, ops.Input):
+    if source.dtype not in IN_IMAGES or not isinstance(source.op, ops.Input):
         return matrices
     order = (0, 2, 1) if runs_along(offset, axes[1]) else (0, 1, 2)
     lying, size = build.permute(matrices, order), high(matrices.size)
@@ -138,7 +137,7 @@ def with_image_source(matrices: Node, target: Target) -> Node:
     if (
         not isinstance(columns, int)
         or size > high(source.size)
-        or not image_for(size, columns, target)
+        or not image_for(size, columns, target, source.dtype)
     ):
         return matrices
     return build.permute(_copied(lying), order)
