@@ -64,6 +64,7 @@ class SharedTile:
         is_copied = _lies_in_pieces(kernel, self.ref, self.inner)
         waiting = []
         for first in range(0, pieces, threads):
+            room = pieces - 1 - first - code.thread
             line, piece = divide((first + code.thread) % pieces, self.width // ALIGNED)
             along = piece * ALIGNED + (0 if is_copied else lane(ALIGNED))
             place = {self.outer: corner[self.outer] + line, self.inner: corner[self.inner] + along}
@@ -71,12 +72,13 @@ class SharedTile:
             if is_copied and isinstance(load, Load):
                 source = code.address(self.frame.operands[load.operand], point.index(load.offset))
                 is_valid = code.holds((*point.guards.values(), *map(point.index, load.valid)))
-                ptx.copy_async(code, code.address(self.memory, offset), source, is_valid)
+                with code.when(room):
+                    ptx.copy_async(code, code.address(self.memory, offset), source, is_valid)
             else:
                 is_inside = code.holds(point.guards.values())
-                waiting.append((offset, code.select(is_inside, point.value(self.ref), 0)))
-        for offset, value in waiting:
-            code.store(self.memory, offset, value)
+                waiting.append((offset, code.select(is_inside, point.value(self.ref), 0), room))
+        for offset, value, room in waiting:
+            code.store(self.memory, offset, value, [room])
 
     def square(self, copy: Size, other: Size, term: Size, summed: Var | None = None) -> Value:
         """16 x 16 elements as the left factor of an `mma`, or two right ones."""

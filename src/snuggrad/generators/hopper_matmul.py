@@ -15,7 +15,7 @@ from snuggrad.fusion.kernel import Contraction, Kernel, Ref
 from snuggrad.generators import ring
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.finishers import Handover, handover_bytes, rounded_product
-from snuggrad.generators.fragments import Epilogue, Strip, plain_layout
+from snuggrad.generators.fragments import Epilogue, Strip, plain_layout, streamed_loads
 from snuggrad.generators.points import Frame
 from snuggrad.loops import ptx
 
@@ -76,7 +76,8 @@ class HopperMatmul(Config):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         configs: list[Self] = []
         for shape, cluster, finishers in itertools.product(_SHAPES, (1, 2), (0, 3, 7)):
-            deepest_first = (cls(*shape, n, 8, 2, cluster, finishers) for n in (6, 5, 4, 3))
+            ahead = 4 if finishers == 3 or (finishers and _streams(kernel) == 1) else 2
+            deepest_first = (cls(*shape, n, 8, ahead, cluster, finishers) for n in (6, 5, 4, 3))
             configs += itertools.islice((c for c in deepest_first if c.fits(kernel, target)), 1)
         return min(configs, key=lambda config: config._time(kernel, target))
 
@@ -85,18 +86,24 @@ class HopperMatmul(Config):
         anchor, size = kernel.anchor_as(Contraction), self.rows * self.columns / 64**2
         lines = self.rows * _spanned(kernel, anchor.left, anchor.row)
         lines += self.columns * _spanned(kernel, anchor.right, anchor.column) / self.cluster
-        slab = max(0.082 * size, 0.00165 * lines) * (1.04 if self.cluster > 1 else 1)
+        slab = max(0.06 + 0.074 * size, 0.0014 * lines) * (1.06 if self.cluster > 1 else 1)
+        if self.stages * self.consumers == 6:  # too few to hide the copies' latency
+            slab *= 1.07 * 1.07 ** (self.bands - 1)
         products = slab * -(-length_of(anchor.depth) // DEPTH)
         finishing = len(kernel.needed_by(*(store.value for store in kernel.stores)))
-        epilogue = size * (0.25 + 0.02 * finishing)
+        streams = _streams(kernel)
+        epilogue = size * (0.3 + 0.01 * finishing + 0.3 * streams * self.bands**2)
         count = -(-self.tiles(anchor) * self.cluster // target.cores)
         if self.consumers == 1:
             alone = 1.3 * products + 1.5 * epilogue  # one consumer cannot keep a core busy
-            return count // 2 * max(2.1 * products + epilogue, alone) + count % 2 * alone
-        if self.finishers:
-            epilogue *= 2 if self.finishers == 3 else 1.1
-            return (count - 1) * max(1.05 * products + 0.06 * size, epilogue) + products + epilogue
-        return count * (products + epilogue)
+            return count // 2 * max(2.2 * products + 1.3 * epilogue, alone) + count % 2 * alone
+        if not self.finishers:
+            return count * (products + epilogue)
+        if self.finishers == 3:
+            epilogue *= 1 + finishing / 20
+        elif streams:  # they have few registers to load into
+            epilogue *= 0.9 + max(finishing - 15, 0) / 12 * (count > 1)
+        return (count - 1) * max(products + 0.05 * size, epilogue) + products + epilogue + 0.4
 
     @property
     def rows(self) -> int:
@@ -128,6 +135,11 @@ class HopperMatmul(Config):
         pipeline = _Pipeline(self, frame)
         finish = pipeline.finish if self.finishers else None
         ring.take_roles(frame.code, self.consumers, pipeline.produce, pipeline.consume, finish)
+
+
+def _streams(kernel: Kernel) -> int:
+    anchor = kernel.anchor_as(Contraction)
+    return len(streamed_loads(kernel, kernel.stores, anchor.row, anchor.column))
 
 
 def _spanned(kernel: Kernel, ref: Ref, axis: Var) -> float:

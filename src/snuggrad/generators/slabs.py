@@ -86,7 +86,9 @@ class Slab:
         threads = self.code.thread.high + 1
         width = max(min(4, size * depth // threads), 1)
         self.places: list[tuple[Size, Size]] = []  # the (outer, term) that this thread carries
+        self.rooms: list[Size] = []  # negative where another thread carries the same
         for start in range(0, size * depth, threads * width):
+            self.rooms.append(size * depth - 1 - start - self.code.thread * width)
             element = (start + self.code.thread * width + lane(width)) % (size * depth)
             if side.is_depth_contiguous:
                 self.places.append(divide(element, depth))
@@ -98,8 +100,8 @@ class Slab:
         return [self.side.load(batch, self.first + o, start + t) for o, t in self.places]
 
     def stage(self, values: list[Value], buffer: Size) -> None:
-        for (outer, term), value in zip(self.places, values, strict=True):
-            self.code.store(self.memory, self._offset(buffer, term, outer), value)
+        for (outer, term), room, value in zip(self.places, self.rooms, values, strict=True):
+            self.code.store(self.memory, self._offset(buffer, term, outer), value, [room])
 
     def read(self, buffer: Size, term: Size, outer: Size) -> Value:
         return self.code.load(self.memory, self._offset(buffer, term, outer))
