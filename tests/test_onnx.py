@@ -11,6 +11,7 @@ from onnx_texts import assert_matches, normal, parsed
 from typer.testing import CliRunner
 
 import snuggrad as sg
+from snuggrad.cli.plan import plan
 from snuggrad.cli.run import run
 from snuggrad.core.errors import CaptureError, DTypeError, InputError, ShapeError
 from snuggrad.onnx import UnsupportedError, load
@@ -145,6 +146,34 @@ def test_external_data_stays_in_the_folder(tmp_path):
         path.write_bytes(model.SerializeToString())
         with pytest.raises(InputError, match="outside the model's folder"):
             load(path)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 30)])
+@pytest.mark.parametrize("dtype", [sg.bool, sg.bfloat16, sg.int64])
+def test_external_data_of_every_kind(tmp_path, shape, dtype):
+    x = np.asarray(np.maximum(normal(*shape), 0) * 9).astype(dtype.numpy)
+    model = parsed(f"() => ({dtype.name}[] y) {{ y = Identity(w) }}", w=x)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    np.testing.assert_array_equal(load(tmp_path / "m.onnx")()["y"].numpy(), x, strict=True)
+
+
+def test_the_plan_of_a_file_is_that_of_the_loaded_model(tmp_path):
+    app, path = typer.Typer(), str(tmp_path / "m.onnx")
+    app.command()(plan)
+    onnx.save(dense(), path)
+
+    def figures(*arguments):
+        result = CliRunner().invoke(app, [path, "--json", *arguments], catch_exceptions=False)
+        return json.loads(result.stdout)
+
+    peak = load(path).plan(sg.Spec((7, 16))).peak_bytes
+    assert (
+        figures("--batch", "7")["peak_bytes"] == figures("--dim", "batch=7")["peak_bytes"] == peak
+    )
+    assert figures("--memory", str(peak))["largest_batch"] == 7
+    for arguments in (["--train"], ["--dim", "batch=7", "--batch", "2"]):
+        with pytest.raises(InputError):
+            figures(*arguments)
 
 
 def test_the_command(tmp_path):

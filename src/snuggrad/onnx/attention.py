@@ -42,21 +42,24 @@ def as_attention(weights: Node, value: Node) -> Node | None:
     match (weights := _uncast(weights)).op, weights.inputs:
         case ops.Elementwise(Op.WHERE), (is_blind, zero, inner) if _number(zero) == 0:
             return _guarded(is_blind, inner, value)
-    source, (*lead, queries, keys) = _softmax_input(weights), (1, 1, *weights.shape)
-    scores = source and _scores(source, _MOST_STEPS)
-    if not scores or value.shape[:-1] != (*weights.shape[:-2], keys) or len(weights.shape) < 2:
+    if not (source := _softmax_input(weights)) or not (scores := _scores(source, _MOST_STEPS)):
         return None
-    heads = product(lead[:-1]), lead[-1]
+    *lead, queries, keys = weights.shape
+    if (
+        value.shape[:-1] != (*lead, keys)
+        or scores.query.dtype is not value.dtype
+        or not 0 < scores.scale < math.inf
+    ):
+        return None
+    heads = product(lead[:-1]), product(lead[-1:])
 
     def by_head(x: Node) -> Node:
         return build.cast(build.reshape(x, (*heads, *x.shape[-2:])), value.dtype)
 
     inputs = [by_head(scores.query), build.permute(by_head(scores.keys), (0, 1, 3, 2))]
     inputs += [by_head(x) for x in (value, scores.bias) if x is not None]
-    if scores.query.dtype is not value.dtype or not 0 < scores.scale < math.inf:
-        return None
     result = build.attention(inputs, scores.scale, diagonal=None)
-    return build.reshape(result, (*weights.shape[:-2], queries, value.shape[-1]))
+    return build.reshape(result, (*lead, queries, value.shape[-1]))
 
 
 def _guarded(is_blind: Node, weights: Node, value: Node) -> Node | None:
@@ -73,13 +76,13 @@ def _guarded(is_blind: Node, weights: Node, value: Node) -> Node | None:
 
 def _softmax_input(weights: Node) -> Node | None:
     """What `weights` are the softmax of, along the last axis."""
-    powers = _less_its(weights, Op.DIVIDE, Op.ADD)
+    powers = _against_own(weights, Op.DIVIDE, Op.ADD)
     if powers is None or powers.op != ops.Elementwise(Op.EXP):
         return None
-    return _less_its(powers.inputs[0], Op.SUBTRACT, Op.MAXIMUM)
+    return _against_own(powers.inputs[0], Op.SUBTRACT, Op.MAXIMUM)
 
 
-def _less_its(node: Node, op: Op, reduction: Op) -> Node | None:
+def _against_own(node: Node, op: Op, reduction: Op) -> Node | None:
     """`x`, if `node` is `op(x, reduction(x))` along the last axis."""
     if node.op != ops.Elementwise(op):
         return None

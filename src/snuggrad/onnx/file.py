@@ -130,7 +130,7 @@ def _located(entries: Mapping[str, str], nbytes: int, path: Path | None) -> tupl
     if not any(map(file.is_relative_to, (path.parent.resolve(), path.resolve().parent))):
         raise ValueError(f"its data, {location!r}, is outside the model's folder.")
     size, offset = file.stat().st_size, int(entries.get("offset", 0))
-    length = int(entries.get("length", size - offset))
+    length = int(entries.get("length", nbytes))
     if not file.is_file() or not 0 <= offset <= offset + length <= size:
         raise ValueError(f"{location!r} does not hold {length} bytes at offset {offset}.")
     if length != nbytes:

@@ -101,13 +101,13 @@ def _layout(
         return None
     groups = node.attributes.get("group", 1)
     match node.op, shape:
-        case "MatMul" | "Gemm", (rows, columns) if target.is_cpu:
+        case "MatMul" | "Gemm", (rows, columns):
             split, order = [1, rows, columns], [0, 1, 2]
             order = [0, 2, 1] if node.attributes.get("transB") else order
         case "Conv", (outputs, channels, *taps) if taps and groups > 0 and not outputs % groups:
             if channels == 1:  # depthwise, so that neighbouring outputs read neighbouring weights
                 return _Layout((1, outputs, math.prod(taps)), (0, 2, 1), outputs)
-            if not target.is_cpu:  # (outputs, *taps, channels)
+            if not panel_width(outputs, dtype, target):  # a GPU takes (outputs, *taps, channels)
                 return _Layout((outputs, channels, math.prod(taps)), (0, 2, 1), channels)
             split, order = [groups, outputs // groups, channels, math.prod(taps)], [0, 3, 2, 1]
         case _:
