@@ -71,8 +71,10 @@ def plan(
 
     def attempt(size: int) -> None:
         print(f"Trying a batch of {size}", file=sys.stderr)
-        if not plan_for(size, budget).fits:
-            raise OutOfMemoryError
+        if not (tried := plan_for(size, budget)).fits:
+            error = OutOfMemoryError()
+            error.required_bytes = tried.peak_bytes  # which tells the search where to look
+            raise error
 
     try:
         found = plan_for(batch, budget)
@@ -87,7 +89,7 @@ def plan(
     largest = None
     if budget is not None and has_batch:
         known, most = (batch, MOST_BATCH) if found.fits else (0, batch - 1)
-        largest = largest_fitting(attempt, known, most)
+        largest = largest_fitting(attempt, known, most, found)
     if as_json:
         print(json.dumps(_figures(found) | {"largest_batch": largest}))
     elif budget is not None and has_batch:
