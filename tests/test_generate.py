@@ -146,6 +146,30 @@ def test_sampling(command, folder):
     assert tokens("--temperature", 0) == greedy[:1]
 
 
+def test_chat_and_packed_weights(command, folder):
+    def result(*options):
+        common = "--model", folder, "--json", "--temperature", 0, "--max-tokens", 4
+        return json.loads(command("generate", *options, *common, "--quantize", "int8")[1])
+
+    expected = result("system:Be brief user:Hi >")
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }} {% endfor %}>"
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    reply = result("Hi", "--system", "Be brief")
+    assert reply["token_ids"] == expected["token_ids"]
+    assert "system:Be brief user:Hi >" + reply["text"] == expected["text"]
+    assert result("system:Be brief user:Hi >", "--no-chat")["text"] == expected["text"]
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_packed_gpt2_stays_near_its_logits(folder, kind):
+    """Its matrices lie transposed, and their rows are shorter than a group."""
+    logits = sg.models.load(folder, quantize=kind)(sg.asarray([5, 6, 7])).numpy()
+    expected = numpy_logits([5, 6, 7])
+    assert np.linalg.norm(logits - expected) < {"int8": 0.02, "int4": 0.25}[kind] * np.linalg.norm(
+        expected
+    )
+
+
 def test_draws_follow_the_softmax_of_the_top_k():
     random, logits = np.random.default_rng(0), np.log(np.array([1, 4, 0.5, 16], np.float32))
     draws = [Sampling(temperature=2, top_k=3).draw(logits, random) for _ in range(7000)]
@@ -175,6 +199,9 @@ def rewrite_config(**changes):
         (None, ["--model", "a/b/c"], "Unknown model"),
         (None, ["x" * 41], "41 tokens, but the model's context holds 1 to 40"),
         (None, ["--tune", "inf"], "tune must be"),
+        (None, ["--chat"], "has no chat template"),
+        (None, ["--no-chat", "--system", "x"], "cannot go with --no-chat"),
+        (None, ["--temperature", "inf"], "must be finite"),
         (rewrite_config(model_type="bert"), [], "architecture 'bert'"),
         (
             rewrite_config(n_embd=48),

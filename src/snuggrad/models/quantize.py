@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import InputError
@@ -12,6 +15,7 @@ from snuggrad.nn.functional.dense import with_bias
 from snuggrad.nn.module import overwrite
 
 GROUPS = {"int8": 64, "int4": 32}  # weights along a row that share a scale
+BLOCK = 1 << 20  # weights that are packed at once
 
 
 class Packed(nn.Module):
@@ -28,17 +32,25 @@ class Packed(nn.Module):
     def __init__(self, kind: str, like: sg.Tensor, is_transposed: bool) -> None:
         """With `is_transposed`, `like` and what `pack` takes are (inputs, outputs)."""
         self.kind, self.is_transposed = kind, is_transposed
-        self.inputs = like.shape[0 if is_transposed else 1]
-        for name, part in self._parts(sg.zeros_like(like)).items():
+        blank = sg.zeros(like.shape[::-1] if is_transposed else like.shape, device=like.device)
+        self.inputs = blank.shape[1]
+        for name, part in self._parts(blank).items():
             self.register_buffer(name, sg.zeros_like(part))
 
-    def pack(self, weight: Any) -> None:
-        parts = self._parts(sg.asarray(weight, device=self.codes.device))
-        sg.realize(parts)
-        overwrite((getattr(self, name), part) for name, part in parts.items())
+    def pack(self, weight: NDArray[Any]) -> None:
+        """A block of rows at a time, so that the device never holds the unpacked matrix."""
+        weight, own = weight.T if self.is_transposed else weight, dict(self.named_buffers())
+        packed = {name: np.empty(x.shape, x.dtype.numpy) for name, x in own.items()}
+        rows = max(BLOCK // self.inputs, 1)
+        for start in range(0, len(weight), rows):
+            parts = self._parts(sg.asarray(weight[start : start + rows], device=self.codes.device))
+            sg.realize(parts)
+            for name, part in parts.items():
+                packed[name][start : start + rows] = part.numpy()
+        overwrite((own[name], array) for name, array in packed.items())
 
     def _parts(self, weight: sg.Tensor) -> dict[str, sg.Tensor]:
-        weight, size = weight.T if self.is_transposed else weight, GROUPS[self.kind]
+        size = GROUPS[self.kind]
         padded = F.pad(weight.astype(sg.float32), (0, -self.inputs % size))
         groups = padded.reshape(len(weight), -1, size)
         if self.kind == "int8":
