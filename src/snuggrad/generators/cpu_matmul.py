@@ -23,6 +23,7 @@ from snuggrad.generators.strides import plain_load, runs_of, step_within
 from snuggrad.loops.ir import lane
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_FEW_ROWS = 32  # a dynamic number of rows should suit this as well as its bound
 
 
 @dataclass(frozen=True)
@@ -80,23 +81,34 @@ class PackedMatmul(Config):
         cuts = [c for c in cls.CHOICES["row_blocks"] if c == 1 or m // 4096 <= c <= -(-m // rows)]
         shapes = itertools.product(cuts, cls.CHOICES["panels"])
         configs = (replace(first, row_blocks=down, panels=across) for down, across in shapes)
+        counts = {m} if isinstance(anchor.row.extent, int) else {m, min(m, _FEW_ROWS)}
         return min(
-            (c for c in configs if c.fits(kernel, target)), key=lambda c: c._cost(kernel, target)
+            (c for c in configs if c.fits(kernel, target)),
+            key=lambda c: math.prod(c._cost(kernel, target, count) for count in counts),
         )
 
-    def _cost(self, kernel: Kernel, target: Target) -> float:
+    def _cost(self, kernel: Kernel, target: Target, rows: int) -> float:
         """The time that the busiest core takes for each term of the sums, in vector operations."""
         anchor, sizes = kernel.anchor_as(Contraction), self.sizes(kernel, target)
-        n, height = length_of(anchor.column), sizes.strips * self.rows
+        n, strips = length_of(anchor.column), -(-rows // self.rows)
+        cuts = high(self.cuts(strips, sizes))
+        height = -(-strips // cuts) * self.rows
         width = min(self.panels, -(-n // sizes.width)) * sizes.width
-        blocks = length_of(anchor.batch) * self.row_blocks * -(-n // width)
-        reading = (12 if self.packs_left else 3) * height + (12 if self.packs_right else 6) * width
-        # Memory takes a while to get up to speed on each line of the result, and of the operand.
-        lines = height / length_of(anchor.depth) + (sizes.depth <= 16)
-        one = 32 * lines + (height * width + reading) / sizes.lanes
-        is_cached = width * sizes.depth * sum_dtype(kernel).itemsize <= target.core_cache_bytes // 2
+        blocks = length_of(anchor.batch) * cuts * -(-n // width)
+        fill = width * sizes.depth * sum_dtype(kernel).itemsize / max(target.core_cache_bytes, 1)
+        reading = (12.0 if self.packs_left else 3.0) * height
+        reading += width * (12 + 6 * fill if self.packs_right else 6)
+        # Memory is much slower in parts of lines, be they a large result's or a streamed operand's.
+        reading += 512 * (sizes.depth <= 16)
+        writing = 16 * (self.prefetches and width < n) / length_of(anchor.depth)
+        one = (height * width * (1 + writing) + reading) / sizes.lanes
         # Cores are not equally fast, so the last block tends to stick out.
-        return (-(-blocks // target.cores) + 0.1) * one * (1 if is_cached else 1.2)
+        return (-(-blocks // target.cores) + 0.1) * one * (1 if fill <= 0.5 else 1.2)
+
+    def cuts(self, strips: Size, sizes: Sizes) -> Size:
+        """Fewer row blocks, where a dynamic size would leave them too short to be worthwhile."""
+        least = min(sizes.strips, 16 if self.packs_right else 2)
+        return minimum(self.row_blocks, ceil_divide(strips, least))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         anchor = kernel.anchor_as(Contraction)
@@ -197,14 +209,15 @@ class _Blocks:
         code, knobs, anchor, sizes = self.code, self.knobs, self.anchor, self.sizes
         all_strips = ceil_divide(anchor.row.extent, sizes.rows)
         all_panels = ceil_divide(anchor.column.extent, sizes.width)
-        grid = anchor.batch.extent, knobs.row_blocks, ceil_divide(all_panels, sizes.panels)
+        cuts = knobs.cuts(all_strips, sizes)
+        grid = anchor.batch.extent, cuts, ceil_divide(all_panels, sizes.panels)
         slabs = -minimum(-ceil_divide(anchor.depth.extent, sizes.depth), -1)
         tasks = min(self.frame.kernel.points >> 16, 32 * code.target.cores)
         with config.spread(code, grid[0] * grid[1] * grid[2], tasks) as block:
             batch, down, across = unflatten(block, grid)
             batch = within(batch, anchor.batch.extent)
-            first_strip = down * all_strips // knobs.row_blocks
-            strips = (down + 1) * all_strips // knobs.row_blocks - first_strip
+            first_strip = down * all_strips // cuts
+            strips = (down + 1) * all_strips // cuts - first_strip
             panels = minimum(sizes.panels, all_panels - across * sizes.panels)
             first_column = across * sizes.panels * sizes.width
             with code.loop(slabs) as number:
@@ -279,9 +292,19 @@ class _Blocks:
             step_within(x.offset, self.anchor.column, span) not in (0, 1) for x in loads
         ):
             span = sizes.lanes
-        height = minimum(sizes.rows, rows - row)
-        with code.loop(height) as down, code.loop(sizes.width // span) as part:
-            across = part * span + lane(span)
-            sums = code.load(self.sums, kept + down * sizes.width + across)
-            at = within(column + across, columns) if columns % sizes.width == 0 else column + across
-            finish(self.frame, batch, within(row + down, rows), at, sums)
+
+        def finish_tile(is_whole: bool) -> None:
+            height = minimum(sizes.rows, rows - row)
+            with code.loop(height) as down, code.loop(sizes.width // span) as part:
+                across = part * span + lane(span)
+                sums = code.load(self.sums, kept + down * sizes.width + across)
+                at = within(column + across, columns) if is_whole else column + across
+                finish(self.frame, batch, within(row + down, rows), at, sums)
+
+        if columns % sizes.width == 0 or high(columns) < sizes.width:
+            finish_tile(columns % sizes.width == 0)
+            return
+        with code.when(columns - sizes.width - column):  # masks are slow, above all with AVX2
+            finish_tile(True)
+        with code.when(column + sizes.width - 1 - columns):
+            finish_tile(False)
