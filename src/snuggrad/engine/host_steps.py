@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from snuggrad.core.dtypes import DType
@@ -51,11 +51,20 @@ def finish(outputs: list[Buffer], stages: Stages) -> list[Buffer]:
     return outputs
 
 
+@contextlib.contextmanager
+def under_way(name: str) -> Iterator[None]:
+    """An OutOfMemoryError would tell the caller that nothing has run, so that it tries again."""
+    try:
+        yield
+    except OutOfMemoryError as error:
+        raise DeviceError(f"{name} failed in the middle of a program: {error}") from error
+
+
 def take_step(step: HostStep, buffers: Sequence[Buffer], meanwhile: Callable[[], None]) -> Stages:
     """However the run ends, the step is waited for, since its memory is about to be reused."""
     yield
     began = time.perf_counter()
-    try:
+    with under_way(step.name):
         wait = step.start(buffers[:-1], buffers[-1])
         try:
             yield
@@ -63,7 +72,5 @@ def take_step(step: HostStep, buffers: Sequence[Buffer], meanwhile: Callable[[],
             yield
         finally:
             wait()
-    except OutOfMemoryError as error:  # which would tell the caller that nothing has run
-        raise DeviceError(f"{step.name} failed in the middle of a program: {error}") from error
     for recording in recordings[:]:
         recording.add_host_step(buffers[-1].device, step.name, time.perf_counter() - began)

@@ -10,7 +10,7 @@ from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import DeviceError, IndexingError
 from snuggrad.core.index import Var
 from snuggrad.engine.executable import Staged
-from snuggrad.engine.host_steps import PAUSES, Stages
+from snuggrad.engine.host_steps import PAUSES, Stages, under_way
 from snuggrad.engine.parts import Part
 from snuggrad.runtime.buffer import BAD_INDEX, Buffer
 from snuggrad.runtime.device import Device
@@ -54,8 +54,9 @@ class Spanning:
                 held.append(buffers)  # one of which is only for the order of host steps
                 outputs.update(zip(part.outputs, buffers, strict=False))
                 runs.append(stack.enter_context(contextlib.closing(stages)))
-            for number in self._order:
-                next(runs[number], None)
+            with under_way("A device"):
+                for number in self._order:
+                    next(runs[number], None)
         # As with any copy, a bad index must not pass unseen to another device.
         if sum(device.has_faulted() for device in self._devices):
             raise IndexingError(BAD_INDEX)
