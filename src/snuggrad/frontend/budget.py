@@ -23,6 +23,7 @@ from snuggrad.runtime.allocator import block_bytes
 from snuggrad.runtime.registry import full_name, get_device
 
 LEAP = 16  # a size grows by this factor until one is refused
+NEARLY = 0.92  # of a guess, for a rounder size to be tried in its place
 MOST_GUESSES = 6  # that are refused, before bisection takes over
 
 Memory = int | float | str | Mapping[str, int | float | str] | None  # as users give it
@@ -159,7 +160,7 @@ def largest_fitting(
     `least` is known to fit. Plans take long, but memory is nearly linear in a size. So with `like`,
     a plan for any size, what refused sizes require says where to look. Without, it bisects.
     """
-    ceiling, stride = most + 1, 1
+    ceiling, stride = most + 1, 0
     refused = [(0, like.state_bytes if like else 0)]
     while least + 1 < ceiling:
         size = (least + ceiling) // 2
@@ -167,16 +168,19 @@ def largest_fitting(
             size = LEAP * max(least, 1)
         elif like and refused[-1][0] == ceiling and len(refused) <= MOST_GUESSES:
             guess = min(_crossing(refused[-2], refused[-1], like) or size, ceiling - 1)
-            if guess > least:  # a size with small factors splits best, so it is tried first
-                size = next(x for unit in (16, 4, 1) if (x := guess - guess % unit) > least)
+            if stride == 0 and guess > least:  # sizes with small factors split best
+                rounded = (guess - guess % unit for unit in (16, 4, 1))
+                size, stride = next(x for x in rounded if x > max(least, NEARLY * guess)), 1
+            elif stride > 1 and guess > least:
+                size, stride = guess, 1
             else:
-                size, stride = min(least + stride, size), 2 * stride
+                size, stride = min(least + (stride or 1), size), 2 * (stride or 1)
         size = min(size, most)
         try:
             attempt(size)
             least = size
         except OutOfMemoryError as error:
-            ceiling = size
+            ceiling, stride = size, 0
             refused += [(size, error.required_bytes)] if error.required_bytes else []
     return least
 

@@ -118,7 +118,7 @@ class _Way:
             return plan
         if following := next(self._orders, None):
             self._order, self._estimate = following
-            self.time = sum(self._times[call] for call in self._order)
+            self.time = sum(map(self._times.__getitem__, self._order))
             return None
         self.is_spent = True
         return self._planned()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
@@ -54,9 +54,9 @@ class Flow:
         self._counts = np.array([*map(len, uses)], np.int64)
         self._ends, self._sizes = self._counts.cumsum(), np.array(self.sizes, np.float64)
 
-    def play(self, order: Sequence[int]) -> tuple[Uses, NDArray[np.int64]]:
+    def play(self, order: ArrayLike) -> tuple[Uses, NDArray[np.int64]]:
         """The uses of the temporaries, and the bytes at each step. A search does little else."""
-        calls = np.array(order, np.int64)
+        calls = np.asarray(order, np.int64)
         counts = self._counts[calls]
         steps = np.arange(len(calls)).repeat(counts)
         rows = (self._ends[calls] - counts.cumsum())[steps] + np.arange(len(steps))

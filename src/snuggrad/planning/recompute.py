@@ -14,6 +14,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from snuggrad.fusion.fuse import Schedule
 from snuggrad.fusion.kernel import OnHost, Verbatim
 from snuggrad.graph.node import Node
@@ -40,8 +42,8 @@ class _Trial:
     """An order in which calls may repeat, and what it holds in memory."""
 
     def __init__(self, flow: Flow, order: list[int]) -> None:
-        self.order = order
-        self.uses, levels = flow.play(order)
+        self.order, self.calls = order, np.array(order, np.int64)
+        self.uses, levels = flow.play(self.calls)
         self.peak_step = int(levels.argmax())
         self.peak = int(levels[self.peak_step])
         self.rank = self.peak, int((levels == self.peak).sum())
@@ -111,7 +113,7 @@ def unrolled(flow: Flow, order: Sequence[int]) -> Schedule:
 class _Search:
     def __init__(self, flow: Flow, times: Sequence[float]) -> None:
         self.flow, calls = flow, flow.schedule.calls
-        self.costs = times
+        self.costs, self.has_effect = times, np.array(flow.has_effect, np.bool_)
         # An update has used up its base, and a user's kernel need not give the same result twice.
         once = Verbatim | OnHost
         self.repeats = [not (x.base or isinstance(x.kernel.anchor, once)) for x in calls]
@@ -121,7 +123,7 @@ class _Search:
         failed = []
         for drop in itertools.islice(self._drops(trial), TRIES):
             for order in self._orders(trial.order, drop):
-                failed.append(_Trial(self.flow, order))
+                failed.append(self._pruned(_Trial(self.flow, order)))
                 if failed[-1].rank < trial.rank:
                     return failed[-1]
             self.refused.add((drop.value, trial.order[drop.before]))
@@ -181,17 +183,20 @@ class _Search:
         early, late = order[: drop.before] + drop.calls, order[drop.before :]
         repeated = set(drop.calls)
         if not repeated.isdisjoint(late):
-            yield self._pruned(early + [call for call in late if call not in repeated])
-        yield self._pruned(early + late)
+            yield early + [call for call in late if call not in repeated]
+        yield early + late
 
-    def _pruned(self, order: list[int]) -> list[int]:
+    def _pruned(self, trial: _Trial) -> _Trial:
         """Without the calls whose results nothing reads any more."""
-        reads, writes, has_effect = self.flow.reads, self.flow.writes, self.flow.has_effect
-        wanted, kept, steps = set[int](), [], range(len(order) - 1, -1, -1)
-        firsts = dict(zip(reversed(order), steps, strict=True))
-        for step, call in zip(steps, reversed(order), strict=True):
-            if not wanted.isdisjoint(writes[call]) or (has_effect[call] and firsts[call] == step):
-                wanted.difference_update(writes[call])
-                wanted.update(reads[call])
-                kept.append(call)
-        return kept[::-1]
+        _, steps, is_write, _ = trial.uses
+        # For each step, the reads of what it writes. A first call with an effect counts as read.
+        writers, readers = steps[is_write][is_write.cumsum() - 1][~is_write], steps[~is_write]
+        wanted = np.bincount(writers, minlength=len(trial.order))
+        (effects,) = self.has_effect[trial.calls].nonzero()
+        wanted[effects[np.unique(trial.calls[effects], return_index=True)[1]]] += 1
+        dead = (wanted == 0).nonzero()[0].tolist()
+        for step in dead:  # grows as it goes
+            for writer in writers[readers == step].tolist():
+                wanted[writer] -= 1
+                dead += [writer] * (not wanted[writer])
+        return _Trial(self.flow, np.delete(trial.calls, dead).tolist()) if dead else trial
