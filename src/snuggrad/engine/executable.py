@@ -51,6 +51,17 @@ def make_executable(
     return Binding(build_program(graph, kernels, device, tune), device, host_steps)
 
 
+def make_tighter(graph: Graph, device: Device, tune: float) -> Executable | None:
+    """After a refusal: one that fits in what the device really has left, if there is one."""
+    if isinstance(device, ReferenceDevice | MetaDevice):
+        return None
+    room = _room(graph, device) - device.allocator.unusable_bytes()
+    if not 0 < room < math.inf:
+        return None
+    plan = plan_graph(graph, device.target, room)
+    return make_executable(graph, device, tune, plan) if plan.arena_bytes <= room else None
+
+
 def _room(graph: Graph, device: Device) -> float:
     """What the device has left for temporaries. With nothing left, no plan would help."""
     stats, outputs = device.allocator.stats(), sum(node.nbytes for node in graph.outputs)

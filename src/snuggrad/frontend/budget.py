@@ -103,7 +103,7 @@ def _site_of(name: str, tensors: list[Handle], was_refused: bool) -> Site:
     own = {x.buffer for x in values if isinstance(x, Data) and x.buffer.device is device}
     stats = device.allocator.stats()
     other = stats.used_bytes - device.arena_bytes - sum(buffer.block.nbytes for buffer in own)
-    stranded = stats.cached_bytes * was_refused  # what is still cached lies between small blocks
+    stranded = device.allocator.unusable_bytes() if was_refused else 0
     return Site(device.name, device.target, stats.limit_bytes, max(other, 0) + stranded)
 
 

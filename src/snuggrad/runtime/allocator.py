@@ -112,6 +112,11 @@ class Allocator:
             self._shrink_to(0)
             self._most_used = self._used
 
+    def unusable_bytes(self) -> int:
+        """Empty the cache. What is still cached then lies between live blocks."""
+        self.trim()
+        return self.stats().cached_bytes
+
     def set_limit(self, limit: int) -> None:
         with self.lock:
             self._collect()
