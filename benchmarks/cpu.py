@@ -70,6 +70,8 @@ def conv(report, tune):
     field = Field(report, pytorch(), tune)
     for name, sizes in CONVOLUTIONS.items():
         field.compare(name, works.conv, *sizes, target="0.95" if len(sizes) == 4 else "")
+    for kind in ("max", "avg"):
+        field.compare(f"{kind} pool 3x3 by 2, 4x64x112x112", works.pool, kind, 4, 64, 112, 112)
 
 
 def resnet(report, tune):

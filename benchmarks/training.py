@@ -33,14 +33,13 @@ def our_step(loss_of, optimizer, *arrays):
 def torch_step(loss_of, shapes, *arrays):
     import torch
 
-    weights = {
-        name: torch.from_numpy(x).requires_grad_("running" not in name)
-        for name, x in works.seeded(shapes).items()
-    }
+    weights = works.seeded(shapes)
+    for name, x in weights.items():
+        weights[name] = works.channels_last(x).requires_grad_("running" not in name)
     optimizer = torch.optim.AdamW(
         [x for x in weights.values() if x.requires_grad], RATE, fused=True
     )
-    inputs = [torch.tensor(x) for x in arrays]
+    inputs = [works.channels_last(x) for x in arrays]
 
     def step():
         loss = loss_of(weights, *inputs)

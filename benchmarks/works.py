@@ -69,6 +69,11 @@ def conv(library, batch, channels, size, outputs, taps=3, step=1, groups=1):
     return applied(library, lambda x, w: conv2d(x, w, **options), *arrays)
 
 
+def pool(library, kind, *shape):
+    function = getattr(functional(library), f"{kind}_pool2d")
+    return applied(library, lambda x: function(x, 3, 2, 1), normal(*shape))
+
+
 def seeded(shapes):
     """Weights that keep activations near their size, for a model's names and shapes."""
     weights = {}
@@ -103,6 +108,14 @@ def our_resnet(depth, shapes):
     return model
 
 
+def channels_last(array):
+    """As a PyTorch tensor. Its convolutions are fastest with images and weights that lie so."""
+    import torch
+
+    x = torch.tensor(array)
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
 def torch_resnet(weights, x, is_training, run=operator.call):
     """What torchvision's ResNet computes, with the same operators. `run` calls each block."""
     f = functional("torch")
@@ -130,7 +143,6 @@ def torch_resnet(weights, x, is_training, run=operator.call):
 
 
 def resnet(library, depth, shapes, batch):
-    """Inference. PyTorch gets channels-last tensors, on which it is fastest."""
     images = normal(batch, 3, 224, 224)
     if library == "snuggrad":
         import snuggrad as sg
@@ -138,9 +150,8 @@ def resnet(library, depth, shapes, batch):
         return applied(library, sg.no_grad()(our_resnet(depth, shapes).eval()), images)
     import torch
 
-    def turned(x):
-        x = torch.tensor(x)
-        return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
-
-    weights, x = {name: turned(x) for name, x in seeded(shapes).items()}, turned(images)
+    weights, x = (
+        {name: channels_last(x) for name, x in seeded(shapes).items()},
+        channels_last(images),
+    )
     return torch.inference_mode()(lambda: torch_resnet(weights, x, False))

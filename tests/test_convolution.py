@@ -21,6 +21,7 @@ CONVOLUTIONS = {
     "grouped": ((2, 6, 7, 7), (9, 2, 3, 3), {"groups": 3, "stride": 2, "padding": 1}),
     "depthwise": ((2, 6, 7, 7), (6, 1, 3, 3), {"groups": 6, "padding": 1}),
     "strided depthwise": ((2, 4, 7, 8), (8, 1, 3, 3), {"groups": 4, "stride": 2}),
+    "many pixels": ((2, 16, 46, 45), (3, 16, 3, 3), {"padding": 1}),
     "line": ((2, 5, 14), (3, 5, 3), {"stride": 2, "padding": 4}),
     "volume": ((1, 2, 5, 6, 4), (3, 2, 3, 2, 3), {"stride": 2, "padding": 1}),
 }

@@ -79,7 +79,9 @@ class PackedMatmul(Config):
             rows, vectors, 1, 1, depth, 2, _packs_left(kernel, lanes, target), packs_right, is_large
         )
         cuts = [c for c in cls.CHOICES["row_blocks"] if c == 1 or m // 4096 <= c <= -(-m // rows)]
-        shapes = itertools.product(cuts, cls.CHOICES["panels"])
+        shapes = itertools.product(
+            cuts, (p for p in cls.CHOICES["panels"] if p < 2 * -(-n // width))
+        )
         configs = (replace(first, row_blocks=down, panels=across) for down, across in shapes)
         counts = {m} if isinstance(anchor.row.extent, int) else {m, min(m, _FEW_ROWS)}
         return min(
