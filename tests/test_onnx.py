@@ -117,7 +117,8 @@ def test_damaged_models(tmp_path):
     path = tmp_path / "m.onnx"
     with pytest.raises(InputError, match="cannot be read"):
         load(path)
-    for data in (b"", b"not a model", dense().SerializeToString()[:500]):
+    whole = dense().SerializeToString()
+    for data in (b"", b"not a model", whole[:500], whole.replace(b"Relu", b"R\xfflu")):
         path.write_bytes(data)
         with pytest.raises(InputError, match="damaged"):
             load(path)
@@ -211,6 +212,8 @@ def test_minilm_matches_onnx_runtime(fast_device):
         inputs["attention_mask"][:, 0] = 1
         got = net(**inputs)["last_hidden_state"].numpy()
         np.testing.assert_allclose(got, session.run(None, inputs)[0], atol=1e-3)
+    if fast_device == "cpu":
+        assert sum(name.startswith("attending") for name in net.plan(**inputs).kernels) == 6
 
 
 @pytest.mark.peers

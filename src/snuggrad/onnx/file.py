@@ -7,7 +7,7 @@ that `onnx` parses, and its tensor is marked as external data that lies in the m
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,19 +24,36 @@ _OWN_FILE = "\0"  # a location that no other file can have
 _SMALL = 4096  # bytes of a field that is not worth looking into
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # the wire types of protocol buffers
 _LEADS_TO_TENSORS = ("graph", "initializer", "node", "attribute", "t", "g")
+_REMARKS = ("doc_string", "metadata_props", "producer_name", "producer_version")
 
 
 def read_model(path: Path) -> Any:
     try:
         with path.open("rb") as stream:
-            if not stream.seekable():
-                return onnx.ModelProto.FromString(stream.read())
-            data = _without_data(stream, path.stat().st_size, onnx.ModelProto.DESCRIPTOR)
-            return onnx.ModelProto.FromString(data)
+            if stream.seekable():
+                data = _without_data(stream, path.stat().st_size, onnx.ModelProto.DESCRIPTOR)
+            else:
+                data = stream.read()
+        model = onnx.ModelProto.FromString(data)
+        _check_names(model)
+        return model
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except (DecodeError, RecursionError):
         raise InputError(f"{path} is damaged, or is not an ONNX file.") from None
+
+
+def _check_names(message: Any) -> None:
+    """A string that is not UTF-8 is parsed as bytes."""
+    for field, value in message.ListFields():
+        is_text = field.type == field.TYPE_STRING
+        if field.name in _REMARKS or not (is_text or field.message_type):
+            continue
+        for x in value if isinstance(value, MutableSequence) else [value]:
+            if not is_text:
+                _check_names(x)
+            elif isinstance(x, bytes):
+                raise DecodeError
 
 
 def _without_data(stream: BinaryIO, end: int, message: Any) -> bytes:
