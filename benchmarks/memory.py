@@ -7,6 +7,7 @@ python benchmarks/memory.py [packing] [arenas] [peaks] [replay] [--device cpu]
 
 import argparse
 import contextlib
+import ctypes
 import dataclasses
 import gc
 import multiprocessing
@@ -124,6 +125,7 @@ def arenas(report):
 
 
 def resident_bytes():
+    ctypes.CDLL(None).malloc_trim(0)  # PoCL's buffers come from malloc, which keeps what is freed
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 

@@ -133,9 +133,10 @@ def test_the_default_budget_is_what_the_device_has_left(fast_device):
     x, w, function = sg.asarray(sample(512, 8)), sg.asarray(sample(8, 2048)), sg.jit(wide)
     expected = function(x, w).numpy()
     assert function.plan(x, w).arena_bytes > 4e6
+    assert_close(wide(x, w), expected)
     with only_free(2_000_000):
         assert function.plan(x, w).fits
-        assert_close(function(x, w), expected)  # which was compiled with more room
+        assert_close(function(x, w), expected)  # both were compiled with more room
         assert_close(wide(x, w), expected)
     x = sg.asarray(sample(1 << 15, 8))
     with only_free(0):

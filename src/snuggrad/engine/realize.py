@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from snuggrad.core.dtypes import DType
-from snuggrad.core.errors import CaptureError
+from snuggrad.core.errors import CaptureError, OutOfMemoryError
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
-from snuggrad.engine.executable import Executable, make_executable
+from snuggrad.engine.executable import Executable, make_executable, make_tighter
 from snuggrad.engine.program import Graph
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
@@ -62,7 +63,14 @@ def _compute(wanted: list[Node], device: Device) -> None:
     if executable is None:
         graph = _without_data(order, outputs)
         executable = _executables.put(key, make_executable(graph, device, settings().tune))
-    for node, buffer in zip(outputs, executable.run(buffers, scalars, {}), strict=True):
+    try:
+        results = executable.run(buffers, scalars, {})
+    except OutOfMemoryError as error:  # nothing has run, and less is free than when it was planned
+        traceback.clear_frames(error.__traceback__)  # which hold the outputs that it had taken
+        if not (tighter := make_tighter(_without_data(order, outputs), device, settings().tune)):
+            raise
+        results = _executables.put(key, tighter).run(buffers, scalars, {})
+    for node, buffer in zip(outputs, results, strict=True):
         node.settle(buffer)
 
 
