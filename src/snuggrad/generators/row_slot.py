@@ -9,9 +9,7 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, ceil_divide, divide, minimum, substitute, within
 from snuggrad.core.operators import Op, identity
 from snuggrad.fusion.kernel import Reduction, Ref, Rows
-from snuggrad.generators.config import (
-    powers_of_two,
-)
+from snuggrad.generators.config import powers_of_two
 from snuggrad.generators.points import Frame, Point, across_lanes
 from snuggrad.generators.reduction import reduced
 from snuggrad.generators.sharing import Sharers
@@ -39,6 +37,7 @@ class Slot:
         stride: Size,
         sharers: Sharers,
     ) -> None:
+        """The rows are `first`, and every `stride`th after it."""
         self.code, self.kernel = code, kernel = frame.code, frame.kernel
         self.knobs, self.sharers, self.anchor = knobs, sharers, kernel.anchor_as(Rows)
         self.start = frame.at({self.anchor.outer: outer})

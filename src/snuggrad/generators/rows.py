@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from snuggrad.core.index import Size, ceil_divide, divide, high
+from snuggrad.core.index import Size, ceil_divide, divide, high, variables
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel, Load, Rows
 from snuggrad.generators import config
@@ -103,6 +103,10 @@ class RowSweep(Config):
             return replace(short, keeps=is_near and any(x.recalled for x in sweeps), ahead=ahead)
         if sweeps[0].stores or anchor.row.high < 16 * target.cores or self.lanes < 4 or not nbytes:
             return short
+        if length <= 4 * self.lanes:  # most of the work comes after the sweep, where rows are lanes
+            return replace(short, height=4)
+        if not any(variables(x.offset) == {anchor.column} for x in kernel.loads()):
+            return short
         # A core fetches four long streams faster than one, and they share the vector's loads.
         tasks = min(self.tasks, max(round_down_power(nbytes >> 19), round_up_power(target.cores)))
         if target.cores & target.cores - 1:  # a power of two would share out unevenly
@@ -143,10 +147,8 @@ class RowSweep(Config):
         beside, limit = min(beside, round_up_power(vectors)), round_down_power(target.max_threads)
         wanted = round_up_power(1024 * target.cores // vectors)
         sharers = min(wanted, round_up_power(-(-steps // 24)), max(min(512, limit) // beside, 1))
-        threads, unroll = (
-            min(max(sharers * beside, 128), limit),
-            self._unroll_for(steps, sharers, 64 // max(lanes, 4)),
-        )
+        threads = min(max(sharers * beside, 128), limit)
+        unroll = self._unroll_for(steps, sharers, 64 // max(lanes, 4))
         return replace(self, lanes=lanes, unroll=unroll, sharers=sharers, threads=threads)
 
     def _unroll_for(self, steps: int, sharers: int, most: int) -> int:
