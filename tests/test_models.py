@@ -185,7 +185,10 @@ def test_packed_weights_are_near_and_products_use_exactly_them(
 ):
     model, weights = sg.models.load(folder, quantize=kind), tiny_weights()
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert sum(x.numpy().nbytes for x in model.lm_head.buffers()) == 64 * 64 * bits / 8
+    assert (
+        sum(x.numpy().nbytes for x in model.model.layers[0].mlp.up_proj.buffers())
+        == 80 * 64 * bits / 8
+    )
     assert all(x.ndim == 1 for x in model.parameters())
     for name, module in model.named_modules():
         if name in weights:
@@ -300,6 +303,28 @@ def test_a_tied_head_may_be_stored_too_or_instead(folder):
         save_file(weights, folder / "model.safetensors")
         assert (sg.models.load(folder).lm_head.weight.numpy() == table).all()
         weights.pop("model.embed_tokens.weight", None)
+
+
+def test_gradients_pass_through_packed_weights(folder):
+    model, tokens = sg.models.load(folder, quantize="int4"), sg.asarray([3, 4, 5, 6])
+    packed = {name: x for name, x in model.named_modules() if name in tiny_weights()}
+    plain = sg.models.load(folder)
+    plain.load_state_dict({name: x.unpacked() for name, x in packed.items()}, strict=False)
+    for each in (model, plain):
+        each.loss(tokens[:-1], tokens[1:]).backward()
+    ours, theirs = (x.model.layers[0].input_layernorm.weight.grad for x in (model, plain))
+    assert_close(ours, theirs.numpy(), 1e-4)
+
+
+@pytest.mark.parametrize(("quantize", "temperature"), [(None, 1), ("int8", 0), ("int4", 0)])
+def test_a_nan_in_the_weights_gives_no_text(folder, quantize, temperature):
+    weights = tiny_weights()
+    weights["model.layers.0.mlp.up_proj.weight"][3, 3] = np.nan
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(sg.SnuggradError, match="not finite"):
+        sg.models.load(folder, quantize=quantize, device="reference").generate(
+            [5], temperature=temperature
+        )
 
 
 def test_bad_arguments(folder):

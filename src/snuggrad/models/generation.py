@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 CHUNK = 128  # prompt tokens in one call, which bounds the arena
 USUAL_CONTEXT = 8192  # memory is planned for the longest run, so longer ones get other programs
 STEPS_AHEAD = 16  # greedy steps launched before a token is read, so a GPU never waits for Python
+BROKEN = -1  # in place of a token, where the scores are not finite
 READING_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
 
 
@@ -47,7 +48,7 @@ class Sampling:
         if 0 < self.top_k < len(logits):
             kept = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
         if not np.isfinite(top := logits.max()):
-            raise InputError(f"The model gave {top} as a score. Check its weights, or use float32.")
+            raise _broken()
         if self.top_p < 1:
             kept = kept[np.argsort(-logits[kept], kind="stable")]
         with np.errstate(over="ignore"):
@@ -55,6 +56,12 @@ class Sampling:
         if self.top_p < 1:
             totals = totals[: np.searchsorted(totals, self.top_p * totals[-1]) + 1]
         return int(kept[np.searchsorted(totals, random.random() * totals[-1], side="right")])
+
+
+def _broken() -> InputError:
+    return InputError(
+        "The model gave scores that are not finite. Check its weights, or use float32."
+    )
 
 
 def checked_prompt(prompt: Any, vocabulary: int, context: int) -> list[int]:
@@ -96,9 +103,9 @@ class Generator:
         def step(ring: sg.Tensor, position: int, cache: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor]:
             """The token of each position lies at `position % len(ring)`. It adds the likeliest."""
             here, after = position % len(ring), (position + 1) % len(ring)
-            hidden = model.hidden(ring[here : here + 1], position, cache)
+            hidden = model.hidden(sg.maximum(ring[here : here + 1], 0), position, cache)
             logits = model.logits(hidden)[0].astype(sg.float32)
-            ring[after : after + 1] = logits.argmax(keepdims=True)
+            ring[after : after + 1] = sg.where(sg.isfinite(logits.max()), logits.argmax(), BROKEN)
             return logits, ring
 
         self.read, self.step = read, step
@@ -122,7 +129,10 @@ class Generator:
             step(ring, position, cache)
             if position + 2 - unread == ahead or position in (len(known), length - 1):
                 latest = ring.numpy()
-                yield from (int(latest[n % ahead]) for n in range(unread, position + 2))
+                for number in range(unread, position + 2):
+                    if (token := int(latest[number % ahead])) == BROKEN:
+                        raise _broken()
+                    yield token
                 unread = position + 2
 
     def plan(self) -> sg.Plan:

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import InputError
+from snuggrad.models.weights import HEAD
 from snuggrad.nn import functional as F
 from snuggrad.nn.functional.dense import with_bias
 from snuggrad.nn.module import overwrite
 
 GROUPS = {"int8": 64, "int4": 32}  # weights along a row that share a scale
+REFITS = 3  # rounds that fit an int4 group's scale and least to its codes
 BLOCK = 1 << 20  # weights that are packed at once
 
 
@@ -56,10 +58,12 @@ class Packed(nn.Module):
         if self.kind == "int8":
             scales = abs(groups).max(-1, keepdims=True) / 127
             return {"codes": _steps(groups, scales, -127, 127).astype(sg.int8), "scales": scales}
-        leasts = groups.min(-1, keepdims=True).astype(sg.bfloat16)
-        above = groups - leasts
-        scales = (above.max(-1, keepdims=True) / 15).astype(sg.bfloat16)
-        codes = _steps(above, scales, 0, 15).astype(sg.uint8)
+        least = groups.min(-1, keepdims=True)
+        scale = (groups.max(-1, keepdims=True) - least) / 15
+        for _ in range(REFITS):
+            scale, least = _fitted(_steps(groups - least, scale, 0, 15), groups)
+        scales, leasts = scale.astype(sg.bfloat16), least.astype(sg.bfloat16)
+        codes = _steps(groups - leasts, scales, 0, 15).astype(sg.uint8)
         codes = codes[..., : size // 2] | codes[..., size // 2 :] << 4
         return {"codes": codes, "scales": scales, "leasts": leasts}
 
@@ -76,6 +80,14 @@ class Packed(nn.Module):
             groups = halves.reshape(*codes.shape[:-1], GROUPS["int4"]) * scales + leasts[0]
         whole = groups.reshape(*groups.shape[:-2], groups.shape[-2] * groups.shape[-1])
         return whole[..., : self.inputs]
+
+
+def _fitted(codes: sg.Tensor, groups: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor]:
+    """The scale and the least with which these codes come nearest, by least squares."""
+    middle = codes.mean(-1, keepdims=True)
+    spread = ((codes - middle) ** 2).sum(-1, keepdims=True)
+    scale = ((codes - middle) * groups).sum(-1, keepdims=True) / sg.maximum(spread, 0.5)
+    return scale, groups.mean(-1, keepdims=True) - scale * middle
 
 
 def _steps(values: sg.Tensor, scales: sg.Tensor, least: int, most: int) -> sg.Tensor:
@@ -110,8 +122,10 @@ class PackedEmbedding(nn.Module):
 
 
 def quantize_layers(model: nn.Module, kind: str | None, table: str) -> dict[str, Packed]:
-    """Give the linear layers, and the embedding whose weight is called `table`, blank packed
-    weights. Each comes back under the name of the parameter that it replaces."""
+    """Give blank packed weights to the linear layers, and to the embedding called `table`.
+
+    Each comes back under the name of the parameter that it replaces.
+    """
     if kind is None:
         return {}
     if not isinstance(kind, str) or kind not in GROUPS:
@@ -125,7 +139,9 @@ def quantize_layers(model: nn.Module, kind: str | None, table: str) -> dict[str,
             if name is None or (is_lookup and name != table):
                 continue
             if name not in packed:  # or it is tied to an earlier layer's
-                packed[name] = Packed(kind, weight, getattr(layer, "is_transposed", False))
+                # The matrices of the vocabulary suffer the most from int4.
+                own_kind = "int8" if name in (table, HEAD) else kind
+                packed[name] = Packed(own_kind, weight, getattr(layer, "is_transposed", False))
             own, bias = packed[name], getattr(layer, "bias", None)
             parent.add_module(
                 attribute, PackedEmbedding(own) if is_lookup else PackedLinear(own, bias)
