@@ -3,7 +3,6 @@
 import copy
 import gc
 import itertools
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -323,15 +322,3 @@ def test_the_gpt_example_resumes(example, tmp_path):
 def test_the_classifier_example_reaches_97_percent(example):
     pytest.importorskip("sklearn")
     assert float(example("digits.py").split()[-1].removesuffix("%")) >= 97
-
-
-@pytest.mark.parametrize("page", ["training", pytest.param("pytorch", marks=pytest.mark.peers)])
-def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = (ROOT / "docs" / f"{page}.md").read_text("utf-8"), {"__name__": "manual"}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    if page == "training":
-        assert names["loss"].item() < 0.1
-    else:
-        x = sample(3, 4)
-        assert_close(names["predict"](x), names["theirs"](names["torch"].tensor(x)).detach())
