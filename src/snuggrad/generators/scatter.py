@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from snuggrad.core.index import ceil_divide, divide, high
+from snuggrad.core.dtypes import uint32
+from snuggrad.core.index import Size, ceil_divide, divide, high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel, Scattering
@@ -13,7 +15,7 @@ from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of, powers_of_two, round_down_power
 from snuggrad.generators.points import Frame, Point
 from snuggrad.loops.arithmetic import compute
-from snuggrad.loops.ir import lane
+from snuggrad.loops.ir import Value, lane
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,14 @@ class OwnedScatter(Config):
     owners: int
     threads: int
     unroll: int = 1
+    scouts: bool = False  # the threads of a subgroup look at different indices for their owner
 
     CHOICES: ClassVar = {
         "lanes": powers_of_two(1, 16),
         "owners": powers_of_two(1, 4096),
         "threads": powers_of_two(1, 256),
         "unroll": powers_of_two(1, 16),
+        "scouts": (False, True),
     }
 
     @classmethod
@@ -48,24 +52,44 @@ class OwnedScatter(Config):
             )
         room = 256 * target.cores * lanes // length_of(anchor.column)
         owners = round_down_power(min(room, length_of(anchor.step) // 8, 4096))
-        return cls(
-            lanes, owners, min(128, round_down_power(target.max_threads)), 16 if owners >= 16 else 1
-        )
+        threads = min(128, round_down_power(target.max_threads))
+        scouting = cls(lanes, owners, threads, scouts=True)
+        if owners >= 16 and scouting.fits(kernel, target):
+            return scouting
+        return cls(lanes, owners, threads, 16 if owners >= 16 else 1)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
+        if self.scouts and not (1 < target.subgroup <= min(self.threads, 32) and self.unroll == 1):
+            return False
         return self.threads <= target.max_threads
 
     def build(self, frame: Frame) -> None:
-        code, kernel = frame.code, frame.kernel
-        anchor = frame.kernel.anchor_as(Scattering)
-        vectors = ceil_divide(anchor.column.extent, self.lanes)
+        code, anchor = frame.code, frame.kernel.anchor_as(Scattering)
+        together = code.target.subgroup if self.scouts else 1
+        vectors = ceil_divide(anchor.column.extent, self.lanes * together) * together
         if code.target.is_cpu:
             owner, vector = code.launch(self.owners)[0], None
         else:
             groups = -(-high(vectors) * self.owners // self.threads)
             group, thread = code.launch(groups, self.threads)
             owner, vector = divide(group * self.threads + thread, vectors)
-        with code.loop(ceil_divide(anchor.step.extent, self.unroll)) as turn:
+        steps = self._scouted(frame, owner) if self.scouts else self._in_turn(frame)
+        for point in steps:
+            with (
+                code.when(*self._is_own(point, owner)),
+                code.loop(vectors if vector is None else 1) as n,
+            ):
+                column = (n if vector is None else vector) * self.lanes + lane(self.lanes)
+                _combine(point.moved({anchor.column: column}), anchor.op)
+
+    def _is_own(self, point: Point, owner: Size) -> tuple[Size, Size]:
+        column = point.kernel.anchor_as(Scattering).column
+        row = point.index(point.kernel.stores[0].offset - column) // column.extent % self.owners
+        return row - owner, owner - row
+
+    def _in_turn(self, frame: Frame) -> Iterator[Point]:
+        kernel, anchor = frame.kernel, frame.kernel.anchor_as(Scattering)
+        with frame.code.loop(ceil_divide(anchor.step.extent, self.unroll)) as turn:
             # Most steps are another's, so the time goes into waiting for their indices.
             points = [frame.at({anchor.step: turn * self.unroll + n}) for n in range(self.unroll)]
             checked = [
@@ -74,15 +98,27 @@ class OwnedScatter(Config):
             for ref in (*(source for x in checked for source in kernel.sources[x]), *checked):
                 for point in points:
                     point.value(ref)
-            for point in points:
-                start = point.index(kernel.stores[0].offset - anchor.column)
-                row = start // anchor.column.extent % self.owners
-                with (
-                    code.when(row - owner, owner - row),
-                    code.loop(vectors if vector is None else 1) as n,
-                ):
-                    column = (n if vector is None else vector) * self.lanes + lane(self.lanes)
-                    _combine(point.moved({anchor.column: column}), anchor.op)
+            yield from points
+
+    def _scouted(self, frame: Frame, owner: Size) -> Iterator[Point]:
+        """Only the steps that some thread of the subgroup has found to be its owner's, in order."""
+        code, step = frame.code, frame.kernel.anchor_as(Scattering).step
+        width, own = code.target.subgroup, code.thread % code.target.subgroup
+
+        def bit(number: Size) -> Value:
+            return code.apply(Op.SHIFT_LEFT, 1, code.convert(code.position(number), uint32))
+
+        with code.loop(ceil_divide(step.extent, width)) as turn:
+            is_own = code.holds(self._is_own(frame.at({step: turn * width + own}), owner))
+            found = code.select(is_own, bit(own), 0)
+            for distance in powers_of_two(1, width // 2):
+                found = code.apply(Op.OR, found, code.exchange(found, distance))
+            with (
+                code.when_true(code.less(0, found)),
+                code.loop(width) as n,
+                code.when_true(code.less(0, code.apply(Op.AND, found, bit(n)))),
+            ):
+                yield frame.at({step: turn * width + n})
 
 
 def _combine(point: Point, op: Op) -> None:
