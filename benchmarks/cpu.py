@@ -3,17 +3,20 @@
 Training is in training.py, and the CPU's OpenCL driver in pocl.py.
 """
 
+import collections
 import os
 import statistics
 import subprocess
 import sys
 import time
 
+import numpy as np
 import works
 from contenders import Contender, Field, pytorch
 from harness import Report, chosen_parts, in_turns
 
 MODEL = "openai-community/gpt2"
+PROMPT, TOKENS = [464, 3616, 286, 1204, 318], 32
 
 # Rows, terms, columns, and which operands lie transposed.
 PRODUCTS = [
@@ -79,6 +82,12 @@ def resnet(report, tune):
     field.compare("ResNet-50, batch 16", works.resnet, 50, shapes, 16, target="0.85", rounds=3)
 
 
+def ten_calls(library, work, *arguments):
+    """So that both samples are about as long, and neither has more chances to dodge the noise."""
+    run = work(library, *arguments)
+    return lambda: collections.deque((run() for _ in range(10)), maxlen=1)[0]
+
+
 def scaling(report, tune):
     """Ten times the batch should cost at most eleven times the time."""
     small, large = (Contender("snuggrad", SNUGGRAD_DEVICE="cpu") for _ in range(2))
@@ -88,10 +97,10 @@ def scaling(report, tune):
         ("conv 3x3, 2x64x56x56", works.conv, lambda n: (2 * n, 64, 56, 64)),
         ("ResNet-18, batch 2", works.resnet, lambda n: (18, shapes, 2 * n)),
     ]:
-        small.prepare(work, *arguments(1))
+        small.prepare(ten_calls, work, *arguments(1))
         large.prepare(work, *arguments(10))
-        once, tenfold = in_turns([small.sample, large.sample], 5)
-        report.add(f"ten times {name}", f"{tenfold / once:.1f} times as long", target="11")
+        apart, together = in_turns([small.sample, large.sample], 5)
+        report.add(f"ten times {name}", f"{10 * together / apart:.1f} times as long", target="11")
 
 
 def threads(report, tune):
@@ -105,30 +114,25 @@ def threads(report, tune):
     report.add_times(f"ResNet-18 on {many} threads", crowded, usual, "a thread for each core")
 
 
-def decoding_rate(library):
-    import gpt2
-
+def greedy_tokens(library):
+    """The clock also counts the prompt, which adds about one token's time to either."""
     if library == "torch":
+        import gpt2
+
         model = gpt2.load_peer(MODEL)
-        return lambda: gpt2.tokens_per_second(gpt2.peer_steps(model))
+        assert gpt2.PROMPT == PROMPT
+        return lambda: np.fromiter(gpt2.peer_steps(model), float, TOKENS)
     import snuggrad as sg
     from snuggrad.models.checkpoint import Checkpoint
-    from snuggrad.models.generation import Generator
+    from snuggrad.models.generation import Generator, Sampling
 
     generator = Generator(Checkpoint(MODEL).load(sg.float32, "cpu"), works.tune_seconds())
-    gpt2.check_against(generator, gpt2.load_peer(MODEL), 1e-4)
-    return lambda: gpt2.tokens_per_second(gpt2.our_steps(generator))
+    return lambda: np.fromiter(generator.generate(PROMPT, TOKENS, Sampling()), float)
 
 
 def decoding(report, tune):
-    field = Field(report, pytorch(), tune)
-    everyone = [*field.ours, *field.peers]
-    for contender in everyone:
-        contender.prepare(decoding_rate, calls=0)
-    rates = in_turns([contender.call for contender in everyone], 2)
-    best = max(rates[len(field.ours) :])
-    for label, ours in zip(field.labels("GPT-2 decoding"), rates, strict=False):
-        report.add(label, f"{ours:.1f} tokens/s", f"{best:.1f} (transformers)", ours / best, "2")
+    field, name = Field(report, pytorch(), tune), f"GPT-2, {TOKENS} tokens, beside transformers"
+    field.compare(name, greedy_tokens, target="2", tolerance=0, rounds=3)
 
 
 def process(report, tune):
