@@ -18,7 +18,7 @@ from snuggrad.search.bench import Bench, arguments_of
 
 def packed_product(x, codes, scales, leasts):
     weights = (codes.astype(sg.int32) & 15).astype(sg.float32) * scales + leasts
-    return (weights.reshape(len(codes), -1)[:, : len(x)] * x.exp()).sum(1)
+    return (weights.reshape(len(codes), -1)[:, : len(x)] * (x + 1)).sum(1)
 
 
 def packed_inputs(rows, length):
@@ -39,7 +39,7 @@ ON_CPUS = [
     ("product", {"height": 4, "ahead": 512, "unroll": 2}),
     ("product", {"height": 4, "apart": True, "ahead": 512, "tasks": 2}),
     ("product", {"height": 3, "apart": True}),
-    ("packed", {"height": 2, "apart": True, "unroll": 12}),
+    ("packed", {"height": 2, "apart": True, "unroll": 12, "staged": True}),
 ]
 ON_GPUS = [
     ("softmax", {"keeps": True, "height": 2, "unroll": 2}),

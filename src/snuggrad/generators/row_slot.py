@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from snuggrad.core.dtypes import DType
@@ -13,16 +13,28 @@ from snuggrad.generators.config import powers_of_two
 from snuggrad.generators.points import Frame, Point, across_lanes
 from snuggrad.generators.reduction import reduced
 from snuggrad.generators.sharing import Sharers
-from snuggrad.generators.sweeps import Sweep, streamed_loads, work_of
+from snuggrad.generators.sweeps import Sweep, common_values, streamed_loads, work_of
 from snuggrad.generators.unpacking import add_unpacked, unpacking_of
 from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.builder import Builder
-from snuggrad.loops.ir import Register, Value, lane
+from snuggrad.loops.ir import Memory, Register, Value, lane
 
 if TYPE_CHECKING:
     from snuggrad.generators.rows import RowSweep
 
 CACHE_LINE = 64
+
+
+def stage(knobs: RowSweep, frame: Frame) -> dict[Ref, Memory]:
+    """Put the values that all rows have in common in local memory."""
+    code, kernel, anchor = frame.code, frame.kernel, frame.kernel.anchor_as(Rows)
+    size = knobs.kept_size(kernel) // knobs.height
+    staged = {ref: code.local(kernel.values[ref].dtype, size) for ref in common_values(kernel)}
+    with code.loop(knobs.steps(anchor)) as step:
+        point = frame.at({anchor.column: (position := step * knobs.lanes + lane(knobs.lanes))})
+        for ref, memory in staged.items():
+            code.store(memory, position, point.value(ref))
+    return staged
 
 
 class Slot:
@@ -36,11 +48,12 @@ class Slot:
         first: Size,
         stride: Size,
         sharers: Sharers,
+        staged: Mapping[Ref, Memory],
     ) -> None:
         """The rows are `first`, and every `stride`th after it."""
         self.code, self.kernel = code, kernel = frame.code, frame.kernel
         self.knobs, self.sharers, self.anchor = knobs, sharers, kernel.anchor_as(Rows)
-        self.start = frame.at({self.anchor.outer: outer})
+        self.start, self.staged = frame.at({self.anchor.outer: outer}), staged
         self.sweeps = knobs.sweeps(kernel, code.target)
         # With nothing more to sweep, the rows' totals can become the lanes of one vector.
         self.is_gathered = (
@@ -108,6 +121,8 @@ class Slot:
                 position = within(position, column.extent) if is_whole else position
                 for n, row in enumerate(self.rows):
                     visited[n].append(point := row.moved({column: position}))
+                    for ref, memory in self.staged.items():
+                        point.values[ref] = code.load(memory, position, is_stable=True)
                     if knobs.ahead and sweep is self.busiest:
                         self.prefetch(point, fetched)
                     self.keep_and_recall(sweep, point, number * knobs.height + n)

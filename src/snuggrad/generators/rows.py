@@ -21,9 +21,9 @@ from snuggrad.generators.config import (
 )
 from snuggrad.generators.points import Frame
 from snuggrad.generators.reduction import reads_across
-from snuggrad.generators.row_slot import Slot
+from snuggrad.generators.row_slot import Slot, stage
 from snuggrad.generators.sharing import Sharers
-from snuggrad.generators.sweeps import Sweep, streamed_loads, sweeps_of
+from snuggrad.generators.sweeps import Sweep, common_values, streamed_loads, sweeps_of
 from snuggrad.generators.unpacking import unpacking_of
 
 MOST_UNROLLED = 4096  # lanes of values in one sweep's body, which bounds the time to compile
@@ -45,6 +45,7 @@ class RowSweep(Config):
     apart: bool = False  # a thread's rows are far from one another, so each is a stream of its own
     keeps: bool = False  # values in local memory, for the later sweeps that need them
     ahead: int = 0  # CPUs only: bytes by which to prefetch what the rows will load
+    staged: bool = False  # CPUs only: a task first computes what all its rows have in common
 
     CHOICES: ClassVar = {
         "across": (False, True),
@@ -59,6 +60,7 @@ class RowSweep(Config):
         "apart": (False, True),
         "keeps": (False, True),
         "ahead": (0, *powers_of_two(512, 16384)),
+        "staged": (False, True),
     }
 
     @classmethod
@@ -111,7 +113,8 @@ class RowSweep(Config):
         tasks = min(self.tasks, max(round_down_power(nbytes >> 19), round_up_power(target.cores)))
         if target.cores & target.cores - 1:  # a power of two would share out unevenly
             tasks = self.tasks
-        return replace(short, height=4, apart=True, ahead=1024, tasks=tasks)
+        staged = bool(common_values(kernel)) and length <= 4096  # so it stays in the nearest cache
+        return replace(short, height=4, apart=True, ahead=1024, tasks=tasks, staged=staged)
 
     def _for_gpu(self, kernel: Kernel, target: Target) -> Self:
         """Enough threads to fill the device, each with a few loads in flight."""
@@ -173,8 +176,10 @@ class RowSweep(Config):
         copies = self.height * self.unroll
         size = copies * len(kernel.values) * (4 if target.is_cpu else self.lanes)
         shared = 0 if self.sharers == 1 else self.threads * 8 * (self.lanes if self.across else 1)
-        kept = {ref for sweep in self.sweeps(kernel, target) for ref in sweep.recalled}
-        shared += sum(self.kept_size(kernel) * kernel.values[x].dtype.itemsize + 64 for x in kept)
+        sweeps, common = self.sweeps(kernel, target), common_values(kernel) * self.staged
+        kept = {ref for sweep in sweeps for ref in sweep.recalled}
+        for ref in (*kept, *common):
+            shared += self.kept_size(kernel) * kernel.values[ref].dtype.itemsize + 64
         return (
             self.sharers <= self.threads <= target.max_threads
             and (self.sharers == 1 or self.threads >= target.subgroup)
@@ -182,7 +187,8 @@ class RowSweep(Config):
             and (self.sharers > 1 or (self.run == 1 and not self.blocked))
             and (self.run == 1 if self.blocked else self.unroll % self.run == 0)
             and self.keeps == bool(kept)
-            and not (self.across and (self.ahead or self.apart))
+            and self.staged == bool(common and target.is_cpu and len(sweeps) == 1)
+            and not (self.across and (self.ahead or self.apart or self.staged))
             and (self.height > 1 or not self.apart)
             and (copies == 1 or size <= MOST_UNROLLED)
             and shared <= target.local_bytes
@@ -210,10 +216,12 @@ class RowSweep(Config):
         blocks = ceil_divide(anchor.row.extent, self.height * row_lanes)
         slots = anchor.outer.extent * blocks
 
+        staged = stage(self, frame) if self.staged else {}
+
         def run(slot: Size, sharers: Sharers) -> None:
             outer, block = divide(slot, blocks)
             first, stride = (block, blocks) if self.apart else (block * self.height * row_lanes, 1)
-            Slot(self, frame, outer, first, stride, sharers).run()
+            Slot(self, frame, outer, first, stride, sharers, staged).run()
 
         if code.target.is_cpu:
             with config.spread(code, slots, self.tasks) as slot:

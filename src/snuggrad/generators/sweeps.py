@@ -82,3 +82,21 @@ def streamed_loads(kernel: Kernel) -> list[Load]:
         and not kernel.lookups_in(load.offset)
     }
     return [load for load, size in sizes.items() if 4 * size > max(sizes.values())]
+
+
+def common_values(kernel: Kernel) -> list[Ref]:
+    """What is computed for each column alike in all rows, such as a vector that is widened."""
+    alone = {kernel.anchor_as(Rows).column}
+    used = {
+        source
+        for axes, sources in zip(kernel.varies_with, kernel.sources, strict=True)
+        if axes > alone
+        for source in sources
+    }
+    return [
+        ref
+        for ref in sorted(used)
+        if kernel.varies_with[ref] == alone
+        and kernel.values[ref].dtype.is_float
+        and not isinstance(kernel.values[ref], Load)
+    ]
