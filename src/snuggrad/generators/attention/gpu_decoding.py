@@ -85,7 +85,10 @@ class GpuDecoding(Config):
             wanted = min(useful // threads, 2 * target.cores // groups)
             cluster = min(round_down_power(wanted), most_in_cluster(target))
             if threads <= useful and (heads == 1 or 8 * groups * cluster >= 7 * target.cores):
-                configs.append(cls(threads, 4 if heads < 3 else 2, heads, cluster))
+                is_alone = threads == 256 and heads == 1 and groups * cluster <= target.cores
+                if is_alone and useful > threads * cluster:  # it has a core, and several steps
+                    configs.append(cls(2 * threads, 2 if cluster > 1 else 4, heads, cluster))
+                configs.append(cls(threads, 4, heads, cluster))
         return next(config for config in configs if config.fits(kernel, target))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
