@@ -161,3 +161,12 @@ def test_an_empty_dynamic_axis_writes_nothing(compiled):
     cache = sg.asarray(np.full(9, 7, np.float32))
     sg.jit(write, dynamic={"x": {0: sg.Dim("n", max=9)}})(np.zeros(0, np.float32), cache)
     assert cache.tolist() == [7] * 9
+
+
+def test_padding_whose_zeros_are_also_stored(device):
+    def padded(x):
+        back = sg.grad(lambda y: (y[:, ::-1] * x).sum())(x)  # an update of zeros, which stores them
+        return back, sg.grad(lambda y: (y[:, 3:] * x).sum())(sg.ones((2, 6)))
+
+    x = sample(2, 3)
+    assert_close(sg.jit(padded)(sg.asarray(x))[1], np.pad(x, ((0, 0), (3, 0))))

@@ -113,15 +113,15 @@ class Body:
         outer, inner = product(node.shape[:axis]), product(node.shape[axis + 1 :])
         before, along, after = unflatten(offset, (outer, node.shape[axis], inner))
         result, start = None, 0 * along
-        is_padding = sum(part.op != ops.Constant(0) for part in node.inputs) == 1
+        filled = [part for part in node.inputs if part.op != ops.Constant(0)]
         for part in node.inputs:
             length = part.shape[axis]
             reached = _unproven(along - start)
             inside = reached + _unproven(start + length - 1 - along)
             position = (before, within(along - start, length), after)
             value = self.element(part, flatten(position, (outer, length, inner)), valid + inside)
-            if is_padding and self._is_zero_unless(value, inside):
-                return value
+            if filled == [part] and self._is_zero_unless(value, inside):
+                return value  # the load's own conditions give the padding
             if result is not None and reached:
                 holds = self.add(ir.Holds(bool_, reached))
                 value = self.add(ir.Apply(node.dtype, Op.WHERE, (holds, value, result)))
