@@ -124,6 +124,17 @@ def test_dynamic_sizes(fast_device, dtype):
         assert_like_reference(function, arrays, dtype, jitted)
 
 
+def test_dynamic_lengths_may_be_zero(compiled):
+    def attend(q, k):
+        return F.scaled_dot_product_attention(q, k, k)
+
+    dynamic = {x: {1: sg.Dim(x, min=0, max=16)} for x in "qk"}
+    jitted, full, empty = sg.jit(attend, dynamic=dynamic), sample(2, 16, 8), sample(2, 0, 8)
+    jitted(full, full)
+    assert jitted(empty, full).numpy().shape == (2, 0, 8)
+    np.testing.assert_array_equal(jitted(full, empty).numpy(), np.zeros_like(full))
+
+
 def projected(x, weight):
     """As in a transformer's layer, where the heads lie side by side before and after."""
 

@@ -62,7 +62,7 @@ class Band(abc.ABC):
         (self.row, kept), (self.column, streamed) = sides[::-1] if self.keeps_keys else sides
         self.kept_names = [name for name in kept if name in refs]
         self.streamed_names = [name for name in streamed if name in refs]
-        bands = ceil_divide(self.row.extent, height)
+        bands = at_least(ceil_divide(self.row.extent, height), 1)  # or `top` could be negative
         group = self.launch(high(anchor.batch.extent * bands))
         self.room = anchor.batch.extent * bands - 1 - group  # negative where it has no work
         self.batch, band = divide(group, bands)
