@@ -181,7 +181,8 @@ class Pool:
         self._core, allowed = core, os.sched_getaffinity(0)
         with contextlib.suppress(OSError):  # a sandbox may forbid it, which only costs time
             for worker, _ in self._workers:
-                os.sched_setaffinity(worker.native_id or 0, allowed - {core} or allowed)
+                if worker.is_alive() and worker.native_id:  # or the number may be another's by now
+                    os.sched_setaffinity(worker.native_id, allowed - {core} or allowed)
 
     def _wake(self, count: int) -> None:
         for _, bell in self._workers[:count]:
