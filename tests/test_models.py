@@ -2,6 +2,10 @@
 
 import copy
 import json
+import re
+import runpy
+import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -325,6 +329,19 @@ def test_a_nan_in_the_weights_gives_no_text(folder, quantize, temperature):
         sg.models.load(folder, quantize=quantize, device="reference").generate(
             [5], temperature=temperature
         )
+
+
+def test_the_lora_example_learns_over_packed_weights(folder, monkeypatch, capsys):
+    write(folder, "config.json", CONFIG | {"max_position_embeddings": 64})
+    with_template(folder)
+    options = "--model", folder, "--quantize", "int8", "--output", folder / "lora", "--steps", 8
+    monkeypatch.setattr(sys, "argv", ["finetune_lora.py", *map(str, options)])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/finetune_lora.py"))["main"]()
+    losses = [float(x) for x in re.findall(r"loss (.*)", capsys.readouterr().out)]
+    assert losses[-1] < 0.9 * losses[0]
+    adapters = sg.load(folder / "lora")
+    assert len(adapters) == 4
+    assert all(".lora_" in name and x.numpy().any() for name, x in adapters.items())
 
 
 def test_bad_arguments(folder):
