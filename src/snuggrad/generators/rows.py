@@ -142,14 +142,17 @@ class RowSweep(Config):
         """Few sharers with many loads each, and about one work-group for each core."""
         anchor, steps = kernel.anchor_as(Rows), length_of(kernel.anchor_as(Rows).column)
         is_narrow = length_of(anchor.outer) * length_of(anchor.row) < 64 * target.cores
-        lanes = min(self.lanes, 4) if is_narrow else self.lanes
+        is_long = steps >= 128
+        lanes = min(self.lanes, 4) if is_narrow or is_long else self.lanes
         vectors = length_of(anchor.outer) * -(-length_of(anchor.row) // lanes)
         # What comes from memory, and not from the cache, needs longer runs side by side.
         least = 16 if _streamed_bytes(kernel) < target.cache_bytes // 4 else 32
-        beside = min(max(round_up_power(vectors // target.cores), least // lanes), 32)
+        beside = max(min(round_up_power(vectors // target.cores), 16), least // lanes)
         beside, limit = min(beside, round_up_power(vectors)), round_down_power(target.max_threads)
-        wanted = round_up_power(1024 * target.cores // vectors)
-        sharers = min(wanted, round_up_power(-(-steps // 24)), max(min(512, limit) // beside, 1))
+        wanted = max(round_up_power(1024 * target.cores // vectors), 16 * is_long)
+        fewest = round_up_power(-(-steps // 24))
+        fewest *= 2 if is_long and fewest * beside < 256 else 1
+        sharers = min(wanted, fewest, max(min(512, limit) // beside, 1))
         threads = min(max(sharers * beside, 128), limit)
         unroll = self._unroll_for(steps, sharers, 64 // max(lanes, 4))
         return replace(self, lanes=lanes, unroll=unroll, sharers=sharers, threads=threads)
