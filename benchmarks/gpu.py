@@ -1,6 +1,7 @@
 """An NVIDIA GPU, through CUDA and OpenCL, beside PyTorch: `python benchmarks/gpu.py`."""
 
 import argparse
+import tempfile
 
 import gpu_decoding
 import gpu_kernels
@@ -8,6 +9,8 @@ import gpu_resnet
 import gpu_training
 import torch
 from harness import Report
+
+import snuggrad as sg
 
 PARTS = ("kernels", "products", "resnet", "decoding", "training")
 
@@ -23,17 +26,17 @@ def main():
     tunes = sorted({0, options.tune})
     report = Report(torch.cuda.get_device_name())
     torch.backends.cuda.matmul.allow_tf32 = False
+    measures = {
+        "kernels": lambda: [gpu_kernels.measure(report, device, tunes) for device in devices],
+        "products": lambda: gpu_kernels.measure_products(report, tunes),
+        "resnet": lambda: gpu_resnet.measure(report, tunes),
+        "decoding": lambda: gpu_decoding.measure(report, devices, tunes),
+        "training": lambda: gpu_training.measure(report, tunes, options.compile),
+    }
     try:
-        for device in devices if "kernels" in parts else ():
-            gpu_kernels.measure(report, device, tunes)
-        if "products" in parts:
-            gpu_kernels.measure_products(report, tunes)
-        if "resnet" in parts:
-            gpu_resnet.measure(report, tunes)
-        if "decoding" in parts:
-            gpu_decoding.measure(report, devices, tunes)
-        if "training" in parts:
-            gpu_training.measure(report, tunes, options.compile)
+        for part in parts:  # each from an empty cache, so that what is untuned finds no winners
+            with tempfile.TemporaryDirectory() as folder, sg.config(cache_dir=folder):
+                measures[part]()
     finally:
         report.print()
 

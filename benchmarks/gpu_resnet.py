@@ -1,5 +1,7 @@
 """ResNet-50 at batch 64 in float16, beside `torch.compile` with channels-last tensors."""
 
+import itertools
+
 import numpy as np
 import torch
 from gpu_kernels import labelled, timer
@@ -66,7 +68,7 @@ def measure(report, tunes):
             {name: sg.asarray(weights[name], dtype=dtypes[name]) for name in dtypes}
         )
     # The budget is half of what the peer needs once it has compiled.
-    for memory, tune in [*((None, tune) for tune in tunes), (later // 2 - 10**6, 0)]:
+    for tune, memory in itertools.product(tunes, (None, later // 2 - 10**6)):
         forward = sg.jit(sg.no_grad()(lambda x: model(x)), tune=tune, memory=memory)
         check("ResNet-50", forward(x).numpy()[:8], expected, 1e-2)
         sg.memory.release_cache("cuda")
