@@ -32,6 +32,7 @@ class Argument:
     runs: tuple[int, int] | None = None  # rows of this length are sorted in runs of this width
     tolerance: float = 0.0
     cold_bytes: int = 0
+    spread: float = 0.5  # for floats, the standard deviation
 
 
 def arguments_of(
@@ -52,6 +53,13 @@ def arguments_of(
     tolerance = {8: 1e-11, 4: 1e-4}.get(narrowest, 2e-2)
     if target and target.allows_tf32 and isinstance(anchor, Contraction) and narrowest == 4:
         tolerance = 4e-3
+    # Sums are of a real model's size, since what follows them may be slower on extreme values.
+    spreads = {}
+    if isinstance(anchor, Contraction):
+        factors = kernel.loads(anchor.left, anchor.right)
+        spreads = {
+            x.operand: max(evaluate(anchor.depth.extent, sizes), 16) ** -0.25 for x in factors
+        }
     arguments = [
         Argument(
             x.dtype,
@@ -62,6 +70,7 @@ def arguments_of(
             runs=runs,
             tolerance=tolerance,
             cold_bytes=cold_bytes[n] if cold_bytes else 0,
+            spread=spreads.get(n, Argument.spread),
         )
         for n, x in enumerate(kernel.operands)
     ]
@@ -75,7 +84,7 @@ def scratch_data(argument: Argument, random: np.random.Generator) -> NDArray[Any
     if argument.is_poisoned:
         return np.full(size, POISON if dtype.is_float else 85, dtype.numpy)
     if dtype.is_float:
-        return (random.standard_normal(size, np.float32) / 2).astype(dtype.numpy)
+        return (random.standard_normal(size, np.float32) * argument.spread).astype(dtype.numpy)
     size = argument.size if argument.runs else size
     data = random.integers(argument.least, argument.most + 1, size).astype(dtype.numpy)
     if argument.runs:
