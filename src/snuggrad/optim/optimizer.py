@@ -142,10 +142,8 @@ class Optimizer(Stateful):
     def _step(self, is_skipped: Tensor | None) -> None:
         if active.capture:
             active.capture.watch(self, "the optimizer")
-        written, skips_on = (
-            [],
-            functools.cache(lambda device: xp.asarray(is_skipped, device=device)),
-        )
+        written = []
+        skips_on = functools.cache(lambda device: xp.asarray(is_skipped, device=device))
         with no_grad(), switched(may_flush=False):
             for group in self.param_groups:
                 group.follow()
