@@ -242,6 +242,26 @@ def test_chat_templates(folder):
     assert model.generate(hello, 3) == tokenizer.decode(model.generate(expected, 3))
 
 
+def test_older_models_name_their_tokens_in_another_file(folder):
+    write(folder, "tokenizer_config.json", {"chat_template": TEMPLATE, "bos_token": None})
+    write(folder, "special_tokens_map.json", {"bos_token": {"content": "<s>"}, "eos_token": "</s>"})
+    checkpoint, hello = Checkpoint(str(folder)), [{"role": "user", "content": "hello"}]
+    assert checkpoint.tokenizer.encode_chat(hello) == [0, 2, 10, 1, 4]
+    assert checkpoint.stop_tokens == (1,)
+
+
+def test_a_template_sees_all_of_a_message(folder):
+    tokenizer = with_template(folder, "{% for x in messages[0].calls %}{{ x.name }}{% endfor %}")
+
+    def encoded(name):
+        return tokenizer.encode_chat([{"role": "user", "content": "", "calls": [{"name": name}]}])
+
+    assert encoded("hello") == [10]
+    assert 1 not in encoded("</s>")
+    with pytest.raises(sg.SnuggradError, match="only what JSON can"):
+        encoded(print)
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [

@@ -15,7 +15,7 @@ import tokenizers
 from snuggrad.core.errors import InputError
 from snuggrad.models import hub
 
-Messages = Sequence[Mapping[str, str]]  # each with a "role" and a "content"
+Messages = Sequence[Mapping[str, Any]]  # each with a "role" and a "content", at least
 
 
 class Tokenizer:
@@ -50,7 +50,7 @@ class Tokenizer:
             ):
                 raise InputError(f"A message needs a role and a content, unlike {message!r}.")
         cut = secrets.token_hex()  # no token is made across it
-        guarded = [{key: self._cut_up(_valid(x[key]), cut) for key in keys} for x in messages]
+        guarded = self._guarded(list(messages), cut)
         names = {"messages": guarded, "add_generation_prompt": add_generation_prompt}
         text = _rendered(self.chat_template, names | self._named_tokens)
         pieces = (self._inner.encode(x, add_special_tokens=False) for x in text.split(cut))
@@ -58,16 +58,19 @@ class Tokenizer:
 
     def end_of_turn(self) -> list[int]:
         """The id that ends a reply, if any. Some chat models leave it out of their config."""
-        end = self._named_tokens.get("eos_token")
-        if not (self._path and isinstance(end, str) and self.chat_template):
+        end = self._path and self.chat_template and self._named_tokens.get("eos_token")
+        if not (end and isinstance(end, str)):
             return []
         return [] if (token := self._inner.token_to_id(end)) is None else [token]
 
-    @property
+    @functools.cached_property
     def _named_tokens(self) -> dict[str, Any]:
+        settings = dict(self._settings)
+        if "added_tokens_decoder" not in settings:  # older models name them in a file of their own
+            settings |= hub.read_json(hub.optional_file(self._model, "special_tokens_map.json"))
         return {
             name: value.get("content") if isinstance(value, dict) else value
-            for name, value in self._settings.items()
+            for name, value in settings.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
 
@@ -84,6 +87,19 @@ class Tokenizer:
                         case {"name": "default", "template": str(template)}:
                             return template
         raise InputError(f"The tokenizer_config.json of {self._model} has no default template.")
+
+    def _guarded(self, value: Any, cut: str) -> Any:
+        """A copy for the template, which may use more of a message, such as its `tool_calls`."""
+        match value:
+            case str():
+                return self._cut_up(_valid(value), cut)
+            case Mapping():
+                return {self._guarded(k, cut): self._guarded(x, cut) for k, x in value.items()}
+            case list() | tuple():
+                return [self._guarded(x, cut) for x in value]
+            case int() | float() | None:
+                return value
+        raise InputError(f"A message may hold only what JSON can, not {type(value).__name__}.")
 
     def _cut_up(self, text: str, cut: str) -> str:
         controls = [x.content for x in self._inner.get_added_tokens_decoder().values() if x.special]
