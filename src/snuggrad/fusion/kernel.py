@@ -49,7 +49,7 @@ class Holds:
 
 @dataclass(frozen=True)
 class Load:
-    """An element as it was before the kernel ran. Where `valid` fails, nothing is read."""
+    """An element as it was before the kernel ran. Where `valid` fails, it is zero, unread."""
 
     dtype: DType
     operand: int
