@@ -106,6 +106,18 @@ def test_a_finite_mask_that_hides_every_key_gives_their_mean(compiled):
     assert_matches(load(attention(MASKED)), attention(MASKED), **attention_inputs())
 
 
+@pytest.mark.parametrize("queries", [1, 32])
+def test_a_float32_bias_is_not_rounded_with_the_halves(device, queries):
+    text = f"""(float[2, {queries}, 16] q, float[2, 16, 32] k, float[2, 32, 16] v,
+        float[2, 1, 32] bias) => (float[2, {queries}, 16] y) {{
+        a = MatMul(q, k) s = Add(a, bias) p = Softmax(s) y = MatMul(p, v) }}"""
+    inputs = {"q": normal(2, queries, 16) / 4, "k": normal(2, 16, 32), "v": normal(2, 32, 16)}
+    inputs["bias"] = np.stack([normal(1, 32) + 4096, np.full((1, 32), NUMBERS["lowest"])])
+    net = load(parsed(text), dtype=sg.float16)
+    assert has_attention(net, inputs)
+    assert_matches(net, parsed(text), 5e-3, **inputs)
+
+
 def test_the_attention_operator_is_fused():
     text = "(float[1, 4, 5, 8] q, float[1, 2, 5, 8] k) => (float[1, 4, 5, 8] y) {"
     net = load(parsed(text + "y = Attention<is_causal=1>(q, k, k) }", 23), device="reference")

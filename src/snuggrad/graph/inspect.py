@@ -90,6 +90,8 @@ def _is_well_formed(node: Node) -> bool:
         case ops.Contract():
             (batch, m, n), k = node.shape, shapes[0][2]
             return same_dtype and shapes == [(batch, m, k), (batch, k, n)]
+        case ops.Attention() if dtypes == [*[node.dtype] * 3, node.dtype.computed_as]:
+            return all(len(shape) == 4 for shape in shapes)
         case ops.Attention() | ops.AttentionGradient():
             return same_dtype and all(len(shape) == 4 for shape in shapes)
         case Custom(UserKernel(outputs=outputs), output):

@@ -238,6 +238,7 @@ class Attention:
 
     Each has the axes (batch, head, position, feature), and consecutive heads of `q` may share one
     of `k` and `v`. With a `diagonal`, query `i` sees only the keys up to `i + diagonal`.
+    Beside halves, the bias may be float32.
     """
 
     scale: float

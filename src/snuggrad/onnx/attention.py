@@ -49,12 +49,15 @@ def as_attention(weights: Node, value: Node) -> Node | None:
         value.shape[:-1] != (*lead, keys)
         or scores.query.dtype is not value.dtype
         or not 0 < scores.scale < math.inf
+        or (scores.bias and scores.bias.dtype.itemsize > value.dtype.computed_as.itemsize)
     ):
         return None
     heads = product(lead[:-1]), product(lead[-1:])
 
     def by_head(x: Node) -> Node:
-        return build.cast(build.reshape(x, (*heads, *x.shape[-2:])), value.dtype)
+        # In a half, a float32 bias would lose its digits, and a finite mask would be infinite.
+        dtype = x.dtype if x.dtype is value.dtype else value.dtype.computed_as
+        return build.cast(build.reshape(x, (*heads, *x.shape[-2:])), dtype)
 
     inputs = [by_head(scores.query), build.permute(by_head(scores.keys), (0, 1, 3, 2))]
     inputs += [by_head(x) for x in (value, scores.bias) if x is not None]
