@@ -279,3 +279,23 @@ def test_cuda_kernels_compile_without_a_gpu(name, architecture):
     ):
         source = generate(kernel, default_configs(kernel, target)[0], target)
         assert compile_cuda(source.text, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_a_float32_mask_beside_halves_keeps_its_digits(fast_device, queries):
+    """In float16, these biases would round to fours, and the last to infinity."""
+    arrays = [sample(1, 2, n, 64, dtype=sg.float16, seed=n) for n in (queries, 72, 72)]
+    mask = sample(1, 2, queries, 72) + 5000
+    mask[0, 1] -= 75000
+
+    def f(*inputs):
+        def total(*inputs):
+            return F.scaled_dot_product_attention(*inputs).sum(dtype=sg.float32)
+
+        return F.scaled_dot_product_attention(*inputs), *sg.grad(total, (0, 1, 2))(*inputs)
+
+    actual = sg.jit(f)(*map(sg.asarray, (*arrays, mask)))
+    with sg.config(device="reference"):
+        expected = f(*(sg.asarray(x, dtype=sg.float32) for x in (*arrays, mask)))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_close(ours.astype(sg.float32), theirs, 1e-2)

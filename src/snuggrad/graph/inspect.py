@@ -90,10 +90,11 @@ def _is_well_formed(node: Node) -> bool:
         case ops.Contract():
             (batch, m, n), k = node.shape, shapes[0][2]
             return same_dtype and shapes == [(batch, m, k), (batch, k, n)]
-        case ops.Attention() if dtypes == [*[node.dtype] * 3, node.dtype.computed_as]:
-            return all(len(shape) == 4 for shape in shapes)
         case ops.Attention() | ops.AttentionGradient():
-            return same_dtype and all(len(shape) == 4 for shape in shapes)
+            factors = 3 if isinstance(node.op, ops.Attention) else 5
+            is_bias_fit = set(dtypes[factors:]) <= {node.dtype, node.dtype.computed_as}
+            is_even = set(dtypes[:factors]) == {node.dtype}
+            return is_even and is_bias_fit and all(len(shape) == 4 for shape in shapes)
         case Custom(UserKernel(outputs=outputs), output):
             return (node.shape, node.dtype) == outputs[output]
         case Custom():
