@@ -19,6 +19,9 @@ CASES = {
     "matmul turned": (lambda a, b: a.T @ b.T, [(130, 37), (48, 130)]),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), [(2, 16, 7, 5), (24, 16, 3, 3)]),
     "vector products": (lambda x, w: F.softmax(x @ w, -1) @ w.T, [(1, 70), (70, 96)]),
+    "transpose": (lambda x, y: x.T + y, [(203, 72), (72, 203)]),
+    "scan": (lambda x: sg.cumulative_sum(x, axis=0), [(9, 75)]),
+    "functions": (lambda x: (40 * x).exp().log() + F.gelu(x), [(90, 104)]),
     "attention": (F.scaled_dot_product_attention, [(1, 2, 40, 16)] * 3),
 }
 

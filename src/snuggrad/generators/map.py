@@ -99,6 +99,9 @@ class GpuMap(Config):
         while lanes > 1 and (anchor.column.extent % lanes != 0 or kernel.points < 1024 * lanes):
             lanes //= 2
         height = 8 if _is_transposing(kernel, anchor) else 1
+        if target.is_cpu_driver:  # its threads are a loop, which only spoils the vectors
+            is_tiled = height > 1 and len(kernel.values) <= 8
+            return cls(lanes, 16, 8, 2) if is_tiled else cls(lanes, height, 1, 1)
         return cls(lanes, height, 1, min(256, config.round_down_power(target.max_threads)))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:

@@ -39,7 +39,7 @@ class _Independent(Config):
         )
         return cls(
             lanes,
-            min(128, config.round_down_power(target.max_threads)),
+            1 if target.is_cpu_driver else min(128, config.round_down_power(target.max_threads)),
             config.natural_tasks(work, target),
         )
 
@@ -73,7 +73,8 @@ class SerialScan(_Independent):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         row = kernel.anchor_as(Scanning).row
         plain = cls._along(row, kernel.points, target)
-        if target.is_cpu and config.is_contiguous(kernel.loads(), row):  # no lane needs a gather
+        has_vectors = target.is_cpu or target.is_cpu_driver
+        if has_vectors and config.is_contiguous(kernel.loads(), row):  # no lane needs a gather
             return replace(plain, lanes=min(config.natural_lanes(kernel, target, row), 16))
         return plain
 
