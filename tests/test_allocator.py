@@ -247,8 +247,7 @@ def test_an_interrupt_at_any_call_leaves_the_allocator_sound():
 
     def interrupt(frame, event, _):
         is_ours = frame.f_globals["__name__"].endswith((".allocator", ".slabs", ".tlsf"))
-        is_waiting = frame.f_code.co_name == "give_back"  # in a finaliser, where it is ignored
-        if event in ("call", "c_return") and is_ours and not is_waiting and chance.random() < 0.02:
+        if event in ("call", "c_return") and is_ours and chance.random() < 0.02:
             raise KeyboardInterrupt
 
     device, live, interrupts = Fake(), [], 0

@@ -1,7 +1,9 @@
 """Being lazy never changes a value, and neither does the size of a graph."""
 
 import _thread
+import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -80,6 +82,16 @@ def test_capture_and_modes_belong_to_one_thread():
     assert seen == [(sg.float32, 2, "cpu")]
 
 
+def test_letting_go_of_a_tensor_runs_no_code_that_would_swallow_an_interrupt(compiled):
+    x, called = sg.asarray(sample(64, 64)), []
+    used = sg.memory.stats().used_bytes
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    del x
+    sys.setprofile(None)
+    assert not called
+    assert sg.memory.stats().used_bytes < used
+
+
 def test_an_interrupt_leaves_whole_steps_and_a_usable_library(compiled):
     counts, matrix = [sg.zeros(1), sg.zeros(1)], sg.asarray(sample(64, 64))
 
@@ -93,7 +105,8 @@ def test_an_interrupt_leaves_whole_steps_and_a_usable_library(compiled):
     for delay in (0.003, 0.007, 0.011, 0.02):
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(delay, _thread.interrupt_main).start()
-            while True:
+            deadline = time.monotonic() + 20
+            while time.monotonic() < deadline:
                 step()
         assert counts[0].item() == counts[1].item()
         assert_close(step(), matrix.numpy() @ matrix.numpy())

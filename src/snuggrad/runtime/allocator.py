@@ -66,6 +66,8 @@ class Allocator:
         self._by_age: OrderedDict[Block, None] = OrderedDict()
         self._by_class: defaultdict[int, deque[Block]] = defaultdict(deque)  # oldest first
         self._returned: deque[Block] = deque()
+        # It never waits for the lock: the garbage collector may call it even inside `take`.
+        self.give_back: Callable[[Block], None] = self._returned.append
 
     def take(self, nbytes: int) -> Block:
         nbytes = block_bytes(nbytes, self._alignment)
@@ -90,10 +92,9 @@ class Allocator:
             self._used += nbytes
             return block
 
-    def give_back(self, block: Block) -> None:
-        """Never waits for the lock: the garbage collector may call this even inside `take`."""
+    def _give_back_at_once(self, block: Block) -> None:
         self._returned.append(block)
-        if self.cache_limit is not None and not sys.is_finalizing() and self.lock.acquire(False):
+        if not sys.is_finalizing() and self.lock.acquire(False):
             try:
                 self._collect()
             finally:
@@ -131,6 +132,7 @@ class Allocator:
     def set_cache_limit(self, limit: int | None) -> None:
         with self.lock:
             self.cache_limit = limit
+            self.give_back = self._returned.append if limit is None else self._give_back_at_once
             self._collect()
 
     def stats(self) -> MemoryStats:

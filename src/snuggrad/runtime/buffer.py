@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
+from functools import partial
+from operator import methodcaller
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,15 +23,13 @@ RELAY_BYTES = 32 << 20  # between two drivers, the host holds this much at a tim
 
 
 class Buffer:
-    __slots__ = ("block", "device", "dtype", "is_faulty", "size")
+    __slots__ = ("__del__", "block", "device", "dtype", "is_faulty", "size")
 
     def __init__(self, device: Device, size: int, dtype: DType) -> None:
         self.device, self.size, self.dtype, self.is_faulty = device, size, dtype, False
         self.block: Block = device.take(size * dtype.itemsize)
-
-    def __del__(self) -> None:
-        if hasattr(self, "block"):  # not if the allocation failed
-            self.device.allocator.give_back(self.block)
+        # Python ignores a Ctrl-C that falls into a finaliser, so this one runs no Python code.
+        self.__del__ = partial(methodcaller("give_back", self.block), device.allocator)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A block has one owner, so a buffer is copied only by its `copy` method.")
@@ -88,7 +88,7 @@ class Buffer:
 
 
 class Borrowed(Buffer):
-    """Memory that belongs to `owner`, which lives for as long as this does."""
+    """Memory that belongs to `owner`, which lives for as long as this does. It has no finaliser."""
 
     __slots__ = ("owner",)
 
@@ -96,9 +96,6 @@ class Borrowed(Buffer):
         self.device, self.size, self.dtype, self.owner = device, size, dtype, owner
         self.block = Block(handle, size * dtype.itemsize)
         self.is_faulty = isinstance(owner, Buffer) and owner.is_faulty
-
-    def __del__(self) -> None:
-        """The block is not the allocator's."""
 
 
 class Loan:

@@ -77,7 +77,7 @@ class Device(abc.ABC):
         self.allocator = Allocator(
             name, self, target.memory_bytes if limit is None else limit, target.alignment
         )
-        self.allocator.cache_limit = bytes_variable("memory_cache_limit")
+        self.allocator.set_cache_limit(bytes_variable("memory_cache_limit"))
         self.may_have_faulted = False
         self._arenas: list[Block] = []
         self._images: dict[tuple[Image, int], Block] = {}  # the longest unused first
