@@ -53,6 +53,7 @@ class CpuDevice(HostDevice):
         return self.load(source, self._compiler.compile(source.text))
 
     def load(self, source: Source, binary: bytes) -> Loaded:
+        _ = self.pool  # built at the first run, it would bring the compiler back beside the arena
         return Loaded(self._compiler.link(binary, source.name), lambda: binary)
 
     def assembly(self, source: Source) -> str:
