@@ -119,7 +119,7 @@ def compare_calls(report, name, path, options):
         sys.exit(f"{name} differs from ONNX Runtime by {error:.1e}")
     report.add(f"{name}: largest difference", f"{error:.1e}", target=f"{TOLERANCE:.0e}")
     if options.what == "speed":
-        times = in_turns([lambda f=f: best_of_a_turn(f, cases[0]) for f in runs], rounds=5)
+        times = in_turns([lambda f=f: best_of_a_turn(f, cases[0]) for f in runs], rounds=15)
         report.add_times(name, *times, "ONNX Runtime", "1.00" * (name in ("minilm", "resnet")))
 
 

@@ -22,6 +22,8 @@ CASES = {
     "transpose": (lambda x, y: x.T + y, [(203, 72), (72, 203)]),
     "scan": (lambda x: sg.cumulative_sum(x, axis=0), [(9, 75)]),
     "functions": (lambda x: (40 * x).exp().log() + F.gelu(x), [(90, 104)]),
+    "decoding": (F.scaled_dot_product_attention, [(1, 2, 1, 64), *[(1, 2, 300, 64)] * 2]),
+    "long softmax": (lambda x: F.softmax(x, -1), [(5, 1003)]),
     "attention": (F.scaled_dot_product_attention, [(1, 2, 40, 16)] * 3),
 }
 

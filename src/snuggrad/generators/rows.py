@@ -76,7 +76,8 @@ class RowSweep(Config):
         best = (plain._for_cpu if target.is_cpu else plain._for_gpu)(kernel, target)
         if target.is_cpu_driver:  # threads that share a row would only take turns
             keeps = not across and any(sweep.recalled for sweep in sweeps_of(kernel, "costly"))
-            best = replace(plain, height=4 if across else 1, unroll=2 if across else 4, keeps=keeps)
+            unroll = 2 if across else 16 if keeps and length_of(anchor.column) >= 512 else 4
+            best = replace(plain, height=4 if across else 1, unroll=unroll, keeps=keeps)
         if not best.fits(kernel, target):
             best = replace(best, keeps=False)
         unrolls = [u for u in cls.CHOICES["unroll"][::-1] if u <= best.unroll]

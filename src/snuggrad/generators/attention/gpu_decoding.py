@@ -89,6 +89,8 @@ class GpuDecoding(Config):
                 if is_alone and useful > threads * cluster:  # it has a core, and several steps
                     configs.append(cls(2 * threads, 2 if cluster > 1 else 4, heads, cluster))
                 configs.append(cls(threads, 4, heads, cluster))
+        if target.is_cpu_driver:  # its threads only take turns, and each adds to what is merged
+            configs.sort(key=lambda config: config.threads)
         return next(config for config in configs if config.fits(kernel, target))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
