@@ -1,6 +1,7 @@
 """Being lazy never changes a value, and neither does the size of a graph."""
 
 import _thread
+import signal
 import sys
 import threading
 import time
@@ -92,7 +93,15 @@ def test_letting_go_of_a_tensor_runs_no_code_that_would_swallow_an_interrupt(com
     assert sg.memory.stats().used_bytes < used
 
 
-def test_an_interrupt_leaves_whole_steps_and_a_usable_library(compiled):
+@pytest.fixture
+def interruptible():
+    """A job in a shell's background starts with interrupts ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_leaves_whole_steps_and_a_usable_library(compiled, interruptible):
     counts, matrix = [sg.zeros(1), sg.zeros(1)], sg.asarray(sample(64, 64))
 
     @sg.jit
