@@ -20,13 +20,13 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import flatten, product
 from snuggrad.core.target import Target
 from snuggrad.fusion.lower import Body, view_offset
+from snuggrad.fusion.patches import ALIGNED as ALIGNED
 from snuggrad.fusion.patches import patches_of
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.decompose import slice_along
 from snuggrad.graph.node import Node
 
-ALIGNED = 8  # halves in the 16 bytes that a copy moves at least
 LEAST_SIDE = 32  # of a product that is worth tensor cores
 
 

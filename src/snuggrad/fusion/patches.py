@@ -22,7 +22,7 @@ from snuggrad.core.shapes import flatten
 from snuggrad.fusion.kernel import Load, Value
 
 RUN = 64  # channels that Hopper's copy engine fetches at a time
-_ALIGNED = 8
+ALIGNED = 8  # halves in the 16 bytes that a copy moves at least
 _MOST_STEP = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of axes that windows slide along
 
@@ -115,7 +115,7 @@ def _matched(indices: Iterable[Size], batch: Var, pixel: Var, term: Var) -> Patc
     bits = _CORNER_BITS.get(len(inner), 0)
     if taps or conditions or not bits or not all(slide.fits(bits) for slide in inner):
         return None
-    if start % _ALIGNED or any(x.stride <= 0 or x.stride % _ALIGNED for x in found):
+    if start % ALIGNED or any(x.stride <= 0 or x.stride % ALIGNED for x in found):
         return None
     channels = min([high(run.extent), *(_constant(limit) + 1 for limit in limits)])
     images = outer.size, outer.stride

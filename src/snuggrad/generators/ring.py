@@ -10,7 +10,7 @@ from snuggrad.core.index import Size, Var, divide, substitute, within
 from snuggrad.core.shapes import Shape, unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel, Load, Ref
-from snuggrad.fusion.patches import Patches, patches_of
+from snuggrad.fusion.patches import RUN, Patches, patches_of
 from snuggrad.generators.config import length_of
 from snuggrad.generators.fragments import STAGING_BYTES, plain_layout
 from snuggrad.generators.points import Frame
@@ -18,7 +18,7 @@ from snuggrad.loops import ptx
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Address, TensorMap
 
-BOX = 64  # halves in the 128 bytes that the copy engine swizzles
+BOX = RUN  # halves in the 128 bytes that the copy engine swizzles
 
 # By the number of consumers: work-groups on a core, and the registers of a consumer's thread.
 RESIDENT = {1: 2, 2: 1, 3: 1}
