@@ -48,6 +48,11 @@ class Target:
         )
 
     @property
+    def operand_alignment(self) -> int:
+        """The bytes that generated code may take the address of an operand to be a multiple of."""
+        return 1 if self.is_cpu else 16
+
+    @property
     def has_mma(self) -> bool:
         """Tensor cores that a warp drives, and copies to local memory that need no registers."""
         return self.language == "cuda" and int(self.architecture.removeprefix("sm_")) >= 80

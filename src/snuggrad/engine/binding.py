@@ -12,7 +12,7 @@ import numpy as np
 from snuggrad.core.activity import totals
 from snuggrad.core.dtypes import DType, Number, int64
 from snuggrad.core.errors import CaptureError
-from snuggrad.core.index import Var, evaluate
+from snuggrad.core.index import Size, Var, evaluate, variables
 from snuggrad.core.settings import settings
 from snuggrad.engine.debug import TIMES, show_launch
 from snuggrad.engine.host_steps import PlacedStep, Stages, finish, take_step
@@ -48,7 +48,9 @@ class Binding:
         self._blocks: list[Block | None] = []
         self._inputs = 0  # how many of the blocks are
         # For each block, the segment, launch, argument and offset of each use.
-        self._users: dict[int, list[tuple[int, int, int, int]]] = {}
+        self._users: dict[int, list[tuple[int, int, int, Size]]] = {}
+        offsets = (x for step in program.steps for x in step.displacements.values())
+        self._sizes = {symbol: -1 for x in offsets for symbol in variables(x)}  # as last bound
         self._outputs = [
             (program.state.get(n), *output) for n, output in enumerate(program.outputs)
         ]
@@ -98,10 +100,10 @@ class Binding:
             blocks += device.arenas_and_images(sizes_of_buffers, self._images)
         elif program.arenas:  # last, since taking any other memory may release them
             blocks += device.arenas(program.arenas)
-        if blocks != self._blocks:
+        if blocks != self._blocks or (self._sizes and not self._sizes.items() <= sizes.items()):
             self._refuse_overlaps(inputs)
             self._inputs = len(inputs)
-            self._move_to(blocks)
+            self._move_to(blocks, {symbol: sizes[symbol] for symbol in self._sizes})
         return outputs
 
     def _stages(self, sizes: Mapping[Var, int]) -> Stages:
@@ -147,8 +149,9 @@ class Binding:
                 show_launch(device, name, seconds, step.nbytes, step.flops)
 
     def _parameter_block(self, numbers: Sequence[Number], sizes: Mapping[Var, int]) -> Block:
+        symbols = [x if isinstance(x, int) else sizes[x] for x in self.program.symbols]
         with np.errstate(over="ignore"):  # a float that is too large becomes infinite
-            words = np.array([(*numbers, *[sizes[x] for x in self.program.symbols])], self._words)
+            words = np.array([(*numbers, *symbols)], self._words)
         block = self.device.parameter_block(words.nbytes)
         self.device.copy_in(block, words.view(np.uint8))
         return block
@@ -164,13 +167,16 @@ class Binding:
                         "shares through DLPack. Pass a `.copy()` of one of them."
                     )
 
-    def _move_to(self, blocks: list[Block | None]) -> None:
+    def _move_to(self, blocks: list[Block | None], sizes: dict[Var, int]) -> None:
         before, self._blocks = self._blocks, []  # if this is interrupted, the next call starts over
+        is_resized, self._sizes = sizes != self._sizes, sizes
         if before:
             for number, block in enumerate(blocks):
-                if block and block is not before[number]:
+                if block and ((has_moved := block is not before[number]) or is_resized):
                     for segment, launch, argument, offset in self._users.get(number, ()):
-                        self._replays[segment].rebind(launch, argument, Region(block, offset))
+                        if has_moved or type(offset) is not int:
+                            region = Region(block, evaluate(offset, sizes))
+                            self._replays[segment].rebind(launch, argument, region)
         else:
             self._replays, self._users = {}, {}
             for segment, steps in enumerate(self._segments):
@@ -195,16 +201,18 @@ class Binding:
             case Home.PARAMETER:
                 return parameters, 8 * place.at
 
-    def _arguments(self, number: int) -> list[tuple[int, int]]:
+    def _arguments(self, number: int) -> list[tuple[int, Size]]:
         step, fault_flag = self.program.steps[number], self._inputs + len(self._outputs) + 1
-        return [*map(self._locate, step.arguments), *[(fault_flag, 0)] * step.checks_indices]
+        places = enumerate(map(self._locate, step.arguments))
+        found = [(block, at + step.displacements.get(n, 0)) for n, (block, at) in places]
+        return [*found, (fault_flag, 0)] if step.checks_indices else found
 
     def _launches(self, segment: range, blocks: Sequence[Any]) -> list[Launch]:
         return [
             Launch(
                 self.program.steps[step].source,
                 self._kernels[step],
-                [Region(blocks[number], offset) for number, offset in self._arguments(step)],
+                [Region(blocks[n], evaluate(at, self._sizes)) for n, at in self._arguments(step)],
             )
             for step in segment
         ]

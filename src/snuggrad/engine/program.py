@@ -6,7 +6,7 @@ import contextlib
 import gc
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, Var
@@ -15,6 +15,7 @@ from snuggrad.core.target import Target
 from snuggrad.engine.debug import show_program
 from snuggrad.engine.images import with_images
 from snuggrad.engine.warm_start import remembered_plan, remembered_source
+from snuggrad.fusion.displace import with_displacements
 from snuggrad.fusion.fuse import fuse
 from snuggrad.generators.families import Source
 from snuggrad.graph.inspect import verify_graph
@@ -40,6 +41,7 @@ class Graph:
 class Step:
     source: Source
     arguments: tuple[Place, ...]
+    displacements: Mapping[int, Size]  # the bytes by which some arguments lie past their place
     checks_indices: bool  # then the device's fault flag is one more argument
     flops: int = 0
     nbytes: int = 0  # read and written; like `flops`, with sizes at their bounds
@@ -51,7 +53,7 @@ class Program:
     outputs: tuple[tuple[Size, DType], ...]
     state: Mapping[int, int]
     parameters: tuple[DType, ...]  # in the parameter block, the symbols follow them
-    symbols: tuple[Var, ...]
+    symbols: tuple[Var | int, ...]  # a skew is known already
     arenas: tuple[int, ...]  # the bytes of each; none if there are no temporaries
 
     @property
@@ -84,7 +86,8 @@ def _plan(graph: Graph, target: Target, room: float) -> MemoryPlan:
     else:
         plan = plan_memory(fuse(graph.outputs, target), graph.state, target, reuse=False)
     check_plan(plan, graph.state.values())
-    return with_images(plan, graph.state.values(), target, room)
+    plan = with_images(plan, graph.state.values(), target, room)
+    return replace(plan, calls=with_displacements(plan.calls, target))
 
 
 def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -> Program:
@@ -95,7 +98,8 @@ def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -
     pairs = [built[kernel] for kernel in kernels]
     configs, sources = [config for config, _ in pairs], [source for _, source in pairs]
     show_program(graph.outputs, plan, configs, sources, device)
-    symbols = tuple(dict.fromkeys(symbol for kernel in kernels for symbol in kernel.symbols))
+    given = [[call.skews.get(x, x) for x in call.kernel.symbols] for call in plan.calls]
+    symbols = tuple(dict.fromkeys(symbol for own in given for symbol in own))
     slots = {
         symbol: Place(Home.PARAMETER, n) for n, symbol in enumerate(symbols, len(graph.parameters))
     }
@@ -104,12 +108,13 @@ def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -
             source,
             (
                 *(plan.places[x] for x in (*call.reads, *call.writes)),
-                *(slots[s] for s in call.kernel.symbols),
+                *(slots[symbol] for symbol in own),
             ),
+            {n: x * call.kernel.operands[n].dtype.itemsize for n, x in call.displacements.items()},
             bool(call.kernel.lookups),
             *work_of(call),
         )
-        for call, source in zip(plan.calls, sources, strict=True)
+        for call, source, own in zip(plan.calls, sources, given, strict=True)
     )
     outputs = tuple((node.size, node.dtype) for node in graph.outputs)
     return Program(steps, outputs, graph.state, graph.parameters, symbols, plan.arenas)

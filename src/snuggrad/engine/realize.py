@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError, OutOfMemoryError
+from snuggrad.core.index import evaluate
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
+from snuggrad.core.shapes import flatten, strides_of
 from snuggrad.engine.executable import Executable, make_executable, make_tighter
 from snuggrad.engine.program import Graph
 from snuggrad.graph import node as ops
@@ -46,11 +48,14 @@ def _compute(wanted: list[Node], device: Device) -> None:
     order = topological(wanted)
     outputs = list(dict.fromkeys([*wanted, *_worth_keeping(order, wanted)]))
     numbers = {node: number for number, node in enumerate(order)}
-    buffers, scalars, structure = [], [], []
+    buffers, scalars, structure, views = [], [], [], dict[Node, Buffer]()
     for node in order:
         op: Any = node.op
         if isinstance(op, ops.Data):
             buffers.append(op.buffer)
+            op = ops.Data
+        elif isinstance(op, ops.Slice) and (view := _view_of_data(node, op, device)):
+            buffers.append(views.setdefault(node, view))
             op = ops.Data
         elif isinstance(op, ops.Scalar):
             scalars.append(op.value)
@@ -61,13 +66,14 @@ def _compute(wanted: list[Node], device: Device) -> None:
     key = device, settings(), *structure, *[numbers[node] for node in outputs]
     executable = _executables.get(key)
     if executable is None:
-        graph = _without_data(order, outputs)
+        graph = _without_data(order, outputs, views)
         executable = _executables.put(key, make_executable(graph, device, settings().tune))
     try:
         results = executable.run(buffers, scalars, {})
     except OutOfMemoryError as error:  # nothing has run, and less is free than when it was planned
         traceback.clear_frames(error.__traceback__)  # which hold the outputs that it had taken
-        if not (tighter := make_tighter(_without_data(order, outputs), device, settings().tune)):
+        graph = _without_data(order, outputs, views)
+        if not (tighter := make_tighter(graph, device, settings().tune)):
             raise
         results = _executables.put(key, tighter).run(buffers, scalars, {})
     for node, buffer in zip(outputs, results, strict=True):
@@ -92,17 +98,35 @@ def _worth_keeping(order: Sequence[Node], wanted: Sequence[Node]) -> list[Node]:
     return [x for x in named if x.nbytes <= largest]
 
 
-def _without_data(order: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+def _view_of_data(node: Node, op: ops.Slice, device: Device) -> Buffer | None:
+    """A contiguous slice of data is an input of its own, so that one program serves them all."""
+    source = node.inputs[0]
+    data = unreshaped(source).op
+    if not isinstance(data, ops.Data) or not node.nbytes:
+        return None
+    strides = zip(
+        node.shape, strides_of(node.shape), strides_of(source.shape), op.steps, strict=True
+    )
+    if any(size != 1 and own != stride * step for size, own, stride, step in strides):
+        return None
+    start = evaluate(flatten(op.starts, source.shape), {}) * node.dtype.itemsize
+    if start % device.target.operand_alignment:
+        return None
+    view: Buffer = data.buffer.view(start, evaluate(node.size, {}), node.dtype)
+    return view
+
+
+def _without_data(order: Sequence[Node], outputs: Sequence[Node], views: Container[Node]) -> Graph:
     copies: dict[Node, Node] = {}
     inputs, parameters = 0, list[DType]()
     for node in order:
-        op = node.op
-        if isinstance(op, ops.Data):
-            op, inputs = ops.Input(inputs), inputs + 1
+        op, sources = node.op, node.inputs
+        if isinstance(op, ops.Data) or node in views:
+            op, sources, inputs = ops.Input(inputs), (), inputs + 1
         elif isinstance(op, ops.Scalar):
             op = ops.Parameter(len(parameters))
             parameters.append(node.dtype)
         copies[node] = Node(
-            op, tuple(copies[x] for x in node.inputs), node.shape, node.dtype, node.device
+            op, tuple(copies[x] for x in sources), node.shape, node.dtype, node.device
         )
     return Graph(tuple(copies[node] for node in outputs), {}, tuple(parameters))

@@ -7,8 +7,8 @@ to by position. Kernels that do the same work on other buffers compare equal.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from snuggrad.core.dtypes import DType
@@ -230,10 +230,11 @@ class Kernel:
     values: tuple[Value, ...]
     stores: tuple[Store, ...]
     in_place: tuple[tuple[int, int], ...] = ()  # (stored operand, loaded operand) in one buffer
+    displaced: tuple[int, ...] = ()  # operands that start inside a value, so end before `size`
 
     @functools.cached_property
     def axes(self) -> tuple[Var, ...]:
-        return tuple(field for field in vars(self.anchor).values() if isinstance(field, Var))
+        return tuple(x for x in vars(self.anchor).values() if isinstance(x, Var))
 
     @functools.cached_property
     def images(self) -> dict[int, Image]:
@@ -353,3 +354,5 @@ class Call:
     reads: tuple[Node, ...]
     writes: tuple[Node, ...]
     base: Node | None = None  # if set, the one write starts as this value and is changed in part
+    displacements: Mapping[int, Size] = field(default_factory=dict)  # in elements, by operand
+    skews: Mapping[Var, int] = field(default_factory=dict)  # symbols that each call has its own of

@@ -170,6 +170,8 @@ class RightInPlace(Reader):
         whole = counter("whole", ceil_divide(columns.extent, width) * width)
         if not (load := plain_load(kernel, self.side.ref)) or load.valid:
             return False
+        if load.operand in kernel.displaced:
+            return False
         offset = substitute(load.offset, {columns: whole})
         room = kernel.operands[load.operand].size - 1 - offset
         return is_nonnegative(offset) and is_nonnegative(room)

@@ -18,6 +18,7 @@ def fetched_early(kernel: Kernel) -> dict[int, int]:
     if not isinstance(kernel.anchor, Rows) or kernel.lookups or kernel.symbols:
         return {}
     read = {load.operand: kernel.operands[load.operand] for load in kernel.loads()}
+    read = {number: x for number, x in read.items() if number not in kernel.displaced}
     return {
         number: nbytes
         for number, x in read.items()

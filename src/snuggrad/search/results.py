@@ -7,8 +7,9 @@ import dataclasses
 import hashlib
 import json
 import math
+import os
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,9 @@ from snuggrad.core.fingerprint import fingerprint
 from snuggrad.core.index import high
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
+from snuggrad.fusion.displace import without_displacements
 from snuggrad.fusion.inspect import format_kernel
-from snuggrad.fusion.kernel import Kernel
+from snuggrad.fusion.kernel import Call, Kernel
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.families import FAMILIES
 from snuggrad.runtime.device import Device
@@ -76,11 +78,21 @@ def stored_config(kernel: Kernel, target: Target) -> Config | None:
     """Under `deterministic`, only a pinned one."""
     if not (settings().cache and settings().use_tuned):
         return None
-    key = f"{_device_key(target)} {_kernel_key(kernel)}"
+    key = _key(kernel, target)
     for cache in [PINS] if settings().deterministic else [WINNERS, PINS]:
         if config := _legal_config(_decoded(cache.get(key)), kernel, target):
             return config
     return None
+
+
+def pinned_with_offsets(calls: Sequence[Call], target: Target) -> Config | None:
+    """Exports of snuggrad 0.1 name a kernel together with the base offsets of one of its calls."""
+    kernel = calls[0].kernel
+    if not (kernel.displaced and settings().use_tuned and os.path.isdir(PINS.folder)):
+        return None
+    keys = (_key(without_displacements(call, target), target) for call in calls)
+    configs = (_legal_config(_decoded(PINS.get(key)), kernel, target) for key in keys)
+    return next(filter(None, configs), None)
 
 
 def store_winner(winner: Winner) -> None:
@@ -127,6 +139,10 @@ def store_seconds_spent(launches: Mapping[Kernel, int], device: Device, seconds:
 def _search_key(subject: object, device: Device) -> str | None:
     """Winners outlast a new library or driver. What was timed with the old ones does not."""
     return fingerprint(subject, _device_key(device.target), device.compiler)
+
+
+def _key(kernel: Kernel, target: Target) -> str:
+    return f"{_device_key(target)} {_kernel_key(kernel)}"
 
 
 def _device_key(target: Target) -> str:

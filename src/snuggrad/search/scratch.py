@@ -46,6 +46,7 @@ def arguments_of(
     sizes, shared, anchor = sizes or typical_sizes(kernel), dict(kernel.in_place), kernel.anchor
     stored = {store.operand for store in kernel.stores}
     written = {shared.get(operand, operand) for operand in stored}
+    guarded = written.union(kernel.displaced)  # a skew may be larger here than in any real call
     runs = None
     if isinstance(anchor, Merging):
         runs = max(evaluate(anchor.column.extent, sizes), 1), anchor.width
@@ -63,7 +64,7 @@ def arguments_of(
     arguments = [
         Argument(
             x.dtype,
-            1 if n in shared else max(high(x.size), 1) + GUARD * (n in written),
+            1 if n in shared else max(high(x.size), 1) + GUARD * (n in guarded),
             n in written,
             n in stored and not isinstance(anchor, Scattering),
             most=min(most, int(x.dtype.highest)) if x.dtype.is_integer else 1,

@@ -6,13 +6,13 @@ import contextlib
 import contextvars
 import time
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.activity import report_progress
 from snuggrad.core.settings import settings
-from snuggrad.fusion.kernel import Kernel
+from snuggrad.fusion.kernel import Call, Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.images import image_config
 from snuggrad.generators.verbatim import AsWritten
@@ -57,8 +57,10 @@ def choose_configs(
     if seconds and not settings().deterministic and _is_due([plan], device, seconds):
         with contextlib.closing(Lab(device)) as lab:
             found = {x.kernel: x.config for x in tune([plan], lab, seconds)}
-    kernels = dict.fromkeys(call.kernel for call in plan.calls)
-    return {kernel: found.get(kernel) or _unsearched(kernel, device) for kernel in kernels}
+    calls: defaultdict[Kernel, list[Call]] = defaultdict(list)
+    for call in plan.calls:
+        calls[call.kernel].append(call)
+    return {k: found.get(k) or _unsearched(own, device) for k, own in calls.items()}
 
 
 @contextlib.contextmanager
@@ -103,9 +105,11 @@ def _is_due(plans: Sequence[MemoryPlan], device: Device, seconds: float) -> bool
     return any(x and results.seconds_spent(x, device) < seconds for x in map(_launches, plans))
 
 
-def _unsearched(kernel: Kernel, device: Device) -> Config | AsWritten | None:
-    if is_searchable(kernel):
-        return results.stored_config(kernel, device.target)
+def _unsearched(calls: Sequence[Call], device: Device) -> Config | AsWritten | None:
+    """For the one kernel of `calls`."""
+    if is_searchable(kernel := calls[0].kernel):
+        target = device.target
+        return results.stored_config(kernel, target) or results.pinned_with_offsets(calls, target)
     if not kernel.images:
         return choose_group(kernel, device)
     config = image_config(kernel, device.target)
