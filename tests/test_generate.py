@@ -1,5 +1,6 @@
 """`snuggrad generate` and `snuggrad devices`, on a tiny GPT-2 and, with --peers, the real ones."""
 
+import io
 import json
 import os
 import socket
@@ -8,40 +9,15 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import assert_close, sample
+from helpers import assert_close
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tiny_gpt2 import CONFIG, tiny_weights, write_tiny_gpt2
 
 import snuggrad as sg
 from snuggrad import cli
 from snuggrad.models import generation
 from snuggrad.models.checkpoint import Checkpoint
 from snuggrad.models.generation import Generator, Sampling
-
-CONFIG = {
-    "model_type": "gpt2",
-    "vocab_size": 256,
-    "n_positions": 40,
-    "n_embd": 24,
-    "n_layer": 2,
-    "n_head": 3,
-}
-BLOCK = {
-    "ln_1": (24,),
-    "attn.c_attn": (24, 72),
-    "attn.c_proj": (24, 24),
-    "ln_2": (24,),
-    "mlp.c_fc": (24, 96),
-    "mlp.c_proj": (96, 24),
-}
-
-
-def tiny_weights():
-    shapes = {"wte.weight": (256, 24), "wpe.weight": (40, 24)}
-    layers = {f"h.{n}.{name}": shape for n in range(2) for name, shape in BLOCK.items()}
-    for name, shape in (layers | {"ln_f": (24,)}).items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    return {name: sample(*shape, seed=n) / 3 for n, (name, shape) in enumerate(shapes.items())}
 
 
 def numpy_logits(tokens):
@@ -73,14 +49,7 @@ def numpy_logits(tokens):
 
 @pytest.fixture
 def folder(tmp_path):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    save_file(tiny_weights(), tmp_path / "model.safetensors")
-    return tmp_path
+    return write_tiny_gpt2(tmp_path)
 
 
 @pytest.fixture
@@ -129,6 +98,34 @@ def test_text_streams_and_the_summary_goes_to_standard_error(command, folder):
     assert all(
         word in summary for word in ("cpu", "kernels", "unshared", "planned", "peak", "tokens/s")
     )
+
+
+@pytest.mark.parametrize("dash", [[], ["-"]])
+@pytest.mark.parametrize("piped", [b"a\nb\xc3\xa9\n", b"\xef\xbb\xbfa\r\nb\xc3\xa9\r\n"])
+def test_a_piped_prompt(command, folder, monkeypatch, dash, piped):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
+    assert command("generate", *dash, "--model", folder, "--max-tokens", 0)[1] == "a\nbé\n"
+
+
+@pytest.mark.parametrize(
+    ("piped", "message"),
+    [(b"", "is empty"), (b"\xff\xfea\0", "not valid UTF-8"), (b"y\n" * (3 << 20), "longer than")],
+    ids=["empty", "UTF-16", "long"],
+)
+def test_a_bad_piped_prompt(command, folder, monkeypatch, piped, message):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
+    assert message in command("generate", "-", "--model", folder)[0]
+
+
+def test_it_says_why_it_stopped(command, folder):
+    for options in ([], ["--json"]):
+        arguments = "generate", "a", "--model", folder, *options
+        assert "at --max-tokens 3" in command(*arguments, "--max-tokens", 3)[2]
+        assert "context of 40 tokens is full" in command(*arguments)[2]
+
+
+def test_the_version(command):
+    assert command("--version")[:2] == (0, f"snuggrad {sg.__version__}\n")
 
 
 def test_sampling(command, folder):
@@ -199,6 +196,7 @@ def rewrite_config(**changes):
         (None, ["--model", "a/b/c"], "Unknown model"),
         (None, ["x" * 41], "41 tokens, but the model's context holds 1 to 40"),
         (None, ["--tune", "inf"], "tune must be"),
+        (None, ["--revision", "v1"], "is a folder, so it has no revisions"),
         (None, ["--chat"], "has no chat template"),
         (None, ["--no-chat", "--system", "x"], "cannot go with --no-chat"),
         (None, ["--temperature", "inf"], "must be finite"),

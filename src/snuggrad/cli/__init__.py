@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+from typing import Annotated
 
 import typer
 
+from snuggrad import __version__
 from snuggrad.cli import cache
 from snuggrad.cli.devices import devices
 from snuggrad.cli.generate import generate
@@ -28,6 +30,20 @@ app.command()(tune)
 app.command()(pack)
 app.command()(devices)
 app.add_typer(cache.app, name="cache")
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"snuggrad {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:

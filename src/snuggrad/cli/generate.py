@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import functools
+import io
 import json
 import sys
 import time
@@ -17,8 +20,12 @@ from snuggrad.core.errors import InputError
 from snuggrad.core.settings import settings
 from snuggrad.core.units import format_bytes
 from snuggrad.models.checkpoint import Checkpoint
+from snuggrad.models.decoder import Decoder
 from snuggrad.models.generation import Generator, Sampling, checked_prompt
 from snuggrad.runtime.registry import get_device
+
+EXAMPLE_PROMPT = "The meaning of life is"
+MAX_PIPED_BYTES = 4 << 20  # about a million tokens
 
 
 class Precision(enum.StrEnum):
@@ -32,13 +39,24 @@ class Quantization(enum.StrEnum):
     int4 = enum.auto()
 
 
+Revision = Annotated[
+    str | None, typer.Option(help="A branch, a tag or a commit of a model on the Hub.")
+]
+
+
 def generate(
     prompt: Annotated[
-        str, typer.Argument(help="A message to a chat model, or else a text to continue.")
-    ] = "The meaning of life is",
+        str | None,
+        typer.Argument(
+            help="A message to a chat model, or else a text to continue. With - or with none, "
+            "it is read from a pipe.",
+            show_default=False,
+        ),
+    ] = None,
     model: Annotated[
         str, typer.Option(help="A Hugging Face id, or a folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    revision: Revision = None,
     chat: Annotated[
         bool | None, typer.Option(help="Use the chat template. By default, if there is one.")
     ] = None,
@@ -63,11 +81,17 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Answer a message, or continue a text, with a model of the Llama family or GPT-2."""
-    sampling, chosen = Sampling(temperature, top_k, seed, top_p), get_device(device)
+    sampling, prompt = Sampling(temperature, top_k, seed, top_p), _prompt_text(prompt)
     with sg.config(tune=settings().tune if tune is None else tune):
         seconds = settings().tune
-    checkpoint = Checkpoint(model)
-    ids, is_chat = _encoded(prompt, checkpoint, chat, system)
+
+    @functools.cache
+    def generator_of(net: Decoder) -> Generator:
+        return Generator(net, seconds, len(ids) + max_tokens)
+
+    def compile_early(net: Decoder) -> None:
+        if not seconds:  # a search needs a quiet machine
+            generator_of(net).compile(len(ids))
 
     def text_of(tokens: list[int]) -> str:
         said = [token for token in tokens if token not in checkpoint.stop_tokens]
@@ -75,18 +99,28 @@ def generate(
             return checkpoint.tokenizer.decode(said)
         return prompt + checkpoint.tokenizer.decode(said, after=ids)
 
-    with progress_bars(), sg.config(tune=0):  # the budget is for the model's programs alone
-        net = checkpoint.load(as_dtype(dtype.value) if dtype else None, chosen.name, quantize)
-        generator = Generator(net, seconds, len(ids) + max_tokens)
-        new: list[int] = []
-        times, shown = [], ""
+    new: list[int] = []
+    times, shown = [], ""
+    with sg.config(tune=0), contextlib.ExitStack() as starting:  # only the model's jit tunes
+        starting.enter_context(progress_bars(f"Starting {model}"))
+        chosen, checkpoint = get_device(device), Checkpoint(model, revision)
+        ids, is_chat = _encoded(prompt, checkpoint, chat, system)
+        precision = as_dtype(dtype.value) if dtype else None
+        net = checkpoint.load(precision, chosen.name, quantize, compile_early)
+        generator = generator_of(net)
         for token in generator.generate(ids, max_tokens, sampling):
             times.append(time.perf_counter())
+            starting.close()
             new.append(token)
             if token in checkpoint.stop_tokens:
                 break
             if not as_json:
                 shown = _stream(text_of(new).rstrip("\ufffd"), shown)
+    stopped = None
+    if not new or new[-1] not in checkpoint.stop_tokens:
+        stopped = f"at --max-tokens {max_tokens}, before the end of the text"
+        if len(new) < max_tokens:
+            stopped = f"the context of {generator.context} tokens is full"
     text = text_of(new)
     speed = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
     peak = sg.memory.stats(chosen.name).peak_bytes
@@ -96,6 +130,8 @@ def generate(
                 {"text": text, "token_ids": new, "tokens_per_second": speed, "peak_bytes": peak}
             )
         )
+        if stopped:
+            print(f"stopped: {stopped}", file=sys.stderr)
         return
     _stream(text + "\n", shown)
     plan = generator.plan()
@@ -108,9 +144,27 @@ def generate(
         "peak memory": format_bytes(peak),
         "speed": f"{speed:.1f} tokens/s",
     }
-    if len(new) < max_tokens and new[-1] not in checkpoint.stop_tokens:
-        summary["stopped"] = f"the context of {generator.context} tokens is full"
+    if stopped:
+        summary["stopped"] = stopped
     print(*(f"\n{name:<12} {value}" for name, value in summary.items()), sep="", file=sys.stderr)
+
+
+def _prompt_text(given: str | None) -> str:
+    if given is not None and given != "-":
+        return given
+    data = b""
+    if sys.stdin and (given or not sys.stdin.isatty()):
+        with contextlib.suppress(OSError):  # under nohup it is open only for writing
+            data = sys.stdin.buffer.read(MAX_PIPED_BYTES + 1)
+    if len(data) > MAX_PIPED_BYTES:
+        raise InputError(f"The piped prompt is longer than {MAX_PIPED_BYTES >> 20} MiB.")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().removesuffix("\n")
+    except UnicodeDecodeError:
+        raise InputError("The piped prompt is not valid UTF-8.") from None
+    if not text and (given or data):
+        raise InputError("The piped prompt is empty.")
+    return text or EXAMPLE_PROMPT
 
 
 def _encoded(

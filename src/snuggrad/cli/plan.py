@@ -14,7 +14,7 @@ import typer
 
 import snuggrad as sg
 from snuggrad import optim
-from snuggrad.cli.generate import Precision, Quantization
+from snuggrad.cli.generate import Precision, Quantization, Revision
 from snuggrad.cli.onnx_file import Dims, is_onnx, onnx_planner
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import InputError, OutOfMemoryError
@@ -31,6 +31,7 @@ MOST_BATCH = 1 << 20
 
 def plan(
     model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or an ONNX file.")],
+    revision: Revision = None,
     train: Annotated[
         bool, typer.Option("--train", help="A step of AdamW, not a forward pass.")
     ] = False,
@@ -60,13 +61,17 @@ def plan(
     machine = None if target is None else find_target(target)
     precision = as_dtype(dtype.value) if dtype else None
     if is_onnx(model):
+        if revision:
+            raise InputError("--revision is for models on the Hub, not ONNX files.")
         if train or tokens or quantize:
             raise InputError("An ONNX file takes no --train, --tokens or --quantize. Use --dim.")
         plan_for, has_batch = onnx_planner(model, dims, precision, machine)
     elif dims:
         raise InputError("--dim is for ONNX files. Use --batch and --tokens.")
     else:
-        plan_for = _planner(Checkpoint(model), tokens, precision, quantize, train, machine)
+        plan_for = _planner(
+            Checkpoint(model, revision), tokens, precision, quantize, train, machine
+        )
         has_batch = True
 
     def attempt(size: int) -> None:

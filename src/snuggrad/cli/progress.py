@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 
 from snuggrad.core.activity import listening
 
 
 @contextlib.contextmanager
-def progress_bars() -> Iterator[None]:
+def progress_bars(title: str) -> Iterator[None]:
+    """A line with `title` moves throughout, and each task has a bar below it while it lasts."""
     if not sys.stderr.isatty():
         yield
         return
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.markup import escape
+    from rich.progress import Progress, TaskID
 
-    bars = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+    tasks: dict[str, TaskID] = {}
+    lock = threading.Lock()  # weights load on a thread of their own
 
     def show(task: str, done: float, total: float) -> None:
-        bars.start()
-        shown = bars.task_ids[0] if bars.task_ids else bars.add_task(task)
-        bars.update(shown, description=task, completed=done, total=total)
-        if done >= total:  # give the line back, since text or a download's own bar may follow
-            bars.stop()
-            bars.remove_task(shown)
+        with lock:
+            if done < total:
+                if task not in tasks:
+                    tasks[task] = bars.add_task(escape(task))
+                bars.update(tasks[task], completed=done, total=total)
+            elif task in tasks:
+                bars.remove_task(tasks.pop(task))
 
-    try:
-        with listening(show):
-            yield
-    finally:
-        bars.stop()
+    bars = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+    bars.add_task(escape(title), total=None)
+    with bars, listening(show):
+        yield

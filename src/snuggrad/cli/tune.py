@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 import snuggrad as sg
-from snuggrad.cli.generate import Precision, Quantization
+from snuggrad.cli.generate import Precision, Quantization, Revision
 from snuggrad.cli.onnx_file import Dims, is_onnx, load_onnx, random_inputs
 from snuggrad.cli.progress import progress_bars
 from snuggrad.core.dtypes import as_dtype
@@ -42,6 +42,7 @@ class Work:
 
 def tune(
     model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or an ONNX file.")],
+    revision: Revision = None,
     seconds: Annotated[float, typer.Option(help="The budget for the whole model.")] = 60,
     device: Annotated[str | None, typer.Option(help="cpu, cuda[:N] or opencl[:N].")] = None,
     dtype: Annotated[
@@ -67,15 +68,17 @@ def tune(
     except OSError as error:
         raise InputError(f"The cache {cache_root()} cannot be written: {error.strerror}.") from None
     tuning = sg.config(tune=0, deterministic=False, tune_width=width or settings().tune_width)
-    with progress_bars(), tuning, contextlib.closing(Lab(chosen)) as lab:
+    with progress_bars(f"Tuning {model}"), tuning, contextlib.closing(Lab(chosen)) as lab:
         if is_onnx(model):
             if dtype or quantize:
                 raise InputError("--dtype and --quantize are for language models, not ONNX files.")
+            if revision:
+                raise InputError("--revision is for models on the Hub, not ONNX files.")
             works = _onnx_work(model, chosen, dims)
         else:
             if dims:
                 raise InputError("--dim is for ONNX files, not language models.")
-            works = _language_work(model, chosen, dtype, quantize)
+            works = _language_work(model, revision, chosen, dtype, quantize)
         start, due, programs = time.monotonic(), 0.0, []
         for work in works:
             due += work.share * seconds
@@ -107,10 +110,18 @@ def _onnx_work(path: str, device: Device, dims: list[str] | None) -> list[Work]:
 
 
 def _language_work(
-    name: str, device: Device, dtype: Precision | None, quantize: Quantization | None
+    name: str,
+    revision: str | None,
+    device: Device,
+    dtype: Precision | None,
+    quantize: Quantization | None,
 ) -> list[Work]:
     net = sg.models.load(
-        name, as_dtype(dtype.value) if dtype else None, quantize, device=device.name
+        name,
+        as_dtype(dtype.value) if dtype else None,
+        quantize,
+        device=device.name,
+        revision=revision,
     )
     generator = Generator(net)
     known = max(min(CHUNK, generator.context) // 2, 1)

@@ -30,6 +30,10 @@ Listener = Callable[[str, float, float], None]
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("on", default=None)
 
 
+def current_listener() -> Listener | None:
+    return _listener.get()
+
+
 def report_progress(task: str, done: float, total: float) -> None:
     if listener := _listener.get():
         listener(task, done, total)

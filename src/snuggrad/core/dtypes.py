@@ -99,10 +99,17 @@ class DType:
 
     def encode(self, value: Number) -> int:
         """The bits of `value` in this type. Unlike floats, bits tell -0.0 from 0.0, and NaN too."""
+        if self is bfloat16:  # the high half of a float32, so that `numpy` need not be imported
+            wide = float32.encode(value)
+            if math.isnan(value):
+                return wide >> 16 & 0x8000 | 0x7FC0
+            return (wide + 0x7FFF + (wide >> 16 & 1)) >> 16  # to the nearest, and ties to even
         with np.errstate(over="ignore"):
             return int(np.array(value, self.numpy).view(f"u{self.itemsize}"))
 
     def decode(self, bits: int) -> Number:
+        if self is bfloat16:
+            return float32.decode(bits << 16)
         value = np.array(bits, f"u{self.itemsize}").view(self.numpy)
         return float(value) if self.is_float else int(value) if self.is_integer else bool(value)
 

@@ -63,7 +63,9 @@ def parts_of(graph: Graph, steps: Sequence[Node], usual: str) -> list[Part]:
             outputs.append(chains.add(build.host_step(_End(), (), (), uint8, device)))
         state = {own: graph.state[slot] for own, slot in enumerate(slots) if slot in graph.state}
         turns = tuple(chains.turns[device])
-        parts.append(Part(device, Graph(tuple(outputs), state), tuple(slots), turns))
+        parts.append(
+            Part(device, Graph(tuple(outputs), state, graph.parameters), tuple(slots), turns)
+        )
     return parts
 
 

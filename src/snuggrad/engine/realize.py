@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from snuggrad.core.dtypes import DType
@@ -16,6 +16,7 @@ from snuggrad.engine.executable import Executable, make_executable, make_tighter
 from snuggrad.engine.program import Graph
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
+from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological, unreshaped
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device
@@ -47,32 +48,30 @@ def buffer_of(node: Node) -> Buffer:
 def _compute(wanted: list[Node], device: Device) -> None:
     order = topological(wanted)
     outputs = list(dict.fromkeys([*wanted, *_worth_keeping(order, wanted)]))
-    numbers = {node: number for number, node in enumerate(order)}
-    buffers, scalars, structure, views = [], [], [], dict[Node, Buffer]()
+    buffers, scalars, masks = [], [], dict[Node, type]()
     for node in order:
-        op: Any = node.op
+        op = node.op
         if isinstance(op, ops.Data):
             buffers.append(op.buffer)
-            op = ops.Data
-        elif isinstance(op, ops.Slice) and (view := _view_of_data(node, op, device)):
-            buffers.append(views.setdefault(node, view))
-            op = ops.Data
+            masks[node] = ops.Input
         elif isinstance(op, ops.Scalar):
             scalars.append(op.value)
-            op = ops.Scalar
+            masks[node] = ops.Parameter
+        elif isinstance(op, ops.Slice) and (view := _view_of_data(node, op, device)):
+            buffers.append(view)
+            masks[node] = ops.Input
         elif isinstance(op, ops.Input):
             raise CaptureError("This value depends on the arguments of a function under jit.")
-        structure.append((op, node.shape, node.dtype, *[numbers[x] for x in node.inputs]))
-    key = device, settings(), *structure, *[numbers[node] for node in outputs]
+    key = device, settings(), structure_of(order, outputs, masks)
     executable = _executables.get(key)
     if executable is None:
-        graph = _without_data(order, outputs, views)
+        graph = _without_data(order, outputs, masks)
         executable = _executables.put(key, make_executable(graph, device, settings().tune))
     try:
         results = executable.run(buffers, scalars, {})
     except OutOfMemoryError as error:  # nothing has run, and less is free than when it was planned
         traceback.clear_frames(error.__traceback__)  # which hold the outputs that it had taken
-        graph = _without_data(order, outputs, views)
+        graph = _without_data(order, outputs, masks)
         if not (tighter := make_tighter(graph, device, settings().tune)):
             raise
         results = _executables.put(key, tighter).run(buffers, scalars, {})
@@ -116,12 +115,14 @@ def _view_of_data(node: Node, op: ops.Slice, device: Device) -> Buffer | None:
     return view
 
 
-def _without_data(order: Sequence[Node], outputs: Sequence[Node], views: Container[Node]) -> Graph:
+def _without_data(
+    order: Sequence[Node], outputs: Sequence[Node], masks: Mapping[Node, type]
+) -> Graph:
     copies: dict[Node, Node] = {}
     inputs, parameters = 0, list[DType]()
     for node in order:
         op, sources = node.op, node.inputs
-        if isinstance(op, ops.Data) or node in views:
+        if masks.get(node) is ops.Input:
             op, sources, inputs = ops.Input(inputs), (), inputs + 1
         elif isinstance(op, ops.Scalar):
             op = ops.Parameter(len(parameters))

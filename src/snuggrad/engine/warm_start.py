@@ -21,6 +21,7 @@ from snuggrad.generators.config import Config
 from snuggrad.generators.families import Source, default_configs, generate
 from snuggrad.generators.verbatim import AsWritten
 from snuggrad.graph.node import Node
+from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.disk_cache import PLANS, SOURCES
@@ -69,14 +70,10 @@ def remembered_source(
 
 
 def _plan_key(graph: Graph, nodes: Sequence[Node], target: Target) -> str | None:
-    numbers = {node: number for number, node in enumerate(nodes)}
-    described = [
-        (x.op, x.shape, x.dtype.name, x.device, x.origin, [numbers[y] for y in x.inputs])
-        for x in nodes
-    ]
+    structure, origins = structure_of(nodes, graph.outputs), [x.origin for x in nodes]
     rest = dataclasses.replace(graph, outputs=())
     relevant = {name: x for name, x in vars(settings()).items() if name not in _IRRELEVANT}
-    return fingerprint(described, [numbers[x] for x in graph.outputs], rest, target, relevant)
+    return fingerprint(structure, origins, rest, target, relevant)
 
 
 def _ignores_room(plan: MemoryPlan, target: Target, room: float) -> bool:

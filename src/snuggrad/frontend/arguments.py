@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from snuggrad.core.dtypes import as_dtype
+from snuggrad.core.dtypes import Number, as_dtype
 from snuggrad.core.errors import CaptureError, InputError, ShapeError
 from snuggrad.core.index import Size, Var
 from snuggrad.core.shapes import Shape
@@ -25,7 +25,7 @@ DynamicSpec = Mapping[str, Dim | Mapping[int, Dim]]
 
 
 class Arguments:
-    """Calls whose `key` is equal can share one program."""
+    """Calls whose `key` and `floats` are equal can share one capture."""
 
     def __init__(
         self, named: Sequence[tuple[str, Any]], dynamic: DynamicSpec, resized: Dim | None = None
@@ -39,8 +39,9 @@ class Arguments:
         self.sizes: dict[Var, int] = {}
         self.arrays: dict[int, str] = {}  # which of the tensors are copies of NumPy arguments
         self.objects: list[tuple[Any, str]] = []  # known by their identity
+        self.floats: list[float] = []  # `key` leaves their values out
         self._trees: list[tuple[list[Any], tree.Structure]] = []
-        keys: list[Hashable] = []
+        keys: list[tuple[Hashable, ...]] = []
         for name, value in named:
             leaves, structure = tree.flatten(value)
             self._trees.append((leaves, structure))
@@ -53,14 +54,24 @@ class Arguments:
                 )
             )
         self.key = tuple(keys)
+        self.numbers: Sequence[Number] = ()  # the parameters, once a capture has been found
 
-    def rebuilt(self, stand_ins: Sequence[Handle]) -> list[Any]:
+    def by_name(self) -> list[tuple[Any, ...]]:
+        """For each argument, its part of `key` and its floats."""
+        pairs = zip(self.key, self._trees, strict=True)
+        return [(*key, *[x for x in leaves if type(x) is float]) for key, (leaves, _) in pairs]
+
+    def rebuilt(self, stand_ins: Sequence[Handle], floats: Iterable[float]) -> list[Any]:
         """The arguments as the function sees them while it is captured."""
         swap = {
             id(tensor): stand_in for tensor, stand_in in zip(self.tensors, stand_ins, strict=True)
         }
+        floats = iter(floats)
         return [
-            tree.unflatten(s, (swap.get(id(x), x) for x in leaves)) for leaves, s in self._trees
+            tree.unflatten(
+                s, (next(floats) if type(x) is float else swap.get(id(x), x) for x in xs)
+            )
+            for xs, s in self._trees
         ]
 
     def refuse_writes_to_arrays(self, written: Iterable[int]) -> None:
@@ -85,6 +96,9 @@ class Arguments:
                 raise InputError(f"{name} is dynamic, so it must be an integer, not {leaf!r}.")
             leaves[n] = shown(self._bind(spec, operator.index(leaf), name))
             return None
+        if type(leaf) is float:
+            self.floats.append(leaf)
+            return float
         if hasattr(leaf, "__dlpack__") and hasattr(leaf, "shape"):
             raise InputError(
                 f"{name} is another library's array, whose values a replay would not read again. "

@@ -74,6 +74,7 @@ class Guards:
         self._seen: dict[int, Any] = {}
         self._lengths: list[int] = []
         self._items: list[Any] = []
+        self.has_grown = False  # whether the function added an entry to something that is watched
 
     def watch(self, value: Any, name: str) -> None:
         pending = [(value, name, DEPTH)]
@@ -94,9 +95,11 @@ class Guards:
         for name, array, before_bytes in self._arrays:
             if array.tobytes() != before_bytes:
                 raise _changed(name)
+        before_count = sum(len(before) for _, before in self._before)
         self._before.clear()
         self._dicts.clear()
         self._lengths = list(map(len, self._views))
+        self.has_grown = sum(self._lengths) > before_count
         self._items = list(itertools.chain.from_iterable(self._views))
 
     def _restore(self) -> None:

@@ -10,9 +10,10 @@ import os
 import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError
 from snuggrad.core.index import Var
 from snuggrad.core.lru import Lru
@@ -24,8 +25,10 @@ from snuggrad.frontend import tree
 from snuggrad.frontend.arguments import Arguments, DynamicSpec, quick_key, without_data
 from snuggrad.frontend.budget import Budget, Memory, Planned, as_budget, largest_fitting, plan_trace
 from snuggrad.frontend.capture import active, ambient
+from snuggrad.frontend.floats import FloatTape
 from snuggrad.frontend.guards import Guards
 from snuggrad.frontend.handle import Handle
+from snuggrad.frontend.parameters import Families, VaryingFloats
 from snuggrad.frontend.plan import Plan, combined
 from snuggrad.frontend.recheck import require_same
 from snuggrad.frontend.sizes import Dim
@@ -61,6 +64,8 @@ class Jitted(Generic[P, R]):
             name for name, p in self._signature.parameters.items() if p.kind in positional
         ]
         self._traces: Lru[Hashable, list[Trace]] = Lru(MOST_CAPTURES)
+        self._families = Families(MOST_CAPTURES)
+        self._floats: Lru[Hashable, VaryingFloats] = Lru(MOST_CAPTURES)
         self._lock = threading.RLock()
         self._captures = 0
         self._last_key: Any = ()
@@ -75,14 +80,14 @@ class Jitted(Generic[P, R]):
         if key is not None and (recent := self._recent) and recent[0] == (key, ambient()):
             tensors: list[Any] = list(args)
             if recent[1].holds(tensors):
-                return self._run(recent[1], tensors, {})
+                return self._run(recent[1], tensors, recent[1].numbers, {})
         trace, arguments = self._trace(args, kwargs)
         if self._options.check:
             if trace.executable:
                 require_same(trace, self._capture(arguments, args, kwargs), arguments.tensors)
         elif key is not None and not self._options.dynamic:
             self._recent = (key, ambient()), trace
-        return self._run(trace, arguments.tensors, arguments.sizes)
+        return self._run(trace, arguments.tensors, arguments.numbers, arguments.sizes)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The kernels and the memory that this call would need. It runs and allocates nothing.
@@ -94,6 +99,11 @@ class Jitted(Generic[P, R]):
         trace, arguments = self._trace(*without_data((args, kwargs), self._function))
         planned = plan_trace(trace, arguments.tensors, self._options.memory, target)
         return combined([part.plan for part in planned])
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Build the program for this call without running it. A `Spec` may stand for a tensor."""
+        trace, arguments = self._trace(*without_data((args, kwargs), self._function))
+        self._compile(trace, arguments.tensors)
 
     def largest(self, name: str, /, *args: Any, **kwargs: Any) -> int:
         """The largest bound of the `Dim` called `name`, up to its own, with which this call fits.
@@ -138,16 +148,22 @@ class Jitted(Generic[P, R]):
             kept.bound[self] = Jitted(types.MethodType(self._function, instance), self._options)
         return kept.bound[self]
 
-    def _run(self, trace: Trace, tensors: list[Handle], sizes: Mapping[Var, int]) -> R:
+    def _run(
+        self,
+        trace: Trace,
+        tensors: list[Handle],
+        numbers: Sequence[Number],
+        sizes: Mapping[Var, int],
+    ) -> R:
         if not trace.executable:
             self._compile(trace, tensors)
         try:
-            result: R = trace.replay(tensors, sizes)
+            result: R = trace.replay(tensors, numbers, sizes)
             return result
         except OutOfMemoryError:
             pass  # nothing has run, and less can be had than when it was planned
         self._compile(trace, tensors, was_refused=True)
-        result = trace.replay(tensors, sizes)
+        result = trace.replay(tensors, numbers, sizes)
         return result
 
     def _compile(self, trace: Trace, tensors: list[Handle], was_refused: bool = False) -> None:
@@ -181,18 +197,31 @@ class Jitted(Generic[P, R]):
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Arguments]:
         arguments = self._arguments(args, kwargs)
         key = ambient(), len(args), arguments.key
-        variants = self._traces.get(key) or []
-        for trace in variants:
-            if trace.holds(arguments.tensors):
-                return trace, arguments
+        exact = (key, *map(float.hex, arguments.floats)) if arguments.floats else key
+        for each in (key, exact) if arguments.floats else (key,):
+            for trace in self._traces.get(each) or ():
+                numbers = trace.numbers_for(arguments.floats)
+                if numbers is not None and trace.holds(arguments.tensors):
+                    arguments.numbers = numbers
+                    return trace, arguments
         with self._lock:
             trace = self._capture(arguments, args, kwargs)
-            self._traces.put(key, [trace, *variants][:MOST_VARIANTS])
-            self._warn_of_churn(arguments.key)
+            if arguments.floats and not self._options.check and not trace.guards.has_grown:
+                floats = self._floats.get(key) or self._floats.put(key, VaryingFloats())
+                capture_with = functools.partial(self._capture, arguments, args, kwargs)
+                trace = floats.generalised(trace, arguments.floats, capture_with)
+            trace, own = self._families.adopt(trace), key if trace.tape else exact
+            self._traces.put(own, [trace, *(self._traces.get(own) or ())][:MOST_VARIANTS])
+            self._warn_of_churn(arguments.by_name())
+        arguments.numbers = trace.numbers_for(arguments.floats) or ()
         return trace, arguments
 
     def _capture(
-        self, arguments: Arguments, args: tuple[Any, ...], keywords: dict[str, Any]
+        self,
+        arguments: Arguments,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+        tape: FloatTape | None = None,
     ) -> Trace:
         positional = len(args)
         guards = Guards()
@@ -200,7 +229,7 @@ class Jitted(Generic[P, R]):
             guards.watch(value, name)
 
         def run(stand_ins: list[Handle]) -> Any:
-            values = arguments.rebuilt(stand_ins)
+            values = arguments.rebuilt(stand_ins, tape.arguments() if tape else arguments.floats)
             before = tree.flatten(values)
             function: Callable[..., R] = self._function
             result = function(
@@ -216,6 +245,7 @@ class Jitted(Generic[P, R]):
 
         trace = capture(run, list(zip(arguments.tensors, arguments.shapes, strict=True)), guards)
         arguments.refuse_writes_to_arrays(trace.graph.state.values())
+        trace.tape = tape
         return trace
 
     def _warn_of_churn(self, key: Any) -> None:

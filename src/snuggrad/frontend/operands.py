@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from snuggrad.core.index import Size
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape
 from snuggrad.frontend.capture import active, require
+from snuggrad.frontend.floats import RunTimeFloat
 from snuggrad.frontend.handle import Handle, node_of
 from snuggrad.frontend.sizes import Dynamic
 from snuggrad.graph import build
@@ -35,10 +37,23 @@ Operand = Handle | Number | Dynamic | NDArray[Any] | np.generic
 _NUMBERS = (float, int, Dynamic)
 
 
+def ready_for(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """What NumPy must convert to `dtype`, to round as a device does: to 16 bits through float32."""
+    return array.astype(np.float32) if dtype.is_half and array.dtype == np.float64 else array
+
+
 def upload(array: NDArray[Any], dtype: DType, device: str | None) -> Node:
     buffer = Buffer(get_device(device), array.size, dtype)
-    buffer.write(array.astype(np.float32) if dtype.is_half and array.dtype == np.float64 else array)
+    buffer.write(ready_for(array, dtype))
     return Node(Data(buffer), (), array.shape, dtype, buffer.device.name)
+
+
+def allocated(shape: tuple[int, ...], dtype: DType, device: str) -> tuple[Node, Buffer]:
+    """A value whose buffer the caller fills with `receive`, before anything reads it."""
+    buffer = Buffer(get_device(device), math.prod(shape), dtype)
+    with buffer.device.lock:
+        buffer.device.synchronize()  # the queue may have work left on this memory
+    return Node(Data(buffer), (), shape, dtype, buffer.device.name), buffer
 
 
 def filled(value: Number | Dynamic, shape: Shape, dtype: DType, device: str) -> Node:
@@ -49,6 +64,8 @@ def filled(value: Number | Dynamic, shape: Shape, dtype: DType, device: str) -> 
             for room in (value.size - int(least), int(most) - value.size):
                 require(room, lambda: DTypeError(f"{value} does not fit in {dtype}."))
         return build.broadcast(build.cast(size_node(value.size, device), dtype), shape)
+    if isinstance(value, RunTimeFloat) and dtype.is_float and value.tape.record(dtype.holds, value):
+        return Node(Scalar(value), (), shape, dtype, device)
     if not dtype.holds(value):
         raise DTypeError(f"{value} does not fit in {dtype}.")
     value = float(value) if dtype.is_float else int(value) if dtype.is_integer else bool(value)

@@ -14,6 +14,7 @@ from snuggrad.frontend.guards import plain_key
 from snuggrad.frontend.handle import Handle
 from snuggrad.frontend.sizes import Dynamic
 from snuggrad.frontend.trace import Trace
+from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological
 
 
@@ -32,7 +33,7 @@ def _differences(kept: Trace, fresh: Trace, arguments: list[Handle]) -> Iterator
     ):
         if before != now:
             yield f"computes something else{f' near {origin}' * bool(origin)}"
-    if _effects(kept) != _effects(fresh):
+    if effects_of(kept) != effects_of(fresh):
         yield "returns or changes something else"
     written = set(kept.graph.state.values())
     pairs = zip(kept.tensors_of(arguments), fresh.tensors_of(arguments), strict=True)
@@ -42,18 +43,14 @@ def _differences(kept: Trace, fresh: Trace, arguments: list[Handle]) -> Iterator
 
 
 def _operations(trace: Trace) -> Iterator[tuple[Any, str]]:
-    """Each node with its inputs by number, and its source line or that of its first reader."""
-    outputs = [node for part in trace.parts for node in part.graph.outputs]
-    order = topological(outputs)
-    numbers = {node: number for number, node in enumerate(order)}
+    """Each entry of the structure, with its source line or that of its first reader."""
+    order = topological(trace.roots)
     lines = {x: node.origin for node in reversed(order) for x in node.inputs}
-    for node in order:
-        inputs = [numbers[x] for x in node.inputs]
-        yield (node.op, node.shape, node.dtype, inputs), node.origin or lines.get(node, "")
-    yield [numbers[node] for node in outputs], ""
+    origins = (node.origin or lines.get(node, "") for node in order)
+    return itertools.zip_longest(structure_of(order, trace.roots), origins, fillvalue="")
 
 
-def _effects(trace: Trace) -> tuple[Any, ...]:
+def effects_of(trace: Trace) -> tuple[Any, ...]:
     leaves, structure = trace.returned
     returned = [x.size if isinstance(x, Dynamic) else plain_key(x) or x for x in leaves]
     return returned, structure, trace.graph.state, trace.gradients, len(trace.inputs)

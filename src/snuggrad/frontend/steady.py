@@ -24,8 +24,9 @@ def steady(function: Jitted[..., R]) -> Callable[..., R]:
         if active.capture:
             return function(*args)
         arguments = function._arguments(args, {})
-        if (key := (ambient(), arguments.key, Changes.count)) != last[0]:
-            last[:] = key, function._trace(args, {})[0]
-        return function._run(last[1], arguments.tensors, arguments.sizes)
+        if (key := (ambient(), arguments.key, arguments.floats, Changes.count)) != last[0]:
+            trace, found = function._trace(args, {})
+            last[:] = key, trace, found.numbers
+        return function._run(last[1], arguments.tensors, last[2], arguments.sizes)
 
     return call

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.shapes import Shape
@@ -19,6 +20,7 @@ from snuggrad.engine.realize import buffer_of, realize
 from snuggrad.engine.spanning import locked
 from snuggrad.frontend import tree
 from snuggrad.frontend.capture import ACROSS_JIT, Capture, Requirements, Slot, active
+from snuggrad.frontend.floats import FloatTape, RunTimeFloat
 from snuggrad.frontend.guards import Guards, plain_key
 from snuggrad.frontend.handle import (
     Changes,
@@ -70,6 +72,7 @@ class _Gradients:
 class Trace:
     """The program's inputs are the distinct tensors among the arguments, and then `captured`."""
 
+    roots: list[Node]  # the outputs and then the host steps, with their numbers as captured
     graph: Graph
     parts: list[Part]
     inputs: list[Node]
@@ -80,6 +83,8 @@ class Trace:
     gradients: _Gradients
     traits: list[Any]  # of the arguments, and then of the captured tensors
     views: set[int]  # the arguments that were views of a live tensor
+    numbers: Sequence[Number] = ()  # for each parameter, its value or a stand-in on `tape`
+    tape: FloatTape | None = None
     executable: Executable | None = None
     _changes: int = -1  # the count at which the captured tensors were last looked at
 
@@ -102,6 +107,14 @@ class Trace:
                     return False
         return self.guards.hold()
 
+    def numbers_for(self, floats: Sequence[float]) -> Sequence[Number] | None:
+        """The parameters of a call with these float arguments, unless it needs another capture."""
+        if self.tape is None:
+            return self.numbers
+        if (values := self.tape.values_for(floats)) is None:
+            return None
+        return [values[x.position] if isinstance(x, RunTimeFloat) else x for x in self.numbers]
+
     def lock(self) -> AbstractContextManager[object]:
         devices = self.devices
         return devices[0].lock if len(devices) == 1 else locked(devices)
@@ -117,7 +130,9 @@ class Trace:
             tensors[slot] = tensors[owner]._grad
         return tensors
 
-    def replay(self, arguments: list[Handle], sizes: Mapping[Var, int]) -> Any:
+    def replay(
+        self, arguments: list[Handle], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> Any:
         assert self.executable is not None
         for condition, error in self.requirements.items():
             if evaluate(condition, sizes) < 0:
@@ -130,7 +145,7 @@ class Trace:
             buffers = _buffers(tensors)
             if written and sum([take_ownership(tensors[slot]) for slot in written]):
                 buffers = _buffers(tensors)
-            buffers = self.executable.run(buffers, (), sizes)
+            buffers = self.executable.run(buffers, numbers, sizes)
         results: dict[int, Handle] = {}
 
         def result(leaf: Any) -> Any:
@@ -277,7 +292,9 @@ def capture(
     described = returned[: len(leaves)], structure
     views = {slot for slot, (tensor, _) in enumerate(arguments) if _is_view(tensor)}
     needs = recording.requirements
-    return Trace(graph, parts, inputs, captured, described, needs, guards, gradients, seen, views)
+    return Trace(
+        roots, graph, parts, inputs, captured, described, needs, guards, gradients, seen, views
+    )
 
 
 def _stand_in(tensor: Handle, shape: Shape, slot: int) -> Handle:

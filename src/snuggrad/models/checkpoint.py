@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import snuggrad as sg
+from snuggrad.core.background import in_background
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.frontend.handle import point_at, value_of
+from snuggrad.frontend.operands import allocated
 from snuggrad.models import hub
 from snuggrad.models.decoder import Decoder
 from snuggrad.models.gpt2 import GPT2, GPT2Config
 from snuggrad.models.llama import RELATIVES, Llama, LlamaConfig
 from snuggrad.models.quantize import quantize_layers
 from snuggrad.models.text import Tokenizer
-from snuggrad.models.weights import find_weights, largest_first
-from snuggrad.nn.module import overwrite
+from snuggrad.models.weights import DTYPES, find_weights, largest_first
 from snuggrad.runtime.registry import get_device
 
-_DTYPES = {"F32": sg.float32, "BF16": sg.bfloat16, "F16": sg.float16}
+_DTYPES = sg.float32, sg.bfloat16, sg.float16
 # Keys that would change what a model computes, each with the value at which it does not.
 _UNSUPPORTED: dict[str, Any] = {
     "add_cross_attention": False,
@@ -41,34 +42,37 @@ def load(
     quantize: str | None = None,
     *,
     device: str | None = None,
+    revision: str | None = None,
 ) -> Decoder:
     """A language model from a folder or the Hugging Face Hub, as a module in evaluation mode.
 
     `dtype` is that of weights and activations, and by default the checkpoint's own. `quantize` is
-    `"int8"` or `"int4"`, which packs and freezes the matrices.
+    `"int8"` or `"int4"`, which packs and freezes the matrices. `revision` is a branch, a tag or a
+    commit of a model on the Hub.
     """
-    return Checkpoint(os.fspath(model)).load(dtype, get_device(device).name, quantize)
+    return Checkpoint(os.fspath(model), revision).load(dtype, get_device(device).name, quantize)
 
 
 class Checkpoint:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         """`model` is a folder, or an id on the Hugging Face Hub."""
-        self.name, self._values = model, hub.read_json(hub.model_file(model, "config.json"))
+        self.repository = hub.Repository(model, revision)
+        self._values = hub.read_json(self.repository.file(hub.CONFIG))
         self.config = config = _config_of(model, self._values)
         self.context = (
             config.n_positions if isinstance(config, GPT2Config) else config.max_position_embeddings
         )
         named = self._values.get("dtype") or self._values.get("torch_dtype")
-        self.dtype = next((x for x in _DTYPES.values() if x.name == named), None)
+        self.dtype = next((x for x in _DTYPES if x.name == named), None)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         start = self._values.get("bos_token_id")
-        return Tokenizer(self.name, start if isinstance(start, int) else None)
+        return Tokenizer(self.repository, start if isinstance(start, int) else None)
 
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
-        generating = hub.read_json(hub.optional_file(self.name, "generation_config.json"))
+        generating = hub.read_json(self.repository.optional_file("generation_config.json"))
         stops: list[Any] = []
         for values in (generating, self._values):
             given = values.get("eos_token_id")
@@ -82,23 +86,49 @@ class Checkpoint:
         with sg.config(device=device):
             return GPT2(self.config) if isinstance(self.config, GPT2Config) else Llama(self.config)
 
-    def load(self, dtype: DType | None, device: str, quantize: str | None = None) -> Decoder:
-        if dtype is not None and as_dtype(dtype) not in _DTYPES.values():
+    def load(
+        self,
+        dtype: DType | None,
+        device: str,
+        quantize: str | None = None,
+        meanwhile: Callable[[Decoder], None] = lambda model: None,
+    ) -> Decoder:
+        """`meanwhile` is called while the weights download and again while they load.
+
+        It may compile the model, but not run it.
+        """
+        if dtype is not None and as_dtype(dtype) not in _DTYPES:
             raise DTypeError(f"dtype may be float32, bfloat16 or float16, not {dtype}.")
+        dtype = self.dtype if dtype is None else as_dtype(dtype)
         model = self.blank(device)
         model.tokenizer, model.stop_tokens = self.tokenizer, self.stop_tokens
         parameters = dict(model.named_parameters())
         shapes = {name: x.shape for name, x in parameters.items()}
         packed = quantize_layers(model, quantize, model.TABLE)
-        weights = find_weights(hub.weight_files(self.name), shapes, model.PREFIX, model.TABLE)
-        as_stored = self.dtype or _DTYPES.get(weights[model.TABLE].dtype, sg.float32)
-        convert(model, as_stored if dtype is None else as_dtype(dtype))
-        for name, stored in largest_first(weights):
-            if name in packed:
-                packed[name].pack(stored.read())
-            else:
-                overwrite([(parameters[name], stored.read())])
-        return model.eval()
+        model.eval()
+        is_downloading = not self.repository.has_local_weights()
+        files = in_background(self.repository.weight_files)
+        if dtype and is_downloading:
+            convert(model, dtype)
+            meanwhile(model)
+        weights = find_weights(files.result(), shapes, model.PREFIX, model.TABLE)
+        stored = DTYPES[weights[model.TABLE].dtype]
+        dtype = dtype or (stored if stored in _DTYPES else sg.float32)
+        for name, weight in largest_first({name: weights.pop(name) for name in packed}):
+            packed[name].pack(weight.read())
+        buffers = {}
+        for name, weight in weights.items():
+            node, buffers[name] = allocated(weight.shape, dtype, device)
+            point_at(parameters[name], node)
+
+        def read() -> None:
+            for name, weight in largest_first(weights):
+                weight.read_into(buffers[name])
+
+        reading = in_background(read)
+        meanwhile(model)
+        reading.result()
+        return model
 
 
 def convert(model: Decoder, dtype: DType) -> None:

@@ -13,6 +13,8 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.core.settings import settings
 from snuggrad.frontend.capture import require
+from snuggrad.frontend.handle import wrap
+from snuggrad.frontend.operands import allocated
 from snuggrad.frontend.sizes import as_size
 from snuggrad.models.generation import Generator, Sampling, checked_prompt
 from snuggrad.models.text import Messages, Tokenizer
@@ -62,10 +64,13 @@ class Decoder(nn.Module):
         return F.cross_entropy(self(tokens).reshape(-1, self.vocabulary), targets.reshape(-1))
 
     def new_cache(self, length: int) -> Cache:
+        node, buffer = allocated(self.cache_shape(length), self.dtype, self.device)
+        buffer.receive(lambda piece: piece.fill(0))  # a kernel would serve one length only
+        return wrap(node)
+
+    def cache_shape(self, length: int) -> tuple[int, ...]:
         layers, heads, features = self._cached
-        # An upload, since a kernel would serve one length only.
-        zeros = np.zeros((layers, 2, heads, length, features), self.dtype.numpy)
-        return sg.asarray(zeros, device=self.device)
+        return layers, 2, heads, length, features
 
     def _end(self, tokens: sg.Tensor, position: int) -> int:
         end: int = position + tokens.shape[-1]

@@ -137,7 +137,18 @@ class Generator:
 
     def plan(self) -> sg.Plan:
         """Of one step."""
-        return self.step.plan(self.on_device([0] * self.ahead), 0, self.model.new_cache(1))
+        return self.step.plan(*self._specs(self.ahead))
+
+    def compile(self, prompt_length: int) -> None:
+        """Build the programs that such a prompt needs. The weights need not have their values."""
+        if prompt_length > 1:
+            self.read.compile(*self._specs(1))
+        self.step.compile(*self._specs(self.ahead))
+
+    def _specs(self, tokens: int) -> tuple[sg.Spec, int, sg.Spec]:
+        model = self.model
+        cache = sg.Spec(model.cache_shape(1), model.dtype, model.device)
+        return sg.Spec((tokens,), sg.int64, model.device), 0, cache
 
     def on_device(self, tokens: Sequence[int]) -> sg.Tensor:
         return sg.asarray(np.array(tokens, np.int64), device=self.model.device)

@@ -3,81 +3,150 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from snuggrad.core.activity import current_listener
 from snuggrad.core.errors import InputError
 
-WEIGHTS, SHARDS = "model.safetensors", "model.safetensors.index.json"
+CONFIG, WEIGHTS, SHARDS = "config.json", "model.safetensors", "model.safetensors.index.json"
 
 
-class _Missing(InputError):
-    """The model is known, and has no such file."""
+class MissingFile(InputError):
+    """The folder or the Hub says that the model has no such file."""
 
 
-def model_file(model: str, name: str) -> Path:
-    """A file of a folder or of a Hub repository. What was downloaded once needs no network."""
-    folder = Path(model).expanduser()
-    if os.path.isdir(folder):
-        if not (folder / name).is_file():
-            raise _Missing(f"The folder {model} has no {name}.")
-        return folder / name
-    if os.path.exists(folder) or model.startswith((".", "/", "~")):
-        raise InputError(f"{model} is not a folder. Name a model's folder, or its id on the Hub.")
-    return _download(model, name)
+class DownloadError(InputError):
+    """The Hub could not be asked, so it is not known whether the file exists."""
 
 
-def optional_file(model: str, name: str) -> Path | None:
-    """With no network, a model whose weights were downloaded has the files that came with them."""
-    try:
-        return model_file(model, name)
-    except _Missing:
-        return None
-    except InputError:
-        if any(isinstance(_cached(model, weights), str) for weights in (WEIGHTS, SHARDS)):
+@dataclass(frozen=True)
+class Repository:
+    """A folder, or an id on the Hub. What was downloaded once needs no network."""
+
+    name: str
+    revision: str | None = None  # a branch, a tag or a commit
+
+    def __str__(self) -> str:
+        return self.name if self.revision is None else f"{self.name} at {self.revision}"
+
+    def file(self, name: str) -> Path:
+        folder = Path(self.name).expanduser()
+        if os.path.isdir(folder):
+            if self.revision is not None:
+                raise InputError(f"{self.name} is a folder, so it has no revisions.")
+            if not (folder / name).is_file():
+                raise MissingFile(f"The folder {self.name} has no {name}.")
+            return folder / name
+        if os.path.exists(folder) or self.name.startswith((".", "/", "~")):
+            raise InputError(
+                f"{self.name} is not a folder. Name a model's folder, or its id on the Hub."
+            )
+        match self._cached(name):
+            case str(path):
+                return Path(path)
+            case None:
+                return self._download(name)
+        raise self._missing(name)
+
+    def optional_file(self, name: str) -> Path | None:
+        """None only if the file is known to be absent."""
+        try:
+            return self.file(name)
+        except MissingFile:
             return None
-        raise
+
+    def has_local_weights(self) -> bool:
+        is_folder = os.path.isdir(os.path.expanduser(self.name))
+        return is_folder or any(isinstance(self._cached(x), str) for x in (WEIGHTS, SHARDS))
+
+    def weight_files(self) -> list[Path]:
+        """The one safetensors file, or the shards that the index names."""
+        try:
+            if whole := self.optional_file(WEIGHTS):
+                return [whole]
+        except DownloadError:
+            if not self.has_local_weights():
+                raise
+        if not (index := self.optional_file(SHARDS)):
+            raise InputError(f"{self} has no {WEIGHTS}, and no {SHARDS}.")
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not shards:
+            raise InputError(f"{index} has no weight_map.")
+        for name in shards.values():
+            if not isinstance(name, str) or name != Path(name).name:
+                raise InputError(f"{index} names {name!r}, which is not a file beside it.")
+        return [self.file(name) for name in sorted(set(shards.values()))]
+
+    def _cached(self, name: str) -> object:
+        """The path as a string, None if the Hub was never asked, or else a mark that it said no."""
+        from huggingface_hub import try_to_load_from_cache  # folders do without this slow import
+
+        with contextlib.suppress(OSError, ValueError):  # the download says what is wrong
+            return try_to_load_from_cache(self.name, name, revision=self.revision)
+        return None
+
+    def _download(self, name: str) -> Path:
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+        try:
+            # A download would retry for half a minute before it admits that there is no network.
+            get_hf_file_metadata(hf_hub_url(self.name, name, revision=self.revision))
+            bar = _progress_bar(name)
+            return Path(hf_hub_download(self.name, name, revision=self.revision, tqdm_class=bar))
+        except errors.RevisionNotFoundError:
+            raise InputError(f"{self.name} has no revision {self.revision!r}.") from None
+        except (errors.HFValidationError, errors.RepositoryNotFoundError):
+            raise InputError(
+                f"Unknown model {self.name!r}: it is not a folder, and the Hugging Face Hub has no "
+                "such model that you may read."
+            ) from None
+        except Exception as error:  # the client passes on the errors of its HTTP library
+            # Mirrors send a plain 404, without the headers by which the client knows its meaning.
+            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+                self._mark_missing(name)
+                raise self._missing(name) from None
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise DownloadError(
+                f"{self.name!r} is not a folder, and its {name} could not be downloaded ({cause}). "
+                "Check the model's name and the network."
+            ) from None
+
+    def _mark_missing(self, name: str) -> None:
+        """Leave the mark of the Hub's cache layout, so that a later run needs no network."""
+        if isinstance(config := self._cached(CONFIG), str) and not name.startswith("model"):
+            snapshot = Path(config).parent
+            with contextlib.suppress(OSError):
+                marks = snapshot.parents[1] / ".no_exist" / snapshot.name
+                marks.mkdir(parents=True, exist_ok=True)
+                (marks / name).touch()
+
+    def _missing(self, name: str) -> InputError:
+        if name == CONFIG:
+            return InputError(
+                f"Unknown model {str(self)!r}: it is not a folder, and the Hugging Face Hub has no "
+                f"{CONFIG} for it."
+            )
+        return MissingFile(f"{self} has no {name} on the Hugging Face Hub.")
 
 
-def _cached(model: str, name: str) -> object:
-    """The path as a string, None if the Hub was never asked, or else a mark that it said no."""
-    # This is slow to import, and folders do without it.
-    from huggingface_hub import errors, try_to_load_from_cache
+def _progress_bar(name: str) -> Any:
+    """A bar for the Hub's client that reports to this thread's listener, if it has one."""
+    if not (listener := current_listener()):
+        return None
+    from tqdm import tqdm
 
-    with contextlib.suppress(errors.HFValidationError):
-        return try_to_load_from_cache(model, name)
-    return None
+    def display(bar: Any, *args: Any, **kwargs: Any) -> None:
+        listener(f"Downloading {name}", bar.n, bar.total or bar.n)
 
+    def start(bar: Any, *, total: float | None = None, initial: float = 0, **_: Any) -> None:
+        tqdm.__init__(bar, total=total, initial=initial, file=io.StringIO())
 
-def _download(model: str, name: str) -> Path:
-    if isinstance(cached := _cached(model, name), str):
-        return Path(cached)
-    missing = _Missing(f"{model} has no {name} on the Hugging Face Hub.")
-    if cached is not None:
-        raise missing
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-    try:
-        # A download would retry for half a minute before it admits that there is no network.
-        # But only a download leaves the mark that a file is missing.
-        with contextlib.suppress(errors.RemoteEntryNotFoundError):
-            get_hf_file_metadata(hf_hub_url(model, name))
-        return Path(hf_hub_download(model, name))
-    except errors.RemoteEntryNotFoundError:
-        raise missing from None
-    except (errors.HFValidationError, errors.RepositoryNotFoundError):
-        raise InputError(
-            f"Unknown model {model!r}: it is not a folder, and the Hugging Face Hub has no such "
-            "model that you may read."
-        ) from None
-    except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise InputError(
-            f"{model!r} is not a folder, and its {name} could not be downloaded ({cause}). "
-            "Check the model's name and the network."
-        ) from None
+    return type("Bar", (tqdm,), {"__init__": start, "display": display})
 
 
 def read_json(path: Path | None) -> dict[str, Any]:
@@ -96,18 +165,3 @@ def read_text(path: Path) -> str:
         return path.read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as UTF-8 text: {error}") from None
-
-
-def weight_files(model: str) -> list[Path]:
-    """The one safetensors file, or the shards that the index names."""
-    if whole := optional_file(model, WEIGHTS):
-        return [whole]
-    if not (index := optional_file(model, SHARDS)):
-        raise InputError(f"{model} has no {WEIGHTS}, and no {SHARDS}.")
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise InputError(f"{index} has no weight_map.")
-    for name in shards.values():
-        if not isinstance(name, str) or name != Path(name).name:
-            raise InputError(f"{index} names {name!r}, which is not a file beside it.")
-    return [model_file(model, name) for name in sorted(set(shards.values()))]

@@ -8,6 +8,7 @@ import re
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import tokenizers
@@ -21,11 +22,19 @@ Messages = Sequence[Mapping[str, Any]]  # each with a "role" and a "content", at
 class Tokenizer:
     """A model's tokenizer and chat template. `tokenizer.json` is read when it is first needed."""
 
-    def __init__(self, model: str, start_token: int | None = None) -> None:
+    def __init__(self, model: hub.Repository, start_token: int | None = None) -> None:
         self._model, self._start_token = model, start_token
-        self._path = hub.optional_file(model, "tokenizer.json")
-        self._settings = hub.read_json(hub.optional_file(model, "tokenizer_config.json"))
-        self._template_path = hub.optional_file(model, "chat_template.jinja")
+        self._path = model.optional_file("tokenizer.json")
+        self._settings = hub.read_json(model.optional_file("tokenizer_config.json"))
+        self._template_path: Path | None = None
+        self._doubt = ""  # why it is not known whether there is a file with a template
+        try:
+            self._template_path = model.optional_file("chat_template.jinja")
+        except hub.DownloadError as error:
+            # Another program may have filled the cache, and left no mark that the file is absent.
+            if not model.has_local_weights():
+                raise
+            self._doubt = "" if self._settings.get("chat_template") else str(error)
 
     def encode(self, text: str) -> list[int]:
         """With the tokens that the model expects around a text, such as one for its start."""
@@ -58,7 +67,8 @@ class Tokenizer:
 
     def end_of_turn(self) -> list[int]:
         """The id that ends a reply, if any. Some chat models leave it out of their config."""
-        end = self._path and self.chat_template and self._named_tokens.get("eos_token")
+        may_chat = self._path and not self._doubt and self.chat_template
+        end = may_chat and self._named_tokens.get("eos_token")
         if not (end and isinstance(end, str)):
             return []
         return [] if (token := self._inner.token_to_id(end)) is None else [token]
@@ -67,7 +77,7 @@ class Tokenizer:
     def _named_tokens(self) -> dict[str, Any]:
         settings = dict(self._settings)
         if "added_tokens_decoder" not in settings:  # older models name them in a file of their own
-            settings |= hub.read_json(hub.optional_file(self._model, "special_tokens_map.json"))
+            settings |= hub.read_json(self._model.optional_file("special_tokens_map.json"))
         return {
             name: value.get("content") if isinstance(value, dict) else value
             for name, value in settings.items()
@@ -78,6 +88,8 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         if self._template_path:
             return hub.read_text(self._template_path)
+        if self._doubt:
+            raise InputError(f"{self._doubt} Or continue a text, as with --no-chat.")
         match self._settings.get("chat_template"):
             case str() | None as template:
                 return template
@@ -109,7 +121,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _inner(self) -> Any:
-        path = self._path or hub.model_file(self._model, "tokenizer.json")
+        path = self._path or self._model.file("tokenizer.json")
         text = hub.read_text(path)
         try:
             tokenizer = tokenizers.Tokenizer.from_str(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +14,16 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from snuggrad.core.activity import report_progress
+from snuggrad.core.dtypes import bfloat16, float16, float32, float64
 from snuggrad.core.errors import InputError
 from snuggrad.frontend.files import read_array
+from snuggrad.frontend.operands import ready_for
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.device import Bytes
 
 HEAD = "lm_head.weight"
-FLOATS = ("F64", "F32", "F16", "BF16")
+DTYPES = {"F64": float64, "F32": float32, "F16": float16, "BF16": bfloat16}
+CONVERTED_AT_ONCE = 1 << 20  # elements
 # Old files hold masks and rotary speeds, which the config implies.
 _DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
@@ -28,19 +34,54 @@ class Stored:
     key: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
+    start: int  # in the file
 
     def read(self) -> Any:
         with _opened(self.path) as file:
             return read_array(file, self.key)
 
+    def read_into(self, buffer: Buffer) -> None:
+        """Through `Buffer.receive`, so the host holds no copy of the whole tensor."""
+        own, wanted = DTYPES[self.dtype], buffer.dtype
+
+        def copy(piece: Bytes) -> None:
+            if file.readinto(piece.data) != len(piece):
+                raise InputError(f"{self.path} is truncated, in {self.key}.")
+
+        def convert(piece: Bytes) -> None:
+            values = piece.view(wanted.numpy)
+            for start in range(0, len(values), CONVERTED_AT_ONCE):
+                part = values[start : start + CONVERTED_AT_ONCE]
+                copy(raw := np.empty(len(part) * own.itemsize, np.uint8))
+                part[:] = ready_for(raw.view(own.numpy), wanted)
+
+        with _reading(self.path), open(self.path, "rb") as file:
+            file.seek(self.start)
+            buffer.receive(copy if own is wanted else convert)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is truncated or damaged: {error}") from None
+
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy", backend="pread") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is truncated or damaged: {error}") from None
+    with _reading(path), safe_open(path, "numpy", backend="pread") as file:
+        yield file
+
+
+def _contents(path: Path) -> Iterator[Stored]:
+    """safetensors checks the header, but does not tell where a tensor lies."""
+    with _opened(path), open(path, "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        for key, x in sorted(header.items()):
+            start = file.tell() + x["data_offsets"][0]
+            yield Stored(path, key, tuple(x["shape"]), x["dtype"], start)
 
 
 def find_weights(
@@ -52,13 +93,11 @@ def find_weights(
     """
     names = {name.removeprefix(prefix): name for name in shapes}
     found: dict[str, Stored] = {}
-    for path in paths:
-        with _opened(path) as file:
-            for key in file.keys():  # noqa: SIM118
-                part, name = file.get_slice(key), names.get(key.removeprefix(prefix), key)
-                if name in found:
-                    raise InputError(f"{key} is both in {found[name].path} and in {path}.")
-                found[name] = Stored(path, key, tuple(part.get_shape()), part.get_dtype())
+    for stored in (stored for path in paths for stored in _contents(path)):
+        name = names.get(stored.key.removeprefix(prefix), stored.key)
+        if name in found:
+            raise InputError(f"{stored.key} is both in {found[name].path} and in {stored.path}.")
+        found[name] = stored
     head = None if HEAD in shapes else found.pop(HEAD, None)
     if head:
         found.setdefault(table, head)
@@ -78,7 +117,7 @@ def _check(found: Mapping[str, Stored], shapes: Mapping[str, tuple[int, ...]], p
     for name, shape in shapes.items():
         if not (stored := found.get(name)):
             raise InputError(f"{place} has no tensor {name}.")
-        if stored.dtype not in FLOATS:
+        if stored.dtype not in DTYPES:
             raise InputError(f"{name} in {stored.path} has the unsupported dtype {stored.dtype}.")
         if stored.shape != shape:
             raise InputError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import methodcaller
 from typing import Any, NoReturn
@@ -43,6 +43,18 @@ class Buffer:
         if self.size:
             with self.device.lock:
                 self.device.copy_in(self.block, data)
+
+    def receive(self, produce: Callable[[Bytes], object]) -> None:
+        """Have `produce` fill the bytes, piece by piece, and on the host in place.
+
+        It takes no lock, so another thread may call it. The queue must have no work on this buffer.
+        """
+        if isinstance(self.device, HostDevice):
+            produce(host_bytes(self.block.handle, self.nbytes))
+            return
+        for start, piece in _relayed(self.nbytes):
+            produce(piece)
+            self.device.copy_aside(self.view(start, len(piece), uint8).block, piece, is_upload=True)
 
     def read(self) -> NDArray[Any]:
         """A copy of the elements."""
