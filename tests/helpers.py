@@ -7,7 +7,7 @@ import textwrap
 import numpy as np
 
 import snuggrad as sg
-from snuggrad.engine.program import plan_graph
+from snuggrad.engine.pipeline import plan_graph
 from snuggrad.planning.targets import NAMED
 from snuggrad.runtime.registry import get_device
 

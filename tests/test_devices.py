@@ -10,7 +10,8 @@ from helpers import assert_close, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.core.errors import CompileError
-from snuggrad.generators.families import Source, default_configs, generate
+from snuggrad.generators.families import default_configs, generate
+from snuggrad.generators.source import Source
 from snuggrad.planning.targets import NAMED
 from snuggrad.runtime.registry import get_device
 

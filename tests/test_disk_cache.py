@@ -14,7 +14,7 @@ from helpers import assert_close, plan_of, run_python, sample
 
 import snuggrad as sg
 from snuggrad.core.fingerprint import fingerprint
-from snuggrad.engine import program
+from snuggrad.engine import pipeline
 from snuggrad.runtime.disk_cache import DiskCache
 from snuggrad.runtime.registry import get_device
 
@@ -96,9 +96,9 @@ def test_eight_processes_share_a_cache_and_one_is_killed_as_it_writes(disk_cache
 
 TRAINING = """
     import sys, numpy as np, snuggrad as sg
-    from snuggrad.engine import program, warm_start
+    from snuggrad.engine import pipeline, warm_start
     if sys.argv[1] == "warm":
-        program.fit_to_budget = warm_start.generate = warm_start.default_configs = None
+        pipeline.fit_to_budget = warm_start.generate = warm_start.default_configs = None
         unrelated = sg.asarray(np.ones(1000))
     w = sg.asarray(np.random.default_rng(0).standard_normal((9, 9), np.float32), requires_grad=True)
 
@@ -151,8 +151,8 @@ def test_programs_that_differ_slightly_share_no_entry(disk_cache):
 
 
 def test_a_plan_is_kept_apart_by_bounds_target_room_and_settings(disk_cache, monkeypatch):
-    made, plan = [], program._plan
-    monkeypatch.setattr(program, "_plan", lambda *x: made.append(x) or plan(*x))
+    made, plan = [], pipeline._plan
+    monkeypatch.setattr(pipeline, "_plan", lambda *x: made.append(x) or plan(*x))
 
     def function(x):
         return ((x @ x.T).tanh() @ x).tanh() @ x.T
@@ -166,7 +166,7 @@ def test_a_plan_is_kept_apart_by_bounds_target_room_and_settings(disk_cache, mon
             yield plan_of(function, x)
         graph = sg.jit(function)._trace((x,), {})[0].graph
         for room in (1e9, 2e9, 1):
-            yield program.plan_graph(graph, target, room)
+            yield pipeline.plan_graph(graph, target, room)
 
     def outline(plan):
         return plan.arenas, [(x.kernel, *map(plan.places.get, x.writes)) for x in plan.calls]

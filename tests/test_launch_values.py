@@ -11,7 +11,7 @@ from helpers import assert_close, sample
 
 import snuggrad as sg
 from snuggrad.core.dtypes import bfloat16
-from snuggrad.engine.program import plan_graph
+from snuggrad.engine.pipeline import plan_graph
 from snuggrad.fusion.displace import without_displacements
 from snuggrad.fusion.fuse import fuse
 from snuggrad.generators.families import default_configs
@@ -152,7 +152,10 @@ def test_a_hundred_rates_are_captured_twice(compiled):
 
 
 def test_a_run_time_float_raises_where_the_plain_call_does():
-    function, v = sg.jit(lambda v, lr: (1 / lr, sg.full_like(v, lr))[1]), sg.ones(2, dtype=sg.float16)
+    function, v = (
+        sg.jit(lambda v, lr: (1 / lr, sg.full_like(v, lr))[1]),
+        sg.ones(2, dtype=sg.float16),
+    )
     for rate in (1.0, 2.0, 3.0):
         assert function(v, rate).tolist() == [rate] * 2
     with pytest.raises(ZeroDivisionError):

@@ -19,7 +19,7 @@ from helpers import assert_close, sample
 import snuggrad as sg
 from snuggrad import cli
 from snuggrad.core import settings
-from snuggrad.engine.program import plan_graph
+from snuggrad.engine.pipeline import plan_graph
 from snuggrad.fusion.inspect import format_kernel
 from snuggrad.generators.families import build_function, default_configs
 from snuggrad.graph.inspect import format_graph

@@ -12,7 +12,8 @@ from programs import random_inputs, random_program
 import snuggrad as sg
 from snuggrad.core.errors import VerificationError
 from snuggrad.engine.executable import make_executable
-from snuggrad.engine.program import Graph, plan_graph
+from snuggrad.engine.pipeline import plan_graph
+from snuggrad.engine.program import Graph
 from snuggrad.graph.walk import topological
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.plan import Home

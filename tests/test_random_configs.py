@@ -9,7 +9,7 @@ import test_generators
 from helpers import assert_close, plan_of, sample
 
 import snuggrad as sg
-from snuggrad.engine import program
+from snuggrad.engine import pipeline
 from snuggrad.generators.families import FAMILIES
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
@@ -70,7 +70,7 @@ def random_config(family, kernel, target, rng):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_random_configs_match_the_reference(compiled, family, monkeypatch, request):
-    rng, used, choose = random.Random(family.__name__), [], program.choose_configs
+    rng, used, choose = random.Random(family.__name__), [], pipeline.choose_configs
 
     def choose_at_random(plan, device, seconds):
         chosen = choose(plan, device, seconds)
@@ -79,7 +79,7 @@ def test_random_configs_match_the_reference(compiled, family, monkeypatch, reque
             chosen[kernel] = used[-1]
         return chosen
 
-    monkeypatch.setattr(program, "choose_configs", choose_at_random)
+    monkeypatch.setattr(pipeline, "choose_configs", choose_at_random)
     is_slow = compiled.startswith("opencl") and runs_on_host(get_device())
     count = (1 if is_slow else 4) * (10 if request.config.getoption("--slow") else 1)
     with sg.config(tf32="Tf32" in family.__name__):

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,8 +16,9 @@ from snuggrad.core.errors import InputError
 from snuggrad.core.settings import settings
 from snuggrad.core.units import format_bytes
 from snuggrad.runtime.disk_cache import PARTS, PINS, SEARCHES, WINNERS, cache_root
-from snuggrad.search import exchange
-from snuggrad.search.results import Winner
+
+if TYPE_CHECKING:  # other commands start sooner without the search
+    from snuggrad.search.results import Winner
 
 app = typer.Typer(help="Look at the disk cache, clear it, or ship tuning results.")
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -26,6 +27,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 @app.command()
 def info(as_json: AsJson = False) -> None:
     """Show where the cache is, what it holds, and the devices that it has tuning results for."""
+    from snuggrad.search import exchange
+
     sizes = {part.name: [status.st_size for _, status in part.files()] for part in PARTS}
     parts = {name: {"entries": len(x), "bytes": sum(x)} for name, x in sizes.items()}
     with sg.config(cache=True):
@@ -69,6 +72,8 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write every tuning result to a file, and pin them here as an import will elsewhere."""
+    from snuggrad.search import exchange
+
     if not (winners := exchange.all_winners()):
         raise InputError(f"{cache_root()} has no tuning results. Run `snuggrad tune` first.")
     try:
@@ -85,6 +90,8 @@ def import_(
     as_json: AsJson = False,
 ) -> None:
     """Check a file of tuning results, and pin them. A faulty file changes nothing."""
+    from snuggrad.search import exchange
+
     try:
         with file.open("rb") as stream:
             data = stream.read(exchange.MOST_BYTES + 1)

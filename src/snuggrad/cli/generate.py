@@ -17,6 +17,7 @@ import snuggrad as sg
 from snuggrad.cli.progress import progress_bars
 from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError
+from snuggrad.core.garbage import without_collection
 from snuggrad.core.settings import settings
 from snuggrad.core.units import format_bytes
 from snuggrad.models.checkpoint import Checkpoint
@@ -103,6 +104,8 @@ def generate(
     times, shown = [], ""
     with sg.config(tune=0), contextlib.ExitStack() as starting:  # only the model's jit tunes
         starting.enter_context(progress_bars(f"Starting {model}"))
+        if not seconds:
+            starting.enter_context(without_collection())
         chosen, checkpoint = get_device(device), Checkpoint(model, revision)
         ids, is_chat = _encoded(prompt, checkpoint, chat, system)
         precision = as_dtype(dtype.value) if dtype else None

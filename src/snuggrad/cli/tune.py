@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -27,8 +27,10 @@ from snuggrad.runtime.device import Device
 from snuggrad.runtime.disk_cache import SEARCHES, cache_root
 from snuggrad.runtime.host import MetaDevice, ReferenceDevice
 from snuggrad.runtime.registry import get_device
-from snuggrad.search import tune as search
-from snuggrad.search.lab import Lab
+
+if TYPE_CHECKING:  # other commands start sooner without the search
+    from snuggrad.search import tune as search
+    from snuggrad.search.lab import Lab
 
 COMPARING_SHARE = 0.04  # of the budget, for timing the whole model before and after
 
@@ -56,6 +58,8 @@ def tune(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Search for a model's fastest kernels, and keep them for every later run."""
+    from snuggrad.search.lab import Lab
+
     chosen = get_device(device)
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds}.")
@@ -138,6 +142,8 @@ def _language_work(
 
 def _tuned(work: Work, lab: Lab, seconds: float, due: float) -> dict[str, Any]:
     """The default and the tuned program are told apart by a setting, so both stay compiled."""
+
+    from snuggrad.search import tune as search
 
     def timed(use_tuned: bool, calls: int = 1) -> float:
         with sg.config(use_tuned=use_tuned):

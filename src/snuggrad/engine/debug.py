@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from snuggrad.core.settings import settings
 from snuggrad.core.units import format_bytes
 from snuggrad.fusion.inspect import format_kernel
-from snuggrad.generators.families import Source
+from snuggrad.generators.source import Source
 from snuggrad.graph.inspect import format_graph
 from snuggrad.graph.node import Node
 from snuggrad.planning.plan import MemoryPlan

@@ -13,7 +13,7 @@ from snuggrad.core.dtypes import Number
 from snuggrad.core.index import Var, evaluate
 from snuggrad.engine.binding import Binding
 from snuggrad.engine.host_steps import Stages, finish, take_step, without_host_steps
-from snuggrad.engine.program import Graph, build_program, plan_graph
+from snuggrad.engine.program import Graph
 from snuggrad.graph.custom import Custom
 from snuggrad.graph.evaluate import Array, evaluate_node
 from snuggrad.graph.host_step import HostStep
@@ -46,6 +46,8 @@ def make_executable(
         return _Interpreter(graph, device)
     if isinstance(device, MetaDevice):
         return _Shapes(graph, device)
+    from snuggrad.engine.pipeline import build_program, plan_graph
+
     plan = plan or plan_graph(graph, device.target, _room(graph, device))
     kernels, host_steps = without_host_steps(plan)
     return Binding(build_program(graph, kernels, device, tune), device, host_steps)
@@ -58,6 +60,8 @@ def make_tighter(graph: Graph, device: Device, tune: float) -> Executable | None
     room = _room(graph, device) - device.allocator.unusable_bytes()
     if not 0 < room < math.inf:
         return None
+    from snuggrad.engine.pipeline import plan_graph
+
     plan = plan_graph(graph, device.target, room)
     return make_executable(graph, device, tune, plan) if plan.arena_bytes <= room else None
 

@@ -2,30 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, Var
-from snuggrad.core.settings import settings
-from snuggrad.core.target import Target
-from snuggrad.engine.debug import show_program
-from snuggrad.engine.images import with_images
-from snuggrad.engine.warm_start import remembered_plan, remembered_source
-from snuggrad.fusion.displace import with_displacements
-from snuggrad.fusion.fuse import fuse
-from snuggrad.generators.families import Source
-from snuggrad.graph.inspect import verify_graph
+from snuggrad.generators.source import Source
 from snuggrad.graph.node import Node
-from snuggrad.planning.budget import fit_to_budget
-from snuggrad.planning.check import check_plan
-from snuggrad.planning.cost import work_of
-from snuggrad.planning.plan import Home, MemoryPlan, Place, plan_memory
-from snuggrad.runtime.device import Device
-from snuggrad.search.tune import choose_configs
+from snuggrad.planning.plan import Place
 
 
 @dataclass(frozen=True)
@@ -59,62 +43,3 @@ class Program:
     @property
     def arena_bytes(self) -> int:
         return sum(self.arenas)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Planning makes millions of objects and no cycles. Looking for them would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collection()
-def plan_graph(graph: Graph, target: Target, room: float = math.inf) -> MemoryPlan:
-    """All that can be done without a device. The arenas exceed `room` only if they must."""
-    return remembered_plan(graph, target, room, lambda: _plan(graph, target, room))
-
-
-def _plan(graph: Graph, target: Target, room: float) -> MemoryPlan:
-    verify_graph(graph.outputs)
-    if settings().plan_memory:
-        plan = fit_to_budget(graph.outputs, graph.state, target, room)
-    else:
-        plan = plan_memory(fuse(graph.outputs, target), graph.state, target, reuse=False)
-    check_plan(plan, graph.state.values())
-    plan = with_images(plan, graph.state.values(), target, room)
-    return replace(plan, calls=with_displacements(plan.calls, target))
-
-
-def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -> Program:
-    """Choose how each kernel of a plan is built, searching for up to `tune` seconds."""
-    kernels = [call.kernel for call in plan.calls]
-    chosen = choose_configs(plan, device, tune)
-    built = {k: remembered_source(k, config, device.target) for k, config in chosen.items()}
-    pairs = [built[kernel] for kernel in kernels]
-    configs, sources = [config for config, _ in pairs], [source for _, source in pairs]
-    show_program(graph.outputs, plan, configs, sources, device)
-    given = [[call.skews.get(x, x) for x in call.kernel.symbols] for call in plan.calls]
-    symbols = tuple(dict.fromkeys(symbol for own in given for symbol in own))
-    slots = {
-        symbol: Place(Home.PARAMETER, n) for n, symbol in enumerate(symbols, len(graph.parameters))
-    }
-    steps = tuple(
-        Step(
-            source,
-            (
-                *(plan.places[x] for x in (*call.reads, *call.writes)),
-                *(slots[symbol] for symbol in own),
-            ),
-            {n: x * call.kernel.operands[n].dtype.itemsize for n, x in call.displacements.items()},
-            bool(call.kernel.lookups),
-            *work_of(call),
-        )
-        for call, source, own in zip(plan.calls, sources, given, strict=True)
-    )
-    outputs = tuple((node.size, node.dtype) for node in graph.outputs)
-    return Program(steps, outputs, graph.state, graph.parameters, symbols, plan.arenas)

@@ -18,7 +18,8 @@ from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
-from snuggrad.generators.families import Source, default_configs, generate
+from snuggrad.generators.families import default_configs, generate
+from snuggrad.generators.source import Source
 from snuggrad.generators.verbatim import AsWritten
 from snuggrad.graph.node import Node
 from snuggrad.graph.structure import structure_of

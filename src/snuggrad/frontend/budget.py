@@ -11,7 +11,6 @@ from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.engine.parts import Part
-from snuggrad.engine.program import plan_graph
 from snuggrad.frontend.handle import Handle, value_of
 from snuggrad.frontend.plan import Plan, temporaries_of
 from snuggrad.frontend.trace import Trace
@@ -108,6 +107,8 @@ def _site_of(name: str, tensors: list[Handle], was_refused: bool) -> Site:
 
 
 def _plan_part(trace: Trace, part: Part, arguments: int, site: Site, budget: int | None) -> Planned:
+    from snuggrad.engine.pipeline import plan_graph
+
     graph, target = part.graph, site.target
     fresh = [node for slot, node in enumerate(graph.outputs) if slot not in graph.state]
     resident = [

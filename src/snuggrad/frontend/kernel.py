@@ -18,7 +18,7 @@ from snuggrad.frontend.capture import active
 from snuggrad.frontend.handle import Handle, node_of, wrap
 from snuggrad.frontend.operands import filled
 from snuggrad.frontend.plan import Spec
-from snuggrad.generators.families import Source
+from snuggrad.generators.source import Source
 from snuggrad.generators.verbatim import alone, entry_name
 from snuggrad.graph.custom import Custom, Role, UserKernel
 from snuggrad.graph.node import Node

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
 
 from snuggrad.core.dtypes import float64
 from snuggrad.core.errors import DTypeError
-from snuggrad.core.image import Image
 from snuggrad.core.target import Target
 from snuggrad.fusion.inspect import kernel_name, verify_kernel
 from snuggrad.fusion.kernel import Kernel, Verbatim
@@ -23,6 +21,7 @@ from snuggrad.generators.ordered import RankMerge, SerialScan
 from snuggrad.generators.points import Frame
 from snuggrad.generators.rows import RowSweep
 from snuggrad.generators.scatter import OwnedScatter
+from snuggrad.generators.source import Source
 from snuggrad.generators.streamed_rows import StreamedRows
 from snuggrad.generators.tf32_matmul import Tf32Matmul
 from snuggrad.generators.tiled_matmul import TiledMatmul
@@ -32,7 +31,7 @@ from snuggrad.generators.warp_matmul import WarpMatmul
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.cuda import print_cuda
 from snuggrad.loops.inspect import verify_function
-from snuggrad.loops.ir import Function, TensorMap
+from snuggrad.loops.ir import Function
 from snuggrad.loops.llvm import print_llvm
 from snuggrad.loops.opencl import print_opencl
 from snuggrad.loops.opencl_images import ImagePrinter
@@ -57,25 +56,6 @@ FAMILIES: tuple[type[Config], ...] = (
     RankMerge,
 )
 _PRINTERS = {"llvm": print_llvm, "opencl": print_opencl, "cuda": print_cuda}
-
-
-@dataclass(frozen=True)
-class Source:
-    """All that a device needs to compile and launch a kernel."""
-
-    name: str
-    text: str
-    groups: int
-    threads: int
-    local_bytes: int
-    tensor_maps: tuple[TensorMap, ...] = ()
-    axes: tuple[tuple[int, int], ...] = ()  # groups and threads along each, for users' kernels
-    images: tuple[tuple[int, Image], ...] = ()  # the arguments that are no buffers
-    starts_early: bool = False  # then it waits by itself for the kernel before it
-
-    @property
-    def grid(self) -> tuple[tuple[int, int], ...]:
-        return self.axes or ((self.groups, self.threads),)
 
 
 def default_configs(kernel: Kernel, target: Target) -> list[Config]:

@@ -19,7 +19,7 @@ from snuggrad.core.image import Image
 from snuggrad.core.settings import bytes_variable
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes
-from snuggrad.generators.families import Source
+from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Allocator, Block
 
 Bytes = NDArray[np.uint8]

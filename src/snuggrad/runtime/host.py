@@ -13,7 +13,7 @@ import numpy as np
 
 from snuggrad.core.errors import DeviceError
 from snuggrad.core.target import Target
-from snuggrad.generators.families import Source
+from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device, Launch, Loaded, Replay
 from snuggrad.runtime.pages import PagedHeap

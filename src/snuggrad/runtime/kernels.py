@@ -11,7 +11,7 @@ from snuggrad.core.activity import report_progress, totals
 from snuggrad.core.errors import CompileError
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
-from snuggrad.generators.families import Source
+from snuggrad.generators.source import Source
 from snuggrad.runtime.device import Device, Loaded
 from snuggrad.runtime.disk_cache import BINARIES as BINARIES
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.errors import CompileError, OutOfMemoryError
-from snuggrad.generators.families import Source
+from snuggrad.generators.source import Source
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Loaded, Region, Replay
 from snuggrad.search.roofline import Probe, runs_on_host

@@ -14,7 +14,8 @@ from snuggrad.core.errors import SnuggradError
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
-from snuggrad.generators.families import Source, generate
+from snuggrad.generators.families import generate
+from snuggrad.generators.source import Source
 from snuggrad.search.worker import Worker, WorkerLost, answered
 
 MOST_BUILDERS = 16

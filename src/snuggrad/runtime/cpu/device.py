@@ -14,7 +14,7 @@ import numpy as np
 from snuggrad.core.errors import CompileError
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
-from snuggrad.generators.families import Source
+from snuggrad.generators.source import Source
 from snuggrad.runtime.cpu import machine, pool
 from snuggrad.runtime.cpu.compiler import Compiler
 from snuggrad.runtime.device import Launch, Loaded, Region, Replay

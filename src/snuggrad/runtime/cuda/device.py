@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 from snuggrad.core.errors import CompileError, DeviceError
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
-from snuggrad.generators.families import Source
+from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.cuda import compiler
 from snuggrad.runtime.cuda.driver import checked, destroy_with

@@ -18,7 +18,7 @@ from snuggrad.core.errors import CompileError, DeviceError
 from snuggrad.core.image import Image
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
-from snuggrad.generators.families import Source
+from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Region, Replay
 

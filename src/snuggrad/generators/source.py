@@ -1,0 +1,30 @@
+"""A generated kernel: its source text and its launch geometry."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from snuggrad.core.image import Image
+
+if TYPE_CHECKING:
+    from snuggrad.loops.ir import TensorMap
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that a device needs to compile and launch a kernel."""
+
+    name: str
+    text: str
+    groups: int
+    threads: int
+    local_bytes: int
+    tensor_maps: tuple[TensorMap, ...] = ()
+    axes: tuple[tuple[int, int], ...] = ()  # groups and threads along each, for users' kernels
+    images: tuple[tuple[int, Image], ...] = ()  # the arguments that are no buffers
+    starts_early: bool = False  # then it waits by itself for the kernel before it
+
+    @property
+    def grid(self) -> tuple[tuple[int, int], ...]:
+        return self.axes or ((self.groups, self.threads),)
