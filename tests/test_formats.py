@@ -4,10 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from formats import tuned_programs
 from formats.write import OPTIMIZERS, Training, values
 from helpers import assert_close
 
 import snuggrad as sg
+from snuggrad.search import results
+from snuggrad.search.exchange import parse_export, pin
 
 FOLDERS = sorted(x.parent for x in Path(__file__).parent.glob("formats/*/values.safetensors"))
 each_version = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
@@ -47,3 +50,13 @@ def test_training_goes_on_as_it_did_then(folder, name):
         for _ in range(2):
             training.step()
         assert_same(training.state(), saved["two steps later"])
+
+
+def test_the_first_tuning_export_still_matches_every_kernel(disk_cache):
+    winners, left_out = parse_export((FOLDERS[0] / "kernels.json").read_bytes(), "a later one")
+    assert not left_out
+    pin(winners)
+    for plan, target in tuned_programs.plans():
+        for call in plan.calls:
+            config = results.stored_config(call.kernel, target)
+            assert config or results.pinned_with_offsets([call], target), call.kernel

@@ -29,6 +29,9 @@ class Config(abc.ABC):
     """One way to build a kernel. A subclass is a family, and its fields are the family's knobs."""
 
     CHOICES: ClassVar[Mapping[str, Sequence[Any]]]  # for each knob, its values in order
+    # Exports hold the names of families and knobs, so one that is renamed lists what it was called.
+    FORMER_NAMES: ClassVar[tuple[str, ...]] = ()
+    FORMER_KNOBS: ClassVar[Mapping[str, str]] = {}  # from each former name to the present one
 
     @classmethod
     @abc.abstractmethod

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import math
 import os
@@ -15,17 +14,16 @@ from typing import Any
 
 from snuggrad.core.errors import InputError
 from snuggrad.core.fingerprint import fingerprint
-from snuggrad.core.index import high
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.fusion.displace import without_displacements
-from snuggrad.fusion.inspect import format_kernel
 from snuggrad.fusion.kernel import Call, Kernel
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.families import FAMILIES
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.disk_cache import PINS, SEARCHES, WINNERS, DiskCache
 from snuggrad.search.beam import Trail
+from snuggrad.search.kernel_key import kernel_key, kernel_kind
 
 MOST_SEEDS = 3
 
@@ -50,23 +48,25 @@ class Winner:
 
     def config(self) -> Config:
         """Raises InputError if this version has no such config."""
-        family: Any = next((x for x in FAMILIES if x.__name__ == self.family), None)
+        named = (x for x in FAMILIES if self.family in (x.__name__, *x.FORMER_NAMES))
+        family: Any = next(named, None)
         if not family:
             raise InputError(f"there is no family {self.family!r}")
-        for knob, value in self.knobs.items():
+        knobs = {family.FORMER_KNOBS.get(knob, knob): x for knob, x in self.knobs.items()}
+        for knob, value in knobs.items():
             if not any(x == value and type(x) is type(value) for x in family.CHOICES.get(knob, ())):
                 raise InputError(f"{self.family} has no knob {knob!r} that can be {value!r}")
         try:
-            config: Config = family(**self.knobs)
+            config: Config = family(**knobs)
         except TypeError:
-            missing = ", ".join(sorted(family.CHOICES.keys() - self.knobs.keys()))
+            missing = ", ".join(sorted(family.CHOICES.keys() - knobs.keys()))
             raise InputError(f"{self.family} also needs {missing}") from None
         return config
 
 
 def winner_of(kernel: Kernel, target: Target, config: Config) -> Winner:
     knobs = {knob: getattr(config, knob) for knob in config.CHOICES}
-    described = _device_key(target), _kernel_key(kernel), _kind(kernel), _shape(kernel)
+    described = _device_key(target), kernel_key(kernel), kernel_kind(kernel), _shape(kernel)
     return Winner(*described, type(config).__name__, knobs)
 
 
@@ -101,7 +101,7 @@ def store_winner(winner: Winner) -> None:
 
 def seeds_for(kernel: Kernel, target: Target, winners: Iterable[Winner]) -> list[Config]:
     """The configs that won for the kernels of this kind whose shapes are nearest."""
-    wanted, shape = (_device_key(target), _kind(kernel)), _shape(kernel)
+    wanted, shape = (_device_key(target), kernel_kind(kernel)), _shape(kernel)
     similar = [x for x in winners if (x.device, x.kind) == wanted and len(x.shape) == len(shape)]
     similar.sort(
         key=lambda x: sum(
@@ -142,25 +142,12 @@ def _search_key(subject: object, device: Device) -> str | None:
 
 
 def _key(kernel: Kernel, target: Target) -> str:
-    return f"{_device_key(target)} {_kernel_key(kernel)}"
+    return f"{_device_key(target)} {kernel_key(kernel)}"
 
 
 def _device_key(target: Target) -> str:
     traits = [target.language, target.architecture, f"{target.cores} cores"]
     return f"{target.name} ({', '.join(traits + ['tf32'] * target.allows_tf32)})"
-
-
-def _kernel_key(kernel: Kernel) -> str:
-    """Exports hold this, so it must come out the same on every machine."""
-    operands = [(x.dtype.name, str(x.size)) for x in kernel.operands]
-    bounds = [(symbol.low, symbol.high) for symbol in kernel.symbols]
-    text = f"{format_kernel(kernel)} {kernel.anchor} {operands} {bounds} {kernel.in_place}"
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def _kind(kernel: Kernel) -> str:
-    widest = max(kernel.operands, key=lambda x: high(x.size))
-    return f"{type(kernel.anchor).__name__.lower()} {widest.dtype}"
 
 
 def _shape(kernel: Kernel) -> list[int]:
