@@ -8,8 +8,8 @@ import pytest
 from helpers import CUDA_TARGET, assert_close, plan_of, sample
 
 import snuggrad as sg
-from snuggrad.frontend.handle import node_of, wrap
-from snuggrad.frontend.sizes import as_size
+from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.frontend.base.sizes import as_size
 from snuggrad.fusion.kernel import Attending
 from snuggrad.generators import attention
 from snuggrad.generators.families import default_configs, generate

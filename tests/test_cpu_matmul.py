@@ -37,7 +37,7 @@ def windows(xp, image, step=1):
         image = np.pad(image, [(0, 0), (1, 1), (1, 1), (0, 0)])
         view = np.lib.stride_tricks.sliding_window_view(image, (3, 3), (1, 2))[:, ::step, ::step]
         return view.transpose(0, 1, 2, 4, 5, 3).reshape(-1, 9 * image.shape[3])
-    from snuggrad.frontend.handle import node_of, wrap
+    from snuggrad.frontend.base.handle import node_of, wrap
     from snuggrad.graph import build
 
     node = build.pad(build.pad(node_of(image), 1, 1, 1, 0), 2, 1, 1, 0)

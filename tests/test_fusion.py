@@ -8,7 +8,7 @@ from helpers import CUDA_TARGET, assert_close, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.core.errors import VerificationError
-from snuggrad.frontend.handle import node_of
+from snuggrad.frontend.base.handle import node_of
 from snuggrad.fusion.inspect import format_kernel, verify_kernel
 from snuggrad.graph.inspect import format_graph, verify_graph
 from snuggrad.graph.node import Node, Reshape

@@ -8,7 +8,7 @@ from helpers import CUDA_TARGET, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.core.operators import Op
-from snuggrad.frontend.handle import node_of, wrap
+from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.fusion.kernel import Map
 from snuggrad.generators import attention
 from snuggrad.generators.families import FAMILIES, build_function, default_configs, generate

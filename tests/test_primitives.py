@@ -6,7 +6,7 @@ from helpers import assert_close, sample
 
 import snuggrad as sg
 from snuggrad.core.operators import Op
-from snuggrad.frontend.handle import node_of, wrap
+from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.graph import build
 from snuggrad.graph.node import Geometry
 

@@ -13,8 +13,8 @@ from programs import random_inputs, random_program
 import snuggrad as sg
 from snuggrad import nn, optim
 from snuggrad.core.errors import VerificationError
-from snuggrad.frontend.handle import value_of, wrap
-from snuggrad.frontend.host_steps import on_host
+from snuggrad.frontend.base.handle import value_of, wrap
+from snuggrad.frontend.base.host_steps import on_host
 from snuggrad.graph.host_step import HostStep
 from snuggrad.planning.check import check_plan
 from snuggrad.runtime.registry import get_device

@@ -156,7 +156,7 @@ def test_cuda_wrappers_compile_without_a_gpu(monkeypatch):
     from snuggrad.runtime.registry import get_device
 
     monkeypatch.setattr(get_device("meta"), "_target", CUDA_TARGET)
-    monkeypatch.setattr("snuggrad.frontend.kernel.load_kernels", lambda *_: None)
+    monkeypatch.setattr("snuggrad.frontend.user_kernel.load_kernels", lambda *_: None)
 
     def cubin(name, *arguments):
         kernel = sg.kernel(PRELUDES["cuda"] + KERNELS, name, "meta")

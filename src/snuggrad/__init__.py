@@ -12,15 +12,16 @@ from snuggrad.engine.profile import profile
 from snuggrad.frontend import array_api as _array_api
 from snuggrad.frontend.array_api import *  # noqa: F403
 from snuggrad.frontend.autograd import custom_gradient, grad, value_and_grad
+from snuggrad.frontend.base.context import autocast, enable_grad, no_grad
+from snuggrad.frontend.base.sizes import Dim
+from snuggrad.frontend.base.spec import Spec
 from snuggrad.frontend.buffer import Buffer
 from snuggrad.frontend.dlpack import from_dlpack
-from snuggrad.frontend.files import load, save
-from snuggrad.frontend.jit import jit
-from snuggrad.frontend.kernel import kernel
-from snuggrad.frontend.modes import autocast, enable_grad, no_grad
-from snuggrad.frontend.plan import Plan, Spec
-from snuggrad.frontend.sizes import Dim
+from snuggrad.frontend.jit.function import jit
+from snuggrad.frontend.jit.plan import Plan
+from snuggrad.frontend.serialization import load, save
 from snuggrad.frontend.tensor import Tensor
+from snuggrad.frontend.user_kernel import kernel
 
 __version__ = "0.1.0"
 

@@ -19,12 +19,11 @@ from snuggrad.core.errors import CaptureError, DTypeError, InputError
 from snuggrad.core.index import Size
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, product
-from snuggrad.frontend import gathering, reductions
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.handle import Handle, node_of, point_at, wrap
-from snuggrad.frontend.modes import switched
-from snuggrad.frontend.operands import apply, filled, tensor_node
-from snuggrad.frontend.sizes import ShapeLike, SizeLike, as_axis, as_shape, shown
+from snuggrad.frontend.base.context import active, switched
+from snuggrad.frontend.base.handle import Handle, node_of, point_at, wrap
+from snuggrad.frontend.base.operands import apply, filled, tensor_node
+from snuggrad.frontend.base.sizes import ShapeLike, SizeLike, as_axis, as_shape, shown
+from snuggrad.frontend.ops import gather_scatter, reductions
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph import build
 from snuggrad.graph.node import Constant, Elementwise, Node, Scalar
@@ -180,7 +179,7 @@ def permutation(x: SizeLike | Tensor, /, axis: int = 0, *, device: str | None = 
     if not isinstance(x, Handle):
         return wrap(build.argsort(_bits(as_shape([x]), device), 0))
     order = permutation(x.shape[as_axis(axis, x.ndim)], device=device or x.device)
-    return gathering.take(x, order, axis=axis)
+    return gather_scatter.take(x, order, axis=axis)
 
 
 def _bits(shape: Shape, device: str | None) -> Node:

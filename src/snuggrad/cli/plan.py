@@ -20,8 +20,9 @@ from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes, parse_bytes
-from snuggrad.frontend.budget import largest_fitting
-from snuggrad.frontend.plan import Plan, Spec
+from snuggrad.frontend.base.spec import Spec
+from snuggrad.frontend.jit.budget import largest_fitting
+from snuggrad.frontend.jit.plan import Plan
 from snuggrad.models.checkpoint import Checkpoint, convert
 from snuggrad.models.quantize import quantize_layers
 from snuggrad.planning.targets import find_target

@@ -10,8 +10,8 @@ from snuggrad.distributed.step import buckets, exchanged, pieces
 from snuggrad.distributed.transport import Kind
 from snuggrad.distributed.world import size
 from snuggrad.frontend.autograd import after_backward
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.handle import Handle, gradient_of, node_of, point_at, value_of
+from snuggrad.frontend.base.context import active
+from snuggrad.frontend.base.handle import Handle, gradient_of, node_of, point_at, value_of
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph.tape import GradientError, Tracked
 from snuggrad.nn.functional.precision import widened

@@ -11,7 +11,7 @@ from snuggrad.distributed.transport import Kind
 from snuggrad.distributed.world import rank, size
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.autograd import custom_gradient
-from snuggrad.frontend.operands import tensor_node
+from snuggrad.frontend.base.operands import tensor_node
 from snuggrad.frontend.tensor import Tensor
 
 

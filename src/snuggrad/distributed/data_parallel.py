@@ -13,9 +13,8 @@ from snuggrad.distributed.step import buckets, exchanged, pieces
 from snuggrad.distributed.transport import Kind
 from snuggrad.distributed.world import joined, rank, size
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.handle import flush
-from snuggrad.frontend.modes import no_grad
+from snuggrad.frontend.base.context import active, no_grad
+from snuggrad.frontend.base.handle import flush
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import overwrite
 from snuggrad.optim.optimizer import Group, Optimizer, State

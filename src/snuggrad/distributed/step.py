@@ -10,8 +10,8 @@ from snuggrad.core.errors import ShapeError
 from snuggrad.distributed.transport import Exchange, Kind
 from snuggrad.distributed.world import joined, size
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.handle import value_of, wrap
-from snuggrad.frontend.host_steps import on_host
+from snuggrad.frontend.base.handle import value_of, wrap
+from snuggrad.frontend.base.host_steps import on_host
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph.host_step import HostStep
 from snuggrad.runtime.buffer import Buffer

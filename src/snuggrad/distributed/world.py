@@ -11,8 +11,8 @@ from snuggrad.core.settings import set_defaults, settings
 from snuggrad.distributed import launcher
 from snuggrad.distributed.channel import Channel, DistributedError
 from snuggrad.distributed.transport import Mpi, Transport
-from snuggrad.frontend import files
-from snuggrad.frontend.capture import active
+from snuggrad.frontend import serialization
+from snuggrad.frontend.base.context import active
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.registry import get_device, local_device
 
@@ -102,7 +102,7 @@ def save(value: Any, path: str | os.PathLike[str]) -> None:
     complaint = None
     if rank() == 0 and not active.capture:
         try:
-            files.save(value, path)
+            serialization.save(value, path)
         except InputError as error:
             complaint = str(error)
     if complaint := _share("save", complaint)[0]:

@@ -18,7 +18,7 @@ from snuggrad.core.dtypes import (
     uint64,
 )
 from snuggrad.core.dtypes import bool_ as bool
-from snuggrad.frontend.creation import (
+from snuggrad.frontend.ops.creation import (
     arange,
     asarray,
     astype,
@@ -38,8 +38,8 @@ from snuggrad.frontend.creation import (
     zeros,
     zeros_like,
 )
-from snuggrad.frontend.cumulative import cumulative_prod, cumulative_sum, diff
-from snuggrad.frontend.data_dependent import (
+from snuggrad.frontend.ops.cumulative import cumulative_prod, cumulative_sum, diff
+from snuggrad.frontend.ops.data_dependent import (
     nonzero,
     repeat,
     unique_all,
@@ -47,8 +47,17 @@ from snuggrad.frontend.data_dependent import (
     unique_inverse,
     unique_values,
 )
-from snuggrad.frontend.einsum import einsum
-from snuggrad.frontend.elementwise import (
+from snuggrad.frontend.ops.dtype_info import (
+    API_VERSIONS,
+    __array_namespace_info__,
+    can_cast,
+    finfo,
+    iinfo,
+    isdtype,
+    result_type,
+)
+from snuggrad.frontend.ops.einsum import einsum
+from snuggrad.frontend.ops.elementwise import (
     abs,
     acos,
     acosh,
@@ -119,18 +128,9 @@ from snuggrad.frontend.elementwise import (
     trunc,
     where,
 )
-from snuggrad.frontend.gathering import index_add, scatter_add, take, take_along_axis
-from snuggrad.frontend.inspection import (
-    API_VERSIONS,
-    __array_namespace_info__,
-    can_cast,
-    finfo,
-    iinfo,
-    isdtype,
-    result_type,
-)
-from snuggrad.frontend.linear_algebra import matmul, tensordot, vecdot
-from snuggrad.frontend.manipulation import (
+from snuggrad.frontend.ops.gather_scatter import index_add, scatter_add, take, take_along_axis
+from snuggrad.frontend.ops.linear_algebra import matmul, tensordot, vecdot
+from snuggrad.frontend.ops.manipulation import (
     broadcast_arrays,
     broadcast_to,
     chunk,
@@ -150,8 +150,8 @@ from snuggrad.frontend.manipulation import (
     tile,
     unstack,
 )
-from snuggrad.frontend.padding import pad
-from snuggrad.frontend.reductions import (
+from snuggrad.frontend.ops.padding import pad
+from snuggrad.frontend.ops.reductions import (
     all,
     any,
     argmax,
@@ -165,7 +165,7 @@ from snuggrad.frontend.reductions import (
     sum,
     var,
 )
-from snuggrad.frontend.sorting import argsort, searchsorted, sort, topk
+from snuggrad.frontend.ops.sorting import argsort, searchsorted, sort, topk
 
 __array_api_version__ = API_VERSIONS[-1]
 newaxis = None

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.operators import Op
-from snuggrad.frontend import tree
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.handle import (
+from snuggrad.frontend.base import pytree
+from snuggrad.frontend.base.context import active, enable_grad, no_grad, switched
+from snuggrad.frontend.base.handle import (
     MOST_PENDING,
     Handle,
     flush,
@@ -21,8 +21,7 @@ from snuggrad.frontend.handle import (
     value_of,
     wrap,
 )
-from snuggrad.frontend.modes import enable_grad, no_grad, switched
-from snuggrad.frontend.operands import as_node, tensor_node
+from snuggrad.frontend.base.operands import as_node, tensor_node
 from snuggrad.graph import build
 from snuggrad.graph.backward import Tape
 from snuggrad.graph.node import Node, Reshape
@@ -110,9 +109,9 @@ def value_and_grad(
     def differentiated(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
         if not all(0 <= n < len(args) for n in numbers) or len(set(numbers)) < len(numbers):
             raise InputError(f"argnums is {argnums}, but there are {len(args)} arguments.")
-        tensors, structure = tree.flatten([args[n] for n in numbers], dataclass_too=True)
+        tensors, structure = pytree.flatten([args[n] for n in numbers], dataclass_too=True)
         marks = [_marked(x) for x in tensors]
-        swapped = dict(zip(numbers, tree.unflatten(structure, map(wrap, marks)), strict=True))
+        swapped = dict(zip(numbers, pytree.unflatten(structure, map(wrap, marks)), strict=True))
         with enable_grad():
             call: Callable[..., Any] = function
             returned = call(*[swapped.get(n, x) for n, x in enumerate(args)], **kwargs)
@@ -123,11 +122,11 @@ def value_and_grad(
             nodes, is_recorded = _gradients_at(result, marks)
             found = list(map(wrap, nodes))
             if not is_recorded:
-                leaves, form = tree.flatten(returned, dataclass_too=True)
-                returned = tree.unflatten(form, map(_detached, leaves))
+                leaves, form = pytree.flatten(returned, dataclass_too=True)
+                returned = pytree.unflatten(form, map(_detached, leaves))
         if any(value_of(x).depth > MOST_PENDING for x in found):
             flush([wrap(result), *found])  # together, or each would repeat the others' work
-        gradients = tree.unflatten(structure, found)
+        gradients = pytree.unflatten(structure, found)
         return returned, gradients[0] if isinstance(argnums, int) else tuple(gradients)
 
     return differentiated

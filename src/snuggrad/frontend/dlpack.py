@@ -9,10 +9,10 @@ from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import CaptureError, DTypeError
 from snuggrad.engine.realize import buffer_of
 from snuggrad.engine.shared import SHARED
-from snuggrad.frontend import creation
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.handle import Handle, wrap
-from snuggrad.frontend.trace import take_ownership
+from snuggrad.frontend.base.context import active
+from snuggrad.frontend.base.handle import Handle, wrap
+from snuggrad.frontend.base.ownership import take_ownership
+from snuggrad.frontend.ops import creation
 from snuggrad.graph.node import Data, Node
 from snuggrad.runtime import dlpack
 from snuggrad.runtime.buffer import Borrowed, Buffer, Loan

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -10,18 +12,9 @@ from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType, Kind, Number
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
-from snuggrad.frontend import (
-    autograd,
-    creation,
-    dlpack,
-    elementwise,
-    indexing,
-    linear_algebra,
-    manipulation,
-    reductions,
-)
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.handle import (
+from snuggrad.frontend import autograd, dlpack
+from snuggrad.frontend.base.context import active, enable_grad
+from snuggrad.frontend.base.handle import (
     Handle,
     gradient_of,
     initialise,
@@ -32,9 +25,20 @@ from snuggrad.frontend.handle import (
     value_of,
     wrap,
 )
-from snuggrad.frontend.methods import ArrayMethods
-from snuggrad.frontend.modes import enable_grad
-from snuggrad.frontend.operands import as_number, tensor_node
+from snuggrad.frontend.base.operands import as_number, tensor_node
+from snuggrad.frontend.ops import (
+    creation,
+    cumulative,
+    data_dependent,
+    elementwise,
+    gather_scatter,
+    indexing,
+    linear_algebra,
+    manipulation,
+    reductions,
+    sorting,
+)
+from snuggrad.frontend.ops.dtype_info import API_VERSIONS
 from snuggrad.graph import build
 from snuggrad.graph.tape import Tracked
 
@@ -74,7 +78,7 @@ def _rank(kind: Kind) -> int:
     return {Kind.BOOL: 0, Kind.FLOAT: 2}.get(kind, 1)
 
 
-class Tensor(ArrayMethods):
+class Tensor(Handle):
     """An array on a device. Operations are lazy: nothing runs until a value is read.
 
     `x -= y` and `x[i] = v` change this tensor for all who hold it. A slice or a view is a value of
@@ -118,6 +122,19 @@ class Tensor(ArrayMethods):
     var, std, any, all = reductions.var, reductions.std, reductions.any, reductions.all
     max, min, argmax, argmin = reductions.max, reductions.min, reductions.argmax, reductions.argmin
     swapaxes, squeeze = manipulation.swapaxes, manipulation.squeeze
+    square, sign, round = elementwise.square, elementwise.sign, elementwise.round
+    floor, ceil, pow = elementwise.floor, elementwise.ceil, elementwise.pow
+    isnan, isinf, isfinite = elementwise.isnan, elementwise.isinf, elementwise.isfinite
+    cumsum, cumprod = cumulative.cumulative_sum, cumulative.cumulative_prod
+    argsort, topk, nonzero = sorting.argsort, sorting.topk, data_dependent.nonzero
+    flatten, unsqueeze, flip = manipulation.flatten, manipulation.expand_dims, manipulation.flip
+    chunk, split, broadcast_to = manipulation.chunk, manipulation.split, manipulation.broadcast_to
+    take, scatter_add, index_add = (
+        gather_scatter.take,
+        gather_scatter.scatter_add,
+        gather_scatter.index_add,
+    )
+    tril, triu = creation.tril, creation.triu
 
     @property
     def mT(self) -> Tensor:
@@ -143,6 +160,33 @@ class Tensor(ArrayMethods):
             "NumPy and PyTorch mean different things by transpose. Use x.swapaxes(a, b) to "
             "exchange two axes, or x.permute(...) to order all of them."
         )
+
+    def sort(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(
+            "x.sort() works in place in NumPy, and gives values and positions in PyTorch. Use "
+            "sg.sort(x) for the values, and sg.argsort(x) for the positions."
+        )
+
+    def repeat(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(
+            "x.repeat() repeats each element in NumPy, and the whole tensor in PyTorch. Use "
+            "sg.repeat(x, n, axis) for the first, and sg.tile(x, counts) for the second."
+        )
+
+    def to_device(self, device: str, /, *, stream: Any = None) -> Tensor:
+        if stream is not None:
+            raise InputError("Each device has one queue, so to_device takes no stream.")
+        return self.to(device)
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise InputError(
+                f"The array API version {api_version!r} is not among {', '.join(API_VERSIONS)}."
+            )
+        return importlib.import_module("snuggrad")
 
     def copy(self) -> Tensor:
         """A tensor that can be written without changing this one. Nothing is copied until then."""

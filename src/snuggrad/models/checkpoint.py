@@ -11,8 +11,8 @@ import snuggrad as sg
 from snuggrad.core.background import in_background
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError
-from snuggrad.frontend.handle import point_at, value_of
-from snuggrad.frontend.operands import allocated
+from snuggrad.frontend.base.handle import point_at, value_of
+from snuggrad.frontend.base.operands import allocated
 from snuggrad.models import hub
 from snuggrad.models.decoder import Decoder
 from snuggrad.models.gpt2 import GPT2, GPT2Config

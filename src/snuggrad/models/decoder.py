@@ -12,10 +12,10 @@ from snuggrad import nn
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.core.settings import settings
-from snuggrad.frontend.capture import require
-from snuggrad.frontend.handle import wrap
-from snuggrad.frontend.operands import allocated
-from snuggrad.frontend.sizes import as_size
+from snuggrad.frontend.base.context import require
+from snuggrad.frontend.base.handle import wrap
+from snuggrad.frontend.base.operands import allocated
+from snuggrad.frontend.base.sizes import as_size
 from snuggrad.models.generation import Generator, Sampling, checked_prompt
 from snuggrad.models.text import Messages, Tokenizer
 from snuggrad.nn import functional as F

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import snuggrad as sg
 from snuggrad.core.errors import InputError
-from snuggrad.frontend.steady import steady
+from snuggrad.frontend.jit.steady import steady
 
 if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder

@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from snuggrad.core.activity import report_progress
 from snuggrad.core.dtypes import bfloat16, float16, float32, float64
 from snuggrad.core.errors import InputError
-from snuggrad.frontend.files import read_array
-from snuggrad.frontend.operands import ready_for
+from snuggrad.frontend.base.operands import ready_for
+from snuggrad.frontend.serialization import read_array
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Bytes
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
-from snuggrad.frontend.creation import zeros
+from snuggrad.frontend.ops.creation import zeros
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn import functional as F
 from snuggrad.nn import init

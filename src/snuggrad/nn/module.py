@@ -9,10 +9,10 @@ import numpy as np
 
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import CaptureError, DTypeError, InputError
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.creation import asarray
-from snuggrad.frontend.guards import Stateful
-from snuggrad.frontend.handle import initialise, point_at, value_of, wrap
+from snuggrad.frontend.base.context import active
+from snuggrad.frontend.base.handle import initialise, point_at, value_of, wrap
+from snuggrad.frontend.jit.guards import Stateful
+from snuggrad.frontend.ops.creation import asarray
 from snuggrad.frontend.tensor import Tensor
 
 

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from snuggrad.core.dtypes import DType, int64
 from snuggrad.core.errors import InputError, ShapeError
-from snuggrad.frontend.creation import ones, zeros
-from snuggrad.frontend.handle import defer
+from snuggrad.frontend.base.handle import defer
+from snuggrad.frontend.ops.creation import ones, zeros
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn import functional as F
 from snuggrad.nn.module import Module, Parameter

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.modes import no_grad, switched
+from snuggrad.frontend.base.context import no_grad, switched
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
 

@@ -14,7 +14,7 @@ import numpy as np
 import snuggrad as sg
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError, InputError, SnuggradError
-from snuggrad.frontend.modes import switched
+from snuggrad.frontend.base.context import switched
 from snuggrad.onnx.graph import Graph, Node, expanded
 from snuggrad.onnx.table import Rule, UnsupportedError, find_rule
 from snuggrad.onnx.values import (

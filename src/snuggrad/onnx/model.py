@@ -16,7 +16,7 @@ import snuggrad as sg
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.target import Target
-from snuggrad.frontend.capture import active
+from snuggrad.frontend.base.context import active
 from snuggrad.onnx.file import read_model
 from snuggrad.onnx.folding import fold, pruned
 from snuggrad.onnx.graph import OLDEST_OPSET, Graph, Port, Reader, opset_of

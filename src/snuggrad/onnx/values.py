@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 import snuggrad as sg
 from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import CaptureError
-from snuggrad.frontend.capture import active
+from snuggrad.frontend.base.context import active
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 import snuggrad as sg
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.target import Target
-from snuggrad.frontend.handle import wrap
+from snuggrad.frontend.base.handle import wrap
 from snuggrad.fusion.panels import panel_width
 from snuggrad.graph import node as ops
 from snuggrad.onnx.graph import Graph, Node

@@ -9,11 +9,10 @@ import numpy as np
 
 from snuggrad.core.dtypes import DType, float32, float64
 from snuggrad.core.errors import CaptureError, InputError
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.creation import asarray
-from snuggrad.frontend.handle import defer, point_at, value_of
-from snuggrad.frontend.modes import switched
-from snuggrad.frontend.operands import as_number, filled
+from snuggrad.frontend.base.context import active, switched
+from snuggrad.frontend.base.handle import defer, point_at, value_of
+from snuggrad.frontend.base.operands import as_number, filled
+from snuggrad.frontend.ops.creation import asarray
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph.node import Node
 from snuggrad.runtime.registry import get_device

@@ -8,9 +8,9 @@ from typing import Any
 
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.guards import Stateful
-from snuggrad.frontend.handle import flush
+from snuggrad.frontend.base.context import active
+from snuggrad.frontend.base.handle import flush
+from snuggrad.frontend.jit.guards import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.optim.knob import Knob
 from snuggrad.optim.optimizer import Optimizer

@@ -12,10 +12,9 @@ import numpy as np
 from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.guards import Stateful
-from snuggrad.frontend.handle import flush, point_at, value_of
-from snuggrad.frontend.modes import no_grad, switched
+from snuggrad.frontend.base.context import active, no_grad, switched
+from snuggrad.frontend.base.handle import flush, point_at, value_of
+from snuggrad.frontend.jit.guards import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
 from snuggrad.nn.module import overwrite

@@ -8,10 +8,9 @@ from typing import Any
 
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.guards import Stateful
-from snuggrad.frontend.handle import flush
-from snuggrad.frontend.modes import no_grad, switched
+from snuggrad.frontend.base.context import active, no_grad, switched
+from snuggrad.frontend.base.handle import flush
+from snuggrad.frontend.jit.guards import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
 from snuggrad.optim.knob import Knob

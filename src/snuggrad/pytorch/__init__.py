@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from snuggrad.core.errors import InputError
-from snuggrad.frontend.sizes import Dim
+from snuggrad.frontend.base.sizes import Dim
 from snuggrad.pytorch.module import Imported
 
 __all__ = ["from_torch"]

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.sizes import Dim
+from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import Parameter
 from snuggrad.pytorch import export

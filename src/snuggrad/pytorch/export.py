@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.sizes import Dim
+from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.pytorch.program import by_name
 from snuggrad.pytorch.rules import RULES

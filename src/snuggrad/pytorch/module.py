@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.core.settings import config
-from snuggrad.frontend import tree
-from snuggrad.frontend.handle import defer
+from snuggrad.frontend.base import pytree
+from snuggrad.frontend.base.handle import defer
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import Module, overwrite
 from snuggrad.pytorch.program import Program
@@ -50,7 +50,7 @@ class Imported(Part):
                     f"{self._program.state[value]} was exported as {value.dtype}, and is now "
                     f"{x.dtype}. Convert the PyTorch model before importing it, or use autocast."
                 )
-        tensors = [*state.values(), *tree.flatten((args, kwargs))[0]]
+        tensors = [*state.values(), *pytree.flatten((args, kwargs))[0]]
         device = next((x.device for x in tensors if isinstance(x, Tensor)), None)
         with config(**({"device": device} if device else {})):  # for what the graph creates
             values = self._program.bind(args, kwargs)

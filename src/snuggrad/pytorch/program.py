@@ -15,9 +15,9 @@ from snuggrad.core.errors import (
     VerificationError,
 )
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend import tree
-from snuggrad.frontend.capture import active, require
-from snuggrad.frontend.sizes import Dim, as_size
+from snuggrad.frontend.base import pytree
+from snuggrad.frontend.base.context import active, require
+from snuggrad.frontend.base.sizes import Dim, as_size
 from snuggrad.frontend.tensor import Tensor
 
 
@@ -127,8 +127,8 @@ def _are_floats(x: Tensor, value: Value) -> bool:
 
 
 def _filled(nest: Any, values: dict[str, Any]) -> Any:
-    leaves, structure = tree.flatten(nest)
-    return tree.unflatten(structure, (values[x.name] if type(x) is Value else x for x in leaves))
+    leaves, structure = pytree.flatten(nest)
+    return pytree.unflatten(structure, (values[x.name] if type(x) is Value else x for x in leaves))
 
 
 def _conformed(x: Any, value: Value) -> Any:

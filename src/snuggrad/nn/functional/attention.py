@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend import attention
+from snuggrad.frontend.ops import attention
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.activations import softmax
 from snuggrad.nn.functional.dense import dropout

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.index import Size
-from snuggrad.frontend.capture import require
-from snuggrad.frontend.handle import wrap
-from snuggrad.frontend.modes import product_dtype
-from snuggrad.frontend.operands import promoted
+from snuggrad.frontend.base.context import product_dtype, require
+from snuggrad.frontend.base.handle import wrap
+from snuggrad.frontend.base.operands import promoted
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph import build
 from snuggrad.graph.node import Geometry, Node

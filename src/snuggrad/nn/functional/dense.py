@@ -6,8 +6,8 @@ from snuggrad import random
 from snuggrad.core.dtypes import int64, uint64
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.operands import tensor_node
+from snuggrad.frontend.base.context import active
+from snuggrad.frontend.base.operands import tensor_node
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
 

@@ -8,7 +8,7 @@ from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.autograd import custom_gradient
-from snuggrad.frontend.operands import tensor_node
+from snuggrad.frontend.base.operands import tensor_node
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.activations import log_softmax, logsigmoid, shifted
 from snuggrad.nn.functional.dense import check_ids, checked_ids

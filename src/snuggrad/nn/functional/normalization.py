@@ -10,10 +10,9 @@ import numpy as np
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.autograd import custom_gradient
-from snuggrad.frontend.capture import require
-from snuggrad.frontend.handle import defer
-from snuggrad.frontend.modes import no_grad
-from snuggrad.frontend.sizes import as_size
+from snuggrad.frontend.base.context import no_grad, require
+from snuggrad.frontend.base.handle import defer
+from snuggrad.frontend.base.sizes import as_size
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import narrowed, widened
 

@@ -13,7 +13,7 @@ from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.core.index import Size, high
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.autograd import custom_gradient
-from snuggrad.frontend.handle import node_of, wrap
+from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph import build
 from snuggrad.nn.functional.convolution import Sizes, per_axis, require_room

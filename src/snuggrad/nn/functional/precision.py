@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from snuggrad.core.errors import DTypeError
-from snuggrad.frontend.capture import active
-from snuggrad.frontend.handle import wrap
-from snuggrad.frontend.operands import tensor_node
+from snuggrad.frontend.base.context import active
+from snuggrad.frontend.base.handle import wrap
+from snuggrad.frontend.base.operands import tensor_node
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph import build
 

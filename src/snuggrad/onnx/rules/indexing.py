@@ -8,7 +8,7 @@ import numpy as np
 
 import snuggrad as sg
 from snuggrad import Tensor
-from snuggrad.frontend.sizes import as_axis
+from snuggrad.frontend.base.sizes import as_axis
 from snuggrad.onnx.table import require_among, rule
 
 rule("Gather")(lambda x, indices, axis=0: sg.take(x, indices, axis=axis))

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import snuggrad as sg
 from snuggrad import Tensor
-from snuggrad.frontend.handle import node_of, wrap
-from snuggrad.frontend.sizes import as_axis
+from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.frontend.base.sizes import as_axis
 from snuggrad.nn import functional as F
 from snuggrad.onnx.attention import as_attention
 from snuggrad.onnx.table import dtype_of, rule

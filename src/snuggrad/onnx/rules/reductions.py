@@ -7,7 +7,7 @@ from typing import Any
 
 import snuggrad as sg
 from snuggrad import Tensor
-from snuggrad.frontend.sizes import as_axes
+from snuggrad.frontend.base.sizes import as_axes
 from snuggrad.nn import functional as F
 from snuggrad.onnx.table import rule
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.core.errors import InputError
-from snuggrad.frontend.sizes import as_axes
+from snuggrad.frontend.base.sizes import as_axes
 from snuggrad.onnx.table import UnsupportedError, require_among, rule
 
 Floats = NDArray[Any]

@@ -9,7 +9,7 @@ from typing import Any
 import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.core.errors import ShapeError
-from snuggrad.frontend.sizes import as_axes, as_axis
+from snuggrad.frontend.base.sizes import as_axes, as_axis
 from snuggrad.onnx.table import dtype_of, require_among, rule
 from snuggrad.onnx.values import as_tensor
 

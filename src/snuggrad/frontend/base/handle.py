@@ -1,0 +1,238 @@
+"""The core of `Tensor`: a name for a value in the graph, which a write points at another value."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from numpy.typing import NDArray
+
+from snuggrad.core.dtypes import DType
+from snuggrad.core.errors import CaptureError, DTypeError
+from snuggrad.core.index import evaluate
+from snuggrad.engine import realize as engine
+from snuggrad.engine.shared import SHARED, snapshot, written_through
+from snuggrad.frontend.base.context import ACROSS_JIT, Capture, GradientSlot, Slot, active
+from snuggrad.frontend.base.sizes import shown
+from snuggrad.graph.node import Input, Node
+from snuggrad.graph.origin import calling_line, stamp
+from snuggrad.graph.tape import Leaf, Tracked, detached
+
+if TYPE_CHECKING:
+    from snuggrad.frontend.tensor import Tensor
+
+MOST_PENDING = 512  # a longer chain of operations is computed, so that it lets go of its inputs
+
+
+class Handle:
+    """Array functions need only this much, so `Tensor` can take them as its methods."""
+
+    __slots__ = ("__weakref__", "_base", "_born", "_grad", "_leaf", "_node")
+    _tensor_type: ClassVar[type[Tensor]]
+
+    _node: Node
+    _born: Capture | None
+    _base: weakref.ref[Handle] | None  # the tensor that this one is a view of
+    _leaf: Leaf | None  # if it collects a gradient. Then `_node` is never tracked.
+    _grad: Tensor | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape: Any = _current(self).shape
+        return shape if self._born is None else tuple(map(shown, shape))
+
+    @property
+    def dtype(self) -> DType:
+        return _current(self).dtype
+
+    @property
+    def device(self) -> str:
+        return _current(self).device
+
+    @property
+    def ndim(self) -> int:
+        return len(_current(self).shape)
+
+    @property
+    def size(self) -> int:
+        size: int = shown(_current(self).size)
+        return size
+
+    def numpy(self) -> NDArray[Any]:
+        """Compute the value, and copy it into a new array."""
+        if active.capture:
+            raise CaptureError(
+                "A tensor's values cannot be read inside jit: a replay does not run Python, so "
+                "they would be frozen. Return the tensor and read it outside, or use sg.where."
+            )
+        node = _current(self)
+        return engine.buffer_of(node).read().reshape([evaluate(size, {}) for size in node.shape])
+
+
+class Changes:
+    """Counts the times that any tensor has changed its `traits`, so `jit` seldom has to look."""
+
+    count = 0
+
+
+def traits(tensor: Handle) -> tuple[Any, ...]:
+    """What a capture assumes of a tensor."""
+    node = tensor._node
+    return tensor._leaf is None, type(node), node.shape, node.dtype, node.device
+
+
+def node_of(tensor: Handle) -> Node:
+    """The value that `tensor` names at this point of the program, on the tape if it is wanted."""
+    node = tensor._node if tensor._born is active.capture else _current(tensor)
+    if tensor._leaf is None:
+        return node if type(node) is Node or active.is_recording else node.inputs[0]
+    return Tracked(node, tensor._leaf) if active.is_recording else node
+
+
+def value_of(tensor: Handle) -> Node:
+    """Like `node_of`, but never on the tape."""
+    return detached(_current(tensor))
+
+
+def _current(tensor: Handle) -> Node:
+    if tensor._born is active.capture:
+        return tensor._node
+    return _capture_reaching(tensor).slot_of(tensor, tensor._node).current
+
+
+def point_at(tensor: Handle, node: Node) -> None:
+    """Write to `tensor`. Values that were made from it before are not affected."""
+    if tensor._leaf is not None:
+        node = detached(node)
+    if tensor._born is not active.capture:
+        _capture_reaching(tensor).slot_of(tensor, tensor._node).current = node
+        return
+    before = detached(tensor._node)
+    if before.depth == SHARED:
+        node = _with_value(node, written_through(before, detached(node)))
+    if before.holder is not None and before.holder() is tensor:
+        before.holder = None
+    if (
+        type(node) is not type(tensor._node)
+        or node.dtype is not before.dtype
+        or node.device != before.device
+    ):
+        Changes.count += 1
+    _name(tensor, node)
+
+
+def set_leaf(tensor: Handle, is_leaf: bool) -> None:
+    """Start or stop collecting a gradient in `tensor`, whose own history ends either way."""
+    if (tensor._leaf is not None) == is_leaf and type(_current(tensor)) is Node:
+        return
+    if is_leaf and not tensor.dtype.is_float:
+        raise DTypeError(f"Only floats have gradients, not {tensor.dtype}.")
+    if active.capture and (tensor._born is None or id(tensor) in active.capture.slots):
+        raise CaptureError(
+            "A replay would not change requires_grad of a tensor from outside the function. Set "
+            "it before the call, or use x.detach().requires_grad_()."
+        )
+    point_at(tensor, value_of(tensor))
+    tensor._leaf = Leaf(weakref.ref(tensor)) if is_leaf else None
+    Changes.count += 1
+
+
+def gradient_kind(tensor: Handle) -> type:
+    """What a capture assumes of a `.grad`: that it is None, a plain value, or on the tape."""
+    return type(None if tensor._grad is None else tensor._grad._node)
+
+
+def gradient_of(tensor: Handle) -> Tensor | None:
+    if (capture := _capture_keeping_gradient(tensor)) is None:
+        return tensor._grad
+    if id(tensor) not in capture.gradients:
+        like, stand_in = capture.slots[id(tensor)].initial, None
+        if tensor._grad is not None:
+            node = Node(Input(len(capture.slots)), (), like.shape, like.dtype, like.device)
+            stand_in = wrap(Tracked(node, ACROSS_JIT) if gradient_kind(tensor) is Tracked else node)
+            capture.slots[id(stand_in)] = Slot(stand_in, stand_in._node, stand_in._node)
+        capture.gradients[id(tensor)] = GradientSlot(gradient_kind(tensor), stand_in, stand_in)
+    gradient: Tensor | None = capture.gradients[id(tensor)].current
+    return gradient
+
+
+def set_gradient(tensor: Handle, gradient: Tensor | None) -> None:
+    if (capture := _capture_keeping_gradient(tensor)) is None:
+        tensor._grad = gradient
+    else:
+        capture.gradients.setdefault(id(tensor), GradientSlot(None, None, None)).current = gradient
+
+
+def _capture_keeping_gradient(tensor: Handle) -> Capture | None:
+    """The active capture, if `tensor` outlives it."""
+    _current(tensor)  # which gives it a slot, if it comes from outside
+    return active.capture if active.capture and id(tensor) in active.capture.slots else None
+
+
+class _Deferred(threading.local):
+    def __init__(self) -> None:
+        self.tensors: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+
+
+_deferred = _Deferred()
+
+
+def defer(*tensors: Handle) -> None:
+    """Have the next `flush` compute these too: state that nothing reads, but that holds a batch."""
+    if not active.capture:
+        _deferred.tensors.update({id(tensor): tensor for tensor in tensors})
+
+
+def flush(tensors: Iterable[Handle]) -> None:
+    """Compute `tensors` in one program. Under `jit` that is left to the replay."""
+    if not active.capture:
+        nodes = [x._node for x in (*tensors, *_deferred.tensors.values())]
+        _deferred.tensors.clear()
+        engine.realize([node for node in nodes if node.device != "meta"])
+
+
+def wrap(node: Node, view_of: Handle | None = None) -> Tensor:
+    return initialise(object.__new__(Handle._tensor_type), node, view_of)  # type: ignore[no-any-return]
+
+
+def initialise(tensor: Any, node: Node, view_of: Handle | None = None) -> Any:
+    tensor._born = active.capture
+    tensor._leaf = tensor._grad = None
+    if view_of is None:
+        tensor._base = None
+    else:
+        has_root = view_of._base is not None and view_of._base() is not None
+        tensor._base = view_of._base if has_root else weakref.ref(view_of)
+    _name(tensor, node)
+    return tensor
+
+
+def _name(tensor: Handle, node: Node) -> None:
+    tensor._node = node
+    if type(node) is Tracked:
+        node = node.inputs[0]
+    if node.holder is None or node.holder() is None:
+        node.holder = weakref.ref(tensor)
+    if tensor._born is not None:
+        stamp(node, calling_line())
+    elif node.depth > MOST_PENDING:
+        if node.depth >= SHARED:
+            if node.depth > SHARED or node.holder() is not tensor:
+                tensor._node = _with_value(tensor._node, snapshot(node))
+        elif active.may_flush and node.device != "meta":
+            engine.realize([node])
+
+
+def _with_value(node: Node, value: Node) -> Node:
+    return Tracked(value, node.record) if type(node) is Tracked else value
+
+
+def _capture_reaching(tensor: Handle) -> Capture:
+    if tensor._born is not None or active.capture is None:
+        raise CaptureError(
+            "This tensor was made inside a function under jit, and has no value outside it. "
+            "Return it from the function, or write it into a tensor that exists already."
+        )
+    return active.capture

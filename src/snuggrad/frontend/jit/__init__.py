@@ -1,0 +1,1 @@
+"""`jit`: capture, guards, budgets and replay."""

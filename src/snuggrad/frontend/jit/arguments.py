@@ -1,0 +1,177 @@
+"""Sorts the arguments under `jit` into tensors, dynamic sizes, and what must stay the same."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from snuggrad.core.dtypes import Number, as_dtype
+from snuggrad.core.errors import CaptureError, InputError, ShapeError
+from snuggrad.core.index import Size, Var
+from snuggrad.core.shapes import Shape
+from snuggrad.frontend.base import pytree
+from snuggrad.frontend.base.handle import Handle, value_of, wrap
+from snuggrad.frontend.base.sizes import Dim, as_axis, shown
+from snuggrad.frontend.base.spec import Spec
+from snuggrad.frontend.jit.guards import Guards, plain_key
+from snuggrad.frontend.ops.creation import asarray
+from snuggrad.graph import build
+from snuggrad.runtime.registry import get_device
+
+DynamicSpec = Mapping[str, Dim | Mapping[int, Dim]]
+
+
+class Arguments:
+    """Calls whose `key` and `floats` are equal can share one capture."""
+
+    def __init__(
+        self, named: Sequence[tuple[str, Any]], dynamic: DynamicSpec, resized: Dim | None = None
+    ) -> None:
+        """`resized` takes the place of the `Dim` of its name, whatever the arguments' sizes."""
+        self._resized = resized
+        self.tensors: list[Handle] = []
+        self._slots: dict[int, int] = {}  # by the tensor's id
+        self._bound: dict[tuple[str, Shape], Shape] = {}  # a cache's tensors all have one shape
+        self.shapes: list[Shape] = []
+        self.sizes: dict[Var, int] = {}
+        self.arrays: dict[int, str] = {}  # which of the tensors are copies of NumPy arguments
+        self.objects: list[tuple[Any, str]] = []  # known by their identity
+        self.floats: list[float] = []  # `key` leaves their values out
+        self._trees: list[tuple[list[Any], pytree.Structure]] = []
+        keys: list[tuple[Hashable, ...]] = []
+        for name, value in named:
+            leaves, structure = pytree.flatten(value)
+            self._trees.append((leaves, structure))
+            spec = dynamic.get(name)
+            keys.append(
+                (
+                    name,
+                    structure,
+                    *[self._key_of(leaves, n, name, spec) for n in range(len(leaves))],
+                )
+            )
+        self.key = tuple(keys)
+        self.numbers: Sequence[Number] = ()  # the parameters, once a capture has been found
+
+    def by_name(self) -> list[tuple[Any, ...]]:
+        """For each argument, its part of `key` and its floats."""
+        pairs = zip(self.key, self._trees, strict=True)
+        return [(*key, *[x for x in leaves if type(x) is float]) for key, (leaves, _) in pairs]
+
+    def rebuilt(self, stand_ins: Sequence[Handle], floats: Iterable[float]) -> list[Any]:
+        """The arguments as the function sees them while it is captured."""
+        swap = {
+            id(tensor): stand_in for tensor, stand_in in zip(self.tensors, stand_ins, strict=True)
+        }
+        floats = iter(floats)
+        return [
+            pytree.unflatten(
+                s, (next(floats) if type(x) is float else swap.get(id(x), x) for x in xs)
+            )
+            for xs, s in self._trees
+        ]
+
+    def refuse_writes_to_arrays(self, written: Iterable[int]) -> None:
+        for slot in self.arrays.keys() & written:
+            raise CaptureError(
+                f"The function writes to {self.arrays[slot]}, a NumPy array of which it has only a "
+                "copy. Pass a tensor."
+            )
+
+    def _key_of(self, leaves: list[Any], n: int, name: str, spec: Any) -> Hashable:
+        if isinstance(leaves[n], np.ndarray):
+            leaves[n] = asarray(leaves[n])
+            self.arrays[len(self.tensors)] = name
+            return np.ndarray, self._tensor_key(leaves[n], name, spec)
+        leaf = leaves[n]
+        if isinstance(leaf, Handle):
+            return self._tensor_key(leaf, name, spec)
+        if isinstance(leaf, Spec):
+            raise InputError(f"{name} is a Spec, which has no data. It is for `.plan(...)` only.")
+        if isinstance(spec, Dim):
+            if isinstance(leaf, bool) or not isinstance(leaf, int | np.integer):
+                raise InputError(f"{name} is dynamic, so it must be an integer, not {leaf!r}.")
+            leaves[n] = shown(self._bind(spec, operator.index(leaf), name))
+            return None
+        if type(leaf) is float:
+            self.floats.append(leaf)
+            return float
+        if hasattr(leaf, "__dlpack__") and hasattr(leaf, "shape"):
+            raise InputError(
+                f"{name} is another library's array, whose values a replay would not read again. "
+                "Pass sg.asarray of it."
+            )
+        if (key := plain_key(leaf)) is None:
+            self.objects.append((leaf, name))
+        return key or id(leaf)
+
+    def _tensor_key(self, tensor: Handle, name: str, spec: Any) -> Hashable:
+        node = value_of(tensor)
+        shape = node.shape
+        if isinstance(spec, Dim):
+            raise InputError(f"{name} is a tensor, so name its dynamic axes: {{0: Dim(...)}}.")
+        if spec:
+            shape = self._bound.get((name, shape)) or self._bind_axes(shape, name, spec)
+        slot = self._slots.setdefault(id(tensor), len(self.tensors))
+        if slot == len(self.tensors):
+            self.tensors.append(tensor)
+            self.shapes.append(shape)
+        elif self.shapes[slot] != shape:  # the same tensor, but under other dynamic sizes
+            raise InputError(
+                f"{name} is the same tensor as another argument with other dynamic axes. "
+                "Pass a `.copy()`."
+            )
+        return slot, shape, node.dtype, node.device
+
+    def _bind_axes(self, shape: Shape, name: str, spec: Mapping[int, Dim]) -> Shape:
+        sizes: list[Any] = list(shape)
+        for axis, dim in spec.items():
+            value = sizes[as_axis(axis, len(shape))]
+            sizes[axis] = self._bind(dim, value, f"Axis {axis} of {name}")
+        return self._bound.setdefault((name, shape), tuple(sizes))
+
+    def _bind(self, dim: Dim, value: int, what: str) -> Size:
+        if self._resized and self._resized.name == dim.name:
+            return self._resized.symbol + 0
+        if not dim.min <= value <= dim.max:
+            raise ShapeError(
+                f"{what} is {value}, but {dim.name!r} goes from {dim.min} to {dim.max}."
+            )
+        if self.sizes.setdefault(symbol := dim.symbol, value) != value:
+            raise ShapeError(
+                f"{what} is {value}, but {dim.name!r} is {self.sizes[symbol]} elsewhere."
+            )
+        return symbol + 0
+
+
+def quick_key(values: tuple[Any, ...]) -> list[Any] | None:
+    """For the common call with only distinct tensors: all that `Arguments.key` would depend on."""
+    key = []
+    for value in values:
+        if not isinstance(value, Handle) or value._born is not None:
+            return None
+        node = value._node
+        key.append((node.shape, node.dtype, node.device))
+    return key if len(values) < 2 or len(set(map(id, values))) == len(values) else None
+
+
+def without_data(values: Any, function: Any) -> Any:
+    """`values` with a lazy tensor for each `Spec` and NumPy array, so that nothing is allocated."""
+    leaves, structure = pytree.flatten(values)
+    if not any(isinstance(leaf, Spec | np.ndarray) for leaf in leaves):
+        return values
+    guards = Guards()
+    for value in (*leaves, function):
+        guards.watch(value, "")
+    usual = next((x.device for x in guards._seen.values() if isinstance(x, Handle)), None)
+
+    def stand_in(leaf: Any) -> Any:
+        if not isinstance(leaf, Spec | np.ndarray):
+            return leaf
+        device = get_device((leaf.device or usual) if isinstance(leaf, Spec) else None)
+        return wrap(build.constant(0, tuple(leaf.shape), as_dtype(leaf.dtype), device.name))
+
+    return pytree.unflatten(structure, map(stand_in, leaves))

@@ -1,0 +1,349 @@
+"""`jit`: capture a function once for each kind of call, and replay its program after that."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import os
+import threading
+import types
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from snuggrad.core.dtypes import Number
+from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError
+from snuggrad.core.index import Var
+from snuggrad.core.lru import Lru
+from snuggrad.core.settings import config, settings
+from snuggrad.core.target import Target
+from snuggrad.engine.executable import make_executable
+from snuggrad.engine.spanning import Spanning
+from snuggrad.frontend.base import pytree
+from snuggrad.frontend.base.context import active, ambient
+from snuggrad.frontend.base.floats import FloatTape
+from snuggrad.frontend.base.handle import Handle
+from snuggrad.frontend.base.sizes import Dim
+from snuggrad.frontend.jit.arguments import Arguments, DynamicSpec, quick_key, without_data
+from snuggrad.frontend.jit.budget import (
+    Budget,
+    Memory,
+    Planned,
+    as_budget,
+    largest_fitting,
+    plan_trace,
+)
+from snuggrad.frontend.jit.check import require_same
+from snuggrad.frontend.jit.guards import Guards
+from snuggrad.frontend.jit.parameters import Families, VaryingFloats
+from snuggrad.frontend.jit.plan import Plan, combined
+from snuggrad.frontend.jit.trace import Trace, capture
+from snuggrad.planning.plan import MemoryPlan
+from snuggrad.planning.targets import find_target
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+
+MOST_CAPTURES = 32
+MOST_VARIANTS = 4  # for the same arguments: in training or evaluation, with or without gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    memory: Budget
+    tune: float | None
+    dynamic: DynamicSpec
+    check: bool
+
+
+class Jitted(Generic[P, R]):
+    """A function under `jit`. A call gives what the plain function would, or raises."""
+
+    def __init__(self, function: Callable[P, R], options: _Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._signature = inspect.signature(function)
+        positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        self._names = [
+            name for name, p in self._signature.parameters.items() if p.kind in positional
+        ]
+        self._traces: Lru[Hashable, list[Trace]] = Lru(MOST_CAPTURES)
+        self._families = Families(MOST_CAPTURES)
+        self._floats: Lru[Hashable, VaryingFloats] = Lru(MOST_CAPTURES)
+        self._lock = threading.RLock()
+        self._captures = 0
+        self._last_key: Any = ()
+        self._recent: tuple[Any, Trace] | None = None  # the last call that had a `quick_key`
+        self._check_dynamic()
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if active.capture:
+            active.capture.watch(self._function, "the inner function")
+            return self._function(*args, **kwargs)
+        key = None if kwargs else quick_key(args)
+        if key is not None and (recent := self._recent) and recent[0] == (key, ambient()):
+            tensors: list[Any] = list(args)
+            if recent[1].holds(tensors):
+                return self._run(recent[1], tensors, recent[1].numbers, {})
+        trace, arguments = self._trace(args, kwargs)
+        if self._options.check:
+            if trace.executable:
+                require_same(trace, self._capture(arguments, args, kwargs), arguments.tensors)
+        elif key is not None and not self._options.dynamic:
+            self._recent = (key, ambient()), trace
+        return self._run(trace, arguments.tensors, arguments.numbers, arguments.sizes)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """The kernels and the memory that this call would need. It runs and allocates nothing.
+
+        A `Spec` may stand for any tensor. `target=` plans for a device that need not be present:
+        `"h100"`, a `Target`, or the path of one that is saved as JSON.
+        """
+        target = _take_target(kwargs)
+        trace, arguments = self._trace(*without_data((args, kwargs), self._function))
+        planned = plan_trace(trace, arguments.tensors, self._options.memory, target)
+        return combined([part.plan for part in planned])
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Build the program for this call without running it. A `Spec` may stand for a tensor."""
+        trace, arguments = self._trace(*without_data((args, kwargs), self._function))
+        self._compile(trace, arguments.tensors)
+
+    def largest(self, name: str, /, *args: Any, **kwargs: Any) -> int:
+        """The largest bound of the `Dim` called `name`, up to its own, with which this call fits.
+
+        It takes `target=` as `plan` does, and `memory=` in place of the function's own budget.
+        """
+        dims = {dim.name: dim for dim in _dims(self._options.dynamic)}
+        if name not in dims:
+            known = ", ".join(map(repr, dims)) or "none"
+            raise InputError(f"`dynamic` has no Dim called {name!r}. It has {known}.")
+        dim, target, budget = dims[name], _take_target(kwargs), self._options.memory
+        if isinstance(kwargs.get("memory"), str | int | float | Mapping):
+            budget = as_budget(kwargs.pop("memory"))
+        args, kwargs = without_data((args, kwargs), self._function)
+
+        def attempt(size: int) -> list[Planned]:
+            arguments = self._arguments(args, kwargs, dataclasses.replace(dim, max=size))
+            trace = self._capture(arguments, args, kwargs)
+            for part in (planned := plan_trace(trace, arguments.tensors, budget, target)):
+                part.require_fit()
+            return planned
+
+        first, *others = attempt(least := min(max(dim.min, 1), dim.max))
+        return largest_fitting(attempt, least, dim.max, None if others else first.plan)
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+
+    @overload
+    def __get__(
+        self: Jitted[Concatenate[Any, Q], R], instance: object, owner: type
+    ) -> Jitted[Q, R]: ...
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        """Each object keeps its own captures, so they go when it does."""
+        if instance is None:
+            return self
+        kept = vars(instance).setdefault("_jitted_methods", _Methods(instance))
+        if kept.instance is not instance:  # the object is a copy of another
+            kept = vars(instance)["_jitted_methods"] = _Methods(instance)
+        if self not in kept.bound:
+            kept.bound[self] = Jitted(types.MethodType(self._function, instance), self._options)
+        return kept.bound[self]
+
+    def _run(
+        self,
+        trace: Trace,
+        tensors: list[Handle],
+        numbers: Sequence[Number],
+        sizes: Mapping[Var, int],
+    ) -> R:
+        if not trace.executable:
+            self._compile(trace, tensors)
+        try:
+            result: R = trace.replay(tensors, numbers, sizes)
+            return result
+        except OutOfMemoryError:
+            pass  # nothing has run, and less can be had than when it was planned
+        self._compile(trace, tensors, was_refused=True)
+        result = trace.replay(tensors, numbers, sizes)
+        return result
+
+    def _compile(self, trace: Trace, tensors: list[Handle], was_refused: bool = False) -> None:
+        options = self._options
+        with self._lock, trace.lock():
+            if trace.executable and not was_refused:  # another thread was quicker
+                return
+            plans: list[MemoryPlan | None] = [None] * len(trace.parts)
+            is_compiled = any(part.device not in ("reference", "meta") for part in trace.parts)
+            if is_compiled or options.memory is not None:
+                planned = plan_trace(trace, tensors, options.memory, was_refused=was_refused)
+                for part in planned:
+                    part.require_fit()
+                plans = [part.memory for part in planned]
+            seconds = settings().tune if options.tune is None else options.tune
+            each = [
+                make_executable(part.graph, device, seconds / len(plans), plan)
+                for part, device, plan in zip(trace.parts, trace.devices, plans, strict=True)
+            ]
+            trace.executable = each[0] if len(each) == 1 else Spanning(trace.parts, each)
+
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], resized: Dim | None = None
+    ) -> Arguments:
+        names = itertools.chain(
+            self._names, (f"argument {n}" for n in itertools.count(len(self._names)))
+        )
+        named = [*zip(names, args, strict=False), *kwargs.items()]
+        return Arguments(named, self._options.dynamic, resized)
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Arguments]:
+        arguments = self._arguments(args, kwargs)
+        key = ambient(), len(args), arguments.key
+        exact = (key, *map(float.hex, arguments.floats)) if arguments.floats else key
+        for each in (key, exact) if arguments.floats else (key,):
+            for trace in self._traces.get(each) or ():
+                numbers = trace.numbers_for(arguments.floats)
+                if numbers is not None and trace.holds(arguments.tensors):
+                    arguments.numbers = numbers
+                    return trace, arguments
+        with self._lock:
+            trace = self._capture(arguments, args, kwargs)
+            if arguments.floats and not self._options.check and not trace.guards.has_grown:
+                floats = self._floats.get(key) or self._floats.put(key, VaryingFloats())
+                capture_with = functools.partial(self._capture, arguments, args, kwargs)
+                trace = floats.generalised(trace, arguments.floats, capture_with)
+            trace, own = self._families.adopt(trace), key if trace.tape else exact
+            self._traces.put(own, [trace, *(self._traces.get(own) or ())][:MOST_VARIANTS])
+            self._warn_of_churn(arguments.by_name())
+        arguments.numbers = trace.numbers_for(arguments.floats) or ()
+        return trace, arguments
+
+    def _capture(
+        self,
+        arguments: Arguments,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+        tape: FloatTape | None = None,
+    ) -> Trace:
+        positional = len(args)
+        guards = Guards()
+        for value, name in [(self._function, "the function"), *arguments.objects]:
+            guards.watch(value, name)
+
+        def run(stand_ins: list[Handle]) -> Any:
+            values = arguments.rebuilt(stand_ins, tape.arguments() if tape else arguments.floats)
+            before = pytree.flatten(values)
+            function: Callable[..., R] = self._function
+            result = function(
+                *values[:positional], **dict(zip(keywords, values[positional:], strict=True))
+            )
+            after = pytree.flatten(values)
+            if after[1] != before[1] or list(map(id, after[0])) != list(map(id, before[0])):
+                raise CaptureError(
+                    "The function changed a list or dict among its arguments, which a replay would "
+                    "not do again. Return the new values, or write into the tensors: `x[...] = y`."
+                )
+            return result
+
+        trace = capture(run, list(zip(arguments.tensors, arguments.shapes, strict=True)), guards)
+        arguments.refuse_writes_to_arrays(trace.graph.state.values())
+        trace.tape = tape
+        return trace
+
+    def _warn_of_churn(self, key: Any) -> None:
+        self._captures += 1
+        if self._captures == MOST_CAPTURES:
+            changed = [
+                now[0] for now, last in zip(key, self._last_key, strict=False) if now != last
+            ]
+            warnings.warn(
+                f"jit has captured {getattr(self._function, '__name__', 'a function')} "
+                f"{MOST_CAPTURES} times, as {' and '.join(changed) or 'Python state that it uses'} "
+                "keeps changing. Pass changing numbers as tensors, and sizes through `dynamic`.",
+                stacklevel=4,
+            )
+        self._last_key = key
+
+    def _check_dynamic(self) -> None:
+        for name, spec in self._options.dynamic.items():
+            if name not in self._signature.parameters:
+                known = ", ".join(self._signature.parameters)
+                raise InputError(
+                    f"`dynamic` names {name!r}, but the function's arguments are: {known}."
+                )
+            if not all(isinstance(x, Dim) for x in _dims({name: spec})):
+                raise InputError(f"dynamic[{name!r}] must be a Dim, or a dict from axes to Dims.")
+
+
+def _dims(dynamic: DynamicSpec) -> Iterator[Dim]:
+    for spec in dynamic.values():
+        yield from spec.values() if isinstance(spec, Mapping) else [spec]
+
+
+def _take_target(kwargs: dict[str, Any]) -> Target | None:
+    """A keyword `target` that names no device, such as a tensor of labels, is the function's."""
+    if isinstance(kwargs.get("target", ...), Target | str | os.PathLike | None):
+        given = kwargs.pop("target")
+        return None if given is None else find_target(given)
+    return None
+
+
+class _Methods:
+    def __init__(self, instance: Any = None) -> None:
+        self.instance = instance
+        self.bound: dict[Any, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Methods, ()
+
+
+@overload
+def jit(
+    function: Callable[P, R],
+    /,
+    *,
+    memory: Memory = None,
+    tune: float | None = None,
+    dynamic: DynamicSpec | None = None,
+    check: bool = False,
+) -> Jitted[P, R]: ...
+
+
+@overload
+def jit(
+    *,
+    memory: Memory = None,
+    tune: float | None = None,
+    dynamic: DynamicSpec | None = None,
+    check: bool = False,
+) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+
+
+def jit(
+    function: Any = None,
+    /,
+    *,
+    memory: Memory = None,
+    tune: float | None = None,
+    dynamic: DynamicSpec | None = None,
+    check: bool = False,
+) -> Any:
+    """Compile a function of tensors, with its writes to them, into a program that is replayed.
+
+    `memory`, such as `"3GB"`, bounds the peak of a call, with its inputs, state and outputs, on
+    each device that it uses; `{"cuda": "3GB"}` bounds only those that it names. By default the
+    bound is what the device has left. `tune` is the seconds of search for each program.
+    `dynamic` names integer arguments, as in `{"position": Dim(...)}`, and axes of tensors, as in
+    `{"x": {0: Dim(...)}}`, whose values may change without a new program. With `check`, each call
+    runs the function's Python again, and raises if the replay would not do the same.
+    """
+    with config(tune=tune or 0):  # which checks it
+        options = _Options(as_budget(memory), tune, dynamic or {}, check)
+    if function is None:
+        return functools.partial(Jitted, options=options)
+    return Jitted(function, options)

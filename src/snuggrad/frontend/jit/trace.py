@@ -1,0 +1,317 @@
+"""Captures a function as a graph, and replays that on the tensors of later calls."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from snuggrad.core.dtypes import Number
+from snuggrad.core.errors import CaptureError
+from snuggrad.core.index import Var, evaluate
+from snuggrad.core.shapes import Shape
+from snuggrad.engine.executable import Executable
+from snuggrad.engine.parts import Part, parts_of
+from snuggrad.engine.program import Graph
+from snuggrad.engine.realize import buffer_of, realize
+from snuggrad.engine.spanning import locked
+from snuggrad.frontend.base import pytree
+from snuggrad.frontend.base.context import (
+    ACROSS_JIT,
+    Capture,
+    Requirements,
+    Slot,
+    active,
+    enable_grad,
+)
+from snuggrad.frontend.base.floats import FloatTape, RunTimeFloat
+from snuggrad.frontend.base.handle import (
+    Changes,
+    Handle,
+    gradient_kind,
+    node_of,
+    point_at,
+    traits,
+    value_of,
+    wrap,
+)
+from snuggrad.frontend.base.ownership import take_ownership
+from snuggrad.frontend.base.sizes import Dynamic
+from snuggrad.frontend.jit.guards import Guards, plain_key
+from snuggrad.graph.backward import USED
+from snuggrad.graph.node import Data, Input, Node
+from snuggrad.graph.tape import Leaf, Tracked, detached
+from snuggrad.graph.walk import rewrite
+from snuggrad.runtime.device import Device
+from snuggrad.runtime.registry import get_device
+
+
+@dataclass(frozen=True)
+class _Computed:
+    """In what a function returned: the tensor that is this output of the program."""
+
+    output: int
+    is_tracked: bool  # then a gradient from outside must raise, and not just end here
+
+
+@dataclass(frozen=True)
+class _Given:
+    """In what a function returned: the very tensor that is this input."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
+class _Gradients:
+    """What a function has to do with the gradients of its inputs. Each key is an input's slot."""
+
+    kinds: dict[int, type]  # the `gradient_kind` that it must have before the call
+    inputs: dict[int, int]  # it is itself the `.grad` of this other input
+    left: dict[int, _Computed | _Given | None]  # its `.grad` after the call
+    tracked: list[int]  # it is given a value that depends on tensors that require gradients
+
+
+@dataclass(eq=False)
+class Trace:
+    """The program's inputs are the distinct tensors among the arguments, and then `captured`."""
+
+    roots: list[Node]  # the outputs and then the host steps, with their numbers as captured
+    graph: Graph
+    parts: list[Part]
+    inputs: list[Node]
+    captured: list[Handle]
+    returned: tuple[list[Any], pytree.Structure]
+    requirements: Requirements
+    guards: Guards
+    gradients: _Gradients
+    traits: list[Any]  # of the arguments, and then of the captured tensors
+    views: set[int]  # the arguments that were views of a live tensor
+    numbers: Sequence[Number] = ()  # for each parameter, its value or a stand-in on `tape`
+    tape: FloatTape | None = None
+    executable: Executable | None = None
+    _changes: int = -1  # the count at which the captured tensors were last looked at
+
+    def holds(self, arguments: list[Handle]) -> bool:
+        """Whether a capture of this call would give this trace again."""
+        if self._changes != (changes := Changes.count):
+            if list(map(traits, self.captured)) != self.traits[len(arguments) :]:
+                return False
+            self._changes = changes
+        for tensor, (is_plain, kind, *_) in zip(arguments, self.traits, strict=False):
+            if (tensor._leaf is None) != is_plain or type(tensor._node) is not kind:
+                return False
+        for slot in self._written_arguments:  # a capture refuses to assign into a view
+            if _is_view(arguments[slot]) and slot not in self.views:
+                return False
+        if self.gradients.kinds:
+            tensors = arguments + self.captured
+            for slot, kind in self.gradients.kinds.items():
+                if gradient_kind(tensors[slot]) is not kind:
+                    return False
+        return self.guards.hold()
+
+    def numbers_for(self, floats: Sequence[float]) -> Sequence[Number] | None:
+        """The parameters of a call with these float arguments, unless it needs another capture."""
+        if self.tape is None:
+            return self.numbers
+        if (values := self.tape.values_for(floats)) is None:
+            return None
+        return [values[x.position] if isinstance(x, RunTimeFloat) else x for x in self.numbers]
+
+    def lock(self) -> AbstractContextManager[object]:
+        devices = self.devices
+        return devices[0].lock if len(devices) == 1 else locked(devices)
+
+    @functools.cached_property
+    def devices(self) -> list[Device]:
+        return [get_device(part.device) for part in self.parts]
+
+    def tensors_of(self, arguments: list[Handle]) -> list[Handle]:
+        """The tensor that each input of the program is, in this call."""
+        tensors: list[Any] = arguments + self.captured
+        for slot, owner in self.gradients.inputs.items():
+            tensors[slot] = tensors[owner]._grad
+        return tensors
+
+    def replay(
+        self, arguments: list[Handle], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> Any:
+        assert self.executable is not None
+        for condition, error in self.requirements.items():
+            if evaluate(condition, sizes) < 0:
+                values = ", ".join(f"{symbol} = {value}" for symbol, value in sizes.items())
+                raise type(error)(f"{error} Here {values}.")
+        tensors, written = self.tensors_of(arguments), self.graph.state.values()
+        if written or self.gradients.left:
+            self._refuse_aliases(tensors, arguments)
+        with self.lock():
+            buffers = _buffers(tensors)
+            if written and sum([take_ownership(tensors[slot]) for slot in written]):
+                buffers = _buffers(tensors)
+            buffers = self.executable.run(buffers, numbers, sizes)
+        results: dict[int, Handle] = {}
+
+        def result(leaf: Any) -> Any:
+            if isinstance(leaf, _Computed):
+                if leaf.output not in results:
+                    like = self.graph.outputs[leaf.output]
+                    shape = tuple([evaluate(size, sizes) for size in like.shape])
+                    node = Node(Data(buffers[leaf.output]), (), shape, like.dtype, like.device)
+                    results[leaf.output] = wrap(
+                        Tracked(node, ACROSS_JIT) if leaf.is_tracked else node
+                    )
+                return results[leaf.output]
+            if isinstance(leaf, _Given):
+                return tensors[leaf.slot]
+            return evaluate(leaf.size, sizes) if isinstance(leaf, Dynamic) else leaf
+
+        for slot, leaf in self.gradients.left.items():
+            tensors[slot]._grad = result(leaf)
+        for slot in self.gradients.tracked:
+            point_at(tensors[slot], Tracked(value_of(tensors[slot]), ACROSS_JIT))
+        return pytree.unflatten(self.returned[1], map(result, self.returned[0]))
+
+    @functools.cached_property
+    def _written_arguments(self) -> list[int]:
+        count = len(self.inputs) - len(self.captured)
+        return [slot for slot in self.graph.state.values() if slot < count]
+
+    @functools.cached_property
+    def _captured_ids(self) -> set[int]:
+        return set(map(id, self.captured))
+
+    def _refuse_aliases(self, tensors: list[Handle], arguments: list[Handle]) -> None:
+        varying = [*map(id, arguments), *[id(tensors[slot]) for slot in self.gradients.inputs]]
+        if self._captured_ids.isdisjoint(varying) and len(set(varying)) == len(varying):
+            return
+        ids = list(map(id, tensors))
+        if any(
+            ids.count(ids[slot]) > 1 for slot in (*self.graph.state.values(), *self.gradients.left)
+        ):
+            raise CaptureError(
+                "The function writes to a tensor that it reaches both as an argument and "
+                "from outside. Pass it one way only, or pass a `.copy()`."
+            )
+
+
+def _is_view(tensor: Handle) -> bool:
+    return tensor._base is not None and tensor._base() is not None
+
+
+def _buffers(tensors: Sequence[Handle]) -> list[Any]:
+    try:
+        return [tensor._node.op.buffer for tensor in tensors]  # type: ignore[union-attr]
+    except AttributeError:  # not all are computed yet
+        realize([tensor._node for tensor in tensors])
+        return [buffer_of(tensor._node) for tensor in tensors]
+
+
+def capture(
+    run: Callable[[list[Handle]], Any], arguments: Sequence[tuple[Handle, Shape]], guards: Guards
+) -> Trace:
+    """Call `run` with a stand-in of the given shape for each argument, and note what it does."""
+    recording = Capture(guards.watch)
+    active.capture = recording
+    try:
+        stand_ins: list[Handle] = []
+        for tensor, shape in arguments:
+            stand_ins.append(stand_in := _stand_in(tensor, shape, len(stand_ins)))
+            recording.slots[id(stand_in)] = Slot(stand_in, stand_in._node, stand_in._node)
+        leaves, structure = pytree.flatten(run(stand_ins), dataclass_too=True)
+        guards.settle()
+        for slot in recording.slots.values():
+            if slot.tensor._born is recording:
+                slot.current = slot.tensor._node
+        outputs: list[Node] = []
+        changed = {
+            k: x.current
+            for k, x in recording.gradients.items()
+            if x.kind is None or x.current is not x.initial
+        }
+        returned = _describe_returned([*leaves, *changed.values()], recording, outputs)
+        left = dict(zip(changed, returned[len(leaves) :], strict=True))
+    finally:
+        active.capture = None
+    slots, state = list(recording.slots.values()), {}
+    for number, slot in enumerate(slots):
+        if detached(slot.current) is not detached(slot.initial):
+            if slot.current.device != slot.initial.device:
+                raise CaptureError(
+                    f"A replay would not move a tensor from {slot.initial.device} to "
+                    f"{slot.current.device} for good. Move it before the call, or use a copy: "
+                    "`y = x.to(device)`."
+                )
+            state[len(outputs)] = number
+            outputs.append(detached(slot.current))
+    inputs = [detached(slot.initial) for slot in slots]
+    captured = [slot.tensor for slot in slots[len(arguments) :]]
+    gradients = _describe_gradients(recording, left)
+    for number in gradients.inputs:  # a replay looks them up, so they need not be kept alive
+        captured[number - len(arguments)] = wrap(inputs[number])
+
+    def as_input(node: Node) -> Node:
+        """Data that the function made for itself is one more input, the same for every call."""
+        if not isinstance(node.op, Data):
+            return node
+        captured.append(wrap(node))
+        inputs.append(Node(Input(len(inputs)), (), node.shape, node.dtype, node.device))
+        return inputs[-1]
+
+    roots = rewrite([*outputs, *recording.host_steps], as_input)
+    graph = Graph(tuple(roots[: len(outputs)]), state)
+    usual = get_device(next((node.device for node in (*roots, *inputs)), None)).name
+    parts = parts_of(graph, roots[len(outputs) :], usual)
+    seen = list(map(traits, [*(tensor for tensor, _ in arguments), *captured]))
+    described = returned[: len(leaves)], structure
+    views = {slot for slot, (tensor, _) in enumerate(arguments) if _is_view(tensor)}
+    needs = recording.requirements
+    return Trace(
+        roots, graph, parts, inputs, captured, described, needs, guards, gradients, seen, views
+    )
+
+
+def _stand_in(tensor: Handle, shape: Shape, slot: int) -> Handle:
+    node = Node(Input(slot), (), shape, tensor._node.dtype, tensor._node.device)
+    stand_in: Handle = wrap(Tracked(node, ACROSS_JIT) if type(tensor._node) is Tracked else node)
+    stand_in._base, stand_in._grad = tensor._base, tensor._grad
+    stand_in._leaf = tensor._leaf and Leaf(weakref.ref(stand_in))
+    return stand_in
+
+
+def _describe_gradients(recording: Capture, left: dict[int, Any]) -> _Gradients:
+    slots = {key: number for number, key in enumerate(recording.slots)}
+    seen = {slots[key]: x for key, x in recording.gradients.items() if x.kind}
+    return _Gradients(
+        {owner: x.kind for owner, x in seen.items() if x.kind},
+        {slots[id(x.initial)]: owner for owner, x in seen.items() if x.initial is not None},
+        {slots[key]: leaf for key, leaf in left.items()},
+        [
+            number
+            for number, slot in enumerate(recording.slots.values())
+            if isinstance(slot.current, Tracked) and slot.current.record is not USED
+        ],
+    )
+
+
+def _describe_returned(leaves: list[Any], recording: Capture, outputs: list[Node]) -> list[Any]:
+    described: dict[int, Any] = {}
+    for leaf in leaves:
+        if isinstance(leaf, Handle):
+            with enable_grad():
+                node = node_of(leaf)
+            if id(leaf) in recording.slots:
+                described[id(leaf)] = _Given(list(recording.slots).index(id(leaf)))
+            elif id(leaf) not in described:
+                described[id(leaf)] = _Computed(
+                    len(outputs), isinstance(node, Tracked) and node.record is not USED
+                )
+                outputs.append(detached(node))
+        elif not isinstance(leaf, Dynamic) and plain_key(leaf) is None:
+            raise CaptureError(
+                f"A function under jit cannot return a {type(leaf).__name__}. It may return "
+                "tensors, numbers and strings, in tuples, lists, dicts and dataclasses."
+            )
+    return [described.get(id(leaf), leaf) for leaf in leaves]

@@ -1,0 +1,1 @@
+"""The array functions, one file for each group."""

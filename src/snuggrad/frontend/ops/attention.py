@@ -1,0 +1,74 @@
+"""Attention as one operation, so that the compiler can see it whole."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from snuggrad.core.dtypes import bool_
+from snuggrad.core.errors import DTypeError, ShapeError
+from snuggrad.core.operators import Op
+from snuggrad.core.shapes import Shape, broadcast_shapes, product
+from snuggrad.frontend.base.context import product_dtype
+from snuggrad.frontend.base.handle import Handle, wrap
+from snuggrad.frontend.base.operands import as_node, promoted
+from snuggrad.frontend.base.sizes import shown
+from snuggrad.graph import build
+from snuggrad.graph.node import Node
+
+if TYPE_CHECKING:
+    from snuggrad.frontend.tensor import Tensor
+
+
+def scaled_dot_product_attention(
+    query: Handle,
+    key: Handle,
+    value: Handle,
+    attn_mask: Handle | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The function of this name in `nn.functional`, without dropout."""
+    q, k, v = promoted([query, key, value], to_float=True)
+    q, k, v = (build.cast(x, product_dtype(x.dtype)) for x in (q, k, v))
+    shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
+    rank = max(len(x.shape) for x in (q, k, v))
+    if (
+        min(len(x.shape) for x in (q, k, v)) < 2
+        or q.shape[-1] != k.shape[-1]
+        or k.shape[-2] != v.shape[-2]
+    ):
+        raise ShapeError(f"Attention cannot take {shapes}.")
+    q, k, v = (build.reshape(x, (1,) * (max(rank, 3) - len(x.shape)) + x.shape) for x in (q, k, v))
+    (key_heads,) = broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
+    heads = key_heads if q.shape[-3] == 1 else q.shape[-3]
+    if key_heads not in (1, heads) and not (enable_gqa and heads % key_heads == 0):
+        raise ShapeError(f"The heads of {shapes} do not match. Grouped heads need enable_gqa=True.")
+    batch = broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+
+    def batched(x: Node, inner: Shape) -> Node:
+        return build.reshape(build.broadcast(x, batch + inner), (product(batch), *inner))
+
+    inputs = [
+        batched(x, (n, *x.shape[-2:])) for x, n in ((q, heads), (k, key_heads), (v, key_heads))
+    ]
+    if attn_mask is not None:
+        bias, scores = _as_bias(as_node(attn_mask, q.device), q), (heads, q.shape[-2], k.shape[-2])
+        if broadcast_shapes(bias.shape, batch + scores) != batch + scores:
+            raise ShapeError(f"A mask of shape {bias.shape} does not fit {shapes}.")
+        inputs.append(batched(bias, scores))
+    scale = 1 / math.sqrt(max(shown(q.shape[-1]), 1)) if scale is None else float(scale)
+    result = build.attention(inputs, scale, diagonal=0 if is_causal else None)
+    return wrap(build.reshape(result, (*batch, *result.shape[1:])[-rank:]))
+
+
+def _as_bias(mask: Node, query: Node) -> Node:
+    if mask.dtype is bool_:
+        seen, hidden = (build.constant(x, (), query.dtype, query.device) for x in (0, -math.inf))
+        return build.elementwise(Op.WHERE, mask, seen, hidden)
+    if not mask.dtype.is_float:
+        raise DTypeError(f"An attention mask must be bool or floating, not {mask.dtype}.")
+    # In a half, a wider mask would lose its digits, and a finite one could become infinite.
+    return build.cast(mask, mask.dtype if mask.dtype is query.dtype else query.dtype.computed_as)
