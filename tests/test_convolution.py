@@ -7,7 +7,7 @@ from helpers import CUDA_TARGET, assert_close, plan_of, sample
 import snuggrad as sg
 from snuggrad.fusion.kernel import Contraction
 from snuggrad.generators.families import default_configs
-from snuggrad.generators.hopper_matmul import HopperMatmul
+from snuggrad.generators.matmul.hopper import HopperMatmul
 from snuggrad.nn import functional as F
 
 CONVOLUTIONS = {

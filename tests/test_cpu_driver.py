@@ -7,8 +7,8 @@ import pytest
 from helpers import assert_close, plan_of, sample
 
 import snuggrad as sg
-from snuggrad.generators.cpu_matmul import PackedMatmul
 from snuggrad.generators.families import default_configs, generate
+from snuggrad.generators.matmul.cpu import PackedMatmul
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 

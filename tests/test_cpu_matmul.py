@@ -11,8 +11,8 @@ from helpers import assert_close, check, plan_of, sample
 import snuggrad as sg
 from snuggrad.fusion.kernel import Contraction
 from snuggrad.fusion.panels import panel_width
-from snuggrad.generators.cpu_matmul import PackedMatmul
 from snuggrad.generators.families import default_configs, generate
+from snuggrad.generators.matmul.cpu import PackedMatmul
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Launch, Region
 from snuggrad.runtime.registry import get_device

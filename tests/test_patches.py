@@ -10,7 +10,7 @@ import snuggrad as sg
 from snuggrad.core.index import evaluate
 from snuggrad.core.shapes import unflatten
 from snuggrad.fusion.kernel import Contraction
-from snuggrad.generators.ring import patches_in
+from snuggrad.generators.gpu.tma_pipeline import patches_in
 
 
 def random_convolution(rng, channels, groups=1):

@@ -9,7 +9,7 @@ from helpers import CUDA_TARGET, assert_close, plan_of, sample
 import snuggrad as sg
 from snuggrad.fusion.kernel import Rows
 from snuggrad.generators.families import build_function, generate
-from snuggrad.generators.rows import RowSweep
+from snuggrad.generators.reduce.row_sweep import RowSweep
 from snuggrad.loops.inspect import format_function
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device

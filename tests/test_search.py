@@ -19,8 +19,8 @@ from helpers import CUDA_TARGET, plan_of, run_python, sample
 
 import snuggrad as sg
 from snuggrad.core.activity import listening
+from snuggrad.generators.elementwise.map import CpuMap
 from snuggrad.generators.families import default_configs, generate
-from snuggrad.generators.map import CpuMap
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import beam, builders, results, trials, tune
 from snuggrad.search.bench import Bench, reduced_grid

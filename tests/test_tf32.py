@@ -8,8 +8,8 @@ from helpers import CUDA_TARGET, assert_close, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.generators.families import default_configs, generate
-from snuggrad.generators.tf32_matmul import Tf32Matmul
-from snuggrad.generators.tiled_matmul import TiledMatmul
+from snuggrad.generators.matmul.tf32 import Tf32Matmul
+from snuggrad.generators.matmul.tiled import TiledMatmul
 
 
 def rounded(x):

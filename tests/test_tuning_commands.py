@@ -9,8 +9,8 @@ from helpers import plan_of, sample
 from test_generate import command, folder  # noqa: F401
 
 import snuggrad as sg
+from snuggrad.generators.elementwise.map import CpuMap
 from snuggrad.generators.families import default_configs
-from snuggrad.generators.map import CpuMap
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import beam, results, tune
 

@@ -7,7 +7,7 @@ from helpers import CUDA_TARGET, assert_close, plan_of, sample
 import snuggrad as sg
 from snuggrad.core.errors import CompileError
 from snuggrad.generators.families import generate
-from snuggrad.generators.verbatim import AsWritten
+from snuggrad.generators.user_kernel import AsWritten
 from snuggrad.search.groups import candidates
 
 PRELUDES = {

@@ -13,7 +13,7 @@ from snuggrad.core.image import IN_IMAGES, Image, image_for
 from snuggrad.core.index import high
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Call, Contraction, OnHost, Verbatim
-from snuggrad.generators.images import image_config
+from snuggrad.generators.opencl_images import image_config
 from snuggrad.graph.node import Node
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.lifetime import Lifetime, lower_bound

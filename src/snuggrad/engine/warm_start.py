@@ -20,7 +20,7 @@ from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.families import default_configs, generate
 from snuggrad.generators.source import Source
-from snuggrad.generators.verbatim import AsWritten
+from snuggrad.generators.user_kernel import AsWritten
 from snuggrad.graph.node import Node
 from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological

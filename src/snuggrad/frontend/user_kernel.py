@@ -19,7 +19,7 @@ from snuggrad.frontend.base.handle import Handle, node_of, wrap
 from snuggrad.frontend.base.operands import filled
 from snuggrad.frontend.base.spec import Spec
 from snuggrad.generators.source import Source
-from snuggrad.generators.verbatim import alone, entry_name
+from snuggrad.generators.user_kernel import alone, entry_name
 from snuggrad.graph.custom import Custom, Role, UserKernel
 from snuggrad.graph.node import Node
 from snuggrad.graph.tape import Cut, Tracked, detached

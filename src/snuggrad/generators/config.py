@@ -13,7 +13,7 @@ from snuggrad.core.index import Size, Var, high, within
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel, Load
 from snuggrad.fusion.layout import runs_along
-from snuggrad.generators.points import Frame
+from snuggrad.generators.frame import Frame
 from snuggrad.loops.builder import Builder
 
 

@@ -12,22 +12,22 @@ from snuggrad.fusion.inspect import kernel_name, verify_kernel
 from snuggrad.fusion.kernel import Kernel, Verbatim
 from snuggrad.generators import attention
 from snuggrad.generators.config import Config
-from snuggrad.generators.cpu_matmul import PackedMatmul
-from snuggrad.generators.direct_matmul import DirectMatmul
-from snuggrad.generators.early import fetched_early, starts_early
-from snuggrad.generators.hopper_matmul import HopperMatmul
-from snuggrad.generators.map import CpuMap, GpuMap
-from snuggrad.generators.ordered import RankMerge, SerialScan
-from snuggrad.generators.points import Frame
-from snuggrad.generators.rows import RowSweep
+from snuggrad.generators.elementwise.cpu_transpose import TurningMap
+from snuggrad.generators.elementwise.map import CpuMap, GpuMap
+from snuggrad.generators.frame import Frame
+from snuggrad.generators.gpu.dependent_launch import fetched_early, starts_early
+from snuggrad.generators.matmul.cpu import PackedMatmul
+from snuggrad.generators.matmul.direct import DirectMatmul
+from snuggrad.generators.matmul.hopper import HopperMatmul
+from snuggrad.generators.matmul.tf32 import Tf32Matmul
+from snuggrad.generators.matmul.tiled import TiledMatmul
+from snuggrad.generators.matmul.warp import WarpMatmul
+from snuggrad.generators.reduce.cpu_columns import StreamedRows
+from snuggrad.generators.reduce.row_sweep import RowSweep
+from snuggrad.generators.scan_sort import RankMerge, SerialScan
 from snuggrad.generators.scatter import OwnedScatter
 from snuggrad.generators.source import Source
-from snuggrad.generators.streamed_rows import StreamedRows
-from snuggrad.generators.tf32_matmul import Tf32Matmul
-from snuggrad.generators.tiled_matmul import TiledMatmul
-from snuggrad.generators.turning_map import TurningMap
-from snuggrad.generators.verbatim import AsWritten, entry_name, wrapped
-from snuggrad.generators.warp_matmul import WarpMatmul
+from snuggrad.generators.user_kernel import AsWritten, entry_name, wrapped
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.cuda import print_cuda
 from snuggrad.loops.inspect import verify_function

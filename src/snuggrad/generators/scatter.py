@@ -13,7 +13,7 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel, Scattering
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of, powers_of_two, round_down_power
-from snuggrad.generators.points import Frame, Point
+from snuggrad.generators.frame import Frame, Point
 from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.ir import Value, lane
 

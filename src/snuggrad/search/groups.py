@@ -16,7 +16,7 @@ from snuggrad.core.settings import settings
 from snuggrad.fusion.kernel import Kernel, Load, Verbatim
 from snuggrad.generators.config import powers_of_two
 from snuggrad.generators.families import generate
-from snuggrad.generators.verbatim import AsWritten
+from snuggrad.generators.user_kernel import AsWritten
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Region
 from snuggrad.runtime.kernels import load_kernels

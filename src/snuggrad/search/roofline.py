@@ -17,7 +17,7 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attending, Contraction, Kernel, Literal, Map, Operand, Store
 from snuggrad.generators.config import Config
 from snuggrad.generators.families import generate
-from snuggrad.generators.points import Frame
+from snuggrad.generators.frame import Frame
 from snuggrad.loops.ir import lane
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Region, Replay

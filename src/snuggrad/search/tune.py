@@ -14,8 +14,8 @@ from snuggrad.core.activity import report_progress
 from snuggrad.core.settings import settings
 from snuggrad.fusion.kernel import Call, Kernel
 from snuggrad.generators.config import Config
-from snuggrad.generators.images import image_config
-from snuggrad.generators.verbatim import AsWritten
+from snuggrad.generators.opencl_images import image_config
+from snuggrad.generators.user_kernel import AsWritten
 from snuggrad.planning.cost import time_of
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.device import Device

@@ -1,8 +1,8 @@
 """The families for attention and its gradients. None of them stores the scores."""
 
-from snuggrad.generators.attention.blocked import BlockedAttention
-from snuggrad.generators.attention.cpu_decoding import CpuDecoding
-from snuggrad.generators.attention.gpu_decoding import GpuDecoding
+from snuggrad.generators.attention.cpu import BlockedAttention
+from snuggrad.generators.attention.cpu_decode import CpuDecoding
+from snuggrad.generators.attention.gpu_decode import GpuDecoding
 from snuggrad.generators.attention.hopper import HopperAttention
 from snuggrad.generators.attention.tiled import TiledAttention
 from snuggrad.generators.attention.warp import WarpAttention

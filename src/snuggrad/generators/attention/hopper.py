@@ -10,19 +10,19 @@ from snuggrad.core.dtypes import float32, uint32
 from snuggrad.core.index import Size, Var, low
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attending, Kernel
-from snuggrad.generators import ring
-from snuggrad.generators.attention.band import Addition, FragmentBand, keeps_keys, sums_kept
-from snuggrad.generators.attention.parts import is_backward, is_whole
+from snuggrad.generators.attention.gpu_common import Addition, FragmentBand, keeps_keys, sums_kept
+from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.config import Config, length_of
-from snuggrad.generators.fragments import Epilogue, plain_layout
-from snuggrad.generators.points import Frame
+from snuggrad.generators.frame import Frame
+from snuggrad.generators.gpu import tma_pipeline
+from snuggrad.generators.gpu.mma_tiles import Epilogue, plain_layout
 from snuggrad.loops import ptx
 from snuggrad.loops.ir import Register
 
 
 def _width(kernel: Kernel) -> int:
     """The features, rounded up to whole boxes. The copy engine fills the rest with zeros."""
-    return -(-length_of(kernel.anchor_as(Attending).feature) // ring.BOX) * ring.BOX
+    return -(-length_of(kernel.anchor_as(Attending).feature) // tma_pipeline.BOX) * tma_pipeline.BOX
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class HopperAttention(Config):
         nbytes = (kept * 64 * self.consumers + 2 * self.stages * self.block) * width * 2
         by_column = self.block // 4 if keeps_keys(kernel) else 0  # its log sums and dots
         registers = width // 2 * sums_kept(kernel) + kept * self.block // 2 + by_column + 24
-        return registers <= ring.REGISTERS[self.consumers] and ring.has_room(
+        return registers <= tma_pipeline.REGISTERS[self.consumers] and tma_pipeline.has_room(
             nbytes, self.consumers, target
         )
 
     def build(self, frame: Frame) -> None:
         band = _HopperBand(self, frame)
-        ring.take_roles(frame.code, self.consumers, band.produce, band.consume)
+        tma_pipeline.take_roles(frame.code, self.consumers, band.produce, band.consume)
 
 
 class _HopperBand(FragmentBand):
@@ -80,16 +80,18 @@ class _HopperBand(FragmentBand):
         self.sum_lanes = self.width // 2
         self.kept = self._tiles(self.kept_names, self.row, self.height, copies=1)
         self.streamed = self._tiles(self.streamed_names, self.column, knobs.block, knobs.stages)
-        self.once = ring.Ring(self.code, 1, knobs.consumers)
-        self.ring = ring.Ring(self.code, knobs.stages, knobs.consumers)
+        self.once = tma_pipeline.Ring(self.code, 1, knobs.consumers)
+        self.ring = tma_pipeline.Ring(self.code, knobs.stages, knobs.consumers)
         self.epilogue = Epilogue(frame, self.row, self.anchor.feature, 4 * knobs.consumers)
 
-    def _tiles(self, names: Sequence[str], axis: Var, size: int, copies: int) -> list[ring.BoxTile]:
+    def _tiles(
+        self, names: Sequence[str], axis: Var, size: int, copies: int
+    ) -> list[tma_pipeline.BoxTile]:
         sizes = {axis: size, self.anchor.feature: self.width}
-        return [ring.BoxTile(self.frame, self.parts.refs[x], sizes, copies) for x in names]
+        return [tma_pipeline.BoxTile(self.frame, self.parts.refs[x], sizes, copies) for x in names]
 
     def launch(self, groups: int) -> Size:
-        return ring.launch(self.code, groups, self.knobs.consumers)
+        return tma_pipeline.launch(self.code, groups, self.knobs.consumers)
 
     def produce(self) -> None:
         _, barrier = self.once.fill(0, sum(tile.nbytes for tile in self.kept))

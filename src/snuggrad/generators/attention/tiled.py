@@ -12,12 +12,12 @@ from snuggrad.core.index import Size, divide
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attending, Kernel
-from snuggrad.generators.attention.band import Addition, Band, keeps_keys, sums_kept
-from snuggrad.generators.attention.parts import at_least, is_backward, is_whole
+from snuggrad.generators.attention.gpu_common import Addition, Band, keeps_keys, sums_kept
+from snuggrad.generators.attention.operands import at_least, is_backward, is_whole
 from snuggrad.generators.attention.warp import WarpAttention
 from snuggrad.generators.config import Config, length_of, round_up_power, unless_idle
-from snuggrad.generators.points import Frame
-from snuggrad.generators.sharing import Sharers
+from snuggrad.generators.frame import Frame
+from snuggrad.generators.gpu.group_reduce import Sharers
 from snuggrad.loops.ir import Memory, Register, Value, lane
 
 RUN = 4  # floats in one access. One run after each line spreads a column over the banks.

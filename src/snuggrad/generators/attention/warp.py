@@ -10,11 +10,11 @@ from snuggrad.core.dtypes import float32
 from snuggrad.core.index import Size, Var
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attending, Kernel
-from snuggrad.generators.attention.band import Addition, FragmentBand, keeps_keys, sums_kept
-from snuggrad.generators.attention.parts import is_backward, is_whole
+from snuggrad.generators.attention.gpu_common import Addition, FragmentBand, keeps_keys, sums_kept
+from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.config import Config, length_of, unless_idle
-from snuggrad.generators.fragments import STAGED_COLUMNS, STAGING_BYTES, Epilogue, SharedTile
-from snuggrad.generators.points import Frame
+from snuggrad.generators.frame import Frame
+from snuggrad.generators.gpu.mma_tiles import STAGED_COLUMNS, STAGING_BYTES, Epilogue, SharedTile
 from snuggrad.loops import ptx
 from snuggrad.loops.ir import Register, Value
 

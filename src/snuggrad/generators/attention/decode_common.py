@@ -1,0 +1,59 @@
+"""What the families for one query or a few share, as when a model decodes.
+
+They read keys and values in place, and a vector holds neighbouring features.
+"""
+
+from __future__ import annotations
+
+from snuggrad.core.index import (
+    Size,
+    counter,
+    exact_quotient,
+    substitute,
+    variables,
+)
+from snuggrad.fusion.attention import has_few_queries
+from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.generators.attention.operands import (
+    Parts,
+    at_least,
+    is_backward,
+)
+from snuggrad.generators.config import (
+    length_of,
+)
+from snuggrad.loops.builder import Builder
+from snuggrad.loops.ir import Value
+
+
+def is_decoding(kernel: Kernel) -> bool:
+    anchor = kernel.anchor
+    return (
+        isinstance(anchor, Attending)
+        and not is_backward(kernel)
+        and has_few_queries(anchor.query.extent)
+    )
+
+
+def shares_keys(kernel: Kernel, heads: int) -> bool:
+    """Whether the batch falls into runs of that many heads, which read the same keys."""
+    anchor = kernel.anchor_as(Attending)
+    runs, own = exact_quotient(anchor.batch.extent, heads), counter("own", heads)
+    if runs is None:
+        return False
+    place = {anchor.batch: counter("run", runs) * heads + own}
+    loads = kernel.loads(dict(anchor.operands)["key"])
+    return not any(own in variables(substitute(load.offset, place)) for load in loads)
+
+
+def key_range(parts: Parts, split: Size, last_query: Size) -> tuple[Size, Size]:
+    """The keys of a split that the queries up to that one see. Splits share what there is."""
+    seen, splits = at_least(parts.keys_seen(last_query), 0), length_of(parts.anchor.split)
+    return split * seen // splits, (split + 1) * seen // splits
+
+
+def dot(code: Builder, lefts: list[Value], rights: list[Value]) -> Value:
+    total = code.multiply(lefts[0], rights[0])
+    for left, right in zip(lefts[1:], rights[1:], strict=True):
+        total = code.multiply_add(left, right, total)
+    return total

@@ -1,0 +1,276 @@
+"""Attention and its gradients on a GPU, whatever instructions do the products.
+
+A work-group keeps a band of queries in local memory and streams the keys past it, or for the
+gradients of keys and values the reverse. So no two write one place, and runs repeat exactly.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import math
+from collections.abc import Sequence
+
+from snuggrad.core.dtypes import float32
+from snuggrad.core.index import Size, Var, ceil_divide, divide, high, minimum
+from snuggrad.core.operators import Op
+from snuggrad.fusion.kernel import Kernel
+from snuggrad.generators.attention.operands import (
+    LOG2_E,
+    LOWEST,
+    Parts,
+    at_least,
+    larger,
+    share_of,
+    stores_by_part,
+    weight,
+)
+from snuggrad.generators.frame import Frame
+from snuggrad.generators.gpu.mma_tiles import Epilogue, Strip
+from snuggrad.loops import ptx
+from snuggrad.loops.ir import Register, Value, lane
+
+Addition = tuple[Register, Value, int]  # sums, scores, and which streamed tile these multiply
+
+
+def keeps_keys(kernel: Kernel) -> bool:
+    return not stores_by_part(kernel).keys().isdisjoint(("key", "value"))
+
+
+def sums_kept(kernel: Kernel) -> int:
+    """How many matrices a band adds up."""
+    return max(len(stores_by_part(kernel).keys() & {"key", "value"}), 1)
+
+
+class Band(abc.ABC):
+    """A thread has `own_rows` rows. Its scores are one vector, and so is each matrix of its sums.
+
+    In those, a run of lanes lies side by side in one row, and the next run in the next row.
+    """
+
+    own_rows: int
+    score_run: int
+    sum_run: int
+    sum_lanes: int
+
+    def __init__(self, frame: Frame, height: int, block: int) -> None:
+        self.frame, self.code, self.parts = frame, frame.code, Parts(frame)
+        self.anchor = anchor = self.parts.anchor
+        self.height, self.block, self.keeps_keys = height, block, keeps_keys(frame.kernel)
+        refs = self.parts.refs
+        sides = [(anchor.query, ("query", "gradient")), (anchor.key, ("key", "value"))]
+        (self.row, kept), (self.column, streamed) = sides[::-1] if self.keeps_keys else sides
+        self.kept_names = [name for name in kept if name in refs]
+        self.streamed_names = [name for name in streamed if name in refs]
+        bands = at_least(ceil_divide(self.row.extent, height), 1)  # or `top` could be negative
+        group = self.launch(high(anchor.batch.extent * bands))
+        self.room = anchor.batch.extent * bands - 1 - group  # negative where it has no work
+        self.batch, band = divide(group, bands)
+        self.top = (band if self.keeps_keys else bands - 1 - band) * height  # longest first
+        self.first, self.blocks = self._blocks_seen()
+        # One instruction can scale a score, change its base and subtract the top. That is too
+        # rough for float32, and overflows on a bias such as the lowest float.
+        self.factor = LOG2_E * anchor.scale
+        self.is_folded = (
+            frame.code.target.has_mma
+            and frame.kernel.values[refs["query"]].dtype.is_half
+            and anchor.scale > 0
+            and {*refs, *self.parts.stores}.isdisjoint(("bias", "tops", "shares"))
+        )
+
+    @abc.abstractmethod
+    def launch(self, groups: int) -> Size:
+        """Gives which work-group this is."""
+
+    @abc.abstractmethod
+    def own_row(self, number: Size) -> Size:
+        """Counted from the top of the band."""
+
+    @abc.abstractmethod
+    def own_column(self, number: Size) -> Size:
+        """Counted from the start of the block."""
+
+    @abc.abstractmethod
+    def rows_nearby(self) -> tuple[Size, Size]:
+        """The first and last of the band's rows that threads in step with this one have."""
+
+    @abc.abstractmethod
+    def products(self, step: Size) -> list[Register]:
+        """Each kept tile times its streamed one, summed over the features."""
+
+    @abc.abstractmethod
+    def over_row(self, value: Value, is_maximum: bool) -> Value:
+        """Combine over the threads that share these rows."""
+
+    @abc.abstractmethod
+    def accumulate(self, step: Size, additions: Sequence[Addition]) -> None:
+        """This ends the step."""
+
+    @abc.abstractmethod
+    def store(self, part: str, sums: Value) -> None: ...
+
+    def run(self) -> None:
+        if "gradient" in self.parts.refs:
+            self._backward()
+        else:
+            self._forward()
+
+    def left(self, step: Size) -> Size:
+        return (self.first + step) * self.block
+
+    def combine(self, a: Value, b: Value, is_maximum: bool) -> Value:
+        return larger(self.code, a, b) if is_maximum else self.code.add(a, b)
+
+    def _blocks_seen(self) -> tuple[Size, Size]:
+        """The first block that is not wholly hidden from this band, and how many there are."""
+        diagonal, count = self.anchor.diagonal, ceil_divide(self.column.extent, self.block)
+        if diagonal is None:
+            return 0, count
+        if self.keeps_keys:
+            first = at_least((self.top - diagonal) // self.block, 0)
+            return first, count - first
+        return 0, minimum(count, ceil_divide(self.top + self.height + diagonal, self.block))
+
+    def _forward(self) -> None:
+        code, rows = self.code, self.own_rows
+        result = code.register(0, float32, self.sum_lanes)
+        top = code.register(-math.inf if self.is_folded else LOWEST, float32, rows)
+        total = code.register(0, float32, rows)
+        with code.loop(self.blocks) as step:
+            (scores,) = self._scores(step)
+            before = code.read(top)
+            code.assign(top, larger(code, before, self.over_row(self._by_row(scores, True), True)))
+            shift = code.read(top)
+            if self.is_folded:
+                is_blind = code.equal(shift, -math.inf)
+                shift = code.select(is_blind, 0, code.multiply(shift, -self.factor))
+            weights = self._weights(scores, self._along_rows(shift, scores.lanes, self.score_run))
+            fading = self._weights(before, shift)
+            code.assign(
+                total, code.multiply_add(code.read(total), fading, self._by_row(weights, False))
+            )
+            code.assign(result, self._scaled(result, fading))
+            self.accumulate(step, [(result, weights, 1)])
+        sums = self.over_row(code.read(total), False)
+        self.store("result", self._scaled(result, share_of(code, sums)))
+        numbers = {"tops": code.read(top), "shares": share_of(code, sums)}
+        if "log_sums" in self.parts.stores:
+            logs = code.multiply_add(code.read(top), self.factor, code.apply(Op.LOG2, sums))
+            numbers["log_sums"] = code.select(code.equal(sums, 0), math.inf, logs)
+        for name, value in numbers.items():
+            row = self.top + self.own_row(lane(rows) + 0)
+            self.parts.store(name, value, self.batch, row, only_if=[-self.own_column(0)])
+
+    def _backward(self) -> None:
+        code = self.code
+        sums = {part: code.register(0, float32, self.sum_lanes) for part in self.parts.stores}
+        with code.loop(self.blocks) as step:
+            scores, of_weights = self._scores(step)
+            names = ("log_sums", "dots") if self.is_folded else ("tops", "shares", "dots")
+            *given, dots = (self._elements(name, step, scores.lanes) for name in names)
+            if self.is_folded:
+                weights = self._weights(scores, code.apply(Op.NEGATIVE, given[0]))
+            else:
+                weights = code.multiply(self._weights(scores, given[0]), given[1])
+            of_scores = code.multiply(weights, code.subtract(of_weights, dots))
+            self.accumulate(
+                step,
+                [(x, weights, 1) if p == "value" else (x, of_scores, 0) for p, x in sums.items()],
+            )
+        for part, total in sums.items():
+            scale = 1 if part == "value" else self.anchor.scale
+            self.store(part, code.multiply(code.read(total), scale))
+
+    def _weights(self, scores: Value, shift: Value) -> Value:
+        """`shift` is the top, or if `is_folded` what that adds to the exponent of two."""
+        if self.is_folded:
+            return ptx.exp2(self.code, self.code.multiply_add(scores, self.factor, shift))
+        return weight(self.code, scores, shift)
+
+    def _places(self, step: Size, lanes: Size) -> tuple[Size, Size]:
+        """The query and the key of those lanes of the scores."""
+        runs, along = divide(lanes, self.score_run)
+        across, down = divide(runs, self.own_rows)
+        row = self.top + self.own_row(down)
+        column = self.left(step) + self.own_column(across * self.score_run + along)
+        return (column, row) if self.keeps_keys else (row, column)
+
+    def _elements(self, name: str, step: Size, lanes: int) -> Value:
+        """An operand at each of this thread's scores."""
+        code, run = self.code, self.score_run
+        places = (self._places(step, first + lane(run)) for first in range(0, lanes, run))
+        runs = [code.splat(self.parts.at_scores(name, self.batch, *x), run) for x in places]
+        return code.shuffle(runs, range(lanes))
+
+    def _scores(self, step: Size) -> list[Value]:
+        """The products. The first are masked, and unless `is_folded` also scaled and biased."""
+        code, scale, products = self.code, self.anchor.scale, self.products(step)
+        scores = products[0]
+        if "bias" in self.parts.refs:
+            bias = self._elements("bias", step, scores.lanes)
+            code.assign(scores, code.multiply_add(code.read(scores), scale, bias))
+        elif not self.is_folded:
+            code.assign(scores, code.multiply(code.read(scores), scale))
+        rows = [self.top + row for row in self.rows_nearby()]
+        columns = [self.left(step), self.left(step + 1) - 1]
+        queries, keys = (columns, rows) if self.keeps_keys else (rows, columns)
+        worst = [*self._exists(columns[1]), *self.parts.sees(queries[0], keys[1])]
+        if is_whole := code.holds(worst):
+            with code.when_true(code.apply(Op.NOT, is_whole)):
+                query, key = self._places(step, lane(scores.lanes) + 0)
+                exists = self._exists(query if self.keeps_keys else key)
+                is_seen = code.holds([*exists, *self.parts.sees(query, key)])
+                code.assign(scores, code.select(is_seen, code.read(scores), -math.inf))
+        return [code.read(total) for total in products]
+
+    def _exists(self, column: Size) -> list[Size]:
+        is_even = self.column.extent % self.block == 0 and self.code.target.language == "cuda"
+        # A query past the end is all zeros, which add nothing unless a bias makes them infinite.
+        is_harmless = self.keeps_keys and "bias" not in self.parts.refs
+        return [] if is_even or is_harmless else [self.column.top - column]
+
+    def _by_row(self, scores: Value, is_maximum: bool) -> Value:
+        """This thread's scores combined into one for each of its rows."""
+        code, run, size = self.code, self.score_run, self.score_run * self.own_rows
+        combine = functools.partial(self.combine, is_maximum=is_maximum)
+        pieces = (code.shuffle([scores], range(n, n + size)) for n in range(0, scores.lanes, size))
+        runs = functools.reduce(combine, pieces)
+        return functools.reduce(
+            combine, [code.shuffle([runs], range(n, size, run)) for n in range(run)]
+        )
+
+    def _along_rows(self, rows: Value, lanes: int, run: int) -> Value:
+        return self.code.shuffle([rows], [n // run % self.own_rows for n in range(lanes)])
+
+    def _scaled(self, sums: Register, rows: Value) -> Value:
+        factors = self._along_rows(rows, sums.lanes, self.sum_run)
+        return self.code.multiply(self.code.read(sums), factors)
+
+
+class FragmentBand(Band):
+    """For tensor cores: a warp has 16 rows, as the fragments that `loops/ptx.py` describes."""
+
+    own_rows = score_run = sum_run = 2
+    epilogue: Epilogue
+
+    @abc.abstractmethod
+    def warp_top(self) -> Size: ...
+
+    def own_row(self, number: Size) -> Size:
+        return self.warp_top() + self.code.thread % ptx.WARP // 4 + 8 * number
+
+    def own_column(self, number: Size) -> Size:
+        return number // 2 * 8 + self.code.thread % 4 * 2 + number % 2
+
+    def over_row(self, value: Value, is_maximum: bool) -> Value:
+        for distance in (1, 2):
+            value = self.combine(value, self.code.exchange(value, distance), is_maximum)
+        return value
+
+    def corner(self, axis: Var, position: Size) -> dict[Var, Size]:
+        return {self.anchor.batch: self.batch, axis: position, self.anchor.feature: 0}
+
+    def store(self, part: str, sums: Value) -> None:
+        if store := self.parts.stores.get(part):
+            strip = Strip(self.corner(self.row, self.top + self.warp_top()), sums)
+            self.epilogue.run([strip], [store], ahead=0)

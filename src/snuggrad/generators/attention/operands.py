@@ -1,0 +1,126 @@
+"""What all attention families share: operands and results by name, and the softmax's arithmetic.
+
+`fusion/attention.py` says what the names mean.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from snuggrad.core.dtypes import float32, int32
+from snuggrad.core.index import Size, Var, minimum, variables
+from snuggrad.core.operators import Op
+from snuggrad.fusion.kernel import Attending, Kernel, Load, Product, Ref, Store
+from snuggrad.generators.frame import Frame
+from snuggrad.loops import ptx
+from snuggrad.loops.builder import Builder, Operand
+from snuggrad.loops.ir import Value
+
+LOG2_E = math.log2(math.e)
+# Where the largest score starts. Unlike -inf, it can be subtracted from a hidden score.
+LOWEST = -float.fromhex("0x1.fffffep127")
+
+_EXP2 = (1, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)  # for |x| <= 1/2
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a float's biased exponent in the low bits
+
+
+def stores_by_part(kernel: Kernel) -> dict[str, Store]:
+    products = ((kernel.values[kernel.needed_by(store.value)[0]], store) for store in kernel.stores)
+    return {product.part: store for product, store in products if isinstance(product, Product)}
+
+
+def is_backward(kernel: Kernel) -> bool:
+    return "gradient" in dict(kernel.anchor_as(Attending).operands)
+
+
+def is_whole(kernel: Kernel) -> bool:
+    """Whether it is attention whose keys are not split."""
+    return isinstance(kernel.anchor, Attending) and kernel.anchor.split.extent == 1
+
+
+def at_least(size: Size, least: Size) -> Size:
+    return -minimum(-size, -least)
+
+
+class Parts:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.code, self.kernel = frame, frame.code, frame.kernel
+        self.anchor = frame.kernel.anchor_as(Attending)
+        self.refs: dict[str, Ref] = dict(self.anchor.operands)
+        self.stores = stores_by_part(frame.kernel)
+
+    def row_axis(self, name: str) -> Var:
+        return self.anchor.key if name in ("key", "value") else self.anchor.query
+
+    def features(self, name: str, batch: Size, row: Size, feature: Size) -> Value:
+        """Elements of a matrix in float32. Past its last row or feature, they are zero."""
+        anchor, axis = self.anchor, self.row_axis(name)
+        point = self.frame.at({anchor.batch: batch, axis: row, anchor.feature: feature})
+        source = self.kernel.values[self.refs[name]]
+        value = self.code.convert(point.value(self.refs[name]), float32)
+        for edge in (axis, anchor.feature):
+            if not (isinstance(source, Load) and edge in variables(source.offset)):  # zero already
+                value = self.code.select(point.is_inside(edge), value, 0)
+        return value
+
+    def at_scores(self, name: str, batch: Size, query: Size, key: Size = 0) -> Value:
+        """The bias, or a number that each query has, in float32. Outside, it is anything."""
+        anchor = self.anchor
+        point = self.frame.at({anchor.batch: batch, anchor.query: query, anchor.key: key})
+        return self.code.convert(point.value(self.refs[name]), float32)
+
+    def sees(self, query: Size, key: Size) -> list[Size]:
+        """The condition that the diagonal sets, if there is one."""
+        return [] if self.anchor.diagonal is None else [query + self.anchor.diagonal - key]
+
+    def keys_seen(self, last_query: Size) -> Size:
+        """How many keys the queries up to that one see. It may be negative."""
+        keys, diagonal = self.anchor.key.extent, self.anchor.diagonal
+        return keys if diagonal is None else minimum(keys, last_query + diagonal + 1)
+
+    def store(
+        self,
+        part: str,
+        value: Value,
+        batch: Size,
+        row: Size,
+        feature: Size = 0,
+        split: Size = 0,
+        only_if: Iterable[Size] = (),
+    ) -> None:
+        """Does nothing if the kernel has no such part."""
+        if store := self.stores.get(part):
+            anchor, product = self.anchor, self.kernel.needed_by(store.value)[0]
+            axes = {anchor.batch: batch, self.row_axis(part): row, anchor.feature: feature}
+            self.frame.at(axes | {anchor.split: split}, {product: value}).store([store], only_if)
+
+
+def larger(code: Builder, a: Value, b: Value) -> Value:
+    """A NaN may lose. It still reaches the result, through its own weight."""
+    if code.target.language == "cuda":
+        lanes = max(a.lanes, b.lanes)
+        return ptx.larger(code, code.splat(a, lanes), code.splat(b, lanes))
+    return code.select(code.less(a, b), b, a)
+
+
+def weight(code: Builder, score: Value, top: Operand) -> Value:
+    """`exp(score - top)`, where `top` is the larger. What would be subnormal is zero."""
+    x = code.subtract(score, top)
+    if code.target.language == "cuda":
+        return ptx.exp2(code, code.multiply(x, LOG2_E))
+    if not code.target.is_cpu:
+        return code.apply(Op.EXP, x)
+    x = code.select(code.less(x, -88.0), -88.0, x)  # whose power of two has the bits of zero
+    rounded = code.multiply_add(x, LOG2_E, _ROUNDER)
+    rest = code.multiply_add(x, LOG2_E, code.subtract(_ROUNDER, rounded))
+    power = code.literal(_EXP2[-1], float32, x.lanes)
+    for coefficient in reversed(_EXP2[:-1]):
+        power = code.multiply_add(power, rest, coefficient)
+    whole = code.apply(Op.SHIFT_LEFT, code.reinterpret(rounded, int32), 23)
+    return code.multiply(power, code.reinterpret(whole, float32))
+
+
+def share_of(code: Builder, sums: Value) -> Value:
+    """What turns weights into a softmax. A query that sees no key gets zeros."""
+    return code.select(code.equal(sums, 0), 0, code.apply(Op.DIVIDE, 1, sums))

@@ -1,0 +1,1 @@
+"""What the CPU's families for several kinds of kernel share."""

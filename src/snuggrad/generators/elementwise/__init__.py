@@ -1,0 +1,1 @@
+"""The families for `Map` kernels: elementwise work, views, gathers and updates."""

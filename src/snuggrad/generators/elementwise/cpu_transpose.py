@@ -1,0 +1,110 @@
+"""The CPU family for maps that read down the rows what they write along the columns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from snuggrad.core.index import (
+    Size,
+    ceil_divide,
+    counter,
+    high,
+    minimum,
+    recombined,
+    substitute,
+    within,
+)
+from snuggrad.core.shapes import unflatten
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Kernel, Load, Map, Ref
+from snuggrad.generators import config
+from snuggrad.generators.config import Config, length_of
+from snuggrad.generators.cpu.register_tile import transposed
+from snuggrad.generators.cpu.strides import runs_of, step_within
+from snuggrad.generators.frame import Frame
+from snuggrad.loops.ir import lane
+
+_LEAST = 8  # rows in a run, columns, and elements between columns; shuffled loads take less
+_MOST_LOADS = 4  # that are turned, since each makes a square of code
+
+
+@dataclass(frozen=True)
+class TurningMap(Config):
+    """Each item is a tile of `height` by `width` squares, whose side is a vector.
+
+    Its loads that lie along the rows are turned in registers, square by square, and staged.
+    """
+
+    height: int
+    width: int
+    tasks: int
+
+    CHOICES: ClassVar = {"height": (1, 2, 4, 8), "width": (1, 2, 4, 8, 16), "tasks": config.TASKS}
+
+    @classmethod
+    def applies(cls, kernel: Kernel, target: Target) -> bool:
+        return target.is_cpu and isinstance(kernel.anchor, Map) and bool(_turned(kernel)[1])
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        return cls(4, 4, config.natural_tasks(kernel.points, target))
+
+    def fits(self, kernel: Kernel, target: Target) -> bool:
+        return True
+
+    def build(self, frame: Frame) -> None:
+        code, kernel = frame.code, frame.kernel
+        anchor, (run, loads) = kernel.anchor_as(Map), _turned(kernel)
+        lanes = code.target.vector_bytes // max(4, *(x.dtype.itemsize for x in loads.values()))
+        rows, columns, own = anchor.row.extent, anchor.column.extent, lane(lanes)
+        height, width = self.height * lanes, self.width * lanes
+        staged = {ref: code.local(load.dtype, height * width) for ref, load in loads.items()}
+        runs = 1 if run == rows else rows // run
+        grid = runs, ceil_divide(run, height), ceil_divide(columns, width)
+        with config.spread(code, grid[0] * grid[1] * grid[2], self.tasks) as item:
+            number, band, strip = unflatten(item, grid)
+            count = minimum(height, run - band * height)
+            vectors = minimum(self.width, ceil_divide(columns, lanes) - strip * self.width)
+
+            def turn(ref: Ref, down: Size, across: Size) -> None:
+                load, step = loads[ref], counter("step", run)
+                at = {anchor.row: number * run + step}
+                indices = [recombined(substitute(x, at)) for x in (load.offset, *load.valid)]
+                steps, square = band * height + down + own, []
+                for n in range(lanes):
+                    column = strip * width + across + n
+                    at = {step: steps, anchor.column: column}
+                    offset, *valid = (substitute(index, at) for index in indices)
+                    valid += [run - 1 - steps, columns - 1 - column]
+                    square.append(code.load(frame.operands[load.operand], offset, valid))
+                for n, value in enumerate(transposed(code, square)):
+                    code.store(staged[ref], (down + n) * width + across + own, value)
+
+            with code.loop(vectors) as across, code.loop(ceil_divide(count, lanes)) as down:
+                for ref in loads:
+                    turn(ref, down * lanes, across * lanes)
+            with code.loop(count) as down, code.loop(vectors) as across:
+                place = across * lanes + own
+                known = {ref: code.load(x, down * width + place) for ref, x in staged.items()}
+                row = within(number * run + band * height + down, rows)
+                column = strip * width + place
+                column = within(column, columns) if columns % lanes == 0 else column
+                frame.at({anchor.row: row, anchor.column: column}, known).store(kernel.stores)
+
+
+def _turned(kernel: Kernel) -> tuple[Size, dict[Ref, Load]]:
+    """A number of rows, and the loads whose elements lie side by side for that many at a time."""
+    anchor, found = kernel.anchor_as(Map), {}
+    if min(length_of(anchor.row), length_of(anchor.column)) < _LEAST:
+        return 1, {}
+    for ref, load in enumerate(kernel.values):
+        if isinstance(load, Load) and not kernel.lookups_in(load.offset, *load.valid):
+            apart = step_within(load.offset, anchor.column, anchor.column.extent)
+            if apart is not None and high(apart) > _LEAST:
+                runs = runs_of(load, anchor.row)
+                if runs.step == 1 and high(runs.length) >= _LEAST:
+                    found[ref] = runs.length, load
+    run = max((length for length, _ in found.values()), key=high, default=1)
+    loads = [(ref, load) for ref, (length, load) in found.items() if length == run]
+    return run, dict(loads[:_MOST_LOADS])

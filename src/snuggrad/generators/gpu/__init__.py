@@ -1,0 +1,1 @@
+"""What the GPU's families for several kinds of kernel share."""

@@ -1,0 +1,1 @@
+"""The families for `Contraction` kernels: matrix products (GEMM) and implicit-GEMM convolution."""

@@ -1,0 +1,243 @@
+"""Half-precision matmul on Hopper: the copy engine feeds `wgmma` through a ring of slabs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from snuggrad.core.dtypes import float32
+from snuggrad.core.index import Size, Var, ceil_divide, divide, high, substitute, within
+from snuggrad.core.shapes import unflatten
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Contraction, Kernel, Ref
+from snuggrad.generators.config import Config, length_of
+from snuggrad.generators.frame import Frame
+from snuggrad.generators.gpu import tma_pipeline
+from snuggrad.generators.gpu.mma_tiles import Epilogue, Strip, plain_layout, streamed_loads
+from snuggrad.generators.matmul.hopper_epilogue import Handover, handover_bytes, rounded_product
+from snuggrad.loops import ptx
+
+DEPTH = tma_pipeline.BOX  # terms in a slab
+# Consumers, bands and columns, the largest first.
+_SHAPES = (
+    *((2, 1, 256), (2, 2, 128), (2, 1, 192), (2, 1, 128), (2, 2, 64)),
+    *((1, 2, 128), (1, 1, 128), (1, 2, 64), (1, 1, 64)),
+)
+
+
+@dataclass(frozen=True)
+class HopperMatmul(Config):
+    """Work-groups stay on their cores and take tile after tile.
+
+    One thread copies. One or two consumers, of four warps each, multiply. With one, two work-groups
+    share a core, so that one's epilogue overlaps the other's products. Two can hand their sums over
+    to warps that do nothing but the epilogue.
+    """
+
+    consumers: int
+    bands: int  # of 64 rows, for each consumer
+    columns: int
+    stages: int
+    swath: int  # rows of tiles that are taken side by side, so that they meet in the cache
+    ahead: int  # steps by which the epilogue's loads come early
+    cluster: int  # work-groups, one above the other, that fetch the right operand together
+    finishers: int  # warps
+
+    CHOICES: ClassVar = {
+        "consumers": (1, 2),
+        "bands": (1, 2),
+        "columns": (64, 128, 192, 256),
+        "stages": (2, 3, 4, 5, 6, 8),
+        "swath": (1, 2, 4, 8, 16),
+        "ahead": (0, 1, 2, 4, 8),
+        "cluster": (1, 2),
+        "finishers": (0, 3, 7),
+    }
+
+    @classmethod
+    def applies(cls, kernel: Kernel, target: Target) -> bool:
+        anchor = kernel.anchor
+        return (
+            target.has_wgmma
+            and isinstance(anchor, Contraction)
+            and kernel.values[anchor.left].dtype.is_half
+            and not kernel.symbols
+            and max(map(length_of, kernel.axes)) < 2**31
+            and all(
+                plain_layout(kernel, ref, axis, anchor.depth)
+                or tma_pipeline.patches_in(kernel, ref, axis, anchor.depth)
+                for ref, axis in ((anchor.left, anchor.row), (anchor.right, anchor.column))
+            )
+        )
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        configs: list[Self] = []
+        for shape, cluster, finishers in itertools.product(_SHAPES, (1, 2), (0, 3, 7)):
+            ahead = 4 if finishers == 3 or (finishers and _streams(kernel) == 1) else 2
+            deepest_first = (cls(*shape, n, 8, ahead, cluster, finishers) for n in (6, 5, 4, 3))
+            configs += itertools.islice((c for c in deepest_first if c.fits(kernel, target)), 1)
+        return min(configs, key=lambda config: config._time(kernel, target))
+
+    def _time(self, kernel: Kernel, target: Target) -> float:
+        """Microseconds on the busiest core of an H100."""
+        anchor, size = kernel.anchor_as(Contraction), self.rows * self.columns / 64**2
+        lines = self.rows * _spanned(kernel, anchor.left, anchor.row)
+        lines += self.columns * _spanned(kernel, anchor.right, anchor.column) / self.cluster
+        slab = max(0.06 + 0.074 * size, 0.0014 * lines) * (1.06 if self.cluster > 1 else 1)
+        if self.stages * self.consumers == 6:  # too few to hide the copies' latency
+            slab *= 1.07 * 1.07 ** (self.bands - 1)
+        products = slab * -(-length_of(anchor.depth) // DEPTH)
+        finishing = len(kernel.needed_by(*(store.value for store in kernel.stores)))
+        streams = _streams(kernel)
+        epilogue = size * (0.3 + 0.01 * finishing + 0.3 * streams * self.bands**2)
+        count = -(-self.tiles(anchor) * self.cluster // target.cores)
+        if self.consumers == 1:
+            alone = 1.3 * products + 1.5 * epilogue  # one consumer cannot keep a core busy
+            return count // 2 * max(2.2 * products + 1.3 * epilogue, alone) + count % 2 * alone
+        if not self.finishers:
+            return count * (products + epilogue)
+        if self.finishers == 3:
+            epilogue *= 1 + finishing / 20
+        elif streams:  # they have few registers to load into
+            epilogue *= 0.9 + max(finishing - 15, 0) / 12 * (count > 1)
+        return (count - 1) * max(products + 0.05 * size, epilogue) + products + epilogue + 0.4
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.bands * self.consumers
+
+    def tiles(self, anchor: Contraction) -> int:
+        """Those that a whole cluster takes at a time."""
+        down = -(-length_of(anchor.row) // (self.rows * self.cluster))
+        return length_of(anchor.batch) * down * -(-length_of(anchor.column) // self.columns)
+
+    @property
+    def helpers(self) -> int:
+        """Groups of four warps, for the producer and the finishers."""
+        return max((self.finishers + 1) // 4, 1)
+
+    def fits(self, kernel: Kernel, target: Target) -> bool:
+        if self.finishers and (self.consumers == 1 or rounded_product(kernel) is None):
+            return False
+        nbytes = self.stages * (self.rows + self.columns) * DEPTH * 2
+        nbytes += handover_bytes(self.rows, self.columns) if self.finishers else 0
+        groups = tma_pipeline.RESIDENT[self.consumers] * (self.consumers + self.helpers)
+        return (
+            self.bands * self.columns <= 256
+            and (self.columns < 256 or groups < 4)  # ptxas refuses more
+            and tma_pipeline.has_room(nbytes, self.consumers, target, is_staged=not self.finishers)
+        )
+
+    def build(self, frame: Frame) -> None:
+        pipeline = _Pipeline(self, frame)
+        finish = pipeline.finish if self.finishers else None
+        tma_pipeline.take_roles(
+            frame.code, self.consumers, pipeline.produce, pipeline.consume, finish
+        )
+
+
+def _streams(kernel: Kernel) -> int:
+    anchor = kernel.anchor_as(Contraction)
+    return len(streamed_loads(kernel, kernel.stores, anchor.row, anchor.column))
+
+
+def _spanned(kernel: Kernel, ref: Ref, axis: Var) -> float:
+    """The cache's lines that one line of a tile touches, on average."""
+    layout = plain_layout(kernel, ref, axis, kernel.anchor_as(Contraction).depth)
+    return 2 - math.gcd(layout.pitch, layout.start, DEPTH) / DEPTH if layout else 1
+
+
+class _Pipeline:
+    def __init__(self, knobs: HopperMatmul, frame: Frame) -> None:
+        self.knobs, self.frame, self.code = knobs, frame, frame.code
+        self.anchor = anchor = frame.kernel.anchor_as(Contraction)
+        most = tma_pipeline.RESIDENT[knobs.consumers] * self.code.target.cores // knobs.cluster
+        self.clusters = min(knobs.tiles(anchor), most)
+        group = tma_pipeline.launch(
+            self.code, self.clusters * knobs.cluster, knobs.consumers, knobs.cluster, knobs.helpers
+        )
+        self.cluster, self.member = divide(group, knobs.cluster)
+        self.turns = ceil_divide(knobs.tiles(anchor) - self.cluster, self.clusters)
+        self.slabs = ceil_divide(anchor.depth.extent, DEPTH)
+        self.left = self.tile(anchor.left, anchor.row, knobs.rows, sharers=1)
+        self.right = self.tile(anchor.right, anchor.column, knobs.columns, knobs.cluster)
+        threads = knobs.consumers * ptx.WARPGROUP, knobs.finishers * ptx.WARP
+        self.epilogue = (
+            Handover(frame, knobs.rows, knobs.columns, *threads)
+            if knobs.finishers
+            else Epilogue(frame, anchor.row, anchor.column, 4 * knobs.consumers)
+        )
+        self.ring = tma_pipeline.Ring(self.code, knobs.stages, knobs.consumers, knobs.cluster)
+
+    def tile(self, ref: Ref, axis: Var, size: int, sharers: int) -> tma_pipeline.Tile:
+        sizes = {axis: size, self.anchor.depth: DEPTH}
+        kind = (
+            tma_pipeline.BoxTile
+            if plain_layout(self.frame.kernel, ref, *sizes)
+            else tma_pipeline.PatchTile
+        )
+        return kind(self.frame, ref, sizes, self.knobs.stages, sharers)
+
+    def corner(self, turn: Size) -> dict[Var, Size]:
+        """The batch, and the first row and column, of this work-group's tile in a turn."""
+        knobs, anchor = self.knobs, self.anchor
+        down = high(ceil_divide(anchor.row.extent, knobs.rows * knobs.cluster))
+        swath = next(n for n in range(knobs.swath, 0, -1) if down % n == 0)
+        grid = (
+            anchor.batch.extent,
+            down // swath,
+            ceil_divide(anchor.column.extent, knobs.columns),
+            swath,
+        )
+        tile = within(turn * self.clusters + self.cluster, knobs.tiles(anchor))
+        batch, outer, across, inner = unflatten(tile, grid)
+        row = ((outer * swath + inner) * knobs.cluster + self.member) * knobs.rows
+        return {anchor.batch: batch, anchor.row: row, anchor.column: across * knobs.columns}
+
+    def produce(self) -> None:
+        with self.code.loop(self.turns) as turn, self.code.loop(self.slabs) as slab:
+            stage, barrier = self.ring.fill(
+                turn * self.slabs + slab, self.left.nbytes + self.right.nbytes
+            )
+            for tile in (self.left, self.right):
+                tile.fetch(stage, self.corner(turn) | {self.anchor.depth: slab * DEPTH}, barrier)
+        self.ring.drain(self.turns * self.slabs)
+
+    def consume(self, consumer: Size) -> None:
+        code, knobs, anchor = self.code, self.knobs, self.anchor
+        bands = [(consumer * knobs.bands + n) * 64 for n in range(knobs.bands)]
+        sums = [code.register(0, float32, knobs.columns // 2) for _ in bands]
+        with code.loop(self.turns) as turn:
+            with code.loop(self.slabs) as slab:
+                stage = self.ring.wait(turn * self.slabs + slab)
+                ptx.begin_products(code)
+                for term in range(0, DEPTH, 16):
+                    right = self.right.factor(stage, anchor.depth, term)
+                    for band, total in zip(bands, sums, strict=True):
+                        left = self.left.factor(stage, anchor.depth, term, substitute(band, {}))
+                        ptx.wgmma(code, total, left, right, keeps=1 if term else slab)
+                ptx.commit_products(code)
+                ptx.wait_for_products(code, pending=1)
+                with code.when(slab - 1):
+                    self.ring.release(turn * self.slabs + slab - 1)
+            ptx.wait_for_products(code, pending=0, finished=sums)
+            self.ring.release((turn + 1) * self.slabs - 1)
+            own = code.thread % ptx.WARPGROUP // ptx.WARP * 16
+            done = {band + own: code.read(total) for band, total in zip(bands, sums, strict=True)}
+            if isinstance(self.epilogue, Handover):
+                self.epilogue.give(turn, done)
+            else:
+                corner = self.corner(turn)
+                strips = [
+                    Strip(corner | {anchor.row: corner[anchor.row] + top}, total)
+                    for top, total in done.items()
+                ]
+                self.epilogue.run(strips, self.frame.kernel.stores, knobs.ahead)
+
+    def finish(self, thread: Size) -> None:
+        assert isinstance(self.epilogue, Handover)
+        with self.code.loop(self.turns) as turn:
+            self.epilogue.take(turn, self.corner(turn), thread, max(self.knobs.ahead, 1))

@@ -1,0 +1,87 @@
+"""Warps of their own for a matmul's epilogue, so that it overlaps the next tile's products."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from snuggrad.core.dtypes import uint64
+from snuggrad.core.index import Size, Var, ceil_divide, divide, minimum
+from snuggrad.fusion.kernel import Contraction, Convert, Kernel, Product, Ref
+from snuggrad.fusion.layout import ALIGNED
+from snuggrad.generators.frame import Frame
+from snuggrad.generators.gpu.mma_tiles import streamed_loads
+from snuggrad.loops import ptx
+from snuggrad.loops.ir import Address, Value, lane
+
+
+def rounded_product(kernel: Kernel) -> Ref | None:
+    """The product as a half, if that is all that the epilogue takes from it."""
+    (product,) = (ref for ref, value in enumerate(kernel.values) if isinstance(value, Product))
+    users = [ref for ref, sources in enumerate(kernel.sources) if product in sources]
+    if len(users) != 1 or any(store.value == product for store in kernel.stores):
+        return None
+    value = kernel.values[users[0]]
+    return users[0] if isinstance(value, Convert) and value.dtype.is_half else None
+
+
+def handover_bytes(rows: int, columns: int) -> int:
+    return rows * (columns + ALIGNED) * 2 + 64
+
+
+class Handover:
+    """A tile of rounded sums in local memory, which consumers fill and finishers empty in turns.
+
+    Make it before the ring, whose start also makes these barriers known to all threads.
+    """
+
+    def __init__(self, frame: Frame, rows: int, columns: int, givers: int, takers: int) -> None:
+        rounded = rounded_product(frame.kernel)
+        assert rounded is not None
+        self.frame, self.code, self.rounded = frame, frame.code, rounded
+        self.rows, self.columns, self.takers = rows, columns, takers
+        self.pitch = columns + ALIGNED  # so that eight rows fall in different banks
+        self.memory = self.code.local(frame.kernel.values[rounded].dtype, rows * self.pitch)
+        barriers = self.code.local(uint64, 2)
+        self.full, self.empty = (self.code.address(barriers, n) for n in range(2))
+        with self.code.when(-self.code.thread):
+            ptx.init_barrier(self.code, self.full, givers)
+            ptx.init_barrier(self.code, self.empty, takers)
+
+    def give(self, turn: Size, strips: Mapping[Size, Value]) -> None:
+        """`strips` has this warp's fragments for 16 rows, by the first of those rows."""
+        code, (matrix, line) = self.code, divide(self.code.thread % ptx.WARP, 8)
+        ptx.wait_for_phase(code, self.empty, (turn + 1) % 2)
+        for top, sums in strips.items():
+            for first in range(0, sums.lanes, 8):
+                square = code.shuffle([sums], range(first, first + 8))
+                to = self._address(top + matrix % 2 * 8 + line, 2 * first + matrix // 2 * 8)
+                ptx.store_matrices(code, to, ptx.paired(code, square, self.memory.dtype))
+        ptx.arrive(code, self.full)
+
+    def take(self, turn: Size, corner: Mapping[Var, Size], taker: Size, together: int) -> None:
+        """A thread keeps to eight columns, and takes so many rows `together`."""
+        code, kernel = self.code, self.frame.kernel
+        anchor, across = kernel.anchor_as(Contraction), self.columns // ALIGNED
+        down, (top, vector) = self.takers // across, divide(taker, across)
+        column = vector * ALIGNED + lane(ALIGNED)
+        early = streamed_loads(kernel, kernel.stores, anchor.row, anchor.column)
+        ptx.wait_for_phase(code, self.full, turn % 2)
+        steps = ceil_divide(self.rows, down * together)
+        with code.when(down - 1 - top), code.loop(steps) as step:
+            points = []
+            for n in range(together):
+                wanted = top + (step * together + n) * down
+                row = minimum(wanted, self.rows - 1)
+                sums = code.load(self.memory, row * self.pitch + column)
+                place = {anchor.row: corner[anchor.row] + row}
+                place[anchor.column] = corner[anchor.column] + column
+                point = self.frame.at({**corner, **place}, {self.rounded: sums})
+                points.append((point, self.rows - 1 - wanted))
+                for ref in early:
+                    point.value(ref)
+            for point, room in points:
+                point.store(kernel.stores, only_if=[room])
+        ptx.arrive(code, self.empty)
+
+    def _address(self, row: Size, column: Size) -> Address:
+        return self.code.address(self.memory, row * self.pitch + column)

@@ -1,0 +1,95 @@
+"""CPU reductions down the columns of a wide matrix, read in the order in which it is stored."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from snuggrad.core.index import Size, ceil_divide, divide, minimum, variables, within
+from snuggrad.core.operators import identity
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Kernel, Rows
+from snuggrad.generators import config
+from snuggrad.generators.config import Config, length_of, powers_of_two
+from snuggrad.generators.frame import Frame, Point
+from snuggrad.generators.reduce.common import reads_across, reduced, rounds_of
+from snuggrad.loops.ir import lane
+
+
+@dataclass(frozen=True)
+class StreamedRows(Config):
+    """The running totals of a whole strip of rows stay in the cache, too many for registers."""
+
+    lanes: int
+    strip: int  # vectors of rows
+    unroll: int  # far-apart runs of columns that are read side by side
+    tasks: int
+
+    CHOICES: ClassVar = {
+        "lanes": powers_of_two(2, 32),
+        "strip": powers_of_two(32, 4096),
+        "unroll": (1, 2, 4, 8),
+        "tasks": config.TASKS,
+    }
+
+    @classmethod
+    def applies(cls, kernel: Kernel, target: Target) -> bool:
+        return (
+            target.is_cpu
+            and isinstance(anchor := kernel.anchor, Rows)
+            and reads_across(kernel, anchor)
+            and length_of(anchor.row) > target.vector_registers * target.vector_bytes // 8
+            and length_of(anchor.column) > 16
+            and len(rounds_of(kernel)) == 1
+            and not any(anchor.column in variables(store.offset) for store in kernel.stores)
+        )
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        anchor = kernel.anchor_as(Rows)
+        lanes = config.natural_lanes(kernel, target, anchor.row)
+        return cls(lanes, 256, 4, config.natural_tasks(kernel.points, target))
+
+    def fits(self, kernel: Kernel, target: Target) -> bool:
+        return len(rounds_of(kernel)[0]) * self.strip * self.lanes * 8 <= target.local_bytes
+
+    def build(self, frame: Frame) -> None:
+        code, (reductions,) = frame.code, rounds_of(frame.kernel)
+        anchor = frame.kernel.anchor_as(Rows)
+        totals = {
+            ref: code.local(r.dtype, self.strip * self.lanes) for ref, r in reductions.items()
+        }
+        vectors = ceil_divide(anchor.row.extent, self.lanes)
+        strips = ceil_divide(vectors, self.strip)
+        with config.spread(code, anchor.outer.extent * strips, self.tasks) as item:
+            outer, strip = divide(item, strips)
+
+            @contextlib.contextmanager
+            def each_vector() -> Iterator[tuple[Point, Size]]:
+                with code.loop(minimum(self.strip, vectors - strip * self.strip)) as vector:
+                    row = within(strip * self.strip + vector, vectors) * self.lanes + lane(
+                        self.lanes
+                    )
+                    point = frame.at(
+                        {anchor.outer: within(outer, anchor.outer.extent), anchor.row: row}
+                    )
+                    yield point, vector * self.lanes + lane(self.lanes)
+
+            with each_vector() as (_, place):
+                for ref, reduction in reductions.items():
+                    code.store(totals[ref], place, identity(reduction.op, reduction.dtype))
+            turns = ceil_divide(anchor.column.extent, self.unroll)
+            with code.loop(turns) as turn, each_vector() as (point, place):
+                points = [
+                    point.moved({anchor.column: turn + n * turns}) for n in range(self.unroll)
+                ]
+                for ref, reduction in reductions.items():
+                    total = code.load(totals[ref], place)
+                    for moved in points:
+                        total = reduced(moved, reduction, total)
+                    code.store(totals[ref], place, total)
+            with each_vector() as (point, place):
+                point.values |= {ref: code.load(memory, place) for ref, memory in totals.items()}
+                point.store(frame.kernel.stores)

@@ -1,0 +1,102 @@
+"""The passes that a kernel makes along a row, and what one pass can keep for a later one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from snuggrad.core.index import high, variables
+from snuggrad.core.operators import C_FUNCTIONS, Op
+from snuggrad.fusion.kernel import Apply, Kernel, Load, Reduction, Ref, Rows, Store
+from snuggrad.generators.reduce.common import rounds_of
+
+Keeps = Literal["nothing", "costly", "loads"]
+COSTLY = 8  # operations that take a CPU longer than a store and a load in its nearest cache
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One pass: a round of reductions, or the stores of whole rows."""
+
+    reductions: dict[Ref, Reduction]
+    stores: tuple[Store, ...]
+    computed: frozenset[Ref]  # those that vary along the row
+    recalled: frozenset[Ref]  # from an earlier pass
+
+    @property
+    def wanted(self) -> list[Ref]:
+        return [x.argument for x in self.reductions.values()] + [x.value for x in self.stores]
+
+
+@functools.lru_cache(maxsize=256)
+def sweeps_of(kernel: Kernel, keeps: Keeps) -> tuple[Sweep, ...]:
+    column = kernel.anchor_as(Rows).column
+    whole = tuple(store for store in kernel.stores if column in variables(store.offset))
+    passes = [Sweep(round_, (), frozenset(), frozenset()) for round_ in rounds_of(kernel)]
+    passes += [Sweep({}, whole, frozenset(), frozenset())] * bool(whole)
+    worth_keeping: set[Ref] = set()
+    sweeps = []
+    for sweep in passes:
+        computed, recalled = _traced(kernel, sweep.wanted, worth_keeping)
+        sweeps.append(Sweep(sweep.reductions, sweep.stores, computed, recalled))
+        if sweep is not passes[-1]:
+            worth_keeping |= {ref for ref in computed if _is_kept(kernel, ref, keeps)}
+    return tuple(sweeps)
+
+
+def _is_kept(kernel: Kernel, ref: Ref, keeps: Keeps) -> bool:
+    value = kernel.values[ref]
+    if keeps == "costly":
+        return value.dtype.is_float and work_of(kernel, _traced(kernel, [ref], ())[0]) >= COSTLY
+    return keeps == "loads" and value in streamed_loads(kernel) and value.dtype.is_float
+
+
+def _traced(
+    kernel: Kernel, wanted: Iterable[Ref], known: Container[Ref]
+) -> tuple[frozenset[Ref], frozenset[Ref]]:
+    """What `wanted` takes at each column: the values to compute, and those that are `known`."""
+    column, pending = kernel.anchor_as(Rows).column, list(wanted)
+    reached: set[Ref] = set()
+    while pending:
+        if (ref := pending.pop()) not in reached and column in kernel.varies_with[ref]:
+            reached.add(ref)
+            pending += () if ref in known else kernel.sources[ref]
+    recalled = frozenset(ref for ref in reached if ref in known)
+    return frozenset(reached - recalled), recalled
+
+
+def work_of(kernel: Kernel, refs: Iterable[Ref]) -> int:
+    operations = (x.op for ref in refs if isinstance(x := kernel.values[ref], Apply))
+    return sum(2 * COSTLY if op in C_FUNCTIONS or op is Op.THREEFRY else 1 for op in operations)
+
+
+def streamed_loads(kernel: Kernel) -> list[Load]:
+    """Those that run through the largest operands, at places that are known beforehand."""
+    anchor = kernel.anchor_as(Rows)
+    sizes = {
+        load: high(kernel.operands[load.operand].size)
+        for load in kernel.loads()
+        if {anchor.row, anchor.column} <= variables(load.offset)
+        and not kernel.lookups_in(load.offset)
+    }
+    return [load for load, size in sizes.items() if 4 * size > max(sizes.values())]
+
+
+def common_values(kernel: Kernel) -> list[Ref]:
+    """What is computed for each column alike in all rows, such as a vector that is widened."""
+    alone = {kernel.anchor_as(Rows).column}
+    used = {
+        source
+        for axes, sources in zip(kernel.varies_with, kernel.sources, strict=True)
+        if axes > alone
+        for source in sources
+    }
+    return [
+        ref
+        for ref in sorted(used)
+        if kernel.varies_with[ref] == alone
+        and kernel.values[ref].dtype.is_float
+        and not isinstance(kernel.values[ref], Load)
+    ]

@@ -1,0 +1,248 @@
+"""The rows family: reductions, row kernels such as softmax, and matrix-vector products.
+
+A row is swept once for each round of reductions that need earlier ones, and once more to store.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from snuggrad.core.index import Size, ceil_divide, divide, high, variables
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Kernel, Load, Rows
+from snuggrad.generators import config
+from snuggrad.generators.config import (
+    Config,
+    length_of,
+    powers_of_two,
+    round_down_power,
+    round_up_power,
+)
+from snuggrad.generators.frame import Frame
+from snuggrad.generators.gpu.group_reduce import Sharers
+from snuggrad.generators.reduce.common import reads_across
+from snuggrad.generators.reduce.dequantize import unpacking_of
+from snuggrad.generators.reduce.passes import Sweep, common_values, streamed_loads, sweeps_of
+from snuggrad.generators.reduce.thread_rows import Slot, stage
+
+MOST_UNROLLED = 4096  # lanes of values in one sweep's body, which bounds the time to compile
+
+
+@dataclass(frozen=True)
+class RowSweep(Config):
+    """A thread takes `height` rows, or vectors of rows, and may share their columns with others."""
+
+    across: bool  # a vector's lanes are neighbouring rows, not neighbouring columns
+    lanes: int
+    height: int
+    unroll: int  # steps along the columns in each turn of the loop
+    sharers: int  # threads that take turns along a row
+    threads: int
+    tasks: int  # CPUs only
+    run: int = 1  # neighbouring steps that a sharer takes when it is its turn
+    blocked: bool = False  # each sharer has one turn, of its whole share
+    apart: bool = False  # a thread's rows are far from one another, so each is a stream of its own
+    keeps: bool = False  # values in local memory, for the later sweeps that need them
+    ahead: int = 0  # CPUs only: bytes by which to prefetch what the rows will load
+    staged: bool = False  # CPUs only: a task first computes what all its rows have in common
+
+    CHOICES: ClassVar = {
+        "across": (False, True),
+        "lanes": powers_of_two(1, 32),
+        "height": (1, 2, 3, 4, 6, 8, 12, 16, 24),
+        "unroll": (1, 2, 3, 4, 6, 8, 12, 16),
+        "sharers": powers_of_two(1, 1024),
+        "threads": powers_of_two(1, 1024),
+        "tasks": config.TASKS,
+        "run": (1, 2, 4),
+        "blocked": (False, True),
+        "apart": (False, True),
+        "keeps": (False, True),
+        "ahead": (0, *powers_of_two(512, 16384)),
+        "staged": (False, True),
+    }
+
+    @classmethod
+    def applies(cls, kernel: Kernel, target: Target) -> bool:
+        return isinstance(kernel.anchor, Rows)
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        anchor = kernel.anchor_as(Rows)
+        across = reads_across(kernel, anchor)
+        lanes = config.natural_lanes(kernel, target, anchor.row if across else anchor.column)
+        plain = cls(across, lanes, 1, 1, 1, 1, config.natural_tasks(kernel.points, target))
+        best = (plain._for_cpu if target.is_cpu else plain._for_gpu)(kernel, target)
+        if target.is_cpu_driver:  # threads that share a row would only take turns
+            keeps = not across and any(sweep.recalled for sweep in sweeps_of(kernel, "costly"))
+            unroll = 2 if across else 16 if keeps and length_of(anchor.column) >= 512 else 4
+            best = replace(plain, height=4 if across else 1, unroll=unroll, keeps=keeps)
+        if not best.fits(kernel, target):
+            best = replace(best, keeps=False)
+        unrolls = [u for u in cls.CHOICES["unroll"][::-1] if u <= best.unroll]
+        smaller = [replace(best, unroll=unroll) for unroll in unrolls]
+        smaller += [replace(best, unroll=1, run=1, height=1, apart=False), plain]
+        return next(candidate for candidate in smaller if candidate.fits(kernel, target))
+
+    def _for_cpu(self, kernel: Kernel, target: Target) -> Self:
+        """Enough independent sums to keep the adders busy, in long runs through memory."""
+        anchor = kernel.anchor_as(Rows)
+        if self.across:
+            vectors = -(-length_of(anchor.row) // self.lanes)
+            heights = [h for h in self.CHOICES["height"] if h <= target.vector_registers * 3 // 4]
+            cores = min(target.cores, self.tasks)
+
+            def time(height: int) -> int:
+                items = length_of(anchor.outer) * -(-vectors // height)
+                return -(-items // cores) * (height + 2)
+
+            return replace(self, height=min(heights, key=time))
+        length, sweeps = length_of(anchor.column), sweeps_of(kernel, "costly")
+        short = replace(self, unroll=min(4, round_down_power(length // self.lanes)))
+        nbytes = _streamed_bytes(kernel)
+        if len(sweeps) > 1:
+            is_near = 4 * length <= target.core_cache_bytes // 4
+            ahead = 2048 if is_near and nbytes > target.core_cache_bytes else 0
+            return replace(short, keeps=is_near and any(x.recalled for x in sweeps), ahead=ahead)
+        if sweeps[0].stores or anchor.row.high < 16 * target.cores or self.lanes < 4 or not nbytes:
+            return short
+        if length <= 4 * self.lanes:  # most of the work comes after the sweep, where rows are lanes
+            return replace(short, height=4)
+        if not any(variables(x.offset) == {anchor.column} for x in kernel.loads()):
+            return short
+        # A core fetches four long streams faster than one, and they share the vector's loads.
+        tasks = min(self.tasks, max(round_down_power(nbytes >> 19), round_up_power(target.cores)))
+        if target.cores & target.cores - 1:  # a power of two would share out unevenly
+            tasks = self.tasks
+        staged = bool(common_values(kernel)) and length <= 4096  # so it stays in the nearest cache
+        return replace(short, height=4, apart=True, ahead=1024, tasks=tasks, staged=staged)
+
+    def _for_gpu(self, kernel: Kernel, target: Target) -> Self:
+        """Enough threads to fill the device, each with a few loads in flight."""
+        anchor = kernel.anchor_as(Rows)
+        if packed := self._for_packed_weights(kernel, target):
+            return packed
+        lanes, axis = self.lanes, anchor.row if self.across else anchor.column
+        while lanes > 1 and isinstance(axis.extent, int) and axis.extent % lanes:
+            lanes //= 2
+        if not isinstance(axis.extent, int):
+            lanes = 1
+        if self.across:
+            return replace(self, lanes=lanes)._down_columns(kernel, target)
+        rows = length_of(anchor.outer) * length_of(anchor.row)
+        steps, limit = -(-length_of(anchor.column) // lanes), round_down_power(target.max_threads)
+        # Fewer long rows at once still lie in the cache when they are swept again.
+        most = 512 if steps > 2048 and len(self.sweeps(kernel, target)) > 1 else 256
+        least = min(round_up_power(-(-steps // 4)), most)
+        wanted = round_up_power(1024 * target.cores // rows)
+        sharers = min(max(wanted, least, 32), round_up_power(steps), limit)
+        threads, unroll = min(max(sharers, 128), limit), self._unroll_for(steps, sharers, 8)
+        return replace(self, lanes=lanes, unroll=unroll, sharers=sharers, threads=threads)
+
+    def _down_columns(self, kernel: Kernel, target: Target) -> Self:
+        """Few sharers with many loads each, and about one work-group for each core."""
+        anchor, steps = kernel.anchor_as(Rows), length_of(kernel.anchor_as(Rows).column)
+        is_narrow = length_of(anchor.outer) * length_of(anchor.row) < 64 * target.cores
+        is_long = steps >= 128
+        lanes = min(self.lanes, 4) if is_narrow or is_long else self.lanes
+        vectors = length_of(anchor.outer) * -(-length_of(anchor.row) // lanes)
+        # What comes from memory, and not from the cache, needs longer runs side by side.
+        least = 16 if _streamed_bytes(kernel) < target.cache_bytes // 4 else 32
+        beside = max(min(round_up_power(vectors // target.cores), 16), least // lanes)
+        beside, limit = min(beside, round_up_power(vectors)), round_down_power(target.max_threads)
+        wanted = max(round_up_power(1024 * target.cores // vectors), 16 * is_long)
+        fewest = round_up_power(-(-steps // 24))
+        fewest *= 2 if is_long and fewest * beside < 256 else 1
+        sharers = min(wanted, fewest, max(min(512, limit) // beside, 1))
+        threads = min(max(sharers * beside, 128), limit)
+        unroll = self._unroll_for(steps, sharers, 64 // max(lanes, 4))
+        return replace(self, lanes=lanes, unroll=unroll, sharers=sharers, threads=threads)
+
+    def _unroll_for(self, steps: int, sharers: int, most: int) -> int:
+        turns = min(-(-steps // sharers), most)
+        return int(next(unroll for unroll in self.CHOICES["unroll"] if unroll >= turns))
+
+    def _for_packed_weights(self, kernel: Kernel, target: Target) -> Self | None:
+        """Arithmetic is what is scarce, so two rows share each piece of the vector."""
+        anchor, reductions = kernel.anchor_as(Rows), self.sweeps(kernel, target)[0].reductions
+        packed = next(filter(None, (unpacking_of(kernel, r) for r in reductions.values())), None)
+        pairs, length = length_of(anchor.outer) * length_of(anchor.row) // 2, anchor.column.extent
+        is_even = isinstance(length, int) and not length % 32
+        if not (packed and is_even) or self.across or pairs < 16 * target.cores:
+            return None
+        run = 1 if isinstance(kernel.values[packed.integer], Load) else 2  # codes in a byte
+        threads = min(128, round_down_power(target.max_threads))
+        sharers = min(max(round_up_power(1024 * target.cores // pairs), 8), threads)
+        shape = replace(self, lanes=8 * run, height=2, unroll=2 * run, run=run)
+        return replace(shape, sharers=sharers, threads=threads)
+
+    def fits(self, kernel: Kernel, target: Target) -> bool:
+        copies = self.height * self.unroll
+        size = copies * len(kernel.values) * (4 if target.is_cpu else self.lanes)
+        shared = 0 if self.sharers == 1 else self.threads * 8 * (self.lanes if self.across else 1)
+        sweeps, common = self.sweeps(kernel, target), common_values(kernel) * self.staged
+        kept = {ref for sweep in sweeps for ref in sweep.recalled}
+        for ref in (*kept, *common):
+            shared += self.kept_size(kernel) * kernel.values[ref].dtype.itemsize + 64
+        return (
+            self.sharers <= self.threads <= target.max_threads
+            and (self.sharers == 1 or self.threads >= target.subgroup)
+            and (target.is_cpu or (self.tasks == 1 and not self.ahead))
+            and (self.sharers > 1 or (self.run == 1 and not self.blocked))
+            and (self.run == 1 if self.blocked else self.unroll % self.run == 0)
+            and self.keeps == bool(kept)
+            and self.staged == bool(common and target.is_cpu and len(sweeps) == 1)
+            and not (self.across and (self.ahead or self.apart or self.staged))
+            and (self.height > 1 or not self.apart)
+            and (copies == 1 or size <= MOST_UNROLLED)
+            and shared <= target.local_bytes
+        )
+
+    def sweeps(self, kernel: Kernel, target: Target) -> tuple[Sweep, ...]:
+        """A CPU finds a row again in its cache, and a GPU computes faster than it loads."""
+        if not self.keeps:
+            return sweeps_of(kernel, "nothing")
+        return sweeps_of(kernel, "costly" if target.is_cpu else "loads")
+
+    def steps(self, anchor: Rows) -> Size:
+        """That each sharer takes along a row."""
+        turn = self.sharers * self.run * (1 if self.across else self.lanes)
+        return ceil_divide(anchor.column.extent, turn) * self.run
+
+    def kept_size(self, kernel: Kernel) -> int:
+        steps = max(high(self.steps(kernel.anchor_as(Rows))), 1)
+        return self.height * steps * self.threads * self.lanes
+
+    def build(self, frame: Frame) -> None:
+        code = frame.code
+        anchor = frame.kernel.anchor_as(Rows)
+        row_lanes = self.lanes if self.across else 1
+        blocks = ceil_divide(anchor.row.extent, self.height * row_lanes)
+        slots = anchor.outer.extent * blocks
+
+        staged = stage(self, frame) if self.staged else {}
+
+        def run(slot: Size, sharers: Sharers) -> None:
+            outer, block = divide(slot, blocks)
+            first, stride = (block, blocks) if self.apart else (block * self.height * row_lanes, 1)
+            Slot(self, frame, outer, first, stride, sharers, staged).run()
+
+        if code.target.is_cpu:
+            with config.spread(code, slots, self.tasks) as slot:
+                run(slot, Sharers(code, count=1, spacing=1))
+            return
+        in_group = self.threads // self.sharers
+        group, thread = code.launch(-(-high(slots) // in_group), self.threads)
+        # Neighbouring threads take whatever lies side by side in memory.
+        sharers = Sharers(code, self.sharers, spacing=in_group if self.across else 1)
+        with config.unless_idle(code, slots - 1 - group * in_group):
+            run(
+                group * in_group + (thread % in_group if self.across else thread // self.sharers),
+                sharers,
+            )
+
+
+def _streamed_bytes(kernel: Kernel) -> int:
+    operands = (kernel.operands[number] for number in {x.operand for x in streamed_loads(kernel)})
+    return sum(high(x.size) * x.dtype.itemsize for x in operands)
