@@ -10,7 +10,7 @@ from helpers import assert_close, check, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.fusion.kernel import Contraction
-from snuggrad.fusion.panels import panel_width
+from snuggrad.fusion.weight_packing import panel_width
 from snuggrad.generators.families import default_configs, generate
 from snuggrad.generators.matmul.cpu import PackedMatmul
 from snuggrad.runtime.buffer import Buffer

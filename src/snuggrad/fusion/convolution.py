@@ -13,8 +13,8 @@ from snuggrad.core.index import Size, ceil_divide, high, variables
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, product, with_size
 from snuggrad.core.target import Target
+from snuggrad.fusion.im2col import RUN
 from snuggrad.fusion.layout import ALIGNED, LEAST_SIDE, lies_along
-from snuggrad.fusion.patches import RUN
 from snuggrad.graph import build
 from snuggrad.graph.build import narrow, permute, reshape
 from snuggrad.graph.decompose import slice_along

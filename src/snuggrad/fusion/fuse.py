@@ -12,8 +12,8 @@ from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.custom import CustomGroup, operands_of
 from snuggrad.fusion.group import Group, twin_key
 from snuggrad.fusion.kernel import Call
+from snuggrad.fusion.materialize import ANCHORED, choose_stored
 from snuggrad.fusion.prepare import prepare
-from snuggrad.fusion.stored import ANCHORED, choose_stored
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.custom import Custom

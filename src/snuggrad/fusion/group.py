@@ -13,7 +13,7 @@ from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.attention import attention_call, kernel_of
 from snuggrad.fusion.kernel import Call, Ref
 from snuggrad.fusion.lower import Body, view_offset
-from snuggrad.fusion.stored import ANCHORED
+from snuggrad.fusion.materialize import ANCHORED
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import unreshaped

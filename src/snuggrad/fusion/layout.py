@@ -19,9 +19,9 @@ from snuggrad.core.index import (
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import flatten, product
 from snuggrad.core.target import Target
+from snuggrad.fusion.im2col import ALIGNED as ALIGNED
+from snuggrad.fusion.im2col import patches_of
 from snuggrad.fusion.lower import Body, view_offset
-from snuggrad.fusion.patches import ALIGNED as ALIGNED
-from snuggrad.fusion.patches import patches_of
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.decompose import slice_along

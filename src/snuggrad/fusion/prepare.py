@@ -9,7 +9,7 @@ from snuggrad.core.operators import Op, identity
 from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import lower_attention
-from snuggrad.fusion.channels import with_channels_last
+from snuggrad.fusion.channels_last import with_channels_last
 from snuggrad.fusion.layout import (
     behind_views,
     split_depth,
@@ -17,7 +17,7 @@ from snuggrad.fusion.layout import (
     with_image_source,
     with_layout,
 )
-from snuggrad.fusion.ordered import merge_sort, split_scan
+from snuggrad.fusion.scan_sort import merge_sort, split_scan
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.decompose import decompose_contract

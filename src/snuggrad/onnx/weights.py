@@ -21,7 +21,7 @@ import snuggrad as sg
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.target import Target
 from snuggrad.frontend.base.handle import wrap
-from snuggrad.fusion.panels import panel_width
+from snuggrad.fusion.weight_packing import panel_width
 from snuggrad.graph import node as ops
 from snuggrad.onnx.graph import Graph, Node
 from snuggrad.onnx.interpreter import PRODUCTS

@@ -9,8 +9,8 @@ from snuggrad.core.dtypes import uint64
 from snuggrad.core.index import Size, Var, divide, substitute, within
 from snuggrad.core.shapes import Shape, unflatten
 from snuggrad.core.target import Target
+from snuggrad.fusion.im2col import RUN, Patches, patches_of
 from snuggrad.fusion.kernel import Contraction, Kernel, Load, Ref
-from snuggrad.fusion.patches import RUN, Patches, patches_of
 from snuggrad.generators.config import length_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import STAGING_BYTES, plain_layout
