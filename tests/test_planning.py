@@ -13,7 +13,7 @@ import snuggrad as sg
 from snuggrad.core.errors import VerificationError
 from snuggrad.engine.executable import make_executable
 from snuggrad.engine.pipeline import plan_graph
-from snuggrad.engine.program import Graph
+from snuggrad.graph.node import Graph
 from snuggrad.graph.walk import topological
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.plan import Home

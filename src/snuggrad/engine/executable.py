@@ -13,11 +13,10 @@ from snuggrad.core.dtypes import Number
 from snuggrad.core.index import Var, evaluate
 from snuggrad.engine.binding import Binding
 from snuggrad.engine.host_steps import Stages, finish, take_step, without_host_steps
-from snuggrad.engine.program import Graph
 from snuggrad.graph.custom import Custom
 from snuggrad.graph.evaluate import Array, evaluate_node
 from snuggrad.graph.host_step import HostStep
-from snuggrad.graph.node import Input, Node, Parameter
+from snuggrad.graph.node import Graph, Input, Node, Parameter
 from snuggrad.graph.walk import topological
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.buffer import Buffer

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import uint8
-from snuggrad.engine.program import Graph
 from snuggrad.engine.transfer import Receive, Send
 from snuggrad.graph import build
 from snuggrad.graph.host_step import HostStep
-from snuggrad.graph.node import Node, Transfer, host_step_of
+from snuggrad.graph.node import Graph, Node, Transfer, host_step_of
 from snuggrad.graph.walk import topological
 from snuggrad.runtime.buffer import Buffer
 

@@ -14,11 +14,12 @@ from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.engine.debug import show_program
 from snuggrad.engine.images import with_images
-from snuggrad.engine.program import Graph, Program, Step
+from snuggrad.engine.program import Program, Step
 from snuggrad.engine.warm_start import remembered_plan, remembered_source
 from snuggrad.fusion.displace import with_displacements
 from snuggrad.fusion.fuse import fuse
 from snuggrad.graph.inspect import verify_graph
+from snuggrad.graph.node import Graph
 from snuggrad.planning.budget import fit_to_budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.cost import work_of

@@ -8,17 +8,7 @@ from dataclasses import dataclass
 from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, Var
 from snuggrad.generators.source import Source
-from snuggrad.graph.node import Node
 from snuggrad.planning.plan import Place
-
-
-@dataclass(frozen=True)
-class Graph:
-    """A computation from `Input` and `Parameter` nodes, with no data in it."""
-
-    outputs: tuple[Node, ...]
-    state: Mapping[int, int]  # for some outputs, the input that each overwrites
-    parameters: tuple[DType, ...] = ()
 
 
 @dataclass(frozen=True)

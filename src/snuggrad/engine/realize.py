@@ -13,9 +13,8 @@ from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
 from snuggrad.core.shapes import flatten, strides_of
 from snuggrad.engine.executable import Executable, make_executable, make_tighter
-from snuggrad.engine.program import Graph
 from snuggrad.graph import node as ops
-from snuggrad.graph.node import Node
+from snuggrad.graph.node import Graph, Node
 from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological, unreshaped
 from snuggrad.runtime.buffer import Buffer

@@ -28,7 +28,7 @@ from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.disk_cache import PLANS, SOURCES
 
 if TYPE_CHECKING:
-    from snuggrad.engine.program import Graph
+    from snuggrad.graph.node import Graph
 
 # Any other setting is taken to bear on plans, so a new one cannot make them stale.
 _IRRELEVANT = {"device", "debug", "cache_dir", "cache_limit", "tune", "tune_width", "use_tuned"}

@@ -30,8 +30,8 @@ from snuggrad.fusion.lower import Body
 from snuggrad.graph import build
 from snuggrad.graph.attention_gradient import attention_gradients
 from snuggrad.graph.decompose import decompose_attention, slice_along
+from snuggrad.graph.formula import Term, apply, where, widened
 from snuggrad.graph.node import Attend, Attention, AttentionGradient, Node
-from snuggrad.graph.term import Term, apply, where, widened
 
 MOST_FEATURES = 256
 _MATRICES = ("query", "key", "value", "gradient")

@@ -17,8 +17,7 @@ from snuggrad.fusion.im2col import RUN
 from snuggrad.fusion.layout import ALIGNED, LEAST_SIDE, lies_along
 from snuggrad.graph import build
 from snuggrad.graph.build import narrow, permute, reshape
-from snuggrad.graph.decompose import slice_along
-from snuggrad.graph.fold import spaced
+from snuggrad.graph.decompose import slice_along, spaced
 from snuggrad.graph.node import Geometry, Node
 
 FEW_CHANNELS = 15  # too few to fill a vector

@@ -20,8 +20,7 @@ from snuggrad.fusion.layout import (
 from snuggrad.fusion.scan_sort import merge_sort, split_scan
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
-from snuggrad.graph.decompose import decompose_contract
-from snuggrad.graph.fold import decompose_fold
+from snuggrad.graph.decompose import decompose_contract, decompose_fold
 from snuggrad.graph.node import Node
 from snuggrad.graph.simplify import simplify
 from snuggrad.graph.walk import rewrite, unreshaped

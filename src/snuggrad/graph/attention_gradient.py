@@ -6,8 +6,8 @@ import math
 
 from snuggrad.core.operators import Op
 from snuggrad.graph import build
+from snuggrad.graph.formula import Term, apply, where, widened
 from snuggrad.graph.node import Attention, Node
-from snuggrad.graph.term import Term, apply, where, widened
 
 
 def attention_gradients(

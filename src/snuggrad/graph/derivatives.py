@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from snuggrad.core.operators import Op
 from snuggrad.graph import build
-from snuggrad.graph.term import Term, apply, where
+from snuggrad.graph.formula import Term, apply, where
 
 
 def _sign(x: Term) -> Term:

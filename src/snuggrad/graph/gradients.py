@@ -11,9 +11,9 @@ from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.attention_gradient import attention_gradients
 from snuggrad.graph.derivatives import DERIVATIVES
+from snuggrad.graph.formula import Term, apply, where, widened
 from snuggrad.graph.node import Node, Operation
 from snuggrad.graph.tape import GradientError, Tracked
-from snuggrad.graph.term import Term, apply, where, widened
 
 
 def gradients(

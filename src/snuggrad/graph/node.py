@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -346,6 +347,15 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A computation from `Input` and `Parameter` nodes, with no data in it."""
+
+    outputs: tuple[Node, ...]
+    state: Mapping[int, int]  # for some outputs, the input that each overwrites
+    parameters: tuple[DType, ...] = ()
 
 
 def host_step_of(node: Node) -> HostStep | None:

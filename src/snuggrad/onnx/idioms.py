@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from snuggrad.graph.idioms import Recipe, find_gelu
+from snuggrad.graph.patterns.gelu import Recipe, find_gelu
 from snuggrad.onnx.graph import Graph, Node
 
 _ARITHMETIC = ("Add", "Mul", "Div", "Pow", "Erf", "Tanh")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from snuggrad.graph.idioms import Recipe, find_gelu
+from snuggrad.graph.patterns.gelu import Recipe, find_gelu
 
 _ARITHMETIC = {
     getattr(getattr(torch.ops.aten, name), overload): name

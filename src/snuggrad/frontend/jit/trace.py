@@ -15,7 +15,6 @@ from snuggrad.core.index import Var, evaluate
 from snuggrad.core.shapes import Shape
 from snuggrad.engine.executable import Executable
 from snuggrad.engine.parts import Part, parts_of
-from snuggrad.engine.program import Graph
 from snuggrad.engine.realize import buffer_of, realize
 from snuggrad.engine.spanning import locked
 from snuggrad.frontend.base import pytree
@@ -42,7 +41,7 @@ from snuggrad.frontend.base.ownership import take_ownership
 from snuggrad.frontend.base.sizes import Dynamic
 from snuggrad.frontend.jit.guards import Guards, plain_key
 from snuggrad.graph.backward import USED
-from snuggrad.graph.node import Data, Input, Node
+from snuggrad.graph.node import Data, Graph, Input, Node
 from snuggrad.graph.tape import Leaf, Tracked, detached
 from snuggrad.graph.walk import rewrite
 from snuggrad.runtime.device import Device

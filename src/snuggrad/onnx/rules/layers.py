@@ -9,8 +9,8 @@ import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.frontend.base.sizes import as_axis
+from snuggrad.graph.patterns.attention import as_attention
 from snuggrad.nn import functional as F
-from snuggrad.onnx.attention import as_attention
 from snuggrad.onnx.table import dtype_of, rule
 
 rule("Einsum")(lambda *xs, equation: sg.einsum(equation.replace(" ", ""), *xs).astype(xs[0].dtype))

@@ -1,0 +1,1 @@
+"""Recognises operations that a model spells out, whichever front end built it."""
