@@ -7,8 +7,8 @@ import textwrap
 import numpy as np
 
 import snuggrad as sg
+from snuggrad.core.named_targets import NAMED
 from snuggrad.engine.pipeline import plan_graph
-from snuggrad.planning.targets import NAMED
 from snuggrad.runtime.registry import get_device
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}

@@ -10,9 +10,9 @@ from helpers import assert_close, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.core.errors import CompileError
+from snuggrad.core.named_targets import NAMED
 from snuggrad.generators.families import default_configs, generate
 from snuggrad.generators.source import Source
-from snuggrad.planning.targets import NAMED
 from snuggrad.runtime.registry import get_device
 
 MB = 10**6

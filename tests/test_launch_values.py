@@ -11,6 +11,7 @@ from helpers import assert_close, sample
 
 import snuggrad as sg
 from snuggrad.core.dtypes import bfloat16
+from snuggrad.core.named_targets import find_target
 from snuggrad.engine.pipeline import plan_graph
 from snuggrad.fusion.displace import without_displacements
 from snuggrad.fusion.fuse import fuse
@@ -18,7 +19,6 @@ from snuggrad.generators.families import default_configs
 from snuggrad.models.generation import Generator
 from snuggrad.models.llama import Llama, LlamaConfig
 from snuggrad.nn import functional as F
-from snuggrad.planning.targets import find_target
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import results
 from snuggrad.search.exchange import pin

@@ -18,6 +18,7 @@ from snuggrad.cli.generate import Precision, Quantization, Revision
 from snuggrad.cli.onnx_file import Dims, is_onnx, onnx_planner
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import InputError, OutOfMemoryError
+from snuggrad.core.named_targets import find_target
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.frontend.base.spec import Spec
@@ -25,7 +26,6 @@ from snuggrad.frontend.jit.budget import largest_fitting
 from snuggrad.frontend.jit.plan import Plan
 from snuggrad.models.checkpoint import Checkpoint, convert
 from snuggrad.models.quantize import quantize_layers
-from snuggrad.planning.targets import find_target
 
 MOST_BATCH = 1 << 20
 

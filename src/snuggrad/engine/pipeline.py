@@ -13,7 +13,6 @@ from snuggrad.core.garbage import without_collection
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.engine.debug import show_program
-from snuggrad.engine.images import with_images
 from snuggrad.engine.program import Program, Step
 from snuggrad.engine.warm_start import remembered_plan, remembered_source
 from snuggrad.fusion.displace import with_displacements
@@ -23,6 +22,7 @@ from snuggrad.graph.node import Graph
 from snuggrad.planning.budget import fit_to_budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.cost import work_of
+from snuggrad.planning.opencl_images import with_images
 from snuggrad.planning.plan import Home, MemoryPlan, Place, plan_memory
 from snuggrad.runtime.device import Device
 from snuggrad.search.tune import choose_configs

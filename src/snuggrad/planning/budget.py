@@ -17,10 +17,10 @@ from snuggrad.fusion.fuse import Schedule, fuse
 from snuggrad.fusion.prepare import prepare
 from snuggrad.graph.node import Node
 from snuggrad.planning.cost import time_of
-from snuggrad.planning.flow import Flow
-from snuggrad.planning.hasten import low_peak_order
+from snuggrad.planning.liveness import Flow
 from snuggrad.planning.plan import MemoryPlan, plan_memory
 from snuggrad.planning.recompute import lower_peaks, unrolled
+from snuggrad.planning.schedule import low_peak_order
 from snuggrad.planning.split import split
 
 

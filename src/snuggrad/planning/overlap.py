@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from snuggrad.fusion.custom import is_host_step, wait_for
 from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Node
-from snuggrad.planning.flow import needed_by
+from snuggrad.planning.liveness import needed_by
 
 MOST_HELD = 2  # times a step's own bytes, that the calls which wait for it may keep in memory
 LEAST_HELD = 1 << 16

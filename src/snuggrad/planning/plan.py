@@ -12,9 +12,9 @@ from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
 from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Input, Node, Parameter
-from snuggrad.planning.flow import needed_by
+from snuggrad.planning.in_place import Successions, in_place, order_calls
 from snuggrad.planning.lifetime import Lifetime, lower_bound
-from snuggrad.planning.order import Successions, in_place, order_calls
+from snuggrad.planning.liveness import needed_by
 from snuggrad.planning.overlap import overlapped, with_waits
 from snuggrad.planning.pack import pack_arenas
 

@@ -19,7 +19,7 @@ import numpy as np
 from snuggrad.fusion.fuse import Schedule
 from snuggrad.fusion.kernel import OnHost, Verbatim
 from snuggrad.graph.node import Node
-from snuggrad.planning.flow import Flow
+from snuggrad.planning.liveness import Flow
 
 MOST_GROWTH = 3  # times as many calls
 MOST_REPEATED = 96  # calls, to get one value back

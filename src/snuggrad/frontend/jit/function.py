@@ -17,6 +17,7 @@ from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError
 from snuggrad.core.index import Var
 from snuggrad.core.lru import Lru
+from snuggrad.core.named_targets import find_target
 from snuggrad.core.settings import config, settings
 from snuggrad.core.target import Target
 from snuggrad.engine.executable import make_executable
@@ -41,7 +42,6 @@ from snuggrad.frontend.jit.parameters import Families, VaryingFloats
 from snuggrad.frontend.jit.plan import Plan, combined
 from snuggrad.frontend.jit.trace import Trace, capture
 from snuggrad.planning.plan import MemoryPlan
-from snuggrad.planning.targets import find_target
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from snuggrad.graph.node import Input
-from snuggrad.planning.flow import Flow, needed_by
+from snuggrad.planning.liveness import Flow, needed_by
 
 MOST_HASTENED = 24  # calls that are moved together
 MOST_SWELL = 3  # times the value that they free, that they may take on the way
