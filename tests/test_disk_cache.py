@@ -96,7 +96,8 @@ def test_eight_processes_share_a_cache_and_one_is_killed_as_it_writes(disk_cache
 
 TRAINING = """
     import sys, numpy as np, snuggrad as sg
-    from snuggrad.engine import pipeline, warm_start
+    from snuggrad.engine import pipeline
+    from snuggrad.engine import compile_cache
     if sys.argv[1] == "warm":
         pipeline.fit_to_budget = warm_start.generate = warm_start.default_configs = None
         unrelated = sg.asarray(np.ones(1000))

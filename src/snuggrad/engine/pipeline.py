@@ -12,9 +12,9 @@ from dataclasses import replace
 from snuggrad.core.garbage import without_collection
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
+from snuggrad.engine.compile_cache import remembered_plan, remembered_source
 from snuggrad.engine.debug import show_program
 from snuggrad.engine.program import Program, Step
-from snuggrad.engine.warm_start import remembered_plan, remembered_source
 from snuggrad.fusion.displace import with_displacements
 from snuggrad.fusion.fuse import fuse
 from snuggrad.graph.inspect import verify_graph

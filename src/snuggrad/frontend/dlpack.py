@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import CaptureError, DTypeError
+from snuggrad.engine.external_memory import SHARED
 from snuggrad.engine.realize import buffer_of
-from snuggrad.engine.shared import SHARED
 from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.handle import Handle, wrap
 from snuggrad.frontend.base.ownership import take_ownership

@@ -13,7 +13,7 @@ from snuggrad.loops import ptx
 from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value
-from snuggrad.loops.shuffled import load_shuffled
+from snuggrad.loops.shuffle_loads import load_shuffled
 
 
 class Frame:

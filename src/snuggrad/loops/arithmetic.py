@@ -5,7 +5,7 @@ from __future__ import annotations
 from snuggrad.core.dtypes import Kind, bool_, float32, uint32, uint64
 from snuggrad.core.operators import Op
 from snuggrad.core.threefry import encrypt
-from snuggrad.loops import elementary
+from snuggrad.loops import vector_math
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value
 
@@ -28,8 +28,8 @@ def compute(code: Builder, op: Op, *arguments: Value) -> Value:
     # A CPU's library works a lane at a time. Some OpenCL drivers have a tanh that never reaches 1.
     is_own = code.target.is_cpu or (op is Op.TANH and code.target.language == "opencl")
     is_own |= code.target.is_cpu_driver and op in (Op.EXP, Op.LOG, Op.ERF)
-    if dtype is float32 and is_own and op in elementary.FUNCTIONS:
-        return elementary.FUNCTIONS[op](code, *arguments)
+    if dtype is float32 and is_own and op in vector_math.FUNCTIONS:
+        return vector_math.FUNCTIONS[op](code, *arguments)
     match op:
         case Op.MAXIMUM | Op.MINIMUM:
             wins = code.less(y, x) if op is Op.MAXIMUM else code.less(x, y)

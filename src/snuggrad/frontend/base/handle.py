@@ -13,7 +13,7 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError, DTypeError
 from snuggrad.core.index import evaluate
 from snuggrad.engine import realize as engine
-from snuggrad.engine.shared import SHARED, snapshot, written_through
+from snuggrad.engine.external_memory import SHARED, snapshot, written_through
 from snuggrad.frontend.base.context import ACROSS_JIT, Capture, GradientSlot, Slot, active
 from snuggrad.frontend.base.sizes import shown
 from snuggrad.graph.node import Input, Node

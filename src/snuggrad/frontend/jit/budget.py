@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes, parse_bytes
-from snuggrad.engine.parts import Part
+from snuggrad.engine.partition import Part
 from snuggrad.frontend.base.handle import Handle, value_of
 from snuggrad.frontend.jit.plan import Plan, temporaries_of
 from snuggrad.frontend.jit.trace import Trace

@@ -21,7 +21,7 @@ from snuggrad.core.named_targets import find_target
 from snuggrad.core.settings import config, settings
 from snuggrad.core.target import Target
 from snuggrad.engine.executable import make_executable
-from snuggrad.engine.spanning import Spanning
+from snuggrad.engine.multi_device import Spanning
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, ambient
 from snuggrad.frontend.base.floats import FloatTape

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snuggrad.core.lru import Lru
-from snuggrad.engine.parts import parts_of
+from snuggrad.engine.partition import parts_of
 from snuggrad.frontend.base.context import ambient
 from snuggrad.frontend.base.floats import FloatTape, changed_floats
 from snuggrad.frontend.jit.check import effects_of

@@ -14,9 +14,9 @@ from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.shapes import Shape
 from snuggrad.engine.executable import Executable
-from snuggrad.engine.parts import Part, parts_of
+from snuggrad.engine.multi_device import locked
+from snuggrad.engine.partition import Part, parts_of
 from snuggrad.engine.realize import buffer_of, realize
-from snuggrad.engine.spanning import locked
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import (
     ACROSS_JIT,

@@ -11,7 +11,7 @@ from snuggrad.core.errors import DeviceError, IndexingError
 from snuggrad.core.index import Var
 from snuggrad.engine.executable import Staged
 from snuggrad.engine.host_steps import PAUSES, Stages, under_way
-from snuggrad.engine.parts import Part
+from snuggrad.engine.partition import Part
 from snuggrad.runtime.buffer import BAD_INDEX, Buffer
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.host import HostDevice, MetaDevice
