@@ -26,11 +26,11 @@ from snuggrad.generators.families import default_configs
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import builders, tune
-from snuggrad.search.demand import demands_of
-from snuggrad.search.lab import Lab
 from snuggrad.search.roofline import runs_on_host
+from snuggrad.search.testbed import Lab
 from snuggrad.search.trials import Trials
 from snuggrad.search.worker import WorkerLost
+from snuggrad.search.workload import demands_of
 
 BUDGET = 10
 LONGER = 5  # the sweep's time over the search's

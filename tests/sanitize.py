@@ -23,7 +23,7 @@ from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.cuda.driver import checked
 from snuggrad.runtime.device import Launch, Region
 from snuggrad.runtime.registry import get_device
-from snuggrad.search.scratch import arguments_of, scratch_data
+from snuggrad.search.inputs import arguments_of, scratch_data
 
 KERNELS = 8  # of each family, each with its default and with a random config
 

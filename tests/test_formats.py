@@ -10,7 +10,7 @@ from helpers import assert_close
 
 import snuggrad as sg
 from snuggrad.search import results
-from snuggrad.search.exchange import parse_export, pin
+from snuggrad.search.export import parse_export, pin
 
 FOLDERS = sorted(x.parent for x in Path(__file__).parent.glob("formats/*/values.safetensors"))
 each_version = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

@@ -21,7 +21,7 @@ from snuggrad.models.llama import Llama, LlamaConfig
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import results
-from snuggrad.search.exchange import pin
+from snuggrad.search.export import pin
 from snuggrad.search.tune import choose_configs
 
 

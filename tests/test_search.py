@@ -24,11 +24,11 @@ from snuggrad.generators.families import default_configs, generate
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import beam, builders, results, trials, tune
 from snuggrad.search.bench import Bench, reduced_grid
-from snuggrad.search.demand import Demand, demands_of
-from snuggrad.search.lab import Lab
-from snuggrad.search.ranking import most_promising
+from snuggrad.search.cost_model import most_promising
+from snuggrad.search.inputs import POISON, agree, arguments_of, scratch_data
 from snuggrad.search.roofline import Probe, Roofline
-from snuggrad.search.scratch import POISON, agree, arguments_of, scratch_data
+from snuggrad.search.testbed import Lab
+from snuggrad.search.workload import Demand, demands_of
 
 SCRIPT = """
     import sys, numpy as np, snuggrad as sg

@@ -8,7 +8,7 @@ import snuggrad as sg
 from snuggrad.core.errors import CompileError
 from snuggrad.generators.families import generate
 from snuggrad.generators.user_kernel import AsWritten
-from snuggrad.search.groups import candidates
+from snuggrad.search.work_group_size import candidates
 
 PRELUDES = {
     "opencl": """

@@ -64,7 +64,7 @@ def plans():
 
 def write(path):
     from snuggrad.generators.families import default_configs
-    from snuggrad.search.exchange import format_export
+    from snuggrad.search.export import format_export
     from snuggrad.search.results import winner_of
 
     winners, counts = {}, {}

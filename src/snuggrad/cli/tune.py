@@ -30,7 +30,7 @@ from snuggrad.runtime.registry import get_device
 
 if TYPE_CHECKING:  # other commands start sooner without the search
     from snuggrad.search import tune as search
-    from snuggrad.search.lab import Lab
+    from snuggrad.search.testbed import Lab
 
 COMPARING_SHARE = 0.04  # of the budget, for timing the whole model before and after
 
@@ -58,7 +58,7 @@ def tune(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Search for a model's fastest kernels, and keep them for every later run."""
-    from snuggrad.search.lab import Lab
+    from snuggrad.search.testbed import Lab
 
     chosen = get_device(device)
     if not 0 < seconds < math.inf:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from snuggrad.generators.config import Config
 from snuggrad.search.builders import Job
-from snuggrad.search.ranking import most_promising
+from snuggrad.search.cost_model import most_promising
 from snuggrad.search.trials import Trials
 from snuggrad.search.worker import WorkerLost
 

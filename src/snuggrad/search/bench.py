@@ -18,9 +18,9 @@ from snuggrad.core.errors import CompileError, OutOfMemoryError
 from snuggrad.generators.source import Source
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Loaded, Region, Replay
+from snuggrad.search.inputs import Argument, agree, same_bits, scratch_data
+from snuggrad.search.inputs import arguments_of as arguments_of
 from snuggrad.search.roofline import Probe, runs_on_host
-from snuggrad.search.scratch import Argument, agree, same_bits, scratch_data
-from snuggrad.search.scratch import arguments_of as arguments_of
 
 MOST_LAUNCHES = 32  # in one sample
 SAMPLE_SECONDS = 1e-3  # a sample repeats a short kernel until it takes about this long

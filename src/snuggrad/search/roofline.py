@@ -21,7 +21,7 @@ from snuggrad.generators.frame import Frame
 from snuggrad.loops.ir import lane
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Region, Replay
-from snuggrad.search.demand import Demand
+from snuggrad.search.workload import Demand
 
 TENSOR_CORES = 16  # at most this many times the plain rate, on any GPU so far
 CHAINS = 12  # independent sums, to cover the latency of two multiply-add units

@@ -14,10 +14,10 @@ from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.families import default_configs
 from snuggrad.search.builders import Built, Job
-from snuggrad.search.demand import Demand, small_sizes, typical_sizes
-from snuggrad.search.lab import Lab
-from snuggrad.search.scratch import arguments_of
+from snuggrad.search.inputs import arguments_of
+from snuggrad.search.testbed import Lab
 from snuggrad.search.worker import WorkerLost
+from snuggrad.search.workload import Demand, small_sizes, typical_sizes
 
 COMPILE_SECONDS = 60  # after which a compiler is taken to hang, if nothing says it sooner
 PATIENCE_SECONDS = 2  # what any step may take, beyond many times that of the default

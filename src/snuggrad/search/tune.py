@@ -22,11 +22,11 @@ from snuggrad.runtime.device import Device
 from snuggrad.runtime.disk_cache import PINS, WINNERS
 from snuggrad.search import results
 from snuggrad.search.beam import Search, Trail
-from snuggrad.search.demand import demands_of, is_searchable
-from snuggrad.search.groups import choose_group
-from snuggrad.search.lab import Lab
+from snuggrad.search.testbed import Lab
 from snuggrad.search.trials import Trials
+from snuggrad.search.work_group_size import choose_group
 from snuggrad.search.worker import WorkerLost
+from snuggrad.search.workload import demands_of, is_searchable
 
 LEAST_SECONDS = 1.5  # with less, a search hardly gets past its first few candidates
 LEAST_PART = 0.002  # of the program's time; a kernel with less to gain is left alone

@@ -14,8 +14,8 @@ from snuggrad.runtime.device import Device
 from snuggrad.runtime.registry import get_device
 from snuggrad.search.bench import Bench
 from snuggrad.search.builders import Builders
+from snuggrad.search.inputs import Argument
 from snuggrad.search.roofline import Probe, Roofline, runs_on_host
-from snuggrad.search.scratch import Argument
 from snuggrad.search.worker import START_SECONDS, Worker, WorkerLost
 
 UNSET_ROOFLINE = Roofline(0, float("inf"), float("inf"))  # where the probe has no room

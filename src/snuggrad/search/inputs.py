@@ -13,7 +13,7 @@ from snuggrad.core.dtypes import DType, int32, int64
 from snuggrad.core.index import Var, evaluate, high
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel, Merging, Scattering
-from snuggrad.search.demand import typical_sizes
+from snuggrad.search.workload import typical_sizes
 
 GUARD = 256  # elements after each output, where a store that overshoots shows
 POISON = -12288.0  # far from any result, and exact in every float
