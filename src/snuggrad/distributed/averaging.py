@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
-from snuggrad.distributed.step import buckets, exchanged, pieces
+from snuggrad.distributed.collective_step import buckets, exchanged, pieces
 from snuggrad.distributed.transport import Kind
 from snuggrad.distributed.world import size
 from snuggrad.frontend.autograd import after_backward

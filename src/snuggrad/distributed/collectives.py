@@ -6,7 +6,7 @@ from typing import Any
 
 from snuggrad.core import dtypes
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
-from snuggrad.distributed.step import exchanged
+from snuggrad.distributed.collective_step import exchanged
 from snuggrad.distributed.transport import Kind
 from snuggrad.distributed.world import rank, size
 from snuggrad.frontend import array_api as xp

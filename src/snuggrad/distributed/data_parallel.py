@@ -9,7 +9,7 @@ from typing import Any
 from snuggrad.core.errors import CaptureError, InputError
 from snuggrad.core.units import parse_bytes
 from snuggrad.distributed.averaging import Averager
-from snuggrad.distributed.step import buckets, exchanged, pieces
+from snuggrad.distributed.collective_step import buckets, exchanged, pieces
 from snuggrad.distributed.transport import Kind
 from snuggrad.distributed.world import joined, rank, size
 from snuggrad.frontend import array_api as xp

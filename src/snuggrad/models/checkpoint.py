@@ -18,7 +18,7 @@ from snuggrad.models.decoder import Decoder
 from snuggrad.models.gpt2 import GPT2, GPT2Config
 from snuggrad.models.llama import RELATIVES, Llama, LlamaConfig
 from snuggrad.models.quantize import quantize_layers
-from snuggrad.models.text import Tokenizer
+from snuggrad.models.tokenizer import Tokenizer
 from snuggrad.models.weights import DTYPES, find_weights, largest_first
 from snuggrad.runtime.registry import get_device
 

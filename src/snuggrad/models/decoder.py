@@ -17,7 +17,7 @@ from snuggrad.frontend.base.handle import wrap
 from snuggrad.frontend.base.operands import allocated
 from snuggrad.frontend.base.sizes import as_size
 from snuggrad.models.generation import Generator, Sampling, checked_prompt
-from snuggrad.models.text import Messages, Tokenizer
+from snuggrad.models.tokenizer import Messages, Tokenizer
 from snuggrad.nn import functional as F
 
 Cache = sg.Tensor  # by layer: keys and values, by head, position and feature

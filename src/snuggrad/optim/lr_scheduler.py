@@ -12,7 +12,7 @@ from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.handle import flush
 from snuggrad.frontend.jit.guards import Stateful
 from snuggrad.frontend.tensor import Tensor
-from snuggrad.optim.knob import Knob
+from snuggrad.optim.hyperparameter import Knob
 from snuggrad.optim.optimizer import Optimizer
 
 __all__ = [

@@ -18,7 +18,7 @@ from snuggrad.frontend.jit.guards import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
 from snuggrad.nn.module import overwrite
-from snuggrad.optim.knob import Knob
+from snuggrad.optim.hyperparameter import Knob
 
 # The hyperparameters that programs read at run time, with the bound that each must stay below.
 _KNOBS = {

@@ -13,7 +13,7 @@ from snuggrad.frontend.base.handle import flush
 from snuggrad.frontend.jit.guards import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
-from snuggrad.optim.knob import Knob
+from snuggrad.optim.hyperparameter import Knob
 from snuggrad.optim.optimizer import Optimizer
 
 _LARGEST_SCALE = 2.0**127  # in float32
