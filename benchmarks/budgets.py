@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import training
-import works
-from contenders import pytorch
+import workloads
 from harness import Report, check, chosen_parts, in_turns, seconds
+from processes import pytorch
 
 FIGURES = Path(__file__).parents[1] / "docs/budgets.json"
 SHARES = 1.0, 0.7, 0.4, 0.3  # of the arena that there is with no budget
@@ -29,7 +29,7 @@ ROUNDS = 2
 def batch_of(model):
     if model == GPT:
         return [np.random.default_rng(0).integers(0, 256, (16, training.SMALL["n_positions"] + 1))]
-    return [works.normal(8, 3, 224, 224), np.arange(8)]
+    return [workloads.normal(8, 3, 224, 224), np.arange(8)]
 
 
 def our_step(name, shapes, share, tune):
@@ -37,9 +37,9 @@ def our_step(name, shapes, share, tune):
 
     if name == GPT:
         model = training.small_gpt()
-        model.load_state_dict(works.seeded(shapes))
+        model.load_state_dict(workloads.seeded(shapes))
     else:
-        model = works.our_resnet(18, shapes)
+        model = workloads.our_resnet(18, shapes)
     optimizer = sg.optim.AdamW(model.parameters(), training.RATE)
     x, *labels = map(sg.asarray, batch_of(name))
 
@@ -67,7 +67,9 @@ def prepare_torch(name, shapes, option):
     run = operator.call if option == OPTIONS[0] else checkpointed
 
     def resnet_loss(weights, x, y):
-        return works.functional("torch").cross_entropy(works.torch_resnet(weights, x, True, run), y)
+        return workloads.functional("torch").cross_entropy(
+            workloads.torch_resnet(weights, x, True, run), y
+        )
 
     loss = functools.partial(training.torch_gpt_loss, run=run) if name == GPT else resnet_loss
     _steps[option] = training.torch_step(loss, shapes, *batch_of(name))
@@ -85,7 +87,7 @@ def torch_bytes(name, shapes, option):
         _steps[option]()
     events = [x for x in recorded.profiler.kineto_results.events() if x.name() == "[memory]"]
     changes = (x.nbytes() for x in sorted(events, key=lambda x: x.start_ns()))
-    state = 3 * sum(x.nbytes for x in works.seeded(shapes).values())
+    state = 3 * sum(x.nbytes for x in workloads.seeded(shapes).values())
     return max(itertools.accumulate(changes)) + state + sum(x.nbytes for x in batch_of(name))
 
 
@@ -128,11 +130,11 @@ def measure(report, tune, name, shapes):
 
 
 def gpt(report, tune):
-    measure(report, tune, GPT, works.shapes_of(training.small_gpt))
+    measure(report, tune, GPT, workloads.shapes_of(training.small_gpt))
 
 
 def resnet(report, tune):
-    measure(report, tune, RESNET, works.resnet_shapes(18))
+    measure(report, tune, RESNET, workloads.resnet_shapes(18))
 
 
 def plot(report, tune):

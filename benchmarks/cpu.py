@@ -11,9 +11,9 @@ import sys
 import time
 
 import numpy as np
-import works
-from contenders import Contender, Field, pytorch
+import workloads
 from harness import Report, chosen_parts, in_turns
+from processes import Contender, Field, pytorch
 
 MODEL = "openai-community/gpt2"
 PROMPT, TOKENS = [464, 3616, 286, 1204, 318], 32
@@ -47,7 +47,7 @@ CONVOLUTIONS = {
 
 def compare_products(field, products):
     return [
-        field.compare(f"matmul {m}x{k}x{n} {layout}", works.matmul, m, k, n, layout, rounds=3)
+        field.compare(f"matmul {m}x{k}x{n} {layout}", workloads.matmul, m, k, n, layout, rounds=3)
         for m, k, n, layout in products
     ]
 
@@ -65,21 +65,21 @@ def skinny(report, tune):
 
 def rows(report, tune):
     field = Field(report, pytorch(), tune)
-    field.compare("softmax 4096x1024", works.softmax, 4096, 1024, target="1.2")
-    field.compare("layer norm + GELU 4096x1024", works.norm_gelu, 4096, 1024, target="2")
+    field.compare("softmax 4096x1024", workloads.softmax, 4096, 1024, target="1.2")
+    field.compare("layer norm + GELU 4096x1024", workloads.norm_gelu, 4096, 1024, target="2")
 
 
 def conv(report, tune):
     field = Field(report, pytorch(), tune)
     for name, sizes in CONVOLUTIONS.items():
-        field.compare(name, works.conv, *sizes, target="0.95" if len(sizes) == 4 else "")
+        field.compare(name, workloads.conv, *sizes, target="0.95" if len(sizes) == 4 else "")
     for kind in ("max", "avg"):
-        field.compare(f"{kind} pool 3x3 by 2, 4x64x112x112", works.pool, kind, 4, 64, 112, 112)
+        field.compare(f"{kind} pool 3x3 by 2, 4x64x112x112", workloads.pool, kind, 4, 64, 112, 112)
 
 
 def resnet(report, tune):
-    field, shapes = Field(report, pytorch(), tune), works.resnet_shapes(50)
-    field.compare("ResNet-50, batch 16", works.resnet, 50, shapes, 16, target="0.85", rounds=3)
+    field, shapes = Field(report, pytorch(), tune), workloads.resnet_shapes(50)
+    field.compare("ResNet-50, batch 16", workloads.resnet, 50, shapes, 16, target="0.85", rounds=3)
 
 
 def ten_calls(library, work, *arguments):
@@ -91,11 +91,11 @@ def ten_calls(library, work, *arguments):
 def scaling(report, tune):
     """Ten times the batch should cost at most eleven times the time."""
     small, large = (Contender("snuggrad", SNUGGRAD_DEVICE="cpu") for _ in range(2))
-    shapes = works.resnet_shapes(18)
+    shapes = workloads.resnet_shapes(18)
     for name, work, arguments in [
-        ("matmul 256x1024x1024", works.matmul, lambda n: (256 * n, 1024, 1024)),
-        ("conv 3x3, 2x64x56x56", works.conv, lambda n: (2 * n, 64, 56, 64)),
-        ("ResNet-18, batch 2", works.resnet, lambda n: (18, shapes, 2 * n)),
+        ("matmul 256x1024x1024", workloads.matmul, lambda n: (256 * n, 1024, 1024)),
+        ("conv 3x3, 2x64x56x56", workloads.conv, lambda n: (2 * n, 64, 56, 64)),
+        ("ResNet-18, batch 2", workloads.resnet, lambda n: (18, shapes, 2 * n)),
     ]:
         small.prepare(ten_calls, work, *arguments(1))
         large.prepare(work, *arguments(10))
@@ -109,7 +109,7 @@ def threads(report, tune):
     settings = [{}, {"SNUGGRAD_THREADS": many}]
     both = [Contender("snuggrad", SNUGGRAD_DEVICE="cpu", **x) for x in settings]
     for contender in both:
-        contender.prepare(works.resnet, 18, works.resnet_shapes(18), 1)
+        contender.prepare(workloads.resnet, 18, workloads.resnet_shapes(18), 1)
     usual, crowded = in_turns([contender.sample for contender in both], 7)
     report.add_times(f"ResNet-18 on {many} threads", crowded, usual, "a thread for each core")
 
@@ -126,7 +126,7 @@ def greedy_tokens(library):
     from snuggrad.models.checkpoint import Checkpoint
     from snuggrad.models.generation import Generator, Sampling
 
-    generator = Generator(Checkpoint(MODEL).load(sg.float32, "cpu"), works.tune_seconds())
+    generator = Generator(Checkpoint(MODEL).load(sg.float32, "cpu"), workloads.tune_seconds())
     return lambda: np.fromiter(generator.generate(PROMPT, TOKENS, Sampling()), float)
 
 

@@ -6,9 +6,9 @@ import time
 from pydoc_data.topics import topics
 
 import numpy as np
-import works
-from contenders import Contender, pytorch
+import workloads
 from harness import Report, chosen_parts, in_turns
+from processes import Contender, pytorch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = [504, 2455, 282, 1029, 314]
@@ -50,7 +50,7 @@ def our_decoding(library, quantize):
     import snuggrad as sg
     from snuggrad.models.generation import Generator, Sampling
 
-    generator = Generator(sg.models.load(MODEL, quantize=quantize), works.tune_seconds())
+    generator = Generator(sg.models.load(MODEL, quantize=quantize), workloads.tune_seconds())
     return lambda: rate(generator.generate(PROMPT, TOKENS, Sampling()))
 
 

@@ -7,9 +7,9 @@ import importlib.util
 from pathlib import Path
 
 import numpy as np
-import works
-from contenders import Contender, Field
+import workloads
 from harness import Report, chosen_parts
+from processes import Contender, Field
 
 TOKENS = [464, 3616, 286, 1204]
 LAYERS, HEADS, CONTEXT = 12, 12, 128
@@ -26,7 +26,7 @@ def field_of(report, tune):
 def tinygrad_decoder(shapes):
     from tinygrad import Tensor, TinyJit, Variable
 
-    weights = {name: Tensor(x).realize() for name, x in works.seeded(shapes).items()}
+    weights = {name: Tensor(x).realize() for name, x in workloads.seeded(shapes).items()}
     caches = [Tensor.zeros(2, HEADS, CONTEXT, 64).contiguous().realize() for _ in range(LAYERS)]
 
     def norm(x, name):
@@ -64,8 +64,8 @@ def our_decoder(shapes):
     from snuggrad.models.generation import Generator
 
     model = our_model()
-    model.load_state_dict(works.seeded(shapes))
-    generator, cache = Generator(model, works.tune_seconds()), model.new_cache(CONTEXT)
+    model.load_state_dict(workloads.seeded(shapes))
+    generator, cache = Generator(model, workloads.tune_seconds()), model.new_cache(CONTEXT)
     return lambda x, n: generator.step(generator.on_device([x]), n, cache)[0]
 
 
@@ -76,12 +76,12 @@ def decoding(library, shapes):
 
 def kernels(report, tune):
     field, options = field_of(report, tune), {"target": "2", "calls": 2, "rounds": 3}
-    field.compare("matmul 1024³", works.matmul, 1024, 1024, 1024, **options)
-    field.compare("conv 3x3, 1x64x56x56 to 64", works.conv, 1, 64, 56, 64, **options)
+    field.compare("matmul 1024³", workloads.matmul, 1024, 1024, 1024, **options)
+    field.compare("conv 3x3, 1x64x56x56 to 64", workloads.conv, 1, 64, 56, 64, **options)
 
 
 def gpt2(report, tune):
-    name, shapes = f"GPT-2, {len(TOKENS)} tokens", works.shapes_of(our_model)
+    name, shapes = f"GPT-2, {len(TOKENS)} tokens", workloads.shapes_of(our_model)
     field_of(report, tune).compare(name, decoding, shapes, target="2", rounds=3)
 
 

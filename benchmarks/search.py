@@ -27,10 +27,10 @@ from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import builders, tune
 from snuggrad.search.roofline import runs_on_host
-from snuggrad.search.testbed import Lab
+from snuggrad.search.testbed import Testbed
 from snuggrad.search.trials import Trials
 from snuggrad.search.worker import WorkerLost
-from snuggrad.search.workload import demands_of
+from snuggrad.search.workload import workloads_of
 
 BUDGET = 10
 LONGER = 5  # the sweep's time over the search's
@@ -60,7 +60,7 @@ def kernel_case(name, device):
 
 def sweep_configs(trials, duration):
     """No beam and no cost model: legal configs at random, every other one near the best so far."""
-    kernel, target, rng = trials.kernel, trials.lab.target, random.Random(0)
+    kernel, target, rng = trials.kernel, trials.testbed.target, random.Random(0)
     starts = default_configs(kernel, target)
     times, tried = {trials.default: min(trials.time_default(math.inf))}, {trials.default}
 
@@ -78,7 +78,7 @@ def sweep_configs(trials, duration):
                 return [config]
         return []
 
-    builders, until, jobs = trials.lab.builders, time.monotonic() + duration, []
+    builders, until, jobs = trials.testbed.builders, time.monotonic() + duration, []
     while time.monotonic() < until:
         jobs += trials.submit([x for _ in range(builders.count - len(jobs)) for x in drawn()])
         if not jobs:  # there is no other config
@@ -102,21 +102,25 @@ def sweep_configs(trials, duration):
 
 def sweep(report, device, options):
     """The sweep gets five times what the search took, which may be less than its budget."""
-    with sg.config(cache=False), contextlib.closing(Lab(device)) as lab:
+    with sg.config(cache=False), contextlib.closing(Testbed(device)) as testbed:
         for name in options.kernel or KERNELS:
             function, arguments = kernel_case(name, device)
             sg.realize(arguments)
             with tune.collecting_plans() as plans:
                 sg.jit(function)(*arguments)
             start = time.monotonic()
-            with contextlib.closing(Lab(device)) as fresh:  # starting workers is part of its time
+            with contextlib.closing(
+                Testbed(device)
+            ) as fresh:  # starting workers is part of its time
                 (outcome,) = tune.tune(plans, fresh, options.seconds or BUDGET)
             took = time.monotonic() - start
-            trials = Trials(outcome.kernel, demands_of(plans, lab.target)[outcome.kernel], lab)
+            trials = Trials(
+                outcome.kernel, workloads_of(plans, testbed.target)[outcome.kernel], testbed
+            )
             found = outcome.config or trials.default
             swept, count = sweep_configs(trials, LONGER * took)
             if not trials.build([found], math.inf):  # the sweep has its code under another config
-                digest = builders.build(trials.kernel, found, lab.target, ()).digest
+                digest = builders.build(trials.kernel, found, testbed.target, ()).digest
                 found = next(x for x, built in trials.built.items() if built.digest == digest)
             default, ours, theirs = map(np.array, trials.race([found, swept], 31, math.inf))
             low, ratio, high = np.quantile(theirs / ours, [0.25, 0.5, 0.75])

@@ -8,9 +8,9 @@ process's peak RSS, which for snuggrad includes the compiler's.
 import operator
 
 import numpy as np
-import works
-from contenders import Field, pytorch
+import workloads
 from harness import Report, chosen_parts
+from processes import Field, pytorch
 
 SMALL = {"vocab_size": 256, "n_positions": 256, "n_embd": 256, "n_layer": 4, "n_head": 4}
 RATE = 1e-4
@@ -33,13 +33,13 @@ def our_step(loss_of, optimizer, *arrays):
 def torch_step(loss_of, shapes, *arrays):
     import torch
 
-    weights = works.seeded(shapes)
+    weights = workloads.seeded(shapes)
     for name, x in weights.items():
-        weights[name] = works.channels_last(x).requires_grad_("running" not in name)
+        weights[name] = workloads.channels_last(x).requires_grad_("running" not in name)
     optimizer = torch.optim.AdamW(
         [x for x in weights.values() if x.requires_grad], RATE, fused=True
     )
-    inputs = [works.channels_last(x) for x in arrays]
+    inputs = [workloads.channels_last(x) for x in arrays]
 
     def step():
         loss = loss_of(weights, *inputs)
@@ -53,7 +53,7 @@ def torch_step(loss_of, shapes, *arrays):
 
 def torch_gpt_loss(weights, tokens, run=operator.call):
     """`run` calls each block, and may be a checkpoint."""
-    f = works.functional("torch")
+    f = workloads.functional("torch")
 
     def norm(x, name):
         return f.layer_norm(x, x.shape[-1:], weights[f"{name}.weight"], weights[f"{name}.bias"])
@@ -89,20 +89,23 @@ def gpt_step(library, shapes, batch):
     from snuggrad.optim import AdamW
 
     model = small_gpt()
-    model.load_state_dict(works.seeded(shapes))
+    model.load_state_dict(workloads.seeded(shapes))
     optimizer = AdamW(model.parameters(), RATE)
     return our_step(lambda x: model.loss(x[:, :-1], x[:, 1:]), optimizer, tokens)
 
 
 def resnet_step(library, shapes, batch):
-    data, loss = (works.normal(batch, 3, 224, 224), np.arange(batch)), works.functional(library)
+    data, loss = (
+        (workloads.normal(batch, 3, 224, 224), np.arange(batch)),
+        workloads.functional(library),
+    )
     if library == "torch":
         return torch_step(
-            lambda w, x, y: loss.cross_entropy(works.torch_resnet(w, x, True), y), shapes, *data
+            lambda w, x, y: loss.cross_entropy(workloads.torch_resnet(w, x, True), y), shapes, *data
         )
     from snuggrad.optim import AdamW
 
-    model = works.our_resnet(18, shapes)
+    model = workloads.our_resnet(18, shapes)
     optimizer = AdamW(model.parameters(), RATE)
     return our_step(lambda x, y: loss.cross_entropy(model(x), y), optimizer, *data)
 
@@ -115,12 +118,12 @@ def measure(report, tune, name, target, *work):
 
 
 def gpt(report, tune):
-    shapes = works.shapes_of(small_gpt)
+    shapes = workloads.shapes_of(small_gpt)
     measure(report, tune, "the small GPT, 16 x 256 tokens", "1.25", gpt_step, shapes, 16)
 
 
 def resnet(report, tune):
-    shapes = works.resnet_shapes(18)
+    shapes = workloads.resnet_shapes(18)
     measure(report, tune, "ResNet-18, 8 x 224²", "1", resnet_step, shapes, 8)
 
 

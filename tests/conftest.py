@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import gc
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -116,3 +117,17 @@ def fast_device(device, request):
         if not registry._backend("opencl").find()[index]:
             pytest.skip("too slow to compile without a GPU")
     return device
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command in this process. Gives its exit status, output and error output."""
+    from snuggrad import cli
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["snuggrad", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run

@@ -79,5 +79,5 @@ def write(path):
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).parents[1]))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
     write(Path(__file__).with_name(sys.argv[1]) / "kernels.json")

@@ -27,12 +27,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 @app.command()
 def info(as_json: AsJson = False) -> None:
     """Show where the cache is, what it holds, and the devices that it has tuning results for."""
-    from snuggrad.search import export
+    from snuggrad.search import export as exports
 
     sizes = {part.name: [status.st_size for _, status in part.files()] for part in PARTS}
     parts = {name: {"entries": len(x), "bytes": sum(x)} for name, x in sizes.items()}
     with sg.config(cache=True):
-        tuned = _by_device(export.all_winners())
+        tuned = _by_device(exports.all_winners())
     total, limit, is_on = sum(map(sum, sizes.values())), settings().cache_limit, settings().cache
     if as_json:
         where = {"folder": str(cache_root()), "enabled": is_on}
@@ -72,15 +72,15 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write every tuning result to a file, and pin them here as an import will elsewhere."""
-    from snuggrad.search import export
+    from snuggrad.search import export as exports
 
-    if not (winners := export.all_winners()):
+    if not (winners := exports.all_winners()):
         raise InputError(f"{cache_root()} has no tuning results. Run `snuggrad tune` first.")
     try:
-        file.write_text(export.format_export(winners, sg.__version__), encoding="utf-8")
+        file.write_text(exports.format_export(winners, sg.__version__), encoding="utf-8")
     except OSError as error:
         raise InputError(f"{file} cannot be written: {error.strerror}.") from None
-    export.pin(winners)
+    exports.pin(winners)
     _finish(as_json, {"configs": _by_device(winners)}, f"Wrote {_described(winners)} to {file}.")
 
 
@@ -90,17 +90,17 @@ def import_(
     as_json: AsJson = False,
 ) -> None:
     """Check a file of tuning results, and pin them. A faulty file changes nothing."""
-    from snuggrad.search import export
+    from snuggrad.search import export as exports
 
     try:
         with file.open("rb") as stream:
-            data = stream.read(export.MOST_BYTES + 1)
-        winners, left_out = export.parse_export(data, sg.__version__)
+            data = stream.read(exports.MAX_BYTES + 1)
+        winners, left_out = exports.parse_export(data, sg.__version__)
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.") from None
     except InputError as error:
         raise InputError(f"{file} cannot be imported: {error}.") from None
-    export.pin(winners)
+    exports.pin(winners)
     lines = [f"Left out, as another version wrote it: {reason}." for reason in left_out]
     summary = "\n".join([*lines, f"Pinned {_described(winners)}."])
     _finish(as_json, {"configs": _by_device(winners), "left_out": left_out}, summary)

@@ -19,9 +19,9 @@ from snuggrad.core.errors import InputError
 from snuggrad.planning import pack as packing
 from snuggrad.planning.lifetime import Lifetime, height, lower_bound
 
-MOST_ROWS = 1_000_000
-MOST_TITLE_ROWS = 20
-MOST_TOTAL = 2**62
+MAX_ROWS = 1_000_000
+MAX_TITLE_ROWS = 20
+MAX_TOTAL = 2**62
 COLUMNS = ("id", "lower", "upper", "size")
 
 
@@ -62,8 +62,8 @@ def read_problem(path: Path) -> Problem:
             lines = []
             for line in file:
                 lines.append(line)
-                if len(lines) > MOST_ROWS + 1:
-                    raise InputError(f"{path} has more than {MOST_ROWS:,} rows, the most it may.")
+                if len(lines) > MAX_ROWS + 1:
+                    raise InputError(f"{path} has more than {MAX_ROWS:,} rows, the most it may.")
         return _parse(lines, path)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
@@ -73,7 +73,7 @@ def read_problem(path: Path) -> Problem:
 
 def _parse(lines: list[str], path: Path) -> Problem:
     is_header = re.compile("".join(rf"(?=.*\b{name}\b)" for name in COLUMNS), re.IGNORECASE).match
-    title = next((n for n, line in enumerate(lines[:MOST_TITLE_ROWS]) if is_header(line)), 0)
+    title = next((n for n, line in enumerate(lines[:MAX_TITLE_ROWS]) if is_header(line)), 0)
     lines[:title] = [""] * title  # blanked, so that lines keep their numbers
     header = next((line for line in lines if line.strip()), "")
     reader = csv.reader(lines, delimiter=max(",;\t", key=header.count), skipinitialspace=True)
@@ -103,7 +103,7 @@ def _parse(lines: list[str], path: Path) -> Problem:
             "looks like a spreadsheet's total and not a buffer. Remove that row, or if it is a "
             "buffer, move it up."
         )
-    if sum(buffer.size for buffer in buffers) > MOST_TOTAL:
+    if sum(buffer.size for buffer in buffers) > MAX_TOTAL:
         raise InputError(f"The sizes in {path} add up to more than 2**62.")
     return Problem(list(first_lines), buffers)
 

@@ -27,7 +27,7 @@ from snuggrad.frontend.jit.plan import Plan
 from snuggrad.models.checkpoint import Checkpoint, convert
 from snuggrad.models.quantize import quantize_layers
 
-MOST_BATCH = 1 << 20
+MAX_BATCH = 1 << 20
 
 
 def plan(
@@ -36,7 +36,7 @@ def plan(
     train: Annotated[
         bool, typer.Option("--train", help="A step of AdamW, not a forward pass.")
     ] = False,
-    batch: Annotated[int, typer.Option(min=1, max=MOST_BATCH, help="Sequences at once.")] = 1,
+    batch: Annotated[int, typer.Option(min=1, max=MAX_BATCH, help="Sequences at once.")] = 1,
     tokens: Annotated[
         int | None, typer.Option(min=1, help="In each sequence; by default the whole context.")
     ] = None,
@@ -94,7 +94,7 @@ def plan(
         print(found, flush=True)
     largest = None
     if budget is not None and has_batch:
-        known, most = (batch, MOST_BATCH) if found.fits else (0, batch - 1)
+        known, most = (batch, MAX_BATCH) if found.fits else (0, batch - 1)
         largest = largest_fitting(attempt, known, most, found)
     if as_json:
         print(json.dumps(_figures(found) | {"largest_batch": largest}))

@@ -22,7 +22,7 @@ from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError
 from snuggrad.core.settings import settings
 from snuggrad.fusion.inspect import kernel_name
-from snuggrad.models.generation import CHUNK, READING_SHARE, Generator
+from snuggrad.models.generation import CHUNK, PREFILL_SHARE, Generator
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.disk_cache import SEARCHES, cache_root
 from snuggrad.runtime.host import MetaDevice, ReferenceDevice
@@ -30,7 +30,7 @@ from snuggrad.runtime.registry import get_device
 
 if TYPE_CHECKING:  # other commands start sooner without the search
     from snuggrad.search import tune as search
-    from snuggrad.search.testbed import Lab
+    from snuggrad.search.testbed import Testbed
 
 COMPARING_SHARE = 0.04  # of the budget, for timing the whole model before and after
 
@@ -58,7 +58,7 @@ def tune(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Search for a model's fastest kernels, and keep them for every later run."""
-    from snuggrad.search.testbed import Lab
+    from snuggrad.search.testbed import Testbed
 
     chosen = get_device(device)
     if not 0 < seconds < math.inf:
@@ -72,7 +72,7 @@ def tune(
     except OSError as error:
         raise InputError(f"The cache {cache_root()} cannot be written: {error.strerror}.") from None
     tuning = sg.config(tune=0, deterministic=False, tune_width=width or settings().tune_width)
-    with progress_bars(f"Tuning {model}"), tuning, contextlib.closing(Lab(chosen)) as lab:
+    with progress_bars(f"Tuning {model}"), tuning, contextlib.closing(Testbed(chosen)) as testbed:
         if is_onnx(model):
             if dtype or quantize:
                 raise InputError("--dtype and --quantize are for language models, not ONNX files.")
@@ -86,7 +86,7 @@ def tune(
         start, due, programs = time.monotonic(), 0.0, []
         for work in works:
             due += work.share * seconds
-            programs.append(_tuned(work, lab, work.share * seconds, start + due))
+            programs.append(_tuned(work, testbed, work.share * seconds, start + due))
     counts = sg.counters()
     report = {
         "device": chosen.name,
@@ -133,14 +133,14 @@ def _language_work(
     cache, prompt, token = net.new_cache(length), *map(generator.on_device, ([0] * known, [0]))
     sg.realize(cache)
     return [
-        Work(f"Reading {known} tokens", READING_SHARE, lambda: generator.read(prompt, 0, cache)),
+        Work(f"Reading {known} tokens", PREFILL_SHARE, lambda: generator.prefill(prompt, 0, cache)),
         Work(
-            "Decoding a token", 1 - READING_SHARE, lambda: generator.step(token, length - 1, cache)
+            "Decoding a token", 1 - PREFILL_SHARE, lambda: generator.step(token, length - 1, cache)
         ),
     ]
 
 
-def _tuned(work: Work, lab: Lab, seconds: float, due: float) -> dict[str, Any]:
+def _tuned(work: Work, testbed: Testbed, seconds: float, due: float) -> dict[str, Any]:
     """The default and the tuned program are told apart by a setting, so both stay compiled."""
 
     from snuggrad.search import tune as search
@@ -159,12 +159,12 @@ def _tuned(work: Work, lab: Lab, seconds: float, due: float) -> dict[str, Any]:
     calls = max(min(int(0.01 / one), 32), 1)  # a GPU's queue hides the time that Python takes
     rounds = max(min(int(COMPARING_SHARE * seconds / (2 * calls * one)), 25), 3)
     left = due - time.monotonic() - building / 2 - 2 * rounds * calls * one
-    outcomes = search.tune(plans, lab, seconds, used=seconds - max(left, seconds / 2))
+    outcomes = search.tune(plans, testbed, seconds, used=seconds - max(left, seconds / 2))
     timed(True)
     turns = [(timed(False, calls), timed(True, calls)) for _ in range(rounds)]
     before, after = map(statistics.median, zip(*turns, strict=True))
     low, gain, high = statistics.quantiles([a / b for a, b in turns], method="inclusive")
-    outcomes.sort(key=lambda x: -x.launches * x.trail.default_seconds)
+    outcomes.sort(key=lambda x: -x.launches * x.history.default_seconds)
     return {
         "name": work.name,
         "before_seconds": before,
@@ -176,14 +176,16 @@ def _tuned(work: Work, lab: Lab, seconds: float, due: float) -> dict[str, Any]:
 
 
 def _row(outcome: search.Outcome) -> dict[str, Any]:
-    trail, config = outcome.trail, outcome.config
+    history, config = outcome.history, outcome.config
     return {
         "name": kernel_name(outcome.kernel),
         "launches": outcome.launches,
-        "before_seconds": trail.default_seconds or None,
-        "after_seconds": trail.best_seconds or None,
-        "roofline_share": trail.floor_seconds / trail.best_seconds if trail.floor_seconds else None,
-        "candidates": len(trail.ratios),
+        "before_seconds": history.default_seconds or None,
+        "after_seconds": history.best_seconds or None,
+        "roofline_share": history.floor_seconds / history.best_seconds
+        if history.floor_seconds
+        else None,
+        "candidates": len(history.ratios),
         "config": config and repr(config),
     }
 

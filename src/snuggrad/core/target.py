@@ -63,6 +63,6 @@ class Target:
         return self.language == "cuda" and self.architecture == "sm_90"
 
     @property
-    def starts_early(self) -> bool:
+    def has_dependent_launch(self) -> bool:
         """Whether a kernel can be started while the one before it still runs."""
         return self.language == "cuda" and int(self.architecture.removeprefix("sm_")) >= 90

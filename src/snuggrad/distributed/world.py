@@ -16,7 +16,7 @@ from snuggrad.frontend.base.context import active
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.registry import get_device, local_device
 
-MOST_SECONDS = 1e9  # threads cannot wait for much longer
+MAX_SECONDS = 1e9  # threads cannot wait for much longer
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def init(*, timeout: float = 1800) -> None:
         raise DistributedError("torchrun cannot start snuggrad's ranks. Use `mpiexec -n N`.")
     if _world or not launcher.is_launched():
         return
-    timeout = min(timeout, MOST_SECONDS)
+    timeout = min(timeout, MAX_SECONDS)
     everyone, machine = launcher.communicators(timeout)
     channel = Channel(everyone, timeout)
     device = local_device(machine.Get_rank())

@@ -32,7 +32,7 @@ def written_through(before: Node, node: Node) -> Node:
     memory, values = buffer_of(before), buffer_of(node)
     if values is not memory:
         values = values.copy() if values.overlaps(memory) else values
-        before.settle(memory.copy())  # for a gradient that still needs the old value
+        before.replace_with_data(memory.copy())  # for a gradient that still needs the old value
         memory.fill_from(values)
     elif node is before:
         return node

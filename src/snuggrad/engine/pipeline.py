@@ -14,7 +14,7 @@ from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.engine.compile_cache import remembered_plan, remembered_source
 from snuggrad.engine.debug import show_program
-from snuggrad.engine.program import Program, Step
+from snuggrad.engine.program import LaunchStep, Program
 from snuggrad.fusion.displace import with_displacements
 from snuggrad.fusion.fuse import fuse
 from snuggrad.graph.inspect import verify_graph
@@ -59,7 +59,7 @@ def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -
         symbol: Place(Home.PARAMETER, n) for n, symbol in enumerate(symbols, len(graph.parameters))
     }
     steps = tuple(
-        Step(
+        LaunchStep(
             source,
             (
                 *(plan.places[x] for x in (*call.reads, *call.writes)),

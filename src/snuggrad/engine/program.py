@@ -12,7 +12,7 @@ from snuggrad.planning.plan import Place
 
 
 @dataclass(frozen=True)
-class Step:
+class LaunchStep:
     source: Source
     arguments: tuple[Place, ...]
     displacements: Mapping[int, Size]  # the bytes by which some arguments lie past their place
@@ -23,7 +23,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Program:
-    steps: tuple[Step, ...]
+    steps: tuple[LaunchStep, ...]
     outputs: tuple[tuple[Size, DType], ...]
     state: Mapping[int, int]
     parameters: tuple[DType, ...]  # in the parameter block, the symbols follow them

@@ -75,7 +75,7 @@ def _compute(wanted: list[Node], device: Device) -> None:
             raise
         results = _executables.put(key, tighter).run(buffers, scalars, {})
     for node, buffer in zip(outputs, results, strict=True):
-        node.settle(buffer)
+        node.replace_with_data(buffer)
 
 
 def _worth_keeping(order: Sequence[Node], wanted: Sequence[Node]) -> list[Node]:

@@ -11,7 +11,7 @@ from snuggrad.core.operators import Op
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, enable_grad, no_grad, switched
 from snuggrad.frontend.base.handle import (
-    MOST_PENDING,
+    MAX_PENDING,
     Handle,
     flush,
     gradient_of,
@@ -25,7 +25,7 @@ from snuggrad.frontend.base.operands import as_node, tensor_node
 from snuggrad.graph import build
 from snuggrad.graph.backward import Tape
 from snuggrad.graph.node import Node, Reshape
-from snuggrad.graph.tape import GradientError, Step, Tracked, detached, recorded
+from snuggrad.graph.tape import GradientError, TapeEntry, Tracked, detached, recorded
 
 if TYPE_CHECKING:
     from snuggrad.frontend.tensor import Tensor
@@ -124,7 +124,7 @@ def value_and_grad(
             if not is_recorded:
                 leaves, form = pytree.flatten(returned, dataclass_too=True)
                 returned = pytree.unflatten(form, map(_detached, leaves))
-        if any(value_of(x).depth > MOST_PENDING for x in found):
+        if any(value_of(x).depth > MAX_PENDING for x in found):
             flush([wrap(result), *found])  # together, or each would repeat the others' work
         gradients = pytree.unflatten(structure, found)
         return returned, gradients[0] if isinstance(argnums, int) else tuple(gradients)
@@ -136,7 +136,7 @@ def _marked(x: Any) -> Tracked:
     """The value of `x` at a new place on the tape, which only this use of it leads to."""
     if not (node := tensor_node(x)).dtype.is_float:
         raise DTypeError(f"Only floats have gradients, not {node.dtype}. Check argnums.")
-    return Tracked(detached(node), Step(Reshape(), (node,)))
+    return Tracked(detached(node), TapeEntry(Reshape(), (node,)))
 
 
 def _detached(value: Any) -> Any:

@@ -1,17 +1,18 @@
-"""Attention and its gradients as fused kernels, which never store the scores.
+"""FlashAttention: attention and its gradients as fused kernels, which never store the scores.
 
 An `Attend` node is one part of a kernel. Its inputs are batches of matrices, one for each head:
 
-    kernel     parts                           inputs
-    forward    result, and its statistics      query, key, value[, bias]
-    query      query                           query, key, value, gradient, statistics, dots[, bias]
-    keys       key, value                      the same
-    backward   query, key, value               the same
+    kernel     parts                        inputs
+    forward    result, and its statistics   query, key, value[, bias]
+    query      query                        query, key, value, gradient, statistics, delta[, bias]
+    keys       key, value                   the same
+    backward   query, key, value            the same
 
-The parts `query`, `key` and `value` are the gradients of those inputs. `dots` is the sum over the
-features of the result times its gradient. The statistics give each query's weights again: `tops`
-is its largest score, and `shares` the weight of that score, or zero if it sees no key. Where tensor
-cores take halves with no bias, they have only `log_sums`: the base-2 logarithm of the denominator.
+The parts `query`, `key` and `value` are the gradients of those inputs. `delta` is the sum over the
+features of the result times its gradient. The statistics of the online softmax let the backward
+pass recompute each query's weights: `row_max` is its largest score, and `inverse_sum` is one over
+the softmax's denominator, or zero if every key is masked. Where tensor cores take 16-bit floats
+with no bias, there is only `logsumexp`, in base 2.
 """
 
 from __future__ import annotations
@@ -33,9 +34,9 @@ from snuggrad.graph.decompose import decompose_attention, slice_along
 from snuggrad.graph.formula import Term, apply, where, widened
 from snuggrad.graph.node import Attend, Attention, AttentionGradient, Node
 
-MOST_FEATURES = 256
+MAX_FEATURES = 256
 _MATRICES = ("query", "key", "value", "gradient")
-_NUMBERS = ("log_sums", "tops", "shares", "dots")  # one for each query
+_NUMBERS = ("logsumexp", "row_max", "inverse_sum", "delta")  # one for each query
 
 
 def lower_attention(node: Node, target: Target) -> Node:
@@ -56,17 +57,17 @@ def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
     if not _can_fuse(given, target):
         return attention_gradients(attention, gradient, result, tuple(given))[operand]
     query, key, value, *bias = inputs = _by_head(given, target)
-    dots = (widened(result) * widened(gradient)).reduce(Op.ADD, 3).node
+    delta = (widened(result) * widened(gradient)).reduce(Op.ADD, 3).node
     gradient = _padded(
         build.reshape(gradient, (*query.shape[:2], gradient.shape[3])), query.shape[2]
     )
     gradient = with_rows_contiguous(gradient) if _is_copied(given, target) else gradient
     is_folded = target.has_mma and query.dtype.is_half and attention.scale > 0 and not bias
     is_folded = is_folded and not has_few_queries(query.shape[1])
-    names = ("log_sums",) if is_folded else ("tops", "shares")
+    names = ("logsumexp",) if is_folded else ("row_max", "inverse_sum")
     statistics = [_forward(attention, name, inputs, splits=1) for name in names]
-    dots = build.reshape(dots, statistics[0].shape)
-    operands = (query, key, value, gradient, *statistics, dots, *bias)
+    delta = build.reshape(delta, statistics[0].shape)
+    operands = (query, key, value, gradient, *statistics, delta, *bias)
     kernel = "backward" if _takes_whole_heads(key, target) else "keys" if operand else "query"
     op, shape = Attend(attention, _MATRICES[operand], kernel), inputs[operand].shape
     batch, heads = node.shape[:2]
@@ -97,7 +98,7 @@ def _can_fuse(inputs: Sequence[Node], target: Target) -> bool:
         query.dtype.computed_as is float32
         and all(high(x.size) for x in inputs)
         and all(isinstance(size, int) for size in (*features, query.shape[1], key.shape[1]))
-        and width <= MOST_FEATURES
+        and width <= MAX_FEATURES
         and (target.is_cpu or target.max_threads >= 64)
         and target.local_bytes >= (2 << 20 if target.is_cpu else 128 * (width + 64))
     )
@@ -152,8 +153,12 @@ def _joined(attention: Attention, inputs: Sequence[Node], splits: int) -> Node:
         # With the same shape, all three reductions share a kernel.
         return Term(build.broadcast(node, (heads, splits, queries, features)))
 
-    results, tops, shares = map(pieces, ("result", "tops", "shares"))
-    weights = where(shares.equals(0), 0, apply(Op.EXP, tops - tops.reduce(Op.MAXIMUM, 1)) / shares)
+    results, row_max, inverse_sum = map(pieces, ("result", "row_max", "inverse_sum"))
+    weights = where(
+        inverse_sum.equals(0),
+        0,
+        apply(Op.EXP, row_max - row_max.reduce(Op.MAXIMUM, 1)) / inverse_sum,
+    )
     total = weights.reduce(Op.ADD, 1)
     result = (results * weights).reduce(Op.ADD, 1) / where(total.equals(0), 1, total)
     return build.reshape(result.node, inputs[0].shape)
@@ -217,9 +222,9 @@ def _forward(attention: Attention, part: str, inputs: Sequence[Node], splits: in
 def _named_inputs(node: Node) -> dict[str, Node]:
     assert isinstance(node.op, Attend)
     names: tuple[str, ...] = _MATRICES[:3]
-    if node.op.kernel != "forward":  # with a bias there are never `log_sums`, so the count tells
-        statistics = ("log_sums",) if len(node.inputs) == 6 else ("tops", "shares")
-        names = (*_MATRICES, *statistics, "dots")
+    if node.op.kernel != "forward":  # with a bias there are never `logsumexp`, so the count tells
+        statistics = ("logsumexp",) if len(node.inputs) == 6 else ("row_max", "inverse_sum")
+        names = (*_MATRICES, *statistics, "delta")
     return dict(zip((*names, "bias"), node.inputs, strict=False))
 
 
@@ -265,5 +270,5 @@ def attention_call(parts: Sequence[Node], stored: Container[Node]) -> Call:
         value = body.add(ir.Convert(node.dtype, value)) if node.dtype.is_half else value
         results[node] = offset(node.op.part, node, below=split * queries), value
     scale, diagonal = first.op.attention.scale, first.op.attention.diagonal
-    anchor = ir.Attending(batch, query, key, feature, split, scale, diagonal, operands)
+    anchor = ir.Attention(batch, query, key, feature, split, scale, diagonal, operands)
     return body.to_call(anchor, results)

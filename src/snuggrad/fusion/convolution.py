@@ -14,7 +14,7 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, product, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.im2col import RUN
-from snuggrad.fusion.layout import ALIGNED, LEAST_SIDE, lies_along
+from snuggrad.fusion.layout import ALIGNED, MIN_SIDE, lies_along
 from snuggrad.graph import build
 from snuggrad.graph.build import narrow, permute, reshape
 from snuggrad.graph.decompose import slice_along, spaced
@@ -128,7 +128,7 @@ class _Terms:
         if geometry.groups > 1 or (product(taps) == 1 and set(geometry.steps) == {1}):
             return cls(geometry, tuple(taps), channels, False, channels)
         is_fetched = target.has_wgmma and image.dtype.is_half and not variables(image.size)
-        is_fetched &= high(outputs) >= LEAST_SIDE
+        is_fetched &= high(outputs) >= MIN_SIDE
         few = RUN // 2 if is_fetched else FEW_CHANNELS
         is_lined = high(channels) <= few and geometry.dilations[-1] == 1
         if is_fetched:

@@ -27,7 +27,7 @@ def operands_of(node: Node) -> list[Node]:
 class CustomGroup:
     """Like a `Group`. Its members are all outputs of one launch, even those that nothing reads."""
 
-    anchor: ir.Verbatim | ir.OnHost
+    anchor: ir.UserSource | ir.OnHost
     members: tuple[Node, ...]
 
     @classmethod
@@ -55,7 +55,7 @@ class CustomGroup:
                 return ir.Literal(x.dtype, x.op.bits)
             return ir.Load(x.dtype, reads.index(x), 0, ())
 
-        return cls(ir.Verbatim(user, tuple(map(argument, user.roles))), members)
+        return cls(ir.UserSource(user, tuple(map(argument, user.roles))), members)
 
     def with_member(self, node: Node, stored: Container[Node]) -> None:
         return None

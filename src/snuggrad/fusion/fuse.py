@@ -10,9 +10,9 @@ from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.custom import CustomGroup, operands_of
-from snuggrad.fusion.group import Group, twin_key
+from snuggrad.fusion.group import Group, sibling_key
 from snuggrad.fusion.kernel import Call
-from snuggrad.fusion.materialize import ANCHORED, choose_stored
+from snuggrad.fusion.materialize import ANCHORED, choose_materialized
 from snuggrad.fusion.prepare import prepare
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
@@ -20,7 +20,7 @@ from snuggrad.graph.custom import Custom
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import topological
 
-MOST_NODES = 512  # in one kernel
+MAX_NODES = 512  # in one kernel
 SMALL = 8192  # elements
 RESERVED_OPERANDS = 4  # for symbols and the fault flag
 
@@ -43,7 +43,7 @@ class _Draft:
         operands = len(self.reads.union(other.reads, self.group.members, other.group.members))
         if (
             operands > target.max_operands - RESERVED_OPERANDS
-            or self.nodes + other.nodes > MOST_NODES
+            or self.nodes + other.nodes > MAX_NODES
         ):
             return False
         if grown := self.group.with_member(other.group.members[0], stored):
@@ -61,7 +61,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     order = topological(outputs)
     early = _small_beginnings(order)
     order = [*early, *(node for node in order if node not in early)]
-    stored = choose_stored(order, outputs, target)
+    stored = choose_materialized(order, outputs, target)
     customs = [node for node in order if isinstance(node.op, Custom)]
     drafts: list[_Draft] = []
     writer: dict[Node, int] = {}
@@ -88,7 +88,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
             for number in sorted(siblings, reverse=True)
             if number > producer and not isinstance(drafts[number].group.anchor, ir.Contraction)
         ]
-        if (key := twin_key(node)) is not None:
+        if (key := sibling_key(node)) is not None:
             twin = twins.setdefault(key, len(drafts))
             candidates = [twin] * (producer < twin < len(drafts))
         home = next((n for n in candidates if drafts[n].take(own, stored, target)), len(drafts))

@@ -25,25 +25,23 @@ def anchor_of(node: Node) -> ir.Anchor:
         case ops.Reduce(_, axis):
             return ir.Rows(*_around(node.inputs[0].shape, axis))
         case ops.Scan(combine, axis):
-            return ir.Scanning(*_around(node.shape, axis), combine)
+            return ir.Scan(*_around(node.shape, axis), combine)
         case ops.Merge(width, runs):
             points = _map(*node.shape)
-            return ir.Merging(points.row, points.column, width, runs, key=-1)
+            return ir.Merge(points.row, points.column, width, runs, key=-1)
         case ops.Contract():
             extents = (*node.shape, node.inputs[0].shape[2])
             batch, row, column, depth = map(counter, ("batch", "row", "column", "depth"), extents)
             return ir.Contraction(batch, row, column, depth, left=-1, right=-1)
         case ops.Scatter(combine):
             steps, *trailing = node.inputs[1].shape
-            return ir.Scattering(
-                counter("step", steps), counter("column", product(trailing)), combine
-            )
+            return ir.Scatter(counter("step", steps), counter("column", product(trailing)), combine)
         case ops.Update():
             return _map(1, node.inputs[1].size)
     return _map(1, node.size)
 
 
-def twin_key(node: Node) -> Hashable | None:
+def sibling_key(node: Node) -> Hashable | None:
     """For nodes that share a kernel with their twins and with nothing else: equal for twins."""
     if isinstance(node.op, ops.Merge):
         return node.op, node.inputs[0]
@@ -85,8 +83,8 @@ class Group:
     def with_member(self, node: Node, stored: Container[Node]) -> Group | None:
         """This group with `node` added, if the same points can compute it."""
         first, grown = self.members[0], replace(self, members=(*self.members, node))
-        if (key := twin_key(first)) is not None:
-            return grown if key == twin_key(node) else None
+        if (key := sibling_key(first)) is not None:
+            return grown if key == sibling_key(node) else None
         if isinstance(first.op, ops.Update | ops.Scatter | ops.Scan):
             return None
         if isinstance(node.op, ops.Reduce):
@@ -112,14 +110,14 @@ class Group:
         """Which element of `node` a point computes, or None if its size does not fit the anchor."""
         layouts: list[tuple[index.Var, ...]]
         match self.anchor:
-            case ir.Map(row, column) | ir.Merging(row, column):
+            case ir.Map(row, column) | ir.Merge(row, column):
                 layouts = [(row, column)]
             case ir.Contraction(batch, row, column):
                 layouts = [(batch, row, column)]
-            case ir.Rows(outer, row, column) | ir.Scanning(outer, row, column):
+            case ir.Rows(outer, row, column) | ir.Scan(outer, row, column):
                 whole = (outer, column, row) if self.is_strided else (outer, row, column)
                 layouts = [whole, (outer, row)]
-            case ir.Scattering(step, column):
+            case ir.Scatter(step, column):
                 layouts = [(step, column)]
         fitting = (a for a in layouts if product([axis.extent for axis in a]) == node.size)
         return next((_offset(*axes) for axes in fitting), None)
@@ -148,7 +146,7 @@ class Group:
                 offset = view_offset(ops.Slice(starts, steps), node.shape, values.shape, at)
                 return body.element(values, at), offset
             case ops.Scatter():
-                assert isinstance(self.anchor, ir.Scattering)
+                assert isinstance(self.anchor, ir.Scatter)
                 values, step, column = node.inputs[1], self.anchor.step, self.anchor.column
                 start, _ = body.look_up(node.inputs[2:], node.shape, step + 0)
                 return body.element(values, self._at(values)), start * column.extent + column
@@ -173,7 +171,7 @@ class Group:
                 first.inputs[1], _offset(anchor.batch, anchor.depth, anchor.column)
             )
             anchor = replace(anchor, left=left, right=right)
-        elif isinstance(anchor, ir.Merging):
+        elif isinstance(anchor, ir.Merge):
             anchor = replace(anchor, key=body.element(first.inputs[0], self._at(first)))
         offsets = {}
         for node in self.members:

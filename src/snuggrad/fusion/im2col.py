@@ -23,7 +23,7 @@ from snuggrad.fusion.kernel import Load, Value
 
 RUN = 64  # channels that Hopper's copy engine fetches at a time
 ALIGNED = 8  # halves in the 16 bytes that a copy moves at least
-_MOST_STEP = 8
+_MAX_STEP = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of axes that windows slide along
 
 
@@ -47,7 +47,7 @@ class Slide:
     def fits(self, bits: int) -> bool:
         reach = self.dilation * (self.tap.high if self.tap else 0)
         is_near = max(abs(self.first), abs(self.overhang), reach) < 1 << bits - 1
-        return is_near and self.step <= _MOST_STEP and self.size > 0
+        return is_near and self.step <= _MAX_STEP and self.size > 0
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _free(offset: Size, digit: Var, taps: list[Var]) -> Slide:
         if min(moved, apart := _stride(offset, tap)) > 0:
             stride = math.gcd(moved, apart)
             step, dilation = moved // stride, apart // stride
-            if max(step, dilation) <= _MOST_STEP:
+            if max(step, dilation) <= _MAX_STEP:
                 size = digit.high * step + tap.high * dilation + 1
                 return Slide(size, stride, count, step, 0, tap, dilation)
     return Slide(count, moved, count)

@@ -11,7 +11,7 @@ from snuggrad.fusion.kernel import Kernel
 
 def kernel_name(kernel: Kernel) -> str:
     """The anchor and its largest extents, such as `rows_12x1024`."""
-    if isinstance(kernel.anchor, ir.Verbatim):
+    if isinstance(kernel.anchor, ir.UserSource):
         return kernel.anchor.user.name
     if isinstance(kernel.anchor, ir.OnHost):
         return "wait for " * kernel.anchor.is_wait + kernel.anchor.step.name
@@ -20,7 +20,7 @@ def kernel_name(kernel: Kernel) -> str:
 
 
 def format_kernel(kernel: Kernel) -> str:
-    if isinstance(kernel.anchor, ir.Verbatim):
+    if isinstance(kernel.anchor, ir.UserSource):
         return repr(kernel.anchor.user)
     axes = ", ".join(f"{axis} < {axis.extent}" for axis in kernel.axes)
     lines = [f"{type(kernel.anchor).__name__.lower()}({axes})"]
@@ -50,7 +50,7 @@ def _format_value(value: ir.Value, kernel: Kernel) -> str:
             return f"{op} %{argument} over column"
         case ir.Product(), ir.Contraction(left=left, right=right):
             return f"add %{left} * %{right} over depth"
-        case ir.Product(_, part), ir.Attending(scale=scale, diagonal=diagonal, operands=operands):
+        case ir.Product(_, part), ir.Attention(scale=scale, diagonal=diagonal, operands=operands):
             named = " ".join(f"{name}=%{ref}" for name, ref in operands)
             return f"{part} of attention {named} scale={scale} diagonal={diagonal}"
     name = value.op.value if isinstance(value, ir.Apply) else type(value).__name__.lower()
@@ -76,7 +76,7 @@ def verify_kernel(kernel: Kernel) -> None:
                 require(isinstance(kernel.anchor, ir.Rows), "A reduction has no rows")
             case ir.Product():
                 require(
-                    isinstance(kernel.anchor, ir.Contraction | ir.Attending),
+                    isinstance(kernel.anchor, ir.Contraction | ir.Attention),
                     "A product has no anchor",
                 )
     require(bool(kernel.stores), "Nothing is stored")

@@ -100,7 +100,7 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Product:
-    """The result of a `Contraction` anchor or one of an `Attending` anchor, before rounding."""
+    """The result of a `Contraction` anchor or one of an `Attention` anchor, before rounding."""
 
     dtype: DType
     part: str = ""
@@ -143,7 +143,7 @@ class Contraction:
 
 
 @dataclass(frozen=True)
-class Scattering:
+class Scatter:
     """Each step is combined into what is stored already, in order. Columns stand alone."""
 
     step: Var
@@ -152,7 +152,7 @@ class Scattering:
 
 
 @dataclass(frozen=True)
-class Scanning:
+class Scan:
     """What is stored is the value combined with those of all earlier columns."""
 
     outer: Var
@@ -162,7 +162,7 @@ class Scanning:
 
 
 @dataclass(frozen=True)
-class Merging:
+class Merge:
     """A row's keys are sorted in runs of `width`. Values go to the column that merging gives."""
 
     row: Var
@@ -173,7 +173,7 @@ class Merging:
 
 
 @dataclass(frozen=True)
-class Attending:
+class Attention:
     """Attention or its gradients, from scores that are never stored. Each `Product` names a part.
 
     The operands are named, and `fusion/attention.py` says which there are and what the parts mean.
@@ -190,7 +190,7 @@ class Attending:
 
 
 @dataclass(frozen=True)
-class Verbatim:
+class UserSource:
     """A kernel that a user wrote. It has no points or values, and a store is only an operand."""
 
     user: UserKernel
@@ -206,7 +206,7 @@ class OnHost:
     is_wait: bool = False
 
 
-Anchor = OnHost | Verbatim | Map | Rows | Contraction | Scattering | Scanning | Merging | Attending
+Anchor = OnHost | UserSource | Map | Rows | Contraction | Scatter | Scan | Merge | Attention
 
 
 @dataclass(frozen=True)
@@ -283,7 +283,7 @@ class Kernel:
         for value in self.values:
             yield from indices_of(value)
         yield from (store.offset for store in self.stores)
-        if isinstance(self.anchor, Attending) and self.anchor.diagonal is not None:
+        if isinstance(self.anchor, Attention) and self.anchor.diagonal is not None:
             yield self.anchor.diagonal
 
     def needed_by(self, *refs: Ref) -> list[Ref]:
@@ -300,7 +300,7 @@ class Kernel:
 
     @property
     def points(self) -> int:
-        shared = self.anchor.split if isinstance(self.anchor, Attending) else None
+        shared = self.anchor.split if isinstance(self.anchor, Attention) else None
         return high(product([axis.extent for axis in self.axes if axis is not shared]))
 
     def can_overwrite(self, loaded: int, store: Store) -> bool:
@@ -310,7 +310,7 @@ class Kernel:
         match self.anchor:
             case OnHost(step, arguments):
                 return step.in_place and loaded in arguments[:1] and loaded not in arguments[1:]
-            case Verbatim() | Scattering() | Merging() | Attending():
+            case UserSource() | Scatter() | Merge() | Attention():
                 return False
             case Rows(column=column) if column not in variables(store.offset):
                 # All threads that share the row read it, so only the one that writes may need it.

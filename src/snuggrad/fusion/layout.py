@@ -27,7 +27,7 @@ from snuggrad.graph import node as ops
 from snuggrad.graph.decompose import slice_along
 from snuggrad.graph.node import Node
 
-LEAST_SIDE = 32  # of a product that is worth tensor cores
+MIN_SIDE = 32  # of a product that is worth tensor cores
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def uses_tensor_cores(node: Node, target: Target) -> bool:
     if not (isinstance(node.op, ops.Contract) and target.has_mma and node.inputs[0].dtype.is_half):
         return False
     sizes = (*node.shape, node.inputs[0].shape[2])
-    return all(isinstance(size, int) for size in sizes) and min(map(high, sizes[1:])) >= LEAST_SIDE
+    return all(isinstance(size, int) for size in sizes) and min(map(high, sizes[1:])) >= MIN_SIDE
 
 
 def copied_source(matrices: Node, target: Target) -> Node | None:
@@ -155,7 +155,7 @@ def _copied(matrices: Node) -> Node:
     return slice_along(padded, 2, 0, 1, width)
 
 
-def split_depth(node: Node, target: Target) -> Node:
+def split_k(node: Node, target: Target) -> Node:
     """Make a product with a small result and long sums into a batch, and add that up afterwards."""
     (left, right), (batch, m, n) = node.inputs, node.shape
     depth, tiles = left.shape[2], high(batch) * -(-high(m) // 128) * -(-high(n) // 128)

@@ -31,7 +31,7 @@ class Body:
     def element(self, node: Node, offset: Size, valid: Conditions = ()) -> Ref:
         """One element of `node`: loaded if the node is stored, and otherwise computed in place.
 
-        This recurses, but only as deep as `choose_stored` lets an unstored expression grow.
+        This recurses, but only as deep as `choose_materialized` lets an unstored expression grow.
         """
         if node in self.computed:
             return self.computed[node]

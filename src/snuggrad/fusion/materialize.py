@@ -31,8 +31,8 @@ ANCHORED = (
     | ops.Update
     | ops.Scatter
 )
-MOST_INLINED = 100  # nodes in one expression, views included
-MOST_SHIFTS = 8  # of views within one expression, each of which evaluates its input anew
+MAX_INLINED = 100  # nodes in one expression, views included
+MAX_SHIFTS = 8  # of views within one expression, each of which evaluates its input anew
 CHEAP = 2  # operations that cost less to repeat for every use of an element than to store it
 UNPACKING = 8  # likewise, if they read packed inputs, which are far smaller than their result
 AFFORDABLE = 40  # operations that cost less to repeat in another kernel than to store
@@ -70,7 +70,9 @@ class Expression:
         return any(not isinstance(x.op, ops.Parameter | ops.Input) for x in self.loads)
 
 
-def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target) -> set[Node]:
+def choose_materialized(
+    order: Sequence[Node], outputs: Sequence[Node], target: Target
+) -> set[Node]:
     stored = set(outputs) | {x for x in order if isinstance(x.op, ops.Input | ANCHORED)}
     stored |= {unreshaped(x.inputs[0]) for x in order if isinstance(x.op, ops.Update | ops.Scatter)}
     passed = (x for node in order if isinstance(node.op, Custom) for x in operands_of(node))
@@ -91,7 +93,7 @@ def choose_stored(order: Sequence[Node], outputs: Sequence[Node], target: Target
             stored |= {unreshaped(x) for x in node.inputs[1:] if base in inlined[x].loads}
         own = _expression(node, [inlined[x] for x in node.inputs])
         is_large = (
-            len(own.nodes) > MOST_INLINED or len(own.loads) > most_loads or own.shifts > MOST_SHIFTS
+            len(own.nodes) > MAX_INLINED or len(own.loads) > most_loads or own.shifts > MAX_SHIFTS
         )
         is_wasteful = (
             _work(node)

@@ -12,7 +12,7 @@ from snuggrad.fusion.attention import lower_attention
 from snuggrad.fusion.channels_last import with_channels_last
 from snuggrad.fusion.layout import (
     behind_views,
-    split_depth,
+    split_k,
     uses_tensor_cores,
     with_image_source,
     with_layout,
@@ -76,7 +76,7 @@ def _fitted_to_gpu(node: Node, target: Target) -> Node:
         node = node.with_inputs(tuple(with_layout(x, target) for x in node.inputs))
     if target.image_channel_bytes:
         node = node.with_inputs(tuple(with_image_source(x, target) for x in node.inputs))
-    return split_depth(node, target)
+    return split_k(node, target)
 
 
 def _with_real_base(node: Node) -> Node:

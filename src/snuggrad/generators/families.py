@@ -9,13 +9,13 @@ from snuggrad.core.dtypes import float64
 from snuggrad.core.errors import DTypeError
 from snuggrad.core.target import Target
 from snuggrad.fusion.inspect import kernel_name, verify_kernel
-from snuggrad.fusion.kernel import Kernel, Verbatim
+from snuggrad.fusion.kernel import Kernel, UserSource
 from snuggrad.generators import attention
 from snuggrad.generators.config import Config
-from snuggrad.generators.elementwise.cpu_transpose import TurningMap
+from snuggrad.generators.elementwise.cpu_transpose import CpuTranspose
 from snuggrad.generators.elementwise.map import CpuMap, GpuMap
 from snuggrad.generators.frame import Frame
-from snuggrad.generators.gpu.dependent_launch import fetched_early, starts_early
+from snuggrad.generators.gpu.dependent_launch import is_dependent_launch, prefetched_operands
 from snuggrad.generators.matmul.cpu import PackedMatmul
 from snuggrad.generators.matmul.direct import DirectMatmul
 from snuggrad.generators.matmul.hopper import HopperMatmul
@@ -39,7 +39,7 @@ from snuggrad.loops.opencl_vectors import VectorPrinter
 
 # The first that applies to a kernel gives its default.
 FAMILIES: tuple[type[Config], ...] = (
-    TurningMap,
+    CpuTranspose,
     CpuMap,
     GpuMap,
     StreamedRows,
@@ -77,7 +77,7 @@ def build_function(kernel: Kernel, config: Config, target: Target) -> Function:
 @functools.lru_cache(maxsize=512)
 def generate(kernel: Kernel, config: Config | AsWritten, target: Target) -> Source:
     if isinstance(config, AsWritten):
-        user, text = kernel.anchor_as(Verbatim).user, wrapped(kernel, target.language)
+        user, text = kernel.anchor_as(UserSource).user, wrapped(kernel, target.language)
         axes = tuple((n // each, each) for n, each in zip(user.threads, config.group, strict=True))
         groups, threads = map(math.prod, zip(*axes, strict=True))
         return Source(entry_name(user.name), text, groups, threads, 0, axes=axes)
@@ -91,9 +91,9 @@ def generate(kernel: Kernel, config: Config | AsWritten, target: Target) -> Sour
     if kernel.images:
         text = ImagePrinter(function, kernel.images).source()
         return Source(function.name, text, *launch, images=tuple(kernel.images.items()))
-    if starts_early(kernel, target):
-        text = print_cuda(function, fetched_early(kernel))
-        return Source(function.name, text, *launch, starts_early=True)
+    if is_dependent_launch(kernel, target):
+        text = print_cuda(function, prefetched_operands(kernel))
+        return Source(function.name, text, *launch, is_dependent_launch=True)
     if target.is_cpu_driver:
         return Source(function.name, VectorPrinter(function).source(), *launch)
     return Source(function.name, _PRINTERS[target.language](function), *launch)

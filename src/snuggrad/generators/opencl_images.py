@@ -10,7 +10,7 @@ from snuggrad.generators.config import Config
 from snuggrad.generators.families import default_configs, generate
 from snuggrad.loops.opencl_images import SplitTexel
 
-MOST_TRIED = 8
+MAX_TRIED = 8
 WIDTHS = ("lanes", "thread_columns")  # the knobs that say how many neighbours a thread stores
 
 
@@ -18,7 +18,7 @@ WIDTHS = ("lanes", "thread_columns")  # the knobs that say how many neighbours a
 def image_config(kernel: Kernel, target: Target) -> Config | None:
     """The default, or the nearest to it with wider stores. None if there is no such config."""
     waiting = default_configs(kernel, target)
-    for _, config in zip(range(MOST_TRIED), waiting, strict=False):
+    for _, config in zip(range(MAX_TRIED), waiting, strict=False):
         try:
             generate(kernel, config, target)
         except SplitTexel:

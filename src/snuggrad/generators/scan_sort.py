@@ -11,7 +11,7 @@ from snuggrad.core.dtypes import int32, int64
 from snuggrad.core.index import Size, Var, ceil_divide, divide, high, within
 from snuggrad.core.operators import Op, identity
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Kernel, Merging, Scanning
+from snuggrad.fusion.kernel import Kernel, Merge, Scan
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, powers_of_two
 from snuggrad.generators.frame import Frame
@@ -67,11 +67,11 @@ class SerialScan(_Independent):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return isinstance(kernel.anchor, Scanning)
+        return isinstance(kernel.anchor, Scan)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        row = kernel.anchor_as(Scanning).row
+        row = kernel.anchor_as(Scan).row
         plain = cls._along(row, kernel.points, target)
         has_vectors = target.is_cpu or target.is_cpu_driver
         if has_vectors and config.is_contiguous(kernel.loads(), row):  # no lane needs a gather
@@ -79,7 +79,7 @@ class SerialScan(_Independent):
         return plain
 
     def build(self, frame: Frame) -> None:
-        code, anchor, (store,) = frame.code, frame.kernel.anchor_as(Scanning), frame.kernel.stores
+        code, anchor, (store,) = frame.code, frame.kernel.anchor_as(Scan), frame.kernel.stores
         dtype = frame.kernel.values[store.value].dtype
         with self._each_vector(code, anchor.outer, anchor.row) as rows:
             total = code.register(identity(anchor.op, dtype), dtype, self.lanes)
@@ -98,14 +98,14 @@ class RankMerge(_Independent):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return isinstance(kernel.anchor, Merging)
+        return isinstance(kernel.anchor, Merge)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        return cls._along(kernel.anchor_as(Merging).column, 32 * kernel.points, target)
+        return cls._along(kernel.anchor_as(Merge).column, 32 * kernel.points, target)
 
     def build(self, frame: Frame) -> None:
-        code, anchor, stores = frame.code, frame.kernel.anchor_as(Merging), frame.kernel.stores
+        code, anchor, stores = frame.code, frame.kernel.anchor_as(Merge), frame.kernel.stores
         span, length = anchor.width * anchor.runs, anchor.column.extent
         dtype = int32 if high(length) + 2 * span < 2**31 else int64
         with self._each_vector(code, anchor.row, anchor.column) as axes:

@@ -10,7 +10,7 @@ from snuggrad.core.dtypes import uint32
 from snuggrad.core.index import Size, ceil_divide, divide, high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Kernel, Scattering
+from snuggrad.fusion.kernel import Kernel, Scatter
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of, powers_of_two, round_down_power
 from snuggrad.generators.frame import Frame, Point
@@ -38,11 +38,11 @@ class OwnedScatter(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return isinstance(kernel.anchor, Scattering)
+        return isinstance(kernel.anchor, Scatter)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        anchor = kernel.anchor_as(Scattering)
+        anchor = kernel.anchor_as(Scatter)
         lanes = min(config.natural_lanes(kernel, target, anchor.column), 16)
         if target.is_cpu:
             return cls(
@@ -64,7 +64,7 @@ class OwnedScatter(Config):
         return self.threads <= target.max_threads
 
     def build(self, frame: Frame) -> None:
-        code, anchor = frame.code, frame.kernel.anchor_as(Scattering)
+        code, anchor = frame.code, frame.kernel.anchor_as(Scatter)
         together = code.target.subgroup if self.scouts else 1
         vectors = ceil_divide(anchor.column.extent, self.lanes * together) * together
         if code.target.is_cpu:
@@ -83,12 +83,12 @@ class OwnedScatter(Config):
                 _combine(point.moved({anchor.column: column}), anchor.op)
 
     def _is_own(self, point: Point, owner: Size) -> tuple[Size, Size]:
-        column = point.kernel.anchor_as(Scattering).column
+        column = point.kernel.anchor_as(Scatter).column
         row = point.index(point.kernel.stores[0].offset - column) // column.extent % self.owners
         return row - owner, owner - row
 
     def _in_turn(self, frame: Frame) -> Iterator[Point]:
-        kernel, anchor = frame.kernel, frame.kernel.anchor_as(Scattering)
+        kernel, anchor = frame.kernel, frame.kernel.anchor_as(Scatter)
         with frame.code.loop(ceil_divide(anchor.step.extent, self.unroll)) as turn:
             # Most steps are another's, so the time goes into waiting for their indices.
             points = [frame.at({anchor.step: turn * self.unroll + n}) for n in range(self.unroll)]
@@ -102,7 +102,7 @@ class OwnedScatter(Config):
 
     def _scouted(self, frame: Frame, owner: Size) -> Iterator[Point]:
         """Only the steps that some thread of the subgroup has found to be its owner's, in order."""
-        code, step = frame.code, frame.kernel.anchor_as(Scattering).step
+        code, step = frame.code, frame.kernel.anchor_as(Scatter).step
         width, own = code.target.subgroup, code.thread % code.target.subgroup
 
         def bit(number: Size) -> Value:

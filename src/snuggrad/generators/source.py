@@ -23,7 +23,7 @@ class Source:
     tensor_maps: tuple[TensorMap, ...] = ()
     axes: tuple[tuple[int, int], ...] = ()  # groups and threads along each, for users' kernels
     images: tuple[tuple[int, Image], ...] = ()  # the arguments that are no buffers
-    starts_early: bool = False  # then it waits by itself for the kernel before it
+    is_dependent_launch: bool = False  # then it waits by itself for the kernel before it
 
     @property
     def grid(self) -> tuple[tuple[int, int], ...]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import DType, Kind
-from snuggrad.fusion.kernel import Kernel, Literal, Load, Verbatim
+from snuggrad.fusion.kernel import Kernel, Literal, Load, UserSource
 
 _OPENCL = """\
 {text}
@@ -60,7 +60,7 @@ def alone(name: str, text: str, language: str) -> str:
 
 
 def wrapped(kernel: Kernel, language: str) -> str:
-    anchor, is_cuda = kernel.anchor_as(Verbatim), language == "cuda"
+    anchor, is_cuda = kernel.anchor_as(UserSource), language == "cuda"
     written, operands = {store.operand for store in kernel.stores}, range(len(kernel.operands))
     space, lines = "" if is_cuda else "__global ", list[str]()
 

@@ -26,7 +26,9 @@ def attention_gradients(
     def pairs(a: Node, b: Node) -> Term:
         return widened(build.reshape(build.matmul(rows(a), _transposed(b)), scores))
 
-    weights = build.cast(_weights(op, pairs(build.again(query), key), bias).node, g.dtype)
+    weights = build.cast(
+        _weights(op, pairs(build.optimization_barrier(query), key), bias).node, g.dtype
+    )
     # The weighted mean of the weights' gradients, found without a pass over them.
     mean = (widened(g) * widened(result)).reduce(Op.ADD, 3)
     of_scores = widened(weights) * (pairs(g, value) - mean)
@@ -50,6 +52,6 @@ def _weights(op: Attention, products: Term, bias: list[Node]) -> Term:
         last_seen = Term(build.positions(shape, 2, device, start=op.diagonal))
         scores = where(Term(build.positions(shape, 3, device)) <= last_seen, scores, -math.inf)
     top = Term(build.reduce(Op.MAXIMUM, build.detached(scores.node), [3]))
-    is_blind = top.equals(-math.inf)
-    powers = apply(Op.EXP, scores - where(is_blind, 0, top))
-    return powers * (1 / where(is_blind, 1, powers.reduce(Op.ADD, 3)))
+    is_fully_masked = top.equals(-math.inf)
+    powers = apply(Op.EXP, scores - where(is_fully_masked, 0, top))
+    return powers * (1 / where(is_fully_masked, 1, powers.reduce(Op.ADD, 3)))

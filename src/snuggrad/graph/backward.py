@@ -10,7 +10,7 @@ from snuggrad.graph import build
 from snuggrad.graph.gradients import gradients
 from snuggrad.graph.node import Node
 from snuggrad.graph.origin import stamp
-from snuggrad.graph.tape import Cut, GradientError, Leaf, Record, Step, Tracked, detached
+from snuggrad.graph.tape import Cut, GradientError, Leaf, Record, TapeEntry, Tracked, detached
 
 End = TypeVar("End", bound=Record)
 
@@ -37,7 +37,7 @@ class Tape:
                 stack.append((node, True))
                 if isinstance(node.record, Cut):
                     raise GradientError(node.record.reason)
-                if isinstance(node.record, Step) and node.record not in ends:
+                if isinstance(node.record, TapeEntry) and node.record not in ends:
                     stack += [(x, False) for x in node.record.inputs[::-1] if type(x) is Tracked]
         self.leaves = dict.fromkeys(x.record for x in self.order if isinstance(x.record, Leaf))
 
@@ -49,13 +49,15 @@ class Tape:
         useful: set[Node] = set()
         for node in self.order:
             record = node.record
-            if record in ends or (type(record) is Step and not useful.isdisjoint(record.inputs)):
+            if record in ends or (
+                type(record) is TapeEntry and not useful.isdisjoint(record.inputs)
+            ):
                 useful.add(node)
         seen = (lambda x: x) if is_recorded else detached
         totals: dict[object, Node] = {self.result.record: seen(g)}
         for node in reversed(self.order):
             record = node.record
-            if type(record) is not Step or record not in totals or record in ends:
+            if type(record) is not TapeEntry or record not in totals or record in ends:
                 continue
             g, inputs = totals.pop(record), tuple(map(seen, record.inputs))
             wanted = [x in useful for x in record.inputs]
@@ -75,7 +77,7 @@ class Tape:
 
     def has_other_sources(self, ends: Collection[Record]) -> bool:
         """Whether the tape starts anywhere but at `ends`, or goes on beyond them."""
-        steps = (x.record for x in self.order if isinstance(x.record, Step))
+        steps = (x.record for x in self.order if isinstance(x.record, TapeEntry))
         return bool(self.leaves) or any(
             (step in ends) == any(type(x) is Tracked for x in step.inputs) for step in steps
         )
@@ -83,5 +85,5 @@ class Tape:
     def release(self) -> None:
         """Let go of the values that only a gradient would need."""
         for node in self.order:
-            if isinstance(node.record, Step):
+            if isinstance(node.record, TapeEntry):
                 node.record = USED

@@ -108,7 +108,7 @@ def narrow(x: Node, axis: int, start: Size, length: Size) -> Node:
     return strided_slice(x, starts, (1,) * rank, shape)
 
 
-def again(x: Node) -> Node:
+def optimization_barrier(x: Node) -> Node:
     """The same value, as a view that is no twin of `x`. What is made from it is computed anew."""
     rank = len(x.shape)
     return derive(ops.Slice((0,) * rank, (1,) * rank), (x,), x.shape, x.dtype)

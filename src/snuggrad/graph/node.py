@@ -296,7 +296,7 @@ Operation = (
 
 
 class Node:
-    """A value. What it stands for never changes, though `settle` swaps its recipe for its data."""
+    """A value. What it stands for never changes, though its data may replace its recipe."""
 
     __slots__ = (
         "__weakref__",
@@ -341,7 +341,7 @@ class Node:
         node.origin = self.origin
         return node
 
-    def settle(self, buffer: Any) -> None:
+    def replace_with_data(self, buffer: Any) -> None:
         """Keep the computed data, and let go of everything that it was computed from."""
         self.op, self.inputs, self.depth = Data(buffer), (), 0
 

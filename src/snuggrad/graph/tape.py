@@ -30,7 +30,7 @@ class Leaf:
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class TapeEntry:
     how: Operation | Rule
     inputs: tuple[Node, ...]
 
@@ -42,7 +42,7 @@ class Cut:
     reason: str
 
 
-Record = Leaf | Step | Cut
+Record = Leaf | TapeEntry | Cut
 _SAME = Reshape()
 
 
@@ -67,6 +67,6 @@ def recorded(value: Node, how: Operation | Rule, inputs: tuple[Node, ...]) -> No
         for x in inputs:
             if type(x) is Tracked:
                 if type(x.record) is not Cut:
-                    return Tracked(value, Step(how, inputs))
+                    return Tracked(value, TapeEntry(how, inputs))
                 cut = x.record
     return value if cut is None else Tracked(value, cut)  # so `total += loss` holds no losses

@@ -21,7 +21,7 @@ CHUNK = 128  # prompt tokens in one call, which bounds the arena
 USUAL_CONTEXT = 8192  # memory is planned for the longest run, so longer ones get other programs
 STEPS_AHEAD = 16  # greedy steps launched before a token is read, so a GPU never waits for Python
 BROKEN = -1  # in place of a token, where the scores are not finite
-READING_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
+PREFILL_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,12 @@ class Generator:
             "cache": {3: sg.Dim("length", min=1, max=self.context)},
         }
 
-        @sg.jit(tune=tune * READING_SHARE, dynamic=dynamic | {"tokens": {0: chunk}})
+        @sg.jit(tune=tune * PREFILL_SHARE, dynamic=dynamic | {"tokens": {0: chunk}})
         @sg.no_grad()
-        def read(tokens: sg.Tensor, position: int, cache: sg.Tensor) -> None:
+        def prefill(tokens: sg.Tensor, position: int, cache: sg.Tensor) -> None:
             model.hidden(tokens, position, cache)
 
-        @sg.jit(tune=tune * (1 - READING_SHARE), dynamic=dynamic)
+        @sg.jit(tune=tune * (1 - PREFILL_SHARE), dynamic=dynamic)
         @sg.no_grad()
         def step(ring: sg.Tensor, position: int, cache: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor]:
             """The token of each position lies at `position % len(ring)`. It adds the likeliest."""
@@ -108,7 +108,7 @@ class Generator:
             ring[after : after + 1] = sg.where(sg.isfinite(logits.max()), logits.argmax(), BROKEN)
             return logits, ring
 
-        self.read, self.step = read, step
+        self.prefill, self.step = prefill, step
 
     def generate(self, prompt: Sequence[int], max_tokens: int, sampling: Sampling) -> Iterator[int]:
         """Up to `max_tokens` tokens, and fewer if the context fills."""
@@ -116,9 +116,9 @@ class Generator:
         random, known = np.random.default_rng(sampling.seed), prompt[:-1]
         length = min(len(known) + max_tokens, self.context)
         cache = self.model.new_cache(length)
-        read, step, ahead = steady(self.read), steady(self.step), self.ahead
+        prefill, step, ahead = steady(self.prefill), steady(self.step), self.ahead
         for start in range(0, len(known), CHUNK):
-            read(self.on_device(known[start : start + CHUNK]), start, cache)
+            prefill(self.on_device(known[start : start + CHUNK]), start, cache)
         ring, unread = self.on_device(prompt[-1:] * ahead), len(prompt)
         for position in range(len(known), length):
             if sampling.temperature:
@@ -142,7 +142,7 @@ class Generator:
     def compile(self, prompt_length: int) -> None:
         """Build the programs that such a prompt needs. The weights need not have their values."""
         if prompt_length > 1:
-            self.read.compile(*self._specs(1))
+            self.prefill.compile(*self._specs(1))
         self.step.compile(*self._specs(self.ahead))
 
     def _specs(self, tokens: int) -> tuple[sg.Spec, int, sg.Spec]:

@@ -12,7 +12,7 @@ from snuggrad import nn
 from snuggrad.core.errors import InputError
 from snuggrad.models.configs import ACTIVATIONS, check_activation, checked, given_fields
 from snuggrad.models.decoder import Cache, Decoder, attend
-from snuggrad.models.rotary import Rotary, Turns, rotated
+from snuggrad.models.rotary import Rotary, RotaryTables, rotated
 from snuggrad.nn.functional.precision import widened
 
 # For each model_type, what transformers assumes where config.json is silent, if not as for Llama.
@@ -123,7 +123,7 @@ class Attention(nn.Module):
             self.q_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
             self.k_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
 
-    def forward(self, x: sg.Tensor, turns: Turns, position: int, cache: Cache | None) -> Any:
+    def forward(self, x: sg.Tensor, turns: RotaryTables, position: int, cache: Cache | None) -> Any:
         query = rotated(self._by_head(self.q_proj(x), self.q_norm), turns)
         keys = rotated(self._by_head(self.k_proj(x), self.k_norm), turns)
         pairs, dropout = (keys, self._by_head(self.v_proj(x))), self.dropout * self.training
@@ -155,7 +155,7 @@ class Layer(nn.Module):
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, x: sg.Tensor, turns: Turns, position: int, cache: Cache | None) -> Any:
+    def forward(self, x: sg.Tensor, turns: RotaryTables, position: int, cache: Cache | None) -> Any:
         x = x + self.self_attn(self.input_layernorm(x), turns, position, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 

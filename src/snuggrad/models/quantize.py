@@ -20,7 +20,7 @@ REFITS = 3  # rounds that fit an int4 group's scale and least to its codes
 BLOCK = 1 << 20  # weights that are packed at once
 
 
-class Packed(nn.Module):
+class Quantized(nn.Module):
     """A matrix of (outputs, inputs), with each row cut into groups.
 
     In int8 a weight is `code * scale`. In int4 it is `code * scale + least`, and a byte holds a
@@ -95,15 +95,15 @@ def _steps(values: sg.Tensor, scales: sg.Tensor, least: int, most: int) -> sg.Te
     return sg.clip(sg.round(sg.where(scales > 0, values / scales, 0)), least, most)
 
 
-def linear(x: sg.Tensor, weight: sg.Tensor | Packed) -> sg.Tensor:
-    if not isinstance(weight, Packed):
+def linear(x: sg.Tensor, weight: sg.Tensor | Quantized) -> sg.Tensor:
+    if not isinstance(weight, Quantized):
         return F.linear(x, weight)
     product = F.linear(x.astype(sg.float32), weight.unpacked())
     return product.astype(x.dtype) if product.dtype is sg.float32 else product  # else autocast
 
 
-class PackedLinear(nn.Module):
-    def __init__(self, weight: Packed, bias: nn.Parameter | None) -> None:
+class QuantizedLinear(nn.Module):
+    def __init__(self, weight: Quantized, bias: nn.Parameter | None) -> None:
         self.in_features, self.out_features = weight.inputs, len(weight.codes)
         self.weight, self.bias = weight, bias
 
@@ -111,17 +111,17 @@ class PackedLinear(nn.Module):
         return with_bias(linear(input, self.weight), self.bias)
 
 
-class PackedEmbedding(nn.Module):
+class QuantizedEmbedding(nn.Module):
     """It gives float32, which the model converts to the dtype of its activations."""
 
-    def __init__(self, weight: Packed) -> None:
+    def __init__(self, weight: Quantized) -> None:
         self.weight = weight
 
     def forward(self, input: sg.Tensor) -> sg.Tensor:
         return self.weight.unpacked(input)
 
 
-def quantize_layers(model: nn.Module, kind: str | None, table: str) -> dict[str, Packed]:
+def quantize_layers(model: nn.Module, kind: str | None, table: str) -> dict[str, Quantized]:
     """Give blank packed weights to the linear layers, and to the embedding called `table`.
 
     Each comes back under the name of the parameter that it replaces.
@@ -131,7 +131,7 @@ def quantize_layers(model: nn.Module, kind: str | None, table: str) -> dict[str,
     if not isinstance(kind, str) or kind not in GROUPS:
         raise InputError(f"quantize may be {' or '.join(map(repr, GROUPS))}, not {kind!r}.")
     names = {id(x): name for name, x in model.named_parameters() if x.ndim == 2}
-    packed: dict[str, Packed] = {}
+    packed: dict[str, Quantized] = {}
     for parent in list(model.modules()):
         for attribute, layer in list(parent.named_children()):
             weight: Any = getattr(layer, "weight", None)
@@ -141,9 +141,9 @@ def quantize_layers(model: nn.Module, kind: str | None, table: str) -> dict[str,
             if name not in packed:  # or it is tied to an earlier layer's
                 # The matrices of the vocabulary suffer the most from int4.
                 own_kind = "int8" if name in (table, HEAD) else kind
-                packed[name] = Packed(own_kind, weight, getattr(layer, "is_transposed", False))
+                packed[name] = Quantized(own_kind, weight, getattr(layer, "is_transposed", False))
             own, bias = packed[name], getattr(layer, "bias", None)
             parent.add_module(
-                attribute, PackedEmbedding(own) if is_lookup else PackedLinear(own, bias)
+                attribute, QuantizedEmbedding(own) if is_lookup else QuantizedLinear(own, bias)
             )
     return packed

@@ -14,7 +14,9 @@ import snuggrad as sg
 from snuggrad.core.errors import InputError
 from snuggrad.models.configs import given_fields
 
-Turns = tuple[sg.Tensor, sg.Tensor]  # the cosines and sines, by position and pair of features
+RotaryTables = tuple[
+    sg.Tensor, sg.Tensor
+]  # the cosines and sines, by position and pair of features
 
 # `dynamic` only stretches positions past the model's context, where no run goes.
 _NEEDS = {
@@ -72,7 +74,7 @@ class Rotary:
             raise InputError(f"The rotary scaling {kind!r} needs {', '.join(absent)}.")
         return cls(**given)
 
-    def turns(self, start: int, end: int, features: int, device: str) -> Turns:
+    def turns(self, start: int, end: int, features: int, device: str) -> RotaryTables:
         """In float32 whatever the model's dtype, since bfloat16 cannot count past 256."""
         speeds = sg.asarray(self._speeds(features).astype(np.float32), device=device)
         angles = sg.arange(start, end, device=device).astype(sg.float32)[:, None] * speeds
@@ -106,7 +108,7 @@ class Rotary:
         return scaled
 
 
-def rotated(x: sg.Tensor, turns: Turns) -> sg.Tensor:
+def rotated(x: sg.Tensor, turns: RotaryTables) -> sg.Tensor:
     """`x` of (..., position, feature). The two halves of the features make the pairs."""
     halves = x.astype(sg.float32).reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
     signs = (sg.arange(2, device=x.device) * 2 - 1).astype(sg.float32)[:, None]

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 import snuggrad as sg
-from snuggrad.onnx.graph import Graph, Node
+from snuggrad.onnx.graph import OnnxGraph, OnnxNode
 from snuggrad.onnx.interpreter import run_node
-from snuggrad.onnx.values import MOST_ON_HOST, Constant, Unread, stored
+from snuggrad.onnx.values import MAX_ON_HOST, Constant, Unread, stored
 
 _VIEWS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
-def fold(graph: Graph) -> Graph:
+def fold(graph: OnnxGraph) -> OnnxGraph:
     """It takes over `graph.constants`, so that old and new weights are not all live at once."""
     graph = pruned(graph)
-    constants, nodes = graph.constants, list[Node]()
+    constants, nodes = graph.constants, list[OnnxNode]()
     uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.reads)])
     makers: dict[str, int] = {}
     for node in graph.nodes:
@@ -41,7 +41,7 @@ def fold(graph: Graph) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
-def pruned(graph: Graph) -> Graph:
+def pruned(graph: OnnxGraph) -> OnnxGraph:
     """Without the nodes and the constants that no output needs."""
     wanted, found = set(graph.outputs), []
     for node in reversed(graph.nodes):
@@ -54,27 +54,27 @@ def pruned(graph: Graph) -> Graph:
 
 
 def _constant_results(
-    node: Node, constants: dict[str, Any], uses: Counter[str]
+    node: OnnxNode, constants: dict[str, Any], uses: Counter[str]
 ) -> dict[str, Constant] | None:
-    has_body = any(isinstance(x, Graph) for x in node.attributes.values())
+    has_body = any(isinstance(x, OnnxGraph) for x in node.attributes.values())
     if has_body or not all(name in constants for name in node.reads):
         return None
     if node.op == "Identity":  # exporters name one weight twice where two are equal
         return {node.outputs[0]: constants[node.inputs[0]]}
     # A view of a weight that stays, as of tied embeddings, must not become a second copy.
-    is_shared = any(uses[x] > 1 and constants[x].size > MOST_ON_HOST for x in node.reads)
+    is_shared = any(uses[x] > 1 and constants[x].size > MAX_ON_HOST for x in node.reads)
     if is_shared and node.op in _VIEWS:
         return None
     with sg.config(device="reference"):
         results = run_node(node, {name: stored(constants[name][...]) for name in node.reads}, None)
     # What grows, such as a broadcast, costs less as part of the kernel that uses it.
-    room = max(MOST_ON_HOST, sum(constants[name].size for name in node.reads))
+    room = max(MAX_ON_HOST, sum(constants[name].size for name in node.reads))
     if node.op != "Constant" and any(x.size > room for x in results.values()):
         return None
     return {name: x.numpy() if isinstance(x, sg.Tensor) else x for name, x in results.items()}
 
 
-def _can_merge(conv: Node, norm: Node, constants: dict[str, Any]) -> bool:
+def _can_merge(conv: OnnxNode, norm: OnnxNode, constants: dict[str, Any]) -> bool:
     if (conv.op, norm.op) != ("Conv", "BatchNormalization"):
         return False
     weight, *vectors = (constants.get(x) for x in (*conv.inputs[1:], *norm.inputs[1:]) if x)
@@ -86,7 +86,7 @@ def _can_merge(conv: Node, norm: Node, constants: dict[str, Any]) -> bool:
     )
 
 
-def _merged(conv: Node, norm: Node, constants: dict[str, Any]) -> Node:
+def _merged(conv: OnnxNode, norm: OnnxNode, constants: dict[str, Any]) -> OnnxNode:
     """A convolution whose weights and bias also do the batch norm after it."""
     weight, *bias = (constants[name] for name in conv.inputs[1:] if name)
     scale, shift, mean, variance = (constants[x][...].astype(np.float64) for x in norm.inputs[1:])

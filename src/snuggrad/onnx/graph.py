@@ -15,7 +15,7 @@ from snuggrad.core.errors import InputError
 from snuggrad.onnx import rules  # noqa: F401  (which fills the table)
 from snuggrad.onnx.file import read_tensor
 from snuggrad.onnx.table import UnsupportedError, dtype_of, find_rule
-from snuggrad.onnx.values import MOST_ON_HOST, Constant, stored
+from snuggrad.onnx.values import MAX_ON_HOST, Constant, stored
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
 
@@ -29,7 +29,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     op: str
     opset: int
     inputs: tuple[str, ...]  # one that is left out has the name ""
@@ -41,15 +41,15 @@ class Node:
     @property
     def reads(self) -> set[str]:
         """Its inputs, and what its branches or its body take from around them."""
-        inner = [x.free for x in self.attributes.values() if isinstance(x, Graph)]
+        inner = [x.free for x in self.attributes.values() if isinstance(x, OnnxGraph)]
         return set(self.inputs).union(*inner) - {""}
 
 
 @dataclass(frozen=True)
-class Graph:
+class OnnxGraph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    nodes: tuple[Node, ...]
+    nodes: tuple[OnnxNode, ...]
     constants: dict[str, Any]  # each a `Constant` as it is read, and a `Value` once it is placed
     # For a constant that lies in another order than the file's, the view that undoes that.
     views: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class Reader:
                 found[info.name] = Port(shape, dtype_of(tensor.elem_type))
         return found
 
-    def graph(self, proto: Any) -> Graph:
+    def graph(self, proto: Any) -> OnnxGraph:
         """Its constants are not read yet."""
         if proto.sparse_initializer:
             self.missing.add("Sparse initializers are not supported.")
@@ -102,11 +102,11 @@ class Reader:
         for name, tensor in tensors.items():
             with self._noting():
                 x = read_tensor(tensor, self.path)
-                constants[name] = x if x.size > MOST_ON_HOST else x[...]
+                constants[name] = x if x.size > MAX_ON_HOST else x[...]
         inputs = tuple(x.name for x in proto.input if x.name not in constants)
-        return Graph(inputs, tuple(x.name for x in proto.output), self.nodes(others), constants)
+        return OnnxGraph(inputs, tuple(x.name for x in proto.output), self.nodes(others), constants)
 
-    def nodes(self, protos: Sequence[Any]) -> tuple[Node, ...]:
+    def nodes(self, protos: Sequence[Any]) -> tuple[OnnxNode, ...]:
         found = []
         for proto in protos:
             with self._noting():
@@ -120,7 +120,7 @@ class Reader:
         except UnsupportedError as error:
             self.missing.add(str(error))
 
-    def _node(self, proto: Any) -> Node:
+    def _node(self, proto: Any) -> OnnxNode:
         op, schema = proto.op_type, self._schema(proto)
         rule = find_rule(op, self.opset)
         if rule is None and not (schema.has_function or schema.has_context_dependent_function):
@@ -145,7 +145,9 @@ class Reader:
         while outputs and not outputs[-1]:
             outputs.pop()
         source = None if rule else proto.SerializeToString()
-        return Node(op, self.opset, tuple(proto.input), tuple(outputs), attributes, label, source)
+        return OnnxNode(
+            op, self.opset, tuple(proto.input), tuple(outputs), attributes, label, source
+        )
 
     def _schema(self, proto: Any) -> Any:
         op = proto.op_type
@@ -189,7 +191,7 @@ def opset_of(imports: Sequence[Any], default: int) -> int:
     return opset
 
 
-def expanded(node: Node, values: Sequence[Any]) -> Graph:
+def expanded(node: OnnxNode, values: Sequence[Any]) -> OnnxGraph:
     """The function that defines an operator, for inputs of these dtypes and shapes."""
     schema, proto = onnx.defs.get_schema(node.op, node.opset), onnx.NodeProto()
     proto.ParseFromString(node.source)
@@ -213,7 +215,7 @@ def expanded(node: Node, values: Sequence[Any]) -> Graph:
     wanted = [
         inner if outer else "" for inner, outer in zip(function.output, node.outputs, strict=False)
     ]
-    return Graph(tuple(function.input), tuple(wanted), nodes, {})
+    return OnnxGraph(tuple(function.input), tuple(wanted), nodes, {})
 
 
 def _bind_attributes(nodes: Sequence[Any], given: Mapping[str, Any]) -> None:

@@ -12,12 +12,12 @@ import ml_dtypes
 import numpy as np
 
 from snuggrad.graph.patterns.gelu import Recipe, find_gelu
-from snuggrad.onnx.graph import Graph, Node
+from snuggrad.onnx.graph import OnnxGraph, OnnxNode
 
 _ARITHMETIC = ("Add", "Mul", "Div", "Pow", "Erf", "Tanh")
 
 
-def restore(graph: Graph) -> Graph:
+def restore(graph: OnnxGraph) -> OnnxGraph:
     """Needs a graph whose constants are folded."""
     formulas = _Formulas(graph)
     nodes = (formulas.layer_norm(x) or formulas.gelu(x) or x for x in graph.nodes)
@@ -25,11 +25,11 @@ def restore(graph: Graph) -> Graph:
 
 
 class _Formulas:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OnnxGraph) -> None:
         self.constants = graph.constants
         self.makers = {node.outputs[0]: node for node in graph.nodes if node.outputs}
 
-    def gelu(self, node: Node) -> Node | None:
+    def gelu(self, node: OnnxNode) -> OnnxNode | None:
         if node.op not in ("Mul", "Div"):
             return None
         # Each coefficient is made of up to three numbers, which the file has rounded.
@@ -51,7 +51,7 @@ class _Formulas:
         node = self.makers.get(name)
         return (node.op.lower(), node.inputs) if node and node.op in _ARITHMETIC else None
 
-    def layer_norm(self, node: Node) -> Node | None:
+    def layer_norm(self, node: OnnxNode) -> OnnxNode | None:
         """`centred / sqrt(mean(centred ** 2) + epsilon)`. Fusion adds the scale and the bias."""
         if node.op != "Div" or not (root := self.inputs(node.inputs[1], "Sqrt")):
             return None
@@ -86,5 +86,5 @@ class _Formulas:
         return inputs[0], -len(axes) if is_trailing else 0
 
 
-def _replaced(node: Node, op: str, x: str, **attributes: Any) -> Node:
+def _replaced(node: OnnxNode, op: str, x: str, **attributes: Any) -> OnnxNode:
     return dataclasses.replace(node, op=op, inputs=(x,), attributes=attributes)

@@ -15,10 +15,10 @@ import snuggrad as sg
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError, InputError, SnuggradError
 from snuggrad.frontend.base.context import switched
-from snuggrad.onnx.graph import Graph, Node, expanded
+from snuggrad.onnx.graph import OnnxGraph, OnnxNode, expanded
 from snuggrad.onnx.table import Rule, UnsupportedError, find_rule
 from snuggrad.onnx.values import (
-    MOST_ON_HOST,
+    MAX_ON_HOST,
     SYMBOLIC,
     Value,
     as_python,
@@ -31,7 +31,7 @@ PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def run_graph(
-    graph: Graph, around: Mapping[str, Any], half: DType | None, *inputs: Value | None
+    graph: OnnxGraph, around: Mapping[str, Any], half: DType | None, *inputs: Value | None
 ) -> list[Any]:
     """`half` is the dtype in which products of float32 are made, if it is not their own."""
     given = dict(itertools.zip_longest(graph.inputs, inputs))
@@ -47,7 +47,7 @@ def run_graph(
     return [scope[name] for name in graph.outputs]
 
 
-def run_node(node: Node, scope: Mapping[str, Any], half: DType | None) -> dict[str, Value]:
+def run_node(node: OnnxNode, scope: Mapping[str, Any], half: DType | None) -> dict[str, Value]:
     try:
         results = _results(
             node, [scope[name] if name else None for name in node.inputs], scope, half
@@ -63,7 +63,7 @@ def run_node(node: Node, scope: Mapping[str, Any], half: DType | None) -> dict[s
 
 
 def _results(
-    node: Node, values: list[Any], scope: Mapping[str, Any], half: DType | None
+    node: OnnxNode, values: list[Any], scope: Mapping[str, Any], half: DType | None
 ) -> Sequence[Any]:
     match node.op:  # these need no values, or keep them where they are
         case "Identity":
@@ -81,7 +81,7 @@ def _results(
     bodies = {
         name: functools.partial(run_graph, x, scope, half)
         for name, x in node.attributes.items()
-        if isinstance(x, Graph)
+        if isinstance(x, OnnxGraph)
     }
     if bodies or node.op == "Constant":
         return rule.function(*values, **{**node.attributes, **bodies})  # type: ignore[no-any-return]
@@ -98,7 +98,7 @@ def _results(
     return _apply(node, rule, values)
 
 
-def _on_host(node: Node, rule: Rule, values: list[Any]) -> list[Any] | None:
+def _on_host(node: OnnxNode, rule: Rule, values: list[Any]) -> list[Any] | None:
     """The results, if they are small. The reference device follows the same rule as the others."""
     if any(x is not None and x.dtype == object for x in values):
         if node.op in SYMBOLIC:
@@ -108,12 +108,12 @@ def _on_host(node: Node, rule: Rule, values: list[Any]) -> list[Any] | None:
         return None
     with switched(capture=None), sg.config(device="reference"):
         results = _apply(node, rule, values)
-        if all(x.size <= MOST_ON_HOST for x in results):
+        if all(x.size <= MAX_ON_HOST for x in results):
             return [x.numpy() for x in results]
     return None
 
 
-def _apply(node: Node, rule: Rule, values: list[Any]) -> Sequence[sg.Tensor]:
+def _apply(node: OnnxNode, rule: Rule, values: list[Any]) -> Sequence[sg.Tensor]:
     arguments = [
         None if x is None else as_python(x) if n in rule.on_host else as_tensor(x)
         for n, x in enumerate(values)

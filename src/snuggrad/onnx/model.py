@@ -19,7 +19,7 @@ from snuggrad.core.target import Target
 from snuggrad.frontend.base.context import active
 from snuggrad.onnx.file import read_model
 from snuggrad.onnx.folding import fold, pruned
-from snuggrad.onnx.graph import OLDEST_OPSET, Graph, Port, Reader, opset_of
+from snuggrad.onnx.graph import OLDEST_OPSET, OnnxGraph, Port, Reader, opset_of
 from snuggrad.onnx.idioms import restore
 from snuggrad.onnx.interpreter import run_graph
 from snuggrad.onnx.values import ValuesNeeded, as_tensor
@@ -172,7 +172,7 @@ def load_for(
     return Model(function, inputs, outputs, device, dims, memory, tune)
 
 
-def _read(model: Any) -> tuple[Graph, dict[str, Port], dict[str, Port]]:
+def _read(model: Any) -> tuple[OnnxGraph, dict[str, Port], dict[str, Port]]:
     path = None if isinstance(model, onnx.ModelProto) else Path(model)
     model = read_model(path) if path else model
     if not model.graph.output or not model.opset_import:
@@ -186,11 +186,11 @@ def _read(model: Any) -> tuple[Graph, dict[str, Port], dict[str, Port]]:
     reader.require_supported()
     if undefined := graph.free:
         raise InputError(f"The model uses {', '.join(sorted(undefined))} before any node makes it.")
-    return Graph(graph.inputs, tuple(outputs), graph.nodes, graph.constants), inputs, outputs
+    return OnnxGraph(graph.inputs, tuple(outputs), graph.nodes, graph.constants), inputs, outputs
 
 
 def _as_function(
-    graph: Graph, outputs: Mapping[str, Port], half: DType | None
+    graph: OnnxGraph, outputs: Mapping[str, Port], half: DType | None
 ) -> Callable[..., list[sg.Tensor]]:
     def onnx_model(*inputs: sg.Tensor) -> list[sg.Tensor]:
         with sg.autocast(enabled=False):  # the file says each value's dtype

@@ -41,7 +41,7 @@ class Unread:
 Value = sg.Tensor | NDArray[Any]
 Constant = Unread | NDArray[Any]  # of any size, while a model is loaded
 
-MOST_ON_HOST = 64  # elements: enough for any shape, and too few to be worth a kernel
+MAX_ON_HOST = 64  # elements: enough for any shape, and too few to be worth a kernel
 
 
 class ValuesNeeded(CaptureError):
@@ -57,7 +57,7 @@ def require_values() -> None:
 
 
 def stored(array: NDArray[Any]) -> Value:
-    return array if array.size <= MOST_ON_HOST else sg.asarray(array)
+    return array if array.size <= MAX_ON_HOST else sg.asarray(array)
 
 
 def of_sizes(sizes: Any) -> NDArray[Any]:

@@ -23,9 +23,9 @@ from snuggrad.core.target import Target
 from snuggrad.frontend.base.handle import wrap
 from snuggrad.fusion.weight_packing import panel_width
 from snuggrad.graph import node as ops
-from snuggrad.onnx.graph import Graph, Node
+from snuggrad.onnx.graph import OnnxGraph, OnnxNode
 from snuggrad.onnx.interpreter import PRODUCTS
-from snuggrad.onnx.values import MOST_ON_HOST, Constant
+from snuggrad.onnx.values import MAX_ON_HOST, Constant
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.registry import get_device
 
@@ -66,10 +66,12 @@ class _Layout:
         return matrices.reshape(self.permuted).permute(back).reshape(shape)
 
 
-def place(graph: Graph, half: DType | None, target: Target) -> Graph:
+def place(graph: OnnxGraph, half: DType | None, target: Target) -> OnnxGraph:
     """It takes over `graph.constants`. With `half`, what only products read is kept in that."""
     constants, views = graph.constants, dict[str, Callable[[sg.Tensor], sg.Tensor]]()
-    readers: dict[str, list[Node | None]] = defaultdict(list, {x: [None] for x in graph.outputs})
+    readers: dict[str, list[OnnxNode | None]] = defaultdict(
+        list, {x: [None] for x in graph.outputs}
+    )
     for node in graph.nodes:
         for name in node.reads:
             readers[name].append(node)
@@ -83,7 +85,7 @@ def place(graph: Graph, half: DType | None, target: Target) -> Graph:
             dtype = half
         layouts = {_layout(n, name, x.shape, dtype, target) if n else None for n in readers[name]}
         layout = layouts.pop() if len(layouts) == 1 else None
-        if x.size <= MOST_ON_HOST:
+        if x.size <= MAX_ON_HOST:
             constants[name] = x[...]
             continue
         if (key := (identities[name], layout, dtype)) not in placed:
@@ -95,7 +97,7 @@ def place(graph: Graph, half: DType | None, target: Target) -> Graph:
 
 
 def _layout(
-    node: Node, name: str, shape: tuple[int, ...], dtype: DType, target: Target
+    node: OnnxNode, name: str, shape: tuple[int, ...], dtype: DType, target: Target
 ) -> _Layout | None:
     if node.inputs[1:2] != (name,) or node.inputs.count(name) > 1 or not math.prod(shape):
         return None

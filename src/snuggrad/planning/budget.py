@@ -48,7 +48,7 @@ def fit_to_budget(
     plan = _in_order(flow, state, target)
     if _demand(plan, target) <= (False, room):
         return plan
-    ways = [_Way(flow, 1, state, target, room)]
+    ways = [_Candidate(flow, 1, state, target, room)]
     splittings = [HALVING] * (2 * room > plan.arena_bytes) + [*SPLITTINGS]
     # With several cores, long sums would be in a few slabs already, which would cap the slices.
     prepared = functools.cache(lambda: prepare(outputs, replace(target, cores=1)))
@@ -59,14 +59,14 @@ def fit_to_budget(
         time = way.time if way and way.floor <= room else math.inf
         if splittings and time >= splittings[0].slowdown * plain_time:
             if parts := _split(prepared(), flow, how := splittings.pop(0), target):
-                ways.append(_Way(*parts, state, target, room))
+                ways.append(_Candidate(*parts, state, target, room))
                 ways[-1].is_always_tried = how is not HALVING
         elif way and way.floor > max(room, least.arena_bytes):
             ways.remove(way)
         elif way and (found := way.advance()):
             if _demand(found, target) <= (False, room):
                 return found
-            if way.is_spent:  # only these plans are made whatever the room
+            if way.is_exhausted:  # only these plans are made whatever the room
                 if way.is_always_tried:
                     least = min(least, found, key=lambda plan: _demand(plan, target))
                 ways.remove(way)
@@ -96,7 +96,7 @@ def _split(
     return Flow(Schedule(fused.calls, fused.outputs[: len(parts.outputs)])), parts.slices
 
 
-class _Way:
+class _Candidate:
     def __init__(
         self, flow: Flow, slices: int, state: Mapping[int, int], target: Target, room: float
     ) -> None:
@@ -107,7 +107,7 @@ class _Way:
         self._room = self._goal = room
         is_possible = max(flow.sizes, default=0) <= target.max_buffer_bytes
         self.floor = flow.least_peak() if is_possible else math.inf
-        self.time, self.is_spent = sum(self._times), False
+        self.time, self.is_exhausted = sum(self._times), False
         self.is_always_tried = True
 
     def advance(self) -> MemoryPlan | None:
@@ -120,7 +120,7 @@ class _Way:
             self._order, self._estimate = following
             self.time = sum(map(self._times.__getitem__, self._order))
             return None
-        self.is_spent = True
+        self.is_exhausted = True
         return self._planned()
 
     def _planned(self) -> MemoryPlan:

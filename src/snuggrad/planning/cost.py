@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from snuggrad.core.index import high
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Apply, Attending, Call, Contraction, Reduction
+from snuggrad.fusion.kernel import Apply, Attention, Call, Contraction, Reduction
 
 
 def work_of(call: Call) -> tuple[int, int]:
@@ -13,7 +13,7 @@ def work_of(call: Call) -> tuple[int, int]:
     match kernel.anchor:
         case Contraction():
             each = 2
-        case Attending(diagonal=diagonal, operands=operands):
+        case Attention(diagonal=diagonal, operands=operands):
             products = 4 if "gradient" in dict(operands) else 2
             each = products * (2 if diagonal is None else 1)  # a causal mask skips half
         case _:

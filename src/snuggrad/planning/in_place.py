@@ -22,7 +22,7 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
 
     A value is overwritten only once all its readers have run. Where that cannot be, it is copied.
     """
-    calls, takes_over = _claim_storage(schedule, state)
+    calls, aliases = _claim_storage(schedule, state)
     readers = Counter(node for call in calls for node in call.reads)
     unwritten = {node for call in calls for node in call.writes}
     steps = [call.writes[0] for call in calls if is_host_step(call)]
@@ -30,7 +30,7 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
     ordered: list[Call] = []
 
     def victims(call: Call) -> list[Node]:
-        return [takes_over[node] for node in call.writes if node in takes_over]
+        return [aliases[node] for node in call.writes if node in aliases]
 
     def still_needed(call: Call) -> list[Node]:
         return [node for node in victims(call) if readers[node] > call.reads.count(node)]
@@ -58,11 +58,11 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
             calls = [_reading(other, node, saved) for other in calls]
         readers.subtract(call.reads)
         for written in call.writes:
-            if (victim := takes_over.get(written)) in call.reads:
+            if (victim := aliases.get(written)) in call.reads:
                 call = in_place(call, written, victim) or _reading(call, victim, save(victim))
         unwritten.difference_update(call.writes)
         ordered.append(call)
-    return ordered, takes_over
+    return ordered, aliases
 
 
 def in_place(call: Call, written: Node, read: Node) -> Call | None:
@@ -91,24 +91,24 @@ def _claim_storage(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[C
     used = (node for call in schedule.calls for node in (*call.reads, call.base) if node)
     inputs = {node.op.slot: node for node in used if isinstance(node.op, Input)}
     claimed = set(schedule.outputs)
-    takes_over: Successions = {}
+    aliases: Successions = {}
     copied_first: dict[Call, list[Call]] = {}
 
     def claim_chain(node: Node, own_input: Node | None) -> Node:
-        while node not in takes_over and (call := writer.get(node)) and (base := call.base):
+        while node not in aliases and (call := writer.get(node)) and (base := call.base):
             if base in claimed or (isinstance(base.op, Input) and base is not own_input):
                 copy = copy_call(base)
                 base = copy.writes[0]
                 copied_first[call] = [copy, replace(call, base=base)]
             claimed.add(base)
-            takes_over[node] = base
+            aliases[node] = base
             node = base
         return node
 
     for output, slot in state.items():
         first = claim_chain(schedule.outputs[output], inputs.get(slot))
         if slot in inputs and first is not inputs[slot]:
-            takes_over[first] = inputs[slot]
+            aliases[first] = inputs[slot]
     for node in writer:
         claim_chain(node, None)
-    return [c for call in schedule.calls for c in copied_first.get(call, [call])], takes_over
+    return [c for call in schedule.calls for c in copied_first.get(call, [call])], aliases

@@ -12,7 +12,7 @@ from snuggrad.core.dtypes import float32
 from snuggrad.core.image import IN_IMAGES, Image, image_for
 from snuggrad.core.index import high
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Call, Contraction, OnHost, Verbatim
+from snuggrad.fusion.kernel import Call, Contraction, OnHost, UserSource
 from snuggrad.generators.opencl_images import image_config
 from snuggrad.graph.node import Node
 from snuggrad.planning.check import check_plan
@@ -20,7 +20,7 @@ from snuggrad.planning.lifetime import Lifetime, lower_bound
 from snuggrad.planning.pack import pack_arenas
 from snuggrad.planning.plan import Home, MemoryPlan, Place, Storage
 
-MOST_PER_KERNEL = 8  # every device can write this many images in a kernel, and read more
+MAX_PER_KERNEL = 8  # every device can write this many images in a kernel, and read more
 
 
 def with_images(
@@ -62,14 +62,14 @@ def _chosen(plan: MemoryPlan, target: Target) -> dict[Node, Image]:
         if isinstance(anchor, Contraction):
             factors = call.kernel.loads(anchor.left, anchor.right)
             wanted.update((call.reads[load.operand] for load in factors), call.writes)
-        if isinstance(anchor, Verbatim | OnHost):
+        if isinstance(anchor, UserSource | OnHost):
             barred.update(operands)
         if call.base:  # a kernel cannot both read and write an image
             barred.update((call.base, *call.writes))
     wanted -= barred
     images: dict[Node, Image] = {}
     for call in plan.calls:
-        for node in [x for x in call.writes if x in wanted][:MOST_PER_KERNEL]:
+        for node in [x for x in call.writes if x in wanted][:MAX_PER_KERNEL]:
             if node.dtype in IN_IMAGES and node.shape and plan.places[node].home is Home.ARENA:
                 image = image_for(high(node.size), high(node.shape[-1]), target, node.dtype)
                 if image and image_config(_using(call, images | {node: image}).kernel, target):

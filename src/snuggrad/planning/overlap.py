@@ -9,8 +9,8 @@ from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Node
 from snuggrad.planning.liveness import needed_by
 
-MOST_HELD = 2  # times a step's own bytes, that the calls which wait for it may keep in memory
-LEAST_HELD = 1 << 16
+MAX_HELD = 2  # times a step's own bytes, that the calls which wait for it may keep in memory
+MIN_HELD = 1 << 16
 
 
 def overlapped(calls: Sequence[Call]) -> list[Call]:
@@ -25,7 +25,7 @@ def overlapped(calls: Sequence[Call]) -> list[Call]:
             ordered += [*waiting, call]
             waiting, late = [], set(call.writes)
             own = sum(x.nbytes for x in (*call.reads, *call.writes))
-            allowance = max(MOST_HELD * own, LEAST_HELD)
+            allowance = max(MAX_HELD * own, MIN_HELD)
         elif late.isdisjoint(needed_by(call)):
             ordered.append(call)
         else:
@@ -39,12 +39,12 @@ def overlapped(calls: Sequence[Call]) -> list[Call]:
     return ordered + waiting
 
 
-def with_waits(calls: Sequence[Call], takes_over: Mapping[Node, Node]) -> list[Call]:
+def with_waits(calls: Sequence[Call], aliases: Mapping[Node, Node]) -> list[Call]:
     """Each step is waited for as late as can be. The wait reads all its buffers, so they last."""
     ordered: list[Call] = []
     flying: Call | None = None
     for call in calls:
-        if flying and (is_host_step(call) or _disturbs(call, flying, takes_over)):
+        if flying and (is_host_step(call) or _disturbs(call, flying, aliases)):
             ordered.append(wait_for(flying))
             flying = None
         ordered.append(call)
@@ -52,8 +52,8 @@ def with_waits(calls: Sequence[Call], takes_over: Mapping[Node, Node]) -> list[C
     return [*ordered, wait_for(flying)] if flying else ordered
 
 
-def _disturbs(call: Call, step: Call, takes_over: Mapping[Node, Node]) -> bool:
-    overwritten = {takes_over.get(node) for node in call.writes}
+def _disturbs(call: Call, step: Call, aliases: Mapping[Node, Node]) -> bool:
+    overwritten = {aliases.get(node) for node in call.writes}
     return step.writes[0] in needed_by(call) or not overwritten.isdisjoint(
         (*step.reads, *step.writes)
     )

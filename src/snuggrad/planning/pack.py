@@ -19,15 +19,15 @@ from snuggrad.planning.lifetime import Lifetime, height, lower_bound, renumbered
 from snuggrad.planning.skyline import anneal, boost, fill_skyline
 
 # Their time grows with the square of the count or faster, so these methods have caps.
-MOST_FOR_EVERY_ORDER = 7
-MOST_FOR_ALL_GREEDY = 5_000
-MOST_FOR_SKYLINE = 25_000
-MOST_FOR_ONE_GREEDY = 100_000
+MAX_FOR_EVERY_ORDER = 7
+MAX_FOR_ALL_GREEDY = 5_000
+MAX_FOR_SKYLINE = 25_000
+MAX_FOR_ONE_GREEDY = 100_000
 
 SEARCH_PLACEMENTS = 60_000  # a compiler's search ends by a count, so that plans are repeatable
-MOST_FOR_THOROUGH = 1_000  # in a compiler. Of more, only the likely winners have been seen to win.
+MAX_FOR_THOROUGH = 1_000  # in a compiler. Of more, only the likely winners have been seen to win.
 SLACK = 0.002  # of the lower bound: what is not worth a compiler's time
-LEAST_SLACK = 1024  # bytes
+MIN_SLACK = 1024  # bytes
 
 _KEYS: tuple[Callable[[Lifetime], tuple[int, int]], ...] = (
     lambda b: (-b.size, b.lower),
@@ -47,13 +47,13 @@ def pack(buffers: Sequence[Lifetime], seconds: float | None = None) -> list[int]
         return offsets
     problem = renumbered([buffers[number] for number in real])
     bound = lower_bound(problem)
-    enough = bound + (max(SLACK * bound, LEAST_SLACK) if seconds is None else 0)
+    enough = bound + (max(SLACK * bound, MIN_SLACK) if seconds is None else 0)
     search = itertools.islice(
         _search(problem, bound), SEARCH_PLACEMENTS // len(problem) if seconds is None else None
     )
     in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, search)
     best, lowest = [], math.inf
-    is_thorough = seconds is not None or len(problem) <= MOST_FOR_THOROUGH
+    is_thorough = seconds is not None or len(problem) <= MAX_FOR_THOROUGH
     methods = itertools.chain(portfolio(problem), in_time) if is_thorough else _likely(problem)
     for packing in methods:
         if (top := height(problem, packing)) < lowest:
@@ -81,26 +81,26 @@ def portfolio(buffers: Sequence[Lifetime]) -> Iterator[list[int]]:
     """Each quick method's packing, the likeliest winners first. Needs `renumbered` buffers."""
     count = len(buffers)
     yield from _likely(buffers)
-    if count <= MOST_FOR_SKYLINE:
+    if count <= MAX_FOR_SKYLINE:
         yield from (fill_skyline(buffers, _order(buffers, key)) for key in _KEYS[1:])
-    if count <= MOST_FOR_ALL_GREEDY:
+    if count <= MAX_FOR_ALL_GREEDY:
         yield from (_greedy(buffers, _order(buffers, key)) for key in _KEYS[1:])
         yield from (_greedy(buffers, _order(buffers, key), best_fit=True) for key in _KEYS)
 
 
 def _likely(buffers: Sequence[Lifetime]) -> Iterator[list[int]]:
-    if len(buffers) <= MOST_FOR_ONE_GREEDY:
+    if len(buffers) <= MAX_FOR_ONE_GREEDY:
         yield _greedy(buffers, _order(buffers, _KEYS[0]))
-    if len(buffers) <= MOST_FOR_SKYLINE:
+    if len(buffers) <= MAX_FOR_SKYLINE:
         yield from boost(buffers, lower_bound(buffers))
         yield fill_skyline(buffers, _order(buffers, _KEYS[0]))
     yield _in_time_order(buffers)
 
 
 def _search(buffers: Sequence[Lifetime], bound: int) -> Iterator[list[int]]:
-    if len(buffers) <= MOST_FOR_EVERY_ORDER:  # first fit finds any optimum, in its offsets' order
+    if len(buffers) <= MAX_FOR_EVERY_ORDER:  # first fit finds any optimum, in its offsets' order
         yield from (_greedy(buffers, x) for x in itertools.permutations(range(len(buffers))))
-    elif len(buffers) <= MOST_FOR_SKYLINE:
+    elif len(buffers) <= MAX_FOR_SKYLINE:
         orders = (_order(buffers, key) for key in _KEYS)
         start = min(orders, key=lambda order: height(buffers, fill_skyline(buffers, order)))
         yield from anneal(buffers, start, bound)

@@ -62,27 +62,27 @@ def plan_memory(
     schedule: Schedule, state: Mapping[int, int], target: Target, reuse: bool = True
 ) -> MemoryPlan:
     """`state` names, for some outputs, the input that each overwrites."""
-    calls, takes_over = order_calls(replace(schedule, calls=(*overlapped(schedule.calls),)), state)
+    calls, aliases = order_calls(replace(schedule, calls=(*overlapped(schedule.calls),)), state)
     if reuse:
-        _share_with_host_steps(calls, takes_over, set(schedule.outputs))
-    calls = with_waits(calls, takes_over)
+        _share_with_host_steps(calls, aliases, set(schedule.outputs))
+    calls = with_waits(calls, aliases)
     last_use = {node: step for step, call in enumerate(calls) for node in _used(call)}
-    places = _fixed_places(schedule, state, calls, takes_over)
+    places = _fixed_places(schedule, state, calls, aliases)
 
     def aligned(node: Node) -> int:
         return -(-node.nbytes // target.alignment) * target.alignment
 
     temporaries = [node for node in last_use if node not in places]
-    unshared = sum(aligned(node) for node in temporaries if node not in takes_over)
+    unshared = sum(aligned(node) for node in temporaries if node not in aliases)
     if reuse:
-        _overwrite_dying(calls, takes_over, last_use, set(temporaries))
+        _overwrite_dying(calls, aliases, last_use, set(temporaries))
     chains: dict[Node, list[Node]] = {}  # for each value, all that share its storage
     births: list[tuple[int, list[Node]]] = []
     for step, call in enumerate(calls):
         for node in (node for node in call.writes if node not in places):
-            if node not in takes_over:
+            if node not in aliases:
                 births.append((step, []))
-            chains[node] = chains[takes_over[node]] if node in takes_over else births[-1][1]
+            chains[node] = chains[aliases[node]] if node in aliases else births[-1][1]
             chains[node].append(node)
     lifetimes = [
         Lifetime(step, last_use[chain[-1]] + 1, aligned(chain[0]))
@@ -113,7 +113,7 @@ def _used(call: Call) -> tuple[Node, ...]:
 
 
 def _fixed_places(
-    schedule: Schedule, state: Mapping[int, int], calls: list[Call], takes_over: Successions
+    schedule: Schedule, state: Mapping[int, int], calls: list[Call], aliases: Successions
 ) -> dict[Node, Place]:
     """The places of all that the caller sees, and of the values that they grow out of."""
     places: dict[Node, Place] = {}
@@ -128,31 +128,31 @@ def _fixed_places(
             places[value] = (
                 Place(Home.INPUT, state[slot]) if slot in state else Place(Home.OUTPUT, slot)
             )
-            value = takes_over.get(value)
+            value = aliases.get(value)
     return places
 
 
-def _share_with_host_steps(calls: list[Call], takes_over: Successions, outputs: set[Node]) -> None:
+def _share_with_host_steps(calls: list[Call], aliases: Successions, outputs: set[Node]) -> None:
     """Let a step work in place on a result that nothing else needs, before its wait holds that."""
     last_use = {node: step for step, call in enumerate(calls) for node in _used(call)}
     for step, call in enumerate(calls):
-        if is_host_step(call) and call.reads and call.writes[0] not in takes_over:
+        if is_host_step(call) and call.reads and call.writes[0] not in aliases:
             read = call.reads[0]
             is_free = read.inputs and read not in outputs and last_use[read] == step
             if is_free and (changed := in_place(call, call.writes[0], read)):
-                calls[step], takes_over[call.writes[0]] = changed, read
+                calls[step], aliases[call.writes[0]] = changed, read
 
 
 def _overwrite_dying(
-    calls: list[Call], takes_over: Successions, last_use: Mapping[Node, int], temporaries: set[Node]
+    calls: list[Call], aliases: Successions, last_use: Mapping[Node, int], temporaries: set[Node]
 ) -> None:
     """Let a call write a temporary over one that it is the last to read."""
-    taken = set(takes_over.values())
+    taken = set(aliases.values())
     for step, call in enumerate(calls):
         dying = [node for node in call.reads if node in temporaries and last_use[node] == step]
         for written in call.writes:
             for read in dying:
-                is_open = written in temporaries and written not in takes_over and read not in taken
+                is_open = written in temporaries and written not in aliases and read not in taken
                 if is_open and (changed := in_place(calls[step], written, read)):
-                    calls[step], takes_over[written] = changed, read
+                    calls[step], aliases[written] = changed, read
                     taken.add(read)

@@ -17,12 +17,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from snuggrad.fusion.fuse import Schedule
-from snuggrad.fusion.kernel import OnHost, Verbatim
+from snuggrad.fusion.kernel import OnHost, UserSource
 from snuggrad.graph.node import Node
 from snuggrad.planning.liveness import Flow
 
-MOST_GROWTH = 3  # times as many calls
-MOST_REPEATED = 96  # calls, to get one value back
+MAX_GROWTH = 3  # times as many calls
+MAX_REPEATED = 96  # calls, to get one value back
 SMALL = 8  # a value this many times smaller than the dropped one is kept, not recomputed
 NEGLIGIBLE = 64  # a value this many times smaller than the largest is not worth dropping
 MOVED = 0.05  # the share of its cost that counts for a call that is repeated later anyway
@@ -82,7 +82,7 @@ def lower_peaks(
     trial = _Trial(flow, order)
     lowest, patience = trial.peak, PATIENCE
     yield order, lowest
-    while patience and len(trial.order) <= MOST_GROWTH * len(order) + 32:
+    while patience and len(trial.order) <= MAX_GROWTH * len(order) + 32:
         if not (following := search.next_trial(trial)):
             return
         patience -= following.rank >= trial.rank
@@ -115,7 +115,7 @@ class _Search:
         self.flow, calls = flow, flow.schedule.calls
         self.costs, self.has_effect = times, np.array(flow.has_effect, np.bool_)
         # An update has used up its base, and a user's kernel need not give the same result twice.
-        once = Verbatim | OnHost
+        once = UserSource | OnHost
         self.repeats = [not (x.base or isinstance(x.kernel.anchor, once)) for x in calls]
         self.refused: set[tuple[int, int]] = set()  # a value, and the call that next reads it
 
@@ -162,7 +162,7 @@ class _Search:
         flow, size = self.flow, self.flow.sizes[value]
         calls, seen, gain = [flow.makers[value]], {value}, size
         for call in calls:  # grows as it goes
-            if len(calls) > MOST_REPEATED:
+            if len(calls) > MAX_REPEATED:
                 return calls, 0
             for source in flow.reads[call]:
                 if source in seen:

@@ -13,16 +13,16 @@ from collections.abc import Mapping
 from snuggrad.graph.node import Input
 from snuggrad.planning.liveness import Flow, needed_by
 
-MOST_HASTENED = 24  # calls that are moved together
-MOST_SWELL = 3  # times the value that they free, that they may take on the way
+MAX_HASTENED = 24  # calls that are moved together
+MAX_TRANSIENT_RATIO = 3  # times the value that they free, that they may take on the way
 
 
 def low_peak_order(flow: Flow, state: Mapping[int, int]) -> list[int]:
     """`state` names, for some outputs, the input that each overwrites."""
-    return _Hastening(flow, state).run() if flow.sizes else list(range(len(flow.reads)))
+    return _LowPeakScheduler(flow, state).run() if flow.sizes else list(range(len(flow.reads)))
 
 
-class _Hastening:
+class _LowPeakScheduler:
     def __init__(self, flow: Flow, state: Mapping[int, int]) -> None:
         self.flow, calls = flow, flow.schedule.calls
         self.done: dict[int, None] = {}
@@ -83,7 +83,7 @@ class _Hastening:
     def _freeing(self, value: int) -> list[int]:
         """A few calls that end the life of `value` and leave less in memory, if there are such."""
         flow, chosen = self.flow, set[int]()
-        most_swell = MOST_SWELL * flow.sizes[value]
+        most_swell = MAX_TRANSIENT_RATIO * flow.sizes[value]
         while self.readers[value] and self._extend(chosen, self.readers[value]):
             made = {x for call in chosen for x in flow.writes[call]}
             read = {x for call in chosen for x in flow.reads[call]}
@@ -114,12 +114,12 @@ class _Hastening:
 
     def _extend(self, chosen: set[int], wanted: set[int]) -> bool:
         """Add `wanted` and all that they wait for, unless that is too many."""
-        if len(wanted) > MOST_HASTENED:
+        if len(wanted) > MAX_HASTENED:
             return False
         pending = list(wanted)
-        while pending and len(chosen) <= MOST_HASTENED:
+        while pending and len(chosen) <= MAX_HASTENED:
             call = pending.pop()
             if call not in chosen and call not in self.done:
                 chosen.add(call)
                 pending += self.waits_for[call]
-        return len(chosen) <= MOST_HASTENED
+        return len(chosen) <= MAX_HASTENED

@@ -22,8 +22,8 @@ from snuggrad.graph.walk import topological, unreshaped
 
 Axes = tuple[int | None, ...]  # for each input, the axis that is sliced, or None for all of it
 
-MOST_DEPTH = 32  # how far back an uncut value is computed in slices too
-LEAST_ALLOWANCE = 2000  # new nodes. A larger graph may double, which bounds the time to plan.
+MAX_DEPTH = 32  # how far back an uncut value is computed in slices too
+MIN_ALLOWANCE = 2000  # new nodes. A larger graph may double, which bounds the time to plan.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def split(
     """
     order = topological(outputs)
     cuts = _find_cuts(order, large, is_deep)
-    most_slices = min(most_slices, max(max(len(order), LEAST_ALLOWANCE) // max(len(cuts), 1), 2))
+    most_slices = min(most_slices, max(max(len(order), MIN_ALLOWANCE) // max(len(cuts), 1), 2))
     slicer = _Slicer(large)
     for node in order:
         cut = cuts.get(node)
@@ -183,7 +183,7 @@ class _Slicer:
             self.whole[node] = node.with_inputs(tuple(self.whole[x] for x in node.inputs))
             return
         self.slices = max(self.slices, count)
-        parts = self._rebuilt(node, cut.axis, cut.sources, count, MOST_DEPTH)
+        parts = self._rebuilt(node, cut.axis, cut.sources, count, MAX_DEPTH)
         if cut.axis is None:
             self.whole[node] = self._total(node, parts)
         else:

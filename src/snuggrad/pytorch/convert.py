@@ -19,8 +19,8 @@ from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import Parameter
 from snuggrad.pytorch import export
 from snuggrad.pytorch.idioms import restore_gelus, simplify_masks
-from snuggrad.pytorch.module import Imported, Part
-from snuggrad.pytorch.program import Program, Step, Value, by_name
+from snuggrad.pytorch.module import Imported, WeightHolder
+from snuggrad.pytorch.program import ExportedGraph, OperatorCall, Value, by_name
 from snuggrad.pytorch.rules import RULES
 from snuggrad.pytorch.rules.layers import RESULTS
 from snuggrad.pytorch.tensors import DTYPES, from_tensor
@@ -83,11 +83,11 @@ def _copy_state(
     copies: dict[Any, Tensor] = {}
     for path, x in state.items():
         *parents, name = path.split(".")
-        owner: Part = model
+        owner: WeightHolder = model
         for depth, parent in enumerate(parents, 1):
             if parent not in vars(owner):
                 mode = modes.get(".".join(parents[:depth]), model.training)
-                setattr(owner, parent, Part(mode))
+                setattr(owner, parent, WeightHolder(mode))
             owner = vars(owner)[parent]
         is_parameter = path in parameters or (path in saved and isinstance(x, torch.nn.Parameter))
         # Tied weights are one tensor, and stay one.
@@ -107,7 +107,7 @@ class _Translation:
         self.exported = exported
         self.missing = missing  # what is not supported, and where it is used
 
-    def program(self, positional: tuple[str, ...]) -> Program:
+    def program(self, positional: tuple[str, ...]) -> ExportedGraph:
         graph, signature = self.exported.graph, self.exported.graph_signature
         state, leaves = {}, []
         for spec, node in zip(
@@ -137,7 +137,9 @@ class _Translation:
         result = self.nest(self.exported.call_spec.out_spec, iter(results))
         self.refuse_missing()
         arguments = by_name(positional, args, kwargs)
-        return Program(positional, arguments, state, tuple(filter(None, steps)), updates, result)
+        return ExportedGraph(
+            positional, arguments, state, tuple(filter(None, steps)), updates, result
+        )
 
     def refuse_missing(self) -> None:
         places: dict[str, list[str]] = {}
@@ -150,7 +152,7 @@ class _Translation:
         if lines:
             raise InputError(f"The model uses what snuggrad does not support:{''.join(lines)}")
 
-    def step(self, node: Any) -> Step | None:
+    def step(self, node: Any) -> OperatorCall | None:
         name, where = export.name_of(node.target), export.origin_of(node)
         shown = str(node.target) if hasattr(node.target, "_schema") else name
         if (rule := RULES.get(name)) is None:
@@ -164,7 +166,7 @@ class _Translation:
         if hasattr(node.target, "_schema"):
             args, kwargs = self.fitted(node, rule)
         args, kwargs = self.argument((args, kwargs), node)
-        return Step(self.value(node), rule, args, kwargs, f"{shown}, in {where}")
+        return OperatorCall(self.value(node), rule, args, kwargs, f"{shown}, in {where}")
 
     def fitted(self, node: Any, rule: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments that `rule` takes. Any other must have its default."""

@@ -11,10 +11,10 @@ from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.handle import defer
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import Module, overwrite
-from snuggrad.pytorch.program import Program
+from snuggrad.pytorch.program import ExportedGraph
 
 
-class Part(Module):
+class WeightHolder(Module):
     """Holds the weights of one of PyTorch's modules, in the mode that export has fixed."""
 
     def __init__(self, training: bool) -> None:
@@ -37,8 +37,8 @@ class Part(Module):
         return vars(self)[str(key)]
 
 
-class Imported(Part):
-    def __init__(self, program: Program, training: bool) -> None:
+class Imported(WeightHolder):
+    def __init__(self, program: ExportedGraph, training: bool) -> None:
         super().__init__(training)
         self._program = program
 

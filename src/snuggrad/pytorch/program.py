@@ -31,7 +31,7 @@ class Value:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class OperatorCall:
     result: Value
     rule: Callable[..., Any]
     args: tuple[Any, ...]
@@ -40,11 +40,11 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class Program:
+class ExportedGraph:
     positional: tuple[str, ...]  # the names of the arguments that may come by position
     arguments: dict[str, Any]  # each a nest of values and of the constants that export fixed
     state: dict[Value, str]  # the path of each weight, buffer and constant
-    steps: tuple[Step, ...]
+    steps: tuple[OperatorCall, ...]
     updates: dict[str, Value]  # by path
     result: Any
 

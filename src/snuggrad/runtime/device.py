@@ -23,7 +23,7 @@ from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Allocator, Block
 
 Bytes = NDArray[np.uint8]
-LEAST_PARAMETER_BYTES = 4096
+MIN_PARAMETER_BYTES = 4096
 IDLE_IMAGE_BYTES = 64 << 20  # kept for other programs when one needs a new image
 
 
@@ -244,7 +244,7 @@ class Device(abc.ABC):
         Like the driver's own memory for the arguments of kernels, it is not counted.
         """
         if self._parameters is None or self._parameters.nbytes < nbytes:
-            nbytes = max(1 << (nbytes - 1).bit_length(), LEAST_PARAMETER_BYTES)
+            nbytes = max(1 << (nbytes - 1).bit_length(), MIN_PARAMETER_BYTES)
             with self.allocator.lock:
                 try:
                     smaller, handle = self._parameters, self.allocate(nbytes)

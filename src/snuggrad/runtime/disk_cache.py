@@ -15,7 +15,7 @@ import platformdirs
 
 from snuggrad.core.settings import settings
 
-MOST_ENTRIES = 20_000  # in each part
+MAX_ENTRIES = 20_000  # in each part
 _OURS = re.compile(r"[0-9a-f]{64}|tmp[0-9a-z_]{8}")  # an entry, or one that was never finished
 _left: dict[tuple[Path, int], tuple[int, int]] = {}  # bytes and entries until the next eviction
 
@@ -88,13 +88,13 @@ class DiskCache:
         """Keep to the caps, and say how much this process may write before it looks again."""
         files = self.files()
         total = sum(status.st_size for _, status in files)
-        if total > most_bytes or len(files) > MOST_ENTRIES:
-            while total > 0.9 * most_bytes or len(files) > 0.9 * MOST_ENTRIES:
+        if total > most_bytes or len(files) > MAX_ENTRIES:
+            while total > 0.9 * most_bytes or len(files) > 0.9 * MAX_ENTRIES:
                 path, status = files.pop()
                 path.unlink(missing_ok=True)
                 total -= status.st_size
         # Only a part of what is free, since other processes write too.
-        return min(most_bytes - total, most_bytes // 10), min(MOST_ENTRIES - len(files), 1000)
+        return min(most_bytes - total, most_bytes // 10), min(MAX_ENTRIES - len(files), 1000)
 
     def _path(self, key: str) -> Path:
         return self.folder / hashlib.sha256(key.encode()).hexdigest()

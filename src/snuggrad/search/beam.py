@@ -17,7 +17,7 @@ from snuggrad.search.trials import Trials
 from snuggrad.search.worker import WorkerLost
 
 ROUND = 20  # candidates for each place in the beam
-LEAST_GAIN = 0.02  # what is less counts as noise, even on a quiet device
+MIN_GAIN = 0.02  # what is less counts as noise, even on a quiet device
 HOPELESS = 1.5  # a candidate that takes this many times the best one's time is not timed again
 HEAT_ROUNDS = 5
 FINAL_ROUNDS = 21
@@ -25,7 +25,7 @@ FINALISTS = 4
 
 
 @dataclass
-class Trail:
+class History:
     """All that a later search needs to go on from here."""
 
     # Times as ratios to the default's, which a device's drift leaves alone. A failure is infinite.
@@ -40,20 +40,24 @@ class Trail:
 class Search:
     """`on_step` is called whenever the trail has grown."""
 
-    def __init__(self, trials: Trials, trail: Trail, on_step: Callable[[Search], None]) -> None:
-        self.trials, self.trail, self.is_surveyed = trials, trail, False
-        self.kernel, self.default, self.lab = trials.kernel, trials.default, trials.lab
-        self._on_step, self._noise = on_step, LEAST_GAIN
+    def __init__(self, trials: Trials, history: History, on_step: Callable[[Search], None]) -> None:
+        self.trials, self.history, self.is_surveyed = trials, history, False
+        self.kernel, self.default, self.testbed = trials.kernel, trials.default, trials.testbed
+        self._on_step, self._noise = on_step, MIN_GAIN
         self._checked = {self.default}
         self._moves: dict[Config, list[Config]] = {}
 
     def survey(self, deadline: float) -> None:
         """Time the default, and find how fast any config could be. Raises `WorkerLost`."""
-        trail, seconds = self.trail, _typical(self.trials.time_default(deadline))
-        roofline = self.lab.roofline(deadline)
-        trail.floor_seconds = roofline.floor(self.kernel, self.trials.demand, self.lab.target)
-        trail.best_seconds = seconds * (trail.best_seconds or 1) / (trail.default_seconds or 1)
-        trail.default_seconds, trail.ratios[self.default] = seconds, 1
+        history, seconds = self.history, _typical(self.trials.time_default(deadline))
+        roofline = self.testbed.roofline(deadline)
+        history.floor_seconds = roofline.floor(
+            self.kernel, self.trials.workload, self.testbed.target
+        )
+        history.best_seconds = (
+            seconds * (history.best_seconds or 1) / (history.default_seconds or 1)
+        )
+        history.default_seconds, history.ratios[self.default] = seconds, 1
         self.is_surveyed = True
         self._on_step(self)
 
@@ -77,18 +81,18 @@ class Search:
         try:
             is_finished = self._explore(starts, width, until - reserve, deadline - checking)
         finally:
-            self.lab.builders.abandon()
+            self.testbed.builders.abandon()
         until = min(max(until, time.monotonic() + reserve), deadline)
         winner = self._final(incumbent, until - checking, deadline)
         if is_finished:
-            self.trail.finished_width = max(self.trail.finished_width, width)
+            self.history.finished_width = max(self.history.finished_width, width)
         return winner
 
     def _explore(self, starts: list[Config], width: int, until: float, deadline: float) -> bool:
         """Says whether it ran out of gains rather than of time."""
-        builders, jobs = self.lab.builders, list[Job]()
+        builders, jobs = self.testbed.builders, list[Job]()
         # A GPU times some candidates while the next compile. A CPU's cores do one or the other.
-        size = max(builders.count, 1 if self.lab.target.language == "opencl" else 4)
+        size = max(builders.count, 1 if self.testbed.target.language == "opencl" else 4)
         enough = None if builders.shares_cores else -(-size // 2)
         self.trials.build(self._fastest()[:FINALISTS], until)  # those of an earlier process
         self._check_leader(until, deadline)
@@ -104,9 +108,9 @@ class Search:
             fresh = self.trials.collect(jobs)
             for job in [job for job in jobs if job.is_done and job.config not in fresh]:
                 if job.built:
-                    self.trail.duplicates.add(job.config)
+                    self.history.duplicates.add(job.config)
                 else:
-                    self.trail.ratios[job.config] = math.inf
+                    self.history.ratios[job.config] = math.inf
             jobs = [job for job in jobs if not job.is_done]
             self._time(fresh, until, deadline)
             self._on_step(self)
@@ -119,27 +123,27 @@ class Search:
         self, starts: list[Config], width: int, is_stale: bool, pending: list[Config], count: int
     ) -> list[Config]:
         """After a round with no gain, only the best config's own neighbours are left to try."""
-        trail, beam = self.trail, self._fastest()[:width]
-        taken = {*trail.ratios, *trail.duplicates, *pending}
+        history, beam = self.history, self._fastest()[:width]
+        taken = {*history.ratios, *history.duplicates, *pending}
         batch = [x for x in starts if x not in taken][:count]
         if is_stale:
-            moves = [*beam[0].neighbours(self.kernel, self.lab.target)]
+            moves = [*beam[0].neighbours(self.kernel, self.testbed.target)]
         else:
             moves = [*itertools.chain(*map(self._moves_from, beam))]
         moves = [x for x in dict.fromkeys(moves) if x not in taken and x not in batch]
-        return batch + most_promising(moves, trail.ratios, count - len(batch), pending + batch)
+        return batch + most_promising(moves, history.ratios, count - len(batch), pending + batch)
 
     def _moves_from(self, config: Config) -> list[Config]:
         """Any change to one knob, and a step in each of two, since knobs often go together."""
         if config not in self._moves:
-            where = self.kernel, self.lab.target
+            where = self.kernel, self.testbed.target
             twice = (y for x in config.neighbours(*where) for y in (x, *x.neighbours(*where)))
             self._moves[config] = [*config.variants(*where), *twice]
         return self._moves[config]
 
     def _time(self, configs: Sequence[Config], until: float, deadline: float) -> None:
         """Glance at each, and race those that have a chance."""
-        trials, ratios, unit = self.trials, self.trail.ratios, self.trail.default_seconds
+        trials, ratios, unit = self.trials, self.history.ratios, self.history.default_seconds
         cutoff = HOPELESS * self._best_ratio()
         trials.compile_together(configs, deadline)
         for config in configs:
@@ -156,12 +160,12 @@ class Search:
                 own, *others = trials.race(hopeful, rounds, deadline, is_whole=False)
                 for config, times in zip(hopeful, others, strict=True):
                     ratios[config] = _typical(times) / _typical(own)
-                self._noise = max((self._noise + _spread(own)) / 2, LEAST_GAIN)
+                self._noise = max((self._noise + _spread(own)) / 2, MIN_GAIN)
         self._check_leader(until, deadline)
 
     def _check_leader(self, until: float, deadline: float) -> None:
         """A wrong one that leads by far would make all others seem hopeless. The rest can wait."""
-        ratios = self.trail.ratios
+        ratios = self.history.ratios
         while time.monotonic() < until and (best := self._fastest()[0]) in self.trials.built:
             is_far_ahead = ratios[best] < 0.75 * min(ratios[x] for x in self._checked)
             if not is_far_ahead or self._is_right(best, deadline + self.trials.check_cost):
@@ -169,7 +173,7 @@ class Search:
 
     def _final(self, incumbent: Config, until: float, deadline: float) -> Config:
         """Time the finalists again: the fastest of many noisy figures is mostly the luckiest."""
-        trail, ratios, tried = self.trail, self.trail.ratios, {self.default}
+        history, ratios, tried = self.history, self.history.ratios, {self.default}
         entrants = [incumbent] * (ratios.get(incumbent) != math.inf)
         entrants += [x for x in self._fastest() if ratios[x] < 1 and x != incumbent]
         while finalists := [x for x in entrants if x not in tried][:FINALISTS]:
@@ -188,18 +192,18 @@ class Search:
                 clear += [config] * (still_leads or clearly_beats(times, own))
             for config in sorted(clear, key=ratios.__getitem__):
                 if self._is_right(config, deadline) and self._holds_when_small(config, deadline):
-                    trail.best_seconds = trail.default_seconds * ratios[config]
+                    history.best_seconds = history.default_seconds * ratios[config]
                     return config
             if not clear or time.monotonic() > until + self.trials.setup_cost:
                 break
-        trail.best_seconds = trail.default_seconds
+        history.best_seconds = history.default_seconds
         return self.default
 
     def _is_right(self, config: Config, deadline: float) -> bool:
         if config in self._checked or self.trials.is_right(config, deadline):
             self._checked.add(config)
             return True
-        self.trail.ratios[config] = math.inf
+        self.history.ratios[config] = math.inf
         return False
 
     def _holds_when_small(self, config: Config, deadline: float) -> bool:
@@ -208,23 +212,23 @@ class Search:
             return True
         if not (times := self.trials.race_when_small(config, deadline)):
             self._checked.discard(config)
-            self.trail.ratios[config] = math.inf
+            self.history.ratios[config] = math.inf
             return False
-        return _paired_ratio(times[1], times[0]) * self.trail.ratios[config] < 1
+        return _paired_ratio(times[1], times[0]) * self.history.ratios[config] < 1
 
     def _fastest(self) -> list[Config]:
-        ratios = self.trail.ratios
+        ratios = self.history.ratios
         return sorted((x for x in ratios if ratios[x] < math.inf), key=ratios.__getitem__)
 
     def _best_ratio(self) -> float:
-        return min(self.trail.ratios.values())
+        return min(self.history.ratios.values())
 
 
 def clearly_beats(times: Sequence[float], others: Sequence[float]) -> bool:
     """By more than the least gain, and in more of the turns than luck is likely to give."""
     wins, turns = sum(a < b for a, b in zip(times, others, strict=True)), len(times)
     is_steady = wins >= min(turns / 2 + math.sqrt(turns), turns)
-    return is_steady and _paired_ratio(times, others) < 1 - LEAST_GAIN
+    return is_steady and _paired_ratio(times, others) < 1 - MIN_GAIN
 
 
 def _paired_ratio(times: Sequence[float], others: Sequence[float]) -> float:

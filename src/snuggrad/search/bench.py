@@ -22,7 +22,7 @@ from snuggrad.search.inputs import Argument, agree, same_bits, scratch_data
 from snuggrad.search.inputs import arguments_of as arguments_of
 from snuggrad.search.roofline import Probe, runs_on_host
 
-MOST_LAUNCHES = 32  # in one sample
+MAX_LAUNCHES = 32  # in one sample
 SAMPLE_SECONDS = 1e-3  # a sample repeats a short kernel until it takes about this long
 LONG_SECONDS = 0.02  # of a longer kernel, about this much of the grid is timed while exploring
 
@@ -106,7 +106,7 @@ class Bench:
         once = self.device.record([self._launch(source, 0)])
         if (seconds := once.time()) < LONG_SECONDS:
             seconds = min(seconds, once.time(), once.time())
-        self._count = max(min(round(SAMPLE_SECONDS / max(seconds, 1e-9)), MOST_LAUNCHES), 1)
+        self._count = max(min(round(SAMPLE_SECONDS / max(seconds, 1e-9)), MAX_LAUNCHES), 1)
         self._share = min(LONG_SECONDS / max(seconds, 1e-9), 1)
         self._warms_up = seconds < 2 * SAMPLE_SECONDS
         if self._cold and self._probe and seconds < LONG_SECONDS:

@@ -18,7 +18,7 @@ from snuggrad.generators.families import generate
 from snuggrad.generators.source import Source
 from snuggrad.search.worker import Worker, WorkerLost, answered
 
-MOST_BUILDERS = 16
+MAX_BUILDERS = 16
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Builders:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         cores = min(cores or 1, target.cores) if shares_cores else (cores or 1) - 1
         # An OpenCL driver does its own compiling, and a few workers keep up with it.
-        self.count = max(min(cores, 4 if target.language == "opencl" else MOST_BUILDERS), 1)
+        self.count = max(min(cores, 4 if target.language == "opencl" else MAX_BUILDERS), 1)
         self.target, self.shares_cores = target, shares_cores
         self._workers = [Worker() for _ in range(self.count)]
         self._waiting: list[Job] = []

@@ -14,7 +14,7 @@ from snuggrad.runtime.disk_cache import PINS, WINNERS, cache_root
 from snuggrad.search.results import Winner, winners_in
 
 FORMAT, VERSION = "snuggrad tuning", 1
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 
 _FIELDS: dict[str, tuple[Callable[[Any], object], str]] = {
     "device": (lambda x: isinstance(x, str) and x.isprintable(), "a device's description"),
@@ -45,8 +45,8 @@ def format_export(winners: Sequence[Winner], library: str) -> str:
 
 def parse_export(data: bytes, library: str) -> tuple[list[Winner], list[str]]:
     """The configs, and why any are left out that only the version which wrote them had."""
-    if len(data) > MOST_BYTES:
-        raise InputError(f"it is larger than {MOST_BYTES >> 20} MiB")
+    if len(data) > MAX_BYTES:
+        raise InputError(f"it is larger than {MAX_BYTES >> 20} MiB")
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from snuggrad.core.dtypes import DType, int32, int64
 from snuggrad.core.index import Var, evaluate, high
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Contraction, Kernel, Merging, Scattering
+from snuggrad.fusion.kernel import Contraction, Kernel, Merge, Scatter
 from snuggrad.search.workload import typical_sizes
 
 GUARD = 256  # elements after each output, where a store that overshoots shows
@@ -48,7 +48,7 @@ def arguments_of(
     written = {shared.get(operand, operand) for operand in stored}
     guarded = written.union(kernel.displaced)  # a skew may be larger here than in any real call
     runs = None
-    if isinstance(anchor, Merging):
+    if isinstance(anchor, Merge):
         runs = max(evaluate(anchor.column.extent, sizes), 1), anchor.width
     narrowest = min((x.dtype.itemsize for x in kernel.values if x.dtype.is_float), default=8)
     tolerance = {8: 1e-11, 4: 1e-4}.get(narrowest, 2e-2)
@@ -66,7 +66,7 @@ def arguments_of(
             x.dtype,
             1 if n in shared else max(high(x.size), 1) + GUARD * (n in guarded),
             n in written,
-            n in stored and not isinstance(anchor, Scattering),
+            n in stored and not isinstance(anchor, Scatter),
             most=min(most, int(x.dtype.highest)) if x.dtype.is_integer else 1,
             runs=runs,
             tolerance=tolerance,

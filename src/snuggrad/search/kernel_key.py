@@ -22,10 +22,10 @@ _ANCHORS: dict[type, tuple[str, str]] = {
     ir.Map: ("Map", "row column"),
     ir.Rows: ("Rows", "outer row column"),
     ir.Contraction: ("Contraction", "batch row column depth left right"),
-    ir.Scattering: ("Scattering", "step column op"),
-    ir.Scanning: ("Scanning", "outer row column op"),
-    ir.Merging: ("Merging", "row column width runs key"),
-    ir.Attending: ("Attending", "batch query key feature split scale diagonal operands"),
+    ir.Scatter: ("Scattering", "step column op"),
+    ir.Scan: ("Scanning", "outer row column op"),
+    ir.Merge: ("Merging", "row column width runs key"),
+    ir.Attention: ("Attending", "batch query key feature split scale diagonal operands"),
 }
 # The parts and operands of attention that are stored under another name.
 _PARTS = {"row_max": "tops", "inverse_sum": "shares", "logsumexp": "log_sums", "delta": "dots"}
@@ -86,7 +86,7 @@ def _value(value: ir.Value, kernel: Kernel) -> str:
             return f"{op.value} %{argument} over column"
         case ir.Product(), ir.Contraction(left=left, right=right):
             return f"add %{left} * %{right} over depth"
-        case ir.Product(_, part), ir.Attending(scale=scale, diagonal=diagonal, operands=operands):
+        case ir.Product(_, part), ir.Attention(scale=scale, diagonal=diagonal, operands=operands):
             named = " ".join(f"{_PARTS.get(name, name)}=%{ref}" for name, ref in operands)
             return f"{_PARTS.get(part, part)} of attention {named} {scale=} {diagonal=}"
     raise AssertionError(f"{value} has no stored form")

@@ -22,10 +22,10 @@ from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.families import FAMILIES
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.disk_cache import PINS, SEARCHES, WINNERS, DiskCache
-from snuggrad.search.beam import Trail
+from snuggrad.search.beam import History
 from snuggrad.search.kernel_key import kernel_key, kernel_kind
 
-MOST_SEEDS = 3
+MAX_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -108,21 +108,21 @@ def seeds_for(kernel: Kernel, target: Target, winners: Iterable[Winner]) -> list
             abs(math.log(a) - math.log(b)) for a, b in zip(x.shape, shape, strict=True)
         )
     )
-    configs = (_legal_config(winner, kernel, target) for winner in similar[: 8 * MOST_SEEDS])
-    return [*dict.fromkeys(filter(None, configs))][:MOST_SEEDS]
+    configs = (_legal_config(winner, kernel, target) for winner in similar[: 8 * MAX_SEEDS])
+    return [*dict.fromkeys(filter(None, configs))][:MAX_SEEDS]
 
 
-def stored_trail(kernel: Kernel, device: Device) -> Trail:
+def stored_history(kernel: Kernel, device: Device) -> History:
     if settings().use_tuned and (key := _search_key(kernel, device)):
         with contextlib.suppress(Exception):  # a miss, or whatever else unpickling may raise
-            trail: Trail = pickle.loads(SEARCHES.get(key) or b"")
-            return trail
-    return Trail()
+            history: History = pickle.loads(SEARCHES.get(key) or b"")
+            return history
+    return History()
 
 
-def store_trail(kernel: Kernel, device: Device, trail: Trail) -> None:
+def store_history(kernel: Kernel, device: Device, history: History) -> None:
     if key := _search_key(kernel, device):
-        SEARCHES.put(key, pickle.dumps(trail))
+        SEARCHES.put(key, pickle.dumps(history))
 
 
 def seconds_spent(launches: Mapping[Kernel, int], device: Device) -> float:

@@ -14,14 +14,14 @@ import numpy as np
 from snuggrad.core.dtypes import float32, int64
 from snuggrad.core.index import counter, symbol
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Attending, Contraction, Kernel, Literal, Map, Operand, Store
+from snuggrad.fusion.kernel import Attention, Contraction, Kernel, Literal, Map, Operand, Store
 from snuggrad.generators.config import Config
 from snuggrad.generators.families import generate
 from snuggrad.generators.frame import Frame
 from snuggrad.loops.ir import lane
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Region, Replay
-from snuggrad.search.workload import Demand
+from snuggrad.search.workload import Workload
 
 TENSOR_CORES = 16  # at most this many times the plain rate, on any GPU so far
 CHAINS = 12  # independent sums, to cover the latency of two multiply-add units
@@ -34,14 +34,14 @@ class Roofline:
     bytes_per_second: float  # from memory
     operations_per_second: float  # in float32
 
-    def floor(self, kernel: Kernel, demand: Demand, target: Target) -> float:
+    def floor(self, kernel: Kernel, workload: Workload, target: Target) -> float:
         """The seconds that no config can beat. What is in a cache is taken to cost nothing."""
         rate = self.operations_per_second
-        if isinstance(kernel.anchor, Contraction | Attending) and target.has_mma:
+        if isinstance(kernel.anchor, Contraction | Attention) and target.has_mma:
             is_narrow = any(x.dtype.itemsize < 4 for x in kernel.loads())
             rate *= TENSOR_CORES if is_narrow else TENSOR_CORES / 2 if target.allows_tf32 else 1
-        moving = sum(demand.cold_bytes) / self.bytes_per_second
-        return self.launch_seconds + max(moving, demand.operations / rate)
+        moving = sum(workload.cold_bytes) / self.bytes_per_second
+        return self.launch_seconds + max(moving, workload.operations / rate)
 
 
 def runs_on_host(device: Device) -> bool:

@@ -21,11 +21,11 @@ from snuggrad.search.worker import START_SECONDS, Worker, WorkerLost
 UNSET_ROOFLINE = Roofline(0, float("inf"), float("inf"))  # where the probe has no room
 
 
-class Lab:
+class Testbed:
     def __init__(self, device: Device) -> None:
         self.device, self.target = device, device.target
         self.builders = Builders(self.target, runs_on_host(device))
-        self.tenant: object = None  # whose bench the worker holds
+        self.owner: object = None  # whose bench the worker holds
         self.opening_cost = 0.0  # the seconds that a new worker takes to get ready
         self._worker, self._opened_at = Worker(), 0.0
         self._roofline: Roofline | None = None
@@ -46,10 +46,10 @@ class Lab:
             self._worker.receive(deadline)
             self.opening_cost = self.opening_cost or time.monotonic() - start
 
-    def prepare(self, tenant: object, arguments: Sequence[Argument], deadline: float) -> None:
+    def prepare(self, owner: object, arguments: Sequence[Argument], deadline: float) -> None:
         """Replace the bench."""
         self._call(START_SECONDS, deadline, _prepare, self.device.name, arguments)
-        self.tenant = tenant
+        self.owner = owner
 
     def ask(self, seconds: float, deadline: float, method: str, *arguments: Any) -> Any:
         """Call a method of the bench, which is lost if that takes more than `seconds`."""
@@ -68,10 +68,10 @@ class Lab:
     def _call(self, seconds: float, deadline: float, function: Any, *arguments: Any) -> Any:
         if time.monotonic() >= deadline:
             raise WorkerLost("the time was up")
-        tenant, self.tenant = self.tenant, None
+        owner, self.owner = self.owner, None
         self._worker.send(seconds, function, *arguments)
         result = self._worker.receive(deadline)
-        self.tenant = tenant
+        self.owner = owner
         return result
 
 

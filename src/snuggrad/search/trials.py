@@ -15,9 +15,9 @@ from snuggrad.generators.config import Config
 from snuggrad.generators.families import default_configs
 from snuggrad.search.builders import Built, Job
 from snuggrad.search.inputs import arguments_of
-from snuggrad.search.testbed import Lab
+from snuggrad.search.testbed import Testbed
 from snuggrad.search.worker import WorkerLost
-from snuggrad.search.workload import Demand, small_sizes, typical_sizes
+from snuggrad.search.workload import Workload, small_sizes, typical_sizes
 
 COMPILE_SECONDS = 60  # after which a compiler is taken to hang, if nothing says it sooner
 PATIENCE_SECONDS = 2  # what any step may take, beyond many times that of the default
@@ -26,14 +26,14 @@ PATIENCE_SECONDS = 2  # what any step may take, beyond many times that of the de
 class Trials:
     """The default config defines the right result. A method with a deadline raises `WorkerLost`."""
 
-    def __init__(self, kernel: Kernel, demand: Demand, lab: Lab) -> None:
-        self.kernel, self.demand, self.lab = kernel, demand, lab
-        self.default, *self.alternatives = default_configs(kernel, lab.target)
-        self.alternatives[:0] = _serial_configs(kernel, lab)
+    def __init__(self, kernel: Kernel, workload: Workload, testbed: Testbed) -> None:
+        self.kernel, self.workload, self.testbed = kernel, workload, testbed
+        self.default, *self.alternatives = default_configs(kernel, testbed.target)
+        self.alternatives[:0] = _serial_configs(kernel, testbed)
         self.built: dict[Config, Built] = {}
         # Seconds of the wall clock for each of these steps, with the default.
         self.setup_cost = self.check_cost = self.sample_cost = 0.0
-        self._is_opencl = lab.target.language == "opencl"
+        self._is_opencl = testbed.target.language == "opencl"
 
     def submit(self, configs: Sequence[Config]) -> list[Job]:
         """Begin to build them. `collect` takes the results."""
@@ -41,7 +41,7 @@ class Trials:
         seconds = PATIENCE_SECONDS + 20 * default.seconds if default else COMPILE_SECONDS
         seen = {built.digest for built in self.built.values()}
         jobs = [Job(self.kernel, config, seen, seconds) for config in configs]
-        self.lab.builders.submit(jobs)
+        self.testbed.builders.submit(jobs)
         return jobs
 
     def collect(self, jobs: Sequence[Job]) -> list[Config]:
@@ -56,8 +56,8 @@ class Trials:
     def build(self, configs: Sequence[Config], deadline: float) -> list[Config]:
         """Those that can run afterwards."""
         jobs = self.submit([config for config in configs if config not in self.built])
-        self.lab.builders.wait(jobs, deadline)
-        self.lab.builders.abandon()
+        self.testbed.builders.wait(jobs, deadline)
+        self.testbed.builders.abandon()
         self.collect(jobs)
         return [config for config in configs if config in self.built]
 
@@ -114,26 +114,26 @@ class Trials:
 
     def occupy(self, deadline: float, is_small: bool = False) -> None:
         """Set the bench up for this kernel, if it is not, with the default's results."""
-        lab = self.lab
-        if lab.tenant == (self, is_small):
+        testbed = self.testbed
+        if testbed.owner == (self, is_small):
             return
-        lab.start()
+        testbed.start()
         if self.default not in self.built and not self.build([self.default], deadline):
             raise WorkerLost("a kernel cannot be built")
         built, sizes = self.built[self.default], small_sizes if is_small else typical_sizes
         arguments = arguments_of(
-            self.kernel, self.demand.cold_bytes, sizes(self.kernel), lab.target
+            self.kernel, self.workload.cold_bytes, sizes(self.kernel), testbed.target
         )
-        lab.wait_until_open(deadline)
+        testbed.wait_until_open(deadline)
         start = time.monotonic()
-        lab.prepare((self, is_small), arguments, deadline)
-        if not lab.ask(COMPILE_SECONDS, deadline, "load", built.source, built.binary):
-            lab.tenant = None
+        testbed.prepare((self, is_small), arguments, deadline)
+        if not testbed.ask(COMPILE_SECONDS, deadline, "load", built.source, built.binary):
+            testbed.owner = None
             raise WorkerLost("a kernel cannot be built")
         checking = time.monotonic()
-        lab.ask(math.inf, deadline, "check", built.source)
+        testbed.ask(math.inf, deadline, "check", built.source)
         self.check_cost = self.check_cost or time.monotonic() - checking
-        lab.ask(math.inf, deadline, "calibrate", built.source)
+        testbed.ask(math.inf, deadline, "calibrate", built.source)
         self.setup_cost = self.setup_cost or time.monotonic() - start
 
     def _is_right(self, config: Config, deadline: float) -> bool:
@@ -152,14 +152,14 @@ class Trials:
             self._load(config, deadline)
         sources = [self.built[config].source for config in (self.default, *configs)]
         seconds = len(sources) * (self._patience() + 10 * rounds * self.sample_cost)
-        return list(self.lab.ask(seconds, deadline, "race", sources, rounds, is_whole))
+        return list(self.testbed.ask(seconds, deadline, "race", sources, rounds, is_whole))
 
     def _load(self, config: Config, deadline: float) -> bool:
         built = self.built[config]
         return bool(self._ask(deadline, "load", built.source, built.binary))
 
     def _ask(self, deadline: float, method: str, *arguments: object) -> Any:
-        return self.lab.ask(self._patience(), deadline, method, *arguments)
+        return self.testbed.ask(self._patience(), deadline, method, *arguments)
 
     def _patience(self) -> float:
         """An OpenCL driver compiles on the bench, and some do so at a kernel's first launch."""
@@ -167,13 +167,13 @@ class Trials:
 
     def _leaving_time(self, deadline: float) -> float:
         """When to give a candidate up, so that a new worker could still hold the final."""
-        recovery = self.lab.opening_cost + self.setup_cost
+        recovery = self.testbed.opening_cost + self.setup_cost
         return min(max(deadline - recovery, time.monotonic() + recovery), deadline)
 
 
-def _serial_configs(kernel: Kernel, lab: Lab) -> list[Config]:
+def _serial_configs(kernel: Kernel, testbed: Testbed) -> list[Config]:
     """OpenCL's defaults suit GPUs. On a CPU, wide vectors and lone threads are many steps away."""
-    if lab.target.language != "opencl" or not lab.builders.shares_cores:
+    if testbed.target.language != "opencl" or not testbed.builders.shares_cores:
         return []
-    serial = dataclasses.replace(lab.target, max_threads=1, vector_bytes=64)
-    return [x for x in default_configs(kernel, serial)[::-1] if x.is_legal(kernel, lab.target)]
+    serial = dataclasses.replace(testbed.target, max_threads=1, vector_bytes=64)
+    return [x for x in default_configs(kernel, serial)[::-1] if x.is_legal(kernel, testbed.target)]

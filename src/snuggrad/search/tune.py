@@ -21,15 +21,15 @@ from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.disk_cache import PINS, WINNERS
 from snuggrad.search import results
-from snuggrad.search.beam import Search, Trail
-from snuggrad.search.testbed import Lab
+from snuggrad.search.beam import History, Search
+from snuggrad.search.testbed import Testbed
 from snuggrad.search.trials import Trials
 from snuggrad.search.work_group_size import choose_group
 from snuggrad.search.worker import WorkerLost
-from snuggrad.search.workload import demands_of, is_searchable
+from snuggrad.search.workload import is_searchable, workloads_of
 
-LEAST_SECONDS = 1.5  # with less, a search hardly gets past its first few candidates
-LEAST_PART = 0.002  # of the program's time; a kernel with less to gain is left alone
+MIN_SECONDS = 1.5  # with less, a search hardly gets past its first few candidates
+MIN_PART = 0.002  # of the program's time; a kernel with less to gain is left alone
 # A kernel this near is skipped. One that is further past it shows the roofline to be too low.
 AT_ROOFLINE = 0.95, 1.1
 
@@ -43,7 +43,7 @@ class Outcome:
 
     kernel: Kernel
     launches: int
-    trail: Trail
+    history: History
     config: Config | None  # None if it was not searched, and so has its default
 
 
@@ -55,8 +55,8 @@ def choose_configs(
         plans.append(plan)
     found = {}
     if seconds and not settings().deterministic and _is_due([plan], device, seconds):
-        with contextlib.closing(Lab(device)) as lab:
-            found = {x.kernel: x.config for x in tune([plan], lab, seconds)}
+        with contextlib.closing(Testbed(device)) as testbed:
+            found = {x.kernel: x.config for x in tune([plan], testbed, seconds)}
     calls: defaultdict[Kernel, list[Call]] = defaultdict(list)
     for call in plan.calls:
         calls[call.kernel].append(call)
@@ -73,28 +73,30 @@ def collecting_plans() -> Iterator[list[MemoryPlan]]:
         _collected.reset(token)
 
 
-def tune(plans: Sequence[MemoryPlan], lab: Lab, seconds: float, used: float = 0) -> list[Outcome]:
+def tune(
+    plans: Sequence[MemoryPlan], testbed: Testbed, seconds: float, used: float = 0
+) -> list[Outcome]:
     """Search with a budget of `seconds`, of which the caller has `used` some for other work.
 
     A budget that was spent on these programs before is not spent again.
     """
-    tuner = _Tuner(plans, lab, seconds - used)
-    if _is_due(plans, lab.device, seconds):
+    tuner = _Tuner(plans, testbed, seconds - used)
+    if _is_due(plans, testbed.device, seconds):
         try:
             if tuner.run():
                 for plan in plans:
-                    results.store_seconds_spent(_launches(plan), lab.device, seconds)
+                    results.store_seconds_spent(_launches(plan), testbed.device, seconds)
         finally:
             report_progress("Tuning", 1, 1)
     return [
-        Outcome(kernel, search.trials.demand.launches, search.trail, tuner.chosen[kernel])
+        Outcome(kernel, search.trials.workload.launches, search.history, tuner.chosen[kernel])
         for kernel, search in tuner.searches.items()
     ]
 
 
-def is_at_roofline(trail: Trail) -> bool:
+def is_at_roofline(history: History) -> bool:
     least, most = AT_ROOFLINE
-    return 0 < least * trail.best_seconds <= trail.floor_seconds <= most * trail.best_seconds
+    return 0 < least * history.best_seconds <= history.floor_seconds <= most * history.best_seconds
 
 
 def _launches(plan: MemoryPlan) -> Mapping[Kernel, int]:
@@ -118,16 +120,20 @@ def _unsearched(calls: Sequence[Call], device: Device) -> Config | AsWritten | N
 
 
 class _Tuner:
-    def __init__(self, plans: Sequence[MemoryPlan], lab: Lab, seconds: float) -> None:
-        self.lab, self.start, self.seconds = lab, time.monotonic(), seconds
+    def __init__(self, plans: Sequence[MemoryPlan], testbed: Testbed, seconds: float) -> None:
+        self.testbed, self.start, self.seconds = testbed, time.monotonic(), seconds
         self.deadline, self.width = self.start + seconds, settings().tune_width
-        guesses = {x.kernel: time_of(x, lab.target) for plan in plans for x in plan.calls}
-        demands = demands_of(plans, lab.target)
+        guesses = {x.kernel: time_of(x, testbed.target) for plan in plans for x in plan.calls}
+        workloads = workloads_of(plans, testbed.target)
         self.searches = {
-            k: Search(Trials(k, demands[k], lab), results.stored_trail(k, lab.device), self._note)
-            for k in sorted(demands, key=lambda k: -demands[k].launches * guesses[k])
+            k: Search(
+                Trials(k, workloads[k], testbed),
+                results.stored_history(k, testbed.device),
+                self._note,
+            )
+            for k in sorted(workloads, key=lambda k: -workloads[k].launches * guesses[k])
         }
-        self.chosen = {k: results.stored_config(k, lab.target) for k in self.searches}
+        self.chosen = {k: results.stored_config(k, testbed.target) for k in self.searches}
         self.failures: dict[Search, str] = {}
 
     def run(self) -> bool:
@@ -136,7 +142,7 @@ class _Tuner:
         served: set[Search] = set()
         unsurveyed = [x for x in self.searches.values() if not self._is_finished(x)]
         self._survey(unsurveyed, self.start + self.seconds / 3)
-        while (now := time.monotonic()) < self.deadline - bool(served) * LEAST_SECONDS / 2:
+        while (now := time.monotonic()) < self.deadline - bool(served) * MIN_SECONDS / 2:
             gains = {x: gain for x in self.searches.values() if (gain := self._gain(x))}
             if not gains and not unsurveyed:
                 break
@@ -147,15 +153,15 @@ class _Tuner:
                 continue
             waiting, left = waiting or gains, self.deadline - now
             search = max(waiting, key=waiting.__getitem__)
-            least = max(LEAST_SECONDS, 6 * search.trials.setup_cost)
+            least = max(MIN_SECONDS, 6 * search.trials.setup_cost)
             allowed = max(left * waiting[search] / sum(waiting.values()), least)
             served.add(search)
-            self._search(search, known, now + (allowed if allowed < left - LEAST_SECONDS else left))
+            self._search(search, known, now + (allowed if allowed < left - MIN_SECONDS else left))
         is_timed = any(x.is_surveyed or self._is_finished(x) for x in self.searches.values())
         if self.failures:
             warnings.warn(
                 f"{len(self.failures)} of {len(self.searches)} kernels could not be tuned on "
-                f"{self.lab.device.name}: {next(iter(self.failures.values()))}",
+                f"{self.testbed.device.name}: {next(iter(self.failures.values()))}",
                 stacklevel=2,
             )
         elif not is_timed:
@@ -165,10 +171,10 @@ class _Tuner:
 
     def _survey(self, searches: list[Search], until: float) -> None:
         """Time the defaults of the first few, and take those off the list."""
-        builders = self.lab.builders
+        builders = self.testbed.builders
         while searches:
             batch, searches[:] = searches[: builders.count], searches[builders.count :]
-            self.lab.start()
+            self.testbed.start()
             jobs = [search.trials.submit([search.default]) for search in batch]
             builders.wait([job for (job,) in jobs], self.deadline)
             builders.abandon()
@@ -180,7 +186,7 @@ class _Tuner:
                 return
 
     def _search(self, search: Search, known: list[results.Winner], until: float) -> None:
-        kernel, target = search.kernel, self.lab.target
+        kernel, target = search.kernel, self.testbed.target
         seeds = results.seeds_for(kernel, target, known)
         with self._tolerating(search):
             config = search.run(self.chosen[kernel], seeds, self.width, until, self.deadline)
@@ -191,19 +197,21 @@ class _Tuner:
 
     def _gain(self, search: Search) -> float:
         """The most that a search could still take off the program's time, if it is worth one."""
-        trail = search.trail
+        history = search.history
         if self._is_finished(search) or search in self.failures or not search.is_surveyed:
             return 0
-        floor = trail.floor_seconds if trail.floor_seconds < trail.best_seconds else 0
-        gain = search.trials.demand.launches * (trail.best_seconds - floor)
-        total = sum(x.trials.demand.launches * x.trail.best_seconds for x in self.searches.values())
-        return 0 if is_at_roofline(trail) or gain < LEAST_PART * total else gain
+        floor = history.floor_seconds if history.floor_seconds < history.best_seconds else 0
+        gain = search.trials.workload.launches * (history.best_seconds - floor)
+        total = sum(
+            x.trials.workload.launches * x.history.best_seconds for x in self.searches.values()
+        )
+        return 0 if is_at_roofline(history) or gain < MIN_PART * total else gain
 
     def _is_finished(self, search: Search) -> bool:
-        return search.trail.finished_width >= self.width and bool(self.chosen[search.kernel])
+        return search.history.finished_width >= self.width and bool(self.chosen[search.kernel])
 
     def _note(self, search: Search) -> None:
-        results.store_trail(search.kernel, self.lab.device, search.trail)
+        results.store_history(search.kernel, self.testbed.device, search.history)
         report_progress("Tuning", min((time.monotonic() - self.start) / self.seconds, 0.99), 1)
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from snuggrad.core.errors import DeviceError
 from snuggrad.core.index import high
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
-from snuggrad.fusion.kernel import Kernel, Load, Verbatim
+from snuggrad.fusion.kernel import Kernel, Load, UserSource
 from snuggrad.generators.config import powers_of_two
 from snuggrad.generators.families import generate
 from snuggrad.generators.user_kernel import AsWritten
@@ -21,12 +21,12 @@ from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Region
 from snuggrad.runtime.kernels import load_kernels
 
-MOST_CANDIDATES = 32
+MAX_CANDIDATES = 32
 _found: Lru[tuple[Device, Kernel], AsWritten] = Lru(256)
 
 
 def choose_group(kernel: Kernel, device: Device) -> AsWritten:
-    user = kernel.anchor_as(Verbatim).user
+    user = kernel.anchor_as(UserSource).user
     groups = [user.group] if user.group else candidates(user.threads, device.target.max_threads)
     if len(groups) == 1 or settings().deterministic:
         return AsWritten(groups[0])
@@ -45,7 +45,7 @@ def candidates(threads: tuple[int, ...], most: int) -> list[tuple[int, ...]]:
     worthwhile = [group for group in legal if math.prod(group) >= least]
     # Neighbours along the first axis tend to read neighbouring memory, so wide groups come first.
     worthwhile.sort(key=lambda group: (-min(group[0], 16), -math.prod(group), group))
-    return worthwhile[:MOST_CANDIDATES]
+    return worthwhile[:MAX_CANDIDATES]
 
 
 def _fastest(kernel: Kernel, device: Device, configs: list[AsWritten]) -> AsWritten:
@@ -63,7 +63,7 @@ def _fastest(kernel: Kernel, device: Device, configs: list[AsWritten]) -> AsWrit
 
 def _scratch(kernel: Kernel, device: Device) -> list[Buffer]:
     """Zeros, which are valid as indices, and the numbers of a real call."""
-    anchor = kernel.anchor_as(Verbatim)
+    anchor = kernel.anchor_as(UserSource)
     numbers = [x for x in anchor.arguments if not isinstance(x, int)]
     pairs = zip(numbers, anchor.user.samples, strict=True)
     bits = {x.operand: sample for x, sample in pairs if isinstance(x, Load)}

@@ -11,27 +11,27 @@ from snuggrad.core.index import Var, evaluate, high, variables
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import (
     Apply,
-    Attending,
+    Attention,
     Call,
     Contraction,
     Kernel,
     Load,
     Operand,
-    Verbatim,
+    UserSource,
 )
 from snuggrad.planning.cost import work_of
 from snuggrad.planning.plan import MemoryPlan, Place
 
 
 @dataclass(frozen=True)
-class Demand:
+class Workload:
     launches: int
     operations: int  # of one launch
     cold_bytes: tuple[int, ...]  # for each operand, what it moves that no cache still holds
 
 
 def is_searchable(kernel: Kernel) -> bool:
-    return not (isinstance(kernel.anchor, Verbatim) or kernel.images)
+    return not (isinstance(kernel.anchor, UserSource) or kernel.images)
 
 
 def typical_sizes(kernel: Kernel) -> dict[Var, int]:
@@ -44,7 +44,7 @@ def small_sizes(kernel: Kernel) -> dict[Var, int]:
     return {x: min(x.low + (x.high - x.low) // 16 | 1, x.high) for x in kernel.symbols}
 
 
-def demands_of(plans: Iterable[MemoryPlan], target: Target) -> dict[Kernel, Demand]:
+def workloads_of(plans: Iterable[MemoryPlan], target: Target) -> dict[Kernel, Workload]:
     """The programs are taken to run in turn, again and again."""
     steps = [(n, plan, call) for n, plan in enumerate(plans) for call in plan.calls]
     calls = {call.kernel: call for _, _, call in steps}
@@ -67,7 +67,7 @@ def demands_of(plans: Iterable[MemoryPlan], target: Target) -> dict[Kernel, Dema
                 misses[kernel][number] += since > target.cache_bytes
             last_use.update(dict.fromkeys(own, clock))
     return {
-        kernel: Demand(
+        kernel: Workload(
             launches,
             _operations(calls[kernel]),
             tuple(x * (2 * misses[kernel][n] >= launches) for n, x in enumerate(moved[kernel])),
@@ -88,7 +88,7 @@ def _points(kernel: Kernel, axes: Iterable[Var]) -> int:
 
 def _bytes_moved(kernel: Kernel) -> list[int]:
     """For each operand. A gather or an update touches only as much as it has points."""
-    if isinstance(kernel.anchor, Verbatim):
+    if isinstance(kernel.anchor, UserSource):
         return [_nbytes(x) for x in kernel.operands]
     counts, shared = Counter[int](), dict(kernel.in_place)
     for value, axes in zip(kernel.values, kernel.varies_with, strict=True):
@@ -103,7 +103,7 @@ def _bytes_moved(kernel: Kernel) -> list[int]:
 
 def _operations(call: Call) -> int:
     kernel = call.kernel
-    if isinstance(kernel.anchor, Contraction | Attending):
+    if isinstance(kernel.anchor, Contraction | Attention):
         return work_of(call)[0] * _points(kernel, kernel.axes) // max(kernel.points, 1)
     pairs = zip(kernel.values, kernel.varies_with, strict=True)
     return sum(_points(kernel, axes) for value, axes in pairs if isinstance(value, Apply))

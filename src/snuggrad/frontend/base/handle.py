@@ -23,7 +23,7 @@ from snuggrad.graph.tape import Leaf, Tracked, detached
 if TYPE_CHECKING:
     from snuggrad.frontend.tensor import Tensor
 
-MOST_PENDING = 512  # a longer chain of operations is computed, so that it lets go of its inputs
+MAX_PENDING = 512  # a longer chain of operations is computed, so that it lets go of its inputs
 
 
 class Handle:
@@ -217,7 +217,7 @@ def _name(tensor: Handle, node: Node) -> None:
         node.holder = weakref.ref(tensor)
     if tensor._born is not None:
         stamp(node, calling_line())
-    elif node.depth > MOST_PENDING:
+    elif node.depth > MAX_PENDING:
         if node.depth >= SHARED:
             if node.depth > SHARED or node.holder() is not tensor:
                 tensor._node = _with_value(tensor._node, snapshot(node))

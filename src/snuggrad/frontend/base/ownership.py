@@ -37,7 +37,7 @@ def take_ownership(tensor: Handle) -> bool:
     del node
     if (survivor := previous()) is not None:  # some other tensor or pending operation needs it
         try:
-            survivor.settle(buffer.copy())
+            survivor.replace_with_data(buffer.copy())
         except BaseException:
             point_at(tensor, build.reshape(survivor, shape))
             raise

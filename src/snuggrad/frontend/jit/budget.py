@@ -23,7 +23,7 @@ from snuggrad.runtime.registry import full_name, get_device
 
 LEAP = 16  # a size grows by this factor until one is refused
 NEARLY = 0.92  # of a guess, for a rounder size to be tried in its place
-MOST_GUESSES = 6  # that are refused, before bisection takes over
+MAX_GUESSES = 6  # that are refused, before bisection takes over
 
 Memory = int | float | str | Mapping[str, int | float | str] | None  # as users give it
 Budget = int | Mapping[str, int] | None  # for every device, or for each that is named
@@ -167,7 +167,7 @@ def largest_fitting(
         size = (least + ceiling) // 2
         if ceiling > most:
             size = LEAP * max(least, 1)
-        elif like and refused[-1][0] == ceiling and len(refused) <= MOST_GUESSES:
+        elif like and refused[-1][0] == ceiling and len(refused) <= MAX_GUESSES:
             guess = min(_crossing(refused[-2], refused[-1], like) or size, ceiling - 1)
             if stride == 0 and guess > least:  # sizes with small factors split best
                 rounded = (guess - guess % unit for unit in (16, 4, 1))

@@ -47,8 +47,8 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-MOST_CAPTURES = 32
-MOST_VARIANTS = 4  # for the same arguments: in training or evaluation, with or without gradients
+MAX_CAPTURES = 32
+MAX_VARIANTS = 4  # for the same arguments: in training or evaluation, with or without gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +70,9 @@ class Jitted(Generic[P, R]):
         self._names = [
             name for name, p in self._signature.parameters.items() if p.kind in positional
         ]
-        self._traces: Lru[Hashable, list[Trace]] = Lru(MOST_CAPTURES)
-        self._families = Families(MOST_CAPTURES)
-        self._floats: Lru[Hashable, VaryingFloats] = Lru(MOST_CAPTURES)
+        self._traces: Lru[Hashable, list[Trace]] = Lru(MAX_CAPTURES)
+        self._families = Families(MAX_CAPTURES)
+        self._floats: Lru[Hashable, VaryingFloats] = Lru(MAX_CAPTURES)
         self._lock = threading.RLock()
         self._captures = 0
         self._last_key: Any = ()
@@ -218,7 +218,7 @@ class Jitted(Generic[P, R]):
                 capture_with = functools.partial(self._capture, arguments, args, kwargs)
                 trace = floats.generalised(trace, arguments.floats, capture_with)
             trace, own = self._families.adopt(trace), key if trace.tape else exact
-            self._traces.put(own, [trace, *(self._traces.get(own) or ())][:MOST_VARIANTS])
+            self._traces.put(own, [trace, *(self._traces.get(own) or ())][:MAX_VARIANTS])
             self._warn_of_churn(arguments.by_name())
         arguments.numbers = trace.numbers_for(arguments.floats) or ()
         return trace, arguments
@@ -257,13 +257,13 @@ class Jitted(Generic[P, R]):
 
     def _warn_of_churn(self, key: Any) -> None:
         self._captures += 1
-        if self._captures == MOST_CAPTURES:
+        if self._captures == MAX_CAPTURES:
             changed = [
                 now[0] for now, last in zip(key, self._last_key, strict=False) if now != last
             ]
             warnings.warn(
                 f"jit has captured {getattr(self._function, '__name__', 'a function')} "
-                f"{MOST_CAPTURES} times, as {' and '.join(changed) or 'Python state that it uses'} "
+                f"{MAX_CAPTURES} times, as {' and '.join(changed) or 'Python state that it uses'} "
                 "keeps changing. Pass changing numbers as tensors, and sizes through `dynamic`.",
                 stacklevel=4,
             )

@@ -26,8 +26,8 @@ from snuggrad.core.errors import CaptureError
 from snuggrad.frontend.base.handle import Handle
 
 DEPTH = 4
-MOST_ITEMS = 4096  # a larger container is data, not settings, and would slow every call
-MOST_ARRAY_BYTES = 1 << 16
+MAX_ITEMS = 4096  # a larger container is data, not settings, and would slow every call
+MAX_ARRAY_BYTES = 1 << 16
 _PLAIN = (bool, int, str, bytes, type(None), type(...), range, DType, enum.Enum, np.dtype)
 _MISSING = object()
 
@@ -136,9 +136,9 @@ class Guards:
             yield from (
                 (name, part) for part in (value.func, *value.args, *value.keywords.values())
             )
-        elif isinstance(value, np.ndarray) and value.nbytes <= MOST_ARRAY_BYTES:
+        elif isinstance(value, np.ndarray) and value.nbytes <= MAX_ARRAY_BYTES:
             self._arrays.append((name, value, value.tobytes()))
-        elif isinstance(value, list | tuple | dict | set | deque) and len(value) <= MOST_ITEMS:
+        elif isinstance(value, list | tuple | dict | set | deque) and len(value) <= MAX_ITEMS:
             if isinstance(value, dict):
                 self._dicts.append((value, dict(value)))
             views = [value, value.values()] if isinstance(value, dict) else [value]

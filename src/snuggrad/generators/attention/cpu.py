@@ -17,7 +17,7 @@ from snuggrad.core.dtypes import bool_, float32
 from snuggrad.core.index import Size, ceil_divide, divide, minimum, variables, within
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.generators.attention.cpu_decode import CpuDecoding, DecodingTask
 from snuggrad.generators.attention.cpu_scratch import Matrix
 from snuggrad.generators.attention.operands import (
@@ -38,7 +38,7 @@ from snuggrad.loops.builder import Operand
 from snuggrad.loops.ir import Value, lane
 
 _SPARE_BYTES = 64 << 10  # of local memory, for a `DecodingTask`
-_GIVEN = ("tops", "shares", "dots")  # for each query, to the backward pass
+_GIVEN = ("row_max", "inverse_sum", "delta")  # for each query, to the backward pass
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class BlockedAttention(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        anchor, lanes = kernel.anchor_as(Attending), target.vector_bytes // 4
+        anchor, lanes = kernel.anchor_as(Attention), target.vector_bytes // 4
         heads, queries, keys = map(length_of, (anchor.batch, anchor.query, anchor.key))
 
         def tile_cost(tile: tuple[int, int]) -> float:
@@ -104,7 +104,7 @@ class BlockedAttention(Config):
 
     def local_sizes(self, kernel: Kernel, lanes: int) -> dict[str, tuple[int, int]]:
         """For each matrix in local memory, its lines and their pitch. `.T` has queries in lines."""
-        anchor, parts = kernel.anchor_as(Attending), stores_by_part(kernel).keys()
+        anchor, parts = kernel.anchor_as(Attention), stores_by_part(kernel).keys()
         width, block = self.vectors * lanes, self.tiles * self.rows
         padded = -(-length_of(anchor.feature) // lanes) * lanes
         pitch = padded + lanes  # which spreads a column over the cache's sets
@@ -228,7 +228,7 @@ class _Task:
                 self.pack_queries(name, strip, vector, query + vector * lanes)
             with code.loop(self.chunks * lanes) as feature:
                 self.turned("total", strip)[feature, vector] = 0
-            numbers: dict[str, Operand] = {"tops": LOWEST, "sums": 0}
+            numbers: dict[str, Operand] = {"row_max": LOWEST, "sums": 0}
             if self.is_backward:
                 queries = query + self.along(vector)
                 numbers = {name: parts.at_scores(name, self.batch, queries) for name in _GIVEN}
@@ -263,9 +263,9 @@ class _Task:
             factor: Operand = self.anchor.scale
             if not self.is_backward:
                 factor = share_of(code, self.local["sums"][strip, vector])
-                top, queries = self.local["tops"][strip, vector], query + self.along(vector)
-                parts.store("tops", top, self.batch, queries)
-                parts.store("shares", factor, self.batch, queries)
+                top, queries = self.local["row_max"][strip, vector], query + self.along(vector)
+                parts.store("row_max", top, self.batch, queries)
+                parts.store("inverse_sum", factor, self.batch, queries)
             if part not in parts.stores:
                 return
             first = query + vector * self.lanes
@@ -368,8 +368,11 @@ class _Task:
 
     def forward(self, pair: _Pair) -> None:
         code, scores, vectors = self.code, self.scores, range(self.knobs.vectors)
-        tops, sums = self.local["tops"].below(pair.strip), self.local["sums"].below(pair.strip)
-        before = [tops[0, n] for n in vectors]
+        row_max, sums = (
+            self.local["row_max"].below(pair.strip),
+            self.local["sums"].below(pair.strip),
+        )
+        before = [row_max[0, n] for n in vectors]
         largest = [code.register(top, float32, self.lanes) for top in before]
         with code.loop(pair.keys, unroll=2) as line:
             for n, top in enumerate(largest):
@@ -381,7 +384,7 @@ class _Task:
                 code.assign(total, code.add(code.read(total), own))
         fading = [weight(code, before[n], code.read(largest[n])) for n in vectors]
         for n in vectors:
-            tops[0, n] = code.read(largest[n])
+            row_max[0, n] = code.read(largest[n])
             sums[0, n] = code.multiply_add(sums[0, n], fading[n], code.read(totals[n]))
         if "result" in self.parts.stores:
             self.sum_over_keys(pair, "value", scores, fading)

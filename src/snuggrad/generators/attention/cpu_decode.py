@@ -16,7 +16,7 @@ from snuggrad.core.index import (
 )
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.generators.attention.decode_common import dot, is_decoding, key_range, shares_keys
 from snuggrad.generators.attention.operands import (
     LOWEST,
@@ -51,7 +51,7 @@ class CpuDecoding(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        anchor = kernel.anchor_as(Attending)
+        anchor = kernel.anchor_as(Attention)
         items = length_of(anchor.batch) * length_of(anchor.split)
         configs = (c for n in cls.CHOICES["heads"] if (c := cls(n, 64)).fits(kernel, target))
         # Fetching a key takes about twice as long as using it.
@@ -61,7 +61,7 @@ class CpuDecoding(Config):
         return shares_keys(kernel, self.heads)
 
     def build(self, frame: Frame) -> None:
-        code, anchor = frame.code, frame.kernel.anchor_as(Attending)
+        code, anchor = frame.code, frame.kernel.anchor_as(Attention)
         task = DecodingTask(self, frame, length_of(anchor.query))
         items = anchor.batch.extent // self.heads * anchor.split.extent
         tasks = 1 if frame.kernel.points < 1 << 14 else 8 * code.target.cores
@@ -78,7 +78,7 @@ class DecodingTask:
         self.chunks = [n * self.lanes + lane(self.lanes) for n in range(chunks)]
         self.pitch, rows = chunks * self.lanes, knobs.heads * most_queries
         self.queries, self.totals = (self.code.local(float32, rows * self.pitch) for _ in range(2))
-        self.tops, self.sums = (self.code.local(float32, rows) for _ in range(2))
+        self.row_max, self.sums = (self.code.local(float32, rows) for _ in range(2))
         self.scores = self.code.local(float32, knobs.block)
         self.partial = self.code.local(float32, knobs.block * self.lanes)
 
@@ -95,7 +95,7 @@ class DecodingTask:
                 query = code.multiply(parts.features("query", *place(row), chunk), anchor.scale)
                 code.store(self.queries, row * self.pitch + chunk, query)
                 code.store(self.totals, row * self.pitch + chunk, 0)
-            code.store(self.tops, row, LOWEST)
+            code.store(self.row_max, row, LOWEST)
             code.store(self.sums, row, 0)
         first, stop = key_range(parts, split, queries - 1)
         with code.loop(ceil_divide(stop - first, knobs.block)) as block:
@@ -104,8 +104,8 @@ class DecodingTask:
                 self.take_block(row, *place(row), start, minimum(knobs.block, stop - start))
         with code.loop(knobs.heads * queries) as row:
             share = share_of(code, code.load(self.sums, row))
-            parts.store("tops", code.load(self.tops, row), *place(row), split=split)
-            parts.store("shares", share, *place(row), split=split)
+            parts.store("row_max", code.load(self.row_max, row), *place(row), split=split)
+            parts.store("inverse_sum", share, *place(row), split=split)
             for chunk in self.chunks:
                 result = code.multiply(code.load(self.totals, row * self.pitch + chunk), share)
                 parts.store("result", result, *place(row), chunk, split)
@@ -129,7 +129,7 @@ class DecodingTask:
             )
         with code.loop(vectors * lanes, start=keys) as key:
             code.store(self.partial, key * lanes + lane(lanes), 0)
-        before = code.load(self.tops, row)
+        before = code.load(self.row_max, row)
         largest = code.register(before, float32, lanes)
         with code.loop(vectors) as vector:
             square = [(vector * lanes + n) * lanes + lane(lanes) for n in range(lanes)]
@@ -150,7 +150,7 @@ class DecodingTask:
             code.assign(added, code.add(code.read(added), weights))
         total = across_lanes(code, Op.ADD, code.read(added))
         code.store(self.sums, row, code.multiply_add(code.load(self.sums, row), fading, total))
-        code.store(self.tops, row, top)
+        code.store(self.row_max, row, top)
         totals = [code.register(0, float32, lanes) for _ in self.chunks]
         with code.loop(keys, unroll=2) as key:
             factor = code.load(self.scores, key)

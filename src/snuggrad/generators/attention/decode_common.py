@@ -13,7 +13,7 @@ from snuggrad.core.index import (
     variables,
 )
 from snuggrad.fusion.attention import has_few_queries
-from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.generators.attention.operands import (
     Parts,
     at_least,
@@ -29,7 +29,7 @@ from snuggrad.loops.ir import Value
 def is_decoding(kernel: Kernel) -> bool:
     anchor = kernel.anchor
     return (
-        isinstance(anchor, Attending)
+        isinstance(anchor, Attention)
         and not is_backward(kernel)
         and has_few_queries(anchor.query.extent)
     )
@@ -37,7 +37,7 @@ def is_decoding(kernel: Kernel) -> bool:
 
 def shares_keys(kernel: Kernel, heads: int) -> bool:
     """Whether the batch falls into runs of that many heads, which read the same keys."""
-    anchor = kernel.anchor_as(Attending)
+    anchor = kernel.anchor_as(Attention)
     runs, own = exact_quotient(anchor.batch.extent, heads), counter("own", heads)
     if runs is None:
         return False

@@ -75,7 +75,7 @@ class Band(abc.ABC):
             frame.code.target.has_mma
             and frame.kernel.values[refs["query"]].dtype.is_half
             and anchor.scale > 0
-            and {*refs, *self.parts.stores}.isdisjoint(("bias", "tops", "shares"))
+            and {*refs, *self.parts.stores}.isdisjoint(("bias", "row_max", "inverse_sum"))
         )
 
     @abc.abstractmethod
@@ -142,8 +142,8 @@ class Band(abc.ABC):
             code.assign(top, larger(code, before, self.over_row(self._by_row(scores, True), True)))
             shift = code.read(top)
             if self.is_folded:
-                is_blind = code.equal(shift, -math.inf)
-                shift = code.select(is_blind, 0, code.multiply(shift, -self.factor))
+                is_fully_masked = code.equal(shift, -math.inf)
+                shift = code.select(is_fully_masked, 0, code.multiply(shift, -self.factor))
             weights = self._weights(scores, self._along_rows(shift, scores.lanes, self.score_run))
             fading = self._weights(before, shift)
             code.assign(
@@ -153,10 +153,10 @@ class Band(abc.ABC):
             self.accumulate(step, [(result, weights, 1)])
         sums = self.over_row(code.read(total), False)
         self.store("result", self._scaled(result, share_of(code, sums)))
-        numbers = {"tops": code.read(top), "shares": share_of(code, sums)}
-        if "log_sums" in self.parts.stores:
+        numbers = {"row_max": code.read(top), "inverse_sum": share_of(code, sums)}
+        if "logsumexp" in self.parts.stores:
             logs = code.multiply_add(code.read(top), self.factor, code.apply(Op.LOG2, sums))
-            numbers["log_sums"] = code.select(code.equal(sums, 0), math.inf, logs)
+            numbers["logsumexp"] = code.select(code.equal(sums, 0), math.inf, logs)
         for name, value in numbers.items():
             row = self.top + self.own_row(lane(rows) + 0)
             self.parts.store(name, value, self.batch, row, only_if=[-self.own_column(0)])
@@ -166,13 +166,15 @@ class Band(abc.ABC):
         sums = {part: code.register(0, float32, self.sum_lanes) for part in self.parts.stores}
         with code.loop(self.blocks) as step:
             scores, of_weights = self._scores(step)
-            names = ("log_sums", "dots") if self.is_folded else ("tops", "shares", "dots")
-            *given, dots = (self._elements(name, step, scores.lanes) for name in names)
+            names = (
+                ("logsumexp", "delta") if self.is_folded else ("row_max", "inverse_sum", "delta")
+            )
+            *given, delta = (self._elements(name, step, scores.lanes) for name in names)
             if self.is_folded:
                 weights = self._weights(scores, code.apply(Op.NEGATIVE, given[0]))
             else:
                 weights = code.multiply(self._weights(scores, given[0]), given[1])
-            of_scores = code.multiply(weights, code.subtract(of_weights, dots))
+            of_scores = code.multiply(weights, code.subtract(of_weights, delta))
             self.accumulate(
                 step,
                 [(x, weights, 1) if p == "value" else (x, of_scores, 0) for p, x in sums.items()],

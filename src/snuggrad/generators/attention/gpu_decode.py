@@ -21,7 +21,7 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product, unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import most_in_cluster
-from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.generators.attention.decode_common import dot, is_decoding, key_range, shares_keys
 from snuggrad.generators.attention.operands import (
     LOWEST,
@@ -75,7 +75,7 @@ class GpuDecoding(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        anchor = kernel.anchor_as(Attending)
+        anchor = kernel.anchor_as(Attention)
         queries = math.prod(map(length_of, (anchor.batch, anchor.split, anchor.query)))
         keys = length_of(anchor.key) // length_of(anchor.split)
         useful = max(round_up_power(keys * _team(kernel) // 4), 32)  # threads, for a single step
@@ -114,13 +114,13 @@ class GpuDecoding(Config):
 
 def _lanes(kernel: Kernel) -> int:
     """The features of one thread: 16 bytes of them, or more so that a team fits in a warp."""
-    anchor = kernel.anchor_as(Attending)
+    anchor = kernel.anchor_as(Attention)
     itemsize = kernel.values[dict(anchor.operands)["key"]].dtype.itemsize
     return max(16 // itemsize, round_up_power(length_of(anchor.feature)) // 32)
 
 
 def _team(kernel: Kernel) -> int:
-    return round_up_power(-(-length_of(kernel.anchor_as(Attending).feature) // _lanes(kernel)))
+    return round_up_power(-(-length_of(kernel.anchor_as(Attention).feature) // _lanes(kernel)))
 
 
 class _Group:
@@ -217,7 +217,7 @@ class _Group:
             top, total, result = posts.joined(head, feature)
             place, share = (self.batches[0] + head, self.query), share_of(code, total)
             parts.store("result", code.multiply(result, share), *place, feature, self.split)
-            for name, value in (("tops", top), ("shares", share)):
+            for name, value in (("row_max", top), ("inverse_sum", share)):
                 parts.store(name, value, *place, split=self.split, only_if=[-feature])
 
     @contextlib.contextmanager
@@ -235,18 +235,24 @@ class _Posts:
 
     def __init__(self, code: Builder, heads: int, count: int, width: int) -> None:
         self.code, self.count, self.width = code, count, width
-        self.tops, self.sums = (code.local(float32, heads * count) for _ in range(2))
+        self.row_max, self.sums = (code.local(float32, heads * count) for _ in range(2))
         self.results = code.local(float32, heads * count * width)
 
     def places(self, head: Size, post: Size, feature: Size) -> list[tuple[Memory, Size]]:
         slot = head * self.count + post
-        return [(self.tops, slot), (self.sums, slot), (self.results, slot * self.width + feature)]
+        return [
+            (self.row_max, slot),
+            (self.sums, slot),
+            (self.results, slot * self.width + feature),
+        ]
 
     def joined(self, head: Size, feature: Size) -> _State:
         code, posts = self.code, (self.places(head, n, feature) for n in range(self.count))
-        tops, sums, results = ([code.load(*x) for x in each] for each in zip(*posts, strict=True))
-        top = functools.reduce(functools.partial(larger, code), tops)
-        weights = [weight(code, x, top) for x in tops]
+        row_max, sums, results = (
+            [code.load(*x) for x in each] for each in zip(*posts, strict=True)
+        )
+        top = functools.reduce(functools.partial(larger, code), row_max)
+        weights = [weight(code, x, top) for x in row_max]
         return top, dot(code, weights, sums), dot(code, weights, results)
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 from snuggrad.core.dtypes import float32, uint32
 from snuggrad.core.index import Size, Var, low
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.generators.attention.gpu_common import Addition, FragmentBand, keeps_keys, sums_kept
 from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.config import Config, length_of
@@ -22,7 +22,7 @@ from snuggrad.loops.ir import Register
 
 def _width(kernel: Kernel) -> int:
     """The features, rounded up to whole boxes. The copy engine fills the rest with zeros."""
-    return -(-length_of(kernel.anchor_as(Attending).feature) // tma_pipeline.BOX) * tma_pipeline.BOX
+    return -(-length_of(kernel.anchor_as(Attention).feature) // tma_pipeline.BOX) * tma_pipeline.BOX
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class HopperAttention(Config):
     def applies(cls, kernel: Kernel, target: Target) -> bool:
         if not (target.has_wgmma and is_whole(kernel)) or kernel.symbols:
             return False
-        anchor = kernel.anchor_as(Attending)
+        anchor = kernel.anchor_as(Attention)
         rows = {"query": anchor.query, "gradient": anchor.query, "key": anchor.key}
         rows["value"] = anchor.key
 

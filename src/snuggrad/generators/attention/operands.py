@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from snuggrad.core.dtypes import float32, int32
 from snuggrad.core.index import Size, Var, minimum, variables
 from snuggrad.core.operators import Op
-from snuggrad.fusion.kernel import Attending, Kernel, Load, Product, Ref, Store
+from snuggrad.fusion.kernel import Attention, Kernel, Load, Product, Ref, Store
 from snuggrad.generators.frame import Frame
 from snuggrad.loops import ptx
 from snuggrad.loops.builder import Builder, Operand
@@ -31,12 +31,12 @@ def stores_by_part(kernel: Kernel) -> dict[str, Store]:
 
 
 def is_backward(kernel: Kernel) -> bool:
-    return "gradient" in dict(kernel.anchor_as(Attending).operands)
+    return "gradient" in dict(kernel.anchor_as(Attention).operands)
 
 
 def is_whole(kernel: Kernel) -> bool:
     """Whether it is attention whose keys are not split."""
-    return isinstance(kernel.anchor, Attending) and kernel.anchor.split.extent == 1
+    return isinstance(kernel.anchor, Attention) and kernel.anchor.split.extent == 1
 
 
 def at_least(size: Size, least: Size) -> Size:
@@ -46,7 +46,7 @@ def at_least(size: Size, least: Size) -> Size:
 class Parts:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.code, self.kernel = frame, frame.code, frame.kernel
-        self.anchor = frame.kernel.anchor_as(Attending)
+        self.anchor = frame.kernel.anchor_as(Attention)
         self.refs: dict[str, Ref] = dict(self.anchor.operands)
         self.stores = stores_by_part(frame.kernel)
 

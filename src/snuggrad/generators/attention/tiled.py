@@ -11,7 +11,7 @@ from snuggrad.core.dtypes import float32
 from snuggrad.core.index import Size, divide
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.generators.attention.gpu_common import Addition, Band, keeps_keys, sums_kept
 from snuggrad.generators.attention.operands import at_least, is_backward, is_whole
 from snuggrad.generators.attention.warp import WarpAttention
@@ -46,7 +46,7 @@ class TiledAttention(Config):
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
         """The largest tile that wastes little, and leaves every core enough threads."""
-        anchor = kernel.anchor_as(Attending)
+        anchor = kernel.anchor_as(Attention)
         sides = length_of(anchor.query), length_of(anchor.key)
         rows, columns = sides[::-1] if keeps_keys(kernel) else sides
 
@@ -71,7 +71,7 @@ class TiledAttention(Config):
 
     def width(self, kernel: Kernel) -> int:
         step = RUN * self.across
-        return -(-length_of(kernel.anchor_as(Attending).feature) // step) * step
+        return -(-length_of(kernel.anchor_as(Attention).feature) // step) * step
 
     def local_bytes(self, kernel: Kernel, target: Target) -> int:
         height, block = self.down * self.thread_rows, self.across * self.thread_columns

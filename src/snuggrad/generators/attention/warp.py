@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 from snuggrad.core.dtypes import float32
 from snuggrad.core.index import Size, Var
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Attending, Kernel
+from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.generators.attention.gpu_common import Addition, FragmentBand, keeps_keys, sums_kept
 from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.config import Config, length_of, unless_idle
@@ -20,7 +20,7 @@ from snuggrad.loops.ir import Register, Value
 
 
 def _width(kernel: Kernel) -> int:
-    return -(-length_of(kernel.anchor_as(Attending).feature) // STAGED_COLUMNS) * STAGED_COLUMNS
+    return -(-length_of(kernel.anchor_as(Attention).feature) // STAGED_COLUMNS) * STAGED_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class WarpAttention(Config):
         return (
             target.has_mma
             and is_whole(kernel)
-            and kernel.values[kernel.anchor_as(Attending).operands[0][1]].dtype.is_half
+            and kernel.values[kernel.anchor_as(Attention).operands[0][1]].dtype.is_half
             and cls(1, 16).fits(kernel, target)
         )
 

@@ -26,11 +26,11 @@ from snuggrad.generators.frame import Frame
 from snuggrad.loops.ir import lane
 
 _LEAST = 8  # rows in a run, columns, and elements between columns; shuffled loads take less
-_MOST_LOADS = 4  # that are turned, since each makes a square of code
+_MAX_LOADS = 4  # that are turned, since each makes a square of code
 
 
 @dataclass(frozen=True)
-class TurningMap(Config):
+class CpuTranspose(Config):
     """Each item is a tile of `height` by `width` squares, whose side is a vector.
 
     Its loads that lie along the rows are turned in registers, square by square, and staged.
@@ -40,6 +40,7 @@ class TurningMap(Config):
     width: int
     tasks: int
 
+    FORMER_NAMES: ClassVar = ("TurningMap",)
     CHOICES: ClassVar = {"height": (1, 2, 4, 8), "width": (1, 2, 4, 8, 16), "tasks": config.TASKS}
 
     @classmethod
@@ -107,4 +108,4 @@ def _turned(kernel: Kernel) -> tuple[Size, dict[Ref, Load]]:
                     found[ref] = runs.length, load
     run = max((length for length, _ in found.values()), key=high, default=1)
     loads = [(ref, load) for ref, (length, load) in found.items() if length == run]
-    return run, dict(loads[:_MOST_LOADS])
+    return run, dict(loads[:_MAX_LOADS])

@@ -7,13 +7,17 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel, Rows
 
 
-def starts_early(kernel: Kernel, target: Target) -> bool:
+def is_dependent_launch(kernel: Kernel, target: Target) -> bool:
     """Only short kernels do. They save about a microsecond each, and long ones get slower."""
     touched = sum(min(high(x.size), kernel.points) * x.dtype.itemsize for x in kernel.operands)
-    return target.starts_early and touched <= target.cache_bytes // 4 and kernel.points < 1 << 28
+    return (
+        target.has_dependent_launch
+        and touched <= target.cache_bytes // 4
+        and kernel.points < 1 << 28
+    )
 
 
-def fetched_early(kernel: Kernel) -> dict[int, int]:
+def prefetched_operands(kernel: Kernel) -> dict[int, int]:
     """The bytes of each operand that is read whole, such as a matrix that a vector multiplies."""
     if not isinstance(kernel.anchor, Rows) or kernel.lookups or kernel.symbols:
         return {}

@@ -20,7 +20,7 @@ from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul.operands import finish, sides_of, sum_dtype
 from snuggrad.loops.ir import lane
 
-MOST_SUMS = 128  # in one thread
+MAX_SUMS = 128  # in one thread
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class DirectMatmul(Config):
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         sums = self.rows * self.vectors * self.lanes
-        return sums <= MOST_SUMS and self.threads <= target.max_threads
+        return sums <= MAX_SUMS and self.threads <= target.max_threads
 
     def build(self, frame: Frame) -> None:
         code, anchor = frame.code, frame.kernel.anchor_as(Contraction)

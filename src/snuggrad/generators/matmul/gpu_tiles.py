@@ -22,7 +22,7 @@ def waves(kernel: Kernel, target: Target, rows: int, columns: int) -> int:
     return -(-length_of(anchor.batch) * down * across // target.cores)
 
 
-class Block:
+class BlockTile:
     """Launches a work-group for each block of the result, and says which is this one's."""
 
     def __init__(self, frame: Frame, rows: int, columns: int, threads: int) -> None:

@@ -16,7 +16,11 @@ from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu import tma_pipeline
 from snuggrad.generators.gpu.mma_tiles import Epilogue, Strip, plain_layout, streamed_loads
-from snuggrad.generators.matmul.hopper_epilogue import Handover, handover_bytes, rounded_product
+from snuggrad.generators.matmul.hopper_epilogue import (
+    EpilogueBuffer,
+    epilogue_buffer_bytes,
+    rounded_product,
+)
 from snuggrad.loops import ptx
 
 DEPTH = tma_pipeline.BOX  # terms in a slab
@@ -37,23 +41,29 @@ class HopperMatmul(Config):
     """
 
     consumers: int
-    bands: int  # of 64 rows, for each consumer
+    row_tiles: int  # of 64 rows, for each consumer
     columns: int
     stages: int
-    swath: int  # rows of tiles that are taken side by side, so that they meet in the cache
-    ahead: int  # steps by which the epilogue's loads come early
+    group_m: int  # rows of tiles that are taken side by side, so that they meet in the cache
+    prefetch: int  # steps by which the epilogue's loads come early
     cluster: int  # work-groups, one above the other, that fetch the right operand together
-    finishers: int  # warps
+    epilogue_warps: int  # warps
 
+    FORMER_KNOBS: ClassVar = {
+        "bands": "row_tiles",
+        "swath": "group_m",
+        "ahead": "prefetch",
+        "finishers": "epilogue_warps",
+    }
     CHOICES: ClassVar = {
         "consumers": (1, 2),
-        "bands": (1, 2),
+        "row_tiles": (1, 2),
         "columns": (64, 128, 192, 256),
         "stages": (2, 3, 4, 5, 6, 8),
-        "swath": (1, 2, 4, 8, 16),
-        "ahead": (0, 1, 2, 4, 8),
+        "group_m": (1, 2, 4, 8, 16),
+        "prefetch": (0, 1, 2, 4, 8),
         "cluster": (1, 2),
-        "finishers": (0, 3, 7),
+        "epilogue_warps": (0, 3, 7),
     }
 
     @classmethod
@@ -75,9 +85,11 @@ class HopperMatmul(Config):
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
         configs: list[Self] = []
-        for shape, cluster, finishers in itertools.product(_SHAPES, (1, 2), (0, 3, 7)):
-            ahead = 4 if finishers == 3 or (finishers and _streams(kernel) == 1) else 2
-            deepest_first = (cls(*shape, n, 8, ahead, cluster, finishers) for n in (6, 5, 4, 3))
+        for shape, cluster, epilogue_warps in itertools.product(_SHAPES, (1, 2), (0, 3, 7)):
+            prefetch = 4 if epilogue_warps == 3 or (epilogue_warps and _streams(kernel) == 1) else 2
+            deepest_first = (
+                cls(*shape, n, 8, prefetch, cluster, epilogue_warps) for n in (6, 5, 4, 3)
+            )
             configs += itertools.islice((c for c in deepest_first if c.fits(kernel, target)), 1)
         return min(configs, key=lambda config: config._time(kernel, target))
 
@@ -88,18 +100,18 @@ class HopperMatmul(Config):
         lines += self.columns * _spanned(kernel, anchor.right, anchor.column) / self.cluster
         slab = max(0.06 + 0.074 * size, 0.0014 * lines) * (1.06 if self.cluster > 1 else 1)
         if self.stages * self.consumers == 6:  # too few to hide the copies' latency
-            slab *= 1.07 * 1.07 ** (self.bands - 1)
+            slab *= 1.07 * 1.07 ** (self.row_tiles - 1)
         products = slab * -(-length_of(anchor.depth) // DEPTH)
         finishing = len(kernel.needed_by(*(store.value for store in kernel.stores)))
         streams = _streams(kernel)
-        epilogue = size * (0.3 + 0.01 * finishing + 0.3 * streams * self.bands**2)
+        epilogue = size * (0.3 + 0.01 * finishing + 0.3 * streams * self.row_tiles**2)
         count = -(-self.tiles(anchor) * self.cluster // target.cores)
         if self.consumers == 1:
             alone = 1.3 * products + 1.5 * epilogue  # one consumer cannot keep a core busy
             return count // 2 * max(2.2 * products + 1.3 * epilogue, alone) + count % 2 * alone
-        if not self.finishers:
+        if not self.epilogue_warps:
             return count * (products + epilogue)
-        if self.finishers == 3:
+        if self.epilogue_warps == 3:
             epilogue *= 1 + finishing / 20
         elif streams:  # they have few registers to load into
             epilogue *= 0.9 + max(finishing - 15, 0) / 12 * (count > 1)
@@ -107,7 +119,7 @@ class HopperMatmul(Config):
 
     @property
     def rows(self) -> int:
-        return 64 * self.bands * self.consumers
+        return 64 * self.row_tiles * self.consumers
 
     def tiles(self, anchor: Contraction) -> int:
         """Those that a whole cluster takes at a time."""
@@ -117,23 +129,25 @@ class HopperMatmul(Config):
     @property
     def helpers(self) -> int:
         """Groups of four warps, for the producer and the finishers."""
-        return max((self.finishers + 1) // 4, 1)
+        return max((self.epilogue_warps + 1) // 4, 1)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        if self.finishers and (self.consumers == 1 or rounded_product(kernel) is None):
+        if self.epilogue_warps and (self.consumers == 1 or rounded_product(kernel) is None):
             return False
         nbytes = self.stages * (self.rows + self.columns) * DEPTH * 2
-        nbytes += handover_bytes(self.rows, self.columns) if self.finishers else 0
+        nbytes += epilogue_buffer_bytes(self.rows, self.columns) if self.epilogue_warps else 0
         groups = tma_pipeline.RESIDENT[self.consumers] * (self.consumers + self.helpers)
         return (
-            self.bands * self.columns <= 256
+            self.row_tiles * self.columns <= 256
             and (self.columns < 256 or groups < 4)  # ptxas refuses more
-            and tma_pipeline.has_room(nbytes, self.consumers, target, is_staged=not self.finishers)
+            and tma_pipeline.has_room(
+                nbytes, self.consumers, target, is_staged=not self.epilogue_warps
+            )
         )
 
     def build(self, frame: Frame) -> None:
         pipeline = _Pipeline(self, frame)
-        finish = pipeline.finish if self.finishers else None
+        finish = pipeline.finish if self.epilogue_warps else None
         tma_pipeline.take_roles(
             frame.code, self.consumers, pipeline.produce, pipeline.consume, finish
         )
@@ -164,10 +178,10 @@ class _Pipeline:
         self.slabs = ceil_divide(anchor.depth.extent, DEPTH)
         self.left = self.tile(anchor.left, anchor.row, knobs.rows, sharers=1)
         self.right = self.tile(anchor.right, anchor.column, knobs.columns, knobs.cluster)
-        threads = knobs.consumers * ptx.WARPGROUP, knobs.finishers * ptx.WARP
+        threads = knobs.consumers * ptx.WARPGROUP, knobs.epilogue_warps * ptx.WARP
         self.epilogue = (
-            Handover(frame, knobs.rows, knobs.columns, *threads)
-            if knobs.finishers
+            EpilogueBuffer(frame, knobs.rows, knobs.columns, *threads)
+            if knobs.epilogue_warps
             else Epilogue(frame, anchor.row, anchor.column, 4 * knobs.consumers)
         )
         self.ring = tma_pipeline.Ring(self.code, knobs.stages, knobs.consumers, knobs.cluster)
@@ -185,16 +199,16 @@ class _Pipeline:
         """The batch, and the first row and column, of this work-group's tile in a turn."""
         knobs, anchor = self.knobs, self.anchor
         down = high(ceil_divide(anchor.row.extent, knobs.rows * knobs.cluster))
-        swath = next(n for n in range(knobs.swath, 0, -1) if down % n == 0)
+        group_m = next(n for n in range(knobs.group_m, 0, -1) if down % n == 0)
         grid = (
             anchor.batch.extent,
-            down // swath,
+            down // group_m,
             ceil_divide(anchor.column.extent, knobs.columns),
-            swath,
+            group_m,
         )
         tile = within(turn * self.clusters + self.cluster, knobs.tiles(anchor))
         batch, outer, across, inner = unflatten(tile, grid)
-        row = ((outer * swath + inner) * knobs.cluster + self.member) * knobs.rows
+        row = ((outer * group_m + inner) * knobs.cluster + self.member) * knobs.rows
         return {anchor.batch: batch, anchor.row: row, anchor.column: across * knobs.columns}
 
     def produce(self) -> None:
@@ -208,15 +222,15 @@ class _Pipeline:
 
     def consume(self, consumer: Size) -> None:
         code, knobs, anchor = self.code, self.knobs, self.anchor
-        bands = [(consumer * knobs.bands + n) * 64 for n in range(knobs.bands)]
-        sums = [code.register(0, float32, knobs.columns // 2) for _ in bands]
+        row_tiles = [(consumer * knobs.row_tiles + n) * 64 for n in range(knobs.row_tiles)]
+        sums = [code.register(0, float32, knobs.columns // 2) for _ in row_tiles]
         with code.loop(self.turns) as turn:
             with code.loop(self.slabs) as slab:
                 stage = self.ring.wait(turn * self.slabs + slab)
                 ptx.begin_products(code)
                 for term in range(0, DEPTH, 16):
                     right = self.right.factor(stage, anchor.depth, term)
-                    for band, total in zip(bands, sums, strict=True):
+                    for band, total in zip(row_tiles, sums, strict=True):
                         left = self.left.factor(stage, anchor.depth, term, substitute(band, {}))
                         ptx.wgmma(code, total, left, right, keeps=1 if term else slab)
                 ptx.commit_products(code)
@@ -226,8 +240,10 @@ class _Pipeline:
             ptx.wait_for_products(code, pending=0, finished=sums)
             self.ring.release((turn + 1) * self.slabs - 1)
             own = code.thread % ptx.WARPGROUP // ptx.WARP * 16
-            done = {band + own: code.read(total) for band, total in zip(bands, sums, strict=True)}
-            if isinstance(self.epilogue, Handover):
+            done = {
+                band + own: code.read(total) for band, total in zip(row_tiles, sums, strict=True)
+            }
+            if isinstance(self.epilogue, EpilogueBuffer):
                 self.epilogue.give(turn, done)
             else:
                 corner = self.corner(turn)
@@ -235,9 +251,9 @@ class _Pipeline:
                     Strip(corner | {anchor.row: corner[anchor.row] + top}, total)
                     for top, total in done.items()
                 ]
-                self.epilogue.run(strips, self.frame.kernel.stores, knobs.ahead)
+                self.epilogue.run(strips, self.frame.kernel.stores, knobs.prefetch)
 
     def finish(self, thread: Size) -> None:
-        assert isinstance(self.epilogue, Handover)
+        assert isinstance(self.epilogue, EpilogueBuffer)
         with self.code.loop(self.turns) as turn:
-            self.epilogue.take(turn, self.corner(turn), thread, max(self.knobs.ahead, 1))
+            self.epilogue.take(turn, self.corner(turn), thread, max(self.knobs.prefetch, 1))

@@ -24,11 +24,11 @@ def rounded_product(kernel: Kernel) -> Ref | None:
     return users[0] if isinstance(value, Convert) and value.dtype.is_half else None
 
 
-def handover_bytes(rows: int, columns: int) -> int:
+def epilogue_buffer_bytes(rows: int, columns: int) -> int:
     return rows * (columns + ALIGNED) * 2 + 64
 
 
-class Handover:
+class EpilogueBuffer:
     """A tile of rounded sums in local memory, which consumers fill and finishers empty in turns.
 
     Make it before the ring, whose start also makes these barriers known to all threads.

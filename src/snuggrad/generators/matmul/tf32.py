@@ -12,7 +12,7 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.frame import Frame
-from snuggrad.generators.matmul.gpu_tiles import Block, Slab, waves
+from snuggrad.generators.matmul.gpu_tiles import BlockTile, Slab, waves
 from snuggrad.loops import ptx
 from snuggrad.loops.ir import Value, lane
 
@@ -70,7 +70,7 @@ class Tf32Matmul(Config):
 
     def build(self, frame: Frame) -> None:
         code = frame.code
-        block = Block(frame, self.block_rows, self.block_columns, self.warps * ptx.WARP)
+        block = BlockTile(frame, self.block_rows, self.block_columns, self.warps * ptx.WARP)
         left, right = block.staged(self.depth, 2, PADDING)
         warp, own = divide(code.thread, ptx.WARP)
         down, across = divide(warp, self.block_columns // self.warp_columns)

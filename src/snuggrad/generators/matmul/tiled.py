@@ -12,7 +12,7 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel
 from snuggrad.generators.config import Config, powers_of_two
 from snuggrad.generators.frame import Frame
-from snuggrad.generators.matmul.gpu_tiles import Block, waves
+from snuggrad.generators.matmul.gpu_tiles import BlockTile, waves
 from snuggrad.generators.matmul.operands import sum_dtype
 from snuggrad.loops.ir import lane
 
@@ -73,7 +73,10 @@ class TiledMatmul(Config):
         return registers <= min(224, 65536 // self.threads)
 
     def build(self, frame: Frame) -> None:
-        code, block = frame.code, Block(frame, self.block_rows, self.block_columns, self.threads)
+        code, block = (
+            frame.code,
+            BlockTile(frame, self.block_rows, self.block_columns, self.threads),
+        )
         left, right = block.staged(self.depth, self.buffers, PADDING)
         threads = self.block_rows // self.thread_rows, self.block_columns // self.thread_columns
         wide = min(self.side_by_side, threads[1])

@@ -13,7 +13,7 @@ from snuggrad.fusion.kernel import Contraction, Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import STAGING_BYTES, Epilogue, SharedTile, Strip
-from snuggrad.generators.matmul.gpu_tiles import Block, waves
+from snuggrad.generators.matmul.gpu_tiles import BlockTile, waves
 from snuggrad.loops import ptx
 
 
@@ -77,7 +77,7 @@ class WarpMatmul(Config):
 
     def build(self, frame: Frame) -> None:
         code, anchor = frame.code, frame.kernel.anchor_as(Contraction)
-        block = Block(frame, self.block_rows, self.block_columns, self.warps * ptx.WARP)
+        block = BlockTile(frame, self.block_rows, self.block_columns, self.warps * ptx.WARP)
         batch, row, column, thread = block.batch, block.row, block.column, code.thread
         warp_down, warp_across = divide(thread // ptx.WARP, self.block_columns // self.warp_columns)
         own_row, own_column = warp_down * self.warp_rows, warp_across * self.warp_columns

@@ -24,9 +24,9 @@ from snuggrad.generators.gpu.group_reduce import Sharers
 from snuggrad.generators.reduce.common import reads_across
 from snuggrad.generators.reduce.dequantize import unpacking_of
 from snuggrad.generators.reduce.passes import Sweep, common_values, streamed_loads, sweeps_of
-from snuggrad.generators.reduce.thread_rows import Slot, stage
+from snuggrad.generators.reduce.thread_rows import ThreadRows, stage
 
-MOST_UNROLLED = 4096  # lanes of values in one sweep's body, which bounds the time to compile
+MAX_UNROLLED = 4096  # lanes of values in one sweep's body, which bounds the time to compile
 
 
 @dataclass(frozen=True)
@@ -37,28 +37,35 @@ class RowSweep(Config):
     lanes: int
     height: int
     unroll: int  # steps along the columns in each turn of the loop
-    sharers: int  # threads that take turns along a row
+    threads_per_row: int  # threads that take turns along a row
     threads: int
     tasks: int  # CPUs only
     run: int = 1  # neighbouring steps that a sharer takes when it is its turn
     blocked: bool = False  # each sharer has one turn, of its whole share
-    apart: bool = False  # a thread's rows are far from one another, so each is a stream of its own
-    keeps: bool = False  # values in local memory, for the later sweeps that need them
+    strided_rows: bool = (
+        False  # a thread's rows are far from one another, so each is a stream of its own
+    )
+    cache_in_local: bool = False  # values in local memory, for the later sweeps that need them
     ahead: int = 0  # CPUs only: bytes by which to prefetch what the rows will load
     staged: bool = False  # CPUs only: a task first computes what all its rows have in common
 
+    FORMER_KNOBS: ClassVar = {
+        "sharers": "threads_per_row",
+        "apart": "strided_rows",
+        "keeps": "cache_in_local",
+    }
     CHOICES: ClassVar = {
         "across": (False, True),
         "lanes": powers_of_two(1, 32),
         "height": (1, 2, 3, 4, 6, 8, 12, 16, 24),
         "unroll": (1, 2, 3, 4, 6, 8, 12, 16),
-        "sharers": powers_of_two(1, 1024),
+        "threads_per_row": powers_of_two(1, 1024),
         "threads": powers_of_two(1, 1024),
         "tasks": config.TASKS,
         "run": (1, 2, 4),
         "blocked": (False, True),
-        "apart": (False, True),
-        "keeps": (False, True),
+        "strided_rows": (False, True),
+        "cache_in_local": (False, True),
         "ahead": (0, *powers_of_two(512, 16384)),
         "staged": (False, True),
     }
@@ -75,14 +82,20 @@ class RowSweep(Config):
         plain = cls(across, lanes, 1, 1, 1, 1, config.natural_tasks(kernel.points, target))
         best = (plain._for_cpu if target.is_cpu else plain._for_gpu)(kernel, target)
         if target.is_cpu_driver:  # threads that share a row would only take turns
-            keeps = not across and any(sweep.recalled for sweep in sweeps_of(kernel, "costly"))
-            unroll = 2 if across else 16 if keeps and length_of(anchor.column) >= 512 else 4
-            best = replace(plain, height=4 if across else 1, unroll=unroll, keeps=keeps)
+            cache_in_local = not across and any(
+                sweep.recalled for sweep in sweeps_of(kernel, "costly")
+            )
+            unroll = (
+                2 if across else 16 if cache_in_local and length_of(anchor.column) >= 512 else 4
+            )
+            best = replace(
+                plain, height=4 if across else 1, unroll=unroll, cache_in_local=cache_in_local
+            )
         if not best.fits(kernel, target):
-            best = replace(best, keeps=False)
+            best = replace(best, cache_in_local=False)
         unrolls = [u for u in cls.CHOICES["unroll"][::-1] if u <= best.unroll]
         smaller = [replace(best, unroll=unroll) for unroll in unrolls]
-        smaller += [replace(best, unroll=1, run=1, height=1, apart=False), plain]
+        smaller += [replace(best, unroll=1, run=1, height=1, strided_rows=False), plain]
         return next(candidate for candidate in smaller if candidate.fits(kernel, target))
 
     def _for_cpu(self, kernel: Kernel, target: Target) -> Self:
@@ -104,7 +117,9 @@ class RowSweep(Config):
         if len(sweeps) > 1:
             is_near = 4 * length <= target.core_cache_bytes // 4
             ahead = 2048 if is_near and nbytes > target.core_cache_bytes else 0
-            return replace(short, keeps=is_near and any(x.recalled for x in sweeps), ahead=ahead)
+            return replace(
+                short, cache_in_local=is_near and any(x.recalled for x in sweeps), ahead=ahead
+            )
         if sweeps[0].stores or anchor.row.high < 16 * target.cores or self.lanes < 4 or not nbytes:
             return short
         if length <= 4 * self.lanes:  # most of the work comes after the sweep, where rows are lanes
@@ -116,7 +131,7 @@ class RowSweep(Config):
         if target.cores & target.cores - 1:  # a power of two would share out unevenly
             tasks = self.tasks
         staged = bool(common_values(kernel)) and length <= 4096  # so it stays in the nearest cache
-        return replace(short, height=4, apart=True, ahead=1024, tasks=tasks, staged=staged)
+        return replace(short, height=4, strided_rows=True, ahead=1024, tasks=tasks, staged=staged)
 
     def _for_gpu(self, kernel: Kernel, target: Target) -> Self:
         """Enough threads to fill the device, each with a few loads in flight."""
@@ -138,7 +153,7 @@ class RowSweep(Config):
         wanted = round_up_power(1024 * target.cores // rows)
         sharers = min(max(wanted, least, 32), round_up_power(steps), limit)
         threads, unroll = min(max(sharers, 128), limit), self._unroll_for(steps, sharers, 8)
-        return replace(self, lanes=lanes, unroll=unroll, sharers=sharers, threads=threads)
+        return replace(self, lanes=lanes, unroll=unroll, threads_per_row=sharers, threads=threads)
 
     def _down_columns(self, kernel: Kernel, target: Target) -> Self:
         """Few sharers with many loads each, and about one work-group for each core."""
@@ -157,7 +172,7 @@ class RowSweep(Config):
         sharers = min(wanted, fewest, max(min(512, limit) // beside, 1))
         threads = min(max(sharers * beside, 128), limit)
         unroll = self._unroll_for(steps, sharers, 64 // max(lanes, 4))
-        return replace(self, lanes=lanes, unroll=unroll, sharers=sharers, threads=threads)
+        return replace(self, lanes=lanes, unroll=unroll, threads_per_row=sharers, threads=threads)
 
     def _unroll_for(self, steps: int, sharers: int, most: int) -> int:
         turns = min(-(-steps // sharers), most)
@@ -175,39 +190,43 @@ class RowSweep(Config):
         threads = min(128, round_down_power(target.max_threads))
         sharers = min(max(round_up_power(1024 * target.cores // pairs), 8), threads)
         shape = replace(self, lanes=8 * run, height=2, unroll=2 * run, run=run)
-        return replace(shape, sharers=sharers, threads=threads)
+        return replace(shape, threads_per_row=sharers, threads=threads)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         copies = self.height * self.unroll
         size = copies * len(kernel.values) * (4 if target.is_cpu else self.lanes)
-        shared = 0 if self.sharers == 1 else self.threads * 8 * (self.lanes if self.across else 1)
+        shared = (
+            0
+            if self.threads_per_row == 1
+            else self.threads * 8 * (self.lanes if self.across else 1)
+        )
         sweeps, common = self.sweeps(kernel, target), common_values(kernel) * self.staged
         kept = {ref for sweep in sweeps for ref in sweep.recalled}
         for ref in (*kept, *common):
             shared += self.kept_size(kernel) * kernel.values[ref].dtype.itemsize + 64
         return (
-            self.sharers <= self.threads <= target.max_threads
-            and (self.sharers == 1 or self.threads >= target.subgroup)
+            self.threads_per_row <= self.threads <= target.max_threads
+            and (self.threads_per_row == 1 or self.threads >= target.subgroup)
             and (target.is_cpu or (self.tasks == 1 and not self.ahead))
-            and (self.sharers > 1 or (self.run == 1 and not self.blocked))
+            and (self.threads_per_row > 1 or (self.run == 1 and not self.blocked))
             and (self.run == 1 if self.blocked else self.unroll % self.run == 0)
-            and self.keeps == bool(kept)
+            and self.cache_in_local == bool(kept)
             and self.staged == bool(common and target.is_cpu and len(sweeps) == 1)
-            and not (self.across and (self.ahead or self.apart or self.staged))
-            and (self.height > 1 or not self.apart)
-            and (copies == 1 or size <= MOST_UNROLLED)
+            and not (self.across and (self.ahead or self.strided_rows or self.staged))
+            and (self.height > 1 or not self.strided_rows)
+            and (copies == 1 or size <= MAX_UNROLLED)
             and shared <= target.local_bytes
         )
 
     def sweeps(self, kernel: Kernel, target: Target) -> tuple[Sweep, ...]:
         """A CPU finds a row again in its cache, and a GPU computes faster than it loads."""
-        if not self.keeps:
+        if not self.cache_in_local:
             return sweeps_of(kernel, "nothing")
         return sweeps_of(kernel, "costly" if target.is_cpu else "loads")
 
     def steps(self, anchor: Rows) -> Size:
         """That each sharer takes along a row."""
-        turn = self.sharers * self.run * (1 if self.across else self.lanes)
+        turn = self.threads_per_row * self.run * (1 if self.across else self.lanes)
         return ceil_divide(anchor.column.extent, turn) * self.run
 
     def kept_size(self, kernel: Kernel) -> int:
@@ -225,20 +244,23 @@ class RowSweep(Config):
 
         def run(slot: Size, sharers: Sharers) -> None:
             outer, block = divide(slot, blocks)
-            first, stride = (block, blocks) if self.apart else (block * self.height * row_lanes, 1)
-            Slot(self, frame, outer, first, stride, sharers, staged).run()
+            first, stride = (
+                (block, blocks) if self.strided_rows else (block * self.height * row_lanes, 1)
+            )
+            ThreadRows(self, frame, outer, first, stride, sharers, staged).run()
 
         if code.target.is_cpu:
             with config.spread(code, slots, self.tasks) as slot:
                 run(slot, Sharers(code, count=1, spacing=1))
             return
-        in_group = self.threads // self.sharers
+        in_group = self.threads // self.threads_per_row
         group, thread = code.launch(-(-high(slots) // in_group), self.threads)
         # Neighbouring threads take whatever lies side by side in memory.
-        sharers = Sharers(code, self.sharers, spacing=in_group if self.across else 1)
+        sharers = Sharers(code, self.threads_per_row, spacing=in_group if self.across else 1)
         with config.unless_idle(code, slots - 1 - group * in_group):
             run(
-                group * in_group + (thread % in_group if self.across else thread // self.sharers),
+                group * in_group
+                + (thread % in_group if self.across else thread // self.threads_per_row),
                 sharers,
             )
 

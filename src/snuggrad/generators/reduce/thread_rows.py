@@ -37,7 +37,7 @@ def stage(knobs: RowSweep, frame: Frame) -> dict[Ref, Memory]:
     return staged
 
 
-class Slot:
+class ThreadRows:
     """The rows that one thread works on, and the reductions that it knows so far."""
 
     def __init__(
@@ -138,7 +138,10 @@ class Slot:
                             total, add_unpacked(sum_, points, knobs.lanes, code.read(total))
                         )
 
-        steps, step = knobs.steps(self.anchor), knobs.sharers * (1 if knobs.across else knobs.lanes)
+        steps, step = (
+            knobs.steps(self.anchor),
+            knobs.threads_per_row * (1 if knobs.across else knobs.lanes),
+        )
         loops = (steps if knobs.blocked else column.extent // step) // knobs.unroll
         with code.loop(loops) as loop:
             visit((loop * knobs.unroll + n for n in range(knobs.unroll)), not knobs.blocked)
@@ -158,7 +161,7 @@ class Slot:
             vector = own * knobs.steps(self.anchor) + step
         else:
             turn, part = divide(step, knobs.run)
-            vector = (turn * knobs.sharers + own) * knobs.run + part
+            vector = (turn * knobs.threads_per_row + own) * knobs.run + part
         return vector if knobs.across else vector * knobs.lanes + lane(knobs.lanes)
 
     def keep_and_recall(self, sweep: Sweep, point: Point, number: Size) -> None:
@@ -178,7 +181,7 @@ class Slot:
             itemsize = load.dtype.itemsize
             pitch = substitute(load.offset, {self.anchor.row: self.anchor.row + 1}) - load.offset
             distance: Size = knobs.ahead // itemsize
-            is_stream = len(self.sweeps) == 1 and (knobs.apart or knobs.height == 1)
+            is_stream = len(self.sweeps) == 1 and (knobs.strided_rows or knobs.height == 1)
             if isinstance(pitch, int) and pitch > 0 and not is_stream:  # aim at a later slot
                 distance = ceil_divide(distance, pitch * knobs.height) * pitch * knobs.height
             places.append((load.operand, load.offset + distance))

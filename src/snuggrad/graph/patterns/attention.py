@@ -18,7 +18,7 @@ from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
 
-_MOST_STEPS = 12  # from the product of queries and keys to the softmax
+_MAX_STEPS = 12  # from the product of queries and keys to the softmax
 _ABSORBS = -1e30  # adding a score to this changes nothing, so a fill below it is a bias too
 
 
@@ -40,9 +40,9 @@ class _Scores:
 def as_attention(weights: Node, value: Node) -> Node | None:
     """`weights @ value` as one operation, if the weights are a softmax of scaled products."""
     match (weights := _uncast(weights)).op, weights.inputs:
-        case ops.Elementwise(Op.WHERE), (is_blind, zero, inner) if _number(zero) == 0:
-            return _guarded(is_blind, inner, value)
-    if not (source := _softmax_input(weights)) or not (scores := _scores(source, _MOST_STEPS)):
+        case ops.Elementwise(Op.WHERE), (is_fully_masked, zero, inner) if _number(zero) == 0:
+            return _guarded(is_fully_masked, inner, value)
+    if not (source := _softmax_input(weights)) or not (scores := _scores(source, _MAX_STEPS)):
         return None
     *lead, queries, keys = weights.shape
     if (
@@ -65,11 +65,11 @@ def as_attention(weights: Node, value: Node) -> Node | None:
     return build.reshape(result, (*lead, queries, value.shape[-1]))
 
 
-def _guarded(is_blind: Node, weights: Node, value: Node) -> Node | None:
+def _guarded(is_fully_masked: Node, weights: Node, value: Node) -> Node | None:
     """Exporters zero the weights of a query that sees no key, as the operation itself does."""
     if not (result := as_attention(weights, value)):
         return None
-    match is_blind.op, is_blind.inputs:
+    match is_fully_masked.op, is_fully_masked.inputs:
         case ops.Elementwise(Op.NOT_EQUAL), (a, b) if a is b is weights:  # that is, NaN
             return result
         case ops.Broadcast(), (rows,) if rows.shape[-1] == 1:

@@ -17,7 +17,7 @@ Recipe = float | tuple[str, Sequence[Any]] | None
 # The coefficient of each power of the input and of the gate, which is the one erf or tanh.
 _Polynomial = dict[tuple[int, int], float]
 
-_MOST_DEPTH = 10
+_MAX_DEPTH = 10
 _GELU = {(1, 0): 0.5, (1, 1): 0.5}
 _GATES: dict[str, tuple[str, _Polynomial]] = {
     "erf": ("none", {(1, 0): math.sqrt(0.5)}),
@@ -31,7 +31,7 @@ def find_gelu(
     """The input and the `approximate` of the GELU that `result` is, if it is one."""
     for x, gate in itertools.product(_factors(result, recipe_of, 3), _GATES):
         expansion = _Expansion(x, gate, recipe_of, tolerance)
-        if expansion.equals(result, _GELU, _MOST_DEPTH):
+        if expansion.equals(result, _GELU, _MAX_DEPTH):
             return x, _GATES[gate][0]
     return None
 

@@ -47,6 +47,6 @@ def scaled_dot_product_attention(
     if is_causal:
         queries, keys = (xp.arange(n, device=whole.device) for n in scores.shape[-2:])
         scores = xp.where(keys <= queries[:, None], scores, -math.inf)
-    is_blind = (scores == -math.inf).all(-1, keepdims=True)
-    weights = xp.where(is_blind, 0, softmax(xp.where(is_blind, 0, scores)))
+    is_fully_masked = (scores == -math.inf).all(-1, keepdims=True)
+    weights = xp.where(is_fully_masked, 0, softmax(xp.where(is_fully_masked, 0, scores)))
     return dropout(weights, dropout_p).astype(whole.dtype) @ value.astype(whole.dtype)

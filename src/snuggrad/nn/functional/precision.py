@@ -24,4 +24,4 @@ def narrowed(result: Tensor, like: Tensor) -> Tensor:
 
 def afresh(x: Tensor) -> Tensor:
     """`x` widened for a gradient rule, which then shares no large value with the forward pass."""
-    return widened(wrap(build.again(tensor_node(x))))
+    return widened(wrap(build.optimization_barrier(tensor_node(x))))

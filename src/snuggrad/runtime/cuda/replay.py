@@ -110,7 +110,10 @@ class GraphReplay(Replay):
             for node in self.nodes:
                 node.handle = checked(cu.cuGraphAddKernelNode(template, [], 0, node.settings))
             for before, node in itertools.pairwise(self.nodes):
-                ends, edge = ([before.handle], [node.handle]), _edge(node.source.starts_early)
+                ends, edge = (
+                    ([before.handle], [node.handle]),
+                    _edge(node.source.is_dependent_launch),
+                )
                 checked(cu.cuGraphAddDependencies(template, *ends, [edge], 1))
             self.graph = checked(cu.cuGraphInstantiate(template, 0))
             destroy_with(self, cu.cuGraphExecDestroy, self.graph, self.queue.context)
@@ -121,9 +124,9 @@ class GraphReplay(Replay):
         return self.graph
 
 
-def _edge(starts_early: bool) -> Any:
+def _edge(is_dependent_launch: bool) -> Any:
     edge = cu.CUgraphEdgeData()
-    if starts_early:
+    if is_dependent_launch:
         edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
         edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     return edge

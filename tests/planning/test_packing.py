@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 from hypothesis import strategies
 
-from snuggrad.cli.pack import MOST_ROWS, Problem, read_problem
+from snuggrad.cli.pack import MAX_ROWS, Problem, read_problem
 from snuggrad.core.errors import InputError
 from snuggrad.planning.lifetime import Lifetime, height, lower_bound, renumbered
 from snuggrad.planning.pack import pack, pack_arenas, portfolio
 
 PUBLIC = Path(
-    os.environ.get("PACKING_PROBLEMS") or Path(__file__).parents[2] / "shared" / "packing"
+    os.environ.get("PACKING_PROBLEMS") or Path(__file__).parents[3] / "shared" / "packing"
 )
 needs_public = pytest.mark.skipif(not PUBLIC.is_dir(), reason=f"no packing problems at {PUBLIC}")
 
@@ -181,7 +181,7 @@ def test_a_bad_row_is_named_by_its_line(text, message, tmp_path):
 
 
 def test_unusable_files_get_one_line(tmp_path):
-    (tmp_path / "long.csv").write_text(ROWS + "x,0,1,1\n" * MOST_ROWS)
+    (tmp_path / "long.csv").write_text(ROWS + "x,0,1,1\n" * MAX_ROWS)
     (tmp_path / "binary.csv").write_bytes(bytes(range(256)))
     for name, message in [("long", "1,000,000 rows"), ("binary", "UTF-8"), ("none", "No such")]:
         result = run_pack(tmp_path / f"{name}.csv")

@@ -107,7 +107,7 @@ def with_template(folder, template=TEMPLATE):
 def stepwise(generator, tokens, known):
     """The logits after each token but the first `known`, which are read as a prompt."""
     cache = generator.model.new_cache(len(tokens))
-    generator.read(generator.on_device(tokens[:known]), 0, cache)
+    generator.prefill(generator.on_device(tokens[:known]), 0, cache)
     steps = (
         generator.step(generator.on_device([x]), n, cache)
         for n, x in enumerate(tokens)
@@ -356,7 +356,7 @@ def test_the_lora_example_learns_over_packed_weights(folder, monkeypatch, capsys
     with_template(folder)
     options = "--model", folder, "--quantize", "int8", "--output", folder / "lora", "--steps", 8
     monkeypatch.setattr(sys, "argv", ["finetune_lora.py", *map(str, options)])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples/finetune_lora.py"))["main"]()
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune_lora.py"))["main"]()
     losses = [float(x) for x in re.findall(r"loss (.*)", capsys.readouterr().out)]
     assert losses[-1] < 0.9 * losses[0]
     adapters = sg.load(folder / "lora")

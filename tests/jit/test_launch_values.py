@@ -96,7 +96,7 @@ def test_more_layers_make_no_more_kernels(target):
             generator = Generator(Llama(config).eval())
         cache = sg.zeros(generator.model.cache_shape(1), device="meta")
         tokens = sg.zeros(1, dtype=sg.int64, device="meta")
-        traces = [f._trace((tokens, 0, cache), {})[0] for f in (generator.read, generator.step)]
+        traces = [f._trace((tokens, 0, cache), {})[0] for f in (generator.prefill, generator.step)]
         return {call.kernel for x in traces for call in plan_graph(x.graph, target).calls}
 
     assert len(kernels(32)) <= len(kernels(4)) <= 35

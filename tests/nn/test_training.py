@@ -17,7 +17,7 @@ from snuggrad.models import GPT2, GPT2Config, ResNet
 from snuggrad.nn import functional as F
 
 both_ways = pytest.mark.parametrize("jit", [sg.jit, lambda f: f], ids=["jit", "plain"])
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 X, Y = sample(32, 6), np.arange(32) % 3
 
 

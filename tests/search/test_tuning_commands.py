@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import plan_of, sample
-from test_generate import command, folder  # noqa: F401
+from tiny_gpt2 import write_tiny_gpt2
 
 import snuggrad as sg
 from snuggrad.generators.elementwise.map import CpuMap
@@ -14,12 +14,17 @@ from snuggrad.generators.families import default_configs
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import beam, results, tune
 
-FIRST_EXPORT = Path(__file__).parent / "formats" / "0.1.0" / "tuning.json"
+FIRST_EXPORT = Path(__file__).parents[1] / "formats" / "0.1.0" / "tuning.json"
 SOME_CPU = sg.Target("llvm", "znver4", "znver4", 2, 1 << 33, 1 << 33, 32 << 20, 4 << 20, 64, 32)
 
 
 @pytest.fixture
-def run(command, disk_cache):  # noqa: F811
+def folder(tmp_path):
+    return write_tiny_gpt2(tmp_path)
+
+
+@pytest.fixture
+def run(command, disk_cache):
     def run(*arguments):
         status, out, _ = command(*arguments, "--json")
         assert status == 0
@@ -33,8 +38,8 @@ def run(command, disk_cache):  # noqa: F811
 def short(monkeypatch):
     """Only the largest kernel of a program is searched, and not for long."""
     monkeypatch.setattr(beam, "ROUND", 1)
-    monkeypatch.setattr(tune, "is_at_roofline", lambda trail: False)
-    monkeypatch.setattr(beam, "LEAST_GAIN", 0.3)
+    monkeypatch.setattr(tune, "is_at_roofline", lambda history: False)
+    monkeypatch.setattr(beam, "MIN_GAIN", 0.3)
     monkeypatch.setattr(tune._Tuner, "_gain", first_only(tune._Tuner._gain))
 
 
@@ -42,7 +47,7 @@ def first_only(gain):
     return lambda self, search: gain(self, search) * (search is next(iter(self.searches.values())))
 
 
-def test_a_language_model_is_tuned_once_for_generate_too(run, folder, short):  # noqa: F811
+def test_a_language_model_is_tuned_once_for_generate_too(run, folder, short):
     options = "--seconds", 400, "--width", 1
     before = sg.counters().candidates_timed
     first = run("tune", folder, *options)

@@ -1,4 +1,4 @@
-"""Lists what users rely on. After a change that is meant, run `python tests/public_names.py`."""
+"""Lists what users rely on. After a change that is meant, run this file."""
 
 import dataclasses
 import inspect
@@ -11,7 +11,7 @@ import snuggrad as sg
 from snuggrad import cli
 from snuggrad.core.settings import Settings
 
-PINNED = Path(__file__).with_suffix(".txt")
+PINNED = Path(__file__).parents[1] / "public_names.txt"
 LOADED_LATE = "distributed", "from_torch", "models", "onnx"
 # These classes serve the compiler too, so only some of their members are promised.
 ONLY = {

@@ -3,8 +3,8 @@
 import random
 
 import pytest
+from convolution_cases import convolution, with_gradients
 from helpers import CUDA_TARGET, assert_close, plan_of, sample
-from test_convolution import convolution, with_gradients
 
 import snuggrad as sg
 from snuggrad.core.index import evaluate

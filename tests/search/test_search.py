@@ -27,14 +27,14 @@ from snuggrad.search.bench import Bench, reduced_grid
 from snuggrad.search.cost_model import most_promising
 from snuggrad.search.inputs import POISON, agree, arguments_of, scratch_data
 from snuggrad.search.roofline import Probe, Roofline
-from snuggrad.search.testbed import Lab
-from snuggrad.search.workload import Demand, demands_of
+from snuggrad.search.testbed import Testbed
+from snuggrad.search.workload import Workload, workloads_of
 
 SCRIPT = """
     import sys, numpy as np, snuggrad as sg
     from snuggrad.search import beam, tune
     print("started")
-    beam.ROUND, beam.LEAST_GAIN, tune.is_at_roofline = 1, 0.9, lambda trail: False
+    beam.ROUND, beam.MIN_GAIN, tune.is_at_roofline = 1, 0.9, lambda trail: False
     w = sg.asarray(np.zeros((96, 3), np.float32), device=sys.argv[1])
 
     @sg.jit(tune=60)
@@ -75,31 +75,35 @@ def short(monkeypatch):
 
     monkeypatch.setattr(trials, "default_configs", slow)
     monkeypatch.setattr(beam, "ROUND", 1)
-    monkeypatch.setattr(tune, "is_at_roofline", lambda trail: False)
+    monkeypatch.setattr(tune, "is_at_roofline", lambda history: False)
     with sg.config(tune_width=1):
         yield
 
 
 @pytest.fixture(scope="module")
-def labs():
-    opened = functools.cache(lambda device: stack.enter_context(contextlib.closing(Lab(device))))
+def testbeds():
+    opened = functools.cache(
+        lambda device: stack.enter_context(contextlib.closing(Testbed(device)))
+    )
     with contextlib.ExitStack() as stack:
         yield opened
 
 
-def search_with(fault, lab, monkeypatch):
+def search_with(fault, testbed, monkeypatch):
     """The victim is tried first, and but for its fault would beat the default."""
     plan = sine_plan()
-    ((kernel, demand),) = demands_of([plan], lab.target).items()
-    victim = default_configs(kernel, lab.target)[0]
-    victim = dataclasses.replace(victim, tasks=2) if lab.target.is_cpu else victim
+    ((kernel, workload),) = workloads_of([plan], testbed.target).items()
+    victim = default_configs(kernel, testbed.target)[0]
+    victim = dataclasses.replace(victim, tasks=2) if testbed.target.is_cpu else victim
     spoiled = functools.partial(search_faults.build_spoiled, fault, victim)
     monkeypatch.setattr(builders, "build", spoiled)
-    monkeypatch.setattr(beam, "LEAST_GAIN", 0.3)
-    search = beam.Search(trials.Trials(kernel, demand, lab), beam.Trail(), lambda search: None)
+    monkeypatch.setattr(beam, "MIN_GAIN", 0.3)
+    search = beam.Search(
+        trials.Trials(kernel, workload, testbed), beam.History(), lambda search: None
+    )
     search.survey(deadline := time.monotonic() + 100)
     winner = search.run(victim, [], 1, deadline, deadline)
-    ratios = search.trail.ratios
+    ratios = search.history.ratios
     assert winner != victim
     assert ratios[victim] == math.inf or not search.trials.is_right(victim, deadline)
     assert sum(x < math.inf for x in ratios.values()) > 2
@@ -108,16 +112,16 @@ def search_with(fault, lab, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", search_faults.FAULTS)
-def test_a_bad_candidate_costs_only_itself(labs, short, monkeypatch, fault):
-    winner, default = search_with(fault, labs(get_device("cpu")), monkeypatch)
+def test_a_bad_candidate_costs_only_itself(testbeds, short, monkeypatch, fault):
+    winner, default = search_with(fault, testbeds(get_device("cpu")), monkeypatch)
     assert winner != default
 
 
 def test_an_illegal_access_on_a_gpu_costs_only_itself(compiled, short, monkeypatch):
-    with contextlib.closing(Lab(get_device())) as lab:
-        if lab.builders.shares_cores:
+    with contextlib.closing(Testbed(get_device())) as testbed:
+        if testbed.builders.shares_cores:
             pytest.skip("needs a GPU")
-        search_with("crashes", lab, monkeypatch)
+        search_with("crashes", testbed, monkeypatch)
 
 
 def test_workers_end_with_a_parent_that_is_killed():
@@ -142,7 +146,7 @@ def test_workers_end_with_a_parent_that_is_killed():
         time.sleep(0.02)
 
 
-def test_an_interrupted_search_resumes(labs, disk_cache, short, monkeypatch):
+def test_an_interrupted_search_resumes(testbeds, disk_cache, short, monkeypatch):
     plan, device, timed = sine_plan(), get_device(), []
     glance = trials.Trials.glance
     monkeypatch.setattr(trials.Trials, "glance", lambda *x: timed.append(x[1]) or glance(*x))
@@ -152,23 +156,23 @@ def test_an_interrupted_search_resumes(labs, disk_cache, short, monkeypatch):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), listening(interrupt):
-        tune.tune([plan], labs(device), 100)
+        tune.tune([plan], testbeds(device), 100)
     before = list(timed)
-    (outcome,) = tune.tune([plan], labs(device), 100)
-    assert before and set(before) <= outcome.trail.ratios.keys()
+    (outcome,) = tune.tune([plan], testbeds(device), 100)
+    assert before and set(before) <= outcome.history.ratios.keys()
     assert len(timed) == len(set(timed)) > len(before)
     assert results.stored_config(outcome.kernel, device.target) == outcome.config
-    assert outcome.trail.best_seconds < outcome.trail.default_seconds
+    assert outcome.history.best_seconds < outcome.history.default_seconds
     count = sg.counters().candidates_timed
-    assert tune.tune([plan], labs(device), 200) == [outcome], "it had run out of gains"
+    assert tune.tune([plan], testbeds(device), 200) == [outcome], "it had run out of gains"
     assert sg.counters().candidates_timed == count
 
 
-def test_a_kernel_at_the_roofline_is_not_searched(labs, monkeypatch):
+def test_a_kernel_at_the_roofline_is_not_searched(testbeds, monkeypatch):
     monkeypatch.setattr(trials.Trials, "time_default", lambda *_: [1e-3])
-    monkeypatch.setattr(Lab, "roofline", lambda *_: Roofline(0.97e-3, 1e15, 1e15))
-    (outcome,) = tune.tune([sine_plan()], labs(get_device()), 100)
-    assert (outcome.config, len(outcome.trail.ratios)) == (None, 1)
+    monkeypatch.setattr(Testbed, "roofline", lambda *_: Roofline(0.97e-3, 1e15, 1e15))
+    (outcome,) = tune.tune([sine_plan()], testbeds(get_device()), 100)
+    assert (outcome.config, len(outcome.history.ratios)) == (None, 1)
 
 
 def test_a_search_keeps_to_the_memory_limit_and_says_so():
@@ -240,17 +244,17 @@ def test_weights_are_cold_and_fresh_activations_warm():
     plan = plan_of(layers, sample(8, 256), *[sample(256, 256, seed=n) for n in range(8)])
     target, call = get_device().target, plan.calls[4]
     cold = {
-        size: demands_of([plan], dataclasses.replace(target, cache_bytes=size))[call.kernel]
+        size: workloads_of([plan], dataclasses.replace(target, cache_bytes=size))[call.kernel]
         for size in (1 << 20, 4 << 20)
     }
     assert sorted(cold[1 << 20].cold_bytes) == [0, 0, 4 * 256 * 256]
-    assert cold[4 << 20] == Demand(8, 2 * 8 * 256 * 256, (0, 0, 0))
+    assert cold[4 << 20] == Workload(8, 2 * 8 * 256 * 256, (0, 0, 0))
 
 
 def test_a_gather_is_charged_for_the_rows_that_it_reads():
     plan = plan_of(lambda table, ids: table[ids], sample(9000, 64), np.arange(10))
-    (demand,) = demands_of([plan], dataclasses.replace(CUDA_TARGET, cache_bytes=1)).values()
-    assert sorted(demand.cold_bytes) == [80, 2560, 2560]
+    (workload,) = workloads_of([plan], dataclasses.replace(CUDA_TARGET, cache_bytes=1)).values()
+    assert sorted(workload.cold_bytes) == [80, 2560, 2560]
 
 
 @pytest.mark.parametrize("size", [1 << 10, 1 << 19])
@@ -299,15 +303,17 @@ def test_scratch_indices_are_valid_and_sorted_runs_are_sorted():
             assert bench.check(generate(call.kernel, config, device.target))
 
 
-def test_a_winner_must_be_right_at_small_dynamic_sizes_too(labs, short, monkeypatch):
-    lab, dynamic = labs(get_device()), {"x": {0: sg.Dim("n", max=search_faults.SIZE)}}
+def test_a_winner_must_be_right_at_small_dynamic_sizes_too(testbeds, short, monkeypatch):
+    testbed, dynamic = testbeds(get_device()), {"x": {0: sg.Dim("n", max=search_faults.SIZE)}}
     plan = plan_of(lambda x: x.sin() * 2, sample(64), dynamic=dynamic)
-    ((kernel, demand),) = demands_of([plan], lab.target).items()
-    victim = default_configs(kernel, lab.target)[0]
+    ((kernel, workload),) = workloads_of([plan], testbed.target).items()
+    victim = default_configs(kernel, testbed.target)[0]
     spoiled = functools.partial(search_faults.build_spoiled, "skips odd sizes", victim)
     monkeypatch.setattr(builders, "build", spoiled)
-    search = beam.Search(trials.Trials(kernel, demand, lab), beam.Trail(), lambda search: None)
+    search = beam.Search(
+        trials.Trials(kernel, workload, testbed), beam.History(), lambda search: None
+    )
     search.survey(deadline := time.monotonic() + 100)
     assert search.run(victim, [], 1, time.monotonic(), deadline) == search.default
-    assert search.trail.ratios[victim] == math.inf
+    assert search.history.ratios[victim] == math.inf
     assert search.trials.is_right(victim, deadline), "its fault does not show at the usual size"

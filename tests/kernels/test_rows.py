@@ -34,17 +34,17 @@ CASES = {
     "columns": (lambda x: F.softmax(x, 0), [sample(75, 21)]),
 }
 ON_CPUS = [
-    ("softmax", {"keeps": True, "ahead": 512, "height": 2, "unroll": 4}),
-    ("columns", {"keeps": True, "height": 3, "unroll": 2}),
+    ("softmax", {"cache_in_local": True, "ahead": 512, "height": 2, "unroll": 4}),
+    ("columns", {"cache_in_local": True, "height": 3, "unroll": 2}),
     ("product", {"height": 4, "ahead": 512, "unroll": 2}),
-    ("product", {"height": 4, "apart": True, "ahead": 512, "tasks": 2}),
-    ("product", {"height": 3, "apart": True}),
-    ("packed", {"height": 2, "apart": True, "unroll": 12, "staged": True}),
+    ("product", {"height": 4, "strided_rows": True, "ahead": 512, "tasks": 2}),
+    ("product", {"height": 3, "strided_rows": True}),
+    ("packed", {"height": 2, "strided_rows": True, "unroll": 12, "staged": True}),
 ]
 ON_GPUS = [
-    ("softmax", {"keeps": True, "height": 2, "unroll": 2}),
-    ("columns", {"keeps": True, "blocked": True, "unroll": 2}),
-    ("product", {"blocked": True, "unroll": 3, "height": 2, "apart": True}),
+    ("softmax", {"cache_in_local": True, "height": 2, "unroll": 2}),
+    ("columns", {"cache_in_local": True, "blocked": True, "unroll": 2}),
+    ("product", {"blocked": True, "unroll": 3, "height": 2, "strided_rows": True}),
     ("packed", {"run": 4, "unroll": 4, "height": 2}),
 ]
 
@@ -60,7 +60,7 @@ def test_each_knob_agrees_with_the_plainest_config(compiled):
     for case, knobs in ON_CPUS if target.is_cpu else ON_GPUS:
         kernel = rows_kernel(*CASES[case])
         plain = RowSweep(case == "columns", 1, 1, 1, 1, 1, 1)
-        shared = {} if target.is_cpu else {"sharers": 8, "threads": 32}
+        shared = {} if target.is_cpu else {"threads_per_row": 8, "threads": 32}
         bench = Bench(device, arguments_of(kernel), is_cold=False)
         for config in (plain, dataclasses.replace(plain, lanes=4, **shared, **knobs)):
             assert config.is_legal(kernel, target), (case, config)
@@ -89,6 +89,6 @@ def test_softmax_on_a_cpu_takes_each_exponential_once():
 
 def test_long_rows_can_stay_in_local_memory_on_a_gpu():
     kernel = rows_kernel(F.softmax, [sample(2, 8192, dtype=sg.bfloat16)], CUDA_TARGET)
-    config = RowSweep(False, 8, 1, 1, 256, 256, 1, keeps=True)
+    config = RowSweep(False, 8, 1, 1, 256, 256, 1, cache_in_local=True)
     text = format_function(build_function(kernel, config, CUDA_TARGET))
     assert text.count("load p0") == 1

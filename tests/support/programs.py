@@ -7,7 +7,7 @@ from helpers import sample
 import snuggrad as sg
 
 SIZES = [1, 2, 3, 5, 8, 17, 33]
-MOST_ELEMENTS = 20_000
+MAX_ELEMENTS = 20_000
 
 
 def random_inputs(seed):
@@ -23,7 +23,7 @@ def random_program(seed, *inputs, steps=10, more=()):
     for _ in range(steps):
         x = rng.choice(values[-3:] if rng.random() < 0.7 else values)
         y = rng.choice([*STEPS, *more])(rng, x if x.ndim else x[None], values)
-        if y.size <= MOST_ELEMENTS:
+        if y.size <= MAX_ELEMENTS:
             values.append(y)
     return [values[-1], rng.choice(values), rng.choice(values)]
 

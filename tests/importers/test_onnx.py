@@ -213,7 +213,7 @@ def test_minilm_matches_onnx_runtime(fast_device):
         got = net(**inputs)["last_hidden_state"].numpy()
         np.testing.assert_allclose(got, session.run(None, inputs)[0], atol=1e-3)
     if fast_device == "cpu":
-        assert sum(name.startswith("attending") for name in net.plan(**inputs).kernels) == 6
+        assert sum(name.startswith("attention") for name in net.plan(**inputs).kernels) == 6
 
 
 @pytest.mark.peers

@@ -25,7 +25,7 @@ from snuggrad.generators.families import build_function, default_configs
 from snuggrad.graph.inspect import format_graph
 from snuggrad.loops.inspect import format_function
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 

@@ -12,7 +12,7 @@ import snuggrad as sg
 from snuggrad.search import results
 from snuggrad.search.export import parse_export, pin
 
-FOLDERS = sorted(x.parent for x in Path(__file__).parent.glob("formats/*/values.safetensors"))
+FOLDERS = sorted(x.parent for x in Path(__file__).parents[1].glob("formats/*/values.safetensors"))
 each_version = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 

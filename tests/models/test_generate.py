@@ -14,7 +14,6 @@ from safetensors.numpy import save_file
 from tiny_gpt2 import CONFIG, tiny_weights, write_tiny_gpt2
 
 import snuggrad as sg
-from snuggrad import cli
 from snuggrad.models import generation
 from snuggrad.models.checkpoint import Checkpoint
 from snuggrad.models.generation import Generator, Sampling
@@ -50,19 +49,6 @@ def numpy_logits(tokens):
 @pytest.fixture
 def folder(tmp_path):
     return write_tiny_gpt2(tmp_path)
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the command in this process. Gives its exit status, output and error output."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["snuggrad", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_logits_and_tokens_match_numpy_and_no_token_compiles(device, folder, monkeypatch):

@@ -1,4 +1,4 @@
-"""The works that the CPU's benchmarks give to each library. See contenders.py.
+"""The works that the CPU's benchmarks give to each library. See processes.py.
 
 Models take their weights from seeded NumPy arrays, under the names that snuggrad's models use.
 """

@@ -1,21 +1,22 @@
 """Launches every CUDA family on ragged shapes, with each buffer allocated to the byte.
 
-    compute-sanitizer --tool memcheck --error-exitcode 1 python tests/sanitize.py [FAMILY ...]
+    compute-sanitizer --tool memcheck --error-exitcode 1 python tests/support/sanitize.py
 
-and likewise with `--tool racecheck`. The allocator's slabs would hide an access past a buffer.
+Names of families may follow. Run it with `--tool racecheck` too.
+The allocator's slabs would hide an access past a buffer.
 """
 
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import attention_cases
+import convolution_cases
+import kernel_cases
 import numpy as np
-import test_attention
-import test_convolution
-import test_generators
 from cuda.bindings import driver as cu
 from helpers import plan_of, sample
-from test_random_configs import random_cases, random_config
+from random_kernels import random_cases, random_config
 
 import snuggrad as sg
 from snuggrad.generators.families import FAMILIES, generate
@@ -30,15 +31,15 @@ KERNELS = 8  # of each family, each with its default and with a random config
 
 def programs(rng):
     for dtype in (sg.float32, sg.bfloat16):
-        cases = [*random_cases(rng), *((*case, None) for case in test_generators.CASES.values())]
+        cases = [*random_cases(rng), *((*case, None) for case in kernel_cases.CASES.values())]
         for name in ("strided", "few channels", "ragged channels"):
-            *shapes, options = test_convolution.FETCHED[name]
-            function = test_convolution.with_gradients(test_convolution.convolution(options))
+            *shapes, options = convolution_cases.FETCHED[name]
+            function = convolution_cases.with_gradients(convolution_cases.convolution(options))
             cases.append((function, shapes, None))
         for function, shapes, dynamic in cases:
             yield function, [sample(*shape, dtype=dtype) for shape in shapes], dynamic
-        for case in test_attention.CASES.values():
-            yield test_attention.with_gradients(case), test_attention.inputs_of(case, dtype), None
+        for case in attention_cases.CASES.values():
+            yield attention_cases.with_gradients(case), attention_cases.inputs_of(case, dtype), None
 
 
 def launches(families, target):

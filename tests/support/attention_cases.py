@@ -1,0 +1,74 @@
+"""The shapes and options that attention is tested with."""
+
+import dataclasses
+
+import numpy as np
+from helpers import sample
+
+import snuggrad as sg
+from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.graph import build
+from snuggrad.graph.node import AttentionGradient
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    features: int
+    diagonal: int | None = None
+    bias: str = ""
+    value_features: int = 0
+    batch: int = 2
+    scale: float = 0.2
+    dtype: sg.DType = sg.float32  # the one for devices that treat all alike
+
+
+CASES = {
+    "causal": Case(2, 2, 384, 384, 64, diagonal=0, dtype=sg.bfloat16),
+    "wide": Case(2, 2, 256, 320, 128, dtype=sg.float16),
+    "ragged and grouped": Case(4, 2, 77, 201, 40, diagonal=124),
+    "blind rows": Case(1, 1, 300, 100, 96, diagonal=-170, batch=1),
+    "masked": Case(3, 1, 130, 275, 32, bias="holes"),
+    "padded with the lowest float": Case(2, 2, 70, 300, 16, bias="lowest"),
+    "odd sizes": Case(1, 1, 19, 7, 5, value_features=11, scale=-0.3),
+    "widest": Case(1, 1, 40, 50, 256, diagonal=0, value_features=24),
+    "too wide to fuse": Case(2, 1, 9, 12, 260, diagonal=0),
+    "one query": Case(6, 2, 1, 333, 64, dtype=sg.bfloat16),
+    "few queries": Case(2, 1, 4, 75, 40, diagonal=71, bias="holes"),
+    "split keys": Case(1, 1, 4, 7000, 80, diagonal=6990, bias="holes", batch=1),
+}
+
+
+def with_gradients(case):
+    def function(gradient, *inputs):
+        nodes = [node_of(x) for x in inputs]
+        if case.bias:
+            nodes[3] = build.broadcast(nodes[3], (*nodes[0].shape[:3], nodes[1].shape[2]))
+        result = build.attention(nodes, case.scale, case.diagonal)
+        sources = (result, node_of(gradient), *nodes)
+        gradients = (
+            build.derive(AttentionGradient(result.op, n), sources, x.shape, x.dtype)
+            for n, x in enumerate(nodes[:3])
+        )
+        return [wrap(node) for node in (result, *gradients)]
+
+    return function
+
+
+def inputs_of(case, dtype):
+    queries, keys = (case.batch, case.heads, case.queries), (case.batch, case.key_heads, case.keys)
+    own, other = case.features, case.value_features or case.features
+    shapes = [(*queries, other), (*queries, own), (*keys, own), (*keys, other)]
+    arrays = [sample(*shape, dtype=dtype, seed=n) for n, shape in enumerate(shapes)]
+    if case.bias == "holes":  # some scores, one whole row, and whole blocks
+        bias = sample(*queries, case.keys, dtype=dtype)
+        bias[bias.astype(np.float32) > 0.5] = bias[:, :, 3] = bias[..., 20:270] = -np.inf
+        arrays.append(bias)
+    if case.bias == "lowest":  # as transformers pads: the first keys of one text, and all of one
+        bias = np.zeros((2, 1, 1, case.keys), dtype.numpy)
+        bias[0, ..., :200] = bias[1] = sg.finfo(dtype).min
+        arrays.append(bias)
+    return arrays

@@ -1,0 +1,27 @@
+"""A small program for each kind of kernel."""
+
+import snuggrad as sg
+from snuggrad.core.operators import Op
+from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.graph import build
+from snuggrad.nn import functional as F
+
+
+def scatter(x, ids, rows):
+    x = x + 1
+    x[ids] = rows
+    return x
+
+
+CASES = {
+    "map": (lambda x, y: x.T * 2 + y[:, :1], [(37, 45), (45, 37)]),
+    "softmax": (F.softmax, [(21, 301)]),
+    "columns": (lambda x: x.sum(0), [(75, 333)]),
+    "matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 45, 150), (2, 150, 67), (67,)]),
+    "half matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 200, 152), (2, 152, 264), (200, 264)]),
+    "half matmul turned": (lambda a, b: a.T @ b.T, [(328, 136), (75, 328)]),
+    "half attention": (F.scaled_dot_product_attention, [(1, 2, 200, 64), *[(1, 2, 328, 64)] * 2]),
+    "scan": (lambda x: wrap(build.scan(Op.ADD, node_of(x), 1)), [(5, 33, 9)]),
+    "sort": (lambda x: wrap(build.argsort(node_of(x), 1)).astype(sg.int32), [(5, 23)]),
+    "matmul turned": (lambda a, b: a.T @ b.T, [(130, 36), (52, 130)]),
+}
