@@ -396,3 +396,28 @@ def test_a_refused_capture_puts_attributes_back():
     with pytest.raises(sg.SnuggradError, match="changed an attribute"):
         sg.jit(lambda: setattr(holder, "factor", holder.factor + 1))()
     assert holder.factor.item() == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: setattr(module, "factor", 3),
+        lambda module: vars(module).update(factor=3),
+        lambda module: module.__dict__.__setitem__("factor", 3),
+        lambda module: delattr(module, "factor"),
+        lambda module: module.extra.append(1),
+    ],
+)
+def test_a_module_is_compared_again_after_any_write(change):
+    class Scaled(sg.nn.Module):
+        factor = 3
+
+        def forward(self, x):
+            return x * (self.factor + len(self.extra))
+
+    inner = Scaled()
+    inner.factor, inner.extra = 2, []
+    function, x = sg.jit(sg.nn.Sequential(sg.nn.Sequential(inner))), sg.ones(1)
+    assert [function(x).item() for _ in range(3)] == [2] * 3
+    change(inner)
+    assert function(x).item() == 3

@@ -13,6 +13,7 @@ from snuggrad.core.dtypes import Number
 from snuggrad.core.index import Var, evaluate
 from snuggrad.engine.binding import Binding
 from snuggrad.engine.host_steps import Stages, finish, take_step, without_host_steps
+from snuggrad.engine.room import free_bytes
 from snuggrad.graph.custom import Custom
 from snuggrad.graph.evaluate import Array, evaluate_node
 from snuggrad.graph.host_step import HostStep
@@ -56,8 +57,8 @@ def make_tighter(graph: Graph, device: Device, tune: float) -> Executable | None
     """After a refusal: one that fits in what the device really has left, if there is one."""
     if isinstance(device, ReferenceDevice | MetaDevice):
         return None
-    room = _room(graph, device) - device.allocator.unusable_bytes()
-    if not 0 < room < math.inf:
+    room = _room(graph, device, was_refused=True)
+    if room == math.inf:
         return None
     from snuggrad.engine.pipeline import plan_graph
 
@@ -65,10 +66,9 @@ def make_tighter(graph: Graph, device: Device, tune: float) -> Executable | None
     return make_executable(graph, device, tune, plan) if plan.arena_bytes <= room else None
 
 
-def _room(graph: Graph, device: Device) -> float:
+def _room(graph: Graph, device: Device, was_refused: bool = False) -> float:
     """What the device has left for temporaries. With nothing left, no plan would help."""
-    stats, outputs = device.allocator.stats(), sum(node.nbytes for node in graph.outputs)
-    room = stats.limit_bytes - stats.used_bytes + device.arena_bytes - outputs
+    room = free_bytes(device, was_refused) - sum(node.nbytes for node in graph.outputs)
     return room if room > 0 else math.inf
 
 

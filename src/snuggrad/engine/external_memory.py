@@ -1,7 +1,7 @@
 """Keeps values immutable when another library can write to their memory.
 
-Only one tensor names a shared value, and its node has the depth `SHARED`. Every node that is built
-on it is deeper still, which marks it to be computed at once and not when it is read.
+Only one tensor names a shared value. Its node has `reads_shared`, and so has every node that is
+built on it, which marks that to be computed at once and not when it is read.
 """
 
 from __future__ import annotations
@@ -11,12 +11,15 @@ from snuggrad.graph.node import Data, Node
 from snuggrad.graph.walk import unreshaped
 from snuggrad.runtime.buffer import Buffer
 
-SHARED = 1 << 40
+
+def is_shared(node: Node) -> bool:
+    """Whether another library can write to the memory of this very node."""
+    return node.reads_shared and not node.inputs
 
 
 def snapshot(node: Node) -> Node:
     """The value of a node that is built on shared memory, which no later write there changes."""
-    if unreshaped(node).depth == SHARED:
+    if is_shared(unreshaped(node)):
         return _holding(buffer_of(node).copy(), node)
     realize([node])
     return node
@@ -37,7 +40,7 @@ def written_through(before: Node, node: Node) -> Node:
     elif node is before:
         return node
     after = _holding(memory, before)
-    after.depth = SHARED
+    after.reads_shared = True
     return after
 
 

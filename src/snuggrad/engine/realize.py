@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from snuggrad.core.dtypes import DType
-from snuggrad.core.errors import CaptureError, OutOfMemoryError
+from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import evaluate
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
 from snuggrad.core.shapes import flatten, strides_of
 from snuggrad.engine.executable import Executable, make_executable, make_tighter
+from snuggrad.engine.room import with_one_retry
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Graph, Node
 from snuggrad.graph.structure import structure_of
@@ -62,18 +62,17 @@ def _compute(wanted: list[Node], device: Device) -> None:
         elif isinstance(op, ops.Input):
             raise CaptureError("This value depends on the arguments of a function under jit.")
     key = device, settings(), structure_of(order, outputs, masks)
-    executable = _executables.get(key)
-    if executable is None:
+    if (executable := _executables.get(key)) is None:
         graph = _without_data(order, outputs, masks)
         executable = _executables.put(key, make_executable(graph, device, settings().tune))
-    try:
-        results = executable.run(buffers, scalars, {})
-    except OutOfMemoryError as error:  # nothing has run, and less is free than when it was planned
-        traceback.clear_frames(error.__traceback__)  # which hold the outputs that it had taken
-        graph = _without_data(order, outputs, masks)
-        if not (tighter := make_tighter(graph, device, settings().tune)):
-            raise
-        results = _executables.put(key, tighter).run(buffers, scalars, {})
+
+    def plan_again() -> bool:
+        nonlocal executable
+        if tighter := make_tighter(_without_data(order, outputs, masks), device, settings().tune):
+            executable = _executables.put(key, tighter)
+        return tighter is not None
+
+    results = with_one_retry(lambda: executable.run(buffers, scalars, {}), plan_again)
     for node, buffer in zip(outputs, results, strict=True):
         node.replace_with_data(buffer)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import CaptureError, DTypeError
-from snuggrad.engine.external_memory import SHARED
+from snuggrad.engine.external_memory import is_shared
 from snuggrad.engine.realize import buffer_of
 from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.handle import Handle, wrap
@@ -54,7 +54,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     if obstacle or copy:
         return _tensor(foreign.span.copy(wanted), foreign.shape)
     tensor = _tensor(foreign.span, foreign.shape)
-    tensor._node.depth = SHARED
+    tensor._node.reads_shared = True
     return tensor
 
 
@@ -110,9 +110,9 @@ def _lent(tensor: Handle) -> Loan:
     with buffer.device.lock:
         if (loan := _loans.get(id(buffer))) is None:
             loan = _loans[id(buffer)] = Loan(buffer.device, buffer)
-        if tensor._node.depth != SHARED:
+        if not is_shared(tensor._node):
             take_ownership(tensor)
-            tensor._node.depth = SHARED
+            tensor._node.reads_shared = True
             weakref.finalize(loan, _returned, weakref.ref(tensor), id(buffer))
     return loan
 
@@ -121,7 +121,7 @@ def _returned(lender: weakref.ref[Handle], buffer: int) -> None:
     """Nothing else can write to the tensor any more, so operations on it are lazy again."""
     node = getattr(lender(), "_node", None)
     if node and isinstance(node.op, Data) and id(node.op.buffer) == buffer:
-        node.depth = 0
+        node.reads_shared = False
 
 
 def _borrowed(x: Any, wanted: Device | None) -> Foreign:

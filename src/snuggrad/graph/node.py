@@ -307,6 +307,7 @@ class Node:
         "inputs",
         "op",
         "origin",
+        "reads_shared",
         "shape",
     )
 
@@ -321,10 +322,14 @@ class Node:
         self.holder: Any = None  # a weak reference to the tensor that names this value, if any
         self.origin = ""  # the user's line that made it, noted only under jit
         depth = 0  # the longest chain of operations that have yet to run
+        reads_shared = False  # it is, or is made from, memory that another library can write
         for source in inputs:
+            if source.reads_shared:
+                reads_shared = True
             if source.depth >= depth:
                 depth = source.depth + 1
         self.depth: int = depth
+        self.reads_shared: bool = reads_shared
 
     @property
     def size(self) -> Size:
@@ -343,7 +348,7 @@ class Node:
 
     def replace_with_data(self, buffer: Any) -> None:
         """Keep the computed data, and let go of everything that it was computed from."""
-        self.op, self.inputs, self.depth = Data(buffer), (), 0
+        self.op, self.inputs, self.depth, self.reads_shared = Data(buffer), (), 0, False
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"

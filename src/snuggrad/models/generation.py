@@ -1,4 +1,4 @@
-"""Generates tokens with two programs: one reads the prompt in chunks, one takes a single step."""
+"""Generates tokens with two programs: prefill, which takes the prompt in chunks, and decoding."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 import snuggrad as sg
 from snuggrad.core.errors import InputError
-from snuggrad.frontend.jit.steady import steady
 
 if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder
@@ -116,7 +115,7 @@ class Generator:
         random, known = np.random.default_rng(sampling.seed), prompt[:-1]
         length = min(len(known) + max_tokens, self.context)
         cache = self.model.new_cache(length)
-        prefill, step, ahead = steady(self.prefill), steady(self.step), self.ahead
+        prefill, step, ahead = self.prefill, self.step, self.ahead
         for start in range(0, len(known), CHUNK):
             prefill(self.on_device(known[start : start + CHUNK]), start, cache)
         ring, unread = self.on_device(prompt[-1:] * ahead), len(prompt)

@@ -11,7 +11,7 @@ from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import CaptureError, DTypeError, InputError
 from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.handle import initialise, point_at, value_of, wrap
-from snuggrad.frontend.jit.guards import Stateful
+from snuggrad.frontend.base.versions import Stateful, VersionedDict
 from snuggrad.frontend.ops.creation import asarray
 from snuggrad.frontend.tensor import Tensor
 
@@ -41,7 +41,7 @@ class Module(Stateful):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """So that a subclass works whether or not it calls `super().__init__()`."""
         module = super().__new__(cls)
-        module.training, module._buffers = True, {}
+        module.training, module._buffers = True, VersionedDict()
         return module
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from snuggrad.core.dtypes import DType, float32, float64
 from snuggrad.core.errors import CaptureError, InputError
 from snuggrad.frontend.base.context import active, switched
-from snuggrad.frontend.base.handle import defer, point_at, value_of
+from snuggrad.frontend.base.handle import defer, device_outside_jit, point_at, value_of
 from snuggrad.frontend.base.operands import as_number, filled
 from snuggrad.frontend.ops.creation import asarray
 from snuggrad.frontend.tensor import Tensor
@@ -18,7 +18,7 @@ from snuggrad.graph.node import Node
 from snuggrad.runtime.registry import get_device
 
 
-class Knob:
+class Hyperparameter:
     """It is a float64 where the device has one, since `1 - beta` loses digits in float32."""
 
     def __init__(self, value: float, device: str | None) -> None:
@@ -56,7 +56,7 @@ class Knob:
 
     def follow(self, device: str) -> Tensor:
         """The tensor that holds the number, moved to `device` for good if it is elsewhere."""
-        if self.tensor._node.device != device:
+        if device_outside_jit(self.tensor) != device:
             with switched(capture=None):
                 value = self.get()
                 point_at(self.tensor, value_of(_uploaded(0.0, device)))
@@ -81,7 +81,7 @@ class Knob:
         return self._was_nonzero[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Knob, (self.get(), self.tensor.device)
+        return Hyperparameter, (self.get(), self.tensor.device)
 
 
 def _precise(device: str | None) -> DType:

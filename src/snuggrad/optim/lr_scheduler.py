@@ -10,9 +10,9 @@ from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.handle import flush
-from snuggrad.frontend.jit.guards import Stateful
+from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
-from snuggrad.optim.hyperparameter import Knob
+from snuggrad.optim.hyperparameter import Hyperparameter
 from snuggrad.optim.optimizer import Optimizer
 
 __all__ = [
@@ -34,7 +34,7 @@ class LRScheduler(Stateful):
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, groups = optimizer, optimizer.param_groups
         self.base_lrs: list[float] = [x.setdefault("initial_lr", x["lr"]) for x in groups]
-        self._count = Knob(-1, groups[0].knob("lr").tensor.device)
+        self._count = Hyperparameter(-1, groups[0].knob("lr").tensor.device)
         self.step()
 
     def rate(self, step: Tensor, base: float) -> Tensor | float:

@@ -13,15 +13,15 @@ from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active, no_grad, switched
-from snuggrad.frontend.base.handle import flush, point_at, value_of
-from snuggrad.frontend.jit.guards import Stateful
+from snuggrad.frontend.base.handle import device_outside_jit, flush, is_leaf, point_at, value_of
+from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
 from snuggrad.nn.module import overwrite
-from snuggrad.optim.hyperparameter import Knob
+from snuggrad.optim.hyperparameter import Hyperparameter
 
 # The hyperparameters that programs read at run time, with the bound that each must stay below.
-_KNOBS = {
+_BOUNDS = {
     "lr": math.inf,
     "weight_decay": math.inf,
     "eps": math.inf,
@@ -45,32 +45,32 @@ class Group(Stateful, MutableMapping[str, Any]):
 
     def follow(self) -> None:
         """The hyperparameters live with the first parameter, also once that has moved."""
-        for name in _KNOBS.keys() & self._options.keys():
-            for knob in self._knobs(name) if self["params"] else ():
-                knob.follow(self["params"][0]._node.device)
+        for name in _BOUNDS.keys() & self._options.keys():
+            for knob in self._numbers(name) if self["params"] else ():
+                knob.follow(device_outside_jit(self["params"][0]))
 
-    def _knobs(self, name: str) -> tuple[Knob, ...]:
+    def _numbers(self, name: str) -> tuple[Hyperparameter, ...]:
         return self._options[name] if name == "betas" else (self._options[name],)
 
     def __getitem__(self, name: str) -> Any:
         value = self._options[name]
-        if name not in _KNOBS:
+        if name not in _BOUNDS:
             return value
         return tuple(knob.get() for knob in value) if name == "betas" else value.get()
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name not in _KNOBS:
+        if name not in _BOUNDS:
             self._options[name] = value
             return
         numbers = list(value) if name == "betas" else [value]
         if len(numbers) != 1 + (name == "betas") or not all(
-            isinstance(x, Tensor) or 0 <= x < _KNOBS[name] for x in numbers
+            isinstance(x, Tensor) or 0 <= x < _BOUNDS[name] for x in numbers
         ):
-            raise InputError(f"{name} must be at least 0 and below {_KNOBS[name]}, not {value}.")
+            raise InputError(f"{name} must be at least 0 and below {_BOUNDS[name]}, not {value}.")
         if name not in self._options:
-            knobs = tuple(Knob(0, self._device) for _ in numbers)
+            knobs = tuple(Hyperparameter(0, self._device) for _ in numbers)
             self._options[name] = knobs if name == "betas" else knobs[0]
-        for knob, number in zip(self._knobs(name), numbers, strict=True):
+        for knob, number in zip(self._numbers(name), numbers, strict=True):
             knob.set(number)
 
     def __delitem__(self, name: str) -> None:
@@ -114,7 +114,7 @@ class Optimizer(Stateful):
         given = param_group["params"]
         params = [given] if isinstance(given, Tensor) else list(given)
         for x in params:
-            if not isinstance(x, Tensor) or (x.requires_grad and x._leaf is None):
+            if not isinstance(x, Tensor) or (x.requires_grad and not is_leaf(x)):
                 raise InputError(
                     "An optimizer takes parameters and other tensors that collect a gradient, not "
                     f"{'a result of operations' if isinstance(x, Tensor) else type(x).__name__}."
@@ -174,7 +174,7 @@ class Optimizer(Stateful):
         """The new value of the `part` of `x` whose state is kept here, and the writes to that."""
         state = self._state_of(x, group)
         new = {name: tensor.copy() for name, tensor in state.items()}
-        # A half is too coarse for small updates, so what rounding took from it is kept beside it.
+        # A 16-bit float is too coarse for small updates, so what rounding took from it is kept beside it.
         value = widened(part)
         if x.dtype.is_half:  # one that no longer rounds away belongs to a weight that was replaced
             whole = value + new["residual"]
@@ -195,7 +195,7 @@ class Optimizer(Stateful):
     def _state_of(self, x: Tensor, group: Group) -> State:
         """Made as lazy zeros if it is missing, and moved if the parameter has moved."""
         state = self.state.setdefault(x, {})
-        names = self.state_names(group) + ["residual"] * x.dtype.is_half
+        names = self.state_names(group) + (["residual"] if x.dtype.is_half else [])
         with switched(capture=None):  # it outlives a capture that first needs it
             for name in names:
                 shape = () if name == "step" else self._state_shape(x)

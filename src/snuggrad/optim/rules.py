@@ -32,7 +32,7 @@ class SGD(Optimizer):
         super().__init__(params, numbers | options)
 
     def state_names(self, group: Group) -> list[str]:
-        names = ["momentum_buffer", *["step"] * bool(group["dampening"])]
+        names = ["momentum_buffer", "step"] if group["dampening"] else ["momentum_buffer"]
         return names if group.knob("momentum").is_in_use() else []
 
     def update(self, value: Tensor, gradient: Tensor, state: State, group: Group) -> Tensor:
@@ -73,7 +73,8 @@ class Adam(Optimizer):
         super().__init__(params, numbers | {"amsgrad": amsgrad, "maximize": maximize})
 
     def state_names(self, group: Group) -> list[str]:
-        return ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+        names = ["step", "exp_avg", "exp_avg_sq"]
+        return [*names, "max_exp_avg_sq"] if group["amsgrad"] else names
 
     def update(self, value: Tensor, gradient: Tensor, state: State, group: Group) -> Tensor:
         def rounded(number: Tensor) -> Tensor:

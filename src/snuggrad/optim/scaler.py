@@ -10,10 +10,10 @@ from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active, no_grad, switched
 from snuggrad.frontend.base.handle import flush
-from snuggrad.frontend.jit.guards import Stateful
+from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
-from snuggrad.optim.hyperparameter import Knob
+from snuggrad.optim.hyperparameter import Hyperparameter
 from snuggrad.optim.optimizer import Optimizer
 
 _LARGEST_SCALE = 2.0**127  # in float32
@@ -38,7 +38,9 @@ class GradScaler(Stateful):
             )
         self.growth_factor, self.backoff_factor = growth_factor, backoff_factor
         self.growth_interval, self.enabled = growth_interval, enabled
-        self._scale, self._good_steps, self._overflows = (Knob(x, None) for x in (init_scale, 0, 0))
+        self._scale, self._good_steps, self._overflows = (
+            Hyperparameter(x, None) for x in (init_scale, 0, 0)
+        )
         self._unscaled: dict[Optimizer, Tensor] = {}  # until its step: whether it overflowed
 
     def _on(self, device: str) -> list[Tensor]:

@@ -13,7 +13,7 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError, DTypeError
 from snuggrad.core.index import evaluate
 from snuggrad.engine import realize as engine
-from snuggrad.engine.external_memory import SHARED, snapshot, written_through
+from snuggrad.engine.external_memory import is_shared, snapshot, written_through
 from snuggrad.frontend.base.context import ACROSS_JIT, Capture, GradientSlot, Slot, active
 from snuggrad.frontend.base.sizes import shown
 from snuggrad.graph.node import Input, Node
@@ -110,7 +110,7 @@ def point_at(tensor: Handle, node: Node) -> None:
         _capture_reaching(tensor).slot_of(tensor, tensor._node).current = node
         return
     before = detached(tensor._node)
-    if before.depth == SHARED:
+    if is_shared(before):
         node = _with_value(node, written_through(before, detached(node)))
     if before.holder is not None and before.holder() is tensor:
         before.holder = None
@@ -121,6 +121,16 @@ def point_at(tensor: Handle, node: Node) -> None:
     ):
         Changes.count += 1
     _name(tensor, node)
+
+
+def is_leaf(tensor: Handle) -> bool:
+    """Whether it collects a gradient of its own."""
+    return tensor._leaf is not None
+
+
+def device_outside_jit(tensor: Handle) -> str:
+    """Unlike `tensor.device`, it does not make the tensor an input of a capture."""
+    return tensor._node.device
 
 
 def set_leaf(tensor: Handle, is_leaf: bool) -> None:
@@ -217,12 +227,11 @@ def _name(tensor: Handle, node: Node) -> None:
         node.holder = weakref.ref(tensor)
     if tensor._born is not None:
         stamp(node, calling_line())
-    elif node.depth > MAX_PENDING:
-        if node.depth >= SHARED:
-            if node.depth > SHARED or node.holder() is not tensor:
-                tensor._node = _with_value(tensor._node, snapshot(node))
-        elif active.may_flush and node.device != "meta":
-            engine.realize([node])
+    elif node.reads_shared:
+        if node.inputs or node.holder() is not tensor:
+            tensor._node = _with_value(tensor._node, snapshot(node))
+    elif node.depth > MAX_PENDING and active.may_flush and node.device != "meta":
+        engine.realize([node])
 
 
 def _with_value(node: Node, value: Node) -> Node:

@@ -17,7 +17,7 @@ from snuggrad.graph.walk import unreshaped
 def _is_sole_owner(tensor: Handle) -> bool:
     """The usual case, decided quickly: its node dies when the tensor takes a twin of it."""
     node = tensor._node
-    if type(node.op) is not Data or node.depth:
+    if type(node.op) is not Data or node.reads_shared:
         return False
     previous, twin = weakref.ref(node), Node(node.op, (), node.shape, node.dtype, node.device)
     twin.holder, tensor._node = weakref.ref(tensor), twin

@@ -166,7 +166,7 @@ def without_data(values: Any, function: Any) -> Any:
     guards = Guards()
     for value in (*leaves, function):
         guards.watch(value, "")
-    usual = next((x.device for x in guards._seen.values() if isinstance(x, Handle)), None)
+    usual = next((x.device for x in guards.tensors()), None)
 
     def stand_in(leaf: Any) -> Any:
         if not isinstance(leaf, Spec | np.ndarray):

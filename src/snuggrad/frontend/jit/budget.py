@@ -11,6 +11,7 @@ from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.engine.partition import Part
+from snuggrad.engine.room import free_bytes
 from snuggrad.frontend.base.handle import Handle, value_of
 from snuggrad.frontend.jit.plan import Plan, temporaries_of
 from snuggrad.frontend.jit.trace import Trace
@@ -100,10 +101,9 @@ def _site_of(name: str, tensors: list[Handle], was_refused: bool) -> Site:
     device = next(x for x in map(get_device, (name, None, "cpu")) if x.name != "meta")
     values = (unreshaped(value_of(x)).op for x in tensors)
     own = {x.buffer for x in values if isinstance(x, Data) and x.buffer.device is device}
-    stats = device.allocator.stats()
-    other = stats.used_bytes - device.arena_bytes - sum(buffer.block.nbytes for buffer in own)
-    stranded = device.allocator.unusable_bytes() if was_refused else 0
-    return Site(device.name, device.target, stats.limit_bytes, max(other, 0) + stranded)
+    available = free_bytes(device, was_refused) + sum(buffer.block.nbytes for buffer in own)
+    limit = device.allocator.limit
+    return Site(device.name, device.target, limit, max(limit - available, 0))
 
 
 def _plan_part(trace: Trace, part: Part, arguments: int, site: Site, budget: int | None) -> Planned:
@@ -137,7 +137,7 @@ def _plan_part(trace: Trace, part: Part, arguments: int, site: Site, budget: int
         _temporaries=temporaries_of(memory),
     )
     if budget is not None and plan.peak_bytes > budget:
-        where = f" on {site.name}" * (len(trace.parts) > 1)
+        where = f" on {site.name}" if len(trace.parts) > 1 else ""
         raise _refusal(plan, f"a budget of {format_bytes(budget)}{where}")
     return Planned(memory, plan, site)
 

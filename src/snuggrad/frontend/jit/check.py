@@ -32,7 +32,7 @@ def _differences(kept: Trace, fresh: Trace, arguments: list[Handle]) -> Iterator
         _operations(kept), _operations(fresh), fillvalue=(None, "")
     ):
         if before != now:
-            yield f"computes something else{f' near {origin}' * bool(origin)}"
+            yield f"computes something else near {origin}" if origin else "computes something else"
     if effects_of(kept) != effects_of(fresh):
         yield "returns or changes something else"
     written = set(kept.graph.state.values())

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from snuggrad.core.dtypes import Number
-from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError
+from snuggrad.core.errors import CaptureError, InputError
 from snuggrad.core.index import Var
 from snuggrad.core.lru import Lru
 from snuggrad.core.named_targets import find_target
@@ -22,6 +22,7 @@ from snuggrad.core.settings import config, settings
 from snuggrad.core.target import Target
 from snuggrad.engine.executable import make_executable
 from snuggrad.engine.multi_device import Spanning
+from snuggrad.engine.room import with_one_retry
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, ambient
 from snuggrad.frontend.base.floats import FloatTape
@@ -164,13 +165,12 @@ class Jitted(Generic[P, R]):
     ) -> R:
         if not trace.executable:
             self._compile(trace, tensors)
-        try:
-            result: R = trace.replay(tensors, numbers, sizes)
-            return result
-        except OutOfMemoryError:
-            pass  # nothing has run, and less can be had than when it was planned
-        self._compile(trace, tensors, was_refused=True)
-        result = trace.replay(tensors, numbers, sizes)
+
+        def plan_again() -> bool:
+            self._compile(trace, tensors, was_refused=True)  # which raises if no plan fits
+            return True
+
+        result: R = with_one_retry(lambda: trace.replay(tensors, numbers, sizes), plan_again)
         return result
 
     def _compile(self, trace: Trace, tensors: list[Handle], was_refused: bool = False) -> None:

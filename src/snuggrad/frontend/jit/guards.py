@@ -24,16 +24,13 @@ import numpy as np
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError
 from snuggrad.frontend.base.handle import Handle
+from snuggrad.frontend.base.versions import Stateful, Version, VersionedDict
 
 DEPTH = 4
 MAX_ITEMS = 4096  # a larger container is data, not settings, and would slow every call
 MAX_ARRAY_BYTES = 1 << 16
 _PLAIN = (bool, int, str, bytes, type(None), type(...), range, DType, enum.Enum, np.dtype)
 _MISSING = object()
-
-
-class Stateful:
-    """A base for objects, such as modules, that are watched however deep they lie."""
 
 
 def plain_key(value: Any) -> Any:
@@ -65,15 +62,31 @@ class _Variable:
             return iter([_MISSING])
 
 
+class _Contents:
+    """Live collections, and what they held after the capture."""
+
+    def __init__(self, views: list[Any]) -> None:
+        self._views, self._lengths = views, list(map(len, views))
+        self._items = list(itertools.chain.from_iterable(views))
+
+    def are_same(self) -> bool:
+        now = itertools.chain.from_iterable
+        return list(map(len, self._views)) == self._lengths and (
+            all(map(operator.is_, now(self._views), self._items))
+            or all(map(_same, now(self._views), self._items))
+        )
+
+
 class Guards:
     def __init__(self) -> None:
         self._views: list[Any] = []  # live collections
+        self._is_versioned: list[bool] = []  # whether a write to each bumps the version counter
         self._before: list[tuple[str, list[Any]]] = []  # the name and first contents of each
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each with a first copy
         self._arrays: list[tuple[str, Any, bytes]] = []
         self._seen: dict[int, Any] = {}
-        self._lengths: list[int] = []
-        self._items: list[Any] = []
+        self._plain = self._versioned = _Contents([])
+        self._version = -1  # at which the versioned collections were last compared
         self.has_grown = False  # whether the function added an entry to something that is watched
 
     def watch(self, value: Any, name: str) -> None:
@@ -95,12 +108,12 @@ class Guards:
         for name, array, before_bytes in self._arrays:
             if array.tobytes() != before_bytes:
                 raise _changed(name)
-        before_count = sum(len(before) for _, before in self._before)
+        self.has_grown = sum(map(len, self._views)) > sum(len(x) for _, x in self._before)
         self._before.clear()
         self._dicts.clear()
-        self._lengths = list(map(len, self._views))
-        self.has_grown = sum(self._lengths) > before_count
-        self._items = list(itertools.chain.from_iterable(self._views))
+        pairs = list(zip(self._views, self._is_versioned, strict=True))
+        self._plain = _Contents([view for view, is_versioned in pairs if not is_versioned])
+        self._versioned = _Contents([view for view, is_versioned in pairs if is_versioned])
 
     def _restore(self) -> None:
         """Put back what the function replaced with its own tensors, which have no value."""
@@ -110,13 +123,17 @@ class Guards:
                     holder[key] = value
 
     def hold(self) -> bool:
-        if list(map(len, self._views)) != self._lengths:
-            return False
-        now = itertools.chain.from_iterable
-        return (
-            all(map(operator.is_, now(self._views), self._items))
-            or all(map(_same, now(self._views), self._items))
-        ) and all(array.tobytes() == before for _, array, before in self._arrays)
+        if self._version != (version := Version.current):
+            if not self._versioned.are_same():
+                return False
+            self._version = version
+        return self._plain.are_same() and (
+            not self._arrays or all(array.tobytes() == before for _, array, before in self._arrays)
+        )
+
+    def tensors(self) -> Iterator[Handle]:
+        """Those that it has come across."""
+        return (x for x in self._seen.values() if isinstance(x, Handle))
 
     def _open(self, value: Any, name: str) -> Iterator[tuple[str, Any]]:
         """Start to watch what `value` holds, and give each of those with a name for messages."""
@@ -143,19 +160,24 @@ class Guards:
                 self._dicts.append((value, dict(value)))
             views = [value, value.values()] if isinstance(value, dict) else [value]
             for view in [] if isinstance(value, tuple) else views:
-                self._add(view, name)
+                self._add(view, name, type(value) is VersionedDict)
             yield from ((f"{name}[...]", item) for item in views[-1])
         elif _has_own_attributes(value):
             if isinstance(attributes := getattr(value, "__dict__", None), dict):
                 self._dicts.append((attributes, dict(attributes)))
-            views = [vars(value).values()] if hasattr(value, "__dict__") else []
-            for attribute in (*views, *_slots(value)):
-                self._add(attribute, f"an attribute of {name}")
+            if attributes is not None:
+                is_versioned = type(attributes) is VersionedDict
+                self._add(attributes.values(), f"an attribute of {name}", is_versioned)
+            for slot in _slots(value):
+                self._add(slot, f"an attribute of {name}")
             yield from ((f"{name}.{k}", x) for k, x in getattr(value, "__dict__", {}).items())
             yield from ((f"{name}.{x.name}", next(iter(x))) for x in _slots(value))
             yield from ((kind.__name__, kind) for kind in _classes(value))
 
-    def _add(self, view: Collection[Any] | _Variable | _Slot, name: str) -> None:
+    def _add(
+        self, view: Collection[Any] | _Variable | _Slot, name: str, is_versioned: bool = False
+    ) -> None:
+        self._is_versioned.append(is_versioned)
         self._views.append(view)
         self._before.append((name, list(view)))
 

@@ -1,0 +1,36 @@
+"""How much memory a device has left for a call, and the one retry when it turns out to be less."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
+
+from snuggrad.core.errors import OutOfMemoryError
+from snuggrad.runtime.device import Device
+
+T = TypeVar("T")
+
+
+def free_bytes(device: Device, was_refused: bool = False) -> int:
+    """What no tensor holds. The arenas count as free, since all programs share them.
+
+    After a refusal it empties the cache, and leaves out what is stranded between live blocks.
+    """
+    stranded = device.allocator.unusable_bytes() if was_refused else 0
+    stats = device.allocator.stats()
+    return stats.limit_bytes - stats.used_bytes + device.arena_bytes - stranded
+
+
+def with_one_retry(run: Callable[[], T], plan_again: Callable[[], bool]) -> T:
+    """A call takes all its memory before its first launch, so nothing has run if it is refused.
+
+    Less is free then than when it was planned. `plan_again` says if it has found a plan for that.
+    """
+    try:
+        return run()
+    except OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # which hold the outputs that it had taken
+        if not plan_again():
+            raise
+    return run()
