@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snuggrad.core.errors import InputError
-from snuggrad.core.target import Target
+from snuggrad.core.target import LANGUAGES, Target
 
 NAMED = {
     "h100": Target(
@@ -59,7 +59,10 @@ def _checked(target: Any) -> Target:
         is_low = type(value) is int and value < (field.name not in _MAY_BE_ZERO and like > 0)
         if type(value) is not type(like) or is_low:
             raise TypeError(f"{field.name} is {value!r}, but must be like {like!r}")
-    if target.language not in ("llvm", "cuda", "opencl"):
-        raise TypeError(f"language is {target.language!r}, but must be llvm, cuda or opencl")
+    if target.language not in LANGUAGES:
+        *others, last = LANGUAGES
+        raise TypeError(
+            f"language is {target.language!r}, but must be {', '.join(others)} or {last}"
+        )
     checked: Target = target
     return checked

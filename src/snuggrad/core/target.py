@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
+
+from snuggrad.core.capabilities import Capabilities, capabilities_of
+
+Language = Literal["llvm", "cuda", "opencl"]
+LANGUAGES: tuple[str, ...] = get_args(Language)
 
 
 @dataclass(frozen=True)
@@ -13,28 +18,37 @@ class Target:
     On a CPU, a work-group is one task of the thread pool, and has a single thread.
     """
 
-    language: Literal["llvm", "cuda", "opencl"]
+    language: Language
     name: str
     architecture: str  # LLVM's name for a CPU, or CUDA's `sm_90`
     cores: int  # threads of a CPU, or compute units of a GPU
     memory_bytes: int
     max_buffer_bytes: int
     cache_bytes: int  # the last level
-    local_bytes: int  # scratch that one work-group may use
+    local_bytes: int  # local memory (CUDA's shared memory) that one work-group may use
     vector_bytes: int = 16
     vector_registers: int = 0  # CPUs only, also behind OpenCL
     core_cache_bytes: int = 0  # the largest cache that a CPU core has to itself
     max_threads: int = 1  # in one work-group
-    subgroup: int = 1  # threads that can exchange registers
+    subgroup: int = 1  # threads that can exchange registers with shuffles: a warp
     max_operands: int = 48  # buffers that one kernel may take
     alignment: int = 64
     has_float64: bool = True
     has_bfloat16: bool = False  # an instruction that rounds to it
     allows_tf32: bool = False  # the user lets tensor cores round float32 factors to 11 bits
-    image_channel_bytes: int = 0  # 4 or 2 if matrices are kept in images, of floats or of halves
-    image_width: int = 0  # the most texels
+    image_channel_bytes: int = 0  # 4 or 2 if matrices are kept in images, of float32 or float16
+    image_width: int = 0  # the limit, in texels
     image_height: int = 0
     image_pitch: int = 1  # a row of an image takes a multiple of this many bytes
+
+    @property
+    def backend(self) -> str:
+        """The name under which its capabilities and its printer are registered."""
+        return "opencl-cpu" if self.is_cpu_driver else self.language
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities_of(self.backend, self.architecture)
 
     @property
     def is_cpu(self) -> bool:
@@ -42,7 +56,7 @@ class Target:
 
     @property
     def is_cpu_driver(self) -> bool:
-        """OpenCL on a CPU, which is fastest with lone threads that work on whole vectors."""
+        """OpenCL on a CPU, which is fastest with single-thread work-groups and explicit vectors."""
         return (
             self.language == "opencl" and self.vector_registers > 0 and not self.image_channel_bytes
         )
@@ -50,19 +64,19 @@ class Target:
     @property
     def operand_alignment(self) -> int:
         """The bytes that generated code may take the address of an operand to be a multiple of."""
-        return 1 if self.is_cpu else 16
+        return self.capabilities.operand_alignment
 
     @property
     def has_mma(self) -> bool:
-        """Tensor cores that a warp drives, and copies to local memory that need no registers."""
-        return self.language == "cuda" and int(self.architecture.removeprefix("sm_")) >= 80
+        """Warp-level tensor cores (`mma.sync`), and asynchronous copies (`cp.async`)."""
+        return self.capabilities.has_mma
 
     @property
     def has_wgmma(self) -> bool:
-        """Hopper's tensor cores that four warps drive together, and its copy engine (TMA)."""
-        return self.language == "cuda" and self.architecture == "sm_90"
+        """Hopper's warpgroup-level tensor cores (`wgmma`), with TMA and clusters."""
+        return self.capabilities.has_wgmma
 
     @property
     def has_dependent_launch(self) -> bool:
-        """Whether a kernel can be started while the one before it still runs."""
-        return self.language == "cuda" and int(self.architecture.removeprefix("sm_")) >= 90
+        """Programmatic dependent launch: a kernel may start while the previous one still runs."""
+        return self.capabilities.has_dependent_launch

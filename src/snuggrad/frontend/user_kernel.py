@@ -35,14 +35,13 @@ class Kernel:
 
     def __init__(self, source: str, name: str, device: str | None) -> None:
         self._source, self._name, self._device = source, name, get_device(device)
-        language = self._device.target.language
-        if language not in ("opencl", "cuda"):
+        if self._device.target.capabilities.user_kernel_language is None:
             raise DeviceError(f"sg.kernel needs an opencl or cuda device, not {self._device.name}.")
         if not isinstance(source, str) or not isinstance(name, str):
             raise DTypeError("sg.kernel takes the source and the kernel's name as strings.")
         if not re.fullmatch(r"[A-Za-z_]\w*", name) or not re.search(rf"\b{name}\b", source):
             raise InputError(f"The source has no kernel named {name!r}.")
-        check = Source(entry_name(name), alone(name, source, language), 1, 1, 0)
+        check = Source(entry_name(name), alone(name, source, self._device.target), 1, 1, 0)
         load_kernels(self._device, [check])
 
     def __call__(self, *arguments: Any, threads: Sizes, group: Sizes | None = None) -> Any:

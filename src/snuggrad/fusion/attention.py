@@ -3,8 +3,8 @@
 An `Attend` node is one part of a kernel. Its inputs are batches of matrices, one for each head:
 
     kernel     parts                        inputs
-    forward    result, and its statistics   query, key, value[, bias]
-    query      query                        query, key, value, gradient, statistics, delta[, bias]
+    forward    result, and its statistics   query, key, value[, bias[, mask]]
+    query      query                        query, key, value, gradient, statistics, delta[, ...]
     keys       key, value                   the same
     backward   query, key, value            the same
 
@@ -99,8 +99,9 @@ def _can_fuse(inputs: Sequence[Node], target: Target) -> bool:
         and all(high(x.size) for x in inputs)
         and all(isinstance(size, int) for size in (*features, query.shape[1], key.shape[1]))
         and width <= MAX_FEATURES
-        and (target.is_cpu or target.max_threads >= 64)
-        and target.local_bytes >= (2 << 20 if target.is_cpu else 128 * (width + 64))
+        and (target.capabilities.uses_thread_pool or target.max_threads >= 64)
+        and target.local_bytes
+        >= (2 << 20 if target.capabilities.uses_thread_pool else 128 * (width + 64))
     )
 
 
@@ -123,7 +124,7 @@ def _takes_whole_heads(key: Node, target: Target) -> bool:
     """
     heads, keys, features = map(high, key.shape)
     return (
-        target.is_cpu
+        target.capabilities.uses_thread_pool
         and 5 * -(-heads // target.cores) * target.cores <= 7 * heads
         and 8 * keys * (features + 15) <= 0.7 * target.local_bytes
     )
@@ -136,7 +137,7 @@ def _splits(inputs: Sequence[Node], target: Target) -> int:
     # Joining the pieces takes another kernel, which only pays if each core has much to read.
     if not has_few_queries(queries) or nbytes <= most_in_cluster(target) * (256 << 10):
         return 1
-    if target.is_cpu:
+    if target.capabilities.uses_thread_pool:
         return max(min(target.cores // (batch * heads), nbytes >> 16), 1)
     groups = batch * queries * max(key_heads, heads // 4)  # each takes up to four heads
     if groups * most_in_cluster(target) >= 2 * target.cores:
@@ -160,7 +161,8 @@ def _joined(attention: Attention, inputs: Sequence[Node], splits: int) -> Node:
         apply(Op.EXP, row_max - row_max.reduce(Op.MAXIMUM, 1)) / inverse_sum,
     )
     total = weights.reduce(Op.ADD, 1)
-    result = (results * weights).reduce(Op.ADD, 1) / where(total.equals(0), 1, total)
+    total = where(total.equals(0), 1, total) if attention.zeroes_masked_rows else total
+    result = (results * weights).reduce(Op.ADD, 1) / total
     return build.reshape(result.node, inputs[0].shape)
 
 
@@ -225,7 +227,7 @@ def _named_inputs(node: Node) -> dict[str, Node]:
     if node.op.kernel != "forward":  # with a bias there are never `logsumexp`, so the count tells
         statistics = ("logsumexp",) if len(node.inputs) == 6 else ("row_max", "inverse_sum")
         names = (*_MATRICES, *statistics, "delta")
-    return dict(zip((*names, "bias"), node.inputs, strict=False))
+    return dict(zip((*names, "bias", "mask"), node.inputs, strict=False))
 
 
 def factors_of(node: Node) -> tuple[Node, ...]:
@@ -257,7 +259,8 @@ def attention_call(parts: Sequence[Node], stored: Container[Node]) -> Call:
     def offset(name: str, node: Node, below: Size = 0) -> Size:
         row = key if name in ("key", "value") else query
         if name not in (*_MATRICES, "result"):
-            return flatten((batch, below + row, key if name == "bias" else 0), node.shape)
+            column = key if name in ("bias", "mask") else 0
+            return flatten((batch, below + row, column), node.shape)
         outer, beside = divide(batch + 0, node.shape[2] // features)
         return flatten((outer, below + row, beside * features + feature), node.shape)
 
@@ -270,5 +273,6 @@ def attention_call(parts: Sequence[Node], stored: Container[Node]) -> Call:
         value = body.add(ir.Convert(node.dtype, value)) if node.dtype.is_half else value
         results[node] = offset(node.op.part, node, below=split * queries), value
     scale, diagonal = first.op.attention.scale, first.op.attention.diagonal
-    anchor = ir.Attention(batch, query, key, feature, split, scale, diagonal, operands)
+    zeroes = first.op.attention.zeroes_masked_rows or split.extent != 1  # `_joined` decides
+    anchor = ir.Attention(batch, query, key, feature, split, scale, diagonal, operands, zeroes)
     return body.to_call(anchor, results)

@@ -57,7 +57,9 @@ def weights_gradient(
     right = permute(reshape(patches, (pixels, terms.runs, groups, terms.run)), (2, 0, 1, 3))
     right = reshape(right, (groups, pixels, terms.runs * terms.run))
     left = permute(reshape(result, (pixels, groups, each)), (1, 2, 0))
-    if target.is_cpu and (high(pixels) >= MANY_PIXELS or high(shape[-1]) <= FEW_CHANNELS):
+    if target.capabilities.has_indirect_gemm and (
+        high(pixels) >= MANY_PIXELS or high(shape[-1]) <= FEW_CHANNELS
+    ):
         turned = build.matmul(permute(right, (0, 2, 1)), permute(left, (0, 2, 1)))
         return terms.unpadded(permute(turned, (0, 2, 1)), shape)
     return terms.unpadded(build.matmul(left, right), shape)
@@ -74,7 +76,11 @@ def image_gradient(
     groups, (outputs, *taps, channels) = geometry.groups, weights.shape
     result = _laid_along(result, -1)
     weights = reshape(weights, (groups, outputs // groups, product(taps), channels))
-    if target.is_cpu and set(geometry.steps) == {1} and not lies_along(weights, 3):
+    if (
+        target.capabilities.has_private_cache
+        and set(geometry.steps) == {1}
+        and not lies_along(weights, 3)
+    ):
         # This copy only moves elements among near neighbours. It is mirrored so that it is not the
         # forward pass's, which would have to be kept until now.
         weights = _mirrored(build.elementwise(Op.COPY, _mirrored(weights, 2)), 2)

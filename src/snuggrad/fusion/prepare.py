@@ -70,7 +70,7 @@ def _stride_in_memory(node: Node, axis: int) -> Size | None:
 
 
 def _fitted_to_gpu(node: Node, target: Target) -> Node:
-    if target.is_cpu or not isinstance(node.op, ops.Contract):
+    if target.capabilities.uses_thread_pool or not isinstance(node.op, ops.Contract):
         return node
     if uses_tensor_cores(node, target):
         node = node.with_inputs(tuple(with_layout(x, target) for x in node.inputs))
@@ -114,11 +114,13 @@ def _chunk(x: Node, axis: int, target: Target) -> int | None:
             max(balanced, 4096) if length > 1 << (16 if outer < 2 * target.cores else 20) else None
         )
     if length > 1 << 16 or (
-        length > 1 << 12 and not target.is_cpu and outer * inner < 64 * target.cores
+        length > 1 << 12
+        and not target.capabilities.uses_thread_pool
+        and outer * inner < 64 * target.cores
     ):
         return max(balanced, 256)
     # A CPU reads memory far faster in one run than in strips, so threads take slabs, not columns.
     slabs = min(2 * target.cores // outer, length // 16, length * inner >> 16)
-    if not target.is_cpu or target.cores == 1 or slabs < 2:
+    if not target.capabilities.has_private_cache or target.cores == 1 or slabs < 2:
         return None
     return -(-length // next((n for n in range(slabs, 2 * slabs) if length % n == 0), slabs))

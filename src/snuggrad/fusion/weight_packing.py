@@ -24,7 +24,7 @@ def tile_rows(vectors: int, target: Target) -> int:
 
 def panel_width(columns: int, dtype: DType, target: Target) -> int | None:
     """The columns in a panel, which are those of the register tile. None if it is no CPU."""
-    if not (target.is_cpu or target.is_cpu_driver):
+    if not target.capabilities.has_simd_registers:
         return None
     lanes = sum_lanes(columns, dtype, target)
 

@@ -87,7 +87,7 @@ def is_contiguous(loads: Sequence[Load], axis: Var) -> bool:
 
 def natural_lanes(kernel: Kernel, target: Target, axis: Var) -> int:
     """A CPU fills a register with the widest value; a GPU loads 16 bytes of the largest operand."""
-    if target.is_cpu:
+    if target.capabilities.has_native_vectors:
         floats = [value.dtype.itemsize for value in kernel.values if value.dtype.is_float]
         itemsize = max([4, *(floats or [x.dtype.itemsize for x in kernel.operands])])
     else:
@@ -98,7 +98,7 @@ def natural_lanes(kernel: Kernel, target: Target, axis: Var) -> int:
 
 def natural_tasks(work: int, target: Target) -> int:
     """Several tasks for each core, so that a slow core holds nobody up, unless the work is tiny."""
-    if target.cores == 1 or not target.is_cpu:
+    if target.cores == 1 or not target.capabilities.uses_thread_pool:
         return 1
     return min(round_down_power(work // 16384), round_up_power(4 * target.cores), TASKS[-1])
 
@@ -117,4 +117,8 @@ def unless_idle(code: Builder, room: Size) -> contextlib.AbstractContextManager[
 
     This only saves time. PoCL miscompiles barriers under a condition, so OpenCL does without.
     """
-    return code.when(room) if code.target.language == "cuda" else contextlib.nullcontext()
+    return (
+        code.when(room)
+        if code.target.capabilities.allows_conditional_barriers
+        else contextlib.nullcontext()
+    )

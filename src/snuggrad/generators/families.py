@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 
 from snuggrad.core.dtypes import float64
 from snuggrad.core.errors import DTypeError
@@ -29,13 +30,9 @@ from snuggrad.generators.scatter import OwnedScatter
 from snuggrad.generators.source import Source
 from snuggrad.generators.user_kernel import AsWritten, entry_name, wrapped
 from snuggrad.loops.builder import Builder
-from snuggrad.loops.cuda import print_cuda
 from snuggrad.loops.inspect import verify_function
 from snuggrad.loops.ir import Function
-from snuggrad.loops.llvm import print_llvm
-from snuggrad.loops.opencl import print_opencl
-from snuggrad.loops.opencl_images import ImagePrinter
-from snuggrad.loops.opencl_vectors import VectorPrinter
+from snuggrad.loops.printers import print_function
 
 # The first that applies to a kernel gives its default.
 FAMILIES: tuple[type[Config], ...] = (
@@ -55,7 +52,6 @@ FAMILIES: tuple[type[Config], ...] = (
     SerialScan,
     RankMerge,
 )
-_PRINTERS = {"llvm": print_llvm, "opencl": print_opencl, "cuda": print_cuda}
 
 
 def default_configs(kernel: Kernel, target: Target) -> list[Config]:
@@ -69,7 +65,10 @@ def build_function(kernel: Kernel, config: Config, target: Target) -> Function:
         raise DTypeError(f"{target.name} has no float64. Use float32, or another device.")
     code = Builder(target)
     config.build(Frame(kernel, code))
-    function = code.finish(kernel_name(kernel))
+    function = replace(code.finish(kernel_name(kernel)), images=kernel.images)
+    if is_dependent_launch(kernel, target):
+        prefetched = prefetched_operands(kernel)
+        function = replace(function, is_dependent_launch=True, prefetched_bytes=prefetched)
     verify_function(function)
     return function
 
@@ -77,23 +76,18 @@ def build_function(kernel: Kernel, config: Config, target: Target) -> Function:
 @functools.lru_cache(maxsize=512)
 def generate(kernel: Kernel, config: Config | AsWritten, target: Target) -> Source:
     if isinstance(config, AsWritten):
-        user, text = kernel.anchor_as(UserSource).user, wrapped(kernel, target.language)
+        user, text = kernel.anchor_as(UserSource).user, wrapped(kernel, target)
         axes = tuple((n // each, each) for n, each in zip(user.threads, config.group, strict=True))
         groups, threads = map(math.prod, zip(*axes, strict=True))
         return Source(entry_name(user.name), text, groups, threads, 0, axes=axes)
     function = build_function(kernel, config, target)
-    launch = (
+    return Source(
+        function.name,
+        print_function(function, target),
         function.group.high + 1,
         function.thread.high + 1,
         function.local_bytes,
         function.tensor_maps,
+        images=tuple(function.images.items()),
+        is_dependent_launch=function.is_dependent_launch,
     )
-    if kernel.images:
-        text = ImagePrinter(function, kernel.images).source()
-        return Source(function.name, text, *launch, images=tuple(kernel.images.items()))
-    if is_dependent_launch(kernel, target):
-        text = print_cuda(function, prefetched_operands(kernel))
-        return Source(function.name, text, *launch, is_dependent_launch=True)
-    if target.is_cpu_driver:
-        return Source(function.name, VectorPrinter(function).source(), *launch)
-    return Source(function.name, _PRINTERS[target.language](function), *launch)

@@ -9,7 +9,7 @@ from snuggrad.core.index import Size, Var, is_nonnegative, substitute, variables
 from snuggrad.core.operators import Op
 from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.kernel import Kernel, Ref
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Value
@@ -97,14 +97,16 @@ class Point:
                 )
                 conditions = (*guards, *map(self.index, valid))
                 memory, offset = self.frame.operands[operand], self.index(offset)
-                if code.target.is_cpu and (near := load_shuffled(code, memory, offset, conditions)):
+                if code.target.capabilities.has_native_vectors and (
+                    near := load_shuffled(code, memory, offset, conditions)
+                ):
                     return near
                 return code.load(memory, offset, conditions, is_stable=True)
             case ir.Apply(dtype, op, arguments):
                 operands = [self.values[argument] for argument in arguments]
-                is_wide = code.target.language == "cuda" and operands[0].lanes > 1
+                is_wide = code.target.capabilities.has_math_intrinsics and operands[0].lanes > 1
                 if op is Op.DIVIDE and dtype is float32 and is_wide:
-                    return ptx.divide(code, *operands)
+                    return intrinsics.divide(code, *operands)
                 return compute(code, op, *operands)
             case ir.Convert(dtype, argument):
                 return code.convert(self.values[argument], dtype)

@@ -35,22 +35,27 @@ class _Independent(Config):
     @classmethod
     def _along(cls, axis: Var, work: int, target: Target) -> Self:
         lanes = min(
-            target.vector_bytes // 8 if target.is_cpu else 1, config.round_up_power(axis.high + 1)
+            target.vector_bytes // 8 if target.capabilities.has_native_vectors else 1,
+            config.round_up_power(axis.high + 1),
         )
         return cls(
             lanes,
-            1 if target.is_cpu_driver else min(128, config.round_down_power(target.max_threads)),
+            1
+            if target.capabilities.serializes_threads
+            else min(128, config.round_down_power(target.max_threads)),
             config.natural_tasks(work, target),
         )
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        return self.threads <= target.max_threads and (target.is_cpu or self.tasks == 1)
+        return self.threads <= target.max_threads and (
+            target.capabilities.uses_thread_pool or self.tasks == 1
+        )
 
     @contextlib.contextmanager
     def _each_vector(self, code: Builder, outer: Var, inner: Var) -> Iterator[dict[Var, Size]]:
         vectors = ceil_divide(inner.extent, self.lanes)
         with contextlib.ExitStack() as block:
-            if code.target.is_cpu:
+            if code.target.capabilities.uses_thread_pool:
                 item = block.enter_context(config.spread(code, outer.extent * vectors, self.tasks))
             else:
                 group, thread = code.launch(
@@ -73,7 +78,7 @@ class SerialScan(_Independent):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         row = kernel.anchor_as(Scan).row
         plain = cls._along(row, kernel.points, target)
-        has_vectors = target.is_cpu or target.is_cpu_driver
+        has_vectors = target.capabilities.has_simd_registers
         if has_vectors and config.is_contiguous(kernel.loads(), row):  # no lane needs a gather
             return replace(plain, lanes=min(config.natural_lanes(kernel, target, row), 16))
         return plain

@@ -44,7 +44,7 @@ class OwnedScatter(Config):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         anchor = kernel.anchor_as(Scatter)
         lanes = min(config.natural_lanes(kernel, target, anchor.column), 16)
-        if target.is_cpu:
+        if target.capabilities.uses_thread_pool:
             return cls(
                 lanes,
                 min(round_down_power(target.cores), config.natural_tasks(kernel.points, target)),
@@ -67,7 +67,7 @@ class OwnedScatter(Config):
         code, anchor = frame.code, frame.kernel.anchor_as(Scatter)
         together = code.target.subgroup if self.scouts else 1
         vectors = ceil_divide(anchor.column.extent, self.lanes * together) * together
-        if code.target.is_cpu:
+        if code.target.capabilities.uses_thread_pool:
             owner, vector = code.launch(self.owners)[0], None
         else:
             groups = -(-high(vectors) * self.owners // self.threads)

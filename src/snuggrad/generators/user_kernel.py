@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import DType, Kind
+from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel, Literal, Load, UserSource
 
 _OPENCL = """\
@@ -43,6 +44,48 @@ extern "C" __attribute__((global)) void {entry}({parameters}) {{
 
 
 @dataclass(frozen=True)
+class _Dialect:
+    """How a language spells the wrapper. In the patterns, `{n}` is the number of an operand."""
+
+    template: str
+    parameter: str
+    input: str
+    output: str
+    scalar: str  # the first element of an operand
+    long: str  # the 64-bit integer,
+    word: str  # and the same without a sign
+
+    def type(self, dtype: DType) -> str:
+        if dtype.is_float:
+            return {4: "float", 8: "double"}[dtype.itemsize]
+        name = {1: "char", 2: "short", 4: "int", 8: self.long}[dtype.itemsize]
+        return f"{'unsigned' if dtype.kind is Kind.UNSIGNED else 'signed'} {name}"
+
+
+# By `Capabilities.user_kernel_language`.
+_DIALECTS = {
+    "cuda": _Dialect(
+        _CUDA,
+        parameter="char* sg_{n}",
+        input="sg_input{{sg_{n}}}",
+        output="sg_output{{sg_{n}}}",
+        scalar="*(const {type}*)(sg_{n})",
+        long="long long",
+        word="unsigned long long",
+    ),
+    "opencl": _Dialect(
+        _OPENCL,
+        parameter="__global char* sg_{n}, ulong sg_at_{n}",
+        input="(__global const void*)(sg_{n} + sg_at_{n})",
+        output="(__global void*)(sg_{n} + sg_at_{n})",
+        scalar="*(__global const {type}*)(sg_{n} + sg_at_{n})",
+        long="long",
+        word="ulong",
+    ),
+}
+
+
+@dataclass(frozen=True)
 class AsWritten:
     """The config of a user's kernel: the threads of a work-group along each axis."""
 
@@ -53,45 +96,38 @@ def entry_name(name: str) -> str:
     return f"launch_{name}"
 
 
-def alone(name: str, text: str, language: str) -> str:
+def alone(name: str, text: str, target: Target) -> str:
     """The user's text under a wrapper that does nothing, to see whether it builds."""
-    template = _CUDA if language == "cuda" else _OPENCL
+    template = _dialect(target).template
     return template.format(text=text, entry=entry_name(name), parameters="int sg_0", body="")
 
 
-def wrapped(kernel: Kernel, language: str) -> str:
-    anchor, is_cuda = kernel.anchor_as(UserSource), language == "cuda"
+def wrapped(kernel: Kernel, target: Target) -> str:
+    anchor, dialect = kernel.anchor_as(UserSource), _dialect(target)
     written, operands = {store.operand for store in kernel.stores}, range(len(kernel.operands))
-    space, lines = "" if is_cuda else "__global ", list[str]()
-
-    def address(n: int) -> str:
-        return f"sg_{n}" if is_cuda else f"sg_{n} + sg_at_{n}"
+    lines: list[str] = []
 
     def passed(argument: int | Literal | Load) -> str:
         match argument:
             case Literal(dtype, bits):
-                name, kind = f"sg_number_{len(lines)}", _c_type(dtype, is_cuda)
-                word = "unsigned long long" if is_cuda else "ulong"
-                lines.append(f"union {{ {word} bits; {kind} sg_value; }} {name} = {{{bits:#x}u}};")
+                name, kind = f"sg_number_{len(lines)}", dialect.type(dtype)
+                fields = f"{dialect.word} bits; {kind} sg_value;"
+                lines.append(f"union {{ {fields} }} {name} = {{{bits:#x}u}};")
                 return f"{name}.sg_value"
             case Load(dtype, operand):
-                return f"*({space}const {_c_type(dtype, is_cuda)}*)({address(operand)})"
-        if is_cuda:
-            return f"{'sg_output' if argument in written else 'sg_input'}{{{address(argument)}}}"
-        return f"({space}{'const ' * (argument not in written)}void*)({address(argument)})"
+                return dialect.scalar.format(n=operand, type=dialect.type(dtype))
+        return (dialect.output if argument in written else dialect.input).format(n=argument)
 
     call = f"{anchor.user.name}({', '.join(map(passed, anchor.arguments))});"
-    parameters = (f"{space}char* sg_{n}" + f", ulong sg_at_{n}" * (not is_cuda) for n in operands)
-    return (_CUDA if is_cuda else _OPENCL).format(
+    return dialect.template.format(
         text=anchor.user.text,
         entry=entry_name(anchor.user.name),
-        parameters=", ".join(parameters),
+        parameters=", ".join(dialect.parameter.format(n=n) for n in operands),
         body="\n".join(f"  {line}" for line in (*lines, call)),
     )
 
 
-def _c_type(dtype: DType, is_cuda: bool) -> str:
-    if dtype.is_float:
-        return {4: "float", 8: "double"}[dtype.itemsize]
-    name = {1: "char", 2: "short", 4: "int", 8: "long long" if is_cuda else "long"}[dtype.itemsize]
-    return f"{'unsigned' if dtype.kind is Kind.UNSIGNED else 'signed'} {name}"
+def _dialect(target: Target) -> _Dialect:
+    language = target.capabilities.user_kernel_language
+    assert language is not None, "sg.kernel refuses such a device"
+    return _DIALECTS[language]

@@ -25,10 +25,8 @@ def compute(code: Builder, op: Op, *arguments: Value) -> Value:
         return code.convert(result, dtype) if result.dtype is float32 else result
     if dtype is bool_:
         return code.apply(_ON_BOOL.get(op, op), *arguments)
-    # A CPU's library works a lane at a time. Some OpenCL drivers have a tanh that never reaches 1.
-    is_own = code.target.is_cpu or (op is Op.TANH and code.target.language == "opencl")
-    is_own |= code.target.is_cpu_driver and op in (Op.EXP, Op.LOG, Op.ERF)
-    if dtype is float32 and is_own and op in vector_math.FUNCTIONS:
+    is_inlined = op in code.target.capabilities.inlined_math
+    if dtype is float32 and is_inlined and op in vector_math.FUNCTIONS:
         return vector_math.FUNCTIONS[op](code, *arguments)
     match op:
         case Op.MAXIMUM | Op.MINIMUM:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from snuggrad.core import index
@@ -104,9 +104,16 @@ class Builder:
     def address(self, memory: Memory, offset: Size) -> ir.Address:
         return ir.Address(memory, substitute(offset, {}))
 
-    def assembly(self, text: str, registers: Sequence[Register], *inputs: Any) -> None:
-        plain = (substitute(x, {}) if isinstance(x, index.Expr) else x for x in inputs)
-        self._emit(ir.Assembly(text, tuple(registers), tuple(plain)))
+    def intrinsic(
+        self,
+        intrinsic: ir.Intrinsic,
+        *inputs: Any,
+        registers: Sequence[Register] = (),
+        **attributes: Hashable,
+    ) -> None:
+        """Generators call the functions of `loops/intrinsics.py`, which call this."""
+        plain = tuple(substitute(x, {}) if isinstance(x, index.Expr) else x for x in inputs)
+        self._emit(ir.IntrinsicCall(intrinsic, tuple(registers), plain, tuple(attributes.items())))
 
     # Registers
 
@@ -254,8 +261,11 @@ class Builder:
     def exchange(self, value: Value, distance: int) -> Value:
         return self._define(ir.Exchange(value, distance), value.dtype, value.lanes, is_pure=False)
 
-    def instruction(self, name: str, dtype: DType, *arguments: Value) -> Value:
-        return self._define(ir.Instruction(name, arguments), dtype, arguments[0].lanes)
+    def lanewise(
+        self, intrinsic: ir.Intrinsic, dtype: DType, *arguments: Value, **attributes: Hashable
+    ) -> Value:
+        call = ir.Lanewise(intrinsic, arguments, tuple(attributes.items()))
+        return self._define(call, dtype, arguments[0].lanes)
 
     def _name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"

@@ -67,6 +67,7 @@ class CPrinter(abc.ABC):
 
     # What a dialect says
 
+    language: str  # for errors
     barrier: str
 
     @abc.abstractmethod
@@ -94,17 +95,16 @@ class CPrinter(abc.ABC):
     def exchange(self, value: str, dtype: DType, distance: int) -> str:
         raise AssertionError("This dialect has no subgroups")
 
-    def assembly(self, statement: ir.Assembly) -> None:
-        raise AssertionError("This dialect has no assembly")
+    def intrinsic(self, call: ir.IntrinsicCall) -> None:
+        raise ir.missing_intrinsic(call.intrinsic, self.function, self.language)
+
+    def lanewise(self, call: ir.Lanewise, result: ir.Value) -> Sequence[str]:
+        raise ir.missing_intrinsic(call.intrinsic, self.function, self.language)
 
     def type(self, dtype: DType) -> str:
         if dtype.is_float and not dtype.is_half:
             return "float" if dtype.itemsize == 4 else "double"
-        return (
-            "i" * (dtype.kind is Kind.SIGNED)
-            + "u" * (dtype.kind is not Kind.SIGNED)
-            + str(dtype.bits)
-        )
+        return f"{'i' if dtype.kind is Kind.SIGNED else 'u'}{dtype.bits}"
 
     def typedefs(self, longest: str) -> str:
         names = _INTEGERS | {8: longest}
@@ -164,8 +164,8 @@ class CPrinter(abc.ABC):
                     self.nested(f"if ({self.values[condition][0]})", body)
                     if otherwise:
                         self.nested("else", otherwise)
-                case ir.Assembly():
-                    self.assembly(statement)
+                case ir.IntrinsicCall():
+                    self.intrinsic(statement)
 
     # Indices
 
@@ -174,7 +174,7 @@ class CPrinter(abc.ABC):
         text = ""
         for atoms, factor in terms_of(substitute(size, dict.fromkeys(_lanes_in(size), lane))):
             factors = [widen + self.atom(atom, lane) for atom in atoms]
-            factors += [str(abs(factor))] * (abs(factor) != 1 or not atoms)
+            factors += [str(abs(factor))] if abs(factor) != 1 or not atoms else []
             text += (" - " if factor < 0 else " + ") + "*".join(factors)
         text = text.removeprefix(" +").strip() or "0"
         return text if text.isalnum() else f"({text})"
@@ -267,6 +267,8 @@ class CPrinter(abc.ABC):
                 return [joined[pick] for pick in picks]
             case ir.Load():
                 return self.load(expression, result)
+            case ir.Lanewise():
+                return self.lanewise(expression, result)
         lanes = [self.scalar(expression, result.dtype, lane) for lane in range(result.lanes)]
         return self.declare(result.name, result.dtype, lanes)
 
@@ -275,7 +277,7 @@ class CPrinter(abc.ABC):
             return f"(({self.type(dtype)}){bits}u)"
         value = dtype.decode(bits)
         if value - value == 0:
-            return f"({float(value).hex()}{'f' * (dtype.itemsize == 4)})"
+            return f"({float(value).hex()}{'f' if dtype.itemsize == 4 else ''})"
         integer = SIGNED[dtype.itemsize]
         return self.reinterpret(self.literal(bits, integer), integer, dtype)
 

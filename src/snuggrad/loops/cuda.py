@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32
-from snuggrad.loops import ir
+from snuggrad.loops import ir, ptx
 from snuggrad.loops.c import CPrinter, index_dtype
 
 _PACK = "template <class T, int N> struct __align__(sizeof(T) * N) Pack { T at[N]; };"
-_PREFETCH = "cp.async.bulk.prefetch.L2.global"
-_WAIT = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+_TENSOR_MAP = "struct __align__(64) TensorMap { u64 opaque[16]; };"
 _REINTERPRET = {
     float32: "__int_as_float",
     float64: "__longlong_as_double",
@@ -29,21 +28,17 @@ _PAIRED = (
 )
 
 
-def print_cuda(function: ir.Function, early: Mapping[int, int] | None = None) -> str:
-    """With `early`, the kernel may start while the one before it runs, which needs sm_90.
-
-    Until that one has ended, it only draws so many bytes of those parameters into the cache.
-    """
-    return _Printer(function, early).source()
+def print_cuda(function: ir.Function) -> str:
+    return _Printer(function).source()
 
 
 class _Printer(CPrinter):
+    language = "CUDA C"
     barrier = "__syncthreads();"
 
-    def __init__(self, function: ir.Function, early: Mapping[int, int] | None) -> None:
+    def __init__(self, function: ir.Function) -> None:
         super().__init__(function)
         self.helpers: dict[str, None] = {}
-        self.early = early
 
     def opening(self) -> list[str]:
         function = self.function
@@ -55,10 +50,10 @@ class _Printer(CPrinter):
         return [
             self.typedefs("long long"),
             _PACK,
-            *["struct __align__(64) TensorMap { u64 opaque[16]; };"] * bool(function.tensor_maps),
+            *([_TENSOR_MAP] if function.tensor_maps else []),
             *self.helpers,
             f'extern "C" __global__ void __launch_bounds__({bounds})',
-            *[f"__cluster_dims__({function.cluster})"] * (function.cluster > 1),
+            *([f"__cluster_dims__({function.cluster})"] if function.cluster > 1 else []),
             f"{function.name}({', '.join(arguments)}) {{",
             "  extern __shared__ __align__(1024) char scratch[];",
             *(
@@ -67,19 +62,20 @@ class _Printer(CPrinter):
             ),
             f"  {self.type(index_dtype(function.group))} group = blockIdx.x;",
             "  i32 thread = threadIdx.x;",
-            *self.waiting(),
+            *self.dependent_launch_prologue(),
         ]
 
-    def waiting(self) -> Iterator[str]:
-        if self.early is None:
+    def dependent_launch_prologue(self) -> Iterator[str]:
+        if not self.function.is_dependent_launch:
             return
-        for number, nbytes in self.early.items():
+        for number, nbytes in self.function.prefetched_bytes.items():
             share = max(nbytes // (self.function.group.high + 1) // 128, 1) * 128
             start = f"(const char*){self.function.parameters[number].name} + group * {share}"
             yield f"  if (thread == 0 && group < {nbytes // share})"
-            yield f'    asm volatile("{_PREFETCH} [%0], {share};" :: "l"({start}));'
+            yield f'    asm volatile("{ptx.PREFETCH} [%0], {share};" :: "l"({start}));'
         # Compilers move loads of constant data past any fence, but not past a branch.
-        yield f'  i64 now; asm volatile("{_WAIT} mov.u64 %0, %%clock64;" : "=l"(now) :: "memory");'
+        wait = f"{ptx.WAIT_FOR_PREVIOUS_KERNEL} mov.u64 %0, %%clock64;"
+        yield f'  i64 now; asm volatile("{wait}" : "=l"(now) :: "memory");'
         yield "  if (now < 0) return;"
 
     def pointer(self, memory: ir.Memory, kind: str | None = None) -> str:
@@ -109,7 +105,7 @@ class _Printer(CPrinter):
         return f"to_{dtype}({value})"
 
     def function_call(self, name: str, dtype: DType, arguments: Sequence[str]) -> str:
-        return f"{name}{'f' * (dtype is float32)}({', '.join(arguments)})"
+        return f"{name}{'f' if dtype is float32 else ''}({', '.join(arguments)})"
 
     def exchange(self, value: str, dtype: DType, distance: int) -> str:
         return f"__shfl_xor_sync(0xffffffffu, {value}, {distance})"
@@ -117,13 +113,15 @@ class _Printer(CPrinter):
     def expression(self, expression: ir.Expression, result: ir.Value) -> Sequence[str]:
         if isinstance(expression, ir.Convert) and result.dtype is bfloat16:
             return self.rounded_in_pairs(self.values[expression.argument], result.name)
-        if not isinstance(expression, ir.Instruction):
-            return super().expression(expression, result)
+        return super().expression(expression, result)
+
+    def lanewise(self, call: ir.Lanewise, result: ir.Value) -> Sequence[str]:
+        opcode = ptx.ptx_of(call.intrinsic, call.attributes)
         self.values[result] = self.declare(result.name, result.dtype, ["0"] * result.lanes)
-        places = ", ".join(f"%{n}" for n in range(1 + len(expression.arguments)))
-        inputs = (self.operands(argument, "") for argument in expression.arguments)
+        places = ", ".join(f"%{n}" for n in range(1 + len(call.arguments)))
+        inputs = (self.operands(argument, "") for argument in call.arguments)
         for output, *others in zip(self.operands(result, "="), *inputs, strict=True):
-            self.line(f'asm("{expression.name} {places};" : {output} : {", ".join(others)});')
+            self.line(f'asm("{opcode} {places};" : {output} : {", ".join(others)});')
         return self.values[result]
 
     def rounded_in_pairs(self, lanes: Sequence[str], name: str) -> list[str]:
@@ -134,15 +132,14 @@ class _Printer(CPrinter):
         halves = [text for word in words for text in (f"(u16){word}", f"(u16)({word} >> 16)")]
         return self.declare(name, bfloat16, halves[: len(lanes)])
 
-    def assembly(self, statement: ir.Assembly) -> None:
-        written = [self.operands(register, "+") for register in statement.registers]
-        read = [self.operands(operand, "") for operand in statement.inputs]
+    def intrinsic(self, call: ir.IntrinsicCall) -> None:
+        text = ptx.ptx_of(call.intrinsic, call.attributes)
+        written = [self.operands(register, "+") for register in call.registers]
+        read = [self.operands(operand, "") for operand in call.inputs]
         numbers = itertools.count()
         places = [", ".join(f"%{next(numbers)}" for _ in lanes) for lanes in (*written, *read)]
         outputs, inputs = (", ".join(itertools.chain(*x)) for x in (written, read))
-        self.line(
-            f'asm volatile("{statement.text.format(*places)}" : {outputs} : {inputs} : "memory");'
-        )
+        self.line(f'asm volatile("{text.format(*places)}" : {outputs} : {inputs} : "memory");')
 
     def operands(self, operand: Any, prefix: str) -> list[str]:
         """The constraint and the value, for each lane. Indices and local addresses have 32 bits."""

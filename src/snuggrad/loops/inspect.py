@@ -35,9 +35,9 @@ def _lines(statements: list[ir.Statement], indent: str) -> Iterator[str]:
             case ir.When(condition, body, otherwise):
                 yield f"{indent}when {condition.name}"
                 yield from _lines(body, indent + "  ")
-                yield from [f"{indent}otherwise", *_lines(otherwise, indent + "  ")] * bool(
-                    otherwise
-                )
+                if otherwise:
+                    yield f"{indent}otherwise"
+                    yield from _lines(otherwise, indent + "  ")
             case _:
                 yield indent + _text(statement)
 
@@ -47,6 +47,12 @@ def _text(part: Any) -> str:
         return part.name
     if isinstance(part, tuple):
         return " ".join(map(_text, part))
+    if isinstance(part, ir.IntrinsicCall | ir.Lanewise):
+        operands = part.arguments if isinstance(part, ir.Lanewise) else part.registers + part.inputs
+        attributes = (f"{name}={value}" for name, value in part.attributes)
+        return " ".join([part.intrinsic, *map(_text, operands), *attributes])
+    if isinstance(part, ir.TensorMap):
+        return f"tensor_map(p{part.parameter}, box={part.box})"
     if dataclasses.is_dataclass(part):
         name = [] if isinstance(part, ir.Operation) else [type(part).__name__.lower()]
         return " ".join([*name, *map(_text, vars(part).values())]).rstrip()

@@ -8,9 +8,12 @@ that goes with a vector, the variable `lane(width)` stands for the position with
 from __future__ import annotations
 
 import enum
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from snuggrad.core.dtypes import DType
+from snuggrad.core.errors import CompileError
+from snuggrad.core.image import Image
 from snuggrad.core.index import Size, Var, counter
 from snuggrad.core.operators import Op
 
@@ -67,6 +70,43 @@ class TensorMap:
     steps: tuple[int, ...] = ()  # of windows that slide along the axes between the first and last
     firsts: tuple[int, ...] = ()  # where the first window starts
     overhangs: tuple[int, ...] = ()  # how far beyond the last position the last one starts
+
+
+class Intrinsic(enum.StrEnum):
+    """An instruction that only some back ends have. `loops/intrinsics.py` says what each does."""
+
+    EXP2 = enum.auto()
+    RECIPROCAL = enum.auto()
+    FMAX = enum.auto()
+    PACK_PAIR = enum.auto()
+    ROUND_TO_TF32 = enum.auto()
+    SYNC_WARP = enum.auto()
+    COPY_ASYNC = enum.auto()
+    COMMIT_COPIES = enum.auto()
+    WAIT_FOR_COPIES = enum.auto()
+    LDMATRIX = enum.auto()
+    STMATRIX = enum.auto()
+    MMA = enum.auto()
+    MMA_TF32 = enum.auto()
+    SET_REGISTER_LIMIT = enum.auto()
+    FENCE_ASYNC_PROXY = enum.auto()
+    MBARRIER_INIT = enum.auto()
+    MBARRIER_ARRIVE = enum.auto()
+    MBARRIER_ARRIVE_REMOTE = enum.auto()
+    MBARRIER_EXPECT = enum.auto()
+    MBARRIER_WAIT = enum.auto()
+    CLUSTER_SYNC = enum.auto()
+    CLUSTER_ARRIVE = enum.auto()
+    CLUSTER_WAIT = enum.auto()
+    CLUSTER_STORE = enum.auto()
+    TMA_LOAD = enum.auto()
+    WGMMA_FENCE = enum.auto()
+    WGMMA = enum.auto()
+    WGMMA_COMMIT = enum.auto()
+    WGMMA_WAIT = enum.auto()
+
+
+Attributes = tuple[tuple[str, Hashable], ...]  # an intrinsic's compile-time arguments, by name
 
 
 # Expressions
@@ -154,11 +194,12 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Instruction:
-    """One PTX instruction with no side effect, on each lane."""
+class Lanewise:
+    """An intrinsic with no side effect, applied to each lane."""
 
-    name: str
+    intrinsic: Intrinsic
     arguments: tuple[Value, ...]
+    attributes: Attributes
 
 
 Expression = (
@@ -174,7 +215,7 @@ Expression = (
     | Read
     | Shuffle
     | Exchange
-    | Instruction
+    | Lanewise
 )
 
 # Statements
@@ -234,12 +275,13 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Assembly:
-    """PTX. In `text`, `{n}` is the nth of the registers and then the inputs, with all its lanes."""
+class IntrinsicCall:
+    """An intrinsic with side effects. No access to memory is moved across it."""
 
-    text: str
+    intrinsic: Intrinsic
     registers: tuple[Register, ...]  # which it may read and write
     inputs: tuple[Value | Address | TensorMap | Size, ...]
+    attributes: Attributes
 
 
 @dataclass(frozen=True)
@@ -258,7 +300,9 @@ class When:
     otherwise: list[Statement] = field(default_factory=list)
 
 
-Statement = Define | Declare | Assign | Bind | Store | Prefetch | Barrier | Assembly | Loop | When
+Statement = (
+    Define | Declare | Assign | Bind | Store | Prefetch | Barrier | IntrinsicCall | Loop | When
+)
 
 
 @dataclass(frozen=True)
@@ -273,3 +317,16 @@ class Function:
     tensor_maps: tuple[TensorMap, ...]  # passed after the parameters
     resident: int  # work-groups that must fit on one core together, or 0 for the compiler to say
     cluster: int = 1  # neighbouring work-groups that run together, and reach each other's memory
+    images: Mapping[int, Image] = field(default_factory=dict)  # the parameters that are images
+    # With programmatic dependent launch, it starts while the previous kernel still runs. Until that
+    # one ends, it only prefetches so many bytes of these parameters.
+    is_dependent_launch: bool = False
+    prefetched_bytes: Mapping[int, int] = field(default_factory=dict)
+
+
+def missing_intrinsic(intrinsic: Intrinsic, function: Function, language: str) -> CompileError:
+    """The error of a printer that has no text for `intrinsic`."""
+    return CompileError(
+        f"{function.name} uses the intrinsic `{intrinsic}`, which {language} does not have. Add it "
+        "to the printer, or take the capability that offers it out of core/capabilities.py."
+    )

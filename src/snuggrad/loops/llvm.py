@@ -161,6 +161,8 @@ class _Printer:
                     self.lines.append(f"{label}.end:")
                 case ir.Barrier():
                     pass  # a work-group is one thread
+                case ir.IntrinsicCall(intrinsic):
+                    raise ir.missing_intrinsic(intrinsic, self.function, "LLVM IR")
 
     def loop(self, loop: ir.Loop) -> None:
         name, start, stop = loop.var.name, self.index(loop.start), self.index(loop.stop)
@@ -228,7 +230,9 @@ class _Printer:
                 return self.narrowed(self.indices[atom][0], lanes, element)
             case index.Minimum(left=left, right=right):
                 both = ((kind, self.index(x, lanes, element)) for x in (left, right))
-                return self.call(kind, f"llvm.smin.{_suffix(element, lanes * (lanes > 1))}", *both)
+                return self.call(
+                    kind, f"llvm.smin.{_suffix(element, lanes if lanes > 1 else None)}", *both
+                )
         assert isinstance(atom, index.Division)
         *operands, lift = atom.as_unsigned()
         numerator, divisor = (self.index(operand, lanes, element) for operand in operands)
@@ -341,6 +345,8 @@ class _Printer:
                 both = f"{self.typed(arguments[0])}, {self.typed(arguments[-1])}"
                 order = ", ".join(f"i32 {pick}" for pick in picks)
                 return self.let(f"shufflevector {both}, <{lanes} x i32> <{order}>")
+            case ir.Lanewise(intrinsic):
+                raise ir.missing_intrinsic(intrinsic, self.function, "LLVM IR")
         raise AssertionError(f"A CPU has no {expression}")
 
     def operation(self, op: Op, arguments: tuple[ir.Value, ...]) -> str:
@@ -356,7 +362,7 @@ class _Printer:
             name = f"llvm.{_INTRINSICS[op]}.{_suffix(element, lanes if lanes > 1 else None)}"
             return self.call(kind, name, *((kind, x) for x in names))
         if op in C_FUNCTIONS:
-            name, result = op.value + "f" * (dtype is float32), "poison"
+            name, result = op.value + ("f" if dtype is float32 else ""), "poison"
             if lanes == 1:
                 return self.call(element, name, *((element, x) for x in names))
             for lane in range(lanes):

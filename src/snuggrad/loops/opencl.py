@@ -17,11 +17,8 @@ static u16 to_half(float x) { u16 y; vstore_half_rte(x, 0, (__private half*)&y);
 """
 
 
-def print_opencl(function: ir.Function) -> str:
-    return OpenClPrinter(function).source()
-
-
 class OpenClPrinter(CPrinter):
+    language = "OpenCL C"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
     uses_halves = False
 
@@ -30,15 +27,15 @@ class OpenClPrinter(CPrinter):
         threads = function.thread.high + 1
         # Threads that share nothing may be grouped as the driver sees fit.
         is_alone = threads == 1 and not function.locals
+        required_size = f"__attribute__((reqd_work_group_size({threads}, 1, 1)))"
         dtypes = {x.dtype for x in (*self.values, *function.parameters)}
         parameters = [self.parameter(memory) for memory in function.parameters]
         return [
             "#pragma OPENCL FP_CONTRACT OFF",
-            *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * (float64 in dtypes),
+            *(["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if float64 in dtypes else []),
             self.typedefs("long"),
-            *[_HALVES] * self.uses_halves,
-            "__kernel"
-            + f" __attribute__((reqd_work_group_size({threads}, 1, 1)))" * (not is_alone),
+            *([_HALVES] if self.uses_halves else []),
+            "__kernel" if is_alone else f"__kernel {required_size}",
             f"void {function.name}({', '.join(taken for taken, _ in parameters)}) {{",
             *(
                 f"  __local {self.type(m.dtype)} {m.name}[{m.size}] __attribute__((aligned(16)));"
@@ -64,7 +61,7 @@ class OpenClPrinter(CPrinter):
 
     def built_in(self, dtype: DType) -> str:
         name = self.type(dtype)
-        return "u" * (name[0] == "u") + _BUILT_IN.get(name[1:], name)
+        return ("u" if name[0] == "u" else "") + _BUILT_IN.get(name[1:], name)
 
     def wide_access(self, memory: ir.Memory, offset: str, count: int) -> tuple[str, str, list[str]]:
         kind = f"{self.built_in(memory.dtype)}{count}"

@@ -1,12 +1,10 @@
-"""Prints OpenCL C in which some parameters are images. They keep their flat offsets."""
+"""Prints OpenCL C in which any parameter may be an image (texture), addressed by flat offset."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from snuggrad.core.dtypes import float16, float32
 from snuggrad.core.errors import VerificationError
-from snuggrad.core.image import CHANNELS, Image
+from snuggrad.core.image import CHANNELS
 from snuggrad.loops import ir
 from snuggrad.loops.opencl import OpenClPrinter
 
@@ -20,13 +18,17 @@ class SplitTexel(VerificationError):
     """A thread would write only part of a texel, which images do not allow."""
 
 
-class ImagePrinter(OpenClPrinter):
-    def __init__(self, function: ir.Function, images: Mapping[int, Image]) -> None:
+def print_opencl(function: ir.Function) -> str:
+    return _ImagePrinter(function).source()
+
+
+class _ImagePrinter(OpenClPrinter):
+    def __init__(self, function: ir.Function) -> None:
         super().__init__(function)
-        self.images = {function.parameters[number]: image for number, image in images.items()}
+        self.images = {function.parameters[n]: image for n, image in function.images.items()}
 
     def opening(self) -> list[str]:
-        return [_HELPERS, *super().opening()]
+        return [_HELPERS, *super().opening()] if self.images else super().opening()
 
     def parameter(self, memory: ir.Memory) -> tuple[str, str]:
         if memory not in self.images:

@@ -41,7 +41,11 @@ def _whole(lanes: Sequence[str]) -> str:
     return f"(float8)({', '.join(lanes if len(set(lanes)) > 1 else lanes[:1])})"
 
 
-class VectorPrinter(OpenClPrinter):
+def print_opencl_vectors(function: ir.Function) -> str:
+    return _VectorPrinter(function).source()
+
+
+class _VectorPrinter(OpenClPrinter):
     def opening(self) -> list[str]:
         first, *rest = super().opening()
         return [first, _FUSED.format("float"), _FUSED.format("float8"), _UNALIGNED, *rest]

@@ -24,5 +24,5 @@ def work_of(call: Call) -> tuple[int, int]:
 def time_of(call: Call, target: Target) -> float:
     """As the bytes that memory could move in that time."""
     operations, moved = work_of(call)
-    operations_per_byte, launch = (4, 40e3) if target.is_cpu else (100, 3e6)
-    return launch + moved + operations / operations_per_byte
+    model = target.capabilities
+    return model.launch_cost + moved + operations / model.operations_per_byte

@@ -74,7 +74,7 @@ class _ReadAndMultiply(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        if target.is_cpu:
+        if target.capabilities.uses_thread_pool:
             return cls(8 * target.cores, 1, target.vector_bytes // 4)
         return cls(8 * target.cores, min(256, target.max_threads), 4)
 

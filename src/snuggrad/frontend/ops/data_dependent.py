@@ -70,7 +70,8 @@ def true_positions(mask: Node, what: str) -> Node:
     """Where a vector of booleans is true."""
     _refuse_capture(what)
     ends, total = _running_totals(build.cast(mask, int32 if high(mask.size) < 2**31 else int64))
-    if not get_device(mask.device).target.is_cpu:  # a scatter takes its turns in order
+    # With many threads, a scatter is slow, since it applies its updates in order.
+    if not get_device(mask.device).target.capabilities.uses_thread_pool:
         return _expanded(ends, total)
     # A true position is the last with its count of those before it, so it is what stays there.
     before = build.cast(apply(Op.SUBTRACT, ends, build.cast(mask, ends.dtype)), int64)

@@ -27,9 +27,9 @@ from snuggrad.generators.attention.operands import (
     is_backward,
     is_whole,
     larger,
-    share_of,
     stores_by_part,
     weight,
+    zero_unless,
 )
 from snuggrad.generators.config import Config, is_contiguous, length_of, spread
 from snuggrad.generators.cpu.register_tile import registers_for, step_cost
@@ -65,7 +65,7 @@ class BlockedAttention(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return target.is_cpu and is_whole(kernel)
+        return target.capabilities.uses_thread_pool and is_whole(kernel)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -112,6 +112,8 @@ class BlockedAttention(Config):
         sizes = {"query.T": turned, "total.T": turned, "scores": scores}
         sizes |= dict.fromkeys(("key", "value"), (block, pitch)) | {"square": (lanes, lanes)}
         sizes |= dict.fromkeys(("sums", *_GIVEN), (self.strips, width))
+        if "mask" in dict(anchor.operands):
+            sizes["mask"] = scores
         if is_backward(kernel):
             sizes |= {"gradient.T": turned, "of scores": scores}
         if parts & {"key", "value"}:
@@ -262,7 +264,7 @@ class _Task:
         with code.loop(self.knobs.vectors) as vector:
             factor: Operand = self.anchor.scale
             if not self.is_backward:
-                factor = share_of(code, self.local["sums"][strip, vector])
+                factor = parts.inverse_sum(self.local["sums"][strip, vector])
                 top, queries = self.local["row_max"][strip, vector], query + self.along(vector)
                 parts.store("row_max", top, self.batch, queries)
                 parts.store("inverse_sum", factor, self.batch, queries)
@@ -284,7 +286,12 @@ class _Task:
             left, out = self.local[name].below(tile * rows), out.below(tile * rows)
             sums = turned.times(left.scalar, rows, vectors, self.features, self.knobs.unroll)
             for row, vector, total in sums:
+                total = self.masked(total, tile * rows + row, vector) if adds else total
                 out[row, vector] = code.add(out[row, vector], total) if adds else total
+
+    def masked(self, x: Value, key: Size, vector: Size) -> Value:
+        mask = self.local.get("mask")
+        return x if mask is None else zero_unless(self.code, mask[key, vector], x)
 
     def sum_over_keys(self, pair: _Pair, name: str, weights: Matrix, fading: list[Value]) -> None:
         """Add the weighted keys or values to the strip's total, which may first fade."""
@@ -333,7 +340,10 @@ class _Task:
         """Compute the scores, for whole tiles of keys, and run the block unless all are hidden."""
         code, scores, has_bias = self.code, self.scores, "bias" in self.parts.refs
         lines = ceil_divide(pair.keys, self.knobs.rows) * self.knobs.rows
-        with code.when_true(self.pack_bias(pair, lines)) if has_bias else contextlib.nullcontext():
+        is_open = self.pack_like_scores("bias", scores, pair, lines) if has_bias else None
+        if "mask" in self.local:
+            self.pack_like_scores("mask", self.local["mask"], pair, lines)
+        with code.when_true(is_open) if is_open else contextlib.nullcontext():
             self.dots(scores, "key", self.turned("query", pair.strip), pair.keys, adds=has_bias)
             for room in self.parts.sees(pair.query, pair.key):
                 with code.loop(lines, start=at_least(room + 1, 0)) as line:
@@ -342,13 +352,13 @@ class _Task:
                         scores[line, n] = code.select(is_seen, scores[line, n], -math.inf)
             yield
 
-    def pack_bias(self, pair: _Pair, lines: Size) -> Value:
-        """Put it where the scores will be. Gives whether it leaves any of them to be seen."""
+    def pack_like_scores(self, name: str, out: Matrix, pair: _Pair, lines: Size) -> Value | None:
+        """Gives whether any element is above -inf, unless the block must run for its NaNs."""
         code, parts, anchor, lanes = self.code, self.parts, self.anchor, self.lanes
-        kernel, ref, is_open = parts.kernel, parts.refs["bias"], code.register(False, bool_, lanes)
+        kernel, ref, is_open = parts.kernel, parts.refs[name], code.register(False, bool_, lanes)
 
         def read(query: Size, key: Size) -> Value:
-            value = parts.at_scores("bias", self.batch, pair.query + query, pair.key + key)
+            value = parts.at_scores(name, self.batch, pair.query + query, pair.key + key)
             is_finite = code.apply(Op.NOT_EQUAL, value, -math.inf)
             code.assign(is_open, code.apply(Op.OR, code.read(is_open), is_finite))
             return value
@@ -358,13 +368,13 @@ class _Task:
             with code.loop(self.knobs.vectors) as vector, code.loop(ceil_divide(lines, lanes)) as n:
                 self.local["square"].turn(
                     lambda row: read(vector * lanes + row, self.along(n)),
-                    self.scores.below(n * lanes).column(vector),
+                    out.below(n * lanes).column(vector),
                 )
         else:
             with code.loop(lines) as line:
                 for n in range(self.knobs.vectors):
-                    self.scores[line, n] = read(self.along(n), line)
-        return across_lanes(code, Op.OR, code.read(is_open))
+                    out[line, n] = read(self.along(n), line)
+        return across_lanes(code, Op.OR, code.read(is_open)) if anchor.zeroes_masked_rows else None
 
     def forward(self, pair: _Pair) -> None:
         code, scores, vectors = self.code, self.scores, range(self.knobs.vectors)
@@ -397,7 +407,8 @@ class _Task:
             top, share, dot = (self.local[x][pair.strip, n] for x in _GIVEN)
             with code.loop(ceil_divide(pair.keys, self.knobs.rows) * self.knobs.rows) as key:
                 scores[key, n] = own = code.multiply(weight(code, scores[key, n], top), share)
-                of_scores[key, n] = code.multiply(own, code.subtract(of_scores[key, n], dot))
+                of_score = code.multiply(own, code.subtract(of_scores[key, n], dot))
+                of_scores[key, n] = self.masked(of_score, key, n)
         if "query" in self.parts.stores:
             self.sum_over_keys(pair, "key", of_scores, fading=[])
         for part in self.summed:

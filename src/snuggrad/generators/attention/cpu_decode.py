@@ -22,7 +22,6 @@ from snuggrad.generators.attention.operands import (
     LOWEST,
     Parts,
     larger,
-    share_of,
     weight,
 )
 from snuggrad.generators.config import (
@@ -47,7 +46,7 @@ class CpuDecoding(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return target.is_cpu and is_decoding(kernel)
+        return target.capabilities.uses_thread_pool and is_decoding(kernel)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -103,7 +102,7 @@ class DecodingTask:
             with code.loop(knobs.heads * queries) as row:
                 self.take_block(row, *place(row), start, minimum(knobs.block, stop - start))
         with code.loop(knobs.heads * queries) as row:
-            share = share_of(code, code.load(self.sums, row))
+            share = parts.inverse_sum(code.load(self.sums, row))
             parts.store("row_max", code.load(self.row_max, row), *place(row), split=split)
             parts.store("inverse_sum", share, *place(row), split=split)
             for chunk in self.chunks:
@@ -135,6 +134,7 @@ class DecodingTask:
             square = [(vector * lanes + n) * lanes + lane(lanes) for n in range(lanes)]
             scores = _sums_of_lanes(code, [code.load(self.partial, offset) for offset in square])
             key = vector * lanes + lane(lanes)
+            scores = parts.masked(scores, batch, query, start + key)
             if "bias" in parts.refs:
                 scores = code.add(scores, parts.at_scores("bias", batch, query, start + key))
             is_seen = code.holds([keys - 1 - key, *parts.sees(query, start + key)])

@@ -21,13 +21,13 @@ from snuggrad.generators.attention.operands import (
     Parts,
     at_least,
     larger,
-    share_of,
     stores_by_part,
     weight,
+    zero_unless,
 )
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import Epilogue, Strip
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Register, Value, lane
 
 Addition = tuple[Register, Value, int]  # sums, scores, and which streamed tile these multiply
@@ -152,8 +152,8 @@ class Band(abc.ABC):
             code.assign(result, self._scaled(result, fading))
             self.accumulate(step, [(result, weights, 1)])
         sums = self.over_row(code.read(total), False)
-        self.store("result", self._scaled(result, share_of(code, sums)))
-        numbers = {"row_max": code.read(top), "inverse_sum": share_of(code, sums)}
+        self.store("result", self._scaled(result, self.parts.inverse_sum(sums)))
+        numbers = {"row_max": code.read(top), "inverse_sum": self.parts.inverse_sum(sums)}
         if "logsumexp" in self.parts.stores:
             logs = code.multiply_add(code.read(top), self.factor, code.apply(Op.LOG2, sums))
             numbers["logsumexp"] = code.select(code.equal(sums, 0), math.inf, logs)
@@ -175,6 +175,8 @@ class Band(abc.ABC):
             else:
                 weights = code.multiply(self._weights(scores, given[0]), given[1])
             of_scores = code.multiply(weights, code.subtract(of_weights, delta))
+            if "mask" in self.parts.refs:
+                of_scores = self._masked(of_scores, step)
             self.accumulate(
                 step,
                 [(x, weights, 1) if p == "value" else (x, of_scores, 0) for p, x in sums.items()],
@@ -186,7 +188,7 @@ class Band(abc.ABC):
     def _weights(self, scores: Value, shift: Value) -> Value:
         """`shift` is the top, or if `is_folded` what that adds to the exponent of two."""
         if self.is_folded:
-            return ptx.exp2(self.code, self.code.multiply_add(scores, self.factor, shift))
+            return intrinsics.exp2(self.code, self.code.multiply_add(scores, self.factor, shift))
         return weight(self.code, scores, shift)
 
     def _places(self, step: Size, lanes: Size) -> tuple[Size, Size]:
@@ -204,10 +206,15 @@ class Band(abc.ABC):
         runs = [code.splat(self.parts.at_scores(name, self.batch, *x), run) for x in places]
         return code.shuffle(runs, range(lanes))
 
+    def _masked(self, x: Value, step: Size) -> Value:
+        return zero_unless(self.code, self._elements("mask", step, x.lanes), x)
+
     def _scores(self, step: Size) -> list[Value]:
         """The products. The first are masked, and unless `is_folded` also scaled and biased."""
         code, scale, products = self.code, self.anchor.scale, self.products(step)
         scores = products[0]
+        if "mask" in self.parts.refs:
+            code.assign(scores, self._masked(code.read(scores), step))
         if "bias" in self.parts.refs:
             bias = self._elements("bias", step, scores.lanes)
             code.assign(scores, code.multiply_add(code.read(scores), scale, bias))
@@ -226,7 +233,9 @@ class Band(abc.ABC):
         return [code.read(total) for total in products]
 
     def _exists(self, column: Size) -> list[Size]:
-        is_even = self.column.extent % self.block == 0 and self.code.target.language == "cuda"
+        # Without conditional barriers, a block is visited even if there are no columns at all.
+        skips_empty = self.code.target.capabilities.allows_conditional_barriers
+        is_even = skips_empty and self.column.extent % self.block == 0
         # A query past the end is all zeros, which add nothing unless a bias makes them infinite.
         is_harmless = self.keeps_keys and "bias" not in self.parts.refs
         return [] if is_even or is_harmless else [self.column.top - column]
@@ -250,7 +259,7 @@ class Band(abc.ABC):
 
 
 class FragmentBand(Band):
-    """For tensor cores: a warp has 16 rows, as the fragments that `loops/ptx.py` describes."""
+    """For tensor cores: a warp has 16 rows, in the fragments of `loops/intrinsics.py`."""
 
     own_rows = score_run = sum_run = 2
     epilogue: Epilogue
@@ -259,7 +268,7 @@ class FragmentBand(Band):
     def warp_top(self) -> Size: ...
 
     def own_row(self, number: Size) -> Size:
-        return self.warp_top() + self.code.thread % ptx.WARP // 4 + 8 * number
+        return self.warp_top() + self.code.thread % intrinsics.WARP // 4 + 8 * number
 
     def own_column(self, number: Size) -> Size:
         return number // 2 * 8 + self.code.thread % 4 * 2 + number % 2

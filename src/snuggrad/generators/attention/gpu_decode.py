@@ -28,7 +28,6 @@ from snuggrad.generators.attention.operands import (
     Parts,
     at_least,
     larger,
-    share_of,
     weight,
 )
 from snuggrad.generators.config import (
@@ -41,7 +40,7 @@ from snuggrad.generators.config import (
 )
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.group_reduce import Sharers
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Memory, Value, lane
 
@@ -71,7 +70,7 @@ class GpuDecoding(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return not target.is_cpu and is_decoding(kernel)
+        return not target.capabilities.uses_thread_pool and is_decoding(kernel)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -89,7 +88,9 @@ class GpuDecoding(Config):
                 if is_alone and useful > threads * cluster:  # it has a core, and several steps
                     configs.append(cls(2 * threads, 2 if cluster > 1 else 4, heads, cluster))
                 configs.append(cls(threads, 4, heads, cluster))
-        if target.is_cpu_driver:  # its threads only take turns, and each adds to what is merged
+        if (
+            target.capabilities.serializes_threads
+        ):  # its threads only take turns, and each adds to what is merged
             configs.sort(key=lambda config: config.threads)
         return next(config for config in configs if config.fits(kernel, target))
 
@@ -149,7 +150,7 @@ class _Group:
                 return
             with code.when((self.steps - 1) * cluster - self.member):
                 with code.when(self.steps - 2):
-                    ptx.arrive_in_cluster(code)
+                    intrinsics.cluster_arrive(code)
                 posts = self.joined_teams(self.sweep())
                 with code.when(self.steps - 2):
                     self.join_cluster(posts)
@@ -180,6 +181,7 @@ class _Group:
         scores = []
         for score, key in zip(_apart(code, whole), places, strict=True):
             bias = parts.at_scores("bias", batch, self.query, key) if "bias" in parts.refs else 0
+            score = parts.masked(score, batch, self.query, key)
             score = code.multiply_add(score, self.anchor.scale, bias)
             scores.append(code.select(code.holds([self.stop - 1 - key]), score, -math.inf))
         return scores
@@ -201,13 +203,13 @@ class _Group:
     def join_cluster(self, own: _Posts) -> None:
         code = self.code
         posts = _Posts(code, self.knobs.heads, self.knobs.cluster, self.width)
-        ptx.wait_for_cluster(code)  # until the first work-group has started, it has no memory
+        intrinsics.cluster_wait(code)  # until the first work-group has started, it has no memory
         with self.each_feature() as (head, feature):
             places, state = posts.places(head, self.member, feature), own.joined(head, feature)
             for place, value, writes in zip(places, state, (-feature, -feature, 0), strict=True):
                 with code.when(writes):
-                    ptx.store_in_cluster(code, code.address(*place), 0, value)
-        ptx.sync_cluster(code)
+                    intrinsics.cluster_store(code, code.address(*place), 0, value)
+        intrinsics.cluster_sync(code)
         with code.when(-self.member):
             self.store(posts)
 
@@ -215,7 +217,7 @@ class _Group:
         code, parts = self.code, self.parts
         with self.each_feature() as (head, feature):
             top, total, result = posts.joined(head, feature)
-            place, share = (self.batches[0] + head, self.query), share_of(code, total)
+            place, share = (self.batches[0] + head, self.query), parts.inverse_sum(total)
             parts.store("result", code.multiply(result, share), *place, feature, self.split)
             for name, value in (("row_max", top), ("inverse_sum", share)):
                 parts.store(name, value, *place, split=self.split, only_if=[-feature])

@@ -16,7 +16,7 @@ from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu import tma_pipeline
 from snuggrad.generators.gpu.mma_tiles import Epilogue, plain_layout
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Register
 
 
@@ -108,7 +108,7 @@ class _HopperBand(FragmentBand):
         self.run()
 
     def warp_top(self) -> Size:
-        return self.consumer * 64 + self.code.thread % ptx.WARPGROUP // ptx.WARP * 16
+        return self.consumer * 64 + self.code.thread % intrinsics.WARPGROUP // intrinsics.WARP * 16
 
     def rows_nearby(self) -> tuple[Size, Size]:
         return self.consumer * 64, self.consumer * 64 + 63
@@ -116,26 +116,28 @@ class _HopperBand(FragmentBand):
     def products(self, step: Size) -> list[Register]:
         code, feature, stage = self.code, self.anchor.feature, self.ring.wait(step)
         products = [code.register(0, float32, self.block // 2) for _ in self.kept]
-        ptx.begin_products(code, products)
+        intrinsics.wgmma_fence(code, products)
         for total, kept, streamed in zip(products, self.kept, self.streamed, strict=False):
             for term in range(0, length_of(feature), 16):
                 own = kept.factor(0, feature, term, self.consumer * 64)
-                ptx.wgmma(code, total, own, streamed.factor(stage, feature, term), keeps=term)
-        ptx.commit_products(code)
-        ptx.wait_for_products(code, pending=0, finished=products)
+                intrinsics.wgmma(
+                    code, total, own, streamed.factor(stage, feature, term), accumulates=term
+                )
+        intrinsics.wgmma_commit(code)
+        intrinsics.wgmma_wait(code, pending=0, finished=products)
         return products
 
     def accumulate(self, step: Size, additions: Sequence[Addition]) -> None:
         code, stage, dtype = self.code, step % self.knobs.stages, self.streamed[0].memory.dtype
         totals = [total for total, _, _ in additions]
-        pairs = (ptx.paired(code, scores, dtype) for _, scores, _ in additions)
+        pairs = (intrinsics.pack_pairs(code, scores, dtype) for _, scores, _ in additions)
         factors = [code.register(value, uint32, value.lanes) for value in pairs]
-        ptx.begin_products(code, [*totals, *factors])
+        intrinsics.wgmma_fence(code, [*totals, *factors])
         for (total, _, tile), factor in zip(additions, map(code.read, factors), strict=True):
             for n in range(0, factor.lanes, 4):
                 left = code.shuffle([factor], range(n, n + 4))
                 right = self.streamed[tile].factor(stage, self.column, 4 * n)
-                ptx.wgmma(code, total, left, right, keeps=1)
-        ptx.commit_products(code)
-        ptx.wait_for_products(code, pending=0, finished=totals)
+                intrinsics.wgmma(code, total, left, right, accumulates=1)
+        intrinsics.wgmma_commit(code)
+        intrinsics.wgmma_wait(code, pending=0, finished=totals)
         self.ring.release(step)

@@ -13,7 +13,7 @@ from snuggrad.core.index import Size, Var, minimum, variables
 from snuggrad.core.operators import Op
 from snuggrad.fusion.kernel import Attention, Kernel, Load, Product, Ref, Store
 from snuggrad.generators.frame import Frame
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.builder import Builder, Operand
 from snuggrad.loops.ir import Value
 
@@ -70,6 +70,19 @@ class Parts:
         point = self.frame.at({anchor.batch: batch, anchor.query: query, anchor.key: key})
         return self.code.convert(point.value(self.refs[name]), float32)
 
+    def masked(self, products: Value, batch: Size, query: Size, key: Size) -> Value:
+        """Zero where the mask, if there is one, is false."""
+        if "mask" not in self.refs:
+            return products
+        return zero_unless(self.code, self.at_scores("mask", batch, query, key), products)
+
+    def inverse_sum(self, sums: Value) -> Value:
+        """What turns weights into a softmax. A fully masked row has a sum of zero."""
+        code = self.code
+        if not self.anchor.zeroes_masked_rows:
+            return code.apply(Op.DIVIDE, 1, sums)
+        return code.select(code.equal(sums, 0), 0, code.apply(Op.DIVIDE, 1, sums))
+
     def sees(self, query: Size, key: Size) -> list[Size]:
         """The condition that the diagonal sets, if there is one."""
         return [] if self.anchor.diagonal is None else [query + self.anchor.diagonal - key]
@@ -96,20 +109,25 @@ class Parts:
             self.frame.at(axes | {anchor.split: split}, {product: value}).store([store], only_if)
 
 
+def zero_unless(code: Builder, mask: Value, x: Value) -> Value:
+    """The mask holds zeros and ones. A product with it would keep a NaN."""
+    return code.select(code.equal(mask, 0), 0, x)
+
+
 def larger(code: Builder, a: Value, b: Value) -> Value:
     """A NaN may lose. It still reaches the result, through its own weight."""
-    if code.target.language == "cuda":
+    if code.target.capabilities.has_math_intrinsics:
         lanes = max(a.lanes, b.lanes)
-        return ptx.larger(code, code.splat(a, lanes), code.splat(b, lanes))
+        return intrinsics.fmax(code, code.splat(a, lanes), code.splat(b, lanes))
     return code.select(code.less(a, b), b, a)
 
 
 def weight(code: Builder, score: Value, top: Operand) -> Value:
     """`exp(score - top)`, where `top` is the larger. What would be subnormal is zero."""
     x = code.subtract(score, top)
-    if code.target.language == "cuda":
-        return ptx.exp2(code, code.multiply(x, LOG2_E))
-    if not code.target.is_cpu:
+    if code.target.capabilities.has_math_intrinsics:
+        return intrinsics.exp2(code, code.multiply(x, LOG2_E))
+    if not code.target.capabilities.has_native_vectors:
         return code.apply(Op.EXP, x)
     x = code.select(code.less(x, -88.0), -88.0, x)  # whose power of two has the bits of zero
     rounded = code.multiply_add(x, LOG2_E, _ROUNDER)
@@ -119,8 +137,3 @@ def weight(code: Builder, score: Value, top: Operand) -> Value:
         power = code.multiply_add(power, rest, coefficient)
     whole = code.apply(Op.SHIFT_LEFT, code.reinterpret(rounded, int32), 23)
     return code.multiply(power, code.reinterpret(whole, float32))
-
-
-def share_of(code: Builder, sums: Value) -> Value:
-    """What turns weights into a softmax. A query that sees no key gets zeros."""
-    return code.select(code.equal(sums, 0), 0, code.apply(Op.DIVIDE, 1, sums))

@@ -41,7 +41,11 @@ class TiledAttention(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return not target.is_cpu and is_whole(kernel) and not WarpAttention.applies(kernel, target)
+        return (
+            not target.capabilities.uses_thread_pool
+            and is_whole(kernel)
+            and not WarpAttention.applies(kernel, target)
+        )
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -105,7 +109,9 @@ class _TiledBand(Band):
         self.knobs, self.width, self.own_rows = knobs, knobs.width(frame.kernel), knobs.thread_rows
         super().__init__(frame, knobs.down * self.own_rows, knobs.across * knobs.thread_columns)
         code, self.pitch = self.code, self.width + RUN
-        if code.target.language == "opencl":  # PoCL miscompiles a barrier that may be skipped
+        if (
+            not code.target.capabilities.allows_conditional_barriers
+        ):  # so the loop must not be empty
             self.blocks = at_least(self.blocks, 1)
         self.sum_lanes = self.own_rows * self.width // knobs.across
         self.y, self.x = divide(code.thread + 0, knobs.across)

@@ -15,7 +15,7 @@ from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.config import Config, length_of, unless_idle
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import STAGED_COLUMNS, STAGING_BYTES, Epilogue, SharedTile
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Register, Value
 
 
@@ -53,7 +53,7 @@ class WarpAttention(Config):
         by_column = self.block // 2 if keeps_keys(kernel) else 0
         registers = width // 2 * sums_kept(kernel) + kept * self.block // 2 + by_column + 40
         return (
-            self.warps * ptx.WARP <= target.max_threads
+            self.warps * intrinsics.WARP <= target.max_threads
             and nbytes <= target.local_bytes
             and (registers <= 232 or self.block == 16)  # even spills beat plain arithmetic
         )
@@ -82,10 +82,10 @@ class _WarpBand(FragmentBand):
         return [SharedTile(self.frame, self.parts.refs[x], sizes, feature, copies) for x in names]
 
     def launch(self, groups: int) -> Size:
-        return self.code.launch(groups, self.knobs.warps * ptx.WARP)[0]
+        return self.code.launch(groups, self.knobs.warps * intrinsics.WARP)[0]
 
     def warp_top(self) -> Size:
-        return self.code.thread // ptx.WARP * 16
+        return self.code.thread // intrinsics.WARP * 16
 
     def rows_nearby(self) -> tuple[Size, Size]:
         return self.warp_top(), self.warp_top() + 15
@@ -103,10 +103,10 @@ class _WarpBand(FragmentBand):
         with self.code.when(self.blocks - 1 - step):
             for tile in self.streamed:
                 tile.fill(self.corner(self.column, self.left(step)), step % 2)
-        ptx.commit_copies(self.code)
+        intrinsics.commit_copies(self.code)
 
     def _wait(self) -> None:
-        ptx.wait_for_copies(self.code, 0)
+        intrinsics.wait_for_copies(self.code, 0)
         self.code.barrier()
 
     def products(self, step: Size) -> list[Register]:
@@ -123,7 +123,7 @@ class _WarpBand(FragmentBand):
     def accumulate(self, step: Size, additions: Sequence[Addition]) -> None:
         code = self.code
         for total, scores, tile in additions:
-            pairs = ptx.paired(code, scores, self.dtype)
+            pairs = intrinsics.pack_pairs(code, scores, self.dtype)
             lefts = [code.shuffle([pairs], range(n, n + 4)) for n in range(0, pairs.lanes, 4)]
             self._multiply(total, lefts, self.streamed[tile], step, self.column)
         self._wait()
@@ -139,5 +139,5 @@ class _WarpBand(FragmentBand):
             for first in range(0, len(sums), 2):
                 halves = right.right_halves(step % 2, 8 * first, 16 * number, summed)
                 for fragment, half in zip(sums[first:], halves, strict=False):
-                    ptx.mma(code, fragment, left, half, self.dtype)
+                    intrinsics.mma(code, fragment, left, half, self.dtype)
         code.assign(total, code.shuffle([*map(code.read, sums)], range(total.lanes)))

@@ -45,7 +45,11 @@ class CpuTranspose(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return target.is_cpu and isinstance(kernel.anchor, Map) and bool(_turned(kernel)[1])
+        return (
+            target.capabilities.uses_thread_pool
+            and isinstance(kernel.anchor, Map)
+            and bool(_turned(kernel)[1])
+        )
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:

@@ -38,7 +38,7 @@ class CpuMap(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return target.is_cpu and isinstance(kernel.anchor, Map)
+        return target.capabilities.uses_thread_pool and isinstance(kernel.anchor, Map)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -90,7 +90,7 @@ class GpuMap(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return not target.is_cpu and isinstance(kernel.anchor, Map)
+        return not target.capabilities.uses_thread_pool and isinstance(kernel.anchor, Map)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -99,7 +99,9 @@ class GpuMap(Config):
         while lanes > 1 and (anchor.column.extent % lanes != 0 or kernel.points < 1024 * lanes):
             lanes //= 2
         height = 8 if _is_transposing(kernel, anchor) else 1
-        if target.is_cpu_driver:  # its threads are a loop, which only spoils the vectors
+        if (
+            target.capabilities.serializes_threads
+        ):  # its threads are a loop, which only spoils the vectors
             is_tiled = height > 1 and len(kernel.values) <= 8
             return cls(lanes, 16, 8, 2) if is_tiled else cls(lanes, height, 1, 1)
         return cls(lanes, height, 1, min(256, config.round_down_power(target.max_threads)))

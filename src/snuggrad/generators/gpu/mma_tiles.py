@@ -11,7 +11,7 @@ from snuggrad.fusion.kernel import Kernel, Load, Product, Ref, Store
 from snuggrad.fusion.layout import ALIGNED, Layout, layout_of
 from snuggrad.generators.config import is_contiguous
 from snuggrad.generators.frame import Frame
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Value, lane
 
 STAGED_COLUMNS = 32
@@ -73,7 +73,7 @@ class SharedTile:
                 source = code.address(self.frame.operands[load.operand], point.index(load.offset))
                 is_valid = code.holds((*point.guards.values(), *map(point.index, load.valid)))
                 with code.when(room):
-                    ptx.copy_async(code, code.address(self.memory, offset), source, is_valid)
+                    intrinsics.copy_async(code, code.address(self.memory, offset), source, is_valid)
             else:
                 is_inside = code.holds(point.guards.values())
                 waiting.append((offset, code.select(is_inside, point.value(self.ref), 0), room))
@@ -82,11 +82,11 @@ class SharedTile:
 
     def square(self, copy: Size, other: Size, term: Size, summed: Var | None = None) -> Value:
         """16 x 16 elements as the left factor of an `mma`, or two right ones."""
-        matrix, line = divide(self.code.thread % ptx.WARP, 8)
+        matrix, line = divide(self.code.thread % intrinsics.WARP, 8)
         other, term = other + matrix % 2 * 8, term + matrix // 2 * 8
         is_turned = self.outer is (summed or self.summed)
         offset = self._offset(copy, *((term + line, other) if is_turned else (other + line, term)))
-        return ptx.load_matrices(self.code, self.code.address(self.memory, offset), is_turned)
+        return intrinsics.ldmatrix(self.code, self.code.address(self.memory, offset), is_turned)
 
     def right_halves(
         self, copy: Size, other: Size, term: Size, summed: Var | None = None
@@ -127,7 +127,7 @@ class Epilogue:
     def run(self, strips: Sequence[Strip], stores: Sequence[Store], ahead: int) -> None:
         """What the epilogue loads is asked for `ahead` steps before it is needed."""
         code, kernel, step = self.code, self.frame.kernel, STAGED_COLUMNS // 8
-        warp, own = divide(code.thread, ptx.WARP)
+        warp, own = divide(code.thread, intrinsics.WARP)
         (line, quarter), start = divide(own, 4), warp * 16 * _STAGED_PITCH
         products = [ref for ref, value in enumerate(kernel.values) if isinstance(value, Product)]
         early = streamed_loads(kernel, stores, self.row, self.column)
@@ -156,12 +156,12 @@ class Epilogue:
                     code.store(
                         self.staging, offset, code.shuffle([fragment], (2 * half, 2 * half + 1))
                     )
-            ptx.sync_warp(code)
+            intrinsics.sync_warp(code)
             for half, point in enumerate(points):
                 sums = code.load(
                     self.staging, start + (line + 8 * half) * _STAGED_PITCH + 8 * quarter + lane(8)
                 )
                 point.values |= dict.fromkeys(products, sums)
-            ptx.sync_warp(code)
+            intrinsics.sync_warp(code)
             for point in points:
                 point.store(stores)

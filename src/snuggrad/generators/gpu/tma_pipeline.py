@@ -14,7 +14,7 @@ from snuggrad.fusion.kernel import Contraction, Kernel, Load, Ref
 from snuggrad.generators.config import length_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import STAGING_BYTES, plain_layout
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Address, TensorMap
 
@@ -65,13 +65,15 @@ class Tile(abc.ABC):
             moved = {self.inner: corner[self.inner] + along, self.outer: corner[self.outer] + line}
             array, at, taps = self._locate({**corner, **moved})
             to = self._address(copy, line, along)
-            ptx.copy_box(self.code, to, array, at, barrier, taps, self.sharers)
+            intrinsics.tma_load(self.code, to, array, at, barrier, taps, self.sharers)
 
-    def factor(self, copy: Size, summed: Var, term: int, other: Size = 0) -> ptx.Factor:
+    def factor(
+        self, copy: Size, summed: Var, term: int, other: Size = 0
+    ) -> intrinsics.MatrixDescriptor:
         """Sixteen terms along the axis that is `summed`. `other` is a multiple of 64."""
         is_turned = summed is self.outer
         address = self._address(copy, *((term, other) if is_turned else (other, term)))
-        return ptx.Factor(address, is_turned, 2 * self.lines * BOX)
+        return intrinsics.MatrixDescriptor(address, is_turned, 2 * self.lines * BOX)
 
     def _address(self, copy: Size, line: Size, along: Size) -> Address:
         box, rest = divide(along, BOX)
@@ -153,32 +155,32 @@ class Ring:
         self._barriers = code.local(uint64, 2 * stages)
         with code.when(-code.thread):
             for stage in range(stages):
-                ptx.init_barrier(code, self._full(stage), 1)
-                ptx.init_barrier(code, self._empty(stage), consumers * cluster)
-            ptx.publish_to_copy_engine(code)
+                intrinsics.mbarrier_init(code, self._full(stage), 1)
+                intrinsics.mbarrier_init(code, self._empty(stage), consumers * cluster)
+            intrinsics.fence_async_proxy(code)
         if cluster == 1:
             code.barrier()
         else:
-            ptx.sync_cluster(code)
+            intrinsics.cluster_sync(code)
 
     def fill(self, step: Size, nbytes: int) -> tuple[Size, Address]:
         """Wait for the step's stage to be free. Gives it, and the barrier for its copies."""
         stage = self._wait_until_free(step)
-        ptx.arrive_expecting(self.code, self._full(stage), nbytes)
+        intrinsics.mbarrier_expect(self.code, self._full(stage), nbytes)
         return stage, self._full(stage)
 
     def wait(self, step: Size) -> Size:
         lap, stage = divide(step, self.stages)
-        ptx.wait_for_phase(self.code, self._full(stage), lap % 2)
+        intrinsics.mbarrier_wait(self.code, self._full(stage), lap % 2)
         return stage
 
     def release(self, step: Size) -> None:
-        own, barrier = self.code.thread % ptx.WARPGROUP, self._empty(step % self.stages)
+        own, barrier = self.code.thread % intrinsics.WARPGROUP, self._empty(step % self.stages)
         with self.code.when(self.cluster - 1 - own):
             if self.cluster == 1:
-                ptx.arrive(self.code, barrier)
+                intrinsics.mbarrier_arrive(self.code, barrier)
             else:
-                ptx.arrive_in(self.code, barrier, own)
+                intrinsics.mbarrier_arrive_remote(self.code, barrier, own)
 
     def drain(self, steps: Size) -> None:
         """A work-group must not end while others have yet to arrive at its barriers."""
@@ -187,7 +189,7 @@ class Ring:
 
     def _wait_until_free(self, step: Size) -> Size:
         lap, stage = divide(step, self.stages)
-        ptx.wait_for_phase(self.code, self._empty(stage), (lap + 1) % 2)
+        intrinsics.mbarrier_wait(self.code, self._empty(stage), (lap + 1) % 2)
         return stage
 
     def _full(self, stage: Size) -> Address:
@@ -199,7 +201,7 @@ class Ring:
 
 def launch(code: Builder, groups: int, consumers: int, cluster: int = 1, helpers: int = 1) -> Size:
     """`helpers` counts the groups of four warps that are no consumers."""
-    threads = (consumers + helpers) * ptx.WARPGROUP
+    threads = (consumers + helpers) * intrinsics.WARPGROUP
     return code.launch(groups, threads, RESIDENT[consumers], cluster)[0]
 
 
@@ -212,19 +214,21 @@ def take_roles(
 ) -> None:
     """One thread produces. The other warps that are no consumers `finish`, or else give their
     registers to the consumers. Each consumer, and each finishing thread, is told its number."""
-    helpers = (code.thread.high + 1) // ptx.WARPGROUP - consumers
-    role, own = code.thread // ptx.WARPGROUP, code.thread - consumers * ptx.WARPGROUP
+    helpers = (code.thread.high + 1) // intrinsics.WARPGROUP - consumers
+    role, own = code.thread // intrinsics.WARPGROUP, code.thread - consumers * intrinsics.WARPGROUP
     least, most = (96, 160) if finish else (40 if consumers < 3 else 32, REGISTERS[consumers])
     moves_registers = not finish or helpers > 1  # three groups have enough as they are
     with code.when(role - consumers):
         if moves_registers:
-            ptx.set_register_limit(code, least, is_raised=False)
+            intrinsics.set_register_limit(code, least, is_raised=False)
         with code.when(-own):
             produce()
         if finish:
-            with code.when(own - ptx.WARP):
-                finish(within(own - ptx.WARP, helpers * ptx.WARPGROUP - ptx.WARP))
+            with code.when(own - intrinsics.WARP):
+                finish(
+                    within(own - intrinsics.WARP, helpers * intrinsics.WARPGROUP - intrinsics.WARP)
+                )
     with code.otherwise():
         if moves_registers:
-            ptx.set_register_limit(code, most, is_raised=True)
+            intrinsics.set_register_limit(code, most, is_raised=True)
         consume(within(role, consumers))

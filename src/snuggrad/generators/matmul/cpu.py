@@ -58,9 +58,10 @@ class PackedMatmul(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        has_room = target.local_bytes >= 30 << 10  # for one panel and one strip
-        is_cpu = target.is_cpu or (target.is_cpu_driver and has_room)
-        return is_cpu and isinstance(kernel.anchor, Contraction)
+        # Local memory must hold one panel of each operand. A thread pool's scratch always does.
+        has_room = target.capabilities.uses_thread_pool or target.local_bytes >= 30 << 10
+        has_registers = target.capabilities.has_simd_registers
+        return has_registers and has_room and isinstance(kernel.anchor, Contraction)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -166,7 +167,7 @@ def _is_left_turned(kernel: Kernel, lanes: int) -> bool:
 def _packs_left(kernel: Kernel, lanes: int, target: Target) -> bool:
     """In OpenCL no pointer can choose between a buffer and local zeros, so padding costs a test."""
     load = plain_load(kernel, kernel.anchor_as(Contraction).left)
-    is_tested = target.is_cpu_driver and bool(load and load.valid)
+    is_tested = not target.capabilities.has_indirect_gemm and bool(load and load.valid)
     return is_tested or not _is_left_plain(kernel) or _is_left_turned(kernel, lanes)
 
 
@@ -288,7 +289,9 @@ class _Blocks:
         """Several vectors are finished as one, so that their chains of operations overlap."""
         code, sizes, kernel = self.code, self.sizes, self.frame.kernel
         rows, columns = self.anchor.row.extent, self.anchor.column.extent
-        span = sizes.lanes * math.gcd(sizes.vectors, 4 if code.target.is_cpu else 1)
+        span = sizes.lanes * math.gcd(
+            sizes.vectors, 4 if code.target.capabilities.has_native_vectors else 1
+        )
         loads = kernel.loads(*(store.value for store in kernel.stores))
         if kernel.lookups or any(
             step_within(x.offset, self.anchor.column, span) not in (0, 1) for x in loads

@@ -48,7 +48,7 @@ class DirectMatmul(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return not target.is_cpu and isinstance(kernel.anchor, Contraction)
+        return not target.capabilities.uses_thread_pool and isinstance(kernel.anchor, Contraction)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:

@@ -21,7 +21,7 @@ from snuggrad.generators.matmul.hopper_epilogue import (
     epilogue_buffer_bytes,
     rounded_product,
 )
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 
 DEPTH = tma_pipeline.BOX  # terms in a slab
 # Consumers, bands and columns, the largest first.
@@ -178,7 +178,7 @@ class _Pipeline:
         self.slabs = ceil_divide(anchor.depth.extent, DEPTH)
         self.left = self.tile(anchor.left, anchor.row, knobs.rows, sharers=1)
         self.right = self.tile(anchor.right, anchor.column, knobs.columns, knobs.cluster)
-        threads = knobs.consumers * ptx.WARPGROUP, knobs.epilogue_warps * ptx.WARP
+        threads = knobs.consumers * intrinsics.WARPGROUP, knobs.epilogue_warps * intrinsics.WARP
         self.epilogue = (
             EpilogueBuffer(frame, knobs.rows, knobs.columns, *threads)
             if knobs.epilogue_warps
@@ -227,19 +227,19 @@ class _Pipeline:
         with code.loop(self.turns) as turn:
             with code.loop(self.slabs) as slab:
                 stage = self.ring.wait(turn * self.slabs + slab)
-                ptx.begin_products(code)
+                intrinsics.wgmma_fence(code)
                 for term in range(0, DEPTH, 16):
                     right = self.right.factor(stage, anchor.depth, term)
                     for band, total in zip(row_tiles, sums, strict=True):
                         left = self.left.factor(stage, anchor.depth, term, substitute(band, {}))
-                        ptx.wgmma(code, total, left, right, keeps=1 if term else slab)
-                ptx.commit_products(code)
-                ptx.wait_for_products(code, pending=1)
+                        intrinsics.wgmma(code, total, left, right, accumulates=1 if term else slab)
+                intrinsics.wgmma_commit(code)
+                intrinsics.wgmma_wait(code, pending=1)
                 with code.when(slab - 1):
                     self.ring.release(turn * self.slabs + slab - 1)
-            ptx.wait_for_products(code, pending=0, finished=sums)
+            intrinsics.wgmma_wait(code, pending=0, finished=sums)
             self.ring.release((turn + 1) * self.slabs - 1)
-            own = code.thread % ptx.WARPGROUP // ptx.WARP * 16
+            own = code.thread % intrinsics.WARPGROUP // intrinsics.WARP * 16
             done = {
                 band + own: code.read(total) for band, total in zip(row_tiles, sums, strict=True)
             }

@@ -10,7 +10,7 @@ from snuggrad.fusion.kernel import Contraction, Convert, Kernel, Product, Ref
 from snuggrad.fusion.layout import ALIGNED
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import streamed_loads
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Address, Value, lane
 
 
@@ -44,19 +44,21 @@ class EpilogueBuffer:
         barriers = self.code.local(uint64, 2)
         self.full, self.empty = (self.code.address(barriers, n) for n in range(2))
         with self.code.when(-self.code.thread):
-            ptx.init_barrier(self.code, self.full, givers)
-            ptx.init_barrier(self.code, self.empty, takers)
+            intrinsics.mbarrier_init(self.code, self.full, givers)
+            intrinsics.mbarrier_init(self.code, self.empty, takers)
 
     def give(self, turn: Size, strips: Mapping[Size, Value]) -> None:
         """`strips` has this warp's fragments for 16 rows, by the first of those rows."""
-        code, (matrix, line) = self.code, divide(self.code.thread % ptx.WARP, 8)
-        ptx.wait_for_phase(code, self.empty, (turn + 1) % 2)
+        code, (matrix, line) = self.code, divide(self.code.thread % intrinsics.WARP, 8)
+        intrinsics.mbarrier_wait(code, self.empty, (turn + 1) % 2)
         for top, sums in strips.items():
             for first in range(0, sums.lanes, 8):
                 square = code.shuffle([sums], range(first, first + 8))
                 to = self._address(top + matrix % 2 * 8 + line, 2 * first + matrix // 2 * 8)
-                ptx.store_matrices(code, to, ptx.paired(code, square, self.memory.dtype))
-        ptx.arrive(code, self.full)
+                intrinsics.stmatrix(
+                    code, to, intrinsics.pack_pairs(code, square, self.memory.dtype)
+                )
+        intrinsics.mbarrier_arrive(code, self.full)
 
     def take(self, turn: Size, corner: Mapping[Var, Size], taker: Size, together: int) -> None:
         """A thread keeps to eight columns, and takes so many rows `together`."""
@@ -65,7 +67,7 @@ class EpilogueBuffer:
         down, (top, vector) = self.takers // across, divide(taker, across)
         column = vector * ALIGNED + lane(ALIGNED)
         early = streamed_loads(kernel, kernel.stores, anchor.row, anchor.column)
-        ptx.wait_for_phase(code, self.full, turn % 2)
+        intrinsics.mbarrier_wait(code, self.full, turn % 2)
         steps = ceil_divide(self.rows, down * together)
         with code.when(down - 1 - top), code.loop(steps) as step:
             points = []
@@ -81,7 +83,7 @@ class EpilogueBuffer:
                     point.value(ref)
             for point, room in points:
                 point.store(kernel.stores, only_if=[room])
-        ptx.arrive(code, self.empty)
+        intrinsics.mbarrier_arrive(code, self.empty)
 
     def _address(self, row: Size, column: Size) -> Address:
         return self.code.address(self.memory, row * self.pitch + column)

@@ -13,7 +13,7 @@ from snuggrad.fusion.kernel import Contraction, Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul.gpu_tiles import BlockTile, Slab, waves
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Value, lane
 
 PADDING = 8  # so that the four terms that a warp reads at once fall in different banks
@@ -64,15 +64,15 @@ class Tf32Matmul(Config):
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         staged = 2 * self.depth * (self.block_rows + self.block_columns + 2 * PADDING) * 4 + 128
-        return 1 <= self.warps <= min(8, target.max_threads // ptx.WARP) and (
+        return 1 <= self.warps <= min(8, target.max_threads // intrinsics.WARP) and (
             staged <= target.local_bytes
         )
 
     def build(self, frame: Frame) -> None:
         code = frame.code
-        block = BlockTile(frame, self.block_rows, self.block_columns, self.warps * ptx.WARP)
+        block = BlockTile(frame, self.block_rows, self.block_columns, self.warps * intrinsics.WARP)
         left, right = block.staged(self.depth, 2, PADDING)
-        warp, own = divide(code.thread, ptx.WARP)
+        warp, own = divide(code.thread, intrinsics.WARP)
         down, across = divide(warp, self.block_columns // self.warp_columns)
         line, quarter = divide(own, 4)
         rows = [down * self.warp_rows + n for n in range(0, self.warp_rows, SQUARE)]
@@ -88,12 +88,14 @@ class Tf32Matmul(Config):
                 rights = {column: read(right, buffer, term, column) for column in columns}
                 for (row, i, column, j), total in sums.items():
                     factor = code.shuffle(lefts[row], (i, i + 1, i + 4, i + 5))
-                    ptx.mma_tf32(code, total, factor, code.shuffle(rights[column], (j, j + 4)))
+                    intrinsics.mma_tf32(
+                        code, total, factor, code.shuffle(rights[column], (j, j + 4))
+                    )
 
         with block.unless_idle():
             places = itertools.product(rows, (0, 2), columns, range(4))
             sums = {place: code.register(0, float32, 4) for place in places}
-            block.sweep(left, right, accumulate, lambda x: ptx.rounded_to_tf32(code, x))
+            block.sweep(left, right, accumulate, lambda x: intrinsics.rounded_to_tf32(code, x))
             for row, n, column in itertools.product(rows, range(4), columns):
                 fragments = [code.read(sums[row, n & 2, column, j]) for j in range(4)]
                 picks = (4 * j + 2 * (n & 1) + pair for pair in (0, 1) for j in range(4))

@@ -43,13 +43,14 @@ class TiledMatmul(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        return not target.is_cpu and isinstance(kernel.anchor, Contraction)
+        return not target.capabilities.uses_thread_pool and isinstance(kernel.anchor, Contraction)
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
         shapes = [(128, 128, 8, 8, 8), (128, 64, 8, 4, 16), (64, 64, 4, 4, 16), (32, 64, 4, 4, 16)]
         shapes += [(32, 32, 2, 4, 32), (16, 32, 2, 2, 32), (16, 16, 2, 4, 8), (4, 4, 4, 4, 4)]
-        shapes += [(128, 128, 8, 16, 16)] * (target.language == "cuda")  # it has the registers
+        if target.capabilities.has_large_register_file:
+            shapes.append((128, 128, 8, 16, 16))
 
         def time(c: TiledMatmul) -> float:
             """Blocks on the busiest core, each paying for its products and for its loads."""

@@ -14,7 +14,7 @@ from snuggrad.generators.config import Config
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import STAGING_BYTES, Epilogue, SharedTile, Strip
 from snuggrad.generators.matmul.gpu_tiles import BlockTile, waves
-from snuggrad.loops import ptx
+from snuggrad.loops import intrinsics
 
 
 @dataclass(frozen=True)
@@ -71,15 +71,17 @@ class WarpMatmul(Config):
         slab = (self.block_rows + self.block_columns + 16) * (self.depth + 8) * 2
         nbytes = self.stages * slab + self.warps * STAGING_BYTES
         return (
-            1 <= self.warps <= min(8, target.max_threads // ptx.WARP)
+            1 <= self.warps <= min(8, target.max_threads // intrinsics.WARP)
             and nbytes <= target.local_bytes
         )
 
     def build(self, frame: Frame) -> None:
         code, anchor = frame.code, frame.kernel.anchor_as(Contraction)
-        block = BlockTile(frame, self.block_rows, self.block_columns, self.warps * ptx.WARP)
+        block = BlockTile(frame, self.block_rows, self.block_columns, self.warps * intrinsics.WARP)
         batch, row, column, thread = block.batch, block.row, block.column, code.thread
-        warp_down, warp_across = divide(thread // ptx.WARP, self.block_columns // self.warp_columns)
+        warp_down, warp_across = divide(
+            thread // intrinsics.WARP, self.block_columns // self.warp_columns
+        )
         own_row, own_column = warp_down * self.warp_rows, warp_across * self.warp_columns
         left, right = (
             SharedTile(
@@ -96,7 +98,7 @@ class WarpMatmul(Config):
             with code.when(anchor.depth.top - slab * self.depth):
                 left.fill(corner | {anchor.row: row}, slab % self.stages)
                 right.fill(corner | {anchor.column: column}, slab % self.stages)
-            ptx.commit_copies(code)
+            intrinsics.commit_copies(code)
 
         with block.unless_idle():
             rows = range(0, self.warp_rows, 16)
@@ -107,7 +109,7 @@ class WarpMatmul(Config):
             with code.loop(self.stages - 1) as slab:
                 fetch(slab)
             with code.loop(ceil_divide(anchor.depth.extent, self.depth)) as slab:
-                ptx.wait_for_copies(code, self.stages - 2)
+                intrinsics.wait_for_copies(code, self.stages - 2)
                 code.barrier()
                 fetch(slab + self.stages - 1)
                 for term in range(0, self.depth, 16):
@@ -119,7 +121,7 @@ class WarpMatmul(Config):
                     for n in rows:
                         factor = left.square(slab % self.stages, own_row + n, term)
                         for total, other in zip(sums[n], itertools.chain(*squares), strict=True):
-                            ptx.mma(code, total, factor, other, left.memory.dtype)
+                            intrinsics.mma(code, total, factor, other, left.memory.dtype)
             corner = {anchor.batch: batch, anchor.column: column + own_column}
             strips = []
             for n in rows:

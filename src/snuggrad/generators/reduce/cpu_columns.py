@@ -37,7 +37,7 @@ class StreamedRows(Config):
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
         return (
-            target.is_cpu
+            target.capabilities.uses_thread_pool
             and isinstance(anchor := kernel.anchor, Rows)
             and reads_across(kernel, anchor)
             and length_of(anchor.row) > target.vector_registers * target.vector_bytes // 8

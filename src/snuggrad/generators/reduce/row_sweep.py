@@ -80,8 +80,10 @@ class RowSweep(Config):
         across = reads_across(kernel, anchor)
         lanes = config.natural_lanes(kernel, target, anchor.row if across else anchor.column)
         plain = cls(across, lanes, 1, 1, 1, 1, config.natural_tasks(kernel.points, target))
-        best = (plain._for_cpu if target.is_cpu else plain._for_gpu)(kernel, target)
-        if target.is_cpu_driver:  # threads that share a row would only take turns
+        best = (plain._for_cpu if target.capabilities.uses_thread_pool else plain._for_gpu)(
+            kernel, target
+        )
+        if target.capabilities.serializes_threads:  # threads that share a row would only take turns
             cache_in_local = not across and any(
                 sweep.recalled for sweep in sweeps_of(kernel, "costly")
             )
@@ -194,7 +196,11 @@ class RowSweep(Config):
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         copies = self.height * self.unroll
-        size = copies * len(kernel.values) * (4 if target.is_cpu else self.lanes)
+        size = (
+            copies
+            * len(kernel.values)
+            * (4 if target.capabilities.has_native_vectors else self.lanes)
+        )
         shared = (
             0
             if self.threads_per_row == 1
@@ -207,11 +213,13 @@ class RowSweep(Config):
         return (
             self.threads_per_row <= self.threads <= target.max_threads
             and (self.threads_per_row == 1 or self.threads >= target.subgroup)
-            and (target.is_cpu or (self.tasks == 1 and not self.ahead))
+            and (target.capabilities.uses_thread_pool or self.tasks == 1)
+            and (target.capabilities.has_private_cache or not self.ahead)
             and (self.threads_per_row > 1 or (self.run == 1 and not self.blocked))
             and (self.run == 1 if self.blocked else self.unroll % self.run == 0)
             and self.cache_in_local == bool(kept)
-            and self.staged == bool(common and target.is_cpu and len(sweeps) == 1)
+            and self.staged
+            == bool(common and target.capabilities.has_private_cache and len(sweeps) == 1)
             and not (self.across and (self.ahead or self.strided_rows or self.staged))
             and (self.height > 1 or not self.strided_rows)
             and (copies == 1 or size <= MAX_UNROLLED)
@@ -222,7 +230,7 @@ class RowSweep(Config):
         """A CPU finds a row again in its cache, and a GPU computes faster than it loads."""
         if not self.cache_in_local:
             return sweeps_of(kernel, "nothing")
-        return sweeps_of(kernel, "costly" if target.is_cpu else "loads")
+        return sweeps_of(kernel, "costly" if target.capabilities.has_private_cache else "loads")
 
     def steps(self, anchor: Rows) -> Size:
         """That each sharer takes along a row."""
@@ -249,7 +257,7 @@ class RowSweep(Config):
             )
             ThreadRows(self, frame, outer, first, stride, sharers, staged).run()
 
-        if code.target.is_cpu:
+        if code.target.capabilities.uses_thread_pool:
             with config.spread(code, slots, self.tasks) as slot:
                 run(slot, Sharers(code, count=1, spacing=1))
             return

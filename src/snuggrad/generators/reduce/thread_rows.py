@@ -57,7 +57,7 @@ class ThreadRows:
         self.sweeps = knobs.sweeps(kernel, code.target)
         # With nothing more to sweep, the rows' totals can become the lanes of one vector.
         self.is_gathered = (
-            code.target.is_cpu
+            code.target.capabilities.has_native_vectors
             and len(self.sweeps) == 1
             and not (knobs.across or self.sweeps[0].stores)
             and knobs.height in powers_of_two(2, knobs.lanes)
@@ -97,13 +97,21 @@ class ThreadRows:
         """Go over this thread's share of the columns. Gives each reduction's total for each row."""
         code, knobs, column = self.code, self.knobs, self.anchor.column
         # On a CPU, steps in a row need sums of their own, or each would wait for the one before.
-        chains = min(knobs.unroll, -(-8 // knobs.height)) if code.target.is_cpu else 1
+        chains = (
+            min(knobs.unroll, -(-8 // knobs.height))
+            if code.target.capabilities.has_native_vectors
+            else 1
+        )
         packed = {
             ref: x for ref, r in sweep.reductions.items() if (x := unpacking_of(self.kernel, r))
         }
 
         def registers(ref: Ref, r: Reduction) -> list[Register]:
-            lanes = knobs.lanes if ref not in packed or knobs.across or code.target.is_cpu else 1
+            lanes = (
+                knobs.lanes
+                if ref not in packed or knobs.across or code.target.capabilities.has_native_vectors
+                else 1
+            )
             count = 1 if ref in packed else chains
             return [code.register(identity(r.op, r.dtype), r.dtype, lanes) for _ in range(count)]
 
