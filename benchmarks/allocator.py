@@ -54,7 +54,6 @@ def speed(report, device, peer):
                 f"{ours * 1e6:.2f} µs",
                 f"{theirs * 1e6:.2f} µs (torch.empty)",
                 theirs / ours,
-                "under 5 µs",
             )
     sg.memory.release_cache()
 
@@ -64,7 +63,7 @@ def growing_sizes(report):
     for size in range(1, 201):
         sg.Buffer(size * MB, sg.uint8)
     peak = format_bytes(sg.memory.stats().peak_bytes)
-    report.add("most held for 1, 2, ... 200 MB in turn", peak, target="under 600 MB")
+    report.add("most held for 1, 2, ... 200 MB in turn", peak)
     sg.memory.release_cache()
 
 
@@ -84,7 +83,7 @@ def leaks(report):
     x, after = replay(x, 100_000)
     names = "device bytes", "resident host bytes", "Python objects", "open files"
     for name, first, last in zip(names, before, after, strict=True):
-        report.add(f"growth over 100,000 replays: {name}", f"{last - first:,}", target="flat")
+        report.add(f"growth over 100,000 replays: {name}", f"{last - first:,}")
 
 
 def against_the_driver(report):
@@ -104,7 +103,7 @@ def against_the_driver(report):
         for stage in (name, "the same, every third freed"):
             ours, theirs = held(), driver() - context
             peer = f"{format_bytes(theirs)} (driver)"
-            report.add(f"held: {stage}", format_bytes(ours), peer, ours / theirs, "0.98 to 1.02")
+            report.add(f"held: {stage}", format_bytes(ours), peer, ours / theirs)
             del buffers[::3]
             sg.memory.release_cache()
         del buffers

@@ -17,7 +17,7 @@ def building(report):
         timers = [timeit.Timer(code, globals=names) for code in (ours, peer)]
         mine, theirs = in_turns([lambda t=t: t.timeit(1000) / 1000 for t in timers], 31)
         eager = f"{theirs * 1e6:.2f} µs (PyTorch, computed)"
-        report.add(f"build {ours}", f"{mine * 1e6:.2f} µs", eager, theirs / mine, "under 5 µs")
+        report.add(f"build {ours}", f"{mine * 1e6:.2f} µs", eager, theirs / mine)
 
 
 def compare(report, work, ours, peer):

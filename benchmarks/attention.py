@@ -1,6 +1,6 @@
-"""Attention beside PyTorch's: `python benchmarks/attention.py [--device cuda] [WORD ...]`.
+"""FlashAttention beside PyTorch's: `python benchmarks/attention.py [--device cuda] [WORD ...]`.
 
-Only the works whose names have one of the words are run.
+Only the workloads whose names have one of the words are run.
 """
 
 import argparse
@@ -23,18 +23,22 @@ class Work:
     is_causal: bool = False
     is_padded: bool = False  # a boolean mask hides the last few keys of each text
     has_gradients: bool = False  # then both passes are timed together
-    target: str = ""
 
     @property
     def name(self):
-        words = ["causal"] * self.is_causal + ["padded"] * self.is_padded
-        words += ["x".join(map(str, self.shape)), self.dtype]
-        words += [f"against {self.key_heads or self.shape[1]}x{self.keys}"] * bool(self.keys)
-        return " ".join(words + ["with gradients"] * self.has_gradients)
+        words = [
+            "causal" if self.is_causal else "",
+            "padded" if self.is_padded else "",
+            "x".join(map(str, self.shape)),
+            self.dtype,
+            f"against {self.key_heads or self.shape[1]}x{self.keys}" if self.keys else "",
+            "with gradients" if self.has_gradients else "",
+        ]
+        return " ".join(filter(None, words))
 
 
 ON_CPUS = [
-    Work((1, 12, 1024, 64), is_causal=True, target="1.1"),
+    Work((1, 12, 1024, 64), is_causal=True),
     Work((1, 12, 1024, 64), is_causal=True, has_gradients=True),
     Work((16, 4, 256, 64), is_causal=True, has_gradients=True),
     Work((8, 12, 128, 32), is_padded=True),
@@ -44,8 +48,8 @@ ON_CPUS = [
     Work((1, 9, 1, 64), "bfloat16", keys=4096, key_heads=3),
 ]
 ON_GPUS = [
-    Work((4, 16, 4096, 128), "bfloat16", is_causal=True, target="0.8"),
-    Work((4, 16, 4096, 128), "bfloat16", is_causal=True, has_gradients=True, target="0.7"),
+    Work((4, 16, 4096, 128), "bfloat16", is_causal=True),
+    Work((4, 16, 4096, 128), "bfloat16", is_causal=True, has_gradients=True),
     Work((32, 12, 512, 64), "bfloat16", is_padded=True),
     Work((32, 12, 512, 64), "bfloat16", is_padded=True, has_gradients=True),
     Work((8, 12, 1024, 64), is_causal=True),
@@ -138,9 +142,7 @@ def main():
     report = Report(f"Attention on {options.device}")
     for work in ON_CPUS if options.device == "cpu" else ON_GPUS:
         if any(word in work.name for word in options.words):
-            report.add_times(
-                work.name, *compare(work, options.device, options.tune), "PyTorch", work.target
-            )
+            report.add_times(work.name, *compare(work, options.device, options.tune), "PyTorch")
     report.print()
 
 

@@ -119,8 +119,9 @@ def measure(report, tune, name, shapes):
     ]
     labels = [*(f"{share:.0%}" for share in SHARES), *OPTIONS]
     for label, size, taken in zip(labels, sizes, times, strict=True):
-        work = f"{name}: {label}{' of the arena' * (label not in OPTIONS)}, {size / 1e6:.0f} MB"
-        report.add_times(work, taken, times[0], "no budget", "0.67" * (label == "40%"))
+        setting = label if label in OPTIONS else f"{label} of the arena"
+        work = f"{name}: {setting}, {size / 1e6:.0f} MB"
+        report.add_times(work, taken, times[0], "no budget")
     figures = json.loads(FIGURES.read_text()) if FIGURES.exists() else {}
     figures[name] = {
         label: {"MB": round(size / 1e6), "ms": round(taken * 1e3)}

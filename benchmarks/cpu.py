@@ -18,7 +18,7 @@ from processes import Contender, Field, pytorch
 MODEL = "openai-community/gpt2"
 PROMPT, TOKENS = [464, 3616, 286, 1204, 318], 32
 
-# Rows, terms, columns, and which operands lie transposed.
+# M, K, N, and which operands are stored transposed.
 PRODUCTS = [
     (1024, 1024, 1024, "nn"),
     # GPT-2 on 512 tokens, with an eighth of its vocabulary
@@ -35,7 +35,7 @@ SKINNY = [
     (32, 2048, 2048, "nt"),
     (4096, 512, 10, "nt"),
 ]
-# Batch, channels, size, outputs, taps, step, groups.
+# Batch, input channels, image size, output channels, kernel size, stride, groups.
 CONVOLUTIONS = {
     "conv 3x3, 1x64x56x56 to 64": (1, 64, 56, 64),
     "conv 3x3, 8x256x14x14 to 256": (8, 256, 14, 256),
@@ -56,7 +56,7 @@ def matmul(report, tune):
     field = Field(report, [*pytorch(), Contender("numpy")], tune)
     ratios = zip(*compare_products(field, PRODUCTS), strict=True)
     for label, column in zip(field.labels("their geometric mean"), ratios, strict=True):
-        report.add(label, "", ratio=statistics.geometric_mean(column), target="0.95")
+        report.add(label, "", ratio=statistics.geometric_mean(column))
 
 
 def skinny(report, tune):
@@ -65,21 +65,21 @@ def skinny(report, tune):
 
 def rows(report, tune):
     field = Field(report, pytorch(), tune)
-    field.compare("softmax 4096x1024", workloads.softmax, 4096, 1024, target="1.2")
-    field.compare("layer norm + GELU 4096x1024", workloads.norm_gelu, 4096, 1024, target="2")
+    field.compare("softmax 4096x1024", workloads.softmax, 4096, 1024)
+    field.compare("layer norm + GELU 4096x1024", workloads.norm_gelu, 4096, 1024)
 
 
 def conv(report, tune):
     field = Field(report, pytorch(), tune)
     for name, sizes in CONVOLUTIONS.items():
-        field.compare(name, workloads.conv, *sizes, target="0.95" if len(sizes) == 4 else "")
+        field.compare(name, workloads.conv, *sizes)
     for kind in ("max", "avg"):
         field.compare(f"{kind} pool 3x3 by 2, 4x64x112x112", workloads.pool, kind, 4, 64, 112, 112)
 
 
 def resnet(report, tune):
     field, shapes = Field(report, pytorch(), tune), workloads.resnet_shapes(50)
-    field.compare("ResNet-50, batch 16", workloads.resnet, 50, shapes, 16, target="0.85", rounds=3)
+    field.compare("ResNet-50, batch 16", workloads.resnet, 50, shapes, 16, rounds=3)
 
 
 def ten_calls(library, work, *arguments):
@@ -100,7 +100,7 @@ def scaling(report, tune):
         small.prepare(ten_calls, work, *arguments(1))
         large.prepare(work, *arguments(10))
         apart, together = in_turns([small.sample, large.sample], 5)
-        report.add(f"ten times {name}", f"{10 * together / apart:.1f} times as long", target="11")
+        report.add(f"ten times {name}", f"{10 * together / apart:.1f} times as long")
 
 
 def threads(report, tune):
@@ -132,7 +132,7 @@ def greedy_tokens(library):
 
 def decoding(report, tune):
     field, name = Field(report, pytorch(), tune), f"GPT-2, {TOKENS} tokens, beside transformers"
-    field.compare(name, greedy_tokens, target="2", tolerance=0, rounds=3)
+    field.compare(name, greedy_tokens, tolerance=0, rounds=3)
 
 
 def process(report, tune):
@@ -149,8 +149,8 @@ def process(report, tune):
         assert b" 0 compiled" in child.stderr.read()
         peaks.append(os.wait4(child.pid, 0)[2].ru_maxrss * 1024)
     beyond = (max(peaks) - 124_439_808 * 4) / 1e6
-    report.add("GPT-2 first token, warm cache", f"{statistics.median(firsts):.2f} s", target="3 s")
-    report.add("GPT-2 peak RSS beyond its weights", f"{beyond:.0f} MB", target="250 MB")
+    report.add("GPT-2 first token, warm cache", f"{statistics.median(firsts):.2f} s")
+    report.add("GPT-2 peak RSS beyond its weights", f"{beyond:.0f} MB")
 
 
 def search(report, tune):

@@ -61,7 +61,7 @@ def measure(options):
     times = in_turns([lambda: timed(shared), lambda: timed(alone, rank == 0)], options.rounds)
     if rank == 0:
         report = Report(f"The small GPT on {size} one-thread ranks")
-        report.add_times("step", *times, "one process", ">= 1.6" if size == 2 else "")
+        report.add_times("step", *times, "one process")
         ours, theirs = state_bytes(optimizer), state_bytes(whole)
         report.add(
             "optimizer state", f"{ours / 1e6:.1f} MB", f"{theirs / 1e6:.1f} MB", theirs / ours

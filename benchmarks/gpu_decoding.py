@@ -79,4 +79,4 @@ def measure(report, devices, tunes):
                 ours, theirs = in_turns([lambda s=s: gpt2.tokens_per_second(s()) for s in steps], 7)
                 work = labelled(f"{device}: GPT-2 decoding, bf16", tune)
                 speeds = f"{ours:.0f} tokens/s", f"{theirs:.0f} (compiled, in a graph)"
-                report.add(work, *speeds, ours / theirs, "1.25" * (device == "cuda"))
+                report.add(work, *speeds, ours / theirs)

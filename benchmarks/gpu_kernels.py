@@ -1,4 +1,7 @@
-"""Single operations on a GPU beside PyTorch, which calls cuBLAS and cuDNN."""
+"""Single operations on a GPU beside eager PyTorch.
+
+It calls cuBLAS for matmuls, cuDNN for convolutions and attention, and its own kernels for the rest.
+"""
 
 import math
 import statistics
@@ -11,7 +14,6 @@ import snuggrad as sg
 
 CALLS = 30  # back to back in one sample, so that the device does not wait for the host
 ROWS = (16384, 4096)
-NEAR_COPY = "0.85 of the copy"
 HEADS = (4, 16, 4096, 128)
 
 
@@ -29,48 +31,49 @@ def attention(F, q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
-def convolution_of_turned(F, x, w):
-    """On views of tensors that lie with their channels last, which suits cuDNN best."""
+def convolution_nhwc(F, x, w):
+    """On views of channels-last (NHWC) tensors, the layout in which cuDNN is fastest."""
     return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
 
 
-# A function of a `functional` module and the inputs, their shapes, their dtype, and the target.
+# A function of a `functional` module and the inputs, their shapes, their dtype, and whether the
+# kernel is also measured after tuning.
 PORTABLE = {
     "matmul 4096³ float32": (
         lambda F, a, b: a @ b,
         [(4096, 4096)] * 2,
         "float32",
-        "0.85 (OpenCL 0.8)",
+        True,
     ),
     "matrix-vector 14336x4096 bf16": (
         lambda F, a, b: a @ b,
         [(14336, 4096), (4096,)],
         "bfloat16",
-        "",
+        False,
     ),
-    "copy 16384x4096 bf16": (lambda F, x: -x, [ROWS], "bfloat16", ""),
-    "softmax 16384x4096 bf16": (lambda F, x: F.softmax(x, -1), [ROWS], "bfloat16", NEAR_COPY),
+    "copy 16384x4096 bf16": (lambda F, x: -x, [ROWS], "bfloat16", False),
+    "softmax 16384x4096 bf16": (lambda F, x: F.softmax(x, -1), [ROWS], "bfloat16", True),
     "layer norm + GELU 16384x4096 bf16": (
         lambda F, x: F.gelu(F.layer_norm(x, x.shape[-1:]), approximate="tanh"),
         [ROWS],
         "bfloat16",
-        NEAR_COPY,
+        True,
     ),
 }
 TENSOR_CORES = {
-    "matmul 4096³ bf16": (lambda F, a, b: a @ b, [(4096, 4096)] * 2, "bfloat16", ""),
-    "causal attention 4x16x4096x128 bf16": (attention, [HEADS] * 3, "bfloat16", "0.8"),
+    "matmul 4096³ bf16": (lambda F, a, b: a @ b, [(4096, 4096)] * 2, "bfloat16", False),
+    "causal attention 4x16x4096x128 bf16": (attention, [HEADS] * 3, "bfloat16", True),
     "conv 3x3 64x128x56x56 bf16, channels last": (
-        convolution_of_turned,
+        convolution_nhwc,
         [(64, 56, 56, 128), (128, 3, 3, 128)],
         "bfloat16",
-        "0.8",
+        True,
     ),
     "the same, channels first": (
         lambda F, x, w: F.conv2d(x, w, padding=1),
         [(64, 128, 56, 56), (128, 128, 3, 3)],
         "bfloat16",
-        "",
+        False,
     ),
 }
 
@@ -146,15 +149,15 @@ def measure_attention_backward(report, device, tune):
     )
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         a, b, c, d = in_turns(timers, 5)
-    report.add_times(labelled(f"{device}: its backward pass", tune), a - b, c - d, "cuDNN", "0.7")
+    report.add_times(labelled(f"{device}: its backward pass", tune), a - b, c - d, "cuDNN")
 
 
 def measure(report, device, tunes):
     works = PORTABLE | TENSOR_CORES if device == "cuda" else PORTABLE
-    for name, (*work, target) in works.items():
-        *times, theirs = compare(name, *work, device, tunes if target else [0])
+    for name, (*work, is_tuned) in works.items():
+        *times, theirs = compare(name, *work, device, tunes if is_tuned else [0])
         for tune, ours in zip(tunes, times, strict=False):
-            report.add_times(labelled(f"{device}: {name}", tune), ours, theirs, "PyTorch", target)
+            report.add_times(labelled(f"{device}: {name}", tune), ours, theirs, "PyTorch")
         for tune in tunes if "attention" in name else ():
             measure_attention_backward(report, device, tune)
 
@@ -164,6 +167,6 @@ def measure_products(report, tunes):
     for column, tune in enumerate(tunes):
         ratios = [times[-1] / times[column] for times in rows]
         work = labelled(f"{len(ratios)} bf16 products, geometric mean", tune)
-        report.add(work, "", "cuBLAS", statistics.geometric_mean(ratios), "0.95")
+        report.add(work, "", "cuBLAS", statistics.geometric_mean(ratios))
         report.add("  the median", "", "cuBLAS", statistics.median(ratios))
-        report.add("  the worst", "", "cuBLAS", min(ratios), "0.75")
+        report.add("  the worst", "", "cuBLAS", min(ratios))

@@ -77,10 +77,10 @@ def measure(report, tunes):
             timer(lambda forward=forward: forward(x), sg.synchronize),
             timer(lambda: compiled(y), torch.cuda.synchronize),
         ]
-        work = labelled("ResNet-50" + ", under a budget" * bool(memory), tune)
-        report.add_times(work, *in_turns(timers, 5), "torch.compile", "0.9")
+        work = labelled("ResNet-50, under a budget" if memory else "ResNet-50", tune)
+        report.add_times(work, *in_turns(timers, 5), "torch.compile")
         held = sg.memory.stats("cuda").peak_bytes
-        report.add("  memory", f"{held / 1e6:.0f} MB", f"{later / 1e6:.0f} MB", later / held, "2")
+        report.add("  memory", f"{held / 1e6:.0f} MB", f"{later / 1e6:.0f} MB", later / held)
 
 
 def reserved_by(call):

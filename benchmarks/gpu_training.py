@@ -1,4 +1,7 @@
-"""A GPT-2 training step on a GPU: 8 x 1024 tokens, float32 weights, bf16 autocast, AdamW."""
+"""A GPT-2 training step on a GPU: 8 x 1024 tokens, float32 weights, bf16 autocast, AdamW.
+
+Neither side has dropout, and both pad the vocabulary to 50,304. The peer uses no CUDA graphs.
+"""
 
 import gc
 import sys
@@ -71,9 +74,10 @@ def timer(step):
 
 def measure(report, tunes, with_compile):
     weights = {name: x.numpy() for name, x in peer_model().transformer.state_dict().items()}
-    for name, wrapper in [("PyTorch", lambda f: f), ("torch.compile", torch.compile)][
-        : 1 + with_compile
-    ]:
+    peers = [("PyTorch", lambda f: f)]
+    if with_compile:
+        peers.append(("torch.compile", torch.compile))
+    for name, wrapper in peers:
         peer = None
         gc.collect()
         torch.cuda.empty_cache()
@@ -84,8 +88,8 @@ def measure(report, tunes, with_compile):
         report.add(
             f"GPT-2 step, {name}", "", f"{took * 1e3:.1f} ms, {reserved / 1e6:.0f} MB reserved"
         )
-    ways = [(None, False, 0), ("3GB", False, 0), ("3GB", True, 0), ("2.5GB", False, 0)]
-    for memory, clips, tune in ways + [(None, False, tune) for tune in tunes if tune]:
+    variants = [(None, False, 0), ("3GB", False, 0), ("3GB", True, 0), ("2.5GB", False, 0)]
+    for memory, clips, tune in variants + [(None, False, tune) for tune in tunes if tune]:
         step = None
         gc.collect()
         sg.memory.release_cache("cuda")
@@ -97,7 +101,7 @@ def measure(report, tunes, with_compile):
             sys.exit(f"The losses {losses} are not PyTorch's {expected}")
         ours, theirs = in_turns([timer(step), timer(peer)], 3)
         peak, planned = sg.memory.stats("cuda").peak_bytes, step.plan().peak_bytes
-        work = f"GPT-2 step, {memory or 'no budget'}{', clipped' * clips}"
+        work = f"GPT-2 step, {memory or 'no budget'}{', clipped' if clips else ''}"
         report.add_times(labelled(work, tune), ours, theirs, name)
         report.add(
             "  peak, plan, first step",

@@ -1,4 +1,4 @@
-"""What the benchmarks share: checking, timing in turns, and the table of ratios."""
+"""What the benchmarks share: checking, interleaved timing, and the table of ratios."""
 
 import argparse
 import statistics
@@ -30,24 +30,22 @@ def seconds(function):
 
 
 def in_turns(timers, rounds):
-    """The median of what each timer returns. They take turns, so that noise hits all alike."""
+    """The median of what each timer returns. They are interleaved, after a warm-up round."""
     samples = [[timer() for timer in timers] for _ in range(rounds + 1)]
     return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
 
 
 class Report:
     def __init__(self, title):
-        self.table = Table("Work", "snuggrad", "Peer", "Ratio", "Target", title=title, box=None)
+        self.table = Table("Work", "snuggrad", "Peer", "Ratio", title=title, box=None)
 
-    def add(self, work, ours, peer="", ratio=None, target=""):
+    def add(self, work, ours, peer="", ratio=None):
         """A ratio above 1 means that snuggrad is ahead."""
-        self.table.add_row(work, ours, peer, "" if ratio is None else f"{ratio:.2f}", target)
+        self.table.add_row(work, ours, peer, "" if ratio is None else f"{ratio:.2f}")
         print(f"measured {work}", file=sys.stderr, flush=True)
 
-    def add_times(self, work, ours, peer, peer_name, target=""):
-        self.add(
-            work, f"{ours * 1e3:.3f} ms", f"{peer * 1e3:.3f} ms ({peer_name})", peer / ours, target
-        )
+    def add_times(self, work, ours, peer, peer_name):
+        self.add(work, f"{ours * 1e3:.3f} ms", f"{peer * 1e3:.3f} ms ({peer_name})", peer / ours)
 
     def print(self):
         Console(width=140).print(self.table)

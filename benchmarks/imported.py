@@ -65,14 +65,13 @@ def main():
         if not np.ptp(losses, axis=1).max() <= tolerance:
             sys.exit(f"The losses differ: {losses.tolist()}")
         timers = [lambda f=f: seconds(lambda: f(tokens).item()) for f in steps]
-        report.add_times("step", *in_turns(timers, rounds=10), "own GPT-2", target="0.91")
+        report.add_times("step", *in_turns(timers, rounds=10), "own GPT-2")
     ours, theirs = (step.plan(tokens) for step in steps)
     report.add(
         "planned peak",
         f"{ours.peak_bytes / 1e6:.1f} MB",
         f"{theirs.peak_bytes / 1e6:.1f} MB (own GPT-2)",
         theirs.peak_bytes / ours.peak_bytes,
-        "0.91",
     )
     report.add("kernels", str(len(ours.kernels)), f"{len(theirs.kernels)} (own GPT-2)")
     report.print()

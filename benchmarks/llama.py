@@ -54,7 +54,7 @@ def our_decoding(library, quantize):
     return lambda: rate(generator.generate(PROMPT, TOKENS, Sampling()))
 
 
-def our_reading(library, quantize):
+def our_prefill(library, quantize):
     import snuggrad as sg
 
     model, prompt = sg.models.load(MODEL, quantize=quantize), list(range(500, 757))
@@ -79,7 +79,7 @@ def decoding(report, tune):
     own, *theirs = in_turns([contender.call, *(lambda x=x: x.call()[0] for x in peers)], 3)
     best, dtype = max(zip(theirs, dtypes, strict=True))
     speeds = f"{own:.0f} tokens/s", f"{best:.1f} (transformers, {dtype})"
-    report.add("decoding, bf16", *speeds, own / best, "2")
+    report.add("decoding, bf16", *speeds, own / best)
 
 
 def quantized(report, tune):
@@ -87,15 +87,15 @@ def quantized(report, tune):
     rates = in_turns([contender.call for contender in contenders], 11)
     for name, speed in list(zip(PRECISIONS, rates, strict=True))[1:]:
         speeds = f"{speed:.0f} tokens/s", f"{rates[0]:.0f} (bf16)"
-        report.add(f"decoding, {name}", *speeds, speed / rates[0], "1.4" * (name == "int8"))
+        report.add(f"decoding, {name}", *speeds, speed / rates[0])
     for name, contender in zip(PRECISIONS, contenders, strict=True):
         report.add(f"growth of the process, {name}", f"{contender.memory() / 1e6:.0f} MB")
 
 
 def prompts(report, tune):
-    contenders = [ours(our_reading, quantize, tune) for quantize in PRECISIONS.values()]
+    contenders = [ours(our_prefill, quantize, tune) for quantize in PRECISIONS.values()]
     for name, time_ in zip(PRECISIONS, in_turns([x.sample for x in contenders], 5), strict=True):
-        report.add(f"reading a prompt of 256 tokens, {name}", f"{256 / time_:.0f} tokens/s")
+        report.add(f"prefill of 256 tokens, {name}", f"{256 / time_:.0f} tokens/s")
 
 
 def perplexity(report, tune):
@@ -117,7 +117,7 @@ def perplexity(report, tune):
         windows = (sg.asarray(ids[at : at + 513], device="cpu") for at in starts)
         found[name] = math.exp(np.mean([loss(window).item() for window in windows]))
         rise = f"{found[name]:.2f} ({found[name] / found['bf16'] - 1:+.1%})"
-        report.add(f"perplexity, {name}", rise, target="+2%" * (name == "int8"))
+        report.add(f"perplexity, {name}", rise)
 
 
 if __name__ == "__main__":

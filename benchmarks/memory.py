@@ -96,14 +96,14 @@ def packing(report):
         return top / lower_bound(buffers), time.perf_counter() - start
 
     small = [solved(path, 10)[0] for path in PUBLIC.glob("omnimalloc-small/*.csv")]
-    report.add("small problems solved optimally", f"{small.count(1)} of {len(small)}", target="all")
+    report.add("small problems solved optimally", f"{small.count(1)} of {len(small)}")
     hard = [solved(path, 10)[0] for path in sorted(PUBLIC.glob("minimalloc/*.csv"))]
     mean = f"{statistics.mean(hard):.3f} x bound ({min(hard):.3f} to {max(hard):.3f})"
-    report.add("MiniMalloc, 10 s each", mean, target="at most 1.12 x")
+    report.add("MiniMalloc, 10 s each", mean)
     for path in sorted(PUBLIC.glob("idealloc-*/*.csv")):
         (ratio, taken), peer = solved(path, 2), BASELINES[path.stem]
         ours = f"{ratio:.4f} x bound, {taken:.1f} s"
-        report.add(path.stem, ours, f"{peer:.3f} x (baseline)", peer / ratio, "1.00")
+        report.add(path.stem, ours, f"{peer:.3f} x (baseline)", peer / ratio)
 
 
 def arenas(report):
@@ -112,7 +112,7 @@ def arenas(report):
         plan = sg.jit(function, memory=memory).plan(*arguments, target=target)
         ours = f"{format_bytes(plan.arena_bytes)}, planned in {time.perf_counter() - start:.1f} s"
         bound = plan.lower_bound_bytes
-        report.add(name, ours, f"{format_bytes(bound)} (bound)", bound / plan.arena_bytes, "0.99")
+        report.add(name, ours, f"{format_bytes(bound)} (bound)", bound / plan.arena_bytes)
 
     with sg.config(device="meta"):
         add("GPT-2 forward", *inference(GPT2(FULL_GPT), sg.zeros((1, 1024), dtype=sg.int64)))
@@ -120,7 +120,7 @@ def arenas(report):
         add("small GPT step", *gpt_training())
         add("ResNet-18 step", *resnet_training())
         for memory, clips in [(None, False), ("3GB", False), ("3GB", True), ("2.5GB", False)]:
-            name = f"GPT-2 step for an H100, memory={memory}{', clipped' * clips}"
+            name = f"GPT-2 step for an H100, memory={memory}{', clipped' if clips else ''}"
             add(name, *gpt_training(FULL_GPT, 8, True, clips), memory, "h100")
 
 
@@ -173,8 +173,7 @@ def peaks(report):
             planned, peak, outside, source = fresh.apply(measured_peak, job)
         for theirs, who in [(peak, "allocator"), (outside, source)]:
             ours, peer = f"{planned / 1e6:.1f} MB", f"{theirs / 1e6:.1f} MB ({who})"
-            target = "0.99 to 1.01" * (who == "allocator")
-            report.add(f"planned peak, GPT {name}", ours, peer, theirs / planned, target)
+            report.add(f"planned peak, GPT {name}", ours, peer, theirs / planned)
 
 
 def replay(report):
@@ -185,7 +184,7 @@ def replay(report):
             function(x)
 
     (taken,) = in_turns([lambda: seconds(many) / 2000], 15)
-    report.add("replay of one kernel", f"{taken * 1e6:.1f} µs", target="under 15 µs")
+    report.add("replay of one kernel", f"{taken * 1e6:.1f} µs")
 
 
 def main():

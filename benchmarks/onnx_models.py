@@ -108,7 +108,7 @@ def compare_memory(report, name, path, threads):
         for state in ("empty", "warm"):
             peak = peak_rss(name, path, threads, cache)
             figures = f"{peak:.0f} MiB", f"{peer:.0f} MiB (ONNX Runtime)", peer / peak
-            report.add(f"{name}: peak RSS, {state} cache", *figures, "1.00")
+            report.add(f"{name}: peak RSS, {state} cache", *figures)
 
 
 def compare_calls(report, name, path, options):
@@ -117,10 +117,10 @@ def compare_calls(report, name, path, options):
     error = max(np.abs(runs[0](x)[0] - runs[1](x)[0]).max() for x in cases)
     if not error <= TOLERANCE:
         sys.exit(f"{name} differs from ONNX Runtime by {error:.1e}")
-    report.add(f"{name}: largest difference", f"{error:.1e}", target=f"{TOLERANCE:.0e}")
+    report.add(f"{name}: largest difference", f"{error:.1e}")
     if options.what == "speed":
         times = in_turns([lambda f=f: best_of_a_turn(f, cases[0]) for f in runs], rounds=15)
-        report.add_times(name, *times, "ONNX Runtime", "1.00" * (name in ("minilm", "resnet")))
+        report.add_times(name, *times, "ONNX Runtime")
 
 
 def main():

@@ -18,16 +18,14 @@ def per_call(report):
     x, peer, jitted = sg.asarray(ones), torch.tensor(ones), sg.jit(lambda x: x + x)
     assert jitted(x).tolist() == (x + x).tolist() == (peer + peer).tolist()
     works = [
-        ("building one lazy op", lambda: x + x, 5),
-        ("computing one tiny op", lambda: sg.realize(x + x), 60),
-        ("replaying a one-kernel jit", lambda: jitted(x), 15),
+        ("building one lazy op", lambda: x + x),
+        ("computing one tiny op", lambda: sg.realize(x + x)),
+        ("replaying a one-kernel jit", lambda: jitted(x)),
     ]
-    for name, work, limit in works:
+    for name, work in works:
         timers = [lambda f=f: timeit.timeit(f, number=CALLS) for f in (work, lambda: peer + peer)]
         ours, theirs = (total / CALLS * 1e6 for total in in_turns(timers, rounds=40))
-        report.add(
-            name, f"{ours:.1f} µs", f"{theirs:.1f} µs (PyTorch)", theirs / ours, f"< {limit} µs"
-        )
+        report.add(name, f"{ours:.1f} µs", f"{theirs:.1f} µs (PyTorch)", theirs / ours)
 
 
 def first_step(layers):
@@ -49,9 +47,7 @@ def growth(report):
     first_step(2)
     few, many = first_step(12), first_step(120)
     report.add("first training step, 12 layers", f"{few:.1f} s")
-    report.add(
-        "the same, 120 layers", f"{many:.1f} s", "ten times that", 10 * few / many, "about 1"
-    )
+    report.add("the same, 120 layers", f"{many:.1f} s", "ten times that", 10 * few / many)
 
     def chain():
         x = sg.zeros(4)
@@ -59,7 +55,7 @@ def growth(report):
             x = x + 1
         assert x.tolist() == [100_000] * 4
 
-    report.add("100,000 lazy additions", f"{seconds(chain):.1f} s", target="< 30 s")
+    report.add("100,000 lazy additions", f"{seconds(chain):.1f} s")
 
 
 if __name__ == "__main__":

@@ -75,14 +75,14 @@ def decoding(library, shapes):
 
 
 def kernels(report, tune):
-    field, options = field_of(report, tune), {"target": "2", "calls": 2, "rounds": 3}
+    field, options = field_of(report, tune), {"calls": 2, "rounds": 3}
     field.compare("matmul 1024³", workloads.matmul, 1024, 1024, 1024, **options)
     field.compare("conv 3x3, 1x64x56x56 to 64", workloads.conv, 1, 64, 56, 64, **options)
 
 
 def gpt2(report, tune):
     name, shapes = f"GPT-2, {len(TOKENS)} tokens", workloads.shapes_of(our_model)
-    field_of(report, tune).compare(name, decoding, shapes, target="2", rounds=3)
+    field_of(report, tune).compare(name, decoding, shapes, rounds=3)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Runs each library in a process of its own, since their threads would compete for the cores.
 
-A *work* is a function that takes a library's name and further arguments, and sets that library up.
-It gives a function that does the work once, and returns the result when that is complete.
+A *workload* is a function that takes a library's name and further arguments, and sets the library
+up. It returns a function that does the work once, waits for it, and returns the result.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from harness import check, in_turns, seconds
 
-SAMPLE_SECONDS = 0.03  # a sample is the best of as many calls as fit in this
+SAMPLE_SECONDS = 0.03  # a sample is the minimum over as many calls as fit in this
 
 
 class Contender:
@@ -53,7 +53,7 @@ class Field:
             search = {"SNUGGRAD_TUNE": str(tune), "SNUGGRAD_CACHE_DIR": self.folder.name}
             self.ours.append(Contender("snuggrad", SNUGGRAD_DEVICE=device, **search))
 
-    def compare(self, name, work, *arguments, target="", tolerance=1e-4, rounds=5, calls=1):
+    def compare(self, name, work, *arguments, tolerance=1e-4, rounds=5, calls=1):
         """Checks the results, adds a row for each of ours, and gives their ratios."""
         everyone = [*self.ours, *self.peers]
         results = [contender.prepare(work, *arguments, calls=calls) for contender in everyone]
@@ -62,7 +62,7 @@ class Field:
         times = in_turns([contender.sample for contender in everyone], rounds)
         best, peer = min(zip(times[len(self.ours) :], [x.library for x in self.peers], strict=True))
         for label, ours in zip(self.labels(name), times, strict=False):
-            self.report.add_times(label, ours, best, peer, target)
+            self.report.add_times(label, ours, best, peer)
         return [best / ours for ours in times[: len(self.ours)]]
 
     def labels(self, name):

@@ -1,4 +1,4 @@
-"""The search: against a longer sweep, against tinygrad's, on GPT-2, and reused by a new process.
+"""The autotuner: against a longer sweep, against tinygrad's, on GPT-2, and reused by a new process.
 
 python benchmarks/search.py sweep --device opencl --kernel softmax
 """
@@ -109,9 +109,7 @@ def sweep(report, device, options):
             with tune.collecting_plans() as plans:
                 sg.jit(function)(*arguments)
             start = time.monotonic()
-            with contextlib.closing(
-                Testbed(device)
-            ) as fresh:  # starting workers is part of its time
+            with contextlib.closing(Testbed(device)) as fresh:  # worker start-up is timed too
                 (outcome,) = tune.tune(plans, fresh, options.seconds or BUDGET)
             took = time.monotonic() - start
             trials = Trials(
@@ -124,15 +122,15 @@ def sweep(report, device, options):
                 found = next(x for x, built in trials.built.items() if built.digest == digest)
             default, ours, theirs = map(np.array, trials.race([found, swept], 31, math.inf))
             low, ratio, high = np.quantile(theirs / ours, [0.25, 0.5, 0.75])
+            noise = (high - low) / 2
             report.add(
                 f"{device.name}: {name}, {type(found).__name__}",
-                f"{np.median(ours) * 1e3:.3f} ms ({len(outcome.trail.ratios)} in {took:.1f} s)",
-                f"{np.median(theirs) * 1e3:.3f} ms (a sweep of {count})",
+                f"{np.median(ours) * 1e3:.3f} ms ({len(outcome.history.ratios)} in {took:.1f} s)",
+                f"{np.median(theirs) * 1e3:.3f} ms (a sweep of {count}), noise {noise:.2f}",
                 ratio,
-                f"0.95, noise {(high - low) / 2:.2f}",
             )
             gain = np.median(default / ours)
-            report.add("", "", f"{np.median(default) * 1e3:.3f} ms (the default)", gain, "1")
+            report.add("", "", f"{np.median(default) * 1e3:.3f} ms (the default)", gain)
             print(f"  search: {found}\n  sweep:  {swept}", file=sys.stderr)
 
 
@@ -193,9 +191,9 @@ def tinygrad(report, device, options):
         their_search, theirs, *_ = in_new_process("tinygrad", device.name, size, 0, folder)
         budget = options.seconds or min(BUDGET, their_search / 6)
         our_search, ours, timed, _ = in_new_process("snuggrad", device.name, size, budget, folder)
-    report.add_times(f"{device.name}: matmul {size}³", ours, theirs, "tinygrad, BEAM=2", "1")
+    report.add_times(f"{device.name}: matmul {size}³", ours, theirs, "tinygrad, BEAM=2")
     took = f"{our_search:.1f} s, {timed} timed"
-    report.add("  the search", took, f"{their_search:.1f} s", their_search / our_search, "5")
+    report.add("  the search", took, f"{their_search:.1f} s", their_search / our_search)
 
 
 def gpt2(report, device, options):
@@ -208,13 +206,13 @@ def gpt2(report, device, options):
         took = time.monotonic() - start
         second = json.loads(subprocess.check_output(command, env=settings))
     timed = f"{took:.1f} s, {first['candidates_timed']} timed"
-    report.add(f"{device.name}: tuning GPT-2", timed, target=f"{1.1 * budget:.0f} s")
+    report.add(f"{device.name}: tuning GPT-2", timed)
     for x in second["programs"]:
         ours, theirs = (f"{x[key] * 1e3:.2f} ms" for key in ("after_seconds", "before_seconds"))
-        noise = f"1, noise {x['noise']:.2f}"
-        report.add(f"  {x['name']}", ours, f"{theirs} (untuned)", x["gain"], noise)
+        peer = f"{theirs} (untuned), noise {x['noise']:.2f}"
+        report.add(f"  {x['name']}", ours, peer, x["gain"])
     again = f"{second['candidates_timed']} timed, {second['compiles']} compiled"
-    report.add("  the next process", again, target="0, 0")
+    report.add("  the next process", again)
 
 
 def measure(report, device, size, budget=BUDGET):
@@ -232,9 +230,9 @@ def measure(report, device, size, budget=BUDGET):
         check("the tuned matmul", tuned(x, y).numpy(), a @ b, 1e-4)
         times = in_turns([timer(tuned), timer(plain)], 21)
     first, second = ("{0:.1f} s, {2} timed, {3} compiled".format(*run) for run in runs)
-    report.add_times(f"{device}: matmul {size}³ after a search", *times, "untuned", "1")
-    report.add("  the search", first, target=f"{budget:g} s")
-    report.add("  the next process", second, target="0 timed")
+    report.add_times(f"{device}: matmul {size}³ after a search", *times, "untuned")
+    report.add("  the search", first)
+    report.add("  the next process", second)
 
 
 def reuse(report, device, options):

@@ -110,21 +110,21 @@ def resnet_step(library, shapes, batch):
     return our_step(lambda x, y: loss.cross_entropy(model(x), y), optimizer, *data)
 
 
-def measure(report, tune, name, target, *work):
+def measure(report, tune, name, *work):
     field = Field(report, pytorch(), tune)
-    field.compare(name, *work, target=target, tolerance=2e-3, rounds=3, calls=2)
+    field.compare(name, *work, tolerance=2e-3, rounds=3, calls=2)
     ours, peer = field.ours[0].memory(), min(x.memory() for x in field.peers)
-    report.add("  memory", f"{ours / 1e6:.0f} MB", f"{peer / 1e6:.0f} MB (torch)", peer / ours, "1")
+    report.add("  memory", f"{ours / 1e6:.0f} MB", f"{peer / 1e6:.0f} MB (torch)", peer / ours)
 
 
 def gpt(report, tune):
     shapes = workloads.shapes_of(small_gpt)
-    measure(report, tune, "the small GPT, 16 x 256 tokens", "1.25", gpt_step, shapes, 16)
+    measure(report, tune, "the small GPT, 16 x 256 tokens", gpt_step, shapes, 16)
 
 
 def resnet(report, tune):
     shapes = workloads.resnet_shapes(18)
-    measure(report, tune, "ResNet-18, 8 x 224²", "1", resnet_step, shapes, 8)
+    measure(report, tune, "ResNet-18, 8 x 224²", resnet_step, shapes, 8)
 
 
 if __name__ == "__main__":

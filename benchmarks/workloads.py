@@ -1,4 +1,4 @@
-"""The works that the CPU's benchmarks give to each library. See processes.py.
+"""The workloads that the CPU's benchmarks give to each library. See processes.py.
 
 Models take their weights from seeded NumPy arrays, under the names that snuggrad's models use.
 """
@@ -42,7 +42,7 @@ def applied(library, function, *arrays):
 
 
 def matmul(library, m, k, n, layout="nn"):
-    """In `layout`, a `t` marks an operand that lies transposed."""
+    """In `layout`, a `t` marks an operand that is stored transposed."""
     left, right = (letter == "t" for letter in layout)
     arrays = normal(*(m, k)[:: 1 - 2 * left]), normal(*(k, n)[:: 1 - 2 * right], seed=1)
     return applied(library, lambda a, b: (a.T if left else a) @ (b.T if right else b), *arrays)
@@ -109,7 +109,7 @@ def our_resnet(depth, shapes):
 
 
 def channels_last(array):
-    """As a PyTorch tensor. Its convolutions are fastest with images and weights that lie so."""
+    """As a PyTorch tensor. Its convolutions are fastest on channels-last (NHWC) data."""
     import torch
 
     x = torch.tensor(array)
