@@ -39,12 +39,7 @@ def convolution_nhwc(F, x, w):
 # A function of a `functional` module and the inputs, their shapes, their dtype, and whether the
 # kernel is also measured after tuning.
 PORTABLE = {
-    "matmul 4096³ float32": (
-        lambda F, a, b: a @ b,
-        [(4096, 4096)] * 2,
-        "float32",
-        True,
-    ),
+    "matmul 4096³ float32": (lambda F, a, b: a @ b, [(4096, 4096)] * 2, "float32", True),
     "matrix-vector 14336x4096 bf16": (
         lambda F, a, b: a @ b,
         [(14336, 4096), (4096,)],

@@ -90,12 +90,14 @@ def sweep_configs(trials, duration):
             cutoff = 1.5 * min(times.values())
             with contextlib.suppress(WorkerLost):
                 if time.monotonic() < until:
-                    times[config] = trials.glance(config, cutoff, until + 2) or math.inf
+                    times[config] = trials.time_roughly(config, cutoff, until + 2) or math.inf
                 if times.get(config, math.inf) < cutoff:
-                    times[config] = min(trials.race([config], 3, until + 2, is_whole=False)[1])
+                    times[config] = min(
+                        trials.time_interleaved([config], 3, until + 2, is_whole=False)[1]
+                    )
     builders.abandon()
     leaders = [x for x in sorted(times, key=times.get)[:6] if times[x] < math.inf]
-    finals = dict(zip(leaders, trials.race(leaders, 9, math.inf)[1:], strict=True))
+    finals = dict(zip(leaders, trials.time_interleaved(leaders, 9, math.inf)[1:], strict=True))
     leaders.sort(key=lambda x: statistics.median(finals[x]))
     return next(x for x in leaders if trials.is_right(x, math.inf)), len(times)
 
@@ -120,7 +122,9 @@ def sweep(report, device, options):
             if not trials.build([found], math.inf):  # the sweep has its code under another config
                 digest = builders.build(trials.kernel, found, testbed.target, ()).digest
                 found = next(x for x, built in trials.built.items() if built.digest == digest)
-            default, ours, theirs = map(np.array, trials.race([found, swept], 31, math.inf))
+            default, ours, theirs = map(
+                np.array, trials.time_interleaved([found, swept], 31, math.inf)
+            )
             low, ratio, high = np.quantile(theirs / ours, [0.25, 0.5, 0.75])
             noise = (high - low) / 2
             report.add(

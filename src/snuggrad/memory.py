@@ -1,4 +1,4 @@
-"""Each device's memory: how much is used, how much may be, and giving back what is cached."""
+"""Each device's memory statistics and limits, and control of the allocator's cache."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ __all__ = ["MemoryStats", "release_cache", "reset_peak", "set_cache_limit", "set
 
 
 def stats(device: str | None = None) -> MemoryStats:
-    """The arena for temporaries counts as used."""
+    """The device's used, cached, peak and limit bytes. The arena counts as used."""
     return get_device(device).allocator.stats()
 
 

@@ -101,7 +101,7 @@ def search_with(fault, testbed, monkeypatch):
     search = beam.Search(
         trials.Trials(kernel, workload, testbed), beam.History(), lambda search: None
     )
-    search.survey(deadline := time.monotonic() + 100)
+    search.time_baseline(deadline := time.monotonic() + 100)
     winner = search.run(victim, [], 1, deadline, deadline)
     ratios = search.history.ratios
     assert winner != victim
@@ -148,8 +148,10 @@ def test_workers_end_with_a_parent_that_is_killed():
 
 def test_an_interrupted_search_resumes(testbeds, disk_cache, short, monkeypatch):
     plan, device, timed = sine_plan(), get_device(), []
-    glance = trials.Trials.glance
-    monkeypatch.setattr(trials.Trials, "glance", lambda *x: timed.append(x[1]) or glance(*x))
+    time_roughly = trials.Trials.time_roughly
+    monkeypatch.setattr(
+        trials.Trials, "time_roughly", lambda *x: timed.append(x[1]) or time_roughly(*x)
+    )
 
     def interrupt(task, done, total):
         if timed and done < total:
@@ -313,7 +315,7 @@ def test_a_winner_must_be_right_at_small_dynamic_sizes_too(testbeds, short, monk
     search = beam.Search(
         trials.Trials(kernel, workload, testbed), beam.History(), lambda search: None
     )
-    search.survey(deadline := time.monotonic() + 100)
+    search.time_baseline(deadline := time.monotonic() + 100)
     assert search.run(victim, [], 1, time.monotonic(), deadline) == search.default
     assert search.history.ratios[victim] == math.inf
     assert search.trials.is_right(victim, deadline), "its fault does not show at the usual size"

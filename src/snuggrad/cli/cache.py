@@ -1,4 +1,4 @@
-"""`snuggrad cache`."""
+"""`snuggrad cache`: inspects and clears the disk cache, and exports and imports tuning results."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def _by_device(winners: Sequence[Winner]) -> dict[str, int]:
 
 def _described(winners: Sequence[Winner]) -> str:
     counts = _by_device(winners).items()
-    parts = (f"{count} config{'s' * (count != 1)} for {device}" for device, count in counts)
+    parts = (f"{count} config{'' if count == 1 else 's'} for {device}" for device, count in counts)
     return " and ".join(parts) or "no configs"
 
 

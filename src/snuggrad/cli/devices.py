@@ -1,4 +1,4 @@
-"""`snuggrad devices`."""
+"""`snuggrad devices`: lists the devices and their limits."""
 
 from __future__ import annotations
 
@@ -30,7 +30,9 @@ def devices(
         print(json.dumps({"default": default, "devices": found, "missing": missing}))
         return
     for name, target in targets.items():
-        print(f"{name}{' (default)' * (name == default)}: {target.name}\n  {_limits(target)}")
+        print(
+            f"{name}{' (default)' if name == default else ''}: {target.name}\n  {_limits(target)}"
+        )
     for reason in missing.values():
         print(reason)
 

@@ -1,4 +1,4 @@
-"""`snuggrad generate`."""
+"""`snuggrad generate`: text generation with a language model."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ def generate(
     plan = generator.plan()
     summary = {
         "device": f"{chosen.name} ({chosen.target.name})",
-        "precision": f"{net.dtype}" + f", {quantize} weights" * bool(quantize),
+        "precision": f"{net.dtype}" + (f", {quantize} weights" if quantize else ""),
         "kernels": f"{len(plan.kernels)} for each token, {sg.counters().compiles} compiled",
         "temporaries": f"{format_bytes(plan.unshared_bytes)} unshared, "
         f"{format_bytes(plan.arena_bytes)} planned",

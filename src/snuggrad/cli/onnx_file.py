@@ -1,4 +1,4 @@
-"""What the commands that take an ONNX file share: loading it, and making up its inputs."""
+"""What the commands that take an ONNX file share: loading it, and generating its inputs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Dims = Annotated[
 
 
 def is_onnx(model: str) -> bool:
-    """Otherwise it is a Hugging Face id or a folder."""
+    """Whether it names an ONNX file, rather than a Hugging Face id or a folder."""
     path = Path(model)
     return path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
 

@@ -1,4 +1,4 @@
-"""`snuggrad pack`."""
+"""`snuggrad pack`: buffer assignment for live ranges in a CSV file."""
 
 from __future__ import annotations
 
@@ -109,7 +109,11 @@ def _parse(lines: list[str], path: Path) -> Problem:
 
 
 def _is_total(name: str, last: Lifetime, others: list[Lifetime]) -> bool:
-    """Three sums show it in any language. One sum may be chance, unless the name says so too."""
+    """Whether the last row is a spreadsheet's totals row.
+
+    Three matching column sums prove it in any language. One may be chance, unless the id says so
+    too.
+    """
     sums = Lifetime(*(sum(getattr(x, column) for x in others) for column in COLUMNS[1:]))
     is_named = re.search(r"\b(totals?|sum)\b", name, re.IGNORECASE)
     return last.size == sums.size if is_named else last == sums and len(others) > 2

@@ -1,4 +1,4 @@
-"""`snuggrad plan`."""
+"""`snuggrad plan`: a model's memory plan, without running it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`snuggrad run`."""
+"""`snuggrad run`: inference with an ONNX model."""
 
 from __future__ import annotations
 

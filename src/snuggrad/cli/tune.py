@@ -1,4 +1,4 @@
-"""`snuggrad tune`."""
+"""`snuggrad tune`: autotunes a model's kernels."""
 
 from __future__ import annotations
 
@@ -141,7 +141,7 @@ def _language_work(
 
 
 def _tuned(work: Work, testbed: Testbed, seconds: float, due: float) -> dict[str, Any]:
-    """The default and the tuned program are told apart by a setting, so both stay compiled."""
+    """The default and the tuned program differ in a setting, so both stay compiled."""
 
     from snuggrad.search import tune as search
 

@@ -1,4 +1,4 @@
-"""What the library is doing: running totals, and the progress of slow work."""
+"""Process-wide counters, and progress reports for slow work."""
 
 from __future__ import annotations
 

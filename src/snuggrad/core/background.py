@@ -1,4 +1,4 @@
-"""Runs input and output on another thread, while this one computes."""
+"""Runs I/O on a background thread, while this one computes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Element types, how they promote, and the bits of their values."""
+"""Dtypes: the element types, their promotion rules, and the bit patterns of their values."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class DType:
 
     @property
     def computed_as(self) -> DType:
-        """The type that arithmetic and sums use: halves are only a way to store and round."""
+        """The dtype for arithmetic and accumulation. 16-bit floats are only a storage format."""
         return float32 if self.is_half else self
 
     @functools.cached_property
@@ -79,12 +79,12 @@ class DType:
 
     @functools.cached_property
     def digits(self) -> int:
-        """The bits of a float's significand, with the one that is not stored."""
+        """The bits of a float's significand, including the implicit one."""
         return {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}[self.name]
 
     @functools.cached_property
     def max_exponent(self) -> int:
-        """The power of two that a float's largest values lie just above."""
+        """The exponent of a float's largest finite values."""
         return (1 << self.bits - self.digits - 1) - 1
 
     @functools.cached_property

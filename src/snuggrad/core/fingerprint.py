@@ -1,4 +1,4 @@
-"""Digests for the keys of what is kept on disk: of plain data, and of the library's own source."""
+"""Hashes for the keys of the disk cache: of plain data, and of the library's own source."""
 
 from __future__ import annotations
 
@@ -50,9 +50,9 @@ def _frozen_fields(kind: Any) -> tuple[str, ...] | None:
 
 
 def fingerprint(*values: object) -> str | None:
-    """A key for what this very library computes from `values`, the same in every process.
+    """A hash of `values` and of the library's source, the same in every process.
 
-    There is none if they hold anything but numbers, text, collections and frozen dataclasses.
+    It is None if they hold anything but numbers, text, collections and frozen dataclasses.
     """
     if not (library := library_digest()):
         return None

@@ -1,4 +1,4 @@
-"""Two-dimensional RGBA images as storage, which some GPUs read much faster than buffers."""
+"""2-D RGBA images (textures) as storage, which some GPUs read much faster than buffers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Image:
 
 
 def image_for(size: int, columns: int, target: Target, dtype: DType = float32) -> Image | None:
-    """An image for a matrix, a row to a row, unless that is past the target's limits."""
+    """An image with one row for each row of the matrix, unless it exceeds the target's limits."""
     width = -(-columns // CHANNELS)
     channel_bytes = min(target.image_channel_bytes, dtype.itemsize)
     image = Image(width, -(-size // (width * CHANNELS)), channel_bytes)

@@ -1,4 +1,4 @@
-"""Integer expressions with known bounds: the sizes of tensors and the indices into them.
+"""Symbolic integer expressions with bounds (range analysis): tensor sizes and indices.
 
 An expression is a polynomial over atoms, kept in one canonical form, so that equal forms compare
 equal and anything constant is a plain `int`. Division rounds down, as in Python.
@@ -95,11 +95,11 @@ _atoms_lock = threading.RLock()
 
 
 class Atom(Expr):
-    """What polynomials are made of. Equal atoms are one object, so they hash by identity."""
+    """A factor of a polynomial's terms. Atoms are interned, so they hash by identity."""
 
     parts: tuple[Any, ...]
     text: str
-    top: Size  # the largest value, which may be in terms of symbols where `high` cannot
+    top: Size  # a symbolic upper bound, whereas `high` is a constant
 
     @classmethod
     def of(cls: type[_A], *parts: Any) -> _A:
@@ -184,7 +184,7 @@ class Minimum(Atom):
 
 
 class Within(Atom):
-    """`value`, with the promise that it lies in `range(extent)` wherever it is used."""
+    """`value`, assumed to lie in `range(extent)` wherever it is used."""
 
     def __init__(self, value: Size, extent: Size) -> None:
         self.value = value
@@ -204,7 +204,7 @@ def counter(name: str, extent: Size) -> Var:
 
 
 def within(value: Size, extent: Size) -> Size:
-    """Lend `value` the bounds of `range(extent)`, until the next `substitute`."""
+    """Assume that `value` lies in `range(extent)`, until the next `substitute`."""
     if is_nonnegative(value) and is_nonnegative(extent - 1 - value):
         return value
     return Within.of(value, extent) + 0
@@ -293,7 +293,7 @@ def stride_along(size: Size, var: Var) -> Size | None:
 
 
 def substitute(size: Size, values: Mapping[Var, Size]) -> Size:
-    """Replace variables, drop the promises of `within`, and simplify again."""
+    """Replace variables, drop the assumptions of `within`, and simplify again."""
 
     def visit(part: Size) -> Size:
         if isinstance(part, int):

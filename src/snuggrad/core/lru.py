@@ -1,4 +1,4 @@
-"""A mapping that keeps only its most recently used entries."""
+"""An LRU cache: a mapping that keeps only its most recently used entries."""
 
 from __future__ import annotations
 

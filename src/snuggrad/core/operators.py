@@ -1,4 +1,4 @@
-"""The operations on single elements. All three IRs name them the same way."""
+"""The elementwise operators, which all three IRs share."""
 
 from __future__ import annotations
 

@@ -19,18 +19,18 @@ from snuggrad.core.units import parse_bytes
 @dataclass(frozen=True)
 class Settings:
     device: str | None = None  # None picks the best that is present
-    tune: float = 0.0  # seconds of search for each new program
-    tune_width: int = 3  # the configs whose neighbours a search tries
+    tune: float = 0.0  # seconds of autotuning for each new program
+    tune_width: int = 3  # the width of the beam search
     use_tuned: bool = True  # whether the results of earlier searches are used
-    deterministic: bool = False  # no choice of kernel depends on a clock
+    deterministic: bool = False  # kernel choices never depend on timings
     threads: int = 0  # 0 takes every core that the process may use
     cache: bool = True  # whether plans, compiled kernels and tuning results are kept on disk
     cache_dir: Path | None = None  # None is the user's cache folder
     cache_limit: int = 1 << 30  # the bytes that it may take
     plan_memory: bool = True
-    tf32: bool = False  # whether CUDA may round the factors of float32 products to 11 bits
+    tf32: bool = False  # whether CUDA may use TF32 tensor cores for float32 matmuls
     debug: int = 0
-    images: bool | str = False  # whether OpenCL keeps matrices in images; "half" rounds them
+    images: bool | str = False  # whether OpenCL keeps matrices in images; "half" uses float16
 
 
 def _flag(value: Any) -> bool:

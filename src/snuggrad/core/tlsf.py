@@ -1,4 +1,4 @@
-"""Two-level segregated fit: hands out ranges of offsets and takes them back in constant time."""
+"""TLSF (two-level segregated fit): allocates and frees ranges of offsets in constant time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def _bin(size: int) -> int:
 
 
 class Tlsf:
-    """It knows only numbers. If all starts and sizes are multiples of something, so are offsets."""
+    """Manages offsets, not memory. Offsets have any alignment that all starts and sizes share."""
 
     def __init__(self, size: int = 0) -> None:
         """The offsets from 0 up to `size` are free at first."""

@@ -1,4 +1,4 @@
-"""Several processes that run one script, started by `mpiexec` or a cluster's launcher."""
+"""Distributed training: collectives and data parallelism over MPI and NCCL."""
 
 from snuggrad.distributed.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from snuggrad.distributed.data_parallel import DataParallel

@@ -1,4 +1,4 @@
-"""Averages gradients over the ranks as `backward` makes them, a bucket at a time."""
+"""Bucketed all-reduce of gradients, overlapped with the backward pass that produces them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from snuggrad.nn.functional.precision import widened
 
 
 class Averager:
-    """It works for as long as its parameters live, so no rank depends on when garbage goes."""
+    """It lives as long as its parameters, so no rank's behaviour depends on garbage collection."""
 
     def __init__(self, bucket_bytes: int) -> None:
         self.bucket_bytes = bucket_bytes
@@ -28,7 +28,7 @@ class Averager:
         self._is_paused = [False]  # in a list, for captures to watch
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
-        """They leave any other averager. Captures notice the new hooks, and are made again."""
+        """Take the parameters over from any other averager. Jitted functions then capture again."""
         for x in parameters:
             for other in _averagers:
                 other._parameters.pop(id(x), None)
@@ -90,5 +90,5 @@ def _gradient(x: Tensor) -> Tensor:
 
 
 def _mark(x: Tensor) -> object:
-    """What stands for an averaged gradient. Outside a capture, a replay may add to it unseen."""
+    """A marker that a gradient is averaged. Outside a capture, a replay may change it unseen."""
     return _gradient(x) if active.capture else value_of(_gradient(x))

@@ -1,7 +1,7 @@
-"""The line to the other ranks: one thread that does this rank's MPI calls, in order.
+"""The communication thread, which makes this rank's MPI calls in order.
 
-Before each piece of work, the ranks tell each other what it is. MPI and NCCL would hang or mix up
-the data if they disagreed.
+Before each operation, the ranks exchange a description of it. MPI and NCCL would hang or mix up the
+data if the ranks disagreed.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from snuggrad.core.errors import SnuggradError
 T = TypeVar("T")
 
 NOTE_BYTES = 256
-LONGEST_NAP = 2e-3  # seconds between two looks at whether the others have come
+MAX_POLL_SECONDS = 2e-3  # the longest polling interval, in seconds
 ENDING = "the end of its program"
 
 
@@ -46,7 +46,7 @@ class Channel:
         atexit.register(self._leave)
 
     def start(self, what: str, work: Callable[[], T]) -> Callable[[], T]:
-        """Do `work` once every rank has come to the same `what`. Gives a function that waits."""
+        """Run `work` once every rank has reached the same `what`. Returns a function that waits."""
         return self._start(what, work, self._timeout)
 
     def share(self, what: str, value: T) -> list[T]:
@@ -90,7 +90,7 @@ class Channel:
         note, notes = _note(what), bytearray(NOTE_BYTES * self.size)
         request, begun = self.communicator.Iallgather(note, notes), time.perf_counter()
         while not request.Test():  # MPI's own wait spins, on a core that kernels need
-            time.sleep(min((time.perf_counter() - begun) / 8, LONGEST_NAP))
+            time.sleep(min((time.perf_counter() - begun) / 8, MAX_POLL_SECONDS))
         self._count += 1
         if notes != note * self.size:
             raise DistributedError(_disagreement(self._count, bytes(notes)))
@@ -103,7 +103,7 @@ class Channel:
             self._end_job(f"{kind.__name__}: " + str(error).partition("\n")[0])
 
     def _leave(self) -> None:
-        """A rank that ends early is then a disagreement, and not a reason to wait for ever."""
+        """Announce the exit, so that a rank that ends early raises an error instead of a hang."""
         if os.getpid() == self._process:
             try:
                 self._start(ENDING, lambda: None, timeout=None)()

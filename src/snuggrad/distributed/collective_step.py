@@ -1,4 +1,4 @@
-"""A collective as an operation of the graph, which a program starts and later waits for."""
+"""A collective as a graph operation: a host step that a program starts and later waits for."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from snuggrad.runtime.buffer import Buffer
 
 @dataclass(frozen=True)
 class Collective(HostStep):
-    """It takes its operands as one vector, so that many small tensors make one message."""
+    """Its operands are flattened into one vector, so that many small tensors make one message."""
 
     kind: Kind
     root: int

@@ -1,4 +1,4 @@
-"""The collectives as users call them. Each gives a new tensor, and has a gradient."""
+"""The public collectives: all-reduce, reduce-scatter, all-gather and broadcast, with gradients."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _check(x: Any, op: str, known: tuple[str, ...]) -> None:
 
 
 def _summable(x: Tensor) -> Tensor:
-    """Halves are rounded only once. Short integers wrap the same when they are cut back."""
+    """Widen for summing: 16-bit floats round only once, and short integers still wrap the same."""
     is_short = x.dtype.is_integer and x.dtype.itemsize < 4
     return x.astype(dtypes.int32 if is_short else x.dtype.computed_as)
 
@@ -68,7 +68,7 @@ def _finished(total: Tensor, op: str, like: Tensor) -> Tensor:
 
 
 def _shaped(kind: Kind, x: Tensor, shape: tuple[int, ...], root: int = 0) -> Tensor:
-    about = f"shape {x.shape}" + f", from rank {root}" * (kind is Kind.BROADCAST)
+    about = f"shape {x.shape}" + (f", from rank {root}" if kind is Kind.BROADCAST else "")
     return exchanged(kind, [x], about, root).reshape(shape)
 
 
@@ -88,7 +88,7 @@ def _gathered(x: Tensor) -> Tensor:
 
 
 def _gradient_at_root(g: Tensor, result: Tensor, x: Tensor, root: int) -> Tensor:
-    """The others keep a zero, since collectives further back need every rank to come."""
+    """Other ranks get zeros, since earlier collectives need all ranks in their backward pass."""
     return xp.where(xp.full((), rank() == root, device=g.device), all_reduce(g), 0)
 
 

@@ -1,4 +1,4 @@
-"""An optimizer for ranks that hold the same weights and see different parts of each batch."""
+"""Data-parallel training (DDP), with optional sharding of the optimizer's state (ZeRO stage 1)."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from snuggrad.optim.optimizer import Group, Optimizer, State
 
 
 class DataParallel(Optimizer):
-    """Use it in the place of `optimizer`, whose groups and state it takes over.
+    """Wraps `optimizer`, whose groups and state it takes over.
 
     Every rank starts from the parameters of rank 0. `backward` then leaves the mean over the ranks
-    in each `.grad`, which it sends in pieces of about `bucket` bytes while it goes on. With
-    `shard`, each rank keeps the state of its part of every parameter, and updates only that.
+    in each `.grad`, sent in buckets of about `bucket` bytes that overlap with the backward pass.
+    With `shard`, each rank keeps the state for its shard of every parameter, and updates only that.
     """
 
     def __init__(
@@ -56,7 +56,10 @@ class DataParallel(Optimizer):
         self._adopt(self.param_groups[-1]["params"])
 
     def state_dict(self) -> dict[str, Any]:
-        """That of a plain optimizer. With `shard` all ranks call it, and the tensors are on cpu."""
+        """A plain optimizer's state dict.
+
+        With `shard`, all ranks must call it, and its tensors are on the CPU.
+        """
         saved = super().state_dict()
         if self._is_sharded:
             for number, x in enumerate(self.state):
@@ -106,7 +109,7 @@ class DataParallel(Optimizer):
         if not self._is_sharded:
             return dict(state)
         own = {k: v if k == "step" else _own_part(_tensor(v)) for k, v in state.items()}
-        flush(x for x in own.values() if isinstance(x, Tensor))  # which lets go of the whole
+        flush(x for x in own.values() if isinstance(x, Tensor))  # frees the unsharded state
         return own
 
 
@@ -137,7 +140,7 @@ def _part_size(x: Tensor) -> int:
 
 
 def _own_part(x: Tensor) -> Tensor:
-    """This rank's run of the elements. Zeros fill up what lies past their end."""
+    """This rank's shard of the flattened elements, padded with zeros."""
     length = _part_size(x)
     part = x.reshape(x.size)[rank() * length : (rank() + 1) * length]
     return xp.concat([part, xp.zeros(length - part.size, dtype=x.dtype, device=x.device)])

@@ -25,7 +25,7 @@ def is_launched() -> bool:
 
 
 def end_loudly_before_mpi() -> None:
-    """Launchers overlook a rank that fails before MPI has started, unless a signal ends it."""
+    """Make an error before MPI starts end in a signal, since launchers ignore a plain exit then."""
     earlier_hook, process = sys.excepthook, os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -39,7 +39,7 @@ def end_loudly_before_mpi() -> None:
 
 
 def communicators(timeout: float) -> tuple[Any, Any]:
-    """For all ranks and for those on this machine. A script's own use of MPI stays apart."""
+    """Communicators for all ranks and for this machine's, separate from the script's own."""
     # MPI waits here for every rank, and holds the GIL, so only a C thread can keep the time.
     faulthandler.dump_traceback_later(timeout, exit=True, file=2)
     try:

@@ -1,4 +1,4 @@
-"""NCCL, the transport between CUDA devices. It has a stream of its own, so kernels go on."""
+"""NCCL, the transport between CUDA devices. It has its own stream, to overlap with kernels."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 def identity(device: Device) -> tuple[str | None, bytes]:
-    """NCCL refuses two ranks for which this is the same."""
+    """Identifies the GPU. NCCL refuses two ranks on the same one."""
     gpu = checked(cu.cuDeviceGet(int(device.name.partition(":")[2])))
     return os.environ.get("NCCL_HOSTID"), bytes(checked(cu.cuDeviceGetUuid(gpu)).bytes)
 

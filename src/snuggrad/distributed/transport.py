@@ -1,4 +1,4 @@
-"""What a transport does with the bytes of a collective, and MPI as the one for every device."""
+"""The transport interface for collectives, and the MPI transport, which works for every device."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ class Exchange:
 
 class Transport(Protocol):
     def start(self, exchange: Exchange) -> Callable[[], None]:
-        """It follows the work in the device's queue. After the wait, that queue sees the result."""
+        """Start after the work in the device's queue.
+
+        After the wait, that queue sees the result.
+        """
 
 
 @dataclass(frozen=True)

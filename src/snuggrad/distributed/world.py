@@ -1,4 +1,4 @@
-"""Joins the processes that a launcher started, and gives each its device and its cores."""
+"""The process group: joins the ranks, and gives each its device and its cores."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def init(*, timeout: float = 1800) -> None:
 
 
 def _share_cores(machine: Any) -> None:
-    """Ranks that the launcher has not bound to cores of their own would each take them all."""
+    """Divide the cores among ranks that the launcher has not bound, to avoid oversubscription."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     sharers = sum(not allowed.isdisjoint(theirs) for theirs in machine.allgather(allowed))
     if sharers > 1 and not settings().threads:

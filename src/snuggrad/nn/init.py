@@ -57,7 +57,7 @@ def normal_(tensor: T, mean: float = 0.0, std: float = 1.0) -> T:
 def trunc_normal_(
     tensor: T, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
 ) -> T:
-    """Normally distributed between `a` and `b`, by inverting the distribution function."""
+    """Normally distributed between `a` and `b`, by inverting the CDF."""
     if not (std > 0 and a < b):
         raise InputError(f"trunc_normal_ needs std > 0 and a < b, not {std}, {a} and {b}.")
     low, high = (math.erf((x - mean) / std / math.sqrt(2)) for x in (a, b))
@@ -68,7 +68,7 @@ def trunc_normal_(
 
 
 def _inverse_erf(y: Tensor) -> Tensor:
-    """Winitzki's approximation, good to 2e-3, and then two of Newton's steps."""
+    """Winitzki's approximation, good to 2e-3, and then two Newton steps."""
     log = xp.log1p(-y * y)
     middle = 2 / (math.pi * 0.147) + log / 2
     x = xp.copysign(((middle * middle - log / 0.147).sqrt() - middle).abs().sqrt(), y)

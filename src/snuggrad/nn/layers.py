@@ -22,7 +22,7 @@ from snuggrad.nn.module import Module, Parameter
 
 
 class _Affine(Module):
-    """Weights and biases start evenly spread within 1 / sqrt(fan in), as in PyTorch."""
+    """Weights and biases start uniform within 1 / sqrt(fan in), as in PyTorch."""
 
     def _create(
         self, shape: tuple[int, ...], biases: int | None, device: str | None, dtype: DType | None

@@ -44,7 +44,7 @@ class _Function(Module):
                 setattr(self, name, value)
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        names = [*self._options.parameters, *["training"] * self._is_modal]
+        names = [*self._options.parameters, *(["training"] if self._is_modal else [])]
         return type(self)._function(*tensors, **{name: getattr(self, name) for name in names})
 
 

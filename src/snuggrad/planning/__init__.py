@@ -1,1 +1,1 @@
-"""Decides the order of calls and where every value lives."""
+"""Memory planning: scheduling, rematerialisation, in-place aliasing and buffer assignment."""

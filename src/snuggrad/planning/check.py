@@ -1,4 +1,4 @@
-"""Checks a plan by playing it through. It shares no reasoning with the planner."""
+"""Verifies a memory plan by simulating it, independently of the planner's own analysis."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from snuggrad.planning.plan import Home, MemoryPlan, Place
 
 
 def check_plan(plan: MemoryPlan, state_slots: Collection[int]) -> None:
-    """Every value is whole when it is read and when the program ends, and only state is changed."""
+    """Check that values are intact when read and at the end, and that only state inputs change."""
     memory = _Memory(plan)
     for node in plan.places:
         if isinstance(node.op, Input):
@@ -40,19 +40,23 @@ def check_plan(plan: MemoryPlan, state_slots: Collection[int]) -> None:
 
 def _check_host_steps(plan: MemoryPlan) -> None:
     """Between a start and its wait, no call reads the result or writes to any of its memory."""
-    flying: Call | None = None
+    in_flight: Call | None = None
     for step, call in enumerate(plan.calls):
         if isinstance(anchor := call.kernel.anchor, OnHost):
-            _require(anchor.is_wait == bool(flying), f"host step {step} is out of turn")
-            flying = None if anchor.is_wait else call
-        elif flying:
-            _require(flying.writes[0] not in call.reads, f"call {step} reads what has yet to come")
-            pairs = itertools.product(call.writes, (*flying.reads, *flying.writes))
-            _require(not any(_meet(plan, *x) for x in pairs), f"call {step} disturbs a host step")
-    _require(not flying, "a host step is never waited for")
+            _require(anchor.is_wait == bool(in_flight), f"host step {step} is out of turn")
+            in_flight = None if anchor.is_wait else call
+        elif in_flight:
+            _require(
+                in_flight.writes[0] not in call.reads, f"call {step} reads what has yet to come"
+            )
+            pairs = itertools.product(call.writes, (*in_flight.reads, *in_flight.writes))
+            _require(
+                not any(_overlap(plan, *x) for x in pairs), f"call {step} disturbs a host step"
+            )
+    _require(not in_flight, "a host step is never waited for")
 
 
-def _meet(plan: MemoryPlan, one: Node, other: Node) -> bool:
+def _overlap(plan: MemoryPlan, one: Node, other: Node) -> bool:
     ours, theirs = plan.places[one], plan.places[other]
     if ours.home is theirs.home is Home.ARENA and ours.arena == theirs.arena:
         return -one.nbytes < ours.at - theirs.at < other.nbytes

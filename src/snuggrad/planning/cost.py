@@ -1,4 +1,4 @@
-"""Rough measures of a call's work, good enough to choose what to compute twice."""
+"""The planner's cost model: rough estimates of a call's work, to choose what to recompute."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from snuggrad.fusion.kernel import Apply, Attention, Call, Contraction, Reductio
 
 
 def work_of(call: Call) -> tuple[int, int]:
-    """Its arithmetic operations, and the bytes that it reads and writes."""
+    """The call's arithmetic operations, and the bytes that it reads and writes."""
     kernel = call.kernel
     match kernel.anchor:
         case Contraction():
@@ -22,7 +22,7 @@ def work_of(call: Call) -> tuple[int, int]:
 
 
 def time_of(call: Call, target: Target) -> float:
-    """As the bytes that memory could move in that time."""
+    """The call's estimated time, in units of the time that memory takes to move one byte."""
     operations, moved = work_of(call)
     model = target.capabilities
     return model.launch_cost + moved + operations / model.operations_per_byte

@@ -1,4 +1,7 @@
-"""Orders calls so that updates and new state can take over the storage of what they replace."""
+"""In-place aliasing: orders calls so that a value's readers all run before it is overwritten.
+
+Updates and new state reuse the storage of the values that they replace.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,16 @@ from snuggrad.fusion.fuse import Schedule, copy_call
 from snuggrad.fusion.kernel import Call, Kernel
 from snuggrad.graph.node import Input, Node
 
-Successions = dict[Node, Node]  # a value, and the earlier one whose storage it takes
+Aliases = dict[Node, Node]  # maps a value to the earlier one whose storage it overwrites
 
 TINY_BYTES = 256
 
 
-def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call], Successions]:
-    """`state` names, for some outputs, the input that each must overwrite.
+def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call], Aliases]:
+    """Return the ordered calls and their aliases.
 
-    A value is overwritten only once all its readers have run. Where that cannot be, it is copied.
+    `state` maps an output to the input slot that it must overwrite. A value is overwritten only
+    once all its readers have run. Where no such order exists, the value is copied first.
     """
     calls, aliases = _claim_storage(schedule, state)
     readers = Counter(node for call in calls for node in call.reads)
@@ -29,14 +33,14 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
     follows = dict(zip(steps[1:], steps, strict=False))
     ordered: list[Call] = []
 
-    def victims(call: Call) -> list[Node]:
+    def overwritten_by(call: Call) -> list[Node]:
         return [aliases[node] for node in call.writes if node in aliases]
 
     def still_needed(call: Call) -> list[Node]:
-        return [node for node in victims(call) if readers[node] > call.reads.count(node)]
+        return [node for node in overwritten_by(call) if readers[node] > call.reads.count(node)]
 
     def must_wait(call: Call) -> bool:
-        """Copying a counter costs less than holding up all that needs this call's results."""
+        """A tiny value, such as a counter, is copied rather than delaying this call's users."""
         needed = still_needed(call)
         if any(node.nbytes > TINY_BYTES for node in needed):
             return True
@@ -58,8 +62,10 @@ def order_calls(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call
             calls = [_reading(other, node, saved) for other in calls]
         readers.subtract(call.reads)
         for written in call.writes:
-            if (victim := aliases.get(written)) in call.reads:
-                call = in_place(call, written, victim) or _reading(call, victim, save(victim))
+            if (overwritten := aliases.get(written)) in call.reads:
+                call = in_place(call, written, overwritten) or _reading(
+                    call, overwritten, save(overwritten)
+                )
         unwritten.difference_update(call.writes)
         ordered.append(call)
     return ordered, aliases
@@ -71,7 +77,7 @@ def in_place(call: Call, written: Node, read: Node) -> Call | None:
     return replace(call, kernel=kernel) if kernel else None
 
 
-@functools.lru_cache(maxsize=512)  # each layer, repeat and trial of a plan asks the same
+@functools.lru_cache(maxsize=512)  # every layer, recomputation and trial schedule asks the same
 def _overwriting(kernel: Kernel, written: int, loaded: int) -> Kernel | None:
     store = kernel.stores[written]
     if not kernel.can_overwrite(loaded, store):
@@ -85,13 +91,13 @@ def _reading(call: Call, old: Node, new: Node) -> Call:
     return replace(call, reads=tuple(new if node is old else node for node in call.reads))
 
 
-def _claim_storage(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call], Successions]:
-    """Give each update a base that nothing else claims, and each state output its input."""
+def _claim_storage(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[Call], Aliases]:
+    """Alias each update to its base, copied if shared, and each state output to its input."""
     writer = {node: call for call in schedule.calls for node in call.writes}
     used = (node for call in schedule.calls for node in (*call.reads, call.base) if node)
     inputs = {node.op.slot: node for node in used if isinstance(node.op, Input)}
     claimed = set(schedule.outputs)
-    aliases: Successions = {}
+    aliases: Aliases = {}
     copied_first: dict[Call, list[Call]] = {}
 
     def claim_chain(node: Node, own_input: Node | None) -> Node:

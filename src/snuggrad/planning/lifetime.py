@@ -1,4 +1,4 @@
-"""The packing problem: buffers with a size and a span of time, and the measures of an answer."""
+"""The buffer assignment problem: buffers with a size and a live range, and bounds on a packing."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Lifetime:
 
 
 def lower_bound(buffers: Sequence[Lifetime]) -> int:
-    """The most that is live at once. No packing is smaller."""
+    """The most bytes that are live at once. No packing is smaller."""
     changes = sorted(
         [*((b.lower, b.size) for b in buffers), *((b.upper, -b.size) for b in buffers)]
     )
@@ -29,7 +29,7 @@ def height(buffers: Sequence[Lifetime], offsets: Sequence[int]) -> int:
 
 
 def renumbered(buffers: Sequence[Lifetime]) -> list[Lifetime]:
-    """The same overlaps in the fewest steps: a step ends only where a death follows a birth."""
+    """Compress time to the fewest steps that keep the same live ranges overlapping."""
     births, deaths = {b.lower for b in buffers}, {b.upper for b in buffers}
     steps, step, has_birth = {}, 0, False
     for time in sorted(births | deaths):

@@ -1,6 +1,7 @@
-"""Moves the operands and results of matrix products out of a plan's arenas, and into images.
+"""Moves the operands and results of matmuls from a plan's arenas into OpenCL images (textures).
 
-Each image is one more arena. It holds one value at a time, and serves later values of its shape.
+Each image is one more arena. It holds one value at a time, and is reused for later values of the
+same shape.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ MAX_PER_KERNEL = 8  # every device can write this many images in a kernel, and r
 def with_images(
     plan: MemoryPlan, state: Collection[int], target: Target, room: float
 ) -> MemoryPlan:
-    """The plan as it is, if the target has images off or they would not fit in `room`."""
+    """The plan with images, or unchanged if they are switched off or do not fit in `room`."""
     if not target.image_channel_bytes or not (images := _chosen(plan, target)):
         return plan
     buffers = [x for x in plan.storages if not images.keys() >= set(x.values)]
@@ -49,7 +50,7 @@ def with_images(
         arenas=tuple(arenas),
         lower_bound_bytes=lower_bound([x.lifetime for x in storages]),
     )
-    # The check goes by the bytes of float32, of which an image of halves holds twice its size.
+    # The check counts float32 bytes, and a float16 image holds twice its own size of those.
     scale = float32.itemsize // target.image_channel_bytes
     check_plan(replace(moved, arenas=tuple(scale * nbytes for nbytes in arenas)), state)
     return moved if moved.arena_bytes <= room else plan
@@ -92,12 +93,14 @@ def _in_images(
     steps = list(enumerate(plan.calls))
     born = {node: step for step, call in steps for node in call.writes}
     ends = {node: step + 1 for step, call in steps for node in (*call.reads, *call.writes)}
-    tenants: list[Node] = []  # the latest value in each image
+    latest_values: list[Node] = []  # the latest value in each image
     storages = []
-    for node, image in images.items():  # in the order of their births
-        free = (n for n, x in enumerate(tenants) if images[x] == image and ends[x] <= born[node])
-        number = next(free, len(tenants))
-        tenants[number : number + 1] = [node]
+    for node, image in images.items():  # in the order in which they are written
+        free = (
+            n for n, x in enumerate(latest_values) if images[x] == image and ends[x] <= born[node]
+        )
+        number = next(free, len(latest_values))
+        latest_values[number : number + 1] = [node]
         lifetime = Lifetime(born[node], ends[node], image.nbytes(target))
         storages.append(Storage(lifetime, Place(Home.ARENA, 0, first_arena + number), (node,)))
     return storages

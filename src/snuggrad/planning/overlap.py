@@ -1,4 +1,4 @@
-"""Lets kernels run while a host step is in flight, and keeps its buffers alive until it ends."""
+"""Overlaps kernels with host steps (transfers and collectives), and keeps their buffers live."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Node
 from snuggrad.planning.liveness import needed_by
 
-MAX_HELD = 2  # times a step's own bytes, that the calls which wait for it may keep in memory
+MAX_HELD = 2  # delayed calls may keep this many times a host step's own bytes live
 MIN_HELD = 1 << 16
 
 
 def overlapped(calls: Sequence[Call]) -> list[Call]:
-    """The same calls. Those that need a step's result let others pass, until the next step."""
+    """Delay the calls that need a host step's result, at most until the next host step."""
     ordered: list[Call] = []
     waiting: list[Call] = []
     late: set[Node] = set()  # what the step in flight and the waiting calls write
-    made: set[Node] = set()  # what is in memory, and no waiting call has been charged for
+    made: set[Node] = set()  # values that have been written so far
     allowance = 0
     for call in calls:
         if is_host_step(call):
@@ -40,19 +40,22 @@ def overlapped(calls: Sequence[Call]) -> list[Call]:
 
 
 def with_waits(calls: Sequence[Call], aliases: Mapping[Node, Node]) -> list[Call]:
-    """Each step is waited for as late as can be. The wait reads all its buffers, so they last."""
+    """Insert each host step's wait as late as possible.
+
+    The wait reads all the step's buffers, which keeps them live.
+    """
     ordered: list[Call] = []
-    flying: Call | None = None
+    in_flight: Call | None = None
     for call in calls:
-        if flying and (is_host_step(call) or _disturbs(call, flying, aliases)):
-            ordered.append(wait_for(flying))
-            flying = None
+        if in_flight and (is_host_step(call) or _conflicts(call, in_flight, aliases)):
+            ordered.append(wait_for(in_flight))
+            in_flight = None
         ordered.append(call)
-        flying = call if is_host_step(call) else flying
-    return [*ordered, wait_for(flying)] if flying else ordered
+        in_flight = call if is_host_step(call) else in_flight
+    return [*ordered, wait_for(in_flight)] if in_flight else ordered
 
 
-def _disturbs(call: Call, step: Call, aliases: Mapping[Node, Node]) -> bool:
+def _conflicts(call: Call, step: Call, aliases: Mapping[Node, Node]) -> bool:
     overwritten = {aliases.get(node) for node in call.writes}
     return step.writes[0] in needed_by(call) or not overwritten.isdisjoint(
         (*step.reads, *step.writes)

@@ -1,6 +1,6 @@
-"""Gives buffers offsets in an arena, so that no two that are live together overlap.
+"""Buffer assignment: gives buffers offsets in an arena, so that no two live ones overlap.
 
-Several methods are tried in a fixed order, and the lowest packing wins. Every offset is a sum of
+Several heuristics are tried in a fixed order, and the smallest arena wins. Every offset is a sum of
 sizes, so offsets share their alignment.
 """
 
@@ -24,9 +24,9 @@ MAX_FOR_ALL_GREEDY = 5_000
 MAX_FOR_SKYLINE = 25_000
 MAX_FOR_ONE_GREEDY = 100_000
 
-SEARCH_PLACEMENTS = 60_000  # a compiler's search ends by a count, so that plans are repeatable
-MAX_FOR_THOROUGH = 1_000  # in a compiler. Of more, only the likely winners have been seen to win.
-SLACK = 0.002  # of the lower bound: what is not worth a compiler's time
+SEARCH_PLACEMENTS = 60_000  # the compiler limits the search by count, so plans are repeatable
+MAX_FOR_THOROUGH = 1_000  # with more buffers, the compiler tries only the `_likely` methods
+SLACK = 0.002  # the compiler accepts a packing this far above the lower bound
 MIN_SLACK = 1024  # bytes
 
 _KEYS: tuple[Callable[[Lifetime], tuple[int, int]], ...] = (
@@ -65,13 +65,13 @@ def pack(buffers: Sequence[Lifetime], seconds: float | None = None) -> list[int]
     return offsets
 
 
-def pack_arenas(buffers: Sequence[Lifetime], most_bytes: int) -> list[tuple[int, int]]:
-    """An arena's number and an offset for each. Only a buffer that is larger passes the cap."""
+def pack_arenas(buffers: Sequence[Lifetime], max_bytes: int) -> list[tuple[int, int]]:
+    """An arena and an offset for each buffer. Only a single buffer may exceed `max_bytes`."""
     places: dict[int, tuple[int, int]] = {}
     waiting, arena = list(range(len(buffers))), 0
     while waiting:
         for number, offset in zip(waiting, pack([buffers[n] for n in waiting]), strict=True):
-            if offset == 0 or offset + buffers[number].size <= most_bytes:
+            if offset == 0 or offset + buffers[number].size <= max_bytes:
                 places[number] = arena, offset
         waiting, arena = [number for number in waiting if number not in places], arena + 1
     return [places[number] for number in range(len(buffers))]
@@ -98,7 +98,7 @@ def _likely(buffers: Sequence[Lifetime]) -> Iterator[list[int]]:
 
 
 def _search(buffers: Sequence[Lifetime], bound: int) -> Iterator[list[int]]:
-    if len(buffers) <= MAX_FOR_EVERY_ORDER:  # first fit finds any optimum, in its offsets' order
+    if len(buffers) <= MAX_FOR_EVERY_ORDER:  # first fit is optimal for some order
         yield from (_greedy(buffers, x) for x in itertools.permutations(range(len(buffers))))
     elif len(buffers) <= MAX_FOR_SKYLINE:
         orders = (_order(buffers, key) for key in _KEYS)
@@ -125,8 +125,8 @@ def _greedy(buffers: Sequence[Lifetime], order: Sequence[int], best_fit: bool = 
         if len(clashing):
             floors, gaps = np.maximum.accumulate(ends[clashing]), starts[clashing]
             gaps[1:] -= floors[:-1]
-            (roomy,) = (gaps >= buffer.size).nonzero()
-            gap = roomy[gaps[roomy].argmin() if best_fit else 0] if len(roomy) else len(gaps)
+            (fitting,) = (gaps >= buffer.size).nonzero()
+            gap = fitting[gaps[fitting].argmin() if best_fit else 0] if len(fitting) else len(gaps)
             offset = int(floors[gap - 1]) if gap else 0
         offsets[number] = offset
         at = starts[:placed].searchsorted(offset, "right")
@@ -138,7 +138,7 @@ def _greedy(buffers: Sequence[Lifetime], order: Sequence[int], best_fit: bool = 
 
 
 def _in_time_order(buffers: Sequence[Lifetime]) -> list[int]:
-    """What an allocator would do, which knows nothing of the future."""
+    """What an online allocator (TLSF) would do, with no knowledge of later requests."""
     heap, offsets = Tlsf(2 * sum(b.size for b in buffers)), [0] * len(buffers)
     deaths = ((b.upper, False, number) for number, b in enumerate(buffers))
     births = ((b.lower, True, number) for number, b in enumerate(buffers))

@@ -12,7 +12,7 @@ from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
 from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Input, Node, Parameter
-from snuggrad.planning.in_place import Successions, in_place, order_calls
+from snuggrad.planning.in_place import Aliases, in_place, order_calls
 from snuggrad.planning.lifetime import Lifetime, lower_bound
 from snuggrad.planning.liveness import needed_by
 from snuggrad.planning.overlap import overlapped, with_waits
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Storage:
-    """A stretch of an arena for a time, and the values that are written to it in turn."""
+    """A range of an arena during a live range, and the values that alias it one after another."""
 
     lifetime: Lifetime
     place: Place
@@ -48,10 +48,10 @@ class MemoryPlan:
     places: Mapping[Node, Place]
     storages: tuple[Storage, ...]
     arenas: tuple[int, ...]  # the bytes of each
-    lower_bound_bytes: int  # the least arena for this order
+    lower_bound_bytes: int  # the most bytes that are live at once in this order
     unshared_bytes: int  # what the temporaries would take if none reused another's memory
-    repeats: int = 0  # calls that compute a value again
-    slices: int = 1  # the most that a chain is split into
+    repeats: int = 0  # calls that recompute a value
+    slices: int = 1  # the largest number of slices that a chain is split into
 
     @property
     def arena_bytes(self) -> int:
@@ -61,7 +61,7 @@ class MemoryPlan:
 def plan_memory(
     schedule: Schedule, state: Mapping[int, int], target: Target, reuse: bool = True
 ) -> MemoryPlan:
-    """`state` names, for some outputs, the input that each overwrites."""
+    """Assign every value a place. `state` maps an output to the input slot that it overwrites."""
     calls, aliases = order_calls(replace(schedule, calls=(*overlapped(schedule.calls),)), state)
     if reuse:
         _share_with_host_steps(calls, aliases, set(schedule.outputs))
@@ -113,9 +113,9 @@ def _used(call: Call) -> tuple[Node, ...]:
 
 
 def _fixed_places(
-    schedule: Schedule, state: Mapping[int, int], calls: list[Call], aliases: Successions
+    schedule: Schedule, state: Mapping[int, int], calls: list[Call], aliases: Aliases
 ) -> dict[Node, Place]:
-    """The places of all that the caller sees, and of the values that they grow out of."""
+    """The places of inputs, parameters and outputs, and of the values that outputs alias."""
     places: dict[Node, Place] = {}
     for node in (node for call in calls for node in _used(call)):
         if isinstance(node.op, Input | Parameter):
@@ -132,8 +132,11 @@ def _fixed_places(
     return places
 
 
-def _share_with_host_steps(calls: list[Call], aliases: Successions, outputs: set[Node]) -> None:
-    """Let a step work in place on a result that nothing else needs, before its wait holds that."""
+def _share_with_host_steps(calls: list[Call], aliases: Aliases, outputs: set[Node]) -> None:
+    """Let a host step overwrite an operand of which it is the last reader.
+
+    This must come before the waits are inserted, since they extend the operand's live range.
+    """
     last_use = {node: step for step, call in enumerate(calls) for node in _used(call)}
     for step, call in enumerate(calls):
         if is_host_step(call) and call.reads and call.writes[0] not in aliases:
@@ -144,7 +147,7 @@ def _share_with_host_steps(calls: list[Call], aliases: Successions, outputs: set
 
 
 def _overwrite_dying(
-    calls: list[Call], aliases: Successions, last_use: Mapping[Node, int], temporaries: set[Node]
+    calls: list[Call], aliases: Aliases, last_use: Mapping[Node, int], temporaries: set[Node]
 ) -> None:
     """Let a call write a temporary over one that it is the last to read."""
     taken = set(aliases.values())

@@ -1,7 +1,8 @@
-"""Orders calls for a low peak: those that together free more than they take are run at once.
+"""List scheduling for a low memory peak.
 
-That is how a weight is updated as soon as its gradient is ready, and how one slice of a split
-chain is finished before the next one starts.
+Kernels that together free more memory than they allocate are scheduled as early as possible. That
+is how a weight is updated as soon as its gradient is ready, and how one slice of a split chain is
+finished before the next one starts.
 """
 
 from __future__ import annotations
@@ -11,115 +12,126 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from snuggrad.graph.node import Input
-from snuggrad.planning.liveness import Flow, needed_by
+from snuggrad.planning.liveness import Liveness, needed_by
 
-MAX_HASTENED = 24  # calls that are moved together
-MAX_TRANSIENT_RATIO = 3  # times the value that they free, that they may take on the way
+MAX_HOISTED = 24  # calls that may be moved earlier as one group
+MAX_TRANSIENT_RATIO = 3  # a group may briefly allocate this many times the value that it frees
 
 
-def low_peak_order(flow: Flow, state: Mapping[int, int]) -> list[int]:
-    """`state` names, for some outputs, the input that each overwrites."""
-    return _LowPeakScheduler(flow, state).run() if flow.sizes else list(range(len(flow.reads)))
+def low_peak_order(liveness: Liveness, state: Mapping[int, int]) -> list[int]:
+    """An order of the calls. `state` maps an output to the input slot that it overwrites."""
+    return (
+        _LowPeakScheduler(liveness, state).run()
+        if liveness.sizes
+        else list(range(len(liveness.reads)))
+    )
 
 
 class _LowPeakScheduler:
-    def __init__(self, flow: Flow, state: Mapping[int, int]) -> None:
-        self.flow, calls = flow, flow.schedule.calls
+    def __init__(self, liveness: Liveness, state: Mapping[int, int]) -> None:
+        self.liveness, calls = liveness, liveness.schedule.calls
         self.done: dict[int, None] = {}
-        self.readers: list[set[int]] = [set() for _ in flow.sizes]  # that have yet to run
-        self.taken = [sum(flow.sizes[x] for x in writes) for writes in flow.writes]
+        self.readers: list[set[int]] = [set() for _ in liveness.sizes]  # not yet scheduled
+        self.allocated = [sum(liveness.sizes[x] for x in writes) for writes in liveness.writes]
         input_readers = defaultdict(list)
         for number, call in enumerate(calls):
-            for value in flow.reads[number]:
+            for value in liveness.reads[number]:
                 self.readers[value].add(number)
             for node in call.reads:
                 if isinstance(node.op, Input):
                     input_readers[node.op.slot].append(number)
         self.waits_for = [
-            [flow.writer[node] for node in needed_by(call) if node in flow.writer] for call in calls
+            [liveness.writer[node] for node in needed_by(call) if node in liveness.writer]
+            for call in calls
         ]
-        for earlier, later in itertools.pairwise(flow.host_steps):
+        for earlier, later in itertools.pairwise(liveness.host_steps):
             self.waits_for[later].append(earlier)
         for output, slot in state.items():  # new state waits for the readers of the old
-            if (writer := flow.writer.get(flow.schedule.outputs[output])) is not None:
+            if (writer := liveness.writer.get(liveness.schedule.outputs[output])) is not None:
                 self.waits_for[writer] += input_readers[slot]
 
     def run(self) -> list[int]:
-        flow = self.flow
-        for number in range(len(flow.reads)):
+        liveness = self.liveness
+        for number in range(len(liveness.reads)):
             # A call that reads no temporary can free none, so it waits until it is needed.
-            if number in self.done or not (flow.reads[number] or flow.has_effect[number]):
+            if number in self.done or not (liveness.reads[number] or liveness.has_effect[number]):
                 continue
-            makers = {flow.makers[value] for value in flow.reads[number]}
-            touched = self._do([*sorted(x for x in makers if x not in self.done), number])
-            while touched:  # the shortest first, so that no loose end waits behind the main chain
-                touched |= self._do(self._due_step())
+            producers = {liveness.producers[value] for value in liveness.reads[number]}
+            touched = self._emit([*sorted(x for x in producers if x not in self.done), number])
+            # The smallest group first, so side branches finish before the main chain.
+            while touched:
+                touched |= self._emit(self._ready_host_step())
                 groups = {
-                    value: calls for value in sorted(touched) if (calls := self._freeing(value))
+                    value: calls
+                    for value in sorted(touched)
+                    if (calls := self._group_freeing(value))
                 }
-                touched = {*groups, *self._do(min(groups.values(), key=len, default=[]))}
+                touched = {*groups, *self._emit(min(groups.values(), key=len, default=[]))}
         return list(self.done)
 
-    def _do(self, calls: list[int]) -> set[int]:
-        """Gives the temporaries that they touch."""
+    def _emit(self, calls: list[int]) -> set[int]:
+        """Schedule the calls, and return the temporaries that they read or write."""
         touched: set[int] = set()
         for call in calls:
             self.done[call] = None
-            for value in self.flow.reads[call]:
+            for value in self.liveness.reads[call]:
                 self.readers[value].remove(call)
-            touched.update(self.flow.reads[call], self.flow.writes[call])
+            touched.update(self.liveness.reads[call], self.liveness.writes[call])
         return touched
 
-    def _due_step(self) -> list[int]:
-        """The next host step, if little is missing for it. It frees nothing, but should overlap."""
-        flow, chosen = self.flow, set[int]()
-        step = next((x for x in flow.host_steps if x not in self.done), None)
-        if step is None or not flow.reads[step] or not self._extend(chosen, {step}):
+    def _ready_host_step(self) -> list[int]:
+        """The next host step and its missing producers, if those allocate little.
+
+        A host step frees nothing, but starting it early lets it overlap with kernels.
+        """
+        liveness, chosen = self.liveness, set[int]()
+        step = next((x for x in liveness.host_steps if x not in self.done), None)
+        if step is None or not liveness.reads[step] or not self._extend(chosen, {step}):
             return []
-        own = sum(flow.sizes[x] for x in flow.reads[step])
-        made = sum(flow.sizes[x] for call in chosen - {step} for x in flow.writes[call])
+        own = sum(liveness.sizes[x] for x in liveness.reads[step])
+        made = sum(liveness.sizes[x] for call in chosen - {step} for x in liveness.writes[call])
         return sorted(chosen) if made <= own else []
 
-    def _freeing(self, value: int) -> list[int]:
-        """A few calls that end the life of `value` and leave less in memory, if there are such."""
-        flow, chosen = self.flow, set[int]()
-        most_swell = MAX_TRANSIENT_RATIO * flow.sizes[value]
+    def _group_freeing(self, value: int) -> list[int]:
+        """A small group of calls that ends the live range of `value` and frees memory overall."""
+        liveness, chosen = self.liveness, set[int]()
+        max_transient = MAX_TRANSIENT_RATIO * liveness.sizes[value]
         while self.readers[value] and self._extend(chosen, self.readers[value]):
-            made = {x for call in chosen for x in flow.writes[call]}
-            read = {x for call in chosen for x in flow.reads[call]}
+            made = {x for call in chosen for x in liveness.writes[call]}
+            read = {x for call in chosen for x in liveness.reads[call]}
             left = [x for x in sorted(made) if not self.readers[x] <= chosen]
-            freed = sum(flow.sizes[x] for x in read - made if self.readers[x] <= chosen)
-            if freed > sum(flow.sizes[x] for x in left):
-                calls, swell = self._in_turn(chosen)
-                return calls if swell <= most_swell else []
-            value = max(left, key=flow.sizes.__getitem__)
+            freed = sum(liveness.sizes[x] for x in read - made if self.readers[x] <= chosen)
+            if freed > sum(liveness.sizes[x] for x in left):
+                calls, transient = self._order_group(chosen)
+                return calls if transient <= max_transient else []
+            value = max(left, key=liveness.sizes.__getitem__)
         return []
 
-    def _in_turn(self, chosen: set[int]) -> tuple[list[int], int]:
-        """Their order, with any that frees more than it takes first, and the most that it adds."""
-        flow, left, level, most = self.flow, dict.fromkeys(sorted(chosen)), 0, 0
+    def _order_group(self, chosen: set[int]) -> tuple[list[int], int]:
+        """Order a group, calls that free memory first. Also return its transient peak."""
+        liveness, left, level, peak = self.liveness, dict.fromkeys(sorted(chosen)), 0, 0
         run: dict[int, None] = {}
 
         def freed(call: int) -> int:
-            last = (x for x in flow.reads[call] if self.readers[x] - run.keys() == {call})
-            return sum(flow.sizes[x] for x in last)
+            last = (x for x in liveness.reads[call] if self.readers[x] - run.keys() == {call})
+            return sum(liveness.sizes[x] for x in last)
 
         while left:
             ready = (x for x in left if left.keys().isdisjoint(self.waits_for[x]))
-            call = next((x for x in ready if freed(x) > self.taken[x]), next(iter(left)))
-            most = max(most, level + self.taken[call])
-            level += self.taken[call] - freed(call)
+            call = next((x for x in ready if freed(x) > self.allocated[x]), next(iter(left)))
+            peak = max(peak, level + self.allocated[call])
+            level += self.allocated[call] - freed(call)
             run[call] = left.pop(call)
-        return list(run), most
+        return list(run), peak
 
     def _extend(self, chosen: set[int], wanted: set[int]) -> bool:
-        """Add `wanted` and all that they wait for, unless that is too many."""
-        if len(wanted) > MAX_HASTENED:
+        """Add `wanted` and their unscheduled dependencies. Return whether the group stays small."""
+        if len(wanted) > MAX_HOISTED:
             return False
         pending = list(wanted)
-        while pending and len(chosen) <= MAX_HASTENED:
+        while pending and len(chosen) <= MAX_HOISTED:
             call = pending.pop()
             if call not in chosen and call not in self.done:
                 chosen.add(call)
                 pending += self.waits_for[call]
-        return len(chosen) <= MAX_HASTENED
+        return len(chosen) <= MAX_HOISTED

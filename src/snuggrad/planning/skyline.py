@@ -1,4 +1,4 @@
-"""Packs from the bottom up, always at the lowest point, and searches for the best priorities."""
+"""Skyline packing: fills the lowest segment first, and searches for the best buffer priorities."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from collections.abc import Iterator, Sequence
 from snuggrad.planning.lifetime import Lifetime
 
 BOOSTS, BOOST = 4, 4
-TEMPERATURE = 0.03  # a packing this much worse, in proportion, is taken one time in e
+TEMPERATURE = 0.03  # a packing that is worse by this fraction is accepted with probability 1/e
 
 
 def fill_skyline(buffers: Sequence[Lifetime], order: Sequence[int]) -> list[int]:
-    """The lowest stretch takes the first buffer of `order` that lies within it, or is given up.
+    """Place the first buffer of `order` that fits the lowest segment, or else raise the segment.
 
-    Needs `renumbered` buffers. Sets of buffers are integers, with a bit for each place in `order`.
+    Needs `renumbered` buffers. A set of buffers is a bit mask, with a bit for each place in
+    `order`.
     """
     steps = max(b.upper for b in buffers)
     starting, ending = [0] * (steps + 1), [0] * (steps + 1)
@@ -26,7 +27,7 @@ def fill_skyline(buffers: Sequence[Lifetime], order: Sequence[int]) -> list[int]
         ending[buffers[number].upper] |= 1 << rank
     start_from = list(itertools.accumulate(reversed(starting), operator.or_))[::-1]
     end_by = list(itertools.accumulate(ending, operator.or_))
-    # Stretch n runs from edges[n] to edges[n + 1], and a wall stands at each end.
+    # Segment n runs from edges[n] to edges[n + 1], with a sentinel wall at each end.
     wall = sum(b.size for b in buffers) + 1
     edges, levels = [0, 0, steps, steps], [wall, 0, wall]
     offsets, waiting = [0] * len(buffers), (1 << len(buffers)) - 1
@@ -56,7 +57,7 @@ def fill_skyline(buffers: Sequence[Lifetime], order: Sequence[int]) -> list[int]
 
 
 def boost(buffers: Sequence[Lifetime], bound: int) -> Iterator[list[int]]:
-    """Packings by area. What sticks out of `bound` in one counts for more in the next."""
+    """Packings by area. Each round raises the priority of buffers that ended above `bound`."""
     weights = [(b.upper - b.lower) * b.size for b in buffers]
     for _ in range(BOOSTS):
         order = sorted(range(len(buffers)), key=lambda n: (-weights[n], buffers[n].lower))
@@ -66,14 +67,14 @@ def boost(buffers: Sequence[Lifetime], bound: int) -> Iterator[list[int]]:
 
 
 def anneal(buffers: Sequence[Lifetime], order: Sequence[int], bound: int) -> Iterator[list[int]]:
-    """Packings without end, each from a small change of the order. The same ones every time."""
+    """Simulated annealing of the order: an endless, deterministic sequence of packings."""
     draw, current, cost = random.Random(0), list(order), math.inf
     trial = current
     over: list[int] = []
     while True:
         packing = fill_skyline(buffers, trial)
         yield packing
-        # The height alone would be flat under most changes, so all that sticks out is counted.
+        # Most moves leave the height unchanged, so the cost counts all excess over the bound.
         excess = [offset + b.size - bound for offset, b in zip(packing, buffers, strict=True)]
         found = math.hypot(*[x for x in excess if x > 0])
         if found <= cost * (1 + TEMPERATURE * draw.expovariate(1)):

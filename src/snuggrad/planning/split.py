@@ -1,8 +1,8 @@
-"""Computes large values in slices along a batch axis, so that they never exist whole.
+"""Micro-batching: computes large values in slices along a batch axis, so they never exist whole.
 
-A cut starts at a large product and follows its axis through the large values made from it. Where
-it ends, the slices are joined, or summed if that axis is summed over. Any choice of cuts gives the
-right values, as a value that is not cut can always be sliced, and one that is can be joined.
+A cut starts at a large matmul and follows its axis through the large values computed from it. Where
+it ends, the slices are concatenated, or summed if that axis is reduced. Any choice of cuts gives
+the right values, since an uncut value can always be sliced, and a cut one concatenated.
 """
 
 from __future__ import annotations
@@ -23,18 +23,18 @@ from snuggrad.graph.walk import topological, unreshaped
 Axes = tuple[int | None, ...]  # for each input, the axis that is sliced, or None for all of it
 
 MAX_DEPTH = 32  # how far back an uncut value is computed in slices too
-MIN_ALLOWANCE = 2000  # new nodes. A larger graph may double, which bounds the time to plan.
+MIN_ALLOWANCE = 2000  # new nodes allowed; a larger graph may double, which bounds planning time
 
 
 @dataclass(frozen=True)
 class Split:
     outputs: list[Node]
-    stored: list[Node]  # partial sums and joined values, which fusion must not inline
-    slices: int  # the most that any chain is cut into
+    stored: list[Node]  # partial sums and concatenations, which fusion must materialise
+    slices: int  # the largest number of slices in any chain
 
 
 def split(
-    outputs: Sequence[Node], large: int, most_slices: int, is_deep: bool = False
+    outputs: Sequence[Node], large: int, max_slices: int, is_deep: bool = False
 ) -> Split | None:
     """Cut the values that have `large` elements or more. None if no value can be cut.
 
@@ -42,11 +42,11 @@ def split(
     """
     order = topological(outputs)
     cuts = _find_cuts(order, large, is_deep)
-    most_slices = min(most_slices, max(max(len(order), MIN_ALLOWANCE) // max(len(cuts), 1), 2))
+    max_slices = min(max_slices, max(max(len(order), MIN_ALLOWANCE) // max(len(cuts), 1), 2))
     slicer = _Slicer(large)
     for node in order:
         cut = cuts.get(node)
-        slicer.add(node, cut, cut.chain.slices(most_slices) if cut else 1)
+        slicer.add(node, cut, cut.chain.slices(max_slices) if cut else 1)
     if slicer.slices == 1:
         return None
     outputs = [slicer.whole[node] for node in outputs]
@@ -55,15 +55,15 @@ def split(
 
 
 def sources_along(node: Node, axis: int) -> Axes | None:
-    """What a slice of `node` along `axis` is made from, or None if it needs more than slices."""
+    """The input axes to slice for a slice of `node` along `axis`, or None if there are none."""
     same = (axis,) * len(node.inputs)
     match node.op:
         case op if isinstance(op, ops.Elementwise | ops.Cast | ops.Bitcast | ops.Fill):
             return same
         case ops.Reshape():
             source, outer = node.inputs[0].shape, product(node.shape[:axis])
-            twins = (a for a, n in enumerate(source) if n != 1 and product(source[:a]) == outer)
-            return next(((twin,) for twin in twins), None)
+            matches = (a for a, n in enumerate(source) if n != 1 and product(source[:a]) == outer)
+            return next(((other,) for other in matches), None)
         case ops.Permute(axes):
             return (axes[axis],)
         case ops.Broadcast():
@@ -94,7 +94,7 @@ def _summed_axes(node: Node) -> Axes | None:
 
 
 class _Chain:
-    """Cuts that meet, and so take the same number of slices."""
+    """A union-find set of connected cuts, which must all have the same number of slices."""
 
     def __init__(self) -> None:
         self.divisor = 0  # of the length of every cut axis
@@ -150,7 +150,7 @@ def _find_cuts(order: Sequence[Node], large: int, is_deep: bool) -> dict[Node, _
 
 
 def _choose_cut(node: Node, given: dict[int, _Cut]) -> _Cut | None:
-    """The first that agrees with the cut of an input, if any input has one."""
+    """The first cut of `node` that agrees with the cut of an input, if any input has one."""
     options: list[tuple[int | None, Axes | None]] = [
         (axis, sources_along(node, axis)) for axis, size in enumerate(node.shape) if size != 1
     ]
@@ -170,7 +170,7 @@ def _choose_cut(node: Node, given: dict[int, _Cut]) -> _Cut | None:
 
 
 class _Slicer:
-    """Builds the new graph. Much of what it builds is never used, and so is never computed."""
+    """Builds the sliced graph. Many of its nodes are dead, and are never computed."""
 
     def __init__(self, large: int) -> None:
         self.large, self.slices = large, 1

@@ -1,1 +1,1 @@
-"""Live devices: their memory, their compilers and their queues."""
+"""The runtime: devices, with their allocators, compilers and queues."""

@@ -1,4 +1,4 @@
-"""A caching allocator: freed blocks are kept for reuse, and the longest unused go first."""
+"""A caching allocator: freed blocks are kept for reuse, and the least recently used are evicted."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from snuggrad.core.units import format_bytes
 from snuggrad.runtime.slabs import LARGEST_CARVED, Slabs, slab_bytes
 from snuggrad.runtime.slabs import Block as Block
 
-SLACK = 256 << 20  # by default, used and cached together pass the most ever used by only this
+SLACK = 256 << 20  # by default, used plus cached exceeds the peak of used by at most this
 
-Allocate = Callable[[int], Any]  # in the place of the driver's, for memory that is no buffer
+Allocate = Callable[[int], Any]  # replaces the driver's `allocate`, for images
 
 
 class Driver(Protocol):
@@ -29,7 +29,7 @@ class Driver(Protocol):
         """Release memory, once the queue is done with it."""
 
     def stranded_bytes(self) -> int:
-        """What was freed, but cannot be given up yet. No `allocate` makes it more."""
+        """Freed bytes that cannot yet be returned to the driver. `allocate` never adds to them."""
 
     def within(self, handle: Any, offset: int) -> Any:
         """A handle to the same memory from `offset` on, which is never freed itself."""
@@ -85,7 +85,7 @@ class Allocator:
             return block
 
     def take_exact(self, nbytes: int, allocate: Allocate | None = None) -> Block:
-        """An allocation of its own and of just this size, which is for `discard` to end."""
+        """A dedicated allocation of exactly this size, which `discard` frees."""
         with self.lock:
             self._collect()
             block = self._fresh(nbytes, allocate)
@@ -101,7 +101,7 @@ class Allocator:
                 self.lock.release()
 
     def discard(self, block: Block) -> None:
-        """Give what `take_exact` gave straight back to the driver."""
+        """Return a block from `take_exact` straight to the driver."""
         with self.lock:
             self._used -= block.nbytes
             self._release(block)
@@ -114,7 +114,7 @@ class Allocator:
             self._most_used = self._used
 
     def unusable_bytes(self) -> int:
-        """Empty the cache. What is still cached then lies between live blocks."""
+        """Empty the cache, and return the free bytes that fragmentation still keeps in it."""
         self.trim()
         return self.stats().cached_bytes
 
@@ -155,11 +155,11 @@ class Allocator:
 
     def _cache(self, block: Block) -> None:
         cached = self._by_class[_size_class(block.nbytes)]
-        self._by_age[block] = None  # no call comes between these two, so no Ctrl-C can
+        self._by_age[block] = None  # no call separates these two, so Ctrl-C cannot either
         cached.append(block)
 
     def _oldest_of(self, cached: deque[Block]) -> Block:
-        """Take it out of the cache."""
+        """Remove the oldest block of this size class from the cache, and return it."""
         block = cached[0]
         del cached[0], self._by_age[block]
         return block
@@ -179,7 +179,7 @@ class Allocator:
         size = slab_bytes(self._held)
         try:
             self._slabs.add(self._reused(size) or self._fresh(size))
-        except OutOfMemoryError:  # the last few bytes can be had too
+        except OutOfMemoryError:  # no slab fits, but the block alone may
             return self._fresh(nbytes)
         return self._carved(nbytes)
 

@@ -1,4 +1,4 @@
-"""A cache on disk that processes share. Whatever goes wrong with it is only a miss."""
+"""The disk cache, which processes share. Any failure to read an entry counts as a miss."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class DiskCache:
                 self.write(key, data)
 
     def write(self, key: str, data: bytes) -> None:
-        """Like `put`, for those who must know of a failure. Raises OSError."""
+        """Like `put`, but raises OSError on failure."""
         path = self._path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
@@ -64,13 +64,13 @@ class DiskCache:
             _left[path.parent, most] = left if min(left) >= 0 else self._evict(most)
 
     def values(self) -> Iterator[bytes]:
-        """The data of every entry that is whole."""
+        """The data of every entry whose checksum is right."""
         for path, _ in self.files() if settings().cache else ():
             if (data := _read(path)) is not None:
                 yield data
 
     def files(self) -> list[tuple[Path, os.stat_result]]:
-        """The latest used first. Files that somebody else has put in the folder are not listed."""
+        """The entries, most recently used first. Other files in the folder are not listed."""
         found = []
         with contextlib.suppress(OSError), os.scandir(self.folder) as entries:
             for entry in entries:
@@ -85,7 +85,7 @@ class DiskCache:
             path.unlink(missing_ok=True)
 
     def _evict(self, most_bytes: int) -> tuple[int, int]:
-        """Keep to the caps, and say how much this process may write before it looks again."""
+        """Evict down to the caps. Return the bytes and entries to write before checking again."""
         files = self.files()
         total = sum(status.st_size for _, status in files)
         if total > most_bytes or len(files) > MAX_ENTRIES:

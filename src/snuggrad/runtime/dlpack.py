@@ -1,8 +1,8 @@
-"""Makes and opens DLPack capsules.
+"""Exports and imports DLPack capsules.
 
-NumPy does the part that must be C: capsules, deleters and their lifetimes. It is shown each
-capsule as one of plain host memory, which it never reads, and the true device and dtype are
-written over that.
+NumPy does the part that must be C: capsules, deleters and their lifetimes. Each capsule is
+presented to NumPy as plain host memory, which it never reads, and its device and dtype fields are
+then overwritten with the true ones.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class _Versioned(ctypes.Structure):
 
 
 def _contents(capsule: Any) -> Any:
-    """What is in a capsule, as `tensor` and `flags`. The older kind has no flags."""
+    """A capsule's `tensor` and `flags`. Unversioned capsules have no flags."""
     name = _capsule_name(capsule)
     if name == b"dltensor_versioned":
         return _Versioned.from_address(_capsule_pointer(capsule, name))
@@ -98,7 +98,7 @@ def borrow(producer: Any, device: Device) -> Foreign:
     """The memory of `producer`, ready for work in the queue of `device`, on which it lies."""
     try:
         capsule = producer.__dlpack__(stream=device.stream(), max_version=(1, 0))
-    except TypeError:  # which is how the protocol finds a producer from before versions
+    except TypeError:  # the producer predates versioned DLPack
         capsule = producer.__dlpack__(stream=device.stream())
     contents = _contents(capsule)
     tensor = contents.tensor

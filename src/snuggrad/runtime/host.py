@@ -1,4 +1,4 @@
-"""Devices whose memory is the host's: the base of `cpu`, and `reference`. Also `meta`."""
+"""Devices in host memory (the base class of `cpu`, and `reference`), and the `meta` device."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device, Launch, Loaded, Replay
 from snuggrad.runtime.pages import PagedHeap
 
-MAPPED_FROM = 1 << 18  # the C allocator would keep larger blocks from the system after a free
+MAPPED_FROM = 1 << 18  # malloc would not return larger blocks to the system when freed
 SHARING = range(MAPPED_FROM // 2, 16 << 20)  # sizes whose ends would often miss a huge page
 SHARED_MAPPING = 512 << 20
 
@@ -54,7 +54,7 @@ def host_bytes(address: int, nbytes: int, owner: object = None) -> Bytes:
 
 
 class _SharedMappings:
-    """Blocks too small for huge pages of their own lie side by side, and so share those."""
+    """Packs mid-sized blocks into shared mappings, so that they share huge pages."""
 
     def __init__(self) -> None:
         self._heaps: list[PagedHeap] = []

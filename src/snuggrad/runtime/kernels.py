@@ -1,4 +1,4 @@
-"""Gets from source text to launchable kernels: from memory, else the disk, else the compiler."""
+"""The kernel cache: loads a kernel from memory, else from the disk, and else compiles it."""
 
 from __future__ import annotations
 

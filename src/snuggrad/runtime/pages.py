@@ -1,7 +1,7 @@
-"""Packs allocations into one range of addresses, and backs only the pages that they touch.
+"""A virtual-memory heap: packs allocations into one address range, and maps only pages in use.
 
 A driver that rounds each allocation up to its 2 MiB pages would take a fifth more than a small
-model's weights, and nobody could count it. Here neighbours share the page on which they meet.
+model's weights, and that overhead could not be counted. Here neighbours share their boundary page.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ ALIGNMENT = 512
 
 
 class PagedHeap:
-    """`back` and `unback` take a run of whole pages. `back` raises MemoryError if it cannot."""
+    """`back` maps a run of whole pages, or raises MemoryError. `unback` unmaps one."""
 
     def __init__(
         self,
@@ -31,9 +31,10 @@ class PagedHeap:
         self._runs: dict[int, list[range]] = {}  # of each allocation
         self._users: Counter[range] = Counter()
         self._sizes: dict[int, int] = {}
-        self._unused = 0  # of the pages that are backed
-        # What frees have left of that. It omits the page that the next allocation would fill, and
-        # no allocation adds to it, so one that is within a limit stays within it.
+        self._unused = 0  # free bytes on mapped pages
+        # The part of that which frees caused. It omits the page that the next allocation would
+        # fill.
+        # No allocation adds to it, so an allocation that is within a limit stays within it.
         self.stranded_bytes = 0
 
     def allocate(self, nbytes: int) -> int:

@@ -1,4 +1,4 @@
-"""Carves small blocks out of slabs, so that a driver sees few allocations."""
+"""A slab suballocator for small blocks, so that the driver sees few allocations."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ STRIDE = 2 * LARGEST_SLAB  # slabs lie this far apart in one space, so their hol
 
 @dataclass(eq=False, slots=True)
 class Block:
-    handle: Any  # what the device calls the memory from this block's first byte on
+    handle: Any  # the device's handle to the block's first byte
     nbytes: int
     position: int | None = None  # in the space of the slabs, if it was carved from one
 
 
 def slab_bytes(held: int) -> int:
-    """Slabs grow with what a device holds, so that the unused end of one never counts for much."""
+    """Slabs grow with the device's memory use, so that a slab's unused end stays negligible."""
     return min(max(1 << held.bit_length() >> 9, SMALLEST_SLAB), LARGEST_SLAB)
 
 
@@ -43,7 +43,7 @@ class Slabs:
         return Block(self._within(self._slabs[number].handle, offset), nbytes, position)
 
     def merge(self, block: Block) -> Block | None:
-        """Take a carved block back. If that empties its slab, the slab is withdrawn and given."""
+        """Free a carved block. If that empties its slab, remove the slab and return it."""
         assert block.position is not None
         hole, number = self._space.free(block.position), block.position // STRIDE
         if len(hole) < self._slabs[number].nbytes:

@@ -1,1 +1,1 @@
-"""Finds fast configs by timing them on the device, and remembers the winners."""
+"""Autotuning: finds fast configs by timing them on the device, and stores the winners."""

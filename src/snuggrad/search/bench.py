@@ -1,4 +1,4 @@
-"""Runs candidates for one kernel on scratch data: checks their results, and times them."""
+"""The autotuner's benchmark harness: checks and times one kernel's candidates on scratch data."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ LONG_SECONDS = 0.02  # of a longer kernel, about this much of the grid is timed 
 
 
 class _Sample(NamedTuple):
-    before: list[Replay]  # what leaves the caches as the program has them
+    before: list[Replay]  # puts the caches in the state that the real program has
     timed: Replay
-    scale: float  # from its time to that of one whole launch
+    scale: float  # converts the sample's time to that of one whole launch
 
 
 class Bench:
     """The first candidate that is checked sets the results that all others must match.
 
-    With `is_cold` and a probe, the arguments that have `cold_bytes` are timed out of any cache.
+    With `is_cold` and a probe, the arguments that have `cold_bytes` are timed with a cold cache.
     """
 
     def __init__(
@@ -77,8 +77,8 @@ class Bench:
             return None
         if not self._count:
             self.calibrate(source)
-        seconds = self.glance(source, cutoff)
-        return seconds if seconds > cutoff else min(map(min, self.race([source], 3)))
+        seconds = self.time_roughly(source, cutoff)
+        return seconds if seconds > cutoff else min(map(min, self.time_interleaved([source], 3)))
 
     def check(self, source: Source) -> bool:
         """Whether it gives the expected results, and leaves its inputs as they were."""
@@ -87,7 +87,7 @@ class Bench:
         results = self._results(source)
         if not self._expected:
             if any(np.isnan(x).any() for x in results.values() if x.dtype.kind not in "iub"):
-                # A root or a logarithm of what is negative would leave little to compare.
+                # Roots and logarithms of negative inputs give NaN, which leaves little to compare.
                 pairs = zip(self._data, self.arguments, strict=True)
                 self._data = [x if argument.is_poisoned else np.abs(x) for x, argument in pairs]
                 results = self._results(source)
@@ -102,7 +102,7 @@ class Bench:
         return False
 
     def calibrate(self, source: Source) -> None:
-        """Shape the samples to suit this candidate, which has been checked."""
+        """Choose the launches and the share of the grid in a sample, from a checked candidate."""
         once = self.device.record([self._launch(source, 0)])
         if (seconds := once.time()) < LONG_SECONDS:
             seconds = min(seconds, once.time(), once.time())
@@ -112,8 +112,8 @@ class Bench:
         if self._cold and self._probe and seconds < LONG_SECONDS:
             self._make_cold(self._probe.data.nbytes)
 
-    def glance(self, source: Source, cutoff: float) -> float:
-        """Seconds for one launch, roughly. One that is past `cutoff` gets a second chance."""
+    def time_roughly(self, source: Source, cutoff: float) -> float:
+        """A rough time for one launch. A time above `cutoff` may be measured once more."""
         seconds = self._time(source, self._share)
         # An OpenCL driver may still have been compiling.
         is_doubtful = seconds < 3 * cutoff + 0.01 or self.device.target.language == "opencl"
@@ -121,10 +121,10 @@ class Bench:
             return min(seconds, self._time(source, self._share))
         return seconds
 
-    def race(
+    def time_interleaved(
         self, sources: Sequence[Source], rounds: int, is_whole: bool = False
     ) -> list[list[float]]:
-        """Each one's times. They take turns, in a changing order, so that noise hits all alike."""
+        """Each source's times, interleaved in random order so that noise affects all alike."""
         times: list[list[float]] = [[] for _ in sources]
         random = np.random.default_rng(0)
         for _ in range(rounds):
@@ -133,7 +133,7 @@ class Bench:
         return times
 
     def _make_cold(self, enough: int) -> None:
-        """Launches take turns on copies of the cold data. If those fit the cache, it is flushed."""
+        """Rotate launches through copies of the cold data, or flush the cache if they fit it."""
         first = self._copies[0]
         wanted = min(-(-enough // sum(first[n].nbytes for n in self._cold)), self._count + 1)
         with contextlib.suppress(OutOfMemoryError):
@@ -152,7 +152,7 @@ class Bench:
         if (source, share) not in self._samples:
             self._samples[source, share] = self._record(source, share)
         before, timed, scale = self._samples[source, share]
-        # What is updated in place would drift to denormals, which are slow on a CPU.
+        # Data that is updated in place would drift to denormals, which are slow on a CPU.
         if runs_on_host(self.device):
             pairs = enumerate(self.arguments)
             self._restore([n for n, x in pairs if x.is_written and not x.is_poisoned], self._copies)

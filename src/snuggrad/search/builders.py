@@ -1,4 +1,4 @@
-"""Generates and compiles candidates on every core, in workers that never open a GPU."""
+"""Compiles the autotuner's candidates in parallel, in worker processes that never open a GPU."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Job:
     kernel: Kernel
     config: Config
     seen: Collection[bytes]  # digests that need no compiling
-    seconds: float  # after which the compiler is taken to hang
+    seconds: float  # the compiler's timeout
     is_done: bool = False
     built: Built | None = None  # if it is done and did not fail
 
@@ -100,7 +100,7 @@ class Builders:
             self._hand_out()
 
     def abandon(self) -> None:
-        """Drop what has not begun. What has is stopped too, if it would disturb the timing."""
+        """Cancel queued jobs. Running ones are killed too, if they would disturb the timing."""
         self._waiting.clear()
         while self.shares_cores and self._running:
             self._running.popitem()[0].close()

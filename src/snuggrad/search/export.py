@@ -1,4 +1,4 @@
-"""Exports and imports the winners of searches, as versioned JSON with configs and no code."""
+"""Exports and imports autotuning results, as versioned JSON with configs and no code."""
 
 from __future__ import annotations
 
@@ -30,21 +30,21 @@ _FIELDS: dict[str, tuple[Callable[[Any], object], str]] = {
 
 
 def all_winners() -> list[Winner]:
-    """Those of this machine's searches, and what is pinned for any other kernel."""
+    """The winners of this machine's searches, and the pinned configs of all other kernels."""
     _require_cache()
     found = {winner.key: winner for winner in (*winners_in(PINS), *winners_in(WINNERS))}
     return sorted(found.values(), key=lambda x: (x.device, x.kind, x.shape, x.kernel))
 
 
 def format_export(winners: Sequence[Winner], library: str) -> str:
-    """One line for each kernel, so that two exports compare well."""
+    """One line for each kernel, so that two exports are easy to diff."""
     head = json.dumps({"format": FORMAT, "version": VERSION, "snuggrad": library})[:-1]
     lines = ",\n".join(json.dumps(dataclasses.asdict(winner)) for winner in winners)
     return f'{head}, "configs": [\n{lines}\n]}}\n'
 
 
 def parse_export(data: bytes, library: str) -> tuple[list[Winner], list[str]]:
-    """The configs, and why any are left out that only the version which wrote them had."""
+    """The configs, and a reason for each one that was skipped since this version lacks it."""
     if len(data) > MAX_BYTES:
         raise InputError(f"it is larger than {MAX_BYTES >> 20} MiB")
     try:

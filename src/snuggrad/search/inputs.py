@@ -1,4 +1,4 @@
-"""The data that candidates run on, and the test of whether two of them computed the same."""
+"""The inputs on which the autotuner runs candidates, and the comparison of their results."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel, Merge, Scatter
 from snuggrad.search.workload import typical_sizes
 
-GUARD = 256  # elements after each output, where a store that overshoots shows
+GUARD = 256  # guard elements after each output, to catch out-of-bounds stores
 POISON = -12288.0  # far from any result, and exact in every float
 PERIOD = 500_009  # a prime, so that no stride sees the data repeat
 CHUNK = 1 << 18  # elements that are compared at a time, which keeps them in the cache
@@ -54,12 +54,12 @@ def arguments_of(
     tolerance = {8: 1e-11, 4: 1e-4}.get(narrowest, 2e-2)
     if target and target.allows_tf32 and isinstance(anchor, Contraction) and narrowest == 4:
         tolerance = 4e-3
-    # Sums are of a real model's size, since what follows them may be slower on extreme values.
+    # Scale factors so that sums are of a realistic size: epilogues may be slower on extremes.
     spreads = {}
     if isinstance(anchor, Contraction):
         factors = kernel.loads(anchor.left, anchor.right)
         spreads = {
-            x.operand: max(evaluate(anchor.depth.extent, sizes), 16) ** -0.25 for x in factors
+            x.operand: max(evaluate(anchor.k.extent, sizes), 16) ** -0.25 for x in factors
         }
     arguments = [
         Argument(
@@ -76,7 +76,9 @@ def arguments_of(
         for n, x in enumerate(kernel.operands)
     ]
     arguments += [Argument(int64, 1, least=value, most=value) for value in sizes.values()]
-    return (*arguments, *[Argument(int32, 1, is_written=True)] * bool(kernel.lookups))
+    if kernel.lookups:  # the flag for an index out of range
+        arguments.append(Argument(int32, 1, is_written=True))
+    return tuple(arguments)
 
 
 def scratch_data(argument: Argument, random: np.random.Generator) -> NDArray[Any]:
@@ -101,9 +103,10 @@ def same_bits(one: NDArray[Any], other: NDArray[Any]) -> bool:
 
 
 def agree(result: NDArray[Any], expected: NDArray[Any], argument: Argument) -> bool:
-    """Equal, but for the rounding that another order of summation brings.
+    """Whether they are equal up to the rounding of a different summation order.
 
-    The largest error finds a few wrong elements, and the mean one a term that every sum lacks.
+    The largest error catches a few wrong elements, and the mean error a term missing from every
+    sum.
     """
     if same_bits(result, expected):
         return True

@@ -1,4 +1,4 @@
-"""The winners of past searches, kept on disk as configs and never as code."""
+"""The autotuning cache: the winners of past searches, kept on disk as configs and never as code."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def winners_in(cache: DiskCache) -> list[Winner]:
 
 
 def stored_config(kernel: Kernel, target: Target) -> Config | None:
-    """Under `deterministic`, only a pinned one."""
+    """The stored winner, if any. Under `deterministic`, only a pinned one counts."""
     if not (settings().cache and settings().use_tuned):
         return None
     key = _key(kernel, target)
@@ -137,7 +137,7 @@ def store_seconds_spent(launches: Mapping[Kernel, int], device: Device, seconds:
 
 
 def _search_key(subject: object, device: Device) -> str | None:
-    """Winners outlast a new library or driver. What was timed with the old ones does not."""
+    """Unlike winners, timings are invalidated by a new version of snuggrad or of the driver."""
     return fingerprint(subject, _device_key(device.target), device.compiler)
 
 
@@ -147,7 +147,9 @@ def _key(kernel: Kernel, target: Target) -> str:
 
 def _device_key(target: Target) -> str:
     traits = [target.language, target.architecture, f"{target.cores} cores"]
-    return f"{target.name} ({', '.join(traits + ['tf32'] * target.allows_tf32)})"
+    if target.allows_tf32:
+        traits.append("tf32")
+    return f"{target.name} ({', '.join(traits)})"
 
 
 def _shape(kernel: Kernel) -> list[int]:

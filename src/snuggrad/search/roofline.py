@@ -1,6 +1,6 @@
-"""Measures the most that a device can do, with a kernel that only reads or only multiplies.
+"""Measures a device's roofline, with a probe kernel that only reads or only multiplies.
 
-The same kernel empties the caches, by reading more than they hold.
+The same kernel flushes the caches, by reading more than they hold.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class Roofline:
     operations_per_second: float  # in float32
 
     def floor(self, kernel: Kernel, workload: Workload, target: Target) -> float:
-        """The seconds that no config can beat. What is in a cache is taken to cost nothing."""
+        """A lower bound on any config's time. Data that is in a cache counts as free."""
         rate = self.operations_per_second
         if isinstance(kernel.anchor, Contraction | Attention) and target.has_mma:
             is_narrow = any(x.dtype.itemsize < 4 for x in kernel.loads())
@@ -45,7 +45,7 @@ class Roofline:
 
 
 def runs_on_host(device: Device) -> bool:
-    """Whether its kernels take the cores that compilers run on."""
+    """Whether the device's kernels compete with the compilers for the host's cores."""
     if device.target.language != "opencl":
         return device.target.is_cpu
     from snuggrad.runtime.opencl.device import find
@@ -54,7 +54,7 @@ def runs_on_host(device: Device) -> bool:
 
 
 def _flush_bytes(target: Target) -> int:
-    """Enough to push all else out. OpenCL drivers may report a GPU's first level as its cache."""
+    """Enough bytes to flush the cache. OpenCL drivers may report only a GPU's L1 size."""
     return 2 * max(target.cache_bytes, 64 << 20 if target.language == "opencl" else 1 << 20)
 
 

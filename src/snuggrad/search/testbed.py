@@ -1,4 +1,4 @@
-"""The processes of one search: builders that compile, and a worker that holds the bench."""
+"""The autotuner's processes: builders that compile, and one worker that checks and times."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from snuggrad.search.inputs import Argument
 from snuggrad.search.roofline import Probe, Roofline, runs_on_host
 from snuggrad.search.worker import START_SECONDS, Worker, WorkerLost
 
-UNSET_ROOFLINE = Roofline(0, float("inf"), float("inf"))  # where the probe has no room
+UNSET_ROOFLINE = Roofline(0, float("inf"), float("inf"))  # where the probe does not fit in memory
 
 
 class Testbed:
     def __init__(self, device: Device) -> None:
         self.device, self.target = device, device.target
         self.builders = Builders(self.target, runs_on_host(device))
-        self.owner: object = None  # whose bench the worker holds
+        self.owner: object = None  # identifies the kernel that the worker's `Bench` is set up for
         self.opening_cost = 0.0  # the seconds that a new worker takes to get ready
         self._worker, self._opened_at = Worker(), 0.0
         self._roofline: Roofline | None = None
 
     def start(self) -> None:
-        """Let the workers get ready meanwhile. The bench may take what the device has left."""
+        """Start the workers without waiting. The bench may use the device's free memory."""
         self.builders.start()
         if not self._worker.is_running:
             stats = self.device.allocator.stats()

@@ -1,4 +1,4 @@
-"""Builds, checks and times the candidates of one kernel in the lab, and tells a hang from work."""
+"""Builds, checks and times one kernel's candidates on the testbed, with timeouts to catch hangs."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from snuggrad.search.testbed import Testbed
 from snuggrad.search.worker import WorkerLost
 from snuggrad.search.workload import Workload, small_sizes, typical_sizes
 
-COMPILE_SECONDS = 60  # after which a compiler is taken to hang, if nothing says it sooner
-PATIENCE_SECONDS = 2  # what any step may take, beyond many times that of the default
+COMPILE_SECONDS = 60  # the compile timeout until the default's compile time is known
+PATIENCE_SECONDS = 2  # added to each timeout, which otherwise scales with the default's time
 
 
 class Trials:
@@ -31,7 +31,7 @@ class Trials:
         self.default, *self.alternatives = default_configs(kernel, testbed.target)
         self.alternatives[:0] = _serial_configs(kernel, testbed)
         self.built: dict[Config, Built] = {}
-        # Seconds of the wall clock for each of these steps, with the default.
+        # Wall-clock seconds that each of these steps took with the default config.
         self.setup_cost = self.check_cost = self.sample_cost = 0.0
         self._is_opencl = testbed.target.language == "opencl"
 
@@ -54,7 +54,7 @@ class Trials:
         return fresh
 
     def build(self, configs: Sequence[Config], deadline: float) -> list[Config]:
-        """Those that can run afterwards."""
+        """Build the configs, and return those that compiled."""
         jobs = self.submit([config for config in configs if config not in self.built])
         self.testbed.builders.wait(jobs, deadline)
         self.testbed.builders.abandon()
@@ -62,11 +62,11 @@ class Trials:
         return [config for config in configs if config in self.built]
 
     def time_default(self, deadline: float) -> list[float]:
-        self.occupy(deadline)
+        self.prepare_bench(deadline)
         start, sources = time.monotonic(), [self.built[self.default].source]
-        times: list[float] = self._ask(deadline, "race", sources, 1, True)[0]
+        times: list[float] = self._ask(deadline, "time_interleaved", sources, 1, True)[0]
         rounds = min(int(0.1 / (time.monotonic() - start)), 8)
-        times += self._ask(deadline, "race", sources, rounds, True)[0]
+        times += self._ask(deadline, "time_interleaved", sources, rounds, True)[0]
         self.sample_cost = (time.monotonic() - start) / len(times)
         totals.candidates_timed += 1
         return times
@@ -75,17 +75,17 @@ class Trials:
         """For drivers that must compile on the bench. After a failure, each is compiled alone."""
         if self._is_opencl and len(configs) > 1:
             with contextlib.suppress(WorkerLost):
-                self.occupy(deadline)
+                self.prepare_bench(deadline)
                 sources = [self.built[config].source for config in configs]
-                self._ask(self._leaving_time(deadline), "compile", sources)
+                self._ask(self._give_up_time(deadline), "compile", sources)
 
-    def glance(self, config: Config, cutoff: float, deadline: float) -> float | None:
-        """Roughly its seconds: infinite if it fails, and None if the time ran out."""
-        self.occupy(deadline + self.check_cost)
-        limit = self._leaving_time(deadline)
+    def time_roughly(self, config: Config, cutoff: float, deadline: float) -> float | None:
+        """A rough time in seconds: infinite if the config fails, and None if the time ran out."""
+        self.prepare_bench(deadline + self.check_cost)
+        limit = self._give_up_time(deadline)
         try:
             if self._load(config, limit):
-                seconds: float = self._ask(limit, "glance", self.built[config].source, cutoff)
+                seconds: float = self._ask(limit, "time_roughly", self.built[config].source, cutoff)
                 totals.candidates_timed += 1
                 return seconds
         except WorkerLost:
@@ -93,27 +93,29 @@ class Trials:
                 return None
         return math.inf
 
-    def race(
+    def time_interleaved(
         self, configs: Sequence[Config], rounds: int, deadline: float, is_whole: bool = True
     ) -> list[list[float]]:
-        """The times of the default and then of each of these, taken in turns."""
-        self.occupy(deadline)
-        return self._race(configs, rounds, deadline, is_whole)
+        """The times of the default and then of each config, measured interleaved."""
+        self.prepare_bench(deadline)
+        return self._time_interleaved(configs, rounds, deadline, is_whole)
 
     def is_right(self, config: Config, deadline: float) -> bool:
-        self.occupy(deadline)
+        self.prepare_bench(deadline)
         return self._is_right(config, deadline)
 
-    def race_when_small(self, config: Config, deadline: float) -> list[list[float]] | None:
-        """Like `race`, with every dynamic size small and odd. None if it is wrong there."""
-        self.occupy(deadline, is_small=True)
-        return self._race([config], 5, deadline, True) if self._is_right(config, deadline) else None
+    def time_at_small_sizes(self, config: Config, deadline: float) -> list[list[float]] | None:
+        """Like `time_interleaved`, at small, odd dynamic sizes. None if it is wrong there."""
+        self.prepare_bench(deadline, is_small=True)
+        if not self._is_right(config, deadline):
+            return None
+        return self._time_interleaved([config], 5, deadline, True)
 
     def affordable_rounds(self, configs: int, until: float) -> int:
         return int((until - time.monotonic()) / (1.2 * (configs + 1) * self.sample_cost))
 
-    def occupy(self, deadline: float, is_small: bool = False) -> None:
-        """Set the bench up for this kernel, if it is not, with the default's results."""
+    def prepare_bench(self, deadline: float, is_small: bool = False) -> None:
+        """Set the bench up for this kernel if need be, with the default's results as reference."""
         testbed = self.testbed
         if testbed.owner == (self, is_small):
             return
@@ -145,34 +147,36 @@ class Trials:
                 raise
             return False
 
-    def _race(
+    def _time_interleaved(
         self, configs: Sequence[Config], rounds: int, deadline: float, is_whole: bool
     ) -> list[list[float]]:
         for config in configs:
             self._load(config, deadline)
         sources = [self.built[config].source for config in (self.default, *configs)]
-        seconds = len(sources) * (self._patience() + 10 * rounds * self.sample_cost)
-        return list(self.testbed.ask(seconds, deadline, "race", sources, rounds, is_whole))
+        seconds = len(sources) * (self._timeout() + 10 * rounds * self.sample_cost)
+        return list(
+            self.testbed.ask(seconds, deadline, "time_interleaved", sources, rounds, is_whole)
+        )
 
     def _load(self, config: Config, deadline: float) -> bool:
         built = self.built[config]
         return bool(self._ask(deadline, "load", built.source, built.binary))
 
     def _ask(self, deadline: float, method: str, *arguments: object) -> Any:
-        return self.testbed.ask(self._patience(), deadline, method, *arguments)
+        return self.testbed.ask(self._timeout(), deadline, method, *arguments)
 
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         """An OpenCL driver compiles on the bench, and some do so at a kernel's first launch."""
         return PATIENCE_SECONDS + 5 * self._is_opencl + 10 * self.setup_cost + 20 * self.sample_cost
 
-    def _leaving_time(self, deadline: float) -> float:
-        """When to give a candidate up, so that a new worker could still hold the final."""
+    def _give_up_time(self, deadline: float) -> float:
+        """When to give up on a candidate, so that a new worker could still time the finalists."""
         recovery = self.testbed.opening_cost + self.setup_cost
         return min(max(deadline - recovery, time.monotonic() + recovery), deadline)
 
 
 def _serial_configs(kernel: Kernel, testbed: Testbed) -> list[Config]:
-    """OpenCL's defaults suit GPUs. On a CPU, wide vectors and lone threads are many steps away."""
+    """Seeds for a CPU's OpenCL driver, with wide vectors and one thread, far from GPU defaults."""
     if testbed.target.language != "opencl" or not testbed.builders.shares_cores:
         return []
     serial = dataclasses.replace(testbed.target, max_threads=1, vector_bytes=64)

@@ -1,4 +1,4 @@
-"""Chooses a config for every kernel of a program, searching within one budget of time."""
+"""Autotunes a program: chooses a config for each of its kernels, within one time budget."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from snuggrad.search.workload import is_searchable, workloads_of
 
 MIN_SECONDS = 1.5  # with less, a search hardly gets past its first few candidates
 MIN_PART = 0.002  # of the program's time; a kernel with less to gain is left alone
-# A kernel this near is skipped. One that is further past it shows the roofline to be too low.
+# A kernel whose roofline share is in this range is skipped. Above it, the roofline is wrong.
 AT_ROOFLINE = 0.95, 1.1
 
 _collected: contextvars.ContextVar[list[MemoryPlan] | None]
@@ -39,7 +39,7 @@ _collected = contextvars.ContextVar("plans", default=None)
 
 @dataclass(frozen=True)
 class Outcome:
-    """What is known of one kernel after a search. The trail's times are 0 if it was not timed."""
+    """What is known of one kernel after a search. The history's times are 0 if it was not timed."""
 
     kernel: Kernel
     launches: int
@@ -65,7 +65,7 @@ def choose_configs(
 
 @contextlib.contextmanager
 def collecting_plans() -> Iterator[list[MemoryPlan]]:
-    """Note the plans of the programs that this thread builds, to tune them together."""
+    """Collect the plans of the programs that this thread builds, to tune them together."""
     token = _collected.set(plans := list[MemoryPlan]())
     try:
         yield plans
@@ -108,7 +108,7 @@ def _is_due(plans: Sequence[MemoryPlan], device: Device, seconds: float) -> bool
 
 
 def _unsearched(calls: Sequence[Call], device: Device) -> Config | AsWritten | None:
-    """For the one kernel of `calls`."""
+    """The config, without a search, of the one kernel that all `calls` launch."""
     if is_searchable(kernel := calls[0].kernel):
         target = device.target
         return results.stored_config(kernel, target) or results.pinned_with_offsets(calls, target)
@@ -137,19 +137,20 @@ class _Tuner:
         self.failures: dict[Search, str] = {}
 
     def run(self) -> bool:
-        """Says whether the budget counts as spent, which it does not if nothing came of it."""
-        known = [*results.winners_in(WINNERS), *results.winners_in(PINS)] * settings().use_tuned
+        """Return whether the budget counts as spent, which it does only if a kernel was timed."""
+        caches = (WINNERS, PINS) if settings().use_tuned else ()
+        known = [winner for cache in caches for winner in results.winners_in(cache)]
         served: set[Search] = set()
-        unsurveyed = [x for x in self.searches.values() if not self._is_finished(x)]
-        self._survey(unsurveyed, self.start + self.seconds / 3)
+        untimed = [x for x in self.searches.values() if not self._is_finished(x)]
+        self._time_baselines(untimed, self.start + self.seconds / 3)
         while (now := time.monotonic()) < self.deadline - bool(served) * MIN_SECONDS / 2:
             gains = {x: gain for x in self.searches.values() if (gain := self._gain(x))}
-            if not gains and not unsurveyed:
+            if not gains and not untimed:
                 break
-            # Each has a turn before any has a second. What one leaves goes to those after it.
+            # Every kernel is searched once before any is twice. Unused time goes to later ones.
             waiting = {x: gain for x, gain in gains.items() if x not in served}
-            if not waiting and unsurveyed:
-                self._survey(unsurveyed, now + (self.deadline - now) / 3)
+            if not waiting and untimed:
+                self._time_baselines(untimed, now + (self.deadline - now) / 3)
                 continue
             waiting, left = waiting or gains, self.deadline - now
             search = max(waiting, key=waiting.__getitem__)
@@ -157,7 +158,7 @@ class _Tuner:
             allowed = max(left * waiting[search] / sum(waiting.values()), least)
             served.add(search)
             self._search(search, known, now + (allowed if allowed < left - MIN_SECONDS else left))
-        is_timed = any(x.is_surveyed or self._is_finished(x) for x in self.searches.values())
+        is_timed = any(x.has_baseline or self._is_finished(x) for x in self.searches.values())
         if self.failures:
             warnings.warn(
                 f"{len(self.failures)} of {len(self.searches)} kernels could not be tuned on "
@@ -169,8 +170,8 @@ class _Tuner:
             warnings.warn(message, stacklevel=2)
         return is_timed
 
-    def _survey(self, searches: list[Search], until: float) -> None:
-        """Time the defaults of the first few, and take those off the list."""
+    def _time_baselines(self, searches: list[Search], until: float) -> None:
+        """Time the defaults of as many as `until` allows, and remove those from the list."""
         builders = self.testbed.builders
         while searches:
             batch, searches[:] = searches[: builders.count], searches[builders.count :]
@@ -181,7 +182,7 @@ class _Tuner:
             for search, own in zip(batch, jobs, strict=True):
                 search.trials.collect(own)
                 with self._tolerating(search):
-                    search.survey(self.deadline)
+                    search.time_baseline(self.deadline)
             if time.monotonic() > until:
                 return
 
@@ -196,9 +197,9 @@ class _Tuner:
             self._note(search)
 
     def _gain(self, search: Search) -> float:
-        """The most that a search could still take off the program's time, if it is worth one."""
+        """The most time that a search could still save the program, or 0 if that is negligible."""
         history = search.history
-        if self._is_finished(search) or search in self.failures or not search.is_surveyed:
+        if self._is_finished(search) or search in self.failures or not search.has_baseline:
             return 0
         floor = history.floor_seconds if history.floor_seconds < history.best_seconds else 0
         gain = search.trials.workload.launches * (history.best_seconds - floor)

@@ -1,4 +1,4 @@
-"""Finds the fastest work-group for a kernel that a user wrote, on scratch data."""
+"""Autotunes the work-group size of a kernel that a user wrote, on scratch data."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _fastest(kernel: Kernel, device: Device, configs: list[AsWritten]) -> AsWrit
 
 
 def _scratch(kernel: Kernel, device: Device) -> list[Buffer]:
-    """Zeros, which are valid as indices, and the numbers of a real call."""
+    """Buffers of zeros, which are valid as indices, and the scalar arguments of a real call."""
     anchor = kernel.anchor_as(UserSource)
     numbers = [x for x in anchor.arguments if not isinstance(x, int)]
     pairs = zip(numbers, anchor.user.samples, strict=True)

@@ -1,4 +1,4 @@
-"""Runs functions in a process of its own, so that a crash or a hang costs one candidate only.
+"""A worker process, which isolates the autotuner so that a crash or a hang costs one candidate.
 
 The worker is this module run by a fresh interpreter. It never imports the user's script.
 """
@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-START_SECONDS = 120  # after which an interpreter is taken never to start
+START_SECONDS = 120  # the timeout for an interpreter to start
 
 
 class WorkerLost(Exception):

@@ -1,4 +1,4 @@
-"""What a program asks of each of its kernels: how often, how much work, and on how cold a cache."""
+"""Each kernel's workload in a program: its launches, its operations and its cache misses."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from snuggrad.planning.plan import MemoryPlan, Place
 class Workload:
     launches: int
     operations: int  # of one launch
-    cold_bytes: tuple[int, ...]  # for each operand, what it moves that no cache still holds
+    cold_bytes: tuple[int, ...]  # for each operand, the bytes that miss the cache
 
 
 def is_searchable(kernel: Kernel) -> bool:
@@ -35,17 +35,17 @@ def is_searchable(kernel: Kernel) -> bool:
 
 
 def typical_sizes(kernel: Kernel) -> dict[Var, int]:
-    """With every symbol halfway to its bound, sums of them stay in range too, as do the sizes."""
+    """Every symbol halfway to its bound, so that sums of symbols stay in range too."""
     return {symbol: (symbol.low + symbol.high + 1) // 2 for symbol in kernel.symbols}
 
 
 def small_sizes(kernel: Kernel) -> dict[Var, int]:
-    """A sixteenth of the way, and odd, so that no tile divides them."""
+    """Every symbol at a sixteenth of its range, and odd, so that no tile divides it."""
     return {x: min(x.low + (x.high - x.low) // 16 | 1, x.high) for x in kernel.symbols}
 
 
 def workloads_of(plans: Iterable[MemoryPlan], target: Target) -> dict[Kernel, Workload]:
-    """The programs are taken to run in turn, again and again."""
+    """Estimate cache misses by reuse distance, assuming that the programs run in a loop."""
     steps = [(n, plan, call) for n, plan in enumerate(plans) for call in plan.calls]
     calls = {call.kernel: call for _, _, call in steps}
     moved = {kernel: _bytes_moved(kernel) for kernel in calls}
@@ -70,7 +70,9 @@ def workloads_of(plans: Iterable[MemoryPlan], target: Target) -> dict[Kernel, Wo
         kernel: Workload(
             launches,
             _operations(calls[kernel]),
-            tuple(x * (2 * misses[kernel][n] >= launches) for n, x in enumerate(moved[kernel])),
+            tuple(
+                x if 2 * misses[kernel][n] >= launches else 0 for n, x in enumerate(moved[kernel])
+            ),
         )
         for kernel, launches in Counter(call.kernel for _, _, call in steps).items()
         if is_searchable(kernel)
@@ -87,7 +89,7 @@ def _points(kernel: Kernel, axes: Iterable[Var]) -> int:
 
 
 def _bytes_moved(kernel: Kernel) -> list[int]:
-    """For each operand. A gather or an update touches only as much as it has points."""
+    """The bytes moved for each operand. A gather or an update touches only part of one."""
     if isinstance(kernel.anchor, UserSource):
         return [_nbytes(x) for x in kernel.operands]
     counts, shared = Counter[int](), dict(kernel.in_place)

@@ -45,7 +45,7 @@ class CpuDevice(HostDevice):
         return pool.Pool(self._compiler.link(binary, "run", "work"))
 
     def allocate(self, nbytes: int) -> int:
-        if nbytes >= 4 << 20:  # the process is about to grow, so the compiler makes room
+        if nbytes >= 4 << 20:  # drop LLVM's pages before the process grows
             self._compiler.release_pages()
         return super().allocate(nbytes)
 
@@ -53,7 +53,7 @@ class CpuDevice(HostDevice):
         return self.load(source, self._compiler.compile(source.text))
 
     def load(self, source: Source, binary: bytes) -> Loaded:
-        _ = self.pool  # built at the first run, it would bring the compiler back beside the arena
+        _ = self.pool  # built later, it would page LLVM back in while the arena is live
         return Loaded(self._compiler.link(binary, source.name), lambda: binary)
 
     def assembly(self, source: Source) -> str:
@@ -69,7 +69,7 @@ class CpuDevice(HostDevice):
 
 
 class _Table(Replay):
-    """The launches as the pool reads them."""
+    """The table of launches, in the layout that the thread pool reads."""
 
     def __init__(self, device: CpuDevice, launches: Sequence[Launch]) -> None:
         self.device, self.code = device, [launch.loaded for launch in launches]

@@ -1,6 +1,6 @@
-"""Takes a shared library's code out of the resident memory of the process, on Linux.
+"""Drops a shared library's code pages from the process's resident set (RSS), on Linux.
 
-The pages stay in the system's file cache, so code that runs again costs a few minor faults.
+The pages stay in the system's page cache, so code that runs again costs a few minor faults.
 """
 
 from __future__ import annotations

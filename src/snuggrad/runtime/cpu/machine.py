@@ -14,7 +14,7 @@ ROOT = Path("/")
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Those of the affinity mask, unless a quota of CPU time pays for fewer."""
+    """The cores of the affinity mask, or fewer under a cgroup's CPU quota."""
     has_mask = hasattr(os, "sched_getaffinity")
     counts = [len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1]
     for folder in _control_groups(root, "cpu"):
@@ -30,7 +30,7 @@ def memory_limits(root: Path = ROOT) -> list[int]:
 
 
 def cache_bytes(root: Path = ROOT) -> tuple[int, int]:
-    """One thread's share of the second level, and all of the last."""
+    """One thread's share of the L2 cache, and the size of the last-level cache."""
     own, last = 512 << 10, 0
     for file in (root / "sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
         size = 1024 * int(file.read_text().rstrip("K\n"))
@@ -42,7 +42,7 @@ def cache_bytes(root: Path = ROOT) -> tuple[int, int]:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The process's group and those above it, each of which may set a limit, in either version."""
+    """The process's cgroup (v1 or v2) and its ancestors, each of which may set a limit."""
     listing, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else []:
         _, controllers, path = line.split(":", 2)

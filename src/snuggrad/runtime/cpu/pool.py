@@ -174,14 +174,15 @@ class Pool:
     def _keep_apart(self) -> None:
         """Keep the workers off the caller's core. They may use any other that the caller may.
 
-        Where no core is idle, Linux wakes a thread on its waker's, and can leave it there for good.
+        When no core is idle, Linux wakes a thread on the core of its waker, and may never migrate
+        it.
         """
         if _current_core is None or (core := _current_core()) == self._core:
             return
         self._core, allowed = core, os.sched_getaffinity(0)
         with contextlib.suppress(OSError):  # a sandbox may forbid it, which only costs time
             for worker, _ in self._workers:
-                if worker.is_alive() and worker.native_id:  # or the number may be another's by now
+                if worker.is_alive() and worker.native_id:  # a dead thread's id may be reused
                     os.sched_setaffinity(worker.native_id, allowed - {core} or allowed)
 
     def _wake(self, count: int) -> None:

@@ -20,7 +20,8 @@ def architectures() -> list[int]:
 
 def compile_cuda(text: str, architecture: str, output: str = "CUBIN") -> bytes:
     """`output` is "CUBIN" or "PTX"."""
-    architecture += "a" * (architecture == "sm_90")  # which adds the instructions that only it has
+    if architecture == "sm_90":
+        architecture = "sm_90a"  # enables Hopper's own instructions, such as wgmma
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     try:
         options = [option.encode() for option in (f"-arch={architecture}", *OPTIONS)]

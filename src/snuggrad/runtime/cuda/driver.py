@@ -1,4 +1,4 @@
-"""Turns the CUDA driver's status codes into errors, and ties its objects to Python's."""
+"""Turns CUDA driver status codes into errors, and ties driver objects to Python lifetimes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a CUDA device's memory comes from, and how uploads reach it."""
+"""CUDA device memory through virtual memory management, and pinned staging for uploads."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from snuggrad.runtime.cuda.driver import checked
 from snuggrad.runtime.device import Bytes
 from snuggrad.runtime.pages import PagedHeap
 
-ADDRESSES_PER_BYTE = 8  # addresses cost nothing, and with this many a hole is always found
+ADDRESSES_PER_BYTE = 8  # address space is free, and this much avoids fragmentation
 SLOTS, SLOT_BYTES = 8, 2 << 20
 
 

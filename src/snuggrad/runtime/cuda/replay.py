@@ -20,7 +20,7 @@ class Queue:
     def __init__(self, index: int) -> None:
         self.context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
         checked(cu.cuCtxSetCurrent(self.context))
-        # It keeps in order with the default stream, on which PyTorch and CuPy use shared memory.
+        # A blocking stream: it synchronises with the default stream, which PyTorch and CuPy use.
         self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT.value))
 
     def enter(self) -> Any:

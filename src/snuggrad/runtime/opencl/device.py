@@ -31,7 +31,7 @@ NO_MEMORY = {
     cl.status_code.INVALID_BUFFER_SIZE,
 }
 
-# Drivers remark on kernels that build well, and pyopencl makes a warning of each remark.
+# Drivers write build logs even on success, and pyopencl turns each into a warning.
 warnings.filterwarnings("ignore", category=cl.CompilerWarning)
 
 
@@ -47,7 +47,7 @@ def _is_gpu(device: Any) -> bool:
 
 
 def _listed(query: Any) -> list[Any]:
-    """To have no platform, or a platform with no device, is an error in OpenCL."""
+    """OpenCL reports an empty list of platforms or devices as an error."""
     try:
         return list(query())
     except cl.Error:
@@ -126,9 +126,8 @@ class OpenClDevice(DriverDevice):
             )
         self.device, self.context = device, cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
-        self.options = ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(
-            device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        )
+        is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self.options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if is_exact else []
         self._uploads: deque[tuple[Any, int]] = deque()  # events keep the staged copies alive
         self._staged_bytes = 0
         identity = [device.platform.version, device.name, device.version, device.driver_version]
@@ -154,14 +153,14 @@ class OpenClDevice(DriverDevice):
 
     @functools.cached_property
     def _pitch(self) -> int:
-        """The bytes that the driver gives to a row of one texel."""
+        """The row pitch that the driver gives an image one texel wide."""
         probe = self._new_image(Image(1, 2, 2))
         return max(int(probe.get_image_info(cl.image_info.ROW_PITCH)), 1)
 
     def allocate(self, nbytes: int) -> Memory:
         with self._allocating():
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
-            # Some drivers take memory only at its first use, which is too late to refuse.
+            # Some drivers allocate lazily, at first use, which is too late to report a failure.
             cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0), 0, 1)
         return Memory(buffer, 0)
 
@@ -224,7 +223,7 @@ class OpenClDevice(DriverDevice):
         return lambda: event.wait()
 
     def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
-        """In the one queue, since OpenCL leaves it undefined for two to write to one arena."""
+        """Uses the main queue, since two queues writing to one buffer is undefined in OpenCL."""
         if is_upload:
             cl.enqueue_copy(self.queue, block.handle.buffer, data, dst_offset=block.handle.offset)
         else:
@@ -257,7 +256,7 @@ class OpenClDevice(DriverDevice):
 
 
 def _group_of(source: Source) -> tuple[int, ...] | None:
-    """None leaves it to the driver, which code for one thread with no local memory allows."""
+    """The work-group size. None lets the driver choose, for one thread with no local memory."""
     if source.threads == 1 and not source.local_bytes and not source.axes:
         return None
     return tuple(threads for _, threads in source.grid)
