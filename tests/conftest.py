@@ -131,3 +131,23 @@ def command(monkeypatch, capsys):
         return ended.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def composites_built(monkeypatch):
+    """The names of the GELUs and norms that are built during a test, in order."""
+    from snuggrad.graph import composites
+
+    names, gelu, standardized = [], composites.gelu, composites.standardized
+
+    def noted_gelu(x, is_exact):
+        names.append("gelu" if is_exact else "gelu_tanh")
+        return gelu(x, is_exact)
+
+    def noted_norm(x, axes, eps, centres):
+        names.append("layer_norm" if centres else "rms_norm")
+        return standardized(x, axes, eps, centres)
+
+    monkeypatch.setattr(composites, "gelu", noted_gelu)
+    monkeypatch.setattr(composites, "standardized", noted_norm)
+    return names

@@ -159,7 +159,7 @@ def test_a_meta_model_is_planned_and_its_causal_mask_is_found(torch, models):
     assert attention.args[3:] == (None, 0.0, True)
 
 
-def test_only_a_true_gelu_is_restored(torch, models):
+def test_only_a_true_gelu_is_restored(torch, models, composites_built):
     def nearly(x):
         return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.0447 * x**3)))
 
@@ -172,9 +172,8 @@ def test_only_a_true_gelu_is_restored(torch, models):
     theirs = torch.randn(4, 5, requires_grad=True)
     ours = sg.asarray(theirs.detach().numpy(), device="reference", requires_grad=True)
     model = sg.from_torch(peer, (theirs,), device="reference")
-    found = [x.kwargs["approximate"] for x in model._program.steps if "aten.gelu" in x.origin]
-    assert found == ["tanh", "tanh", "none"]
     assert_close(model(ours), peer(theirs).detach())
+    assert composites_built == ["gelu_tanh", "gelu_tanh", "gelu"]
     model(ours).sum().backward()
     peer(theirs).sum().backward()
     assert_close(ours.grad, theirs.grad)

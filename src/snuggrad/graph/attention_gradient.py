@@ -14,7 +14,7 @@ def attention_gradients(
     op: Attention, g: Node, result: Node, inputs: tuple[Node, ...]
 ) -> list[Node]:
     """Those of the query, the key, the value and, if there is one, the bias."""
-    query, key, value, *bias = inputs
+    (query, key, value), bias, masks = inputs[:3], inputs[3:4], inputs[4:]
     batch, heads, queries, _ = query.shape
     key_heads, keys = key.shape[1:3]
     scores = (batch, heads, queries, keys)
@@ -26,13 +26,15 @@ def attention_gradients(
     def pairs(a: Node, b: Node) -> Term:
         return widened(build.reshape(build.matmul(rows(a), _transposed(b)), scores))
 
-    weights = build.cast(
-        _weights(op, pairs(build.optimization_barrier(query), key), bias).node, g.dtype
-    )
+    def masked(x: Term) -> Term:
+        return where(Term(masks[0]), x, 0) if masks else x
+
+    products = masked(pairs(build.optimization_barrier(query), key))
+    weights = build.cast(_weights(op, products, bias).node, g.dtype)
     # The weighted mean of the weights' gradients, found without a pass over them.
     mean = (widened(g) * widened(result)).reduce(Op.ADD, 3)
     of_scores = widened(weights) * (pairs(g, value) - mean)
-    scaled = rows(build.cast((of_scores * op.scale).node, g.dtype))
+    scaled = rows(build.cast((masked(of_scores) * op.scale).node, g.dtype))
     return [
         build.reshape(build.matmul(scaled, key), query.shape),
         build.matmul(_transposed(scaled), rows(query)),
@@ -45,7 +47,7 @@ def _transposed(x: Node) -> Node:
     return build.permute(x, (0, 1, 3, 2))
 
 
-def _weights(op: Attention, products: Term, bias: list[Node]) -> Term:
+def _weights(op: Attention, products: Term, bias: tuple[Node, ...]) -> Term:
     scores = sum(map(widened, bias), products * op.scale)
     if op.diagonal is not None:
         shape, device = scores.node.shape, scores.node.device
@@ -54,4 +56,5 @@ def _weights(op: Attention, products: Term, bias: list[Node]) -> Term:
     top = Term(build.reduce(Op.MAXIMUM, build.detached(scores.node), [3]))
     is_fully_masked = top.equals(-math.inf)
     powers = apply(Op.EXP, scores - where(is_fully_masked, 0, top))
-    return powers * (1 / where(is_fully_masked, 1, powers.reduce(Op.ADD, 3)))
+    total = powers.reduce(Op.ADD, 3)
+    return powers * (1 / (where(is_fully_masked, 1, total) if op.zeroes_masked_rows else total))

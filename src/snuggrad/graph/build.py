@@ -17,7 +17,7 @@ from snuggrad.graph.tape import detached as detached
 
 CONCAT_INPUTS = 4  # each element of a concatenation tests every input, so long ones become trees
 
-_ELEMENTWISE = {op: ops.Elementwise(op) for op in Op}
+ELEMENTWISE = {op: ops.Elementwise(op) for op in Op}
 
 
 def derive(op: Operation, inputs: tuple[Node, ...], shape: Shape, dtype: DType) -> Node:
@@ -55,7 +55,7 @@ def elementwise(op: Op, *inputs: Node) -> Node:
             shape = broadcast_shapes(*(x.shape for x in inputs))
             inputs = tuple(broadcast(x, shape) for x in inputs)
             break
-    return derive(_ELEMENTWISE[op], inputs, shape, result_dtype(op, last.dtype))
+    return derive(ELEMENTWISE[op], inputs, shape, result_dtype(op, last.dtype))
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -109,7 +109,7 @@ def narrow(x: Node, axis: int, start: Size, length: Size) -> Node:
 
 
 def optimization_barrier(x: Node) -> Node:
-    """The same value, as a view that is no twin of `x`. What is made from it is computed anew."""
+    """An identity that common-subexpression elimination keeps, so its users are recomputed."""
     rank = len(x.shape)
     return derive(ops.Slice((0,) * rank, (1,) * rank), (x,), x.shape, x.dtype)
 
@@ -233,7 +233,10 @@ def matmul(a: Node, b: Node) -> Node:
     return reshape(result, (*batch, m, n))
 
 
-def attention(inputs: Sequence[Node], scale: float, diagonal: Size | None) -> Node:
+def attention(
+    inputs: Sequence[Node], scale: float, diagonal: Size | None, zeroes_masked_rows: bool = True
+) -> Node:
     query, _, value = inputs[:3]
     shape = (*query.shape[:3], value.shape[3])
-    return derive(ops.Attention(scale, diagonal), tuple(inputs), shape, query.dtype)
+    op = ops.Attention(scale, diagonal, zeroes_masked_rows)
+    return derive(op, tuple(inputs), shape, query.dtype)

@@ -15,7 +15,7 @@ from snuggrad.graph.node import Attention, Node
 
 def decompose_attention(node: Node) -> Node:
     assert isinstance(node.op, Attention)
-    query, key, value, *bias = node.inputs
+    query, key, value = node.inputs[:3]
     batch, heads, queries, features = query.shape
     key_heads, keys = key.shape[1:3]
     # The heads that share their keys become more rows of one product.
@@ -23,23 +23,27 @@ def decompose_attention(node: Node) -> Node:
     scores = build.matmul(reshape(query, (*rows, features)), build.permute(key, (0, 1, 3, 2)))
     scores = cast(reshape(scores, (batch, heads, queries, keys)), node.dtype.computed_as)
     scores = elementwise(Op.MULTIPLY, scores, filled_like(scores, node.op.scale))
-    if bias:
-        scores = elementwise(Op.ADD, scores, cast(bias[0], scores.dtype))
+    for mask in node.inputs[4:]:
+        scores = elementwise(Op.WHERE, mask, scores, filled_like(scores, 0))
+    for bias in node.inputs[3:4]:
+        scores = elementwise(Op.ADD, scores, cast(bias, scores.dtype))
     if node.op.diagonal is not None:
         last_seen = build.positions(scores.shape, 2, node.device, start=node.op.diagonal)
         seen = elementwise(Op.LESS_EQUAL, build.positions(scores.shape, 3, node.device), last_seen)
         scores = elementwise(Op.WHERE, seen, scores, filled_like(scores, -math.inf))
-    weights = cast(_softmax_or_zero(scores), node.dtype)
+    weights = cast(_softmax(scores, node.op.zeroes_masked_rows), node.dtype)
     return reshape(build.matmul(reshape(weights, (*rows, keys)), value), node.shape)
 
 
-def _softmax_or_zero(scores: Node) -> Node:
-    """Softmax along the last axis. A query that may see no key gets zeros, not NaN."""
+def _softmax(scores: Node, zeroes_masked_rows: bool) -> Node:
+    """Softmax along the last axis."""
     top = build.reduce(Op.MAXIMUM, scores, [3])
-    blind = elementwise(Op.EQUAL, top, filled_like(top, -math.inf))
-    top = elementwise(Op.WHERE, blind, filled_like(top, 0), top)
+    is_fully_masked = elementwise(Op.EQUAL, top, filled_like(top, -math.inf))
+    top = elementwise(Op.WHERE, is_fully_masked, filled_like(top, 0), top)
     powers = elementwise(Op.EXP, elementwise(Op.SUBTRACT, scores, top))
-    total = elementwise(Op.WHERE, blind, filled_like(top, 1), build.reduce(Op.ADD, powers, [3]))
+    total = build.reduce(Op.ADD, powers, [3])
+    if zeroes_masked_rows:
+        total = elementwise(Op.WHERE, is_fully_masked, filled_like(top, 1), total)
     return elementwise(Op.DIVIDE, powers, total)
 
 

@@ -131,13 +131,11 @@ def _compute(
             return _convolution(node.op, *(_widened(x, dtype) for x in inputs), shape=shape)
         case ops.Contract():
             return _widened(inputs[0], dtype) @ _widened(inputs[1], dtype)
-        case ops.Attention(scale, diagonal):
-            reach = None if diagonal is None else index.evaluate(diagonal, sizes)
-            return _attention([_widened(x, dtype) for x in inputs], scale, reach)[0]
-        case ops.AttentionGradient(ops.Attention(scale, diagonal), operand):
-            reach = None if diagonal is None else index.evaluate(diagonal, sizes)
+        case ops.Attention() as attention:
+            return _attention([_widened(x, dtype) for x in inputs], attention, sizes)[0]
+        case ops.AttentionGradient(attention, operand):
             gradient, *given = (_widened(x, dtype) for x in inputs[1:])
-            by_head = _attention(given, scale, reach, gradient)[1 + operand]
+            by_head = _attention(given, attention, sizes, gradient)[1 + operand]
             return by_head.reshape(*shape[:2], by_head.shape[1] // shape[1], *shape[2:]).sum(2)
     raise AssertionError(f"{node} has no value of its own")
 
@@ -158,21 +156,28 @@ def _checked(indices: Sequence[Array], shape: Sequence[int]) -> tuple[Array, ...
 
 
 def _attention(
-    inputs: Sequence[Array], scale: float, diagonal: int | None, gradient: Array | None = None
+    inputs: Sequence[Array],
+    op: ops.Attention,
+    sizes: Mapping[Var, int],
+    gradient: Array | None = None,
 ) -> list[Any]:
     """The result and, given its gradient, those of the query, key and value of each head."""
-    query, key, value, *bias = inputs
+    query, key, value = inputs[:3]
+    mask = inputs[4] != 0 if inputs[4:] else True
     key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
-    scores = query @ key.swapaxes(2, 3) * scale + sum(bias)
-    if diagonal is not None:
+    scores = np.where(mask, query @ key.swapaxes(2, 3) * op.scale, 0) + sum(inputs[3:4])
+    if op.diagonal is not None:
+        diagonal = index.evaluate(op.diagonal, sizes)
         scores = np.where(np.tri(scores.shape[2], scores.shape[3], diagonal, bool), scores, -np.inf)
     top = scores.max(axis=3, keepdims=True, initial=-np.inf)
     powers = np.exp(scores - top)
-    weights = np.where(top == -np.inf, 0, powers / powers.sum(axis=3, keepdims=True))
+    weights = powers / powers.sum(axis=3, keepdims=True)
+    weights = np.where(top == -np.inf, 0, weights) if op.zeroes_masked_rows else weights
     if gradient is None:
         return [weights @ value]
     of_weights = gradient @ value.mT
-    of_scores = scale * weights * (of_weights - (of_weights * weights).sum(axis=3, keepdims=True))
+    delta = (of_weights * weights).sum(axis=3, keepdims=True)
+    of_scores = np.where(mask, op.scale * weights * (of_weights - delta), 0)
     return [weights @ value, of_scores @ key, of_scores.mT @ query, weights.mT @ gradient]
 
 

@@ -21,7 +21,7 @@ def gradients(
 ) -> Sequence[Node | None]:
     """For each of the `wanted` inputs, its gradient, given the gradient `g` of the result."""
     if isinstance(op, ops.Attention):
-        return _of_attention(op, g, result, inputs)
+        return [*_of_attention(op, g, result, inputs), *(None for _mask in inputs[4:])]
     return [_gradient(op, g, result, inputs, n) if x else None for n, x in enumerate(wanted)]
 
 

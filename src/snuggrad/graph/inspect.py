@@ -92,7 +92,8 @@ def _is_well_formed(node: Node) -> bool:
             return same_dtype and shapes == [(batch, m, k), (batch, k, n)]
         case ops.Attention() | ops.AttentionGradient():
             factors = 3 if isinstance(node.op, ops.Attention) else 5
-            is_bias_fit = set(dtypes[factors:]) <= {node.dtype, node.dtype.computed_as}
+            is_bias_fit = set(dtypes[factors : factors + 1]) <= {node.dtype, node.dtype.computed_as}
+            is_bias_fit &= set(dtypes[factors + 1 :]) <= {bool_}
             is_even = set(dtypes[:factors]) == {node.dtype}
             return is_even and is_bias_fit and all(len(shape) == 4 for shape in shapes)
         case Custom(UserKernel(outputs=outputs), output):

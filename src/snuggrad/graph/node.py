@@ -239,11 +239,13 @@ class Attention:
 
     Each has the axes (batch, head, position, feature), and consecutive heads of `q` may share one
     of `k` and `v`. With a `diagonal`, query `i` sees only the keys up to `i + diagonal`.
-    Beside halves, the bias may be float32.
+    Beside 16-bit floats, the bias may be float32. A boolean mask may follow the bias. Where it is
+    false, the score is the bias alone.
     """
 
     scale: float
     diagonal: Size | None
+    zeroes_masked_rows: bool = True  # a row of -inf gives zeros, or else NaN as in a plain softmax
 
 
 @dataclass(frozen=True, slots=True)

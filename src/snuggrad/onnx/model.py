@@ -20,7 +20,6 @@ from snuggrad.frontend.base.context import active
 from snuggrad.onnx.file import read_model
 from snuggrad.onnx.folding import fold, pruned
 from snuggrad.onnx.graph import OLDEST_OPSET, OnnxGraph, Port, Reader, opset_of
-from snuggrad.onnx.idioms import restore
 from snuggrad.onnx.interpreter import run_graph
 from snuggrad.onnx.values import ValuesNeeded, as_tensor
 from snuggrad.onnx.weights import place
@@ -167,7 +166,7 @@ def load_for(
                 f"dims names {', '.join(sorted(unknown))}, but the inputs' named sizes are: "
                 f"{', '.join(sorted(names)) or 'none'}."
             )
-        graph = place(pruned(restore(fold(graph))), half, target)
+        graph = place(pruned(fold(graph)), half, target)
     function = _as_function(graph, outputs, half)
     return Model(function, inputs, outputs, device, dims, memory, tune)
 

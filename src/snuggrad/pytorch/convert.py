@@ -18,7 +18,7 @@ from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import Parameter
 from snuggrad.pytorch import export
-from snuggrad.pytorch.idioms import restore_gelus, simplify_masks
+from snuggrad.pytorch.masks import simplify_masks
 from snuggrad.pytorch.module import Imported, WeightHolder
 from snuggrad.pytorch.program import ExportedGraph, OperatorCall, Value, by_name
 from snuggrad.pytorch.rules import RULES
@@ -55,7 +55,6 @@ def convert(
         )
     core, lost = export.decomposed(exported)
     simplify_masks(core.graph)
-    restore_gelus(core.graph)
     model = Imported(_Translation(core, missing + lost).program(positional), modes[""])
     _copy_state(exported, core, model, modes, device)
     return model
@@ -146,7 +145,7 @@ class _Translation:
         for what, where in dict.fromkeys(self.missing):
             places.setdefault(what, []).append(where)
         lines = [
-            f"\n  {what}, in {', '.join(at[:3])}" + f" and {len(at) - 3} more" * (len(at) > 3)
+            f"\n  {what}, in {', '.join(at[:3])}" + (f" and {len(at) - 3} more" if at[3:] else "")
             for what, at in places.items()
         ]
         if lines:

@@ -27,6 +27,7 @@ _ANCHORS: dict[type, tuple[str, str]] = {
     ir.Merge: ("Merging", "row column width runs key"),
     ir.Attention: ("Attending", "batch query key feature split scale diagonal operands"),
 }
+_LEFT_OUT = {"zeroes_masked_rows"}  # the same config is best either way
 # The parts and operands of attention that are stored under another name.
 _PARTS = {"row_max": "tops", "inverse_sum": "shares", "logsumexp": "log_sums", "delta": "dots"}
 
@@ -38,7 +39,8 @@ def kernel_key(kernel: Kernel) -> str:
     lines = [f"{name.lower()}({axes})"]
     lines += [f"  %{n}: {x.dtype.name} = {_value(x, kernel)}" for n, x in enumerate(kernel.values)]
     lines += [f"  ${store.operand}[{store.offset}] = %{store.value}" for store in kernel.stores]
-    values = (getattr(kernel.anchor, field.name) for field in dataclasses.fields(kernel.anchor))
+    named = (x.name for x in dataclasses.fields(kernel.anchor) if x.name not in _LEFT_OUT)
+    values = (getattr(kernel.anchor, x) for x in named)
     fields = (f"{key}={_field(x)}" for key, x in zip(field_names.split(), values, strict=True))
     operands = [(x.dtype.name, str(x.size)) for x in kernel.operands]
     bounds = [(symbol.low, symbol.high) for symbol in kernel.symbols]

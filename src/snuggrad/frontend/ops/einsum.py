@@ -15,7 +15,7 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product, with_size
 from snuggrad.frontend.base.handle import wrap
 from snuggrad.frontend.base.operands import Operand
-from snuggrad.frontend.ops.linear_algebra import factors, grouped
+from snuggrad.frontend.ops.linear_algebra import factors, grouped, product_of
 from snuggrad.graph import build
 from snuggrad.graph.node import Node
 
@@ -144,6 +144,6 @@ def _multiplied(a: _Term, b: _Term, needed: Collection[Label]) -> _Term:
     columns = [x for x in b.labels if x not in a.labels]
     left = grouped(a.node, *map(a.axes, (batch, rows, depth)))
     right = grouped(b.node, *map(b.axes, (batch, depth, columns)))
-    result = build.matmul(left, right) if depth else build.elementwise(Op.MULTIPLY, left, right)
+    result = product_of(left, right) if depth else build.elementwise(Op.MULTIPLY, left, right)
     shape = (*a.sizes(batch + rows), *b.sizes(columns))
     return _Term(build.reshape(result, shape), (*batch, *rows, *columns))

@@ -22,6 +22,7 @@ from snuggrad.frontend.base.operands import (
 from snuggrad.frontend.base.sizes import Dynamic
 from snuggrad.graph import build
 from snuggrad.graph.node import Node
+from snuggrad.graph.patterns.products import recognised
 
 if TYPE_CHECKING:
     from snuggrad.frontend.tensor import Tensor
@@ -62,24 +63,28 @@ def _unary(name: str, op: Op, takes: str = "floats") -> Unary:
 def _binary(name: str, op: Op, takes: str = "any", is_swapped: bool = False) -> Binary:
     accepted = _ACCEPTS[takes]
     with_any_number = accepted & {float32, float64}
+    ends_patterns = op in (Op.MULTIPLY, Op.DIVIDE)
 
     def function(x1: Operand, x2: Operand, /) -> Tensor:
         if is_swapped:
             x1, x2 = x2, x1
+        result = None
         # Most operations need no promotion, and building them is the cost of un-jitted code.
         if isinstance(x1, Handle):
             a = node_of(x1)
             if isinstance(x2, Handle):
                 b = node_of(x2)
                 if a.dtype is b.dtype and a.device == b.device and a.dtype in accepted:
-                    return wrap(build.elementwise(op, a, b))
+                    result = build.elementwise(op, a, b)
             elif (type(x2) is float or type(x2) is int) and a.dtype in with_any_number:
-                return wrap(build.elementwise(op, a, filled(x2, a.shape, a.dtype, a.device)))
+                result = build.elementwise(op, a, filled(x2, a.shape, a.dtype, a.device))
         elif (type(x1) is float or type(x1) is int) and isinstance(x2, Handle):
             b = node_of(x2)
             if b.dtype in with_any_number:
-                return wrap(build.elementwise(op, filled(x1, b.shape, b.dtype, b.device), b))
-        return wrap(_combined(op, *_checked(name, takes, x1, x2)))
+                result = build.elementwise(op, filled(x1, b.shape, b.dtype, b.device), b)
+        if result is None:
+            result = _combined(op, *_checked(name, takes, x1, x2))
+        return wrap(recognised(result) if ends_patterns else result)
 
     function.__name__ = function.__qualname__ = name
     return function

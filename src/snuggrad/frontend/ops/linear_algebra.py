@@ -14,6 +14,7 @@ from snuggrad.frontend.base.operands import Operand, converted, unconverted
 from snuggrad.frontend.base.sizes import as_axes, as_axis, as_integer
 from snuggrad.graph import build
 from snuggrad.graph.node import Node
+from snuggrad.graph.patterns.attention import as_attention, may_be_softmax
 
 if TYPE_CHECKING:
     from snuggrad.frontend.tensor import Tensor
@@ -28,6 +29,12 @@ def factors(name: str, values: Sequence[Operand]) -> list[Node]:
     return [converted([x], product_dtype(dtype), device)[0] for x in operands]
 
 
+def product_of(a: Node, b: Node) -> Node:
+    """`build.matmul`, or attention if this product is its last step."""
+    result = build.matmul(a, b)
+    return (may_be_softmax(a) and as_attention(result)) or result
+
+
 def matmul(x1: Operand, x2: Operand, /) -> Tensor:
     """As in NumPy: a vector counts as one row or one column, and leading axes broadcast."""
     a, b = factors("matmul", [x1, x2])
@@ -40,9 +47,9 @@ def matmul(x1: Operand, x2: Operand, /) -> Tensor:
             f"matmul cannot multiply shapes {a.shape} and {b.shape}: "
             f"the inner sizes {left.shape[-1]} and {right.shape[-2]} differ."
         )
-    result = build.matmul(left, right)
+    result = product_of(left, right)
     *batch, rows, columns = result.shape
-    kept = [rows] * (len(a.shape) > 1) + [columns] * (len(b.shape) > 1)
+    kept = [size for size, x in ((rows, a), (columns, b)) if len(x.shape) > 1]
     return wrap(build.reshape(result, (*batch, *kept)))
 
 

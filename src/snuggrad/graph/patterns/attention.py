@@ -1,165 +1,232 @@
-"""Recognises attention in the lazy values that the rules have built.
+"""Finds attention: `softmax(q @ k.mT * scale + bias) @ v`, with any masks that `where` applies.
 
-Shapes and scales are known there, whichever nodes an exporter made them with, and so branches and
-the function that defines `Attention` need no case of their own.
+The replacement is one `Attention` node, which the back ends run as FlashAttention. It keeps the
+formula's special cases: a fill replaces a score, even a NaN, and a row of `-inf` gives NaN.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
-
+from snuggrad.core.dtypes import DType, float16
+from snuggrad.core.index import high
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
+from snuggrad.graph.composites import SoftmaxGradient, spread
 from snuggrad.graph.node import Node
+from snuggrad.graph.patterns.matching import (
+    behind,
+    definition,
+    fill_of,
+    is_same,
+    number_of,
+    tolerance_of,
+    uncast,
+)
+from snuggrad.graph.tape import detached
 
 _MAX_STEPS = 12  # from the product of queries and keys to the softmax
-_ABSORBS = -1e30  # adding a score to this changes nothing, so a fill below it is a bias too
+_DIVIDE, _WHERE = build.ELEMENTWISE[Op.DIVIDE], build.ELEMENTWISE[Op.WHERE]
+
+_Scaling = tuple[Op, Node]  # multiply or divide, and the fill to do that by
 
 
 @dataclass(frozen=True)
 class _Scores:
-    """`query @ keys * scale + bias`. The bias has the scores' shape."""
+    """`where(mask, scaled(query @ keys), 0) + bias`. The mask and the bias have its shape."""
 
     query: Node
     keys: Node  # in its columns
-    scale: float
+    scalings: tuple[_Scaling, ...] = ()
     bias: Node | None = None
-
-    def biased(self, bias: Node) -> _Scores:
-        if self.bias is not None:
-            bias = build.elementwise(Op.ADD, build.cast(self.bias, bias.dtype), bias)
-        return dataclasses.replace(self, bias=bias)
+    mask: Node | None = None  # never without a bias
 
 
-def as_attention(weights: Node, value: Node) -> Node | None:
-    """`weights @ value` as one operation, if the weights are a softmax of scaled products."""
-    match (weights := _uncast(weights)).op, weights.inputs:
-        case ops.Elementwise(Op.WHERE), (is_fully_masked, zero, inner) if _number(zero) == 0:
-            return _guarded(is_fully_masked, inner, value)
+def may_be_softmax(node: Node) -> bool:
+    """A quick test, since it runs for every matrix product that is built."""
+    while (inputs := node.inputs) and type(node.op) in (ops.Reshape, ops.Cast):
+        node = inputs[0]
+    return node.op is _DIVIDE or node.op is _WHERE
+
+
+def as_attention(result: Node) -> Node | None:
+    """The matrix product `result` as one operation, if its left side is a softmax of scores."""
+    op, operands = definition(behind(result, ops.Reshape))
+    if type(op) is not ops.Contract:
+        return None
+    weights, value = behind(operands[0], ops.Reshape), operands[1]
+    if weights.shape[-1:] != operands[0].shape[-1:]:
+        return None
+    found = _attention(uncast(weights), value, zeroes_masked_rows=False)
+    return found and build.reshape(found, result.shape)
+
+
+def _attention(weights: Node, value: Node, zeroes_masked_rows: bool) -> Node | None:
+    """`value` is a batch of matrices. The result has the leading axes of `weights`."""
+    match definition(weights):
+        case ops.Elementwise(Op.WHERE), (condition, zero, inner) if number_of(zero) == 0:
+            return _guarded(condition, inner, value)
     if not (source := _softmax_input(weights)) or not (scores := _scores(source, _MAX_STEPS)):
         return None
-    *lead, queries, keys = weights.shape
+    (batch, queries, _), keys = scores.query.shape, scores.keys.shape[2]
     if (
-        value.shape[:-1] != (*lead, keys)
+        value.shape[:2] != (batch, keys)
+        or weights.shape[-1] != keys
         or scores.query.dtype is not value.dtype
-        or not 0 < scores.scale < math.inf
         or (scores.bias and scores.bias.dtype.itemsize > value.dtype.computed_as.itemsize)
+        or not (factors := _factors(scores))
     ):
         return None
+    lead = weights.shape[:-2] if weights.shape[-2:] == (queries, keys) else (batch,)
     heads = product(lead[:-1]), product(lead[-1:])
+    query, key, scale = factors
+    query, key, value = (build.reshape(x, (*heads, *x.shape[1:])) for x in (query, key, value))
+    inputs = [query, build.permute(key, (0, 1, 3, 2)), value]
+    if bias := scores.bias:
+        # In 16 bits, a float32 bias would lose its digits, and a finite mask would be infinite.
+        bias = bias if bias.dtype is value.dtype else _cast(bias, value.dtype.computed_as)
+        inputs += [build.reshape(x, (*heads, queries, keys)) for x in (bias, scores.mask) if x]
+    result = build.attention(inputs, scale, None, zeroes_masked_rows)
+    return build.reshape(result, (*weights.shape[:-1], value.shape[3]))
 
-    def by_head(x: Node) -> Node:
-        # In a half, a float32 bias would lose its digits, and a finite mask would be infinite.
-        dtype = x.dtype if x.dtype is value.dtype else value.dtype.computed_as
-        return build.cast(build.reshape(x, (*heads, *x.shape[-2:])), dtype)
 
-    inputs = [by_head(scores.query), build.permute(by_head(scores.keys), (0, 1, 3, 2))]
-    inputs += [by_head(x) for x in (value, scores.bias) if x is not None]
-    result = build.attention(inputs, scores.scale, diagonal=None)
-    return build.reshape(result, (*lead, queries, value.shape[-1]))
-
-
-def _guarded(is_fully_masked: Node, weights: Node, value: Node) -> Node | None:
-    """Exporters zero the weights of a query that sees no key, as the operation itself does."""
-    if not (result := as_attention(weights, value)):
-        return None
-    match is_fully_masked.op, is_fully_masked.inputs:
+def _guarded(condition: Node, weights: Node, value: Node) -> Node | None:
+    """Exporters zero the weights of a query whose keys are all masked."""
+    if weights is not detached(weights) or value is not detached(value):
+        return None  # the gradient would meet the NaNs that the guard hides
+    match definition(condition):
         case ops.Elementwise(Op.NOT_EQUAL), (a, b) if a is b is weights:  # that is, NaN
-            return result
+            return _attention(uncast(weights), value, zeroes_masked_rows=True)
         case ops.Broadcast(), (rows,) if rows.shape[-1] == 1:
-            return build.elementwise(Op.WHERE, rows, build.filled_like(result, 0), result)
+            if result := _attention(uncast(weights), value, zeroes_masked_rows=False):
+                return build.elementwise(Op.WHERE, rows, build.filled_like(result, 0), result)
     return None
 
 
 def _softmax_input(weights: Node) -> Node | None:
     """What `weights` are the softmax of, along the last axis."""
-    powers = _against_own(weights, Op.DIVIDE, Op.ADD)
-    if powers is None or powers.op != ops.Elementwise(Op.EXP):
-        return None
-    return _against_own(powers.inputs[0], Op.SUBTRACT, Op.MAXIMUM)
+    last = len(weights.shape) - 1
+    match definition(weights):
+        case SoftmaxGradient(axes), (x,) if axes == (last,):
+            return x
+        case ops.Elementwise(Op.DIVIDE), (powers, total):
+            match definition(powers), definition(behind(total, ops.Broadcast)):
+                case (ops.Elementwise(Op.EXP), (shifted,)), (ops.Reduce(Op.ADD, axis), (summed,)):
+                    return _unshifted(shifted) if axis == last and is_same(summed, powers) else None
+    return None
 
 
-def _against_own(node: Node, op: Op, reduction: Op) -> Node | None:
-    """`x`, if `node` is `op(x, reduction(x))` along the last axis."""
-    if node.op != ops.Elementwise(op):
-        return None
-    x, total = node.inputs
-    total = total.inputs[0] if isinstance(total.op, ops.Broadcast) else total
-    return (
-        x if (total.op, total.inputs) == (ops.Reduce(reduction, len(x.shape) - 1), (x,)) else None
-    )
+def _unshifted(node: Node) -> Node | None:
+    """`x`, if `node` is `x - max(x)`. The maximum may be detached, since softmax ignores it."""
+    match definition(node):
+        case ops.Elementwise(Op.SUBTRACT), (x, top):
+            match definition(behind(top, ops.Broadcast)):
+                case ops.Reduce(Op.MAXIMUM, axis), (source,) if axis == len(x.shape) - 1:
+                    return x if is_same(source, x) or source is detached(x) else None
+    return None
 
 
 def _scores(node: Node, steps: int) -> _Scores | None:
     if not steps:
         return None
     if scaled := _scaled(node):
-        found = _scores(scaled[0], steps - 1)
-        if found is None or found.bias is not None:
+        x, scaling = scaled
+        if not (found := _scores(x, steps - 1)):
             return None
-        return dataclasses.replace(found, scale=found.scale * scaled[1])
-    match node.op, node.inputs:
+        bias = found.bias and _apply(scaling, found.bias)
+        return replace(found, scalings=(*found.scalings, scaling), bias=bias)
+    match definition(node):
         case ops.Contract(), (query, keys):
-            (query, first), (keys, second) = _unscaled(query), _unscaled(keys)
-            return _Scores(query, keys, first * second)
-        case ops.Cast(), (x,) if x.dtype.is_float:
-            return _scores(x, steps - 1)
-        case ops.Reshape(), (x,) if x.shape[-2:] == node.shape[-2:]:
-            if (found := _scores(x, steps - 1)) and found.bias:
-                return dataclasses.replace(found, bias=build.reshape(found.bias, node.shape))
-            return found
+            return _Scores(query, keys)
+        case ops.Cast(), (x,) if x.dtype.is_float and (found := _scores(x, steps - 1)):
+            return replace(found, bias=found.bias and _cast(found.bias, node.dtype))
+        case ops.Reshape(), (x,) if found := _scores(x, steps - 1):
+            bias, mask = (y and build.reshape(y, node.shape) for y in (found.bias, found.mask))
+            return replace(found, bias=bias, mask=mask)
         case ops.Elementwise(Op.ADD), (a, b):
-            for x, bias in (a, b), (b, a):
+            for x, term in (a, b), (b, a):
                 if found := _scores(x, steps - 1):
-                    return found.biased(bias)
+                    bias = _compact(Op.ADD, found.bias, term) if found.bias else term
+                    return replace(found, bias=bias)
         case ops.Elementwise(Op.WHERE), (condition, a, b):
             for x, fill in (a, b), (b, a):
-                if (_number(fill) or 0) < _ABSORBS and (found := _scores(x, steps - 1)):
-                    bias = build.cast(found.bias or build.filled_like(x, 0), x.dtype)
-                    sides = (bias, fill) if x is a else (fill, bias)
-                    bias = build.elementwise(Op.WHERE, condition, *sides)
-                    return dataclasses.replace(found, bias=bias)
+                if found := _scores(x, steps - 1):
+                    mask = condition if x is a else _compact(Op.NOT, condition)
+                    kept = found.bias or build.filled_like(x, 0)
+                    bias = _compact(Op.WHERE, mask, kept, fill)
+                    mask = _compact(Op.AND, found.mask, mask) if found.mask else mask
+                    return replace(found, bias=bias, mask=mask)
     return None
 
 
-def _scaled(node: Node) -> tuple[Node, float] | None:
-    """The tensor and the number that `node` is the product of."""
-    match node.op, node.inputs:
-        case ops.Elementwise(Op.MULTIPLY), (a, b):
-            for x, factor in (a, b), (b, a):
-                if number := _number(factor):
-                    return x, number
-        case ops.Elementwise(Op.DIVIDE), (x, divisor) if number := _number(divisor):
-            return x, 1 / number
+def _factors(scores: _Scores) -> tuple[Node, Node, float] | None:
+    """The query, the keys, and the scale that is compiled into the kernel.
+
+    Only the usual scale, one over the root of the head size, is compiled in. Any other may change
+    from call to call, so the query is multiplied by it.
+    """
+    (query, first), (keys, second) = _unscaled(scores.query), _unscaled(scores.keys)
+    usual = 1 / math.sqrt(max(high(query.shape[2]), 1))
+    if (scale := _product(scalings := (*first, *second, *scores.scalings))) is not None:
+        tolerance = max((tolerance_of(fill.dtype) for _, fill in scalings), default=0)
+        if math.isclose(scale, usual, rel_tol=tolerance):
+            return query, keys, scale
+    query, scale = scores.query, _product(scores.scalings)
+    if query.dtype is float16 and (scale is None or abs(scale) > 1):  # the query could overflow
+        return None
+    if scores.scalings:
+        query = build.cast(query, query.dtype.computed_as)
+        for scaling in scores.scalings:
+            query = _apply(scaling, query)
+    return build.cast(query, scores.query.dtype), scores.keys, 1.0
+
+
+def _scaled(node: Node) -> tuple[Node, _Scaling] | None:
+    match definition(node):
+        case ops.Elementwise(Op.MULTIPLY | Op.DIVIDE as op), (x, y) if fill := fill_of(y):
+            return x, (op, fill)
+        case ops.Elementwise(Op.MULTIPLY), (y, x) if fill := fill_of(y):
+            return x, (Op.MULTIPLY, fill)
     return None
 
 
-def _unscaled(factor: Node) -> tuple[Node, float]:
-    """Exporters scale queries and keys before the product, which would take a copy of each."""
-    source = factor.inputs[0] if isinstance(factor.op, ops.Reshape) else factor
-    x, number = _scaled(source) or (source, 1.0)
-    return build.reshape(x, factor.shape), number
+def _unscaled(factor: Node) -> tuple[Node, tuple[_Scaling, ...]]:
+    """Models often scale queries and keys before the product, which would take a copy of each."""
+    scaled = _scaled(uncast(behind(factor, ops.Reshape)))
+    if scaled:
+        for x in (scaled[0], uncast(scaled[0])):
+            if x.dtype is factor.dtype:
+                return build.reshape(x, factor.shape), (scaled[1],)
+    return factor, ()
 
 
-def _uncast(node: Node) -> Node:
-    while isinstance(node.op, ops.Cast) and node.dtype.is_float:
-        node = node.inputs[0]
-    return node
+def _apply(scaling: _Scaling, x: Node) -> Node:
+    return _compact(scaling[0], x, spread(scaling[1], x))
 
 
-def _number(node: Node) -> float | None:
-    """The one value of all its elements, if that is known."""
-    while isinstance(node.op, ops.View):
-        node = node.inputs[0]
-    match node.op:
-        case ops.Scalar(value):
-            return float(value)
-        case ops.Constant(bits):
-            return float(np.array(bits, f"u{node.dtype.itemsize}").view(node.dtype.numpy))
-    return None
+def _compact(op: Op, *operands: Node) -> Node:
+    """An elementwise operation, done before the broadcasts, so that it is small if it is stored."""
+    return build.broadcast(build.elementwise(op, *map(_unrepeated, operands)), operands[0].shape)
+
+
+def _cast(x: Node, dtype: DType) -> Node:
+    return x if x.dtype is dtype else build.broadcast(build.cast(_unrepeated(x), dtype), x.shape)
+
+
+def _unrepeated(x: Node) -> Node:
+    if fill := fill_of(x):
+        return build.cast(Node(fill.op, (), (), fill.dtype, fill.device), x.dtype)
+    return behind(x, ops.Broadcast)
+
+
+def _product(scalings: tuple[_Scaling, ...]) -> float | None:
+    """The number that they multiply by, if it is known and not zero."""
+    total = 1.0
+    for op, fill in scalings:
+        if not (number := number_of(fill)):
+            return None
+        total *= number if op is Op.MULTIPLY else 1 / number
+    return total

@@ -1,7 +1,6 @@
-"""Recognises GELU where a model spells it out, in any order and grouping of its arithmetic.
+"""Finds GELU, with `erf` or `tanh`, in any order and grouping of its arithmetic.
 
-It works on any kind of graph, so that both importers share it. A formula is multiplied out into a
-polynomial, whose coefficients are compared with GELU's.
+The formula is multiplied out into a polynomial, whose coefficients are compared with GELU's.
 """
 
 from __future__ import annotations
@@ -9,79 +8,82 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-# What makes a value: a number, or "add", "mul", "div", "pow", "erf" or "tanh" with its operands.
-Recipe = float | tuple[str, Sequence[Any]] | None
+from snuggrad.core.operators import Op
+from snuggrad.graph import composites
+from snuggrad.graph import node as ops
+from snuggrad.graph.node import Node
+from snuggrad.graph.patterns.matching import definition, is_same, number_of, tolerance_of
+
 # The coefficient of each power of the input and of the gate, which is the one erf or tanh.
 _Polynomial = dict[tuple[int, int], float]
 
 _MAX_DEPTH = 10
 _GELU = {(1, 0): 0.5, (1, 1): 0.5}
-_GATES: dict[str, tuple[str, _Polynomial]] = {
-    "erf": ("none", {(1, 0): math.sqrt(0.5)}),
-    "tanh": ("tanh", {(1, 0): math.sqrt(2 / math.pi), (3, 0): 0.044715 * math.sqrt(2 / math.pi)}),
+_GATE_INPUTS: dict[Op, _Polynomial] = {
+    Op.ERF: {(1, 0): math.sqrt(0.5)},
+    Op.TANH: {(1, 0): math.sqrt(2 / math.pi), (3, 0): 0.044715 * math.sqrt(2 / math.pi)},
 }
 
 
-def find_gelu(
-    result: Any, recipe_of: Callable[[Any], Recipe], tolerance: float = 1e-6
-) -> tuple[Any, str] | None:
-    """The input and the `approximate` of the GELU that `result` is, if it is one."""
-    for x, gate in itertools.product(_factors(result, recipe_of, 3), _GATES):
-        expansion = _Expansion(x, gate, recipe_of, tolerance)
-        if expansion.equals(result, _GELU, _MAX_DEPTH):
-            return x, _GATES[gate][0]
+def as_gelu(result: Node) -> Node | None:
+    """`result` as one composite operation, if it is a GELU."""
+    for x, gate in itertools.product(_factors(result, 3), _GATE_INPUTS):
+        if x.dtype is result.dtype and _Expansion(x, gate).equals(result, _GELU, _MAX_DEPTH):
+            return composites.gelu(x, is_exact=gate is Op.ERF)
     return None
 
 
-def _factors(value: Any, recipe_of: Callable[[Any], Recipe], depth: int) -> Iterator[Any]:
-    match recipe_of(value):
-        case ("mul" | "div", operands) if depth:
+def _factors(node: Node, depth: int) -> Iterator[Node]:
+    match definition(node):
+        case ops.Elementwise(Op.MULTIPLY | Op.DIVIDE), operands if depth:
             for x in operands:
-                if not isinstance(recipe_of(x), float):
+                if number_of(x) is None:
                     yield x
-                    yield from _factors(x, recipe_of, depth - 1)
+                    yield from _factors(x, depth - 1)
+        case ops.Cast(), (x,) if x.dtype.is_float:
+            yield x
+            yield from _factors(x, depth)
 
 
 class _Expansion:
-    def __init__(
-        self, x: Any, gate: str, recipe_of: Callable[[Any], Recipe], tolerance: float
-    ) -> None:
-        self.x, self.gate, self.recipe_of, self.tolerance = x, gate, recipe_of, tolerance
+    def __init__(self, x: Node, gate: Op) -> None:
+        self.x, self.gate = x, gate
 
-    def equals(self, value: Any, wanted: _Polynomial, depth: int) -> bool:
-        found = self.polynomial(value, depth) or {}
+    def equals(self, node: Node, wanted: _Polynomial, depth: int) -> bool:
+        found, tolerance = self.polynomial(node, depth) or {}, tolerance_of(self.x.dtype)
         return found.keys() == wanted.keys() and all(
-            math.isclose(found[term], wanted[term], rel_tol=self.tolerance) for term in wanted
+            math.isclose(found[term], wanted[term], rel_tol=tolerance) for term in wanted
         )
 
-    def polynomial(self, value: Any, depth: int) -> _Polynomial | None:
-        if value == self.x:
+    def polynomial(self, node: Node, depth: int) -> _Polynomial | None:
+        if is_same(node, self.x):
             return {(1, 0): 1.0}
-        match self.recipe_of(value) if depth else None:
-            case float(number):
-                return {(0, 0): number}
-            case (self.gate, [inner]) if self.equals(inner, _GATES[self.gate][1], depth - 1):
-                return {(0, 1): 1.0}
-            case (str(op), [a, b]):
+        if (number := number_of(node)) is not None:
+            return {(0, 0): number}
+        match definition(node) if depth else None:
+            case ops.Cast(), (x,) if x.dtype in (self.x.dtype, self.x.dtype.computed_as):
+                return self.polynomial(x, depth)
+            case ops.Elementwise(self.gate), (x,):
+                return {(0, 1): 1.0} if self.equals(x, _GATE_INPUTS[self.gate], depth - 1) else None
+            case ops.Elementwise(op), (a, b):
                 left = self.polynomial(a, depth - 1)
                 right = left and self.polynomial(b, depth - 1)
                 return _combined(op, left, right) if left and right else None
         return None
 
 
-def _combined(op: str, left: _Polynomial, right: _Polynomial) -> _Polynomial | None:
+def _combined(op: Op, left: _Polynomial, right: _Polynomial) -> _Polynomial | None:
     number = right.get((0, 0)) if len(right) == 1 else None
     match op:
-        case "add":
+        case Op.ADD:
             return {term: left.get(term, 0) + right.get(term, 0) for term in left | right}
-        case "mul":
+        case Op.MULTIPLY:
             return _product(left, right)
-        case "div" if number:
+        case Op.DIVIDE if number:
             return _product(left, {(0, 0): 1 / number})
-        case "pow" if number in (2, 3):
+        case Op.POW if number in (2, 3):
             return _product(left, left if number == 2 else _product(left, left))
     return None
 

@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
-import math
-
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.autograd import custom_gradient
+from snuggrad.frontend.base.context import no_grad
+from snuggrad.frontend.base.handle import value_of, wrap
+from snuggrad.frontend.base.sizes import as_axes
 from snuggrad.frontend.tensor import Tensor
-from snuggrad.nn.functional.precision import afresh, narrowed, widened
-
-# GELU's tanh form is x * sigmoid(x * (_LINEAR + _CUBIC * x * x)), which is cheaper than tanh.
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = _LINEAR * 0.044715
+from snuggrad.graph import composites
+from snuggrad.graph.tape import recorded
+from snuggrad.nn.functional.precision import afresh, float_node, narrowed, widened
 
 
 def shifted(x: Tensor, axis: int) -> Tensor:
-    """`x` less its largest element along `axis`, which keeps `exp` from overflowing."""
+    """`x` minus its largest element along `axis`, which keeps `exp` from overflowing."""
     is_empty = isinstance(x.size, int) and not x.size
     return x if is_empty else x - x.detach().max(axis, keepdims=True)
 
 
-def _softmax_gradient(g: Tensor, result: Tensor, input: Tensor, axis: int = -1) -> Tensor:
-    g, y = widened(g), widened(result)
-    return y * (g - (g * y).sum(axis, keepdims=True))
-
-
-@custom_gradient(_softmax_gradient)
-def _softmax(input: Tensor, axis: int) -> Tensor:
-    powers = shifted(widened(input), axis).exp()
-    return narrowed(powers / powers.sum(axis, keepdims=True), input)
-
-
 def softmax(input: Tensor, axis: int = -1) -> Tensor:
-    return _softmax(input, axis)
+    node = float_node(input)
+    with no_grad():
+        powers = shifted(widened(input), axis).exp()
+        value = value_of(narrowed(powers / powers.sum(axis, keepdims=True), input))
+    return wrap(recorded(value, composites.SoftmaxGradient(as_axes(axis, input.ndim)), (node,)))
 
 
 def _log_softmax_gradient(g: Tensor, result: Tensor, input: Tensor, axis: int) -> Tensor:
@@ -87,9 +79,8 @@ def tanh(input: Tensor) -> Tensor:
     return xp.tanh(input)
 
 
-@custom_gradient(lambda g, y, input: widened(g) * widened(y) * (1 - widened(y)))
 def sigmoid(input: Tensor, /) -> Tensor:
-    return (1 / (1 + (-widened(input)).exp())).astype(input.dtype)
+    return wrap(composites.sigmoid(float_node(input)))
 
 
 @custom_gradient(lambda g, result, input: widened(g) * sigmoid(-afresh(input)))
@@ -120,24 +111,7 @@ def silu(input: Tensor, /) -> Tensor:
     return (x / (1 + (-x).exp())).astype(input.dtype)
 
 
-def _gelu_gradient(g: Tensor, result: Tensor, input: Tensor, is_exact: bool) -> Tensor:
-    x = afresh(input)
-    if is_exact:
-        density = (-0.5 * x * x).exp() / math.sqrt(math.tau)
-        return widened(g) * (0.5 * (1 + xp.erf(x * math.sqrt(0.5))) + x * density)
-    gate = sigmoid(x * (_LINEAR + _CUBIC * x * x))
-    return widened(g) * gate * (1 + x * (1 - gate) * (_LINEAR + 3 * _CUBIC * x * x))
-
-
-@custom_gradient(_gelu_gradient)
-def _gelu(input: Tensor, is_exact: bool) -> Tensor:
-    x = widened(input)
-    if is_exact:
-        return (0.5 * x * (1 + xp.erf(x * math.sqrt(0.5)))).astype(input.dtype)
-    return (x / (1 + (x * (-_LINEAR + -_CUBIC * (x * x))).exp())).astype(input.dtype)
-
-
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise InputError(f"approximate must be 'none' or 'tanh', not {approximate!r}.")
-    return _gelu(input, approximate == "none")
+    return wrap(composites.gelu(float_node(input), is_exact=approximate == "none"))

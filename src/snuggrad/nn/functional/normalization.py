@@ -9,32 +9,23 @@ import numpy as np
 
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.autograd import custom_gradient
 from snuggrad.frontend.base.context import no_grad, require
-from snuggrad.frontend.base.handle import defer
-from snuggrad.frontend.base.sizes import as_size
+from snuggrad.frontend.base.handle import node_of, value_of, wrap, write_later
+from snuggrad.frontend.base.operands import promoted
+from snuggrad.frontend.base.sizes import as_axes, as_size
+from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.tensor import Tensor
+from snuggrad.graph import composites
+from snuggrad.graph.tape import detached
 from snuggrad.nn.functional.precision import narrowed, widened
 
 Axes = tuple[int, ...]
 
 
-def _moments(x: Tensor, axes: Axes, centres: bool) -> tuple[Tensor, Tensor]:
-    """`x` less its mean if it `centres`, and the mean square of that."""
-    centred = x - x.mean(axes, keepdims=True) if centres else x
-    return centred, (centred * centred).mean(axes, keepdims=True)
-
-
-def _gradient(g: Tensor, y: Tensor, x: Tensor, axes: Axes, eps: float, centres: bool) -> Tensor:
-    rest = g - y * (g * y).mean(axes, keepdims=True)
-    rest = rest - g.mean(axes, keepdims=True) if centres else rest
-    return rest * (1 / (_moments(x, axes, centres)[1] + eps).sqrt())
-
-
-@custom_gradient(_gradient)
 def _standardized(x: Tensor, axes: Axes, eps: float, centres: bool) -> Tensor:
-    centred, variance = _moments(x, axes, centres)
-    return centred * (1 / (variance + eps).sqrt())
+    node = node_of(x)
+    number = promoted([x, eps])[1]
+    return wrap(composites.standardized(node, as_axes(axes, x.ndim), detached(number), centres))
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -100,6 +91,7 @@ def group_norm(
     return narrowed(_affine(x.reshape(input.shape), scale, shift), input)
 
 
+@atomic
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -126,11 +118,11 @@ def batch_norm(
         ),
     )
     with no_grad():
-        unbiased = _moments(x, axes, True)[1] * count / (count - 1)
+        unbiased = wrap(composites.moments(node_of(x), axes, True)[1].node) * count / (count - 1)
         for running, now in (running_mean, x.mean(axes, keepdims=True)), (running_var, unbiased):
             if running is not None:
-                running += momentum * (now.reshape(running.shape) - running)
-                defer(running)
+                moved = running + momentum * (now.reshape(running.shape) - running)
+                write_later(running, value_of(moved.astype(running.dtype)))
     return _affine(_standardized(x, axes, eps, True), scale, shift).astype(input.dtype)
 
 

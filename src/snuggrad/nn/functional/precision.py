@@ -1,4 +1,4 @@
-"""The dtypes that layers work in. Halves are computed in float32 and rounded once."""
+"""The dtypes that layers work in. 16-bit floats are computed in float32 and rounded once."""
 
 from __future__ import annotations
 
@@ -8,12 +8,18 @@ from snuggrad.frontend.base.handle import wrap
 from snuggrad.frontend.base.operands import tensor_node
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph import build
+from snuggrad.graph.node import Node
 
 
-def widened(x: Tensor) -> Tensor:
+def float_node(x: Tensor) -> Node:
     node = tensor_node(x)
     if not node.dtype.is_float:
         raise DTypeError(f"This function takes floats, not {node.dtype}. Convert with astype.")
+    return node
+
+
+def widened(x: Tensor) -> Tensor:
+    node = float_node(x)
     return wrap(build.cast(node, node.dtype.computed_as))
 
 
@@ -23,5 +29,5 @@ def narrowed(result: Tensor, like: Tensor) -> Tensor:
 
 
 def afresh(x: Tensor) -> Tensor:
-    """`x` widened for a gradient rule, which then shares no large value with the forward pass."""
+    """`x` widened behind a barrier, so that a gradient rule recomputes and stores nothing."""
     return widened(wrap(build.optimization_barrier(tensor_node(x))))

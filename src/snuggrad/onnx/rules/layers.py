@@ -7,20 +7,12 @@ from collections.abc import Sequence
 
 import snuggrad as sg
 from snuggrad import Tensor
-from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.frontend.base.sizes import as_axis
-from snuggrad.graph.patterns.attention import as_attention
 from snuggrad.nn import functional as F
 from snuggrad.onnx.table import dtype_of, rule
 
 rule("Einsum")(lambda *xs, equation: sg.einsum(equation.replace(" ", ""), *xs).astype(xs[0].dtype))
-
-
-@rule("MatMul")
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype is b.dtype and (attention := as_attention(node_of(a), node_of(b))):
-        return wrap(attention)
-    return (a @ b).astype(a.dtype)
+rule("MatMul")(lambda a, b: (a @ b).astype(a.dtype))
 
 
 @rule("Gemm")

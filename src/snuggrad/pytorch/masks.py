@@ -1,38 +1,10 @@
-"""Replaces what models spell out with the operators that have faster forms."""
+"""Replaces constant attention masks with `is_causal`, or drops them. torch evaluates the masks."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-
-from snuggrad.graph.patterns.gelu import Recipe, find_gelu
-
-_ARITHMETIC = {
-    getattr(getattr(torch.ops.aten, name), overload): name
-    for names, overloads in [
-        (("add", "mul", "div"), ("Tensor", "Scalar")),
-        (("pow",), ("Tensor_Scalar",)),
-        (("erf", "tanh"), ("default",)),
-    ]
-    for name in names
-    for overload in overloads
-}
-
-
-def restore_gelus(graph: Any) -> None:
-    """GELU as one operator takes a fraction of the arithmetic, above all in its gradient."""
-    for node in graph.nodes:
-        found = find_gelu(node, _recipe_of)
-        if found and getattr(found[0].meta["val"], "dtype", None) is node.meta["val"].dtype:
-            node.target = torch.ops.aten.gelu.default
-            node.args, node.kwargs = found[:1], {"approximate": found[1]}
-
-
-def _recipe_of(x: Any) -> Recipe:
-    if not isinstance(x, torch.fx.Node):
-        return float(x) if isinstance(x, int | float) else None
-    return (_ARITHMETIC[x.target], x.args) if x.target in _ARITHMETIC and not x.kwargs else None
 
 
 def simplify_masks(graph: Any) -> None:
