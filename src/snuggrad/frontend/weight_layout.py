@@ -1,0 +1,116 @@
+"""Pre-packs constant weights: uploads each in the layout that the target's kernels read.
+
+A weight is stored once, and goes through the host one piece at a time. The graph sees a view of it
+that has the original shape and order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snuggrad.core.dtypes import DType
+from snuggrad.core.target import Target
+from snuggrad.frontend.base.handle import wrap
+from snuggrad.fusion.weight_packing import panel_width
+from snuggrad.graph.node import Data, Node
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.registry import get_device
+
+if TYPE_CHECKING:
+    from snuggrad.frontend.tensor import Tensor
+
+_PIECE = 1 << 18  # elements that are on the host at a time, where the layout allows
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """A weight as the right operands of products: one (K, columns) matrix for each group."""
+
+    shape: tuple[int, ...]  # the weight's, with any groups as an axis of their own
+    order: tuple[int, ...]  # of those axes: the groups, those of K, the columns
+    width: int  # of the panels that the columns are cut into
+
+    @property
+    def permuted(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.order)
+
+    @property
+    def stored(self) -> tuple[int, ...]:
+        groups, *depth, columns = self.permuted
+        return groups, -(-columns // self.width), math.prod(depth), self.width
+
+    def panels(self, weight: NDArray[Any]) -> Iterable[NDArray[Any]]:
+        _, count, _, width = self.stored
+        matrices = weight.reshape(self.shape).transpose(self.order)
+        if count == 1:
+            yield matrices
+            return
+        for matrix, start in itertools.product(matrices, range(0, count * width, width)):
+            panel = matrix[..., start : start + width]
+            yield np.pad(panel, [(0, 0)] * (panel.ndim - 1) + [(0, width - panel.shape[-1])])
+
+    def restored(self, shape: tuple[int, ...], stored: Tensor) -> Tensor:
+        """The view of the `stored` panels that is the original weight."""
+        groups, _, depth, _ = self.stored
+        matrices = stored.permute(0, 2, 1, 3).reshape(groups, depth, -1)[..., : self.permuted[-1]]
+        back = np.argsort(self.order).tolist()
+        return matrices.reshape(self.permuted).permute(back).reshape(shape)
+
+
+def product_layout(
+    shape: tuple[int, ...], is_transposed: bool, dtype: DType, target: Target
+) -> WeightLayout | None:
+    """For the right operand of a matrix product. None if the plain layout is as good."""
+    if len(shape) != 2:
+        return None
+    return _in_panels((1, *shape), (0, 2, 1) if is_transposed else (0, 1, 2), dtype, target)
+
+
+def convolution_layout(
+    shape: tuple[int, ...], groups: int, dtype: DType, target: Target
+) -> WeightLayout | None:
+    """For filters of (outputs, channels // groups, *taps)."""
+    if len(shape) < 3 or groups < 1 or shape[0] % groups:
+        return None
+    outputs, channels, taps = shape[0], shape[1], math.prod(shape[2:])
+    if channels == 1:  # depthwise, so that neighbouring outputs read neighbouring weights
+        return WeightLayout((1, outputs, taps), (0, 2, 1), outputs)
+    if not panel_width(outputs, dtype, target):  # a GPU takes (outputs, *taps, channels)
+        return WeightLayout((outputs, channels, taps), (0, 2, 1), channels)
+    return _in_panels((groups, outputs // groups, channels, taps), (0, 3, 2, 1), dtype, target)
+
+
+def _in_panels(
+    shape: tuple[int, ...], order: tuple[int, ...], dtype: DType, target: Target
+) -> WeightLayout | None:
+    width = panel_width(columns := shape[order[-1]], dtype, target)
+    # Padding a few columns to a whole panel would cost more memory than it saves time.
+    return WeightLayout(shape, order, min(width, columns)) if width else None
+
+
+def uploaded(weight: Any, layout: WeightLayout | None, dtype: DType) -> Tensor:
+    """`weight` on the default device. It is an array, or reads its rows when it is sliced.
+
+    On `meta`, nothing is read.
+    """
+    device, start, shape = get_device(None), 0, layout.stored if layout else weight.shape
+    buffer = Buffer(device, math.prod(shape), dtype)
+    for piece in _pieces(weight, layout) if device.name != "meta" else ():
+        buffer.view(start, piece.size, dtype).write(piece)
+        start += piece.size * dtype.itemsize
+    return wrap(Node(Data(buffer), (), shape, dtype, device.name))
+
+
+def _pieces(x: Any, layout: WeightLayout | None) -> Iterable[NDArray[Any]]:
+    if layout:
+        yield from layout.panels(x[...])
+    else:
+        rows = max(_PIECE * x.shape[0] // x.size, 1)
+        yield from (x[start : start + rows] for start in range(0, x.shape[0], rows))
