@@ -51,7 +51,7 @@ def run_poisoned(function, arrays, room=math.inf, **limits):
     trace.executable = make_executable(graph, device, 0, plan)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(device), "record", functools.partial(Poisoning, plan, device))
-        results = trace.replay(arguments.tensors, {})
+        results = trace.replay(arguments.tensors, [], {})
     return [x.numpy() for x in (*results, *tensors)], plan
 
 
@@ -115,7 +115,7 @@ def test_any_split_keeps_the_values(large):
                 assert set(parts.stored) <= set(topological(parts.outputs))
                 graph = Graph(tuple(parts.outputs), trace.graph.state)
                 trace.executable = make_executable(graph, get_device(), 0)
-                results = [x.numpy() for x in (*trace.replay(tensors, {}), *tensors)]
+                results = [x.numpy() for x in (*trace.replay(tensors, [], {}), *tensors)]
                 assert_same(results, expected_of(function, arrays))
                 split_count += 1
     assert split_count > 5
