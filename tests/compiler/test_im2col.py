@@ -1,4 +1,4 @@
-"""Windows of random geometry: what the copy engine is told, and what the kernels compute."""
+"""Windows of random geometry: what TMA is told, and what the kernels compute."""
 
 import random
 
@@ -27,11 +27,11 @@ def random_convolution(rng, channels, groups=1):
 
 
 def fetched_from(patches, at):
-    """The offset that the copy engine reads for a point, or None where it gives a zero."""
+    """The offset that TMA reads for a point, or None where it gives a zero."""
     pixel = at[patches.batch] * patches.pixel.extent + at[patches.pixel]
     image, *windows = unflatten(pixel, (patches.images, *(slide.count for slide in patches.slides)))
-    *_, channel = term = unflatten(at[patches.term], tuple(x.extent for x in patches.digits))
-    taps, offset = dict(zip(patches.digits, term, strict=True)), image * patches.image_stride
+    *_, channel = k = unflatten(at[patches.k], tuple(x.extent for x in patches.digits))
+    taps, offset = dict(zip(patches.digits, k, strict=True)), image * patches.image_stride
     for slide, window in zip(patches.slides, windows, strict=True):
         position = slide.first + window * slide.step + taps.get(slide.tap, 0) * slide.dilation
         if not 0 <= position < slide.size:
@@ -49,7 +49,7 @@ def test_patches_name_the_elements_that_the_load_does():
         for kernel in (x.kernel for x in plan.calls if isinstance(x.kernel.anchor, Contraction)):
             anchor = kernel.anchor
             for ref, axis in ((anchor.left, anchor.row), (anchor.right, anchor.column)):
-                if patches := patches_in(kernel, ref, axis, anchor.depth):
+                if patches := patches_in(kernel, ref, axis, anchor.k):
                     load, matched = kernel.values[ref], matched + bool(patches.digits[1:])
                     for _ in range(40):
                         at = {x: rng.choice([x.high, rng.randint(0, x.high)]) for x in kernel.axes}

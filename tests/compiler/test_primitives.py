@@ -92,7 +92,7 @@ def test_the_gradients_of_a_convolution_are_its_transposes(name):
 
 PRODUCTS = {
     "plain": (lambda a, b: a @ b, (300, 200), (200, 520)),
-    "turned": (lambda a, b: a.T @ b.T, (200, 136), (72, 200)),
+    "transposed": (lambda a, b: a.T @ b.T, (200, 136), (72, 200)),
     "ragged": (lambda a, b: (a @ b).abs() + b[:, :1], (3, 101, 77), (3, 77, 35)),
     "long sums": (lambda a, b: a.T @ b + 1, (4096, 64), (4096, 40)),
     "heads": (

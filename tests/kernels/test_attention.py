@@ -219,7 +219,7 @@ def test_cuda_kernels_compile_without_a_gpu(name, architecture):
 
 
 @pytest.mark.parametrize("queries", [1, 70])
-def test_a_float32_mask_beside_halves_keeps_its_digits(fast_device, queries):
+def test_a_float32_mask_beside_16_bit_floats_keeps_its_digits(fast_device, queries):
     """In float16, these biases would round to fours, and the last to infinity."""
     arrays = [sample(1, 2, n, 64, dtype=sg.float16, seed=n) for n in (queries, 72, 72)]
     mask = sample(1, 2, queries, 72) + 5000

@@ -1,4 +1,4 @@
-"""Convolutions with their channels last: values, gradients, and what reaches the copy engine."""
+"""Channels-last (NHWC) convolutions: values, gradients, and what TMA can fetch."""
 
 import numpy as np
 import pytest
@@ -54,7 +54,7 @@ def test_an_infinity_reaches_only_its_own_windows(compiled):
     np.testing.assert_array_equal(spread[0, 0], np.pad(np.full((3, 3), np.inf), 2))
 
 
-def test_images_are_turned_once_for_a_whole_network():
+def test_images_become_channels_last_once_for_a_whole_network():
     def network(x, first, second):
         y = F.relu(F.conv2d(x, first.permute(0, 3, 1, 2), padding=1))
         return (F.conv2d(y, second.permute(0, 3, 1, 2), padding=1) + y).mean((2, 3))
@@ -66,7 +66,7 @@ def test_images_are_turned_once_for_a_whole_network():
 
 
 @pytest.mark.parametrize("name", FETCHED)
-def test_the_copy_engine_fetches_the_windows(name):
+def test_tma_fetches_the_windows(name):
     *shapes, options = FETCHED[name]
     inputs = (sg.ones(shape, dtype=sg.bfloat16) for shape in shapes)
     plan = plan_of(with_gradients(convolution(options)), *inputs, target=CUDA_TARGET)
@@ -74,7 +74,7 @@ def test_the_copy_engine_fetches_the_windows(name):
     wide = [kernel for kernel in products if min(axis.extent for axis in kernel.axes[1:]) >= 32]
     assert len(wide) >= 2
     largest = max(operand.size for call in plan.calls for operand in call.kernel.operands)
-    assert largest < 6 * max(map(np.prod, shapes))  # so no windows are stored
+    assert largest < 6 * max(map(np.prod, shapes))  # so no im2col matrix is materialised
     assert all(isinstance(default_configs(x, CUDA_TARGET)[0], HopperMatmul) for x in wide)
 
 

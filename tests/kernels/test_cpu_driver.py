@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning:pyopencl")
 
 CASES = {
     "matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 45, 300), (2, 300, 67), (67,)]),
-    "matmul turned": (lambda a, b: a.T @ b.T, [(130, 37), (48, 130)]),
+    "matmul transposed": (lambda a, b: a.T @ b.T, [(130, 37), (48, 130)]),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), [(2, 16, 7, 5), (24, 16, 3, 3)]),
     "vector products": (lambda x, w: F.softmax(x @ w, -1) @ w.T, [(1, 70), (70, 96)]),
     "transpose": (lambda x, y: x.T + y, [(203, 72), (72, 203)]),

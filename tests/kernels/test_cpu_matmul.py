@@ -51,12 +51,12 @@ def from_panels(xp, panels, columns):
 
 CASES = {
     "plain": (lambda xp, a, b, c: a @ b + c, [(2, 45, 150), (2, 150, 67), (2, 45, 67)]),
-    "turned": (lambda xp, a, b: a.T @ b.T, [(130, 53), (52, 130)]),
+    "transposed": (lambda xp, a, b: a.T @ b.T, [(130, 53), (52, 130)]),
     "strided": (lambda xp, a, b: a[::-1, ::3] @ b[:, 1::2], [(20, 99), (33, 70)]),
     "panels": (lambda xp, a, b: a @ from_panels(xp, b, 125), [(13, 70), (2, 70, 64)]),
     "windows": (lambda xp, x, w: windows(xp, x) @ w, [(2, 7, 5, 48), (432, 20)]),
     "three channels": (lambda xp, x, w: windows(xp, x, 2) @ w, [(1, 9, 9, 3), (27, 16)]),
-    "turned windows": (lambda xp, x, g: windows(xp, x).T @ g, [(2, 5, 7, 16), (70, 24)]),
+    "transposed windows": (lambda xp, x, g: windows(xp, x).T @ g, [(2, 5, 7, 16), (70, 24)]),
     "padded with ones": (
         lambda xp, a, b: xp.pad(a, [(1, 2), (0, 0)], constant_values=1) @ b,
         [(9, 20), (20, 9)],
@@ -69,7 +69,12 @@ def call_of(case, target):
     arrays = [sample(*shape) for shape in shapes]
     (call,) = plan_of(lambda *xs: function(sg, *xs), *arrays, target=target).calls
     assert isinstance(call.kernel.anchor, Contraction)
-    return call, [arrays[x.op.slot] for x in call.reads], function(np, *arrays)
+    # The kernel has no base offsets: a launch passes each operand from its displacement on.
+    operands = [
+        arrays[x.op.slot].ravel()[call.displacements.get(number, 0) :]
+        for number, x in enumerate(call.reads)
+    ]
+    return call, operands, function(np, *arrays)
 
 
 def run(source, arrays, like):
@@ -85,14 +90,14 @@ def run(source, arrays, like):
 @pytest.mark.parametrize("case", CASES)
 def test_each_way_to_read_the_operands_gives_the_product(case):
     ways = itertools.product((False, True), repeat=2)
-    for registers, (packs_left, packs_right), depth in zip(
+    for registers, (packs_left, packs_right), block_k in zip(
         ("avx512", "avx2", "neon", "avx2"), ways, (32, 512, 24, 64), strict=True
     ):
         target = target_with(registers)
         call, arrays, expected = call_of(case, target)
         default = PackedMatmul.default(call.kernel, target)
         assert default.is_legal(call.kernel, target)
-        knobs = {"packs_left": packs_left, "packs_right": packs_right, "depth": depth}
+        knobs = {"packs_left": packs_left, "packs_right": packs_right, "block_k": block_k}
         config = dataclasses.replace(default, **knobs, prefetches=True, row_blocks=2)
         config = config if config.is_legal(call.kernel, target) else default
         assert_close(run(generate(call.kernel, config, target), arrays, expected), expected)
@@ -100,7 +105,7 @@ def test_each_way_to_read_the_operands_gives_the_product(case):
 
 @pytest.mark.parametrize(
     ("case", "packs"),
-    [("panels", (False, False)), ("turned", (True, True)), ("padded with ones", (True, False))],
+    [("panels", (False, False)), ("transposed", (True, True)), ("padded with ones", (True, False))],
 )
 def test_only_what_lies_badly_is_packed(case, packs):
     target = target_with("avx512")
@@ -171,7 +176,7 @@ def test_short_strides_need_no_gather():
 
 
 @pytest.mark.parametrize("dtype", [sg.float32, sg.float64, sg.bool, sg.float16], ids=str)
-def test_squares_are_turned_in_registers(dtype):
+def test_squares_are_transposed_in_registers(dtype):
     def moved(xp, x, y):
         first = xp.permute_dims(x, (0, 2, 1))
         padded = xp.pad(xp.permute_dims(x[:, 2:], (0, 2, 1)), [(0, 0), (0, 0), (1, 1)])
@@ -180,7 +185,7 @@ def test_squares_are_turned_in_registers(dtype):
     check(moved, sample(3, 70, 83, dtype=dtype), sample(3, 83, 70, dtype=sg.bool))
 
 
-def test_a_turned_map_takes_dynamic_sizes():
+def test_a_transposing_map_takes_dynamic_sizes():
     sizes = {0: sg.Dim("rows", max=90), 1: sg.Dim("columns", max=90)}
     turn = sg.jit(lambda x: x.T + 1, dynamic={"x": sizes})
     for shape in [(2, 3), (65, 17), (90, 90)]:

@@ -42,7 +42,7 @@ def random_configs(kernel, target, count):
 def test_legal_configs_agree_with_the_default(compiled, case):
     """The default itself is held to NumPy by the conformance tests."""
     if case.startswith("half") and compiled != "cuda":
-        pytest.skip("only tensor cores treat halves differently")
+        pytest.skip("only tensor cores treat 16-bit floats differently")
     device, kernel = get_device(), kernel_of(case)
     bench = Bench(device, arguments_of(kernel), is_cold=False)
     for config in random_configs(kernel, device.target, 2 if compiled == "opencl" else 12):

@@ -60,7 +60,7 @@ def test_half_images_round_what_they_hold(images):
     assert np.abs(result - EXPECTED).max() > 1e-5
 
 
-def test_float16_lies_in_images_of_halves(images):
+def test_float16_lies_in_images_of_float16(images):
     x, w = (sg.asarray(a.astype(np.float16)) for a in (X, W))
     assert_close(sg.jit(layers)(x, w), EXPECTED.astype(np.float16))
     assert len(images._images) >= 3 and {x.channel_bytes for x, _ in images._images} == {2}

@@ -34,10 +34,10 @@ CASES = {
     "columns": (lambda x: F.softmax(x, 0), [sample(75, 21)]),
 }
 ON_CPUS = [
-    ("softmax", {"cache_in_local": True, "ahead": 512, "height": 2, "unroll": 4}),
+    ("softmax", {"cache_in_local": True, "prefetch_bytes": 512, "height": 2, "unroll": 4}),
     ("columns", {"cache_in_local": True, "height": 3, "unroll": 2}),
-    ("product", {"height": 4, "ahead": 512, "unroll": 2}),
-    ("product", {"height": 4, "strided_rows": True, "ahead": 512, "tasks": 2}),
+    ("product", {"height": 4, "prefetch_bytes": 512, "unroll": 2}),
+    ("product", {"height": 4, "strided_rows": True, "prefetch_bytes": 512, "tasks": 2}),
     ("product", {"height": 3, "strided_rows": True}),
     ("packed", {"height": 2, "strided_rows": True, "unroll": 12, "staged": True}),
 ]

@@ -1,1 +1,1 @@
-"""Cuts a graph into kernels, the second IR."""
+"""Operator fusion: chooses layouts, and cuts a graph into kernels, the second IR."""

@@ -1,4 +1,4 @@
-"""FlashAttention: attention and its gradients as fused kernels, which never store the scores.
+"""FlashAttention: attention and its gradients as fused kernels, which never materialise scores.
 
 An `Attend` node is one part of a kernel. Its inputs are batches of matrices, one for each head:
 
@@ -36,7 +36,7 @@ from snuggrad.graph.node import Attend, Attention, AttentionGradient, Node
 
 MAX_FEATURES = 256
 _MATRICES = ("query", "key", "value", "gradient")
-_NUMBERS = ("logsumexp", "row_max", "inverse_sum", "delta")  # one for each query
+_STATISTICS = ("logsumexp", "row_max", "inverse_sum", "delta")  # one for each query
 
 
 def lower_attention(node: Node, target: Target) -> Node:
@@ -47,7 +47,7 @@ def lower_attention(node: Node, target: Target) -> Node:
         return decompose_attention(node)
     inputs = _by_head(node.inputs, target)
     if (splits := _splits(node.inputs, target)) > 1:
-        return _shaped_like(node, _joined(node.op, inputs, splits))
+        return _shaped_like(node, _merged_splits(node.op, inputs, splits))
     op, beside = Attend(node.op, "result", "forward"), _heads_side_by_side(node.inputs)
     return _shaped_like(node, _matrices(op, inputs, inputs[0].shape, node.dtype, beside))
 
@@ -71,22 +71,22 @@ def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
     kernel = "backward" if _takes_whole_heads(key, target) else "keys" if operand else "query"
     op, shape = Attend(attention, _MATRICES[operand], kernel), inputs[operand].shape
     batch, heads = node.shape[:2]
-    if (sharers := given[0].shape[1] // heads) == 1:
+    if (group_size := given[0].shape[1] // heads) == 1:
         beside = _heads_side_by_side(given)
         return _shaped_like(node, _matrices(op, operands, shape, node.dtype, beside))
     # Each head that shares these keys adds to their gradient.
     each = build.derive(op, operands, shape, float32)
-    total = build.reduce(Op.ADD, build.reshape(each, (batch * heads, sharers, *shape[1:])), [1])
+    total = build.reduce(Op.ADD, build.reshape(each, (batch * heads, group_size, *shape[1:])), [1])
     return _shaped_like(node, build.reshape(total, (batch * heads, *shape[1:])))
 
 
 def has_few_queries(queries: Size) -> bool:
-    """Whether they are better taken one at a time than as a matrix."""
+    """Whether this is decoding, where queries are better taken one at a time than as a matrix."""
     return high(queries) <= 8
 
 
-def most_in_cluster(target: Target) -> int:
-    """Work-groups that can share out a query's keys, and join their results within one kernel."""
+def max_cluster_size(target: Target) -> int:
+    """Work-groups that can split a query's keys, and merge their results within one kernel."""
     return 8 if target.has_wgmma else 1
 
 
@@ -106,7 +106,7 @@ def _can_fuse(inputs: Sequence[Node], target: Target) -> bool:
 
 
 def _is_copied(inputs: Sequence[Node], target: Target) -> bool:
-    """Whether tensor cores will read the matrices, through copies that need plain rows."""
+    """Whether tensor cores will read the matrices, through copies that need contiguous rows."""
     query, key, value = inputs[:3]
     return (
         target.has_mma
@@ -131,21 +131,21 @@ def _takes_whole_heads(key: Node, target: Target) -> bool:
 
 
 def _splits(inputs: Sequence[Node], target: Target) -> int:
-    """Into how many pieces to cut the keys, where few queries would leave cores idle."""
+    """Into how many splits to cut the keys (Flash-Decoding), where few queries leave cores idle."""
     (batch, heads, queries, _), (_, key_heads, keys, _) = (map(high, x.shape) for x in inputs[:2])
     nbytes = keys * sum(high(x.shape[3]) * x.dtype.itemsize for x in inputs[1:3])
-    # Joining the pieces takes another kernel, which only pays if each core has much to read.
-    if not has_few_queries(queries) or nbytes <= most_in_cluster(target) * (256 << 10):
+    # Merging the splits takes another kernel, which only pays if each core has much to read.
+    if not has_few_queries(queries) or nbytes <= max_cluster_size(target) * (256 << 10):
         return 1
     if target.capabilities.uses_thread_pool:
         return max(min(target.cores // (batch * heads), nbytes >> 16), 1)
     groups = batch * queries * max(key_heads, heads // 4)  # each takes up to four heads
-    if groups * most_in_cluster(target) >= 2 * target.cores:
+    if groups * max_cluster_size(target) >= 2 * target.cores:
         return 1
     return max(min(2 * target.cores // groups, nbytes >> 16, 32), 1)
 
 
-def _joined(attention: Attention, inputs: Sequence[Node], splits: int) -> Node:
+def _merged_splits(attention: Attention, inputs: Sequence[Node], splits: int) -> Node:
     heads, queries, features = inputs[0].shape
 
     def pieces(part: str) -> Term:
@@ -184,9 +184,10 @@ def _by_head(inputs: Sequence[Node], target: Target) -> list[Node]:
 
 
 def _heads_side_by_side(inputs: Sequence[Node]) -> int:
-    """All of them if the values lie so, as a projection leaves them. Otherwise, one.
+    """How many heads to interleave in memory: all if the values are so, and otherwise one.
 
-    The next projection will want the same, so results that lie alike save a copy.
+    A projection leaves its result as (position, head, feature), and the next one will want the
+    same, so a result in that layout saves a copy.
     """
     query, _, value = inputs[:3]
     axes = [counter(f"axis{n}", size) for n, size in enumerate(value.shape)]
@@ -196,15 +197,15 @@ def _heads_side_by_side(inputs: Sequence[Node]) -> int:
 
 
 def _matrices(op: Attend, inputs: Sequence[Node], shape: Shape, dtype: DType, beside: int) -> Node:
-    """A part as a batch of matrices, of which so many are stored side by side."""
+    """A part as a batch of matrices, of which `beside` are interleaved in memory."""
     heads, rows, features = shape
     part = build.derive(op, tuple(inputs), (heads // beside, rows, beside * features), dtype)
-    apart = build.reshape(part, (heads // beside, rows, beside, features))
-    return build.reshape(build.permute(apart, (0, 2, 1, 3)), shape)
+    by_head = build.reshape(part, (heads // beside, rows, beside, features))
+    return build.reshape(build.permute(by_head, (0, 2, 1, 3)), shape)
 
 
 def _padded(matrices: Node, width: Size) -> Node:
-    """Kernels know one number of features, so where values have another, zeros make it up."""
+    """Kernels have one head size, so where that of the values differs, pad with zeros."""
     missing = width - matrices.shape[2]
     return build.pad(matrices, 2, 0, missing, 0) if missing else matrices
 
@@ -215,9 +216,9 @@ def _shaped_like(node: Node, matrices: Node) -> Node:
 
 
 def _forward(attention: Attention, part: str, inputs: Sequence[Node], splits: int) -> Node:
-    """A part in float32. A head's splits lie one below the other."""
+    """A part in float32. A head's splits are stacked along the rows."""
     heads, queries, features = inputs[0].shape
-    shape = heads, splits * queries, 1 if part in _NUMBERS else features
+    shape = heads, splits * queries, 1 if part in _STATISTICS else features
     return build.derive(Attend(attention, part, "forward"), tuple(inputs), shape, float32)
 
 
@@ -248,8 +249,8 @@ def kernel_of(node: Node) -> Hashable:
     return node.op.attention, node.op.kernel, node.inputs, _splits_of(node)
 
 
-def attention_call(parts: Sequence[Node], stored: Container[Node]) -> Call:
-    first, body = parts[0], Body(stored)
+def attention_call(parts: Sequence[Node], materialized: Container[Node]) -> Call:
+    first, body = parts[0], Body(materialized)
     assert isinstance(first.op, Attend)
     (heads, queries, features), keys = first.inputs[0].shape, first.inputs[1].shape[1]
     extents = heads, queries, keys, features, _splits_of(first)
@@ -273,6 +274,6 @@ def attention_call(parts: Sequence[Node], stored: Container[Node]) -> Call:
         value = body.add(ir.Convert(node.dtype, value)) if node.dtype.is_half else value
         results[node] = offset(node.op.part, node, below=split * queries), value
     scale, diagonal = first.op.attention.scale, first.op.attention.diagonal
-    zeroes = first.op.attention.zeroes_masked_rows or split.extent != 1  # `_joined` decides
+    zeroes = first.op.attention.zeroes_masked_rows or split.extent != 1  # `_merged_splits` decides
     anchor = ir.Attention(batch, query, key, feature, split, scale, diagonal, operands, zeroes)
     return body.to_call(anchor, results)

@@ -1,8 +1,9 @@
-"""Lays images out with their channels last, from each convolution on, as far as that can go.
+"""Layout propagation: images become channels-last (NHWC) from each convolution on.
 
-A value of (outer, channels, inner) is *turned* if it is a view of one that lies as (outer, inner,
-channels). An operation on turned values is done on what lies behind them, and is turned itself.
-Any other operation reads through the view, so no value changes.
+A value of shape (outer, channels, inner) is channels-last if it is a view of one that is laid out
+as (outer, inner, channels). An operation on such values is applied to what lies behind the views,
+and its result is channels-last too. Any other operation reads through the view, so no value
+changes.
 """
 
 from __future__ import annotations
@@ -24,28 +25,28 @@ _CONVOLUTIONS = ops.Conv | ops.ConvImage | ops.ConvWeights
 
 
 def with_channels_last(outputs: Sequence[Node], target: Target) -> list[Node]:
-    """Gives the same values with no convolution left: each has become a product."""
+    """Returns the same values with no convolution left: each has become an implicit GEMM."""
     if not any(isinstance(node.op, _CONVOLUTIONS) for node in topological(outputs)):
         return list(outputs)
-    return rewrite(outputs, _Turner(target).visit)
+    return rewrite(outputs, _LayoutPropagation(target).visit)
 
 
-class _Turner:
+class _LayoutPropagation:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.turned: set[Node] = set()  # the permutations that give the users' order back
+        self.views: set[Node] = set()  # the permutations from NHWC back to the user's order
 
     def visit(self, node: Node) -> Node:
         if isinstance(node.op, _CONVOLUTIONS):
             return self._convolution(node)
-        first = next((x for x in node.inputs if unreshaped(x) in self.turned), None)
+        first = next((x for x in node.inputs if unreshaped(x) in self.views), None)
         if first is None:
             return node
         parts = unreshaped(first).shape
         if isinstance(node.op, ops.Elementwise | ops.Cast | ops.Bitcast):
-            inputs = tuple(_lying(x, parts) for x in node.inputs)
-            lying = build.derive(node.op, inputs, inputs[0].shape, node.dtype)
-            return self._view(lying, parts, node.shape)
+            inputs = tuple(_as_nhwc(x, parts) for x in node.inputs)
+            nhwc = build.derive(node.op, inputs, inputs[0].shape, node.dtype)
+            return self._view(nhwc, parts, node.shape)
         if span := _channel_axes(first.shape, parts):
             return self._moved(node, *span) or node
         return _reduced_by_channel(node, parts) or node
@@ -61,7 +62,7 @@ class _Turner:
             case ops.ConvWeights(geometry):
                 taps = node.shape[2:]
                 result = weights_gradient(_last(first), _last(second), geometry, taps, self.target)
-                # Not turned, since it will meet the weights and their optimizer's state.
+                # Not channels-last, since it will meet the weights and their optimizer's state.
                 return permute(result, (0, len(taps) + 1, *range(1, len(taps) + 1)))
         return self._view(result, _parts(node.shape, 1, 2), node.shape)
 
@@ -79,19 +80,19 @@ class _Turner:
             case ops.Concat(axis) | ops.Reduce(_, axis) | ops.Windows(axis) | ops.Fold(axis):
                 op = replace(op, axis=order.index(axis))
                 gained = len(node.shape) - rank
-                start, stop = start + gained * (axis < start), stop + gained * (axis < stop)
+                start, stop = (end + gained if axis < end else end for end in (start, stop))
             case _:
                 return None
         inputs = tuple(permute(x, order) for x in node.inputs)
         shape = tuple(node.shape[axis] for axis in _order(len(node.shape), start, stop))
-        lying = build.derive(op, inputs, shape, node.dtype)
-        return self._view(lying, _parts(node.shape, start, stop), node.shape)
+        nhwc = build.derive(op, inputs, shape, node.dtype)
+        return self._view(nhwc, _parts(node.shape, start, stop), node.shape)
 
-    def _view(self, lying: Node, parts: Shape, shape: Shape) -> Node:
+    def _view(self, nhwc: Node, parts: Shape, shape: Shape) -> Node:
         outer, channels, inner = parts
-        view = permute(reshape(lying, (outer, inner, channels)), (0, 2, 1))
+        view = permute(reshape(nhwc, (outer, inner, channels)), (0, 2, 1))
         if 1 not in (channels, inner):
-            self.turned.add(view)
+            self.views.add(view)
         return reshape(view, shape)
 
 
@@ -99,7 +100,7 @@ def _last(x: Node) -> Node:
     return permute(x, _order(len(x.shape), 1, 2))
 
 
-def _lying(x: Node, parts: Shape) -> Node:
+def _as_nhwc(x: Node, parts: Shape) -> Node:
     return permute(reshape(x, parts), (0, 2, 1))
 
 
@@ -118,7 +119,7 @@ def _channel_axes(shape: Shape, parts: Shape) -> tuple[int, int] | None:
 
 
 def _reduced_by_channel(node: Node, parts: Shape) -> Node | None:
-    """A reduction over several whole channels, as in a group norm, takes each of them first."""
+    """A reduction over several whole channels, as in a group norm, first reduces each of them."""
     if not isinstance(node.op, ops.Reduce):
         return None
     (x,), axis, (outer, channels, inner) = node.inputs, node.op.axis, parts
@@ -126,6 +127,6 @@ def _reduced_by_channel(node: Node, parts: Shape) -> Node | None:
     if count is None or product(x.shape[axis + 1 :]) != 1:
         return None
     along_inner = replace(node.op, axis=1)
-    each = build.derive(along_inner, (_lying(x, parts),), (outer, 1, channels), node.dtype)
+    each = build.derive(along_inner, (_as_nhwc(x, parts),), (outer, 1, channels), node.dtype)
     each = reshape(each, with_size(x.shape, axis, count))
     return build.derive(node.op, (each,), node.shape, node.dtype)

@@ -1,7 +1,8 @@
-"""Convolutions as matrix products over windows, which are views and so are never stored.
+"""Convolution as implicit GEMM: the im2col matrix is a view, and is never materialised.
 
-Here the channels come last: an image is (batch, *space, channels), and weights are (outputs, *taps,
-channels // groups). The left factor has a row for each pixel, and a term for each tap and channel.
+Here the layout is channels-last (NHWC): an image is (batch, *space, channels), and weights are
+(outputs, *taps, channels // groups). The left operand has a row for each pixel, and an element
+along K for each tap of the filter and each channel.
 """
 
 from __future__ import annotations
@@ -14,31 +15,32 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, product, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.im2col import RUN
-from snuggrad.fusion.layout import ALIGNED, MIN_SIDE, lies_along
+from snuggrad.fusion.layout import ALIGNED, MIN_SIDE, is_contiguous_along
 from snuggrad.graph import build
 from snuggrad.graph.build import narrow, permute, reshape
 from snuggrad.graph.decompose import slice_along, spaced
 from snuggrad.graph.node import Geometry, Node
 
 FEW_CHANNELS = 15  # too few to fill a vector
-# A CPU reads windows best as the left factor. With this many, that repays turning the result.
+# An indirect GEMM reads windows best as its left operand. With this many pixels, that repays
+# transposing the result.
 MANY_PIXELS = 4096
 
 
 def convolve(image: Node, weights: Node, geometry: Geometry, target: Target) -> Node:
     outputs, *taps, _ = weights.shape
-    groups, terms = geometry.groups, _Terms.of(image, weights.shape, geometry, target)
-    patches = terms.patches(image)
+    groups, k_axis = geometry.groups, _KAxis.of(image, weights.shape, geometry, target)
+    patches = k_axis.patches(image)
     shape = (*patches.shape[: len(taps) + 1], outputs)
     pixels, each = product(shape[:-1]), outputs // groups
     if _is_depthwise(weights.shape, groups):
         weights = permute(reshape(weights, (groups, each, product(taps))), (2, 0, 1))
         patches = reshape(patches, (pixels, product(taps), groups, 1))
-        return reshape(_summed_products(patches, _laid_along(weights, 1), axis=1), shape)
-    left = permute(reshape(patches, (pixels, terms.runs, groups, terms.run)), (2, 0, 1, 3))
-    right = reshape(terms.padded(weights), (groups, each, terms.runs * terms.run))
-    if not lies_along(right, 1):
-        right = _laid_along(right, 2)
+        return reshape(_summed_products(patches, _contiguous_along(weights, 1), axis=1), shape)
+    left = permute(reshape(patches, (pixels, k_axis.runs, groups, k_axis.run)), (2, 0, 1, 3))
+    right = reshape(k_axis.padded(weights), (groups, each, k_axis.runs * k_axis.run))
+    if not is_contiguous_along(right, 1):
+        right = _contiguous_along(right, 2)
     left = reshape(left, (groups, pixels, right.shape[2]))
     return reshape(permute(build.matmul(left, permute(right, (0, 2, 1))), (1, 0, 2)), shape)
 
@@ -48,38 +50,38 @@ def weights_gradient(
 ) -> Node:
     groups, pixels = geometry.groups, product(result.shape[:-1])
     shape = (result.shape[-1], *taps, image.shape[-1] // groups)
-    terms, each = _Terms.of(image, shape, geometry, target), shape[0] // groups
-    patches, result = terms.patches(image), _laid_along(result, -1)
+    k_axis, each = _KAxis.of(image, shape, geometry, target), shape[0] // groups
+    patches, result = k_axis.patches(image), _contiguous_along(result, -1)
     if _is_depthwise(shape, groups):
         patches = reshape(patches, (pixels, product(taps), groups, 1))
         total = _summed_products(patches, reshape(result, (pixels, 1, groups, each)), axis=0)
         return reshape(permute(total, (0, 2, 3, 1)), shape)
-    right = permute(reshape(patches, (pixels, terms.runs, groups, terms.run)), (2, 0, 1, 3))
-    right = reshape(right, (groups, pixels, terms.runs * terms.run))
+    right = permute(reshape(patches, (pixels, k_axis.runs, groups, k_axis.run)), (2, 0, 1, 3))
+    right = reshape(right, (groups, pixels, k_axis.runs * k_axis.run))
     left = permute(reshape(result, (pixels, groups, each)), (1, 2, 0))
     if target.capabilities.has_indirect_gemm and (
         high(pixels) >= MANY_PIXELS or high(shape[-1]) <= FEW_CHANNELS
     ):
-        turned = build.matmul(permute(right, (0, 2, 1)), permute(left, (0, 2, 1)))
-        return terms.unpadded(permute(turned, (0, 2, 1)), shape)
-    return terms.unpadded(build.matmul(left, right), shape)
+        transposed = build.matmul(permute(right, (0, 2, 1)), permute(left, (0, 2, 1)))
+        return k_axis.unpadded(permute(transposed, (0, 2, 1)), shape)
+    return k_axis.unpadded(build.matmul(left, right), shape)
 
 
 def image_gradient(
     result: Node, weights: Node, geometry: Geometry, space: Shape, target: Target
 ) -> Node:
-    """Correlate the result with the mirrored weights.
+    """The data gradient (a transposed convolution): correlate with the flipped weights.
 
     With a step, position `q * step + phase` meets only the taps `j * step + phase`, at the result's
     `q - j`. So each phase is a convolution of its own, and no product is spent on a zero.
     """
     groups, (outputs, *taps, channels) = geometry.groups, weights.shape
-    result = _laid_along(result, -1)
+    result = _contiguous_along(result, -1)
     weights = reshape(weights, (groups, outputs // groups, product(taps), channels))
     if (
         target.capabilities.has_private_cache
         and set(geometry.steps) == {1}
-        and not lies_along(weights, 3)
+        and not is_contiguous_along(weights, 3)
     ):
         # This copy only moves elements among near neighbours. It is mirrored so that it is not the
         # forward pass's, which would have to be kept until now.
@@ -115,48 +117,52 @@ def image_gradient(
 
 
 @dataclass(frozen=True)
-class _Terms:
-    """The terms of one group's sums, as runs that lie side by side in the image.
+class _KAxis:
+    """The K axis of one group's GEMM, as runs that are contiguous in the image.
 
-    An image with few channels is padded in a copy, so that a run is a whole line of taps. Hopper's
-    copy engine fetches `RUN` terms at a time, so there the runs are filled up with zeros.
+    An image with few channels is padded in a copy, so that a run is a whole row of taps. TMA
+    fetches `RUN` elements at a time, so on Hopper the runs are padded with zeros.
     """
 
     geometry: Geometry
     taps: Shape
     channels: Size  # with those that are added in a copy
-    is_lined: bool
+    merges_last_tap: bool
     run: Size
 
     @classmethod
-    def of(cls, image: Node, weights: Shape, geometry: Geometry, target: Target) -> _Terms:
+    def of(cls, image: Node, weights: Shape, geometry: Geometry, target: Target) -> _KAxis:
         outputs, *taps, channels = weights
         if geometry.groups > 1 or (product(taps) == 1 and set(geometry.steps) == {1}):
             return cls(geometry, tuple(taps), channels, False, channels)
-        is_fetched = target.has_wgmma and image.dtype.is_half and not variables(image.size)
-        is_fetched &= high(outputs) >= MIN_SIDE
-        few = RUN // 2 if is_fetched else FEW_CHANNELS
-        is_lined = high(channels) <= few and geometry.dilations[-1] == 1
-        if is_fetched:
-            channels += -channels % (ALIGNED // math.gcd(ALIGNED, geometry.steps[-1] ** is_lined))
-        run = channels * (taps[-1] if is_lined else 1)
-        return cls(geometry, tuple(taps), channels, is_lined, run + -run % RUN * is_fetched)
+        uses_tma = target.has_wgmma and image.dtype.is_half and not variables(image.size)
+        uses_tma &= high(outputs) >= MIN_SIDE
+        few = RUN // 2 if uses_tma else FEW_CHANNELS
+        merges_last_tap = high(channels) <= few and geometry.dilations[-1] == 1
+        if uses_tma:
+            channels += -channels % (
+                ALIGNED // math.gcd(ALIGNED, geometry.steps[-1] ** merges_last_tap)
+            )
+        run = channels * (taps[-1] if merges_last_tap else 1)
+        return cls(
+            geometry, tuple(taps), channels, merges_last_tap, run + -run % RUN if uses_tma else run
+        )
 
     @property
     def runs(self) -> Size:
-        return product(self.taps[:-1] if self.is_lined else self.taps)
+        return product(self.taps[:-1] if self.merges_last_tap else self.taps)
 
     def patches(self, image: Node) -> Node:
-        """(batch, *space of the result, runs, a run of each group)."""
+        """The im2col view: (batch, *space of the result, runs, a run of each group)."""
         geometry, rank = self.geometry, len(self.taps)
         added = self.channels * geometry.groups - image.shape[-1]
-        if added != 0 and not self.is_lined:
+        if added != 0 and not self.merges_last_tap:
             image = build.elementwise(Op.COPY, build.pad(image, rank + 1, 0, added, 0))
-        elif not self.is_lined:
-            image = _laid_along(image, -1)
+        elif not self.merges_last_tap:
+            image = _contiguous_along(image, -1)
         for axis, margin in enumerate(geometry.padding, 1):
             image = build.pad(image, axis, *margin, 0)
-        if self.is_lined:
+        if self.merges_last_tap:
             width = image.shape[rank]
             image = build.pad(image, rank, 0, -width % ALIGNED if isinstance(width, int) else 0, 0)
             image = build.elementwise(Op.COPY, build.pad(image, rank + 1, 0, added, 0))
@@ -177,18 +183,18 @@ class _Terms:
         )
 
     def unpadded(self, weights: Node, shape: Shape) -> Node:
-        used = self.channels * (self.taps[-1] if self.is_lined else 1)
+        used = self.channels * (self.taps[-1] if self.merges_last_tap else 1)
         weights = narrow(reshape(weights, (shape[0], self.runs, self.run)), 2, 0, used)
         return narrow(reshape(weights, (*shape[:-1], self.channels)), len(shape) - 1, 0, shape[-1])
 
     def _in_runs(self, x: Node, axis: int, groups: int) -> Node:
-        used = groups * self.channels * (self.taps[-1] if self.is_lined else 1)
+        used = groups * self.channels * (self.taps[-1] if self.merges_last_tap else 1)
         x = reshape(x, (*x.shape[:axis], self.runs, used))
         return build.pad(x, axis + 1, 0, groups * self.run - used, 0)
 
 
 def _is_depthwise(weights: Shape, groups: int) -> bool:
-    """Then the sums are short, and vectors do better to run across the groups."""
+    """Then K is short, and it is better to vectorise across the groups."""
     return groups > 1 and weights[-1] == 1
 
 
@@ -197,9 +203,9 @@ def _summed_products(a: Node, b: Node, axis: int) -> Node:
     return build.cast(build.reduce(Op.ADD, build.elementwise(Op.MULTIPLY, *wide), [axis]), a.dtype)
 
 
-def _laid_along(x: Node, axis: int) -> Node:
-    """`x`, copied unless it lies along `axis`. It is read many times, so that pays."""
-    return x if lies_along(x, axis) else build.elementwise(Op.COPY, x)
+def _contiguous_along(x: Node, axis: int) -> Node:
+    """`x`, copied unless it is contiguous along `axis`. It is read many times, so that pays."""
+    return x if is_contiguous_along(x, axis) else build.elementwise(Op.COPY, x)
 
 
 def _mirrored(x: Node, axis: int) -> Node:
@@ -207,7 +213,7 @@ def _mirrored(x: Node, axis: int) -> Node:
 
 
 def _of_phases(weights: Node, axis: int, step: int, first: int, phases: int, length: int) -> Node:
-    """The mirrored taps of some phases, with each phase as a further channel."""
+    """The flipped taps of some phases, with each phase as a further channel."""
     taps = narrow(weights, axis, first, (length - 1) * step + phases)
     taps = slice_along(build.windows(taps, axis, phases, step), axis, length - 1, -1, length)
     rest = [a for a in range(2, len(taps.shape)) if a != axis + 1]

@@ -1,4 +1,4 @@
-"""Makes a call of a kernel that a user wrote, or of a host step. Nothing is fused into it."""
+"""Makes a call of a user's custom kernel, or of a host step. Nothing is fused into it."""
 
 from __future__ import annotations
 
@@ -57,10 +57,10 @@ class CustomGroup:
 
         return cls(ir.UserSource(user, tuple(map(argument, user.roles))), members)
 
-    def with_member(self, node: Node, stored: Container[Node]) -> None:
+    def with_member(self, node: Node, materialized: Container[Node]) -> None:
         return None
 
-    def to_call(self, stored: Container[Node], written: Container[Node]) -> ir.Call:
+    def to_call(self, materialized: Container[Node], written: Container[Node]) -> ir.Call:
         reads = tuple(operands_of(self.members[0]))
         operands = tuple(ir.Operand(x.dtype, x.size) for x in (*reads, *self.members))
         stores = tuple(ir.Store(operand, 0, -1) for operand in range(len(reads), len(operands)))

@@ -1,4 +1,4 @@
-"""Gathers the stored nodes of a graph into as few kernels as can share their points."""
+"""Kernel fusion: groups a graph's materialised nodes into kernels that share an iteration space."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ RESERVED_OPERANDS = 4  # for symbols and the fault flag
 
 @dataclass(frozen=True)
 class Schedule:
-    """Calls in an order that works, and the values among their writes that the caller wants."""
+    """Calls in a topological order, and the values among their writes that the caller wants."""
 
     calls: tuple[Call, ...]
     outputs: tuple[Node, ...]
@@ -39,37 +39,37 @@ class _Draft:
     reads: set[Node]
     nodes: int
 
-    def take(self, other: _Draft, stored: set[Node], target: Target) -> bool:
+    def take(self, other: _Draft, materialized: set[Node], target: Target) -> bool:
         operands = len(self.reads.union(other.reads, self.group.members, other.group.members))
         if (
             operands > target.max_operands - RESERVED_OPERANDS
             or self.nodes + other.nodes > MAX_NODES
         ):
             return False
-        if grown := self.group.with_member(other.group.members[0], stored):
+        if grown := self.group.with_member(other.group.members[0], materialized):
             self.group, self.reads = grown, self.reads | other.reads
             self.nodes += other.nodes
         return grown is not None
 
 
 def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
-    """Each stored node joins the last kernel that it waits for, or one that reads what it reads.
+    """Fuse each materialised node into its latest producer, or into a kernel with the same inputs.
 
-    Everything else that it needs comes from earlier kernels, so joining never makes a cycle.
+    Everything else that it needs comes from earlier kernels, so fusing never makes a cycle.
     """
     outputs = prepare(outputs, target)
     order = topological(outputs)
-    early = _small_beginnings(order)
+    early = _small_input_work(order)
     order = [*early, *(node for node in order if node not in early)]
-    stored = choose_materialized(order, outputs, target)
+    materialized = choose_materialized(order, outputs, target)
     customs = [node for node in order if isinstance(node.op, Custom)]
     drafts: list[_Draft] = []
     writer: dict[Node, int] = {}
     last_reader: dict[Node, int] = {}
     last_of_size: dict[Size, int] = {}  # unrelated small values share kernels too
-    twins: dict[Hashable, int] = {}
+    by_sibling_key: dict[Hashable, int] = {}
     for node in order:
-        if node not in stored or isinstance(node.op, ops.Input) or not node.nbytes:
+        if node not in materialized or isinstance(node.op, ops.Input) or not node.nbytes:
             continue
         if isinstance(node.op, Custom):
             if node not in writer:
@@ -77,37 +77,39 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
                 writer.update(dict.fromkeys(launch.members, len(drafts)))
                 drafts.append(_Draft(launch, set(operands_of(node)), 1))
             continue
-        own = _draft(node, stored)
+        own = _draft(node, materialized)
         producer = max((writer[x] for x in own.reads if x in writer), default=-1)
         size = node.inputs[0].size if isinstance(node.op, ops.Reduce) else node.size
         siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size}
         is_small = size == 1 or node in early
         siblings |= {last_of_size.get(size, -1)} if is_small else set()
-        candidates = [producer] * (producer >= 0) + [
+        candidates = ([producer] if producer >= 0 else []) + [
             number
             for number in sorted(siblings, reverse=True)
             if number > producer and not isinstance(drafts[number].group.anchor, ir.Contraction)
         ]
         if (key := sibling_key(node)) is not None:
-            twin = twins.setdefault(key, len(drafts))
-            candidates = [twin] * (producer < twin < len(drafts))
-        home = next((n for n in candidates if drafts[n].take(own, stored, target)), len(drafts))
+            sibling = by_sibling_key.setdefault(key, len(drafts))
+            candidates = [sibling] if producer < sibling < len(drafts) else []
+        home = next(
+            (n for n in candidates if drafts[n].take(own, materialized, target)), len(drafts)
+        )
         if home == len(drafts):
             drafts.append(own)
         writer[node] = home
         last_of_size.update({size: home} if is_small else {})
         last_reader.update(dict.fromkeys(own.reads, home))
     written = set(outputs).union(*(draft.reads.difference(draft.group.members) for draft in drafts))
-    calls = [draft.group.to_call(stored, written) for draft in drafts]
-    known: dict[ir.Kernel, ir.Kernel] = {}  # equal kernels share all that is worked out about one
+    calls = [draft.group.to_call(materialized, written) for draft in drafts]
+    known: dict[ir.Kernel, ir.Kernel] = {}  # equal kernels share their cached analyses
     shared = (replace(call, kernel=known.setdefault(call.kernel, call.kernel)) for call in calls)
     return Schedule(tuple(shared), tuple(outputs))
 
 
-def _small_beginnings(order: Sequence[Node]) -> dict[Node, None]:
-    """Work on a few of the inputs' numbers, such as an optimizer's rates or a norm's factors.
+def _small_input_work(order: Sequence[Node]) -> dict[Node, None]:
+    """Small computations on the inputs alone, such as an optimizer's rates or a norm's factors.
 
-    It goes first, so that it keeps no later node from joining the kernel that it waits for.
+    They go first, so that they keep no later node from being fused into its producer.
     """
     early: dict[Node, None] = {}
     for node in order:
@@ -119,11 +121,11 @@ def _small_beginnings(order: Sequence[Node]) -> dict[Node, None]:
     return early
 
 
-def _draft(node: Node, stored: set[Node]) -> _Draft:
+def _draft(node: Node, materialized: set[Node]) -> _Draft:
     reads, inlined, pending = set(), {node}, list(node.inputs)
     while pending:
         source = pending.pop()
-        if source in stored or isinstance(source.op, ops.Parameter):
+        if source in materialized or isinstance(source.op, ops.Parameter):
             reads.add(source)
         elif source not in inlined:
             inlined.add(source)
@@ -134,4 +136,4 @@ def _draft(node: Node, stored: set[Node]) -> _Draft:
 def copy_call(source: Node) -> Call:
     """A call that writes a new value equal to `source`."""
     copy = build.elementwise(Op.COPY, source)
-    return Group.of(copy).to_call(stored={source}, written={copy})
+    return Group.of(copy).to_call(materialized={source}, written={copy})

@@ -1,4 +1,4 @@
-"""A group of stored nodes that share one anchor, and so become one kernel."""
+"""A fusion group: materialised nodes with one anchor (iteration space), which become one kernel."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from snuggrad.graph.walk import unreshaped
 
 
 def anchor_of(node: Node) -> ir.Anchor:
-    """The points over which `node` would be computed in a kernel of its own."""
+    """The iteration space that `node` would have in a kernel of its own."""
     match node.op:
         case ops.Reduce(_, axis):
             return ir.Rows(*_around(node.inputs[0].shape, axis))
@@ -31,8 +31,8 @@ def anchor_of(node: Node) -> ir.Anchor:
             return ir.Merge(points.row, points.column, width, runs, key=-1)
         case ops.Contract():
             extents = (*node.shape, node.inputs[0].shape[2])
-            batch, row, column, depth = map(counter, ("batch", "row", "column", "depth"), extents)
-            return ir.Contraction(batch, row, column, depth, left=-1, right=-1)
+            batch, row, column, k = map(counter, ("batch", "row", "column", "depth"), extents)
+            return ir.Contraction(batch, row, column, k, left=-1, right=-1)
         case ops.Scatter(combine):
             steps, *trailing = node.inputs[1].shape
             return ir.Scatter(counter("step", steps), counter("column", product(trailing)), combine)
@@ -42,7 +42,7 @@ def anchor_of(node: Node) -> ir.Anchor:
 
 
 def sibling_key(node: Node) -> Hashable | None:
-    """For nodes that share a kernel with their twins and with nothing else: equal for twins."""
+    """For the outputs of a multi-output kernel, which nothing else joins: equal for siblings."""
     if isinstance(node.op, ops.Merge):
         return node.op, node.inputs[0]
     return kernel_of(node) if isinstance(node.op, ops.Attend) else None
@@ -70,7 +70,7 @@ class Group:
 
     anchor: ir.Anchor
     members: tuple[Node, ...]
-    is_strided: bool  # for `Rows`: in a whole member, rows are neighbours and columns are not
+    is_strided: bool  # for `Rows`: a full-size member is contiguous along rows, not columns
 
     @classmethod
     def of(cls, node: Node) -> Group:
@@ -80,8 +80,8 @@ class Group:
         )
         return cls(anchor_of(node), (node,), is_strided)
 
-    def with_member(self, node: Node, stored: Container[Node]) -> Group | None:
-        """This group with `node` added, if the same points can compute it."""
+    def with_member(self, node: Node, materialized: Container[Node]) -> Group | None:
+        """This group with `node` added, if it fits the same iteration space."""
         first, grown = self.members[0], replace(self, members=(*self.members, node))
         if (key := sibling_key(first)) is not None:
             return grown if key == sibling_key(node) else None
@@ -97,7 +97,7 @@ class Group:
             return None
         if grown.offset_of(node) is None:
             return None
-        trial = Body(stored)
+        trial = Body(materialized)
         grown._define(node, trial)
         read = list(trial.reads)
         for load in (value for value in trial.values if isinstance(value, ir.Load)):
@@ -152,24 +152,22 @@ class Group:
                 return body.element(values, self._at(values)), start * column.extent + column
         return body.define(node, self._at(node)), self._at(node)
 
-    def to_call(self, stored: Container[Node], written: Container[Node]) -> Call:
-        """Needs the nodes that are `written`: those that another kernel or the caller reads."""
+    def to_call(self, materialized: Container[Node], written: Container[Node]) -> Call:
+        """`written` are the nodes that another kernel or the caller reads."""
         if isinstance(self.members[0].op, ops.Attend):
-            return attention_call(self.members, stored)
-        call = self._lowered(stored, written)
+            return attention_call(self.members, materialized)
+        call = self._lowered(materialized, written)
         if isinstance(self.anchor, ir.Map):
             best = _affine_map(self.anchor, list(call.kernel.indices()))
             if best != self.anchor:
-                return replace(self, anchor=best)._lowered(stored, written)
+                return replace(self, anchor=best)._lowered(materialized, written)
         return call
 
-    def _lowered(self, stored: Container[Node], written: Container[Node]) -> Call:
-        body, anchor, first = Body(stored), self.anchor, self.members[0]
+    def _lowered(self, materialized: Container[Node], written: Container[Node]) -> Call:
+        body, anchor, first = Body(materialized), self.anchor, self.members[0]
         if isinstance(anchor, ir.Contraction):
-            left = body.element(first.inputs[0], _offset(anchor.batch, anchor.row, anchor.depth))
-            right = body.element(
-                first.inputs[1], _offset(anchor.batch, anchor.depth, anchor.column)
-            )
+            left = body.element(first.inputs[0], _offset(anchor.batch, anchor.row, anchor.k))
+            right = body.element(first.inputs[1], _offset(anchor.batch, anchor.k, anchor.column))
             anchor = replace(anchor, left=left, right=right)
         elif isinstance(anchor, ir.Merge):
             anchor = replace(anchor, key=body.element(first.inputs[0], self._at(first)))

@@ -1,4 +1,4 @@
-"""Recognises a load that slides windows over an image, from its offset and conditions alone."""
+"""Recognises an im2col load, for TMA's im2col mode, from its offset and masks alone."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from snuggrad.core.index import (
 from snuggrad.core.shapes import flatten
 from snuggrad.fusion.kernel import Load, Value
 
-RUN = 64  # channels that Hopper's copy engine fetches at a time
-ALIGNED = 8  # halves in the 16 bytes that a copy moves at least
+RUN = 64  # channels that TMA fetches at a time
+ALIGNED = 8  # 16-bit floats in the 16 bytes that cp.async and TMA move at least
 _MAX_STEP = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of axes that windows slide along
 
@@ -52,25 +52,25 @@ class Slide:
 
 @dataclass(frozen=True)
 class Patches:
-    """A matrix with a line for each pixel: runs of channels, one for each tap of the window.
+    """An im2col matrix: a row for each pixel, with a run of channels for each tap of the window.
 
-    A batch of such matrices takes the pixels in turn.
+    A batch of such matrices takes consecutive ranges of the pixels.
     """
 
     batch: Var
     pixel: Var
-    term: Var
+    k: Var
     start: int
     images: int
     image_stride: int
     slides: tuple[Slide, ...]  # the outermost first
-    digits: tuple[Var, ...]  # of a term: its taps, and last its place in the run
+    digits: tuple[Var, ...]  # of a position along K: its taps, and last its place in the run
     channels: int  # the rest of a run is zero
 
 
 @functools.lru_cache(maxsize=256)
 def patches_of(load: Value, batch: Var, first: Var, second: Var) -> Patches | None:
-    """`load` as patches that the copy engine can fetch, with the pixels along either axis."""
+    """`load` as an im2col matrix that TMA can fetch, with the pixels along either axis."""
     if not isinstance(load, Load):
         return None
     indices = (load.offset, *load.valid)
@@ -82,12 +82,12 @@ def patches_of(load: Value, batch: Var, first: Var, second: Var) -> Patches | No
     return _matched(indices, batch, first, second) or _matched(indices, batch, second, first)
 
 
-def _matched(indices: Iterable[Size], batch: Var, pixel: Var, term: Var) -> Patches | None:
+def _matched(indices: Iterable[Size], batch: Var, pixel: Var, k: Var) -> Patches | None:
     if batch.high and pixel.extent % RUN:
         return None  # a copy would run on into the next matrix
     whole = counter("pixel", batch.extent * pixel.extent)
     indices = [substitute(index, {pixel: whole - batch * pixel.extent}) for index in indices]
-    (pixels, digits), (offset, *conditions) = split_into_digits((whole, term), indices)
+    (pixels, digits), (offset, *conditions) = split_into_digits((whole, k), indices)
     *taps, run = digits
     is_linear = all(
         len(atoms) == 1 and atoms[0] in (*pixels, *digits)
@@ -119,7 +119,7 @@ def _matched(indices: Iterable[Size], batch: Var, pixel: Var, term: Var) -> Patc
         return None
     channels = min([high(run.extent), *(_constant(limit) + 1 for limit in limits)])
     images = outer.size, outer.stride
-    return Patches(batch, pixel, term, start, *images, tuple(reversed(inner)), digits, channels)
+    return Patches(batch, pixel, k, start, *images, tuple(reversed(inner)), digits, channels)
 
 
 def _bounded(offset: Size, digit: Var, conditions: list[Size], taps: list[Var]) -> Slide | None:
@@ -146,9 +146,9 @@ def _free(offset: Size, digit: Var, taps: list[Var]) -> Slide:
     """With no bounds to keep, any tap that moves by a like amount may share the digit's axis."""
     count, moved = digit.high + 1, _stride(offset, digit)
     for tap in reversed(taps):
-        if min(moved, apart := _stride(offset, tap)) > 0:
-            stride = math.gcd(moved, apart)
-            step, dilation = moved // stride, apart // stride
+        if min(moved, tap_stride := _stride(offset, tap)) > 0:
+            stride = math.gcd(moved, tap_stride)
+            step, dilation = moved // stride, tap_stride // stride
             if max(step, dilation) <= _MAX_STEP:
                 size = digit.high * step + tap.high * dilation + 1
                 return Slide(size, stride, count, step, 0, tap, dilation)

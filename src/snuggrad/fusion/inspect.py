@@ -14,7 +14,7 @@ def kernel_name(kernel: Kernel) -> str:
     if isinstance(kernel.anchor, ir.UserSource):
         return kernel.anchor.user.name
     if isinstance(kernel.anchor, ir.OnHost):
-        return "wait for " * kernel.anchor.is_wait + kernel.anchor.step.name
+        return ("wait for " if kernel.anchor.is_wait else "") + kernel.anchor.step.name
     extents = [str(axis.high + 1) for axis in kernel.axes if axis.high] or ["1"]
     return f"{type(kernel.anchor).__name__.lower()}_{'x'.join(extents)}"
 

@@ -1,7 +1,8 @@
-"""The grammar of kernels. A `Kernel` says what to compute at each point, and nothing about how.
+"""The kernel IR. A `Kernel` says what to compute at each point, and nothing about how.
 
-Its anchor names the points. Its values are a list, each defined by earlier ones, which it refers
-to by position. Kernels that do the same work on other buffers compare equal.
+Its anchor is its iteration space, whose elements are called points. Its values are a list in SSA
+form, each of which refers to earlier ones by position. Kernels that do the same work on other
+buffers compare equal.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class Holds:
 
 @dataclass(frozen=True)
 class Load:
-    """An element as it was before the kernel ran. Where `valid` fails, it is zero, unread."""
+    """An element as it was before the kernel ran. Where the mask `valid` fails, it is zero."""
 
     dtype: DType
     operand: int
@@ -115,7 +116,7 @@ Value = (
 
 @dataclass(frozen=True)
 class Map:
-    """Every point stands alone."""
+    """Elementwise work: every point is independent."""
 
     row: Var
     column: Var
@@ -132,19 +133,19 @@ class Rows:
 
 @dataclass(frozen=True)
 class Contraction:
-    """For each (batch, row, column), the sum over `depth` of `left * right`."""
+    """A batched GEMM: for each (batch, row, column), the sum over `k` of `left * right`."""
 
     batch: Var
     row: Var
     column: Var
-    depth: Var
+    k: Var  # printed as `depth`, the name that tuning keys know it by
     left: Ref
     right: Ref
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """Each step is combined into what is stored already, in order. Columns stand alone."""
+    """Each step is combined into what memory holds already, in order. Columns are independent."""
 
     step: Var
     column: Var
@@ -153,7 +154,7 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Scan:
-    """What is stored is the value combined with those of all earlier columns."""
+    """An inclusive scan: each value is combined with those of all earlier columns."""
 
     outer: Var
     row: Var
@@ -174,7 +175,7 @@ class Merge:
 
 @dataclass(frozen=True)
 class Attention:
-    """Attention or its gradients, from scores that are never stored. Each `Product` names a part.
+    """FlashAttention or its gradients. Each `Product` names a part.
 
     The operands are named, and `fusion/attention.py` says which there are and what the parts mean.
     """
@@ -183,10 +184,11 @@ class Attention:
     query: Var
     key: Var
     feature: Var
-    split: Var  # if there are several, each takes an even share of the keys that are seen
+    split: Var  # if there are several, each takes an even share of the unmasked keys
     scale: float
     diagonal: Size | None
     operands: tuple[tuple[str, Ref], ...]
+    zeroes_masked_rows: bool = True  # a row of -inf gives zeros, or else NaN
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,7 @@ class UserSource:
 
 @dataclass(frozen=True)
 class OnHost:
-    """No kernel, but the start of a host step or the wait for it, which is planned like one."""
+    """The start of a host step or the wait for it, which is planned like a kernel."""
 
     step: HostStep
     arguments: tuple[int, ...]  # the operands that the step is given
@@ -220,7 +222,7 @@ class Store:
 class Operand:
     dtype: DType
     size: Size
-    image: Image | None = None  # if it lies in one, and not in a buffer
+    image: Image | None = None  # if it is an OpenCL image, and not a buffer
 
 
 @dataclass(frozen=True)
@@ -242,7 +244,7 @@ class Kernel:
 
     @functools.cached_property
     def symbols(self) -> tuple[Var, ...]:
-        """The sizes that it must be told at run time."""
+        """The dynamic sizes, which it is passed at run time."""
         extents = [var.extent for var in (*self.axes, *self.lookups)]
         found = {var for index in (*extents, *self.indices()) for var in variables(index)}
         return tuple(sorted((var for var in found if var.is_symbol), key=repr))
@@ -355,4 +357,5 @@ class Call:
     writes: tuple[Node, ...]
     base: Node | None = None  # if set, the one write starts as this value and is changed in part
     displacements: Mapping[int, Size] = field(default_factory=dict)  # in elements, by operand
-    skews: Mapping[Var, int] = field(default_factory=dict)  # symbols that each call has its own of
+    # Symbols whose values belong to this call.
+    skews: Mapping[Var, int] = field(default_factory=dict)

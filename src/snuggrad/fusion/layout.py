@@ -1,4 +1,4 @@
-"""How matrices lie in memory, and how to lay out those that tensor cores will read."""
+"""Memory layouts of a GEMM's operands: strides, alignment for tensor cores, and split-K."""
 
 from __future__ import annotations
 
@@ -32,11 +32,11 @@ MIN_SIDE = 32  # of a product that is worth tensor cores
 
 @dataclass(frozen=True)
 class Layout:
-    """A batch of matrices whose lines are contiguous, and all start on 16 bytes."""
+    """A strided batch of matrices whose rows or columns are contiguous, and 16-byte aligned."""
 
     start: int
     inner: Var  # the axis along a line
-    pitch: int  # from line to line
+    pitch: int  # from line to line: the leading dimension
     batches: tuple[tuple[Atom, int], ...]  # parts of the batch's number, each with its stride
 
 
@@ -56,13 +56,13 @@ def layout_of(offset: Size, first: Var, second: Var) -> Layout | None:
 
 
 def runs_along(offset: Size, axis: Var) -> bool:
-    """Whether neighbours along `axis` lie side by side, at least in runs of four."""
+    """Whether `offset` is contiguous along `axis`, at least in runs of four."""
     run, step = counter("run", axis.high // 4 + 1), counter("step", 4)
     return stride_along(substitute(offset, {axis: run * 4 + step}), step) == 1
 
 
 def behind_views(node: Node, offset: Size, casts_too: bool = False) -> tuple[Node, Size]:
-    """The first node behind `node` that is no view, and where its element at `offset` lies."""
+    """The first node behind `node` that is not a view, and the offset of that element in it."""
     while isinstance(node.op, ops.View) or (casts_too and isinstance(node.op, ops.Cast)):
         if not isinstance(node.op, ops.Reshape | ops.Cast):
             offset = view_offset(node.op, node.inputs[0].shape, node.shape, offset)
@@ -70,8 +70,8 @@ def behind_views(node: Node, offset: Size, casts_too: bool = False) -> tuple[Nod
     return node, offset
 
 
-def lies_along(x: Node, axis: int) -> bool:
-    """Whether, behind its views, the neighbours along an axis of `x` lie side by side."""
+def is_contiguous_along(x: Node, axis: int) -> bool:
+    """Whether the data behind the views of `x` is contiguous along `axis`."""
     _, offset, axes = _traced(x)
     return x.shape[axis] == 1 or runs_along(offset, axes[axis])
 
@@ -89,12 +89,14 @@ def uses_tensor_cores(node: Node, target: Target) -> bool:
 
 
 def copied_source(matrices: Node, target: Target) -> Node | None:
-    """The node that, once it is stored, lets a copy fetch `matrices`: with a `Layout`, or as
-    `Patches`. Tensor cores take their factors only that way."""
+    """The node to materialise so that cp.async or TMA can fetch `matrices`, if there is one.
+
+    They must then have a `Layout`, or be `Patches`. Tensor cores take their operands only that way.
+    """
     source, offset, axes = _traced(matrices)
     image = _behind_padding(source)
     if target.has_wgmma and len(axes) == 3 and not isinstance(image.op, ops.Fill):
-        body = Body(stored={image})
+        body = Body(materialized={image})
         ref = body.element(matrices, flatten(axes, matrices.shape))
         if patches_of(list(body.values)[ref], *axes):
             return image
@@ -112,7 +114,7 @@ def _behind_padding(node: Node) -> Node:
 
 
 def with_layout(matrices: Node, target: Target) -> Node:
-    """`matrices`, copied and padded if no copy can fetch them, unless that would multiply them."""
+    """`matrices`, copied and padded if cp.async or TMA need that, unless they are broadcast."""
     source, offset, axes = _traced(matrices)
     if copied_source(matrices, target) or high(source.size) < high(matrices.size):
         return matrices
@@ -121,7 +123,7 @@ def with_layout(matrices: Node, target: Target) -> Node:
 
 
 def image_source(matrices: Node) -> Node | None:
-    """The node behind a factor of a product that could lie in an image, once it is stored."""
+    """The node behind a GEMM's operand that could be materialised in an OpenCL image."""
     source = _traced(matrices)[0]
     return source if source.dtype in IN_IMAGES and not isinstance(source.op, ops.Fill) else None
 
@@ -132,15 +134,15 @@ def with_image_source(matrices: Node, target: Target) -> Node:
     if source.dtype not in IN_IMAGES or not isinstance(source.op, ops.Input):
         return matrices
     order = (0, 2, 1) if runs_along(offset, axes[1]) else (0, 1, 2)
-    lying, size = build.permute(matrices, order), high(matrices.size)
-    columns = lying.shape[2]
+    ordered, size = build.permute(matrices, order), high(matrices.size)
+    columns = ordered.shape[2]
     if (
         not isinstance(columns, int)
         or size > high(source.size)
         or not image_for(size, columns, target, source.dtype)
     ):
         return matrices
-    return build.permute(_copied(lying), order)
+    return build.permute(_copied(ordered), order)
 
 
 def with_rows_contiguous(matrices: Node) -> Node:
@@ -156,24 +158,24 @@ def _copied(matrices: Node) -> Node:
 
 
 def split_k(node: Node, target: Target) -> Node:
-    """Make a product with a small result and long sums into a batch, and add that up afterwards."""
+    """Split-K: make a GEMM with a small result and a long K into a batch, and sum that batch."""
     (left, right), (batch, m, n) = node.inputs, node.shape
-    depth, tiles = left.shape[2], high(batch) * -(-high(m) // 128) * -(-high(n) // 128)
-    if not isinstance(depth, int):
+    k, tiles = left.shape[2], high(batch) * -(-high(m) // 128) * -(-high(n) // 128)
+    if not isinstance(k, int):
         return node
-    if (most := min(target.cores // tiles, depth // 1024)) < 2:
+    if (most := min(target.cores // tiles, k // 1024)) < 2:
         return node
-    counts = (p for unit in (64, ALIGNED) for p in range(most, 1, -1) if depth % (p * unit) == 0)
+    counts = (p for unit in (64, ALIGNED) for p in range(most, 1, -1) if k % (p * unit) == 0)
     if (parts := next(counts, None)) is None:
         return node
-    shape, each = (product((batch, parts)), m, n), depth // parts
+    shape, each = (product((batch, parts)), m, n), k // parts
     left = build.permute(build.reshape(left, (batch, m, parts, each)), (0, 2, 1, 3))
     sides = build.reshape(left, (*shape[:2], each)), build.reshape(right, (shape[0], each, n))
     if uses_tensor_cores(node, target) and any(
         copied_source(whole, target) and not copied_source(side, target)
         for whole, side in zip(node.inputs, sides, strict=True)
     ):
-        return node  # idle cores cost less than factors that no copy can fetch
+        return node  # idle cores cost less than operands that cp.async and TMA cannot fetch
     partial = build.derive(node.op, sides, shape, node.dtype.computed_as)
     total = build.reduce(Op.ADD, build.reshape(partial, (batch, parts, m, n)), [1])
     return build.reshape(build.cast(total, node.dtype), node.shape)

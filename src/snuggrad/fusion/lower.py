@@ -1,4 +1,4 @@
-"""Writes graph nodes as a kernel's values. Views become index arithmetic here."""
+"""Lowers graph nodes to a kernel's values. Views become index arithmetic here."""
 
 from __future__ import annotations
 
@@ -18,26 +18,26 @@ from snuggrad.graph.node import Node
 class Body:
     """The values of one kernel as they are collected. An element is named by its flat offset."""
 
-    def __init__(self, stored: Container[Node]) -> None:
-        self.stored = stored
+    def __init__(self, materialized: Container[Node]) -> None:
+        self.materialized = materialized
         self.values: dict[ir.Value, Ref] = {}
         self.reads: dict[Node, int] = {}
-        self.computed: dict[Node, Ref] = {}  # stored nodes that this very kernel computes
+        self.computed: dict[Node, Ref] = {}  # materialised nodes that this very kernel computes
         self._elements: dict[tuple[Node, Size, Conditions], Ref] = {}
 
     def add(self, value: ir.Value) -> Ref:
         return self.values.setdefault(value, len(self.values))
 
     def element(self, node: Node, offset: Size, valid: Conditions = ()) -> Ref:
-        """One element of `node`: loaded if the node is stored, and otherwise computed in place.
+        """One element of `node`: loaded if the node is materialised, and otherwise inlined.
 
-        This recurses, but only as deep as `choose_materialized` lets an unstored expression grow.
+        This recurses, but only as deep as `choose_materialized` lets an inlined expression grow.
         """
         if node in self.computed:
             return self.computed[node]
         key = node, offset, valid
         if key not in self._elements:
-            fetch = self._load if node in self.stored else self.define
+            fetch = self._load if node in self.materialized else self.define
             self._elements[key] = fetch(node, offset, valid)
         return self._elements[key]
 
@@ -72,7 +72,7 @@ class Body:
                 value = self.element(inputs[0], start * trailing + rest, valid)
                 # A bad index is reported even where the source is the same at every position.
                 return self.add(ir.Apply(dtype, Op.COPY, (*checks, value))) if checks else value
-        raise AssertionError(f"{node} must be stored before it is used")
+        raise AssertionError(f"{node} must be materialised before it is used")
 
     def look_up(
         self, indices: tuple[Node, ...], shape: Shape, offset: Size, valid: Conditions = ()

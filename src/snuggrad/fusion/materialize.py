@@ -1,6 +1,6 @@
-"""Chooses the nodes that are computed once and named. All others are inlined where they are used.
+"""Chooses the nodes that are materialised: computed once. All others are inlined at their uses.
 
-A chosen node still stays out of memory if all its readers end up in its own kernel.
+A materialised node still stays out of memory if all its readers are fused into its own kernel.
 """
 
 from __future__ import annotations
@@ -33,14 +33,14 @@ ANCHORED = (
 )
 MAX_INLINED = 100  # nodes in one expression, views included
 MAX_SHIFTS = 8  # of views within one expression, each of which evaluates its input anew
-CHEAP = 2  # operations that cost less to repeat for every use of an element than to store it
-UNPACKING = 8  # likewise, if they read packed inputs, which are far smaller than their result
-AFFORDABLE = 40  # operations that cost less to repeat in another kernel than to store
+CHEAP = 2  # operations that cost less to recompute at every use than to materialise
+CHEAP_IF_QUANTIZED = 8  # likewise, from quantised inputs, which are far smaller than the result
+AFFORDABLE = 40  # operations that cost less to recompute in another kernel than to materialise
 
 
 @dataclass(frozen=True)
 class Expression:
-    """What it takes to compute one element of a node from stored ones."""
+    """What it takes to compute one element of a node from materialised ones."""
 
     nodes: frozenset[Node] = frozenset()
     loads: frozenset[Node] = frozenset()
@@ -57,9 +57,9 @@ class Expression:
 
     def is_cheap(self, node: Node) -> bool:
         """Whether `node` is better computed anew for every use of an element."""
-        is_packed = 4 * sum(x.nbytes for x in self.loads) < node.nbytes
+        is_quantized = 4 * sum(x.nbytes for x in self.loads) < node.nbytes
         is_copy = node.op == ops.Elementwise(Op.COPY)
-        return self.work <= (UNPACKING if is_packed else CHEAP) and not is_copy
+        return self.work <= (CHEAP_IF_QUANTIZED if is_quantized else CHEAP) and not is_copy
 
     @property
     def reads_tensors(self) -> bool:
@@ -73,24 +73,26 @@ class Expression:
 def choose_materialized(
     order: Sequence[Node], outputs: Sequence[Node], target: Target
 ) -> set[Node]:
-    stored = set(outputs) | {x for x in order if isinstance(x.op, ops.Input | ANCHORED)}
-    stored |= {unreshaped(x.inputs[0]) for x in order if isinstance(x.op, ops.Update | ops.Scatter)}
+    materialized = set(outputs) | {x for x in order if isinstance(x.op, ops.Input | ANCHORED)}
+    materialized |= {
+        unreshaped(x.inputs[0]) for x in order if isinstance(x.op, ops.Update | ops.Scatter)
+    }
     passed = (x for node in order if isinstance(node.op, Custom) for x in operands_of(node))
-    stored |= {x for x in passed if not isinstance(x.op, ops.Parameter)}
+    materialized |= {x for x in passed if not isinstance(x.op, ops.Parameter)}
     factors = [x for node in order if uses_tensor_cores(node, target) for x in node.inputs]
     factors += [x for node in order if isinstance(node.op, ops.Attend) for x in factors_of(node)]
-    stored |= {source for x in factors if (source := copied_source(x, target))}
+    materialized |= {source for x in factors if (source := copied_source(x, target))}
     if target.image_channel_bytes:
         factors = [x for node in order if isinstance(node.op, ops.Contract) for x in node.inputs]
-        stored |= {source for x in factors if (source := image_source(x))}
-    uses, repeated = _uses(order, stored)
+        materialized |= {source for x in factors if (source := image_source(x))}
+    uses, repeated = _uses(order, materialized)
     most_loads = max((target.max_operands - 8) // (2 * CONCAT_INPUTS), 1)
     inlined: dict[Node, Expression] = {}
     for node in order:
         if isinstance(node.op, ops.Update | ops.Scatter):
             # What is written into a value must not be read from it at the same time.
             base = unreshaped(node.inputs[0])
-            stored |= {unreshaped(x) for x in node.inputs[1:] if base in inlined[x].loads}
+            materialized |= {unreshaped(x) for x in node.inputs[1:] if base in inlined[x].loads}
         own = _expression(node, [inlined[x] for x in node.inputs])
         is_large = (
             len(own.nodes) > MAX_INLINED or len(own.loads) > most_loads or own.shifts > MAX_SHIFTS
@@ -106,17 +108,17 @@ def choose_materialized(
             )
         )
         if (is_large and not isinstance(node.op, ops.Reshape)) or is_wasteful:
-            stored.add(node)
-        inlined[node] = Expression(loads=frozenset({node})) if node in stored else own
-    return stored
+            materialized.add(node)
+        inlined[node] = Expression(loads=frozenset({node})) if node in materialized else own
+    return materialized
 
 
-def _uses(order: Sequence[Node], stored: set[Node]) -> tuple[Counter[Node], set[Node]]:
+def _uses(order: Sequence[Node], materialized: set[Node]) -> tuple[Counter[Node], set[Node]]:
     """How often each node would be inlined, and which would be evaluated many times an element."""
     uses: Counter[Node] = Counter()
     repeated: set[Node] = set()
     for node in reversed(order):
-        is_transparent = node not in stored and not _work(node)
+        is_transparent = node not in materialized and not _work(node)
         for source in set(node.inputs):
             uses[source] += uses[node] if is_transparent else 1
         is_repeating = isinstance(

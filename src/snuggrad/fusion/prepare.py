@@ -1,4 +1,4 @@
-"""Rewrites a graph into operations that the target's generators run well."""
+"""Legalisation: rewrites a graph into operations that the target's generators run well."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _decomposed(node: Node, target: Target) -> Node:
 
 
 def _without_vector_products(node: Node) -> Node:
-    """The sum runs along the last axis if that is how the matrix lies in memory."""
+    """A GEMV becomes a reduction, along the last axis if the matrix is contiguous along K."""
     if not isinstance(node.op, ops.Contract) or 1 not in node.shape[1:]:
         return node
     left, right = node.inputs
@@ -119,8 +119,9 @@ def _chunk(x: Node, axis: int, target: Target) -> int | None:
         and outer * inner < 64 * target.cores
     ):
         return max(balanced, 256)
-    # A CPU reads memory far faster in one run than in strips, so threads take slabs, not columns.
-    slabs = min(2 * target.cores // outer, length // 16, length * inner >> 16)
-    if not target.capabilities.has_private_cache or target.cores == 1 or slabs < 2:
+    # A CPU reads one contiguous range far faster than strided ones, so its threads split the
+    # reduced axis and not the columns.
+    pieces = min(2 * target.cores // outer, length // 16, length * inner >> 16)
+    if not target.capabilities.has_private_cache or target.cores == 1 or pieces < 2:
         return None
-    return -(-length // next((n for n in range(slabs, 2 * slabs) if length % n == 0), slabs))
+    return -(-length // next((n for n in range(pieces, 2 * pieces) if length % n == 0), pieces))

@@ -1,4 +1,4 @@
-"""Scans and sorts, as passes in which every core has work."""
+"""Decomposes scans (prefix sums) and merge sorts into passes in which every core has work."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""How a constant right operand should lie, so that a CPU's products read it with no packing.
+"""Weight pre-packing: the layout in which a CPU's GEMM reads a constant right operand in place.
 
-A matrix of (depth, columns) is padded to whole panels and stored as (panels, depth, width). The
-graph sees an ordinary view of that: the first two axes swapped, the last two merged, the padding
-cut off. Any kernel can read the view, and the matmul finds from its strides that it is packed.
+A matrix of (K, columns) is padded to whole panels and stored as (panels, K, width). The graph sees
+an ordinary view of that: the first two axes swapped, the last two merged, the padding cut off. Any
+kernel can read the view, and the GEMM finds from its strides that it is packed.
 """
 
 from __future__ import annotations
@@ -12,18 +12,18 @@ from snuggrad.core.target import Target
 
 
 def sum_lanes(columns: int, dtype: DType, target: Target) -> int:
-    """The sums of products of `dtype` in one register. Few columns take only half of a wide one."""
+    """The accumulators in one vector register. Few columns take only half of a wide one."""
     itemsize = max(dtype.itemsize, 4)
     return min(target.vector_bytes, 32 if columns * itemsize <= 32 else 64) // itemsize
 
 
 def tile_rows(vectors: int, target: Target) -> int:
-    """The most rows of sums that leave registers for one row of the right operand and a factor."""
+    """The most rows of a register tile that leave registers for the operands of one step."""
     return min((target.vector_registers - vectors - 1) // vectors, 12)
 
 
 def panel_width(columns: int, dtype: DType, target: Target) -> int | None:
-    """The columns in a panel, which are those of the register tile. None if it is no CPU."""
+    """The columns in a panel, which are those of the register tile. None without SIMD registers."""
     if not target.capabilities.has_simd_registers:
         return None
     lanes = sum_lanes(columns, dtype, target)

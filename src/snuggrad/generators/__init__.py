@@ -1,1 +1,1 @@
-"""Turns a kernel and a config into loop code. There is one file for each family."""
+"""Kernel generators: each family (a schedule template) turns a kernel and a config into loops."""

@@ -1,4 +1,4 @@
-"""What every family has: a config that says how to build a kernel, and knows its neighbours."""
+"""The base of all families: a config of tunable knobs, with its neighbours in the search space."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Config(abc.ABC):
 
     @abc.abstractmethod
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        """Whether these knobs go together, within the target's limits."""
+        """Whether these knobs are compatible, and within the target's limits."""
 
     @abc.abstractmethod
     def build(self, frame: Frame) -> None: ...
@@ -86,7 +86,10 @@ def is_contiguous(loads: Sequence[Load], axis: Var) -> bool:
 
 
 def natural_lanes(kernel: Kernel, target: Target, axis: Var) -> int:
-    """A CPU fills a register with the widest value; a GPU loads 16 bytes of the largest operand."""
+    """The vector width to use along `axis`.
+
+    A CPU fills a register with the widest value, and a GPU loads 16 bytes of the largest operand.
+    """
     if target.capabilities.has_native_vectors:
         floats = [value.dtype.itemsize for value in kernel.values if value.dtype.is_float]
         itemsize = max([4, *(floats or [x.dtype.itemsize for x in kernel.operands])])
@@ -97,7 +100,7 @@ def natural_lanes(kernel: Kernel, target: Target, axis: Var) -> int:
 
 
 def natural_tasks(work: int, target: Target) -> int:
-    """Several tasks for each core, so that a slow core holds nobody up, unless the work is tiny."""
+    """Several tasks for each core, to balance the load, unless the work is tiny."""
     if target.cores == 1 or not target.capabilities.uses_thread_pool:
         return 1
     return min(round_down_power(work // 16384), round_up_power(4 * target.cores), TASKS[-1])
@@ -105,7 +108,7 @@ def natural_tasks(work: int, target: Target) -> int:
 
 @contextlib.contextmanager
 def spread(code: Builder, items: Size, tasks: int) -> Iterator[Size]:
-    """On a CPU, run the block once for each item, with an even share of them in each task."""
+    """A parallel loop on a thread pool: the items are divided evenly among the tasks."""
     tasks = max(min(tasks, high(items)), 1)
     task, _ = code.launch(tasks)
     with code.loop(start=task * items // tasks, stop=(task + 1) * items // tasks) as item:
@@ -115,7 +118,7 @@ def spread(code: Builder, items: Size, tasks: int) -> Iterator[Size]:
 def unless_idle(code: Builder, room: Size) -> contextlib.AbstractContextManager[None]:
     """Skip a work-group that a dynamic size leaves without work: one whose `room` is negative.
 
-    This only saves time. PoCL miscompiles barriers under a condition, so OpenCL does without.
+    This only saves time, so a back end that does not allow conditional barriers does without.
     """
     return (
         code.when(room)

@@ -1,4 +1,4 @@
-"""The list of families, and the way from a kernel to source text."""
+"""The registry of families, and code generation from a kernel and a config to source text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Evaluates a kernel's values at the points that a generator chooses."""
+"""Emits a kernel's fused loads, prologue and epilogue, masked, at points that a family picks."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ class Point:
 
 
 def across_lanes(code: Builder, op: Op, value: Value) -> Value:
-    """Combine the lanes of a vector into a scalar."""
+    """A horizontal reduction: combine the lanes of a vector into a scalar."""
     while value.lanes > 1:
         half = value.lanes // 2
         low, high = (code.shuffle([value], range(start, start + half)) for start in (0, half))

@@ -1,4 +1,4 @@
-"""Chooses the config of a kernel that uses images: one whose threads write whole texels."""
+"""Chooses the config of a kernel that uses OpenCL images: each thread writes whole texels."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from snuggrad.generators.families import default_configs, generate
 from snuggrad.loops.opencl_images import SplitTexel
 
 MAX_TRIED = 8
-WIDTHS = ("lanes", "thread_columns")  # the knobs that say how many neighbours a thread stores
+WIDTHS = ("lanes", "thread_columns")  # the knobs that set the width of a thread's stores
 
 
 @functools.lru_cache(maxsize=512)

@@ -1,4 +1,4 @@
-"""The families for one pass of a scan or of a sort. Each thread takes a vector of its own."""
+"""The families for one pass of a scan (prefix sum) or a merge sort. Threads are independent."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class _Independent(Config):
 
 @dataclass(frozen=True)
 class SerialScan(_Independent):
-    """Each lane walks along one row. Fusion has cut long rows into chunks."""
+    """Each lane scans one row serially. Fusion has cut long rows into chunks."""
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
@@ -99,7 +99,7 @@ class SerialScan(_Independent):
 
 @dataclass(frozen=True)
 class RankMerge(_Independent):
-    """Each element counts, by binary search in every run, how many belong before it."""
+    """Each element finds its rank in the merged order, by binary search in every run."""
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:

@@ -20,20 +20,21 @@ from snuggrad.loops.ir import Value, lane
 
 @dataclass(frozen=True)
 class OwnedScatter(Config):
-    """Rows of the result are dealt out to `owners`. Each reads all indices and applies its own."""
+    """Rows of the result are divided among `owners`. Each reads all indices and applies its own."""
 
     lanes: int
     owners: int
     threads: int
     unroll: int = 1
-    scouts: bool = False  # the threads of a subgroup look at different indices for their owner
+    ballot: bool = False  # a subgroup tests one index per thread, and shares the hits as a mask
 
+    FORMER_KNOBS: ClassVar = {"scouts": "ballot"}
     CHOICES: ClassVar = {
         "lanes": powers_of_two(1, 16),
         "owners": powers_of_two(1, 4096),
         "threads": powers_of_two(1, 256),
         "unroll": powers_of_two(1, 16),
-        "scouts": (False, True),
+        "ballot": (False, True),
     }
 
     @classmethod
@@ -53,19 +54,19 @@ class OwnedScatter(Config):
         room = 256 * target.cores * lanes // length_of(anchor.column)
         owners = round_down_power(min(room, length_of(anchor.step) // 8, 4096))
         threads = min(128, round_down_power(target.max_threads))
-        scouting = cls(lanes, owners, threads, scouts=True)
-        if owners >= 16 and scouting.fits(kernel, target):
-            return scouting
+        with_ballot = cls(lanes, owners, threads, ballot=True)
+        if owners >= 16 and with_ballot.fits(kernel, target):
+            return with_ballot
         return cls(lanes, owners, threads, 16 if owners >= 16 else 1)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        if self.scouts and not (1 < target.subgroup <= min(self.threads, 32) and self.unroll == 1):
+        if self.ballot and not (1 < target.subgroup <= min(self.threads, 32) and self.unroll == 1):
             return False
         return self.threads <= target.max_threads
 
     def build(self, frame: Frame) -> None:
         code, anchor = frame.code, frame.kernel.anchor_as(Scatter)
-        together = code.target.subgroup if self.scouts else 1
+        together = code.target.subgroup if self.ballot else 1
         vectors = ceil_divide(anchor.column.extent, self.lanes * together) * together
         if code.target.capabilities.uses_thread_pool:
             owner, vector = code.launch(self.owners)[0], None
@@ -73,7 +74,7 @@ class OwnedScatter(Config):
             groups = -(-high(vectors) * self.owners // self.threads)
             group, thread = code.launch(groups, self.threads)
             owner, vector = divide(group * self.threads + thread, vectors)
-        steps = self._scouted(frame, owner) if self.scouts else self._in_turn(frame)
+        steps = self._by_ballot(frame, owner) if self.ballot else self._serially(frame)
         for point in steps:
             with (
                 code.when(*self._is_own(point, owner)),
@@ -87,10 +88,11 @@ class OwnedScatter(Config):
         row = point.index(point.kernel.stores[0].offset - column) // column.extent % self.owners
         return row - owner, owner - row
 
-    def _in_turn(self, frame: Frame) -> Iterator[Point]:
+    def _serially(self, frame: Frame) -> Iterator[Point]:
         kernel, anchor = frame.kernel, frame.kernel.anchor_as(Scatter)
         with frame.code.loop(ceil_divide(anchor.step.extent, self.unroll)) as turn:
-            # Most steps are another's, so the time goes into waiting for their indices.
+            # Most steps belong to another owner, so the time goes into the latency of their
+            # indices.
             points = [frame.at({anchor.step: turn * self.unroll + n}) for n in range(self.unroll)]
             checked = [
                 x for x in kernel.lookups.values() if anchor.column not in kernel.varies_with[x]
@@ -100,8 +102,8 @@ class OwnedScatter(Config):
                     point.value(ref)
             yield from points
 
-    def _scouted(self, frame: Frame, owner: Size) -> Iterator[Point]:
-        """Only the steps that some thread of the subgroup has found to be its owner's, in order."""
+    def _by_ballot(self, frame: Frame, owner: Size) -> Iterator[Point]:
+        """The steps that belong to `owner`, in order, found with a subgroup-wide ballot."""
         code, step = frame.code, frame.kernel.anchor_as(Scatter).step
         width, own = code.target.subgroup, code.thread % code.target.subgroup
 

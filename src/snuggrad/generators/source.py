@@ -22,8 +22,8 @@ class Source:
     local_bytes: int
     tensor_maps: tuple[TensorMap, ...] = ()
     axes: tuple[tuple[int, int], ...] = ()  # groups and threads along each, for users' kernels
-    images: tuple[tuple[int, Image], ...] = ()  # the arguments that are no buffers
-    is_dependent_launch: bool = False  # then it waits by itself for the kernel before it
+    images: tuple[tuple[int, Image], ...] = ()  # the arguments that are images, not buffers
+    is_dependent_launch: bool = False  # programmatic dependent launch
 
     @property
     def grid(self) -> tuple[tuple[int, int], ...]:

@@ -1,4 +1,4 @@
-"""Wraps a kernel that a user wrote in one that takes its arguments as generated kernels do.
+"""Wraps a user's custom kernel in one that takes its arguments as generated kernels do.
 
 The wrapper passes inputs as pointers to const, and any other use of them is made an error. So the
 device's own compiler refuses a kernel that could change a value.

@@ -1,1 +1,1 @@
-"""The third IR: loops over vectors and memory, with a builder and a printer for each language."""
+"""The loop IR, the third and lowest, with its builder and a printer for each back end."""

@@ -1,4 +1,4 @@
-"""Gives every operator its full meaning, on every dtype, from what the hardware has."""
+"""Lowers each operator, on every dtype, to operations that the hardware has."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Writes loop code from Python. It merges repeated work and drops conditions that bounds prove."""
+"""The builder of loop IR. It eliminates common subexpressions, and masks that bounds prove."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Builder:
     def launch(
         self, groups: int, threads: int = 1, resident: int = 0, cluster: int = 1
     ) -> tuple[Size, Size]:
-        """Say how many work-groups run the function and how large they are. Gives who this is."""
+        """Set the number and size of work-groups. Returns the group's and thread's indices."""
         self.group, self.thread = counter("group", groups), counter("thread", threads)
         self._placement = resident, cluster
         return self.group + 0, self.thread + 0
@@ -68,7 +68,7 @@ class Builder:
     def load(
         self, memory: Memory, offset: Size, valid: Iterable[Size] = (), is_stable: bool = False
     ) -> Value:
-        """With `is_stable`, the caller promises that an earlier load of it is still good."""
+        """With `is_stable`, the caller promises that an earlier load can be reused."""
         load = ir.Load(memory, substitute(offset, {}), self.unproven(valid))
         lanes = self.lanes_of(load.offset, *load.valid)
         return self._define(load, memory.dtype, lanes, is_stable or not memory.is_written)
@@ -83,7 +83,7 @@ class Builder:
     def pointer(
         self, memory: Memory, offset: Size, valid: Iterable[Size] = (), spare: Memory | None = None
     ) -> Value:
-        """Settles once, for a whole loop of `fetch`, whether it reads `memory` or `spare`."""
+        """Decide once, for a whole loop of `fetch`, whether it reads `memory` or `spare`."""
         pointer = ir.Pointer(memory, substitute(offset, {}), self.unproven(valid), spare or memory)
         return self._define(pointer, memory.dtype, 1)
 
@@ -298,7 +298,7 @@ class Builder:
         )
 
     def unproven(self, conditions: Iterable[Size]) -> Conditions:
-        """Those that bounds do not prove, each without the lane where all lanes agree."""
+        """The conditions that bounds do not prove, made scalar where all lanes agree."""
         left: dict[Size, None] = {}
         for condition in conditions:
             if not is_nonnegative(condition):

@@ -62,7 +62,7 @@ class CPrinter(abc.ABC):
             function.group: ["group"],
             function.thread: ["thread"],
         }
-        self.divisions: dict[str, str] = {}  # the names of those in scope
+        self.divisions: dict[str, str] = {}  # the variables of the divisions that are in scope
         self.numbers = itertools.count()
 
     # What a dialect says
@@ -72,11 +72,11 @@ class CPrinter(abc.ABC):
 
     @abc.abstractmethod
     def opening(self) -> list[str]:
-        """All up to the first statement. It defines `group`, `thread` and every memory."""
+        """The text up to the first statement. It defines `group`, `thread` and every memory."""
 
     @abc.abstractmethod
     def wide_access(self, memory: ir.Memory, offset: str, count: int) -> tuple[str, str, list[str]]:
-        """For `count` neighbours: a type that holds them, the lvalue, and each one's field."""
+        """For a vector access of `count` elements: its type, the lvalue, and each one's field."""
 
     def wide_load(self, memory: ir.Memory, offset: str, count: int) -> tuple[str, str, list[str]]:
         """Like `wide_access`, but the fields are only read."""

@@ -87,7 +87,7 @@ class _Printer(CPrinter):
         return kind, place, [f".at[{number}]" for number in range(count)]
 
     def wide_load(self, memory: ir.Memory, offset: str, count: int) -> tuple[str, str, list[str]]:
-        """Halves come as words. After a guarded load, the compiler would repack each of them."""
+        """Load 16-bit floats as words, or the compiler repacks each after a masked load."""
         if not memory.dtype.is_half:
             return self.wide_access(memory, offset, count)
         kind = f"Pack<u32, {count // 2}>"
@@ -129,8 +129,8 @@ class _Printer(CPrinter):
         self.helpers[_PAIRED] = None
         pairs = itertools.zip_longest(lanes[::2], lanes[1::2], fillvalue="0")
         words = self.declare(f"{name}_pair", uint32, [f"to_bfloat16({a}, {b})" for a, b in pairs])
-        halves = [text for word in words for text in (f"(u16){word}", f"(u16)({word} >> 16)")]
-        return self.declare(name, bfloat16, halves[: len(lanes)])
+        rounded = [text for word in words for text in (f"(u16){word}", f"(u16)({word} >> 16)")]
+        return self.declare(name, bfloat16, rounded[: len(lanes)])
 
     def intrinsic(self, call: ir.IntrinsicCall) -> None:
         text = ptx.ptx_of(call.intrinsic, call.attributes)

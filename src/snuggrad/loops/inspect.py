@@ -1,4 +1,4 @@
-"""A printer of loop code for people, and its verifier."""
+"""The debug printer and the verifier of the loop IR."""
 
 from __future__ import annotations
 

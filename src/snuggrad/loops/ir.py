@@ -1,6 +1,6 @@
-"""The grammar of loop code. A `Function` is what one thread of one work-group does.
+"""The loop IR. A `Function` is what one thread of one work-group (CUDA's thread block) does.
 
-Values are scalars or vectors, and are assigned once. A half-precision value can only be moved,
+Values are scalars or vectors, and are assigned once (SSA). A 16-bit float can only be moved,
 selected, reinterpreted, or converted to and from float32. Addresses are index expressions. In one
 that goes with a vector, the variable `lane(width)` stands for the position within the vector.
 """
@@ -42,12 +42,12 @@ class Register:
 
 class Space(enum.Enum):
     GLOBAL = "global"
-    LOCAL = "local"  # shared by a work-group
+    LOCAL = "local"  # shared by a work-group: CUDA's shared memory
 
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """An array that no other overlaps. It starts on a multiple of the widest vector."""
+    """An array that no other aliases. It is aligned to the widest vector."""
 
     name: str
     dtype: DType
@@ -59,7 +59,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """An array as CUDA's copy engine sees it. Axes come innermost first."""
+    """A TMA descriptor of an array. Axes come innermost first."""
 
     parameter: int
     dtype: DType
@@ -67,7 +67,7 @@ class TensorMap:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # for all axes but the innermost
     box: tuple[int, ...]  # what one copy moves; with `steps`, channels and pixels
-    steps: tuple[int, ...] = ()  # of windows that slide along the axes between the first and last
+    steps: tuple[int, ...] = ()  # im2col mode: the strides of the windows along the spatial axes
     firsts: tuple[int, ...] = ()  # where the first window starts
     overhangs: tuple[int, ...] = ()  # how far beyond the last position the last one starts
 
@@ -147,7 +147,7 @@ class Holds:
 
 @dataclass(frozen=True)
 class Load:
-    """Lanes for which `valid` fails touch no memory, and give zero."""
+    """A masked load: lanes for which `valid` fails touch no memory, and give zero."""
 
     memory: Memory
     offset: Size
@@ -187,7 +187,7 @@ class Shuffle:
 
 @dataclass(frozen=True)
 class Exchange:
-    """The argument as the thread `thread ^ distance` of the same subgroup has it."""
+    """A warp shuffle: the argument of the thread `thread ^ distance` in the same subgroup."""
 
     argument: Value
     distance: int
@@ -257,7 +257,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """CPUs only: start to bring a line into the core's cache. `offset` may lie outside `memory`."""
+    """CPUs only: a software prefetch of one cache line. `offset` may lie outside `memory`."""
 
     memory: Memory
     offset: Size
@@ -315,8 +315,8 @@ class Function:
     thread: Var  # likewise, which thread of the work-group
     body: list[Statement]
     tensor_maps: tuple[TensorMap, ...]  # passed after the parameters
-    resident: int  # work-groups that must fit on one core together, or 0 for the compiler to say
-    cluster: int = 1  # neighbouring work-groups that run together, and reach each other's memory
+    resident: int  # work-groups that must fit on one core together, or 0 to leave it open
+    cluster: int = 1  # work-groups in a thread block cluster, which can access each other's memory
     images: Mapping[int, Image] = field(default_factory=dict)  # the parameters that are images
     # With programmatic dependent launch, it starts while the previous kernel still runs. Until that
     # one ends, it only prefetches so many bytes of these parameters.

@@ -1,7 +1,7 @@
 """Prints loop code as LLVM IR.
 
 The entry point is `void name(ptr *buffers, i64 group, ptr scratch)`. Registers are stack slots,
-which LLVM promotes. Halves travel as i16, and booleans as i1 that are bytes in memory.
+which LLVM promotes. 16-bit floats are held as i16, and booleans as i1 that are bytes in memory.
 """
 
 from __future__ import annotations
@@ -144,7 +144,7 @@ class _Printer:
                 case ir.Store():
                     self.store(statement)
                 case ir.Prefetch(memory, offset):
-                    hints = ("i32", "0"), ("i32", "2"), ("i32", "1")  # data to read, for level two
+                    hints = ("i32", "0"), ("i32", "2"), ("i32", "1")  # a read of data, into L2
                     address = "ptr", self.address(memory, offset)
                     self.call("void", "llvm.prefetch.p0", address, *hints)
                 case ir.Loop():
@@ -255,7 +255,7 @@ class _Printer:
         return self.let(f"getelementptr {element}, ptr %{memory.name}, i64 {self.index(offset)}")
 
     def locate(self, memory: ir.Memory, offset: Size, lanes: int) -> tuple[str, str]:
-        """One pointer if the lanes are neighbours in memory, and otherwise one for each."""
+        """One pointer if the lanes are contiguous, and otherwise a vector of them for a gather."""
         first = substitute(offset, {ir.lane(lanes): 0})
         if lanes == 1 or (stride_along(offset, ir.lane(lanes)) == 1 and not self.varies(first)):
             return "ptr", self.address(memory, first)
@@ -386,12 +386,14 @@ class _Printer:
     def convert(self, argument: ir.Value, result: ir.Value) -> str:
         source, dtype, lanes = argument.dtype, result.dtype, result.lanes
         value, kind = self.typed(argument), _type(result)
-        halves = _vector("half", lanes)
+        half_type = _vector("half", lanes)
         if source is float16:
-            return self.let(f"fpext {halves} {self.let(f'bitcast {value} to {halves}')} to {kind}")
+            return self.let(
+                f"fpext {half_type} {self.let(f'bitcast {value} to {half_type}')} to {kind}"
+            )
         if dtype is float16:
             return self.let(
-                f"bitcast {halves} {self.let(f'fptrunc {value} to {halves}')} to {kind}"
+                f"bitcast {half_type} {self.let(f'fptrunc {value} to {half_type}')} to {kind}"
             )
         assert bfloat16 not in (source, dtype), "bfloat16 is converted with integer operations"
         sign = "s" if Kind.SIGNED is (dtype if source.is_float else source).kind else "u"

@@ -11,7 +11,7 @@ from snuggrad.loops.c import CPrinter, index_dtype
 _BUILT_IN = {"8": "char", "16": "short", "32": "int", "64": "long"}
 
 # These work without cl_khr_fp16, which most drivers lack.
-_HALVES = """\
+_FLOAT16_HELPERS = """\
 static float from_half(u16 bits) { return vload_half(0, (const __private half*)&bits); }
 static u16 to_half(float x) { u16 y; vstore_half_rte(x, 0, (__private half*)&y); return y; }\
 """
@@ -20,7 +20,7 @@ static u16 to_half(float x) { u16 y; vstore_half_rte(x, 0, (__private half*)&y);
 class OpenClPrinter(CPrinter):
     language = "OpenCL C"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
-    uses_halves = False
+    uses_float16 = False
 
     def opening(self) -> list[str]:
         function = self.function
@@ -34,7 +34,7 @@ class OpenClPrinter(CPrinter):
             "#pragma OPENCL FP_CONTRACT OFF",
             *(["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if float64 in dtypes else []),
             self.typedefs("long"),
-            *([_HALVES] if self.uses_halves else []),
+            *([_FLOAT16_HELPERS] if self.uses_float16 else []),
             "__kernel" if is_alone else f"__kernel {required_size}",
             f"void {function.name}({', '.join(taken for taken, _ in parameters)}) {{",
             *(
@@ -75,7 +75,7 @@ class OpenClPrinter(CPrinter):
         return f"as_{self.built_in(dtype)}({value})"
 
     def convert_half(self, value: str, source: DType, dtype: DType) -> str:
-        self.uses_halves = True
+        self.uses_float16 = True
         return f"{'to_half' if dtype is float16 else 'from_half'}({value})"
 
     def function_call(self, name: str, dtype: DType, arguments: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""Prints OpenCL C for a CPU's driver, which does not find the vectors in scalar code by itself.
+"""Prints OpenCL C with explicit vectors, for a CPU's driver, which does not auto-vectorise it.
 
 A value of float32 that fills a register is one variable, and its lanes are that variable's fields.
 Loads, stores and plain arithmetic take it whole. All else is printed lane by lane, as for a GPU.
@@ -93,7 +93,7 @@ class _VectorPrinter(OpenClPrinter):
     def place(
         self, memory: ir.Memory, offset: Size, valid: ir.Conditions, lanes: int
     ) -> str | None:
-        """The lvalue of a vector whose lanes are neighbours, and are all valid or all invalid."""
+        """The lvalue of a vector whose lanes are contiguous, and are all valid or all masked."""
         first = substitute(offset, {ir.lane(lanes): 0})
         used = {var for index in (first, *valid) for var in variables(index)}
         if (

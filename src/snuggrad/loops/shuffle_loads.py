@@ -1,4 +1,4 @@
-"""Whole vectors and shuffles, in place of a CPU's gathers, which take one element at a time."""
+"""Replaces a CPU's gathers, which take one element at a time, with vector loads and shuffles."""
 
 from __future__ import annotations
 

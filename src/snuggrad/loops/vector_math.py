@@ -1,4 +1,4 @@
-"""Common float32 functions as vector code, for CPUs, whose C library works a lane at a time.
+"""Vectorised float32 math (exp, log, tanh, ...), since a CPU's C library is scalar.
 
 Coefficients are minimax fits or Taylor series, lowest power first. docs/arrays.md has the errors.
 """
@@ -172,9 +172,9 @@ def _circular(op: Op, code: Builder, x: Value) -> Value:
     sine = code.multiply_add(code.multiply(r, square), _polynomial(code, square, _SIN), r)
     cosine = code.multiply_add(square, _polynomial(code, square, _COS), 1)
 
-    def sine_after(turned: Value) -> Value:
-        value = code.select(code.equal(code.apply(Op.AND, turned, 1), 0), sine, cosine)
-        return _times_sign(code, value, code.apply(Op.SHIFT_LEFT, turned, 30))
+    def sine_after(quadrant: Value) -> Value:
+        value = code.select(code.equal(code.apply(Op.AND, quadrant, 1), 0), sine, cosine)
+        return _times_sign(code, value, code.apply(Op.SHIFT_LEFT, quadrant, 30))
 
     if op is Op.COS:
         result = sine_after(code.add(quarters, 1))

@@ -1,4 +1,4 @@
-"""The families for attention and its gradients. None of them stores the scores."""
+"""The FlashAttention families, forward and backward. None of them materialises the scores."""
 
 from snuggrad.generators.attention.cpu import BlockedAttention
 from snuggrad.generators.attention.cpu_decode import CpuDecoding

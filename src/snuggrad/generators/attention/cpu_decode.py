@@ -1,4 +1,4 @@
-"""Attention for one query or a few on a CPU."""
+"""Decode attention on a CPU: one query or a few, with an online softmax over the KV cache."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ from snuggrad.loops.ir import Value, lane
 
 @dataclass(frozen=True)
 class CpuDecoding(Config):
-    """A task takes blocks of keys, and each block for all its queries while it is in the cache."""
+    """A task takes blocks of keys, and uses each for all its queries while it is in the cache."""
 
-    heads: int  # in one task, all of which share their keys
+    heads: int  # in one task, all of which share their keys (grouped-query attention)
     block: int  # keys
 
     CHOICES: ClassVar = {"heads": tuple(range(1, 17)), "block": powers_of_two(16, 1024)}
@@ -102,11 +102,13 @@ class DecodingTask:
             with code.loop(knobs.heads * queries) as row:
                 self.take_block(row, *place(row), start, minimum(knobs.block, stop - start))
         with code.loop(knobs.heads * queries) as row:
-            share = parts.inverse_sum(code.load(self.sums, row))
+            inverse_sum = parts.inverse_sum(code.load(self.sums, row))
             parts.store("row_max", code.load(self.row_max, row), *place(row), split=split)
-            parts.store("inverse_sum", share, *place(row), split=split)
+            parts.store("inverse_sum", inverse_sum, *place(row), split=split)
             for chunk in self.chunks:
-                result = code.multiply(code.load(self.totals, row * self.pitch + chunk), share)
+                result = code.multiply(
+                    code.load(self.totals, row * self.pitch + chunk), inverse_sum
+                )
                 parts.store("result", result, *place(row), chunk, split)
 
     def take_block(self, row: Size, batch: Size, query: Size, start: Size, keys: Size) -> None:
@@ -141,16 +143,16 @@ class DecodingTask:
             scores = code.select(is_seen, scores, -math.inf)
             code.store(self.scores, key, scores)
             code.assign(largest, larger(code, code.read(largest), scores))
-        top = across_lanes(code, Op.MAXIMUM, code.read(largest))
-        fading, added = weight(code, before, top), code.register(0, float32, lanes)
+        row_max = across_lanes(code, Op.MAXIMUM, code.read(largest))
+        rescale, added = weight(code, before, row_max), code.register(0, float32, lanes)
         with code.loop(vectors) as vector:
             key = vector * lanes + lane(lanes)
-            weights = weight(code, code.load(self.scores, key), top)
+            weights = weight(code, code.load(self.scores, key), row_max)
             code.store(self.scores, key, weights)
             code.assign(added, code.add(code.read(added), weights))
         total = across_lanes(code, Op.ADD, code.read(added))
-        code.store(self.sums, row, code.multiply_add(code.load(self.sums, row), fading, total))
-        code.store(self.row_max, row, top)
+        code.store(self.sums, row, code.multiply_add(code.load(self.sums, row), rescale, total))
+        code.store(self.row_max, row, row_max)
         totals = [code.register(0, float32, lanes) for _ in self.chunks]
         with code.loop(keys, unroll=2) as key:
             factor = code.load(self.scores, key)
@@ -158,8 +160,8 @@ class DecodingTask:
                 code.assign(part, code.multiply_add(value, factor, code.read(part)))
         for part, chunk in zip(totals, self.chunks, strict=True):
             at = row * self.pitch + chunk
-            faded = code.multiply_add(code.load(self.totals, at), fading, code.read(part))
-            code.store(self.totals, at, faded)
+            rescaled = code.multiply_add(code.load(self.totals, at), rescale, code.read(part))
+            code.store(self.totals, at, rescaled)
 
 
 def _sums_of_lanes(code: Builder, square: list[Value]) -> Value:

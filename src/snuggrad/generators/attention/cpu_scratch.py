@@ -1,4 +1,4 @@
-"""Matrices of float32 in a CPU's local memory, which are read and written by line and vector."""
+"""Scratch matrices of float32 for the CPU's attention, indexed by row and vector."""
 
 from __future__ import annotations
 
@@ -41,8 +41,10 @@ class Matrix:
         """A function that writes that vector of a line."""
         return lambda line, value: self.__setitem__((line, vector), value)
 
-    def turn(self, read: Callable[[Size], Value], write: Callable[[Size, Value], None]) -> None:
-        """Transpose a square, with this one as room. Both functions take a vector's number."""
+    def transpose(
+        self, read: Callable[[Size], Value], write: Callable[[Size, Value], None]
+    ) -> None:
+        """Transpose a square, with this matrix as scratch. Both functions take a vector's index."""
         code, lanes = self.code, self.lanes
         with code.loop(lanes) as n:
             self[n, 0] = read(n)
@@ -52,10 +54,10 @@ class Matrix:
             write(n, self[n, 0])
 
     def times(
-        self, lefts: Factors, rows: int, vectors: range, terms: Size, unroll: int
+        self, lefts: Factors, rows: int, vectors: range, k_size: Size, unroll: int
     ) -> Iterator[tuple[int, int, Value]]:
-        """A register tile of `lefts` times this. Gives each sum with its row and its vector."""
+        """A register tile of `lefts` times this matrix. Yields each row, vector and sum."""
         code, places = self.code, itertools.product(range(rows), range(len(vectors)))
         sums = {place: code.register(0, float32, self.lanes) for place in places}
-        add_products(code, sums, lefts, lambda n, term: self[term, vectors[n]], terms, unroll)
+        add_products(code, sums, lefts, lambda n, k: self[k, vectors[n]], k_size, unroll)
         return ((row, vectors[n], code.read(total)) for (row, n), total in sums.items())

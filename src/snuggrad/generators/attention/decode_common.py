@@ -1,6 +1,6 @@
-"""What the families for one query or a few share, as when a model decodes.
+"""What the families for decode attention share, where there is one query or a few.
 
-They read keys and values in place, and a vector holds neighbouring features.
+They read the KV cache in place, and a vector holds adjacent features.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def is_decoding(kernel: Kernel) -> bool:
 
 
 def shares_keys(kernel: Kernel, heads: int) -> bool:
-    """Whether the batch falls into runs of that many heads, which read the same keys."""
+    """Whether each group of that many heads reads the same keys, as in grouped-query attention."""
     anchor = kernel.anchor_as(Attention)
     runs, own = exact_quotient(anchor.batch.extent, heads), counter("own", heads)
     if runs is None:
@@ -47,7 +47,7 @@ def shares_keys(kernel: Kernel, heads: int) -> bool:
 
 
 def key_range(parts: Parts, split: Size, last_query: Size) -> tuple[Size, Size]:
-    """The keys of a split that the queries up to that one see. Splits share what there is."""
+    """The keys of one split (Flash-Decoding). Splits divide the keys that are not masked."""
     seen, splits = at_least(parts.keys_seen(last_query), 0), length_of(parts.anchor.split)
     return split * seen // splits, (split + 1) * seen // splits
 

@@ -1,7 +1,8 @@
-"""Attention and its gradients on a GPU, whatever instructions do the products.
+"""FlashAttention on a GPU, forward and backward, whatever instructions do the products.
 
-A work-group keeps a band of queries in local memory and streams the keys past it, or for the
-gradients of keys and values the reverse. So no two write one place, and runs repeat exactly.
+A work-group keeps a query block in local memory and streams key blocks past it, with an online
+softmax. For the gradients of keys and values, it keeps a key block and streams the queries. So no
+two work-groups write to one place, and results are deterministic.
 """
 
 from __future__ import annotations
@@ -26,26 +27,28 @@ from snuggrad.generators.attention.operands import (
     zero_unless,
 )
 from snuggrad.generators.frame import Frame
-from snuggrad.generators.gpu.mma_tiles import Epilogue, Strip
+from snuggrad.generators.gpu.mma_tiles import Epilogue, FragmentRow
 from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Register, Value, lane
 
-Addition = tuple[Register, Value, int]  # sums, scores, and which streamed tile these multiply
+# An accumulator, scores, and the streamed tile to multiply by.
+Addition = tuple[Register, Value, int]
 
 
-def keeps_keys(kernel: Kernel) -> bool:
+def is_key_block(kernel: Kernel) -> bool:
     return not stores_by_part(kernel).keys().isdisjoint(("key", "value"))
 
 
-def sums_kept(kernel: Kernel) -> int:
-    """How many matrices a band adds up."""
+def accumulator_count(kernel: Kernel) -> int:
+    """How many matrices a work-group accumulates."""
     return max(len(stores_by_part(kernel).keys() & {"key", "value"}), 1)
 
 
-class Band(abc.ABC):
-    """A thread has `own_rows` rows. Its scores are one vector, and so is each matrix of its sums.
+class RowBlock(abc.ABC):
+    """A work-group's resident block: a query block, or a key block for those gradients.
 
-    In those, a run of lanes lies side by side in one row, and the next run in the next row.
+    A thread has `own_rows` rows. Its scores are one vector, and so is each of its accumulators. In
+    those, a run of lanes is adjacent in one row, and the next run is in the next row.
     """
 
     own_rows: int
@@ -56,20 +59,22 @@ class Band(abc.ABC):
     def __init__(self, frame: Frame, height: int, block: int) -> None:
         self.frame, self.code, self.parts = frame, frame.code, Parts(frame)
         self.anchor = anchor = self.parts.anchor
-        self.height, self.block, self.keeps_keys = height, block, keeps_keys(frame.kernel)
+        self.height, self.block, self.is_key_block = height, block, is_key_block(frame.kernel)
         refs = self.parts.refs
         sides = [(anchor.query, ("query", "gradient")), (anchor.key, ("key", "value"))]
-        (self.row, kept), (self.column, streamed) = sides[::-1] if self.keeps_keys else sides
-        self.kept_names = [name for name in kept if name in refs]
+        (self.row, resident), (self.column, streamed) = sides[::-1] if self.is_key_block else sides
+        self.resident_names = [name for name in resident if name in refs]
         self.streamed_names = [name for name in streamed if name in refs]
-        bands = at_least(ceil_divide(self.row.extent, height), 1)  # or `top` could be negative
-        group = self.launch(high(anchor.batch.extent * bands))
-        self.room = anchor.batch.extent * bands - 1 - group  # negative where it has no work
-        self.batch, band = divide(group, bands)
-        self.top = (band if self.keeps_keys else bands - 1 - band) * height  # longest first
+        row_blocks = at_least(ceil_divide(self.row.extent, height), 1)  # or `top` could be negative
+        group = self.launch(high(anchor.batch.extent * row_blocks))
+        self.room = anchor.batch.extent * row_blocks - 1 - group  # negative where it has no work
+        self.batch, row_block = divide(group, row_blocks)
+        self.top = (
+            row_block if self.is_key_block else row_blocks - 1 - row_block
+        ) * height  # longest first
         self.first, self.blocks = self._blocks_seen()
-        # One instruction can scale a score, change its base and subtract the top. That is too
-        # rough for float32, and overflows on a bias such as the lowest float.
+        # One FMA can scale a score, convert it to base 2 and subtract the row's maximum. That is
+        # too inexact for float32, and overflows on a bias such as the lowest float.
         self.factor = LOG2_E * anchor.scale
         self.is_folded = (
             frame.code.target.has_mma
@@ -80,23 +85,23 @@ class Band(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, groups: int) -> Size:
-        """Gives which work-group this is."""
+        """Returns the index of this work-group."""
 
     @abc.abstractmethod
     def own_row(self, number: Size) -> Size:
-        """Counted from the top of the band."""
+        """Counted from the first row of the resident block."""
 
     @abc.abstractmethod
     def own_column(self, number: Size) -> Size:
-        """Counted from the start of the block."""
+        """Counted from the start of the streamed block."""
 
     @abc.abstractmethod
     def rows_nearby(self) -> tuple[Size, Size]:
-        """The first and last of the band's rows that threads in step with this one have."""
+        """The first and last rows of the threads that must branch together with this one."""
 
     @abc.abstractmethod
     def products(self, step: Size) -> list[Register]:
-        """Each kept tile times its streamed one, summed over the features."""
+        """Each resident tile times its streamed one, summed over the features."""
 
     @abc.abstractmethod
     def over_row(self, value: Value, is_maximum: bool) -> Value:
@@ -104,7 +109,7 @@ class Band(abc.ABC):
 
     @abc.abstractmethod
     def accumulate(self, step: Size, additions: Sequence[Addition]) -> None:
-        """This ends the step."""
+        """Add scores times streamed tiles to the accumulators. This ends the step."""
 
     @abc.abstractmethod
     def store(self, part: str, sums: Value) -> None: ...
@@ -122,11 +127,11 @@ class Band(abc.ABC):
         return larger(self.code, a, b) if is_maximum else self.code.add(a, b)
 
     def _blocks_seen(self) -> tuple[Size, Size]:
-        """The first block that is not wholly hidden from this band, and how many there are."""
+        """The first streamed block that is not wholly masked, and how many there are to visit."""
         diagonal, count = self.anchor.diagonal, ceil_divide(self.column.extent, self.block)
         if diagonal is None:
             return 0, count
-        if self.keeps_keys:
+        if self.is_key_block:
             first = at_least((self.top - diagonal) // self.block, 0)
             return first, count - first
         return 0, minimum(count, ceil_divide(self.top + self.height + diagonal, self.block))
@@ -134,28 +139,30 @@ class Band(abc.ABC):
     def _forward(self) -> None:
         code, rows = self.code, self.own_rows
         result = code.register(0, float32, self.sum_lanes)
-        top = code.register(-math.inf if self.is_folded else LOWEST, float32, rows)
+        row_max = code.register(-math.inf if self.is_folded else LOWEST, float32, rows)
         total = code.register(0, float32, rows)
         with code.loop(self.blocks) as step:
             (scores,) = self._scores(step)
-            before = code.read(top)
-            code.assign(top, larger(code, before, self.over_row(self._by_row(scores, True), True)))
-            shift = code.read(top)
+            before = code.read(row_max)
+            code.assign(
+                row_max, larger(code, before, self.over_row(self._by_row(scores, True), True))
+            )
+            shift = code.read(row_max)
             if self.is_folded:
                 is_fully_masked = code.equal(shift, -math.inf)
                 shift = code.select(is_fully_masked, 0, code.multiply(shift, -self.factor))
             weights = self._weights(scores, self._along_rows(shift, scores.lanes, self.score_run))
-            fading = self._weights(before, shift)
+            rescale = self._weights(before, shift)
             code.assign(
-                total, code.multiply_add(code.read(total), fading, self._by_row(weights, False))
+                total, code.multiply_add(code.read(total), rescale, self._by_row(weights, False))
             )
-            code.assign(result, self._scaled(result, fading))
+            code.assign(result, self._scaled(result, rescale))
             self.accumulate(step, [(result, weights, 1)])
         sums = self.over_row(code.read(total), False)
         self.store("result", self._scaled(result, self.parts.inverse_sum(sums)))
-        numbers = {"row_max": code.read(top), "inverse_sum": self.parts.inverse_sum(sums)}
+        numbers = {"row_max": code.read(row_max), "inverse_sum": self.parts.inverse_sum(sums)}
         if "logsumexp" in self.parts.stores:
-            logs = code.multiply_add(code.read(top), self.factor, code.apply(Op.LOG2, sums))
+            logs = code.multiply_add(code.read(row_max), self.factor, code.apply(Op.LOG2, sums))
             numbers["logsumexp"] = code.select(code.equal(sums, 0), math.inf, logs)
         for name, value in numbers.items():
             row = self.top + self.own_row(lane(rows) + 0)
@@ -186,7 +193,7 @@ class Band(abc.ABC):
             self.store(part, code.multiply(code.read(total), scale))
 
     def _weights(self, scores: Value, shift: Value) -> Value:
-        """`shift` is the top, or if `is_folded` what that adds to the exponent of two."""
+        """`shift` is the row's maximum, or if `is_folded` what that adds to the base-2 exponent."""
         if self.is_folded:
             return intrinsics.exp2(self.code, self.code.multiply_add(scores, self.factor, shift))
         return weight(self.code, scores, shift)
@@ -197,7 +204,7 @@ class Band(abc.ABC):
         across, down = divide(runs, self.own_rows)
         row = self.top + self.own_row(down)
         column = self.left(step) + self.own_column(across * self.score_run + along)
-        return (column, row) if self.keeps_keys else (row, column)
+        return (column, row) if self.is_key_block else (row, column)
 
     def _elements(self, name: str, step: Size, lanes: int) -> Value:
         """An operand at each of this thread's scores."""
@@ -222,12 +229,12 @@ class Band(abc.ABC):
             code.assign(scores, code.multiply(code.read(scores), scale))
         rows = [self.top + row for row in self.rows_nearby()]
         columns = [self.left(step), self.left(step + 1) - 1]
-        queries, keys = (columns, rows) if self.keeps_keys else (rows, columns)
+        queries, keys = (columns, rows) if self.is_key_block else (rows, columns)
         worst = [*self._exists(columns[1]), *self.parts.sees(queries[0], keys[1])]
         if is_whole := code.holds(worst):
             with code.when_true(code.apply(Op.NOT, is_whole)):
                 query, key = self._places(step, lane(scores.lanes) + 0)
-                exists = self._exists(query if self.keeps_keys else key)
+                exists = self._exists(query if self.is_key_block else key)
                 is_seen = code.holds([*exists, *self.parts.sees(query, key)])
                 code.assign(scores, code.select(is_seen, code.read(scores), -math.inf))
         return [code.read(total) for total in products]
@@ -237,7 +244,7 @@ class Band(abc.ABC):
         skips_empty = self.code.target.capabilities.allows_conditional_barriers
         is_even = skips_empty and self.column.extent % self.block == 0
         # A query past the end is all zeros, which add nothing unless a bias makes them infinite.
-        is_harmless = self.keeps_keys and "bias" not in self.parts.refs
+        is_harmless = self.is_key_block and "bias" not in self.parts.refs
         return [] if is_even or is_harmless else [self.column.top - column]
 
     def _by_row(self, scores: Value, is_maximum: bool) -> Value:
@@ -258,7 +265,7 @@ class Band(abc.ABC):
         return self.code.multiply(self.code.read(sums), factors)
 
 
-class FragmentBand(Band):
+class FragmentRowBlock(RowBlock):
     """For tensor cores: a warp has 16 rows, in the fragments of `loops/intrinsics.py`."""
 
     own_rows = score_run = sum_run = 2
@@ -283,5 +290,5 @@ class FragmentBand(Band):
 
     def store(self, part: str, sums: Value) -> None:
         if store := self.parts.stores.get(part):
-            strip = Strip(self.corner(self.row, self.top + self.warp_top()), sums)
-            self.epilogue.run([strip], [store], ahead=0)
+            fragment_row = FragmentRow(self.corner(self.row, self.top + self.warp_top()), sums)
+            self.epilogue.run([fragment_row], [store], prefetch=0)

@@ -1,4 +1,4 @@
-"""Half-precision attention and its gradients on Hopper, with the copy engine and `wgmma`."""
+"""FlashAttention of 16-bit floats on Hopper, forward and backward, with TMA and `wgmma`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,12 @@ from snuggrad.core.dtypes import float32, uint32
 from snuggrad.core.index import Size, Var, low
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Kernel
-from snuggrad.generators.attention.gpu_common import Addition, FragmentBand, keeps_keys, sums_kept
+from snuggrad.generators.attention.gpu_common import (
+    Addition,
+    FragmentRowBlock,
+    accumulator_count,
+    is_key_block,
+)
 from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.frame import Frame
@@ -21,13 +26,13 @@ from snuggrad.loops.ir import Register
 
 
 def _width(kernel: Kernel) -> int:
-    """The features, rounded up to whole boxes. The copy engine fills the rest with zeros."""
+    """The features, rounded up to whole boxes. TMA fills the rest with zeros."""
     return -(-length_of(kernel.anchor_as(Attention).feature) // tma_pipeline.BOX) * tma_pipeline.BOX
 
 
 @dataclass(frozen=True)
 class HopperAttention(Config):
-    consumers: int  # each keeps 64 rows
+    consumers: int  # warpgroups, each with 64 resident rows
     block: int  # rows that are streamed at a time
     stages: int
 
@@ -58,27 +63,31 @@ class HopperAttention(Config):
         return next(c for shape in shapes if (c := cls(*shape)).fits(kernel, target))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        width, kept = _width(kernel), 1 + is_backward(kernel)  # tiles, and blocks of scores too
-        nbytes = (kept * 64 * self.consumers + 2 * self.stages * self.block) * width * 2
-        by_column = self.block // 4 if keeps_keys(kernel) else 0  # its log sums and dots
-        registers = width // 2 * sums_kept(kernel) + kept * self.block // 2 + by_column + 24
+        width, resident = _width(kernel), 1 + is_backward(kernel)  # tiles, and blocks of scores too
+        nbytes = (resident * 64 * self.consumers + 2 * self.stages * self.block) * width * 2
+        by_column = self.block // 4 if is_key_block(kernel) else 0  # for logsumexp and delta
+        registers = (
+            width // 2 * accumulator_count(kernel) + resident * self.block // 2 + by_column + 24
+        )
         return registers <= tma_pipeline.REGISTERS[self.consumers] and tma_pipeline.has_room(
             nbytes, self.consumers, target
         )
 
     def build(self, frame: Frame) -> None:
-        band = _HopperBand(self, frame)
-        tma_pipeline.take_roles(frame.code, self.consumers, band.produce, band.consume)
+        row_block = _HopperRowBlock(self, frame)
+        tma_pipeline.specialize_warps(
+            frame.code, self.consumers, row_block.produce, row_block.consume
+        )
 
 
-class _HopperBand(FragmentBand):
+class _HopperRowBlock(FragmentRowBlock):
     consumer: Size
 
     def __init__(self, knobs: HopperAttention, frame: Frame) -> None:
         self.knobs, self.width = knobs, _width(frame.kernel)
         super().__init__(frame, 64 * knobs.consumers, knobs.block)
         self.sum_lanes = self.width // 2
-        self.kept = self._tiles(self.kept_names, self.row, self.height, copies=1)
+        self.resident = self._tiles(self.resident_names, self.row, self.height, copies=1)
         self.streamed = self._tiles(self.streamed_names, self.column, knobs.block, knobs.stages)
         self.once = tma_pipeline.Ring(self.code, 1, knobs.consumers)
         self.ring = tma_pipeline.Ring(self.code, knobs.stages, knobs.consumers)
@@ -94,8 +103,8 @@ class _HopperBand(FragmentBand):
         return tma_pipeline.launch(self.code, groups, self.knobs.consumers)
 
     def produce(self) -> None:
-        _, barrier = self.once.fill(0, sum(tile.nbytes for tile in self.kept))
-        for tile in self.kept:
+        _, barrier = self.once.fill(0, sum(tile.nbytes for tile in self.resident))
+        for tile in self.resident:
             tile.fetch(0, self.corner(self.row, self.top), barrier)
         with self.code.loop(self.blocks) as step:
             stage, barrier = self.ring.fill(step, sum(tile.nbytes for tile in self.streamed))
@@ -115,13 +124,13 @@ class _HopperBand(FragmentBand):
 
     def products(self, step: Size) -> list[Register]:
         code, feature, stage = self.code, self.anchor.feature, self.ring.wait(step)
-        products = [code.register(0, float32, self.block // 2) for _ in self.kept]
+        products = [code.register(0, float32, self.block // 2) for _ in self.resident]
         intrinsics.wgmma_fence(code, products)
-        for total, kept, streamed in zip(products, self.kept, self.streamed, strict=False):
-            for term in range(0, length_of(feature), 16):
-                own = kept.factor(0, feature, term, self.consumer * 64)
+        for total, resident, streamed in zip(products, self.resident, self.streamed, strict=False):
+            for k in range(0, length_of(feature), 16):
+                own = resident.descriptor(0, feature, k, self.consumer * 64)
                 intrinsics.wgmma(
-                    code, total, own, streamed.factor(stage, feature, term), accumulates=term
+                    code, total, own, streamed.descriptor(stage, feature, k), accumulates=k
                 )
         intrinsics.wgmma_commit(code)
         intrinsics.wgmma_wait(code, pending=0, finished=products)
@@ -136,7 +145,7 @@ class _HopperBand(FragmentBand):
         for (total, _, tile), factor in zip(additions, map(code.read, factors), strict=True):
             for n in range(0, factor.lanes, 4):
                 left = code.shuffle([factor], range(n, n + 4))
-                right = self.streamed[tile].factor(stage, self.column, 4 * n)
+                right = self.streamed[tile].descriptor(stage, self.column, 4 * n)
                 intrinsics.wgmma(code, total, left, right, accumulates=1)
         intrinsics.wgmma_commit(code)
         intrinsics.wgmma_wait(code, pending=0, finished=totals)

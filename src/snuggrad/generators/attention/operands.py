@@ -1,4 +1,4 @@
-"""What all attention families share: operands and results by name, and the softmax's arithmetic.
+"""What all attention families share: named operands and results, and online softmax arithmetic.
 
 `fusion/attention.py` says what the names mean.
 """
@@ -18,7 +18,7 @@ from snuggrad.loops.builder import Builder, Operand
 from snuggrad.loops.ir import Value
 
 LOG2_E = math.log2(math.e)
-# Where the largest score starts. Unlike -inf, it can be subtracted from a hidden score.
+# The initial row maximum. Unlike -inf, it can be subtracted from a masked score.
 LOWEST = -float.fromhex("0x1.fffffep127")
 
 _EXP2 = (1, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)  # for |x| <= 1/2
@@ -65,7 +65,7 @@ class Parts:
         return value
 
     def at_scores(self, name: str, batch: Size, query: Size, key: Size = 0) -> Value:
-        """The bias, or a number that each query has, in float32. Outside, it is anything."""
+        """The bias, or a per-query statistic, in float32. Out of bounds, it is undefined."""
         anchor = self.anchor
         point = self.frame.at({anchor.batch: batch, anchor.query: query, anchor.key: key})
         return self.code.convert(point.value(self.refs[name]), float32)
@@ -84,11 +84,11 @@ class Parts:
         return code.select(code.equal(sums, 0), 0, code.apply(Op.DIVIDE, 1, sums))
 
     def sees(self, query: Size, key: Size) -> list[Size]:
-        """The condition that the diagonal sets, if there is one."""
+        """The condition of the causal mask, if there is one."""
         return [] if self.anchor.diagonal is None else [query + self.anchor.diagonal - key]
 
     def keys_seen(self, last_query: Size) -> Size:
-        """How many keys the queries up to that one see. It may be negative."""
+        """How many keys the queries up to `last_query` attend to. It may be negative."""
         keys, diagonal = self.anchor.key.extent, self.anchor.diagonal
         return keys if diagonal is None else minimum(keys, last_query + diagonal + 1)
 
@@ -115,16 +115,16 @@ def zero_unless(code: Builder, mask: Value, x: Value) -> Value:
 
 
 def larger(code: Builder, a: Value, b: Value) -> Value:
-    """A NaN may lose. It still reaches the result, through its own weight."""
+    """The maximum. It may drop a NaN, which still reaches the result through its own weight."""
     if code.target.capabilities.has_math_intrinsics:
         lanes = max(a.lanes, b.lanes)
         return intrinsics.fmax(code, code.splat(a, lanes), code.splat(b, lanes))
     return code.select(code.less(a, b), b, a)
 
 
-def weight(code: Builder, score: Value, top: Operand) -> Value:
-    """`exp(score - top)`, where `top` is the larger. What would be subnormal is zero."""
-    x = code.subtract(score, top)
+def weight(code: Builder, score: Value, row_max: Operand) -> Value:
+    """`exp(score - row_max)`, for a score no larger than that. Subnormals are flushed to zero."""
+    x = code.subtract(score, row_max)
     if code.target.capabilities.has_math_intrinsics:
         return intrinsics.exp2(code, code.multiply(x, LOG2_E))
     if not code.target.capabilities.has_native_vectors:

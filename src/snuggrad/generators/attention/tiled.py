@@ -1,4 +1,4 @@
-"""Attention and its gradients on any GPU, in plain float32 arithmetic."""
+"""FlashAttention on any GPU, forward and backward, in float32 with no tensor cores (SIMT)."""
 
 from __future__ import annotations
 
@@ -12,15 +12,20 @@ from snuggrad.core.index import Size, divide
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Kernel
-from snuggrad.generators.attention.gpu_common import Addition, Band, keeps_keys, sums_kept
+from snuggrad.generators.attention.gpu_common import (
+    Addition,
+    RowBlock,
+    accumulator_count,
+    is_key_block,
+)
 from snuggrad.generators.attention.operands import at_least, is_backward, is_whole
 from snuggrad.generators.attention.warp import WarpAttention
 from snuggrad.generators.config import Config, length_of, round_up_power, unless_idle
 from snuggrad.generators.frame import Frame
-from snuggrad.generators.gpu.group_reduce import Sharers
+from snuggrad.generators.gpu.group_reduce import GroupReducer
 from snuggrad.loops.ir import Memory, Register, Value, lane
 
-RUN = 4  # floats in one access. One run after each line spreads a column over the banks.
+RUN = 4  # floats in one access, and the padding after each row against bank conflicts
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class TiledAttention(Config):
         """The largest tile that wastes little, and leaves every core enough threads."""
         anchor = kernel.anchor_as(Attention)
         sides = length_of(anchor.query), length_of(anchor.key)
-        rows, columns = sides[::-1] if keeps_keys(kernel) else sides
+        rows, columns = sides[::-1] if is_key_block(kernel) else sides
 
         def is_good(c: TiledAttention) -> bool:
             height, block = c.down * c.thread_rows, c.across * c.thread_columns
@@ -80,13 +85,13 @@ class TiledAttention(Config):
     def local_bytes(self, kernel: Kernel, target: Target) -> int:
         height, block = self.down * self.thread_rows, self.across * self.thread_columns
         floats = ((1 + is_backward(kernel)) * height + 2 * block) * (self.width(kernel) + RUN)
-        floats += sums_kept(kernel) * height * (block + RUN)
-        floats += height * self.across * (self.across > target.subgroup)
+        floats += accumulator_count(kernel) * height * (block + RUN)
+        floats += height * self.across if self.across > target.subgroup else 0
         return 4 * floats + 512
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         threads = self.down * self.across
-        sums = sums_kept(kernel) * self.width(kernel) // self.across
+        sums = accumulator_count(kernel) * self.width(kernel) // self.across
         scores = (1 + is_backward(kernel)) * self.thread_columns
         registers = self.thread_rows * (sums + scores + RUN + 2) + 40
         return (
@@ -96,13 +101,13 @@ class TiledAttention(Config):
         )
 
     def build(self, frame: Frame) -> None:
-        band = _TiledBand(self, frame)
-        with unless_idle(frame.code, band.room):
-            band.fill(band.kept, band.top, band.height)
-            band.run()
+        row_block = _TiledRowBlock(self, frame)
+        with unless_idle(frame.code, row_block.room):
+            row_block.fill(row_block.resident, row_block.top, row_block.height)
+            row_block.run()
 
 
-class _TiledBand(Band):
+class _TiledRowBlock(RowBlock):
     score_run, sum_run = 1, RUN
 
     def __init__(self, knobs: TiledAttention, frame: Frame) -> None:
@@ -115,13 +120,15 @@ class _TiledBand(Band):
             self.blocks = at_least(self.blocks, 1)
         self.sum_lanes = self.own_rows * self.width // knobs.across
         self.y, self.x = divide(code.thread + 0, knobs.across)
-        self.kept = {x: code.local(float32, self.height * self.pitch) for x in self.kept_names}
+        self.resident = {
+            x: code.local(float32, self.height * self.pitch) for x in self.resident_names
+        }
         self.streamed = {
             x: code.local(float32, self.block * self.pitch) for x in self.streamed_names
         }
         size = self.height * (self.block + RUN)
-        self.weights = [code.local(float32, size) for _ in range(sums_kept(frame.kernel))]
-        self.sharers = Sharers(code, knobs.across, 1)
+        self.weights = [code.local(float32, size) for _ in range(accumulator_count(frame.kernel))]
+        self.reducer = GroupReducer(code, knobs.across, 1)
 
     def launch(self, groups: int) -> Size:
         return self.code.launch(groups, self.knobs.down * self.knobs.across)[0]
@@ -140,7 +147,7 @@ class _TiledBand(Band):
         return 0, self.height - 1
 
     def over_row(self, value: Value, is_maximum: bool) -> Value:
-        return self.sharers.combine(Op.MAXIMUM if is_maximum else Op.ADD, value)
+        return self.reducer.combine(Op.MAXIMUM if is_maximum else Op.ADD, value)
 
     def fill(self, tiles: dict[str, Memory], first: Size, lines: int) -> None:
         code, down = self.code, self.knobs.down
@@ -159,24 +166,22 @@ class _TiledBand(Band):
         code, rows, columns = self.code, self.own_rows, self.knobs.thread_columns
         self.fill(self.streamed, self.left(step), self.block)
         code.barrier()
-        products = [code.register(0, float32, rows * columns) for _ in self.kept]
+        products = [code.register(0, float32, rows * columns) for _ in self.resident]
         with code.loop(-(-length_of(self.anchor.feature) // RUN), unroll=2) as run:
             feature = run * RUN + lane(RUN)
-            for total, kept, streamed in zip(
-                products, self.kept.values(), self.streamed.values(), strict=False
+            for total, resident, streamed in zip(
+                products, self.resident.values(), self.streamed.values(), strict=False
             ):
                 lefts = [
-                    code.load(kept, self.own_row(n) * self.pitch + feature) for n in range(rows)
+                    code.load(resident, self.own_row(n) * self.pitch + feature) for n in range(rows)
                 ]
                 rights = [
                     code.load(streamed, self.own_column(n) * self.pitch + feature)
                     for n in range(columns)
                 ]
-                for term in range(RUN):
-                    left = code.shuffle(lefts, [n % rows * RUN + term for n in range(total.lanes)])
-                    right = code.shuffle(
-                        rights, [n // rows * RUN + term for n in range(total.lanes)]
-                    )
+                for k in range(RUN):
+                    left = code.shuffle(lefts, [n % rows * RUN + k for n in range(total.lanes)])
+                    right = code.shuffle(rights, [n // rows * RUN + k for n in range(total.lanes)])
                     code.assign(total, code.multiply_add(left, right, code.read(total)))
         return products
 
@@ -192,10 +197,10 @@ class _TiledBand(Band):
                 streamed, lanes = list(self.streamed.values())[tile], range(total.lanes)
                 column = run * RUN + lane(RUN)
                 lefts = [code.load(memory, self.own_row(n) * pitch + column) for n in range(rows)]
-                for term in range(RUN):
-                    line = (run * RUN + term) * self.pitch
+                for k in range(RUN):
+                    line = (run * RUN + k) * self.pitch
                     rights = [code.load(streamed, line + x) for x in self.own_features()]
-                    left = code.shuffle(lefts, [n // RUN % rows * RUN + term for n in lanes])
+                    left = code.shuffle(lefts, [n // RUN % rows * RUN + k for n in lanes])
                     right = code.shuffle(rights, [n // (RUN * rows) * RUN + n % RUN for n in lanes])
                     code.assign(total, code.multiply_add(left, right, code.read(total)))
         code.barrier()

@@ -1,4 +1,4 @@
-"""Half-precision attention and its gradients with `mma.sync`, for any operands and lengths."""
+"""FlashAttention of 16-bit floats with `mma.sync`, for any operands and lengths."""
 
 from __future__ import annotations
 
@@ -10,7 +10,12 @@ from snuggrad.core.dtypes import float32
 from snuggrad.core.index import Size, Var
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Kernel
-from snuggrad.generators.attention.gpu_common import Addition, FragmentBand, keeps_keys, sums_kept
+from snuggrad.generators.attention.gpu_common import (
+    Addition,
+    FragmentRowBlock,
+    accumulator_count,
+    is_key_block,
+)
 from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.config import Config, length_of, unless_idle
 from snuggrad.generators.frame import Frame
@@ -25,9 +30,9 @@ def _width(kernel: Kernel) -> int:
 
 @dataclass(frozen=True)
 class WarpAttention(Config):
-    """The next block is copied into local memory while this one is multiplied."""
+    """Double buffering: the next block is copied with cp.async while this one is multiplied."""
 
-    warps: int  # each keeps 16 rows
+    warps: int  # each with 16 resident rows
     block: int  # rows that are streamed at a time
 
     CHOICES: ClassVar = {"warps": (1, 2, 4, 8), "block": (16, 32, 64, 128)}
@@ -47,34 +52,36 @@ class WarpAttention(Config):
         return next(c for shape in shapes if (c := cls(*shape)).fits(kernel, target))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        width, kept = _width(kernel), 1 + is_backward(kernel)
-        lines = kept * 16 * self.warps + 4 * self.block
+        width, resident = _width(kernel), 1 + is_backward(kernel)
+        lines = resident * 16 * self.warps + 4 * self.block
         nbytes = (lines + 64) * (width + 8) * 2 + self.warps * STAGING_BYTES
-        by_column = self.block // 2 if keeps_keys(kernel) else 0
-        registers = width // 2 * sums_kept(kernel) + kept * self.block // 2 + by_column + 40
+        by_column = self.block // 2 if is_key_block(kernel) else 0
+        registers = (
+            width // 2 * accumulator_count(kernel) + resident * self.block // 2 + by_column + 40
+        )
         return (
             self.warps * intrinsics.WARP <= target.max_threads
             and nbytes <= target.local_bytes
-            and (registers <= 232 or self.block == 16)  # even spills beat plain arithmetic
+            and (registers <= 232 or self.block == 16)  # even with spills, tensor cores win
         )
 
     def build(self, frame: Frame) -> None:
-        band = _WarpBand(self, frame)
-        with unless_idle(frame.code, band.room):
-            band.start()
-            band.run()
+        row_block = _WarpRowBlock(self, frame)
+        with unless_idle(frame.code, row_block.room):
+            row_block.start()
+            row_block.run()
 
 
-class _WarpBand(FragmentBand):
+class _WarpRowBlock(FragmentRowBlock):
     def __init__(self, knobs: WarpAttention, frame: Frame) -> None:
         self.knobs, self.width = knobs, _width(frame.kernel)
         super().__init__(frame, 16 * knobs.warps, knobs.block)
         self.sum_lanes = self.width // 2
-        self.kept = self._tiles(self.kept_names, self.row, self.height, copies=1)
+        self.resident = self._tiles(self.resident_names, self.row, self.height, copies=1)
         self.streamed = self._tiles(self.streamed_names, self.column, knobs.block, copies=2)
         self.epilogue = Epilogue(frame, self.row, self.anchor.feature, knobs.warps)
-        self.dtype = self.kept[0].memory.dtype
-        self.held: dict[int, Value] = {}  # the kept tile by term, where registers are spare
+        self.dtype = self.resident[0].memory.dtype
+        self.held: dict[int, Value] = {}  # the resident tile along K, if registers are spare
 
     def _tiles(self, names: Sequence[str], axis: Var, size: int, copies: int) -> list[SharedTile]:
         feature = self.anchor.feature
@@ -91,13 +98,13 @@ class _WarpBand(FragmentBand):
         return self.warp_top(), self.warp_top() + 15
 
     def start(self) -> None:
-        for tile in self.kept:
+        for tile in self.resident:
             tile.fill(self.corner(self.row, self.top), 0)
         self._fetch(0)
         self._wait()
-        if len(self.kept) == 1 and self.width <= 128:
-            terms = range(0, self.width, 16)
-            self.held = {term: self.kept[0].square(0, self.warp_top(), term) for term in terms}
+        if len(self.resident) == 1 and self.width <= 128:
+            k_steps = range(0, self.width, 16)
+            self.held = {k: self.resident[0].square(0, self.warp_top(), k) for k in k_steps}
 
     def _fetch(self, step: Size) -> None:
         with self.code.when(self.blocks - 1 - step):
@@ -112,10 +119,10 @@ class _WarpBand(FragmentBand):
     def products(self, step: Size) -> list[Register]:
         code, products = self.code, []
         self._fetch(step + 1)
-        for kept, streamed in zip(self.kept, self.streamed, strict=False):
+        for resident, streamed in zip(self.resident, self.streamed, strict=False):
             total = code.register(0, float32, self.block // 2)
-            terms = range(0, length_of(self.anchor.feature), 16)
-            lefts = [self.held.get(x) or kept.square(0, self.warp_top(), x) for x in terms]
+            k_steps = range(0, length_of(self.anchor.feature), 16)
+            lefts = [self.held.get(x) or resident.square(0, self.warp_top(), x) for x in k_steps]
             self._multiply(total, lefts, streamed, step, self.anchor.feature)
             products.append(total)
         return products
@@ -129,15 +136,15 @@ class _WarpBand(FragmentBand):
         self._wait()
 
     def _multiply(
-        self, total: Register, lefts: list[Value], right: SharedTile, step: Size, summed: Var
+        self, total: Register, lefts: list[Value], right: SharedTile, step: Size, k_axis: Var
     ) -> None:
-        """Each left factor has 16 terms."""
+        """Each left operand has 16 elements along K."""
         code, before = self.code, self.code.read(total)
         pieces = (code.shuffle([before], range(n, n + 4)) for n in range(0, total.lanes, 4))
         sums = [code.register(piece, float32, 4) for piece in pieces]
         for number, left in enumerate(lefts):
             for first in range(0, len(sums), 2):
-                halves = right.right_halves(step % 2, 8 * first, 16 * number, summed)
-                for fragment, half in zip(sums[first:], halves, strict=False):
-                    intrinsics.mma(code, fragment, left, half, self.dtype)
+                operands = right.right_operands(step % 2, 8 * first, 16 * number, k_axis)
+                for fragment, operand in zip(sums[first:], operands, strict=False):
+                    intrinsics.mma(code, fragment, left, operand, self.dtype)
         code.assign(total, code.shuffle([*map(code.read, sums)], range(total.lanes)))

@@ -1,4 +1,4 @@
-"""What a CPU does in its vector registers: a tile of a matrix product, and a transposition."""
+"""CPU micro-kernels in vector registers: a register tile of a GEMM, and a transposition."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from snuggrad.generators.config import powers_of_two
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Register, Value
 
-Factors = Callable[[int, Size], Value]  # for a row or a vector of the tile, and a term
+Factors = Callable[[int, Size], Value]  # by a row or a vector of the tile, and a position along K
 
 
 def registers_for(rows: int, vectors: int) -> int:
@@ -17,7 +17,7 @@ def registers_for(rows: int, vectors: int) -> int:
 
 
 def step_cost(rows: int, vectors: int) -> float:
-    """For one term: the multiply-adds, unless loads or the adder's latency take longer."""
+    """The cost of one step along K: its FMAs, unless loads or the FMA latency take longer."""
     return max(rows * vectors, rows + vectors, 8) + (rows + vectors) / 4
 
 
@@ -26,22 +26,26 @@ def add_products(
     sums: Mapping[tuple[int, int], Register],
     lefts: Factors,
     rights: Factors,
-    terms: Size,
+    k_size: Size,
     unroll: int,
 ) -> None:
-    """`sums` are by row and vector. A left factor is a scalar, and a right one a vector."""
+    """The GEMM micro-kernel. `sums` are indexed by row and vector.
+
+    An element of the left operand is a scalar, which is broadcast, and one of the right is a
+    vector.
+    """
     rows, vectors = (max(places) + 1 for places in zip(*sums, strict=True))
-    with code.loop(terms, unroll=unroll) as term:
-        across = [rights(vector, term) for vector in range(vectors)]
+    with code.loop(k_size, unroll=unroll) as k:
+        across = [rights(vector, k) for vector in range(vectors)]
         for row in range(rows):
-            left = lefts(row, term)
+            left = lefts(row, k)
             for vector, right in enumerate(across):
                 total = sums[row, vector]
                 code.assign(total, code.multiply_add(left, right, code.read(total)))
 
 
 def transposed(code: Builder, square: list[Value]) -> list[Value]:
-    """Swap one bit of the vector's number with the same bit of the lane's, for each bit."""
+    """Transpose with butterfly shuffles: swap each bit of the vector's index with the lane's."""
     size = len(square)
     for bit in powers_of_two(1, size // 2):
         lower = [size + n - bit if n & bit else n for n in range(size)]

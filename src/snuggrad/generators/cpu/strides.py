@@ -1,4 +1,4 @@
-"""Finds out how an operand of a product lies in memory, and so whether it can be read in place."""
+"""Stride analysis of a GEMM's operands, which shows whether they can be read without packing."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from snuggrad.fusion.kernel import Apply, Holds, Kernel, Literal, Load, Ref
 
 @dataclass(frozen=True)
 class Runs:
-    """An axis in equal parts. Within each, a load moves by `step` and stays valid or invalid."""
+    """An axis cut into equal runs. In each, a load has the stride `step` and a constant mask."""
 
     length: Size
     step: Size
 
 
 def plain_load(kernel: Kernel, ref: Ref) -> Load | None:
-    """The one load that gives the value `ref`, if that is a view of an operand amid zeros."""
+    """The one load that gives the value `ref`, if that is a zero-padded view of an operand."""
 
     def is_zero(other: Ref) -> bool:
         return kernel.values[other] == Literal(kernel.values[ref].dtype, 0)
@@ -58,14 +58,14 @@ def runs_of(load: Load, axis: Var) -> Runs:
         tests = (step_within(condition, axis, length) for condition in load.valid)
         if step is None or axis.extent % length != 0 or any(test != 0 for test in tests):
             continue
-        if step == 1 or not load.valid:  # the zeros that stand in for padding lie side by side
+        if step == 1 or not load.valid:  # the zeros that replace padding are contiguous
             return Runs(length, step)
     return Runs(1, 1)
 
 
 @functools.lru_cache(maxsize=1024)
 def step_within(index: Size, axis: Var, length: Size) -> Size | None:
-    """By how much `index` moves in each aligned run of `length` along `axis`, if that is fixed."""
+    """The stride of `index` within each aligned run of `length` along `axis`, if it is constant."""
     if length == axis.extent:
         found = stride_along(index, axis)
     else:

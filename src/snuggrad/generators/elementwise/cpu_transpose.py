@@ -1,4 +1,4 @@
-"""The CPU family for maps that read down the rows what they write along the columns."""
+"""Tiled transposition on a CPU, for maps that read along rows and write along columns."""
 
 from __future__ import annotations
 
@@ -25,15 +25,18 @@ from snuggrad.generators.cpu.strides import runs_of, step_within
 from snuggrad.generators.frame import Frame
 from snuggrad.loops.ir import lane
 
-_LEAST = 8  # rows in a run, columns, and elements between columns; shuffled loads take less
-_MAX_LOADS = 4  # that are turned, since each makes a square of code
+# The least number of rows in a run, of columns, and of elements between columns. Below it, shuffled
+# loads are faster.
+_MIN_LENGTH = 8
+_MAX_LOADS = 4  # that are transposed, since each adds an unrolled transposition to the code
 
 
 @dataclass(frozen=True)
 class CpuTranspose(Config):
     """Each item is a tile of `height` by `width` squares, whose side is a vector.
 
-    Its loads that lie along the rows are turned in registers, square by square, and staged.
+    Loads that are contiguous along the rows are transposed in registers, square by square, and
+    staged in local memory.
     """
 
     height: int
@@ -48,7 +51,7 @@ class CpuTranspose(Config):
         return (
             target.capabilities.uses_thread_pool
             and isinstance(kernel.anchor, Map)
-            and bool(_turned(kernel)[1])
+            and bool(_transposed_loads(kernel)[1])
         )
 
     @classmethod
@@ -60,7 +63,7 @@ class CpuTranspose(Config):
 
     def build(self, frame: Frame) -> None:
         code, kernel = frame.code, frame.kernel
-        anchor, (run, loads) = kernel.anchor_as(Map), _turned(kernel)
+        anchor, (run, loads) = kernel.anchor_as(Map), _transposed_loads(kernel)
         lanes = code.target.vector_bytes // max(4, *(x.dtype.itemsize for x in loads.values()))
         rows, columns, own = anchor.row.extent, anchor.column.extent, lane(lanes)
         height, width = self.height * lanes, self.width * lanes
@@ -68,17 +71,17 @@ class CpuTranspose(Config):
         runs = 1 if run == rows else rows // run
         grid = runs, ceil_divide(run, height), ceil_divide(columns, width)
         with config.spread(code, grid[0] * grid[1] * grid[2], self.tasks) as item:
-            number, band, strip = unflatten(item, grid)
-            count = minimum(height, run - band * height)
-            vectors = minimum(self.width, ceil_divide(columns, lanes) - strip * self.width)
+            number, tile_row, tile_column = unflatten(item, grid)
+            count = minimum(height, run - tile_row * height)
+            vectors = minimum(self.width, ceil_divide(columns, lanes) - tile_column * self.width)
 
-            def turn(ref: Ref, down: Size, across: Size) -> None:
+            def transpose(ref: Ref, down: Size, across: Size) -> None:
                 load, step = loads[ref], counter("step", run)
                 at = {anchor.row: number * run + step}
                 indices = [recombined(substitute(x, at)) for x in (load.offset, *load.valid)]
-                steps, square = band * height + down + own, []
+                steps, square = tile_row * height + down + own, []
                 for n in range(lanes):
-                    column = strip * width + across + n
+                    column = tile_column * width + across + n
                     at = {step: steps, anchor.column: column}
                     offset, *valid = (substitute(index, at) for index in indices)
                     valid += [run - 1 - steps, columns - 1 - column]
@@ -88,27 +91,27 @@ class CpuTranspose(Config):
 
             with code.loop(vectors) as across, code.loop(ceil_divide(count, lanes)) as down:
                 for ref in loads:
-                    turn(ref, down * lanes, across * lanes)
+                    transpose(ref, down * lanes, across * lanes)
             with code.loop(count) as down, code.loop(vectors) as across:
                 place = across * lanes + own
                 known = {ref: code.load(x, down * width + place) for ref, x in staged.items()}
-                row = within(number * run + band * height + down, rows)
-                column = strip * width + place
+                row = within(number * run + tile_row * height + down, rows)
+                column = tile_column * width + place
                 column = within(column, columns) if columns % lanes == 0 else column
                 frame.at({anchor.row: row, anchor.column: column}, known).store(kernel.stores)
 
 
-def _turned(kernel: Kernel) -> tuple[Size, dict[Ref, Load]]:
-    """A number of rows, and the loads whose elements lie side by side for that many at a time."""
+def _transposed_loads(kernel: Kernel) -> tuple[Size, dict[Ref, Load]]:
+    """A number of rows, and the loads that are contiguous for that many rows at a time."""
     anchor, found = kernel.anchor_as(Map), {}
-    if min(length_of(anchor.row), length_of(anchor.column)) < _LEAST:
+    if min(length_of(anchor.row), length_of(anchor.column)) < _MIN_LENGTH:
         return 1, {}
     for ref, load in enumerate(kernel.values):
         if isinstance(load, Load) and not kernel.lookups_in(load.offset, *load.valid):
-            apart = step_within(load.offset, anchor.column, anchor.column.extent)
-            if apart is not None and high(apart) > _LEAST:
+            stride = step_within(load.offset, anchor.column, anchor.column.extent)
+            if stride is not None and high(stride) > _MIN_LENGTH:
                 runs = runs_of(load, anchor.row)
-                if runs.step == 1 and high(runs.length) >= _LEAST:
+                if runs.step == 1 and high(runs.length) >= _MIN_LENGTH:
                     found[ref] = runs.length, load
     run = max((length for length, _ in found.values()), key=high, default=1)
     loads = [(ref, load) for ref, (length, load) in found.items() if length == run]

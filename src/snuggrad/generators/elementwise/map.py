@@ -1,4 +1,4 @@
-"""The map family: every point stands alone, so all that matters is to move memory well."""
+"""The elementwise families. Points are independent, so only memory bandwidth matters."""
 
 from __future__ import annotations
 
@@ -55,20 +55,20 @@ class CpuMap(Config):
         anchor = frame.kernel.anchor_as(Map)
         rows, columns = anchor.row.extent, anchor.column.extent
         vectors, ragged = divide(columns, self.lanes)
-        strips = ceil_divide(columns, self.width * self.lanes)
-        with config.spread(code, ceil_divide(rows, self.height) * strips, self.tasks) as item:
-            band, strip = divide(item, strips)
-            with code.loop(minimum(self.height, rows - band * self.height)) as step:
+        tile_columns = ceil_divide(columns, self.width * self.lanes)
+        with config.spread(code, ceil_divide(rows, self.height) * tile_columns, self.tasks) as item:
+            tile_row, tile_column = divide(item, tile_columns)
+            with code.loop(minimum(self.height, rows - tile_row * self.height)) as step:
 
                 def store(column: Size) -> None:
-                    row = within(band * self.height + step, rows)
+                    row = within(tile_row * self.height + step, rows)
                     frame.at({anchor.row: row, anchor.column: column}).store(stores)
 
-                with code.loop(minimum(self.width, vectors - strip * self.width)) as vector:
-                    first = (strip * self.width + vector) * self.lanes
+                with code.loop(minimum(self.width, vectors - tile_column * self.width)) as vector:
+                    first = (tile_column * self.width + vector) * self.lanes
                     store(within(first + lane(self.lanes), columns))
                 if ragged != 0:
-                    with code.when(strip - (strips - 1)):
+                    with code.when(tile_column - (tile_columns - 1)):
                         store(vectors * self.lanes + lane(self.lanes))
 
 
@@ -101,7 +101,7 @@ class GpuMap(Config):
         height = 8 if _is_transposing(kernel, anchor) else 1
         if (
             target.capabilities.serializes_threads
-        ):  # its threads are a loop, which only spoils the vectors
+        ):  # a loop over threads would only get in the way of the vectors
             is_tiled = height > 1 and len(kernel.values) <= 8
             return cls(lanes, 16, 8, 2) if is_tiled else cls(lanes, height, 1, 1)
         return cls(lanes, height, 1, min(256, config.round_down_power(target.max_threads)))
@@ -113,16 +113,16 @@ class GpuMap(Config):
     def build(self, frame: Frame) -> None:
         anchor = frame.kernel.anchor_as(Map)
         vectors, share = ceil_divide(anchor.column.extent, self.lanes), self.threads * self.items
-        bands = ceil_divide(anchor.row.extent, self.height)
-        groups = -(-high(bands * vectors * self.height) // share)
+        tile_rows = ceil_divide(anchor.row.extent, self.height)
+        groups = -(-high(tile_rows * vectors * self.height) // share)
         if self.threads == 1 and groups > 256:  # an OpenCL driver groups these, by some divisor
             groups += -groups % 256
         group, thread = frame.code.launch(groups, self.threads)
         points = []
         for item in range(self.items):
             place, down = divide(group * share + item * self.threads + thread, self.height)
-            band, vector = divide(place, vectors)
-            row, column = band * self.height + down, vector * self.lanes + lane(self.lanes)
+            tile_row, vector = divide(place, vectors)
+            row, column = tile_row * self.height + down, vector * self.lanes + lane(self.lanes)
             points.append(frame.at({anchor.row: row, anchor.column: column}))
             for store in frame.kernel.stores:
                 points[-1].value(store.value)  # every load is in flight before the first store

@@ -1,4 +1,7 @@
-"""Which kernels start while the one before them still runs, and what they fetch meanwhile."""
+"""Programmatic dependent launch (PDL): which kernels use it, and what they prefetch.
+
+Such a kernel starts while the previous one still runs, and waits for it before it reads anything.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from snuggrad.fusion.kernel import Kernel, Rows
 
 
 def is_dependent_launch(kernel: Kernel, target: Target) -> bool:
-    """Only short kernels do. They save about a microsecond each, and long ones get slower."""
+    """Only short kernels use it. They save about a microsecond each, and long ones get slower."""
     touched = sum(min(high(x.size), kernel.points) * x.dtype.itemsize for x in kernel.operands)
     return (
         target.has_dependent_launch
@@ -18,7 +21,7 @@ def is_dependent_launch(kernel: Kernel, target: Target) -> bool:
 
 
 def prefetched_operands(kernel: Kernel) -> dict[int, int]:
-    """The bytes of each operand that is read whole, such as a matrix that a vector multiplies."""
+    """The bytes of each operand that is read whole, such as the matrix of a GEMV."""
     if not isinstance(kernel.anchor, Rows) or kernel.lookups or kernel.symbols:
         return {}
     read = {load.operand: kernel.operands[load.operand] for load in kernel.loads()}

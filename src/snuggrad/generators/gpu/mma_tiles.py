@@ -1,4 +1,4 @@
-"""What the tensor-core families share: tiles of halves in local memory, and the epilogue."""
+"""What the tensor-core (MMA) families share: tiles in shared memory, and the epilogue."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ STAGING_BYTES = 16 * _STAGED_PITCH * 4  # for each warp
 
 
 def plain_layout(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Layout | None:
-    """The layout of a value that is only loaded, so that a copy can fetch it."""
+    """The layout of a value that is a plain load, which cp.async or TMA can therefore fetch."""
     load = kernel.values[ref]
     if not isinstance(load, Load) or load.valid or kernel.lookups_in(load.offset):
         return None
     return layout_of(load.offset, first, second)
 
 
-def _lies_in_pieces(kernel: Kernel, ref: Ref, axis: Var) -> bool:
+def _is_in_aligned_pieces(kernel: Kernel, ref: Ref, axis: Var) -> bool:
     """Whether a value is loaded in aligned pieces of 16 bytes, each wholly valid or wholly not."""
     load = kernel.values[ref]
     if not isinstance(load, Load) or kernel.sources[ref] or axis.extent % ALIGNED != 0:
@@ -40,28 +40,31 @@ def _lies_in_pieces(kernel: Kernel, ref: Ref, axis: Var) -> bool:
 
 
 class SharedTile:
-    """A tile of a value in local memory, `copies` times, with its lines as they are stored."""
+    """A tile in local (shared) memory, with `copies` stages and the operand's own orientation."""
 
     def __init__(
-        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], summed: Var, copies: int
+        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], k_axis: Var, copies: int
     ) -> None:
         """Past the end of either axis, the tile is zero."""
-        self.frame, self.code, self.ref, self.summed = frame, frame.code, ref, summed
-        (other,) = sizes.keys() - {summed}
+        self.frame, self.code, self.ref, self.k_axis = frame, frame.code, ref, k_axis
+        (other,) = sizes.keys() - {k_axis}
         loads = frame.kernel.loads(ref)
-        is_turned = is_contiguous(loads, other) and not is_contiguous(loads, summed)
-        self.outer, self.inner = (summed, other) if is_turned else (other, summed)
+        is_transposed = is_contiguous(loads, other) and not is_contiguous(loads, k_axis)
+        self.outer, self.inner = (k_axis, other) if is_transposed else (other, k_axis)
         self.lines, self.width = sizes[self.outer], sizes[self.inner]
-        self.pitch = self.width + ALIGNED  # so that eight lines fall in different banks
+        self.pitch = self.width + ALIGNED  # padding against bank conflicts
         self.memory = self.code.local(
             frame.kernel.values[ref].dtype, copies * self.lines * self.pitch
         )
 
     def fill(self, corner: Mapping[Var, Size], copy: Size) -> None:
-        """Plain loads only start here: commit them, and wait. `corner` has every axis."""
+        """Fill a stage with the tile at `corner`, which has a position for every axis.
+
+        Plain loads use cp.async, so the caller must commit them and wait.
+        """
         code, kernel, threads = self.code, self.frame.kernel, self.code.thread.high + 1
         load, pieces = kernel.values[self.ref], self.lines * self.width // ALIGNED
-        is_copied = _lies_in_pieces(kernel, self.ref, self.inner)
+        is_copied = _is_in_aligned_pieces(kernel, self.ref, self.inner)
         waiting = []
         for first in range(0, pieces, threads):
             room = pieces - 1 - first - code.thread
@@ -80,18 +83,18 @@ class SharedTile:
         for offset, value, room in waiting:
             code.store(self.memory, offset, value, [room])
 
-    def square(self, copy: Size, other: Size, term: Size, summed: Var | None = None) -> Value:
-        """16 x 16 elements as the left factor of an `mma`, or two right ones."""
+    def square(self, copy: Size, other: Size, k: Size, k_axis: Var | None = None) -> Value:
+        """`ldmatrix` of 16 x 16 elements: the left operand of an `mma`, or two right ones."""
         matrix, line = divide(self.code.thread % intrinsics.WARP, 8)
-        other, term = other + matrix % 2 * 8, term + matrix // 2 * 8
-        is_turned = self.outer is (summed or self.summed)
-        offset = self._offset(copy, *((term + line, other) if is_turned else (other + line, term)))
-        return intrinsics.ldmatrix(self.code, self.code.address(self.memory, offset), is_turned)
+        other, k = other + matrix % 2 * 8, k + matrix // 2 * 8
+        is_transposed = self.outer is (k_axis or self.k_axis)
+        offset = self._offset(copy, *((k + line, other) if is_transposed else (other + line, k)))
+        return intrinsics.ldmatrix(self.code, self.code.address(self.memory, offset), is_transposed)
 
-    def right_halves(
-        self, copy: Size, other: Size, term: Size, summed: Var | None = None
+    def right_operands(
+        self, copy: Size, other: Size, k: Size, k_axis: Var | None = None
     ) -> list[Value]:
-        square = self.square(copy, other, term, summed)
+        square = self.square(copy, other, k, k_axis)
         return [self.code.shuffle([square], picks) for picks in ((0, 2), (1, 3))]
 
     def _offset(self, copy: Size, line: Size, along: Size) -> Size:
@@ -99,15 +102,15 @@ class SharedTile:
 
 
 @dataclass(frozen=True)
-class Strip:
-    """A warp's finished sums for 16 rows: fragments side by side, from the point `corner` on."""
+class FragmentRow:
+    """A warp's finished accumulators for 16 rows: fragments side by side, from `corner` on."""
 
     corner: Mapping[Var, Size]
     sums: Value
 
 
 def streamed_loads(kernel: Kernel, stores: Sequence[Store], row: Var, column: Var) -> list[Ref]:
-    """Those of an epilogue that are worth asking for early: no other point has them cached."""
+    """The epilogue's loads that are worth prefetching: no other point has brought them to cache."""
     return [
         ref
         for ref in kernel.needed_by(*(store.value for store in stores))
@@ -118,35 +121,39 @@ def streamed_loads(kernel: Kernel, stores: Sequence[Store], row: Var, column: Va
 
 
 class Epilogue:
-    """Turns fragments, through local memory, into runs of eight columns that are stored whole."""
+    """Rearranges fragments in local memory, so that each thread stores eight adjacent columns."""
 
     def __init__(self, frame: Frame, row: Var, column: Var, warps: int) -> None:
         self.frame, self.code, self.row, self.column = frame, frame.code, row, column
         self.staging = self.code.local(float32, warps * STAGING_BYTES // 4)
 
-    def run(self, strips: Sequence[Strip], stores: Sequence[Store], ahead: int) -> None:
-        """What the epilogue loads is asked for `ahead` steps before it is needed."""
+    def run(
+        self, fragment_rows: Sequence[FragmentRow], stores: Sequence[Store], prefetch: int
+    ) -> None:
+        """The epilogue's loads are issued `prefetch` steps before they are needed."""
         code, kernel, step = self.code, self.frame.kernel, STAGED_COLUMNS // 8
         warp, own = divide(code.thread, intrinsics.WARP)
         (line, quarter), start = divide(own, 4), warp * 16 * _STAGED_PITCH
         products = [ref for ref, value in enumerate(kernel.values) if isinstance(value, Product)]
-        early = streamed_loads(kernel, stores, self.row, self.column)
+        prefetched = streamed_loads(kernel, stores, self.row, self.column)
         steps = []
-        # Down first, so that what a column loads is needed only briefly.
-        for first in range(0, strips[0].sums.lanes // 4, step):
-            for strip in strips:
-                column = strip.corner[self.column] + (first + quarter) * 8 + lane(8)
-                rows = (strip.corner[self.row] + line + down for down in (0, 8))
+        # Rows are the inner loop, so that what is loaded for a column is live only briefly.
+        for first in range(0, fragment_rows[0].sums.lanes // 4, step):
+            for fragment_row in fragment_rows:
+                column = fragment_row.corner[self.column] + (first + quarter) * 8 + lane(8)
+                rows = (fragment_row.corner[self.row] + line + down for down in (0, 8))
                 points = [
-                    self.frame.at({**strip.corner, self.row: row, self.column: column})
+                    self.frame.at({**fragment_row.corner, self.row: row, self.column: column})
                     for row in rows
                 ]
                 lanes = (range(4 * n, 4 * n + 4) for n in range(first, first + step))
-                steps.append(([code.shuffle([strip.sums], picks) for picks in lanes], points))
+                steps.append(
+                    ([code.shuffle([fragment_row.sums], picks) for picks in lanes], points)
+                )
         for number, (fragments, points) in enumerate(steps):
-            for _, coming in steps[number : number + 1 + ahead]:
+            for _, coming in steps[number : number + 1 + prefetch]:
                 for point in coming:
-                    for ref in early:
+                    for ref in prefetched:
                         point.value(ref)
             for n, fragment in enumerate(fragments):
                 for half in (0, 1):

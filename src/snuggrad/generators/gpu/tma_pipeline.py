@@ -1,4 +1,4 @@
-"""What the Hopper families share: tiles that the copy engine fills, and the ring that paces it."""
+"""What the Hopper families share: TMA tiles, a multi-stage pipeline, and warp specialisation."""
 
 from __future__ import annotations
 
@@ -18,23 +18,28 @@ from snuggrad.loops import intrinsics
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Address, TensorMap
 
-BOX = RUN  # halves in the 128 bytes that the copy engine swizzles
+BOX = RUN  # 16-bit floats in the 128 bytes that TMA swizzles
 
-# By the number of consumers: work-groups on a core, and the registers of a consumer's thread.
+# By the number of consumer warpgroups: the work-groups resident on an SM, and the registers of a
+# consumer's thread.
 RESIDENT = {1: 2, 2: 1, 3: 1}
 REGISTERS = {1: 216, 2: 232, 3: 160}
 
 
 def has_room(tile_bytes: int, consumers: int, target: Target, is_staged: bool = True) -> bool:
-    """The driver keeps a kilobyte for each work-group, of which the target has counted one."""
-    nbytes = tile_bytes + 4 * consumers * STAGING_BYTES * is_staged + 256 + 1024
+    """Whether local memory is enough. The driver reserves a kilobyte for each work-group.
+
+    The target's limit already allows for one such kilobyte.
+    """
+    nbytes = tile_bytes + (4 * consumers * STAGING_BYTES if is_staged else 0) + 256 + 1024
     return RESIDENT[consumers] * nbytes <= target.local_bytes + 1024
 
 
 class Tile(abc.ABC):
-    """Lines along `inner`, `copies` times. Make tiles first: they must start on a kilobyte.
+    """A tile that TMA fills, contiguous along `inner`, with `copies` stages.
 
-    If the work-groups of a cluster are its `sharers`, each fetches some of the lines for all.
+    Allocate tiles before other local memory, since they must be aligned to a kilobyte. With
+    `multicast`, each of that many work-groups in a cluster fetches some of the rows for all.
     """
 
     def __init__(
@@ -44,36 +49,36 @@ class Tile(abc.ABC):
         sizes: Mapping[Var, int],
         inner: Var,
         copies: int,
-        sharers: int,
+        multicast: int,
     ) -> None:
         load = frame.kernel.values[ref]
         assert isinstance(load, Load)
         self.code, self.source, self.inner = frame.code, frame.operands[load.operand], inner
         (self.outer,) = sizes.keys() - {inner}
-        self.lines, self.width, self.sharers = sizes[self.outer], sizes[inner], sharers
-        self.box = BOX, self.lines // sharers
+        self.lines, self.width, self.multicast = sizes[self.outer], sizes[inner], multicast
+        self.box = BOX, self.lines // multicast
         self.nbytes = self.lines * self.width * load.dtype.itemsize
         self.memory = self.code.local(load.dtype, copies * self.lines * self.width)
 
     @abc.abstractmethod
     def _locate(self, corner: Mapping[Var, Size]) -> tuple[TensorMap, Shape, Shape]:
-        """For the box at `corner`: its array, where it lies there, and the taps of its windows."""
+        """For the box at `corner`: its tensor map, its coordinates, and its im2col offsets."""
 
     def fetch(self, copy: Size, corner: Mapping[Var, Size], barrier: Address) -> None:
-        line = self.code.group % self.sharers * self.box[1]
+        line = self.code.group % self.multicast * self.box[1]
         for along in range(0, self.width, BOX):
             moved = {self.inner: corner[self.inner] + along, self.outer: corner[self.outer] + line}
             array, at, taps = self._locate({**corner, **moved})
             to = self._address(copy, line, along)
-            intrinsics.tma_load(self.code, to, array, at, barrier, taps, self.sharers)
+            intrinsics.tma_load(self.code, to, array, at, barrier, taps, self.multicast)
 
-    def factor(
-        self, copy: Size, summed: Var, term: int, other: Size = 0
+    def descriptor(
+        self, copy: Size, k_axis: Var, k: int, other: Size = 0
     ) -> intrinsics.MatrixDescriptor:
-        """Sixteen terms along the axis that is `summed`. `other` is a multiple of 64."""
-        is_turned = summed is self.outer
-        address = self._address(copy, *((term, other) if is_turned else (other, term)))
-        return intrinsics.MatrixDescriptor(address, is_turned, 2 * self.lines * BOX)
+        """A `wgmma` operand of 16 elements along `k_axis`. `other` is a multiple of 64."""
+        is_transposed = k_axis is self.outer
+        address = self._address(copy, *((k, other) if is_transposed else (other, k)))
+        return intrinsics.MatrixDescriptor(address, is_transposed, 2 * self.lines * BOX)
 
     def _address(self, copy: Size, line: Size, along: Size) -> Address:
         box, rest = divide(along, BOX)
@@ -86,11 +91,11 @@ class BoxTile(Tile):
     """A tile of a plain load."""
 
     def __init__(
-        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int, sharers: int = 1
+        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int, multicast: int = 1
     ) -> None:
         layout = plain_layout(frame.kernel, ref, *sizes)
         assert layout
-        super().__init__(frame, ref, sizes, layout.inner, copies, sharers)
+        super().__init__(frame, ref, sizes, layout.inner, copies, multicast)
         self.layout = layout
         self.array = self.code.tensor_map(
             self.source,
@@ -110,14 +115,14 @@ class BoxTile(Tile):
 
 
 class PatchTile(Tile):
-    """A tile of an image's windows, which the copy engine gathers and pads."""
+    """A tile of a convolution's windows, which TMA gathers and pads in im2col mode."""
 
     def __init__(
-        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int, sharers: int
+        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int, multicast: int
     ) -> None:
         patches = patches_in(frame.kernel, ref, *sizes)
         assert patches
-        super().__init__(frame, ref, sizes, patches.term, copies, sharers)
+        super().__init__(frame, ref, sizes, patches.k, copies, multicast)
         self.patches, slides = patches, patches.slides[::-1]
         self.image = self.code.tensor_map(
             self.source,
@@ -133,10 +138,10 @@ class PatchTile(Tile):
         pixel = corner[patches.batch] * patches.pixel.extent + corner[patches.pixel]
         image, *windows = unflatten(pixel, (patches.images, *(slide.count for slide in slides)))
         starts = [s.first + window * s.step for s, window in zip(slides, windows, strict=True)]
-        term = unflatten(corner[patches.term], tuple(digit.extent for digit in patches.digits))
-        digits = dict(zip(patches.digits, term, strict=True))
+        k = unflatten(corner[patches.k], tuple(digit.extent for digit in patches.digits))
+        digits = dict(zip(patches.digits, k, strict=True))
         taps = tuple(digits[slide.tap] * slide.dilation if slide.tap else 0 for slide in slides)
-        return self.image, (term[-1], *starts[::-1], image), taps[::-1]
+        return self.image, (k[-1], *starts[::-1], image), taps[::-1]
 
 
 def patches_in(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Patches | None:
@@ -144,10 +149,11 @@ def patches_in(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Patches | N
 
 
 class Ring:
-    """One thread fills stages in turn. `consumers` groups of four warps read each, and release it.
+    """A producer-consumer pipeline: a ring of stages, each with a full and an empty mbarrier.
 
-    Steps are numbered from the start of the kernel, and step `n` uses stage `n % stages`. In a
-    `cluster`, a stage is free once all its work-groups have released theirs.
+    One thread fills the stages in order, and `consumers` warpgroups read and release each. Steps
+    are numbered from the start of the kernel, and step `n` uses stage `n % stages`. In a `cluster`,
+    a stage is free once all its work-groups have released it.
     """
 
     def __init__(self, code: Builder, stages: int, consumers: int, cluster: int = 1) -> None:
@@ -164,14 +170,14 @@ class Ring:
             intrinsics.cluster_sync(code)
 
     def fill(self, step: Size, nbytes: int) -> tuple[Size, Address]:
-        """Wait for the step's stage to be free. Gives it, and the barrier for its copies."""
+        """Wait for the step's stage to be free. Returns it, and the mbarrier for its copies."""
         stage = self._wait_until_free(step)
         intrinsics.mbarrier_expect(self.code, self._full(stage), nbytes)
         return stage, self._full(stage)
 
     def wait(self, step: Size) -> Size:
-        lap, stage = divide(step, self.stages)
-        intrinsics.mbarrier_wait(self.code, self._full(stage), lap % 2)
+        phase, stage = divide(step, self.stages)
+        intrinsics.mbarrier_wait(self.code, self._full(stage), phase % 2)
         return stage
 
     def release(self, step: Size) -> None:
@@ -184,12 +190,12 @@ class Ring:
 
     def drain(self, steps: Size) -> None:
         """A work-group must not end while others have yet to arrive at its barriers."""
-        with self.code.loop(self.stages * (self.cluster > 1)) as stage:
+        with self.code.loop(self.stages if self.cluster > 1 else 0) as stage:
             self._wait_until_free(steps + stage)
 
     def _wait_until_free(self, step: Size) -> Size:
-        lap, stage = divide(step, self.stages)
-        intrinsics.mbarrier_wait(self.code, self._empty(stage), (lap + 1) % 2)
+        phase, stage = divide(step, self.stages)
+        intrinsics.mbarrier_wait(self.code, self._empty(stage), (phase + 1) % 2)
         return stage
 
     def _full(self, stage: Size) -> Address:
@@ -200,24 +206,27 @@ class Ring:
 
 
 def launch(code: Builder, groups: int, consumers: int, cluster: int = 1, helpers: int = 1) -> Size:
-    """`helpers` counts the groups of four warps that are no consumers."""
+    """`helpers` counts the warpgroups that are not consumers."""
     threads = (consumers + helpers) * intrinsics.WARPGROUP
     return code.launch(groups, threads, RESIDENT[consumers], cluster)[0]
 
 
-def take_roles(
+def specialize_warps(
     code: Builder,
     consumers: int,
     produce: Callable[[], None],
     consume: Callable[[Size], None],
     finish: Callable[[Size], None] | None = None,
 ) -> None:
-    """One thread produces. The other warps that are no consumers `finish`, or else give their
-    registers to the consumers. Each consumer, and each finishing thread, is told its number."""
+    """Warp specialisation: one producer thread, consumer warpgroups, and perhaps epilogue warps.
+
+    The other warps of the producer's warpgroups run `finish`, or else give their registers to the
+    consumers. Each consumer, and each epilogue thread, is passed its number.
+    """
     helpers = (code.thread.high + 1) // intrinsics.WARPGROUP - consumers
     role, own = code.thread // intrinsics.WARPGROUP, code.thread - consumers * intrinsics.WARPGROUP
     least, most = (96, 160) if finish else (40 if consumers < 3 else 32, REGISTERS[consumers])
-    moves_registers = not finish or helpers > 1  # three groups have enough as they are
+    moves_registers = not finish or helpers > 1  # three warpgroups have enough as they are
     with code.when(role - consumers):
         if moves_registers:
             intrinsics.set_register_limit(code, least, is_raised=False)

@@ -1,4 +1,4 @@
-"""The CPU matmul family: blocks that suit the caches, and a tile of sums in registers."""
+"""GEMM on a CPU, as in BLIS: cache blocking, packed operands and a register tile."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from snuggrad.generators.cpu.register_tile import add_products, registers_for
 from snuggrad.generators.cpu.strides import plain_load, runs_of, step_within
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul import cpu_packing as operands
-from snuggrad.generators.matmul.cpu_packing import Reader, Sizes, Slab
+from snuggrad.generators.matmul.cpu_packing import KTile, Reader, Sizes
 from snuggrad.generators.matmul.operands import finish, sides_of, sum_dtype
 from snuggrad.loops.ir import lane
 
@@ -28,28 +28,30 @@ _FEW_ROWS = 32  # a dynamic number of rows should suit this as well as its bound
 
 @dataclass(frozen=True)
 class PackedMatmul(Config):
-    """A task computes blocks of the result, up to `depth` terms of the sums at a time.
+    """A task computes blocks of the result, one K tile of at most `block_k` elements at a time.
 
-    The block's part of the right operand is a few panels, which stay in the core's cache. Each
-    strip of the left operand is multiplied with every panel. Either is packed, or read in place.
+    The block's part of the right operand is a few column panels, which stay in the core's cache.
+    Each row panel of the left operand is multiplied with every one of them. Either operand is
+    packed, or read in place.
     """
 
     rows: int  # of the register tile
     vectors: int  # across the register tile
     row_blocks: int  # that the result is cut into
     panels: int  # register tiles across a block
-    depth: int
+    block_k: int
     unroll: int
     packs_left: bool = True
     packs_right: bool = True
     prefetches: bool = False  # what the epilogue will touch, while the tile is computed
 
+    FORMER_KNOBS: ClassVar = {"depth": "block_k"}
     CHOICES: ClassVar = {
         "rows": (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14),
         "vectors": (1, 2, 3, 4, 6),
         "row_blocks": (*_COUNTS, *powers_of_two(2048, 1 << 30)),
         "panels": _COUNTS[:12],
-        "depth": _COUNTS[_COUNTS.index(8) :],
+        "block_k": _COUNTS[_COUNTS.index(8) :],
         "unroll": (1, 2, 4),
         "packs_left": (False, True),
         "packs_right": (False, True),
@@ -58,7 +60,7 @@ class PackedMatmul(Config):
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
-        # Local memory must hold one panel of each operand. A thread pool's scratch always does.
+        # Local memory must hold one panel of each operand, as a thread pool's scratch always does.
         has_room = target.capabilities.uses_thread_pool or target.local_bytes >= 30 << 10
         has_registers = target.capabilities.has_simd_registers
         return has_registers and has_room and isinstance(kernel.anchor, Contraction)
@@ -71,13 +73,21 @@ class PackedMatmul(Config):
         assert width is not None
         vectors = width // lanes
         rows = min(tile_rows(vectors, target), 8)
-        depth, packs_right = 32 * lanes, not _is_in_panels(kernel, width)
+        block_k, packs_right = 32 * lanes, not _is_in_panels(kernel, width)
         if packs_right and m <= 6 * rows and _is_right_streamed(kernel, width):
-            # So few strips cannot repay a copy. Memory is fastest read as a few long lines.
-            depth, packs_right = 16, False
+            # So few row panels cannot repay packing. Memory is read fastest as a few long streams.
+            block_k, packs_right = 16, False
         is_large = length_of(anchor.batch) * m * n * dtype.itemsize > target.core_cache_bytes // 4
         first = cls(
-            rows, vectors, 1, 1, depth, 2, _packs_left(kernel, lanes, target), packs_right, is_large
+            rows,
+            vectors,
+            1,
+            1,
+            block_k,
+            2,
+            _packs_left(kernel, lanes, target),
+            packs_right,
+            is_large,
         )
         cuts = [c for c in cls.CHOICES["row_blocks"] if c == 1 or m // 4096 <= c <= -(-m // rows)]
         shapes = itertools.product(
@@ -91,27 +101,27 @@ class PackedMatmul(Config):
         )
 
     def _cost(self, kernel: Kernel, target: Target, rows: int) -> float:
-        """The time that the busiest core takes for each term of the sums, in vector operations."""
+        """The time that the busiest core takes for each element along K, in vector operations."""
         anchor, sizes = kernel.anchor_as(Contraction), self.sizes(kernel, target)
-        n, strips = length_of(anchor.column), -(-rows // self.rows)
-        cuts = high(self.cuts(strips, sizes))
-        height = -(-strips // cuts) * self.rows
+        n, row_panels = length_of(anchor.column), -(-rows // self.rows)
+        cuts = high(self.cuts(row_panels, sizes))
+        height = -(-row_panels // cuts) * self.rows
         width = min(self.panels, -(-n // sizes.width)) * sizes.width
         blocks = length_of(anchor.batch) * cuts * -(-n // width)
-        fill = width * sizes.depth * sum_dtype(kernel).itemsize / max(target.core_cache_bytes, 1)
+        fill = width * sizes.block_k * sum_dtype(kernel).itemsize / max(target.core_cache_bytes, 1)
         reading = (12.0 if self.packs_left else 3.0) * height
         reading += width * (12 + 6 * fill if self.packs_right else 6)
-        # Memory is much slower in parts of lines, be they a large result's or a streamed operand's.
-        reading += 512 * (sizes.depth <= 16)
-        writing = 16 * (self.prefetches and width < n) / length_of(anchor.depth)
+        # Short runs through memory are much slower, in a large result as in a streamed operand.
+        reading += 512 if sizes.block_k <= 16 else 0
+        writing = (16 if self.prefetches and width < n else 0) / length_of(anchor.k)
         one = (height * width * (1 + writing) + reading) / sizes.lanes
-        # Cores are not equally fast, so the last block tends to stick out.
+        # Cores are not equally fast, so the last block tends to end late.
         return (-(-blocks // target.cores) + 0.1) * one * (1 if fill <= 0.5 else 1.2)
 
-    def cuts(self, strips: Size, sizes: Sizes) -> Size:
+    def cuts(self, row_panels: Size, sizes: Sizes) -> Size:
         """Fewer row blocks, where a dynamic size would leave them too short to be worthwhile."""
-        least = min(sizes.strips, 16 if self.packs_right else 2)
-        return minimum(self.row_blocks, ceil_divide(strips, least))
+        least = min(sizes.row_panels, 16 if self.packs_right else 2)
+        return minimum(self.row_blocks, ceil_divide(row_panels, least))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         anchor = kernel.anchor_as(Contraction)
@@ -127,24 +137,26 @@ class PackedMatmul(Config):
         )
 
     def sizes(self, kernel: Kernel, target: Target) -> Sizes:
-        """The slabs are even, and are made of pieces that lie within the left operand's runs."""
+        """K tiles are of equal size, and made of pieces that lie within the left operand's runs."""
         anchor = kernel.anchor_as(Contraction)
         lanes = sum_lanes(length_of(anchor.column), sum_dtype(kernel), target)
         load = None if self.packs_left else plain_load(kernel, anchor.left)
-        run = runs_of(load, anchor.depth).length if load else anchor.depth.extent
-        is_whole, unit = run == anchor.depth.extent, min(lanes, self.depth)
+        run = runs_of(load, anchor.k).length if load else anchor.k.extent
+        is_whole, unit = run == anchor.k.extent, min(lanes, self.block_k)
         if not is_whole:
-            unit = next(n for n in range(min(self.depth, high(run)), 0, -1) if run % n == 0)
-        units = -(-length_of(anchor.depth) // unit)
-        depth = -(-units // -(-units // (self.depth // unit))) * unit
-        strips = -(-length_of(anchor.row) // (self.rows * self.row_blocks))
-        piece = depth if is_whole else unit
-        return Sizes(lanes, self.rows, self.vectors, strips, self.panels, depth, piece)
+            unit = next(n for n in range(min(self.block_k, high(run)), 0, -1) if run % n == 0)
+        units = -(-length_of(anchor.k) // unit)
+        block_k = -(-units // -(-units // (self.block_k // unit))) * unit
+        row_panels = -(-length_of(anchor.row) // (self.rows * self.row_blocks))
+        piece = block_k if is_whole else unit
+        return Sizes(lanes, self.rows, self.vectors, row_panels, self.panels, block_k, piece)
 
     def readers(self, kernel: Kernel, lanes: int) -> tuple[type[Reader], type[Reader]]:
         left: type[Reader] = operands.LeftInPlace
         if self.packs_left:
-            left = operands.LeftBlock if _is_left_turned(kernel, lanes) else operands.LeftStrip
+            left = (
+                operands.LeftBlock if _is_left_transposed(kernel, lanes) else operands.LeftRowPanel
+            )
         return left, operands.RightPanels if self.packs_right else operands.RightInPlace
 
     def build(self, frame: Frame) -> None:
@@ -156,19 +168,19 @@ def _is_left_plain(kernel: Kernel) -> bool:
     return load is not None and load.dtype is sum_dtype(kernel) and load.dtype.itemsize > 1
 
 
-def _is_left_turned(kernel: Kernel, lanes: int) -> bool:
-    """Whether whole vectors of its rows lie side by side."""
+def _is_left_transposed(kernel: Kernel, lanes: int) -> bool:
+    """Whether it is contiguous along M, for whole vectors of rows, and not along K."""
     anchor = kernel.anchor_as(Contraction)
     loads = kernel.loads(anchor.left)
-    is_turned = any(step_within(load.offset, anchor.row, lanes) == 1 for load in loads)
-    return is_turned and not is_contiguous(loads, anchor.depth)
+    is_transposed = any(step_within(load.offset, anchor.row, lanes) == 1 for load in loads)
+    return is_transposed and not is_contiguous(loads, anchor.k)
 
 
 def _packs_left(kernel: Kernel, lanes: int, target: Target) -> bool:
-    """In OpenCL no pointer can choose between a buffer and local zeros, so padding costs a test."""
+    """Without indirect GEMM, padding that is read in place costs a test for each element."""
     load = plain_load(kernel, kernel.anchor_as(Contraction).left)
     is_tested = not target.capabilities.has_indirect_gemm and bool(load and load.valid)
-    return is_tested or not _is_left_plain(kernel) or _is_left_turned(kernel, lanes)
+    return is_tested or not _is_left_plain(kernel) or _is_left_transposed(kernel, lanes)
 
 
 def _is_in_panels(kernel: Kernel, width: int) -> bool:
@@ -176,12 +188,12 @@ def _is_in_panels(kernel: Kernel, width: int) -> bool:
     load = plain_load(kernel, anchor.right)
     if not load or load.valid or load.dtype is not sum_dtype(kernel):
         return False
-    step = step_within(load.offset, anchor.depth, anchor.depth.extent)
+    step = step_within(load.offset, anchor.k, anchor.k.extent)
     return step == width and step_within(load.offset, anchor.column, width) == 1
 
 
 def _is_right_streamed(kernel: Kernel, width: int) -> bool:
-    """Whether it takes next to no work to read, along its rows."""
+    """Whether it is contiguous along N, and needs at most a conversion."""
     anchor = kernel.anchor_as(Contraction)
     value = kernel.values[anchor.right]
     load = plain_load(kernel, value.argument if isinstance(value, Convert) else anchor.right)
@@ -189,8 +201,8 @@ def _is_right_streamed(kernel: Kernel, width: int) -> bool:
 
 
 def _kept_tiles(anchor: Contraction, sizes: Sizes) -> int:
-    """The tiles whose sums wait in local memory for a later slab, or the one that is stored."""
-    return sizes.strips * sizes.panels if length_of(anchor.depth) > sizes.depth else 1
+    """The tiles whose accumulators wait in local memory for a later K tile, or else just one."""
+    return sizes.row_panels * sizes.panels if length_of(anchor.k) > sizes.block_k else 1
 
 
 class _Blocks:
@@ -210,59 +222,61 @@ class _Blocks:
 
     def run(self) -> None:
         code, knobs, anchor, sizes = self.code, self.knobs, self.anchor, self.sizes
-        all_strips = ceil_divide(anchor.row.extent, sizes.rows)
+        all_row_panels = ceil_divide(anchor.row.extent, sizes.rows)
         all_panels = ceil_divide(anchor.column.extent, sizes.width)
-        cuts = knobs.cuts(all_strips, sizes)
+        cuts = knobs.cuts(all_row_panels, sizes)
         grid = anchor.batch.extent, cuts, ceil_divide(all_panels, sizes.panels)
-        slabs = -minimum(-ceil_divide(anchor.depth.extent, sizes.depth), -1)
+        k_tiles = -minimum(-ceil_divide(anchor.k.extent, sizes.block_k), -1)
         tasks = min(self.frame.kernel.points >> 16, 32 * code.target.cores)
         with config.spread(code, grid[0] * grid[1] * grid[2], tasks) as block:
             batch, down, across = unflatten(block, grid)
             batch = within(batch, anchor.batch.extent)
-            first_strip = down * all_strips // cuts
-            strips = (down + 1) * all_strips // cuts - first_strip
+            first_row_panel = down * all_row_panels // cuts
+            row_panels = (down + 1) * all_row_panels // cuts - first_row_panel
             panels = minimum(sizes.panels, all_panels - across * sizes.panels)
             first_column = across * sizes.panels * sizes.width
-            with code.loop(slabs) as number:
-                start = number * sizes.depth
-                slab = Slab(batch, start, minimum(sizes.depth, anchor.depth.extent - start))
-                self.left.begin_slab(slab, first_strip * sizes.rows, strips * sizes.rows)
-                self.right.begin_slab(slab, first_column, panels)
-                with code.loop(strips) as strip:
-                    row = (first_strip + strip) * sizes.rows
-                    self.left.begin_strip(row)
+            with code.loop(k_tiles) as number:
+                start = number * sizes.block_k
+                k_tile = KTile(batch, start, minimum(sizes.block_k, anchor.k.extent - start))
+                self.left.begin_k_tile(
+                    k_tile, first_row_panel * sizes.rows, row_panels * sizes.rows
+                )
+                self.right.begin_k_tile(k_tile, first_column, panels)
+                with code.loop(row_panels) as row_panel:
+                    row = (first_row_panel + row_panel) * sizes.rows
+                    self.left.begin_row_panel(row)
                     with code.loop(panels) as panel:
-                        kept = 0 if slabs == 1 else (strip * sizes.panels + panel) * self.tile
+                        kept = 0 if k_tiles == 1 else (row_panel * sizes.panels + panel) * self.tile
                         column = first_column + panel * sizes.width
                         if knobs.prefetches:
-                            with code.when(number - (slabs - 1)):
+                            with code.when(number - (k_tiles - 1)):
                                 self.prefetch_epilogue(batch, row, column)
-                        self.multiply_strip(slab, row, panel, kept)
-                        with code.when(number - (slabs - 1)):
+                        self.multiply_row_panel(k_tile, row, panel, kept)
+                        with code.when(number - (k_tiles - 1)):
                             self.store(batch, row, column, kept)
 
-    def multiply_strip(self, slab: Slab, row: Size, panel: Size, kept: Size) -> None:
-        """The rows that are left over at the end have a shorter tile of their own."""
+    def multiply_row_panel(self, k_tile: KTile, row: Size, panel: Size, kept: Size) -> None:
+        """The remainder rows at the end have a shorter tile of their own."""
         code, rows, extent = self.code, self.sizes.rows, self.anchor.row.extent
         if not isinstance(extent, int) or extent % rows == 0 or extent < rows:
-            self.multiply(min(rows, high(extent)), slab, row, panel, kept)
+            self.multiply(min(rows, high(extent)), k_tile, row, panel, kept)
             return
         with code.when(extent - rows - row):
-            self.multiply(rows, slab, row, panel, kept)
+            self.multiply(rows, k_tile, row, panel, kept)
         with code.when(row + rows - 1 - extent):
-            self.multiply(extent % rows, slab, extent - extent % rows, panel, kept)
+            self.multiply(extent % rows, k_tile, extent - extent % rows, panel, kept)
 
-    def multiply(self, rows: int, slab: Slab, row: Size, panel: Size, kept: Size) -> None:
+    def multiply(self, rows: int, k_tile: KTile, row: Size, panel: Size, kept: Size) -> None:
         code, sizes = self.code, self.sizes
         tile = list(itertools.product(range(rows), range(sizes.vectors)))
         sums = {place: code.register(0, self.dtype, sizes.lanes) for place in tile}
-        is_whole = sizes.piece == sizes.depth
-        with code.loop(1 if is_whole else slab.terms // sizes.piece) as piece:
+        is_whole = sizes.piece == sizes.block_k
+        with code.loop(1 if is_whole else k_tile.k_size // sizes.piece) as piece:
             lefts = self.left.factors(row, piece * sizes.piece)
             rights = self.right.factors(panel, piece * sizes.piece)
-            terms = slab.terms if is_whole else sizes.piece
-            add_products(code, sums, lefts, rights, terms, self.knobs.unroll)
-        with code.when(slab.start - 1):
+            k_size = k_tile.k_size if is_whole else sizes.piece
+            add_products(code, sums, lefts, rights, k_size, self.knobs.unroll)
+        with code.when(k_tile.start - 1):
             for place, total in sums.items():
                 earlier = code.load(self.sums, self.sum_offset(kept, *place))
                 code.assign(total, code.add(code.read(total), earlier))
@@ -286,7 +300,7 @@ class _Blocks:
                     code.prefetch(memory, substitute(offset, at))
 
     def store(self, batch: Size, row: Size, column: Size, kept: Size) -> None:
-        """Several vectors are finished as one, so that their chains of operations overlap."""
+        """The epilogue takes several vectors as one, so that their dependency chains overlap."""
         code, sizes, kernel = self.code, self.sizes, self.frame.kernel
         rows, columns = self.anchor.row.extent, self.anchor.column.extent
         span = sizes.lanes * math.gcd(

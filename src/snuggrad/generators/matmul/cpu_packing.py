@@ -1,6 +1,7 @@
-"""The ways in which a CPU's register tile gets its operands: in place, or from packed copies.
+"""Operand packing for the CPU's GEMM: the register tile reads in place, or from packed copies.
 
-A slab is the terms of the sums that are taken together, and a strip is the rows of one tile.
+A K tile is the range of K that is taken at once. A row panel is the rows of one register tile, and
+a panel of the right operand is its columns.
 """
 
 from __future__ import annotations
@@ -23,14 +24,14 @@ from snuggrad.generators.cpu.strides import plain_load, runs_of
 from snuggrad.generators.matmul.operands import Side, sum_dtype
 from snuggrad.loops.ir import Value, lane
 
-_AHEAD = 16  # terms by which a copy's prefetches lead it; the hardware's own stop at each page
+_PREFETCH_DISTANCE = 16  # elements along K; the hardware's prefetcher stops at each page
 
 
 @dataclass(frozen=True)
-class Slab:
+class KTile:
     batch: Size
     start: Size
-    terms: Size
+    k_size: Size
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class Sizes:
     lanes: int
     rows: int  # of the tile
     vectors: int
-    strips: int  # the most in a block
+    row_panels: int  # at most, in a block
     panels: int
-    depth: int  # the most terms in a slab
+    block_k: int  # the most elements in a K tile,
     piece: int  # and in one of its pieces, which the innermost loop takes
 
     @property
@@ -61,23 +62,23 @@ class Reader:
         """How much local memory it takes."""
         return 0
 
-    def begin_slab(self, slab: Slab, first: Size, count: Size) -> None:
+    def begin_k_tile(self, k_tile: KTile, first: Size, count: Size) -> None:
         """The block has `count` rows or panels, from row or column `first` on."""
-        self.slab, self.first = slab, first
+        self.k_tile, self.first = k_tile, first
 
-    def begin_strip(self, row: Size) -> None:
+    def begin_row_panel(self, row: Size) -> None:
         pass
 
     def factors(self, outer: Size, start: Size) -> Factors:
-        """For the strip at row `outer`, or the block's panel `outer`, from the term `start` on."""
+        """For the row panel at row `outer`, or the column panel `outer`, from `start` along K."""
         raise NotImplementedError
 
-    def _depth(self, term: Size) -> Size:
-        return within(self.slab.start + term, self.side.anchor.depth.extent)
+    def _k(self, k: Size) -> Size:
+        return within(self.k_tile.start + k, self.side.anchor.k.extent)
 
 
 class LeftInPlace(Reader):
-    """One pointer for each row and piece. In a window's padding, it points at zeros."""
+    """Indirect GEMM: one pointer for each row and piece, which in padding points at zeros."""
 
     @staticmethod
     def elements(sizes: Sizes) -> int:
@@ -87,7 +88,7 @@ class LeftInPlace(Reader):
         super().__init__(side, sizes)
         load = plain_load(side.frame.kernel, side.ref)
         assert load is not None
-        self.load, self.step = load, runs_of(load, side.anchor.depth).step
+        self.load, self.step = load, runs_of(load, side.anchor.k).step
         if load.valid:
             with self.code.loop(ceil_divide(sizes.piece, sizes.lanes)) as vector:
                 self.code.store(self.memory, vector * sizes.lanes + self.lane, 0)
@@ -97,53 +98,53 @@ class LeftInPlace(Reader):
         source, pointers = self.side.frame.operands[self.load.operand], []
         for down in range(self.sizes.rows):
             row = outer + down
-            if not isinstance(anchor.row.extent, int):  # then the last strip may not be whole
+            if not isinstance(anchor.row.extent, int):  # then the last row panel may be partial
                 row = minimum(row, anchor.row.top)
-            at = {anchor.batch: self.slab.batch, anchor.row: row, anchor.depth: self._depth(start)}
+            at = {anchor.batch: self.k_tile.batch, anchor.row: row, anchor.k: self._k(start)}
             offset, *valid = (substitute(x, at) for x in (self.load.offset, *self.load.valid))
             pointers.append(code.pointer(source, recombined(offset), valid, self.memory))
-        return lambda row, term: code.fetch(pointers[row], term * self.step)
+        return lambda row, k: code.fetch(pointers[row], k * self.step)
 
 
-class LeftStrip(Reader):
-    """Each strip is copied as it comes, row by row."""
+class LeftRowPanel(Reader):
+    """Each row panel is packed just before it is used, row by row."""
 
     @staticmethod
     def elements(sizes: Sizes) -> int:
         return sizes.rows * _pitch(sizes)
 
-    def begin_strip(self, row: Size) -> None:
-        code, slab, lanes = self.code, self.slab, self.sizes.lanes
-        with code.loop(self.sizes.rows) as down, code.loop(ceil_divide(slab.terms, lanes)) as n:
-            term = n * lanes + self.lane
-            value = self.side.load(slab.batch, row + down, slab.start + term)
-            code.store(self.memory, down * _pitch(self.sizes) + term, value)
+    def begin_row_panel(self, row: Size) -> None:
+        code, k_tile, lanes = self.code, self.k_tile, self.sizes.lanes
+        with code.loop(self.sizes.rows) as down, code.loop(ceil_divide(k_tile.k_size, lanes)) as n:
+            k = n * lanes + self.lane
+            value = self.side.load(k_tile.batch, row + down, k_tile.start + k)
+            code.store(self.memory, down * _pitch(self.sizes) + k, value)
 
     def factors(self, outer: Size, start: Size) -> Factors:
         pitch = _pitch(self.sizes)
-        return lambda row, term: self.code.load(self.memory, row * pitch + start + term)
+        return lambda row, k: self.code.load(self.memory, row * pitch + start + k)
 
 
 class LeftBlock(Reader):
-    """For rows that are neighbours in memory. They are copied in aligned vectors, all at once."""
+    """For a transposed left operand. The block's rows are packed at once, in aligned vectors."""
 
     @staticmethod
     def elements(sizes: Sizes) -> int:
-        return (sizes.strips * sizes.rows + 2 * sizes.lanes) * (sizes.depth + 1)
+        return (sizes.row_panels * sizes.rows + 2 * sizes.lanes) * (sizes.block_k + 1)
 
-    def begin_slab(self, slab: Slab, first: Size, count: Size) -> None:
+    def begin_k_tile(self, k_tile: KTile, first: Size, count: Size) -> None:
         code, lanes = self.code, self.sizes.lanes
-        super().begin_slab(slab, first // lanes * lanes, count)
+        super().begin_k_tile(k_tile, first // lanes * lanes, count)
         vectors = ceil_divide(first % lanes + count, lanes)
-        with code.loop(slab.terms) as term, code.loop(vectors) as vector:
+        with code.loop(k_tile.k_size) as k, code.loop(vectors) as vector:
             row = self.first + vector * lanes + self.lane
-            self.side.prefetch(slab.batch, row - self.lane, slab.start + term + _AHEAD)
-            value = self.side.load(slab.batch, row, self._depth(term))
-            code.store(self.memory, self._offset(vector, term) + self.lane, value)
+            self.side.prefetch(k_tile.batch, row - self.lane, k_tile.start + k + _PREFETCH_DISTANCE)
+            value = self.side.load(k_tile.batch, row, self._k(k))
+            code.store(self.memory, self._offset(vector, k) + self.lane, value)
 
-    def _offset(self, vector: Size, term: Size) -> Size:
-        # One line more than needed keeps the vectors out of each other's cache sets.
-        return (vector * (self.sizes.depth + 1) + term) * self.sizes.lanes
+    def _offset(self, vector: Size, k: Size) -> Size:
+        # One line of padding keeps the vectors out of each other's cache sets.
+        return (vector * (self.sizes.block_k + 1) + k) * self.sizes.lanes
 
     def factors(self, outer: Size, start: Size) -> Factors:
         code, lanes = self.code, self.sizes.lanes
@@ -152,16 +153,16 @@ class LeftBlock(Reader):
             code.pointer(self.memory, self._offset(vector - self.first // lanes, start) + rest)
             for vector, rest in places
         ]
-        return lambda row, term: code.fetch(pointers[row], term * lanes)
+        return lambda row, k: code.fetch(pointers[row], k * lanes)
 
 
 class RightInPlace(Reader):
     def factors(self, outer: Size, start: Size) -> Factors:
-        def factor(vector: int, term: Size) -> Value:
+        def factor(vector: int, k: Size) -> Value:
             column = self.first + outer * self.sizes.width + vector * self.sizes.lanes + self.lane
             if self._is_padded():  # what lies past the last column is then read, and never stored
                 column = within(column, self.side.outer.extent)
-            return self.side.load(self.slab.batch, column, self._depth(start + term))
+            return self.side.load(self.k_tile.batch, column, self._k(start + k))
 
         return factor
 
@@ -178,47 +179,47 @@ class RightInPlace(Reader):
 
 
 class RightPanels(Reader):
-    """The block's panels are copied at once, each with its terms one after another."""
+    """The block's column panels are packed at once, each in order along K."""
 
     @staticmethod
     def elements(sizes: Sizes) -> int:
         return sizes.panels * _pitch(sizes) * sizes.width
 
-    def begin_slab(self, slab: Slab, first: Size, count: Size) -> None:
-        super().begin_slab(slab, first, count)
+    def begin_k_tile(self, k_tile: KTile, first: Size, count: Size) -> None:
+        super().begin_k_tile(k_tile, first, count)
         code, lanes, width = self.code, self.sizes.lanes, self.sizes.width
-        if not self.side.is_depth_contiguous:
-            with code.loop(slab.terms) as term, code.loop(count) as panel:
+        if not self.side.is_k_contiguous:
+            with code.loop(k_tile.k_size) as k, code.loop(count) as panel:
                 for n in range(self.sizes.vectors):
                     column = first + panel * width + n * lanes + self.lane
-                    self.side.prefetch(slab.batch, column - self.lane, slab.start + term + _AHEAD)
-                    value = self.side.load(slab.batch, column, self._depth(term))
-                    code.store(self.memory, self._offset(panel, term, n), value)
+                    self.side.prefetch(
+                        k_tile.batch, column - self.lane, k_tile.start + k + _PREFETCH_DISTANCE
+                    )
+                    value = self.side.load(k_tile.batch, column, self._k(k))
+                    code.store(self.memory, self._offset(panel, k, n), value)
             return
         with (
             code.loop(count) as panel,
             code.loop(self.sizes.vectors) as vector,
-            code.loop(ceil_divide(slab.terms, lanes)) as square,
+            code.loop(ceil_divide(k_tile.k_size, lanes)) as square,
         ):
-            column, terms = first + panel * width + vector * lanes, square * lanes + self.lane
+            column, k_size = first + panel * width + vector * lanes, square * lanes + self.lane
             columns = [
-                code.splat(self.side.load(slab.batch, column + n, slab.start + terms), lanes)
+                code.splat(self.side.load(k_tile.batch, column + n, k_tile.start + k_size), lanes)
                 for n in range(lanes)
             ]
             for n, value in enumerate(transposed(code, columns)):
                 code.store(self.memory, self._offset(panel, square * lanes + n, vector), value)
 
-    def _offset(self, panel: Size, term: Size, vector: Size) -> Size:
-        line = (panel * _pitch(self.sizes) + term) * self.sizes.width
+    def _offset(self, panel: Size, k: Size, vector: Size) -> Size:
+        line = (panel * _pitch(self.sizes) + k) * self.sizes.width
         return line + vector * self.sizes.lanes + self.lane
 
     def factors(self, outer: Size, start: Size) -> Factors:
         code = self.code
-        return lambda vector, term: code.load(
-            self.memory, self._offset(outer, start + term, vector)
-        )
+        return lambda vector, k: code.load(self.memory, self._offset(outer, start + k, vector))
 
 
 def _pitch(sizes: Sizes) -> int:
-    """Room for a slab's terms in whole vectors, and one more, which spreads them over the cache."""
-    return (-(-sizes.depth // sizes.lanes) + 1) * sizes.lanes
+    """A K tile in whole vectors, and one more as padding against conflicts in the cache."""
+    return (-(-sizes.block_k // sizes.lanes) + 1) * sizes.lanes

@@ -1,4 +1,4 @@
-"""A matmul with no local memory, for devices whose caches do as well: CPUs and phones' GPUs."""
+"""A GEMM with no local memory, for devices whose caches do as well: CPUs and phones' GPUs."""
 
 from __future__ import annotations
 
@@ -64,22 +64,24 @@ class DirectMatmul(Config):
     def build(self, frame: Frame) -> None:
         code, anchor = frame.code, frame.kernel.anchor_as(Contraction)
         (left, right), width = sides_of(frame), self.vectors * self.lanes
-        bands = ceil_divide(anchor.row.extent, self.rows * self.height)
-        strips = ceil_divide(anchor.column.extent, width)
-        tiles = high(anchor.batch.extent * bands * strips) * self.height
+        tile_rows = ceil_divide(anchor.row.extent, self.rows * self.height)
+        tile_columns = ceil_divide(anchor.column.extent, width)
+        tiles = high(anchor.batch.extent * tile_rows * tile_columns) * self.height
         group, thread = code.launch(-(-tiles // self.threads), self.threads)
         place, down = divide(group * self.threads + thread, self.height)
-        batch, within_batch = divide(place, bands * strips)
-        band, strip = divide(within_batch, strips)
-        rows = [(band * self.height + down) * self.rows + n for n in range(self.rows)]
-        columns = [strip * width + n * self.lanes + lane(self.lanes) for n in range(self.vectors)]
+        batch, within_batch = divide(place, tile_rows * tile_columns)
+        tile_row, tile_column = divide(within_batch, tile_columns)
+        rows = [(tile_row * self.height + down) * self.rows + n for n in range(self.rows)]
+        columns = [
+            tile_column * width + n * self.lanes + lane(self.lanes) for n in range(self.vectors)
+        ]
         sums = {
             pair: code.register(0, sum_dtype(frame.kernel), self.lanes)
             for pair in itertools.product(range(self.rows), range(self.vectors))
         }
-        with code.loop(anchor.depth.extent, unroll=self.unroll) as term:
-            lefts = [left.load(batch, row, term) for row in rows]
-            rights = [right.load(batch, column, term) for column in columns]
+        with code.loop(anchor.k.extent, unroll=self.unroll) as k:
+            lefts = [left.load(batch, row, k) for row in rows]
+            rights = [right.load(batch, column, k) for column in columns]
             for (n, m), total in sums.items():
                 code.assign(total, code.multiply_add(lefts[n], rights[m], code.read(total)))
         for (n, m), total in sums.items():

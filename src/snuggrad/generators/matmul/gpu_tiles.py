@@ -1,4 +1,4 @@
-"""What the GPU matmul families share: a work-group's block, and slabs staged through registers."""
+"""What the GPU's GEMM families share: the block tile, and K tiles staged through registers."""
 
 from __future__ import annotations
 
@@ -41,20 +41,20 @@ class BlockTile:
     def unless_idle(self) -> contextlib.AbstractContextManager[None]:
         return unless_idle(self.code, self._room)
 
-    def staged(self, depth: int, buffers: int, padding: int) -> tuple[Slab, Slab]:
+    def staged(self, block_k: int, buffers: int, padding: int) -> tuple[KTile, KTile]:
         sides = zip(sides_of(self.frame), (self.row, self.column), self.sizes, strict=True)
-        left, right = (Slab(*side, depth, buffers, padding) for side in sides)
+        left, right = (KTile(*side, block_k, buffers, padding) for side in sides)
         return left, right
 
     def sweep(
         self,
-        left: Slab,
-        right: Slab,
+        left: KTile,
+        right: KTile,
         accumulate: Callable[[Size], None],
         rounded: Callable[[Value], Value] = lambda x: x,
     ) -> None:
-        """Give `accumulate` each slab's buffer in turn, while the next loads into registers."""
-        code, slabs = self.code, ceil_divide(self.anchor.depth.extent, left.depth)
+        """The main loop: give `accumulate` each K tile, while the next loads into registers."""
+        code, k_tiles = self.code, ceil_divide(self.anchor.k.extent, left.block_k)
 
         def stage(fetched: list[list[Value]], buffer: Size) -> None:
             for side, values in zip((left, right), fetched, strict=True):
@@ -62,49 +62,51 @@ class BlockTile:
             code.barrier()
 
         stage([side.fetch(self.batch, 0) for side in (left, right)], buffer=0)
-        with code.loop(slabs) as slab:
-            following = within(minimum(slab + 1, slabs - 1), slabs)  # so that it needs no mask
+        with code.loop(k_tiles) as k_tile:
+            following = within(
+                minimum(k_tile + 1, k_tiles - 1), k_tiles
+            )  # so that it needs no mask
             fetched = [side.fetch(self.batch, following) for side in (left, right)]
-            accumulate(slab % left.buffers)
+            accumulate(k_tile % left.buffers)
             if left.buffers == 1:
                 code.barrier()
-            stage(fetched, (slab + 1) % left.buffers)
+            stage(fetched, (k_tile + 1) % left.buffers)
 
     def finish(self, row: Size, column: Size, sums: Value) -> None:
         finish(self.frame, self.batch, self.row + row, self.column + column, sums)
 
 
-class Slab:
-    """Some terms of one operand in local memory, laid out as [buffer][term][row or column]."""
+class KTile:
+    """One operand's K tile in local memory, laid out as [buffer][k][row or column]."""
 
     def __init__(
-        self, side: Side, first: Size, size: int, depth: int, buffers: int, padding: int
+        self, side: Side, first: Size, size: int, block_k: int, buffers: int, padding: int
     ) -> None:
         self.side, self.code, self.first = side, side.frame.code, first
-        self.depth, self.buffers, self.pitch = depth, buffers, size + padding
-        self.memory = self.code.local(sum_dtype(side.frame.kernel), buffers * depth * self.pitch)
+        self.block_k, self.buffers, self.pitch = block_k, buffers, size + padding
+        self.memory = self.code.local(sum_dtype(side.frame.kernel), buffers * block_k * self.pitch)
         threads = self.code.thread.high + 1
-        width = max(min(4, size * depth // threads), 1)
-        self.places: list[tuple[Size, Size]] = []  # the (outer, term) that this thread carries
-        self.rooms: list[Size] = []  # negative where another thread carries the same
-        for start in range(0, size * depth, threads * width):
-            self.rooms.append(size * depth - 1 - start - self.code.thread * width)
-            element = (start + self.code.thread * width + lane(width)) % (size * depth)
-            if side.is_depth_contiguous:
-                self.places.append(divide(element, depth))
+        width = max(min(4, size * block_k // threads), 1)
+        self.places: list[tuple[Size, Size]] = []  # the (outer, k) that this thread copies
+        self.rooms: list[Size] = []  # negative where another thread copies the same
+        for start in range(0, size * block_k, threads * width):
+            self.rooms.append(size * block_k - 1 - start - self.code.thread * width)
+            element = (start + self.code.thread * width + lane(width)) % (size * block_k)
+            if side.is_k_contiguous:
+                self.places.append(divide(element, block_k))
             else:
                 self.places.append(divide(element, size)[::-1])
 
-    def fetch(self, batch: Size, slab: Size) -> list[Value]:
-        start = slab * self.depth
+    def fetch(self, batch: Size, k_tile: Size) -> list[Value]:
+        start = k_tile * self.block_k
         return [self.side.load(batch, self.first + o, start + t) for o, t in self.places]
 
     def stage(self, values: list[Value], buffer: Size) -> None:
-        for (outer, term), room, value in zip(self.places, self.rooms, values, strict=True):
-            self.code.store(self.memory, self._offset(buffer, term, outer), value, [room])
+        for (outer, k), room, value in zip(self.places, self.rooms, values, strict=True):
+            self.code.store(self.memory, self._offset(buffer, k, outer), value, [room])
 
-    def read(self, buffer: Size, term: Size, outer: Size) -> Value:
-        return self.code.load(self.memory, self._offset(buffer, term, outer))
+    def read(self, buffer: Size, k: Size, outer: Size) -> Value:
+        return self.code.load(self.memory, self._offset(buffer, k, outer))
 
-    def _offset(self, buffer: Size, term: Size, outer: Size) -> Size:
-        return (buffer * self.depth + term) * self.pitch + outer
+    def _offset(self, buffer: Size, k: Size, outer: Size) -> Size:
+        return (buffer * self.block_k + k) * self.pitch + outer

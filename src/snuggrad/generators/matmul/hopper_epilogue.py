@@ -1,4 +1,4 @@
-"""Warps of their own for a matmul's epilogue, so that it overlaps the next tile's products."""
+"""Epilogue warps (warp specialisation), so that a GEMM's epilogue overlaps the next main loop."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from snuggrad.loops.ir import Address, Value, lane
 
 
 def rounded_product(kernel: Kernel) -> Ref | None:
-    """The product as a half, if that is all that the epilogue takes from it."""
+    """The product rounded to a 16-bit float, if the epilogue uses it in no other way."""
     (product,) = (ref for ref, value in enumerate(kernel.values) if isinstance(value, Product))
     users = [ref for ref, sources in enumerate(kernel.sources) if product in sources]
     if len(users) != 1 or any(store.value == product for store in kernel.stores):
@@ -29,29 +29,30 @@ def epilogue_buffer_bytes(rows: int, columns: int) -> int:
 
 
 class EpilogueBuffer:
-    """A tile of rounded sums in local memory, which consumers fill and finishers empty in turns.
+    """A tile of rounded results in local memory, which consumers fill and epilogue warps empty.
 
-    Make it before the ring, whose start also makes these barriers known to all threads.
+    Make it before the ring, whose initial barrier also makes these mbarriers visible to all
+    threads.
     """
 
-    def __init__(self, frame: Frame, rows: int, columns: int, givers: int, takers: int) -> None:
+    def __init__(self, frame: Frame, rows: int, columns: int, writers: int, readers: int) -> None:
         rounded = rounded_product(frame.kernel)
         assert rounded is not None
         self.frame, self.code, self.rounded = frame, frame.code, rounded
-        self.rows, self.columns, self.takers = rows, columns, takers
-        self.pitch = columns + ALIGNED  # so that eight rows fall in different banks
+        self.rows, self.columns, self.readers = rows, columns, readers
+        self.pitch = columns + ALIGNED  # padding against bank conflicts
         self.memory = self.code.local(frame.kernel.values[rounded].dtype, rows * self.pitch)
         barriers = self.code.local(uint64, 2)
         self.full, self.empty = (self.code.address(barriers, n) for n in range(2))
         with self.code.when(-self.code.thread):
-            intrinsics.mbarrier_init(self.code, self.full, givers)
-            intrinsics.mbarrier_init(self.code, self.empty, takers)
+            intrinsics.mbarrier_init(self.code, self.full, writers)
+            intrinsics.mbarrier_init(self.code, self.empty, readers)
 
-    def give(self, turn: Size, strips: Mapping[Size, Value]) -> None:
-        """`strips` has this warp's fragments for 16 rows, by the first of those rows."""
+    def write(self, turn: Size, fragment_rows: Mapping[Size, Value]) -> None:
+        """`fragment_rows` has this warp's fragments for 16 rows, by the first of those rows."""
         code, (matrix, line) = self.code, divide(self.code.thread % intrinsics.WARP, 8)
         intrinsics.mbarrier_wait(code, self.empty, (turn + 1) % 2)
-        for top, sums in strips.items():
+        for top, sums in fragment_rows.items():
             for first in range(0, sums.lanes, 8):
                 square = code.shuffle([sums], range(first, first + 8))
                 to = self._address(top + matrix % 2 * 8 + line, 2 * first + matrix // 2 * 8)
@@ -60,13 +61,15 @@ class EpilogueBuffer:
                 )
         intrinsics.mbarrier_arrive(code, self.full)
 
-    def take(self, turn: Size, corner: Mapping[Var, Size], taker: Size, together: int) -> None:
-        """A thread keeps to eight columns, and takes so many rows `together`."""
+    def read_and_finish(
+        self, turn: Size, corner: Mapping[Var, Size], reader: Size, together: int
+    ) -> None:
+        """Run the epilogue. A thread keeps to eight columns, and loads `together` rows at once."""
         code, kernel = self.code, self.frame.kernel
         anchor, across = kernel.anchor_as(Contraction), self.columns // ALIGNED
-        down, (top, vector) = self.takers // across, divide(taker, across)
+        down, (top, vector) = self.readers // across, divide(reader, across)
         column = vector * ALIGNED + lane(ALIGNED)
-        early = streamed_loads(kernel, kernel.stores, anchor.row, anchor.column)
+        prefetched = streamed_loads(kernel, kernel.stores, anchor.row, anchor.column)
         intrinsics.mbarrier_wait(code, self.full, turn % 2)
         steps = ceil_divide(self.rows, down * together)
         with code.when(down - 1 - top), code.loop(steps) as step:
@@ -79,7 +82,7 @@ class EpilogueBuffer:
                 place[anchor.column] = corner[anchor.column] + column
                 point = self.frame.at({**corner, **place}, {self.rounded: sums})
                 points.append((point, self.rows - 1 - wanted))
-                for ref in early:
+                for ref in prefetched:
                     point.value(ref)
             for point, room in points:
                 point.store(kernel.stores, only_if=[room])

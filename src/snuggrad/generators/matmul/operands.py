@@ -1,4 +1,4 @@
-"""What the matmul families share: the two operands and the epilogue, as callbacks."""
+"""What the GEMM families share: the two operands and the epilogue, as callbacks."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def sum_dtype(kernel: Kernel) -> DType:
 
 @dataclass(frozen=True)
 class Side:
-    """One operand: a matrix whose axes are `outer` (rows or columns) and the depth."""
+    """One operand: a matrix whose axes are `outer` (M or N) and K."""
 
     frame: Frame
     anchor: Contraction
@@ -26,21 +26,21 @@ class Side:
     outer: Var
 
     @property
-    def is_depth_contiguous(self) -> bool:
+    def is_k_contiguous(self) -> bool:
         loads = self.frame.kernel.loads(self.ref)
-        return is_contiguous(loads, self.anchor.depth) and not is_contiguous(loads, self.outer)
+        return is_contiguous(loads, self.anchor.k) and not is_contiguous(loads, self.outer)
 
-    def load(self, batch: Size, outer: Size, depth: Size) -> Value:
-        """Elements in the dtype of the sum. Past the end of the depth, they are zero."""
+    def load(self, batch: Size, outer: Size, k: Size) -> Value:
+        """Elements in the accumulator's dtype. Past the end of K, they are zero."""
         code, anchor = self.frame.code, self.anchor
-        point = self.frame.at({anchor.batch: batch, self.outer: outer, anchor.depth: depth})
+        point = self.frame.at({anchor.batch: batch, self.outer: outer, anchor.k: k})
         value = code.convert(point.value(self.ref), sum_dtype(self.frame.kernel))
-        return code.select(point.is_inside(anchor.depth), value, 0)
+        return code.select(point.is_inside(anchor.k), value, 0)
 
-    def prefetch(self, batch: Size, outer: Size, depth: Size) -> None:
-        """Start to fetch one element's cache line, from each of the operands that are as large."""
+    def prefetch(self, batch: Size, outer: Size, k: Size) -> None:
+        """Prefetch one element's cache line, in each of the largest buffers that are read."""
         kernel, anchor = self.frame.kernel, self.anchor
-        at = {anchor.batch: batch, self.outer: outer, anchor.depth: depth}
+        at = {anchor.batch: batch, self.outer: outer, anchor.k: k}
         loads = [x for x in kernel.loads(self.ref) if not kernel.lookups_in(x.offset)]
         largest = max((high(kernel.operands[x.operand].size) for x in loads), default=0)
         for load in loads:
@@ -57,7 +57,7 @@ def sides_of(frame: Frame) -> tuple[Side, Side]:
 
 
 def finish(frame: Frame, batch: Size, row: Size, column: Size, sums: Value) -> None:
-    """Run the epilogue on finished sums, and store what it gives."""
+    """Run the epilogue on finished accumulators, and store its results."""
     kernel = frame.kernel
     anchor = kernel.anchor_as(Contraction)
     known = {ref: sums for ref, value in enumerate(kernel.values) if isinstance(value, Product)}

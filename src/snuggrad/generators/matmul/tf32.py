@@ -1,4 +1,4 @@
-"""float32 matmul on tensor cores, for users who allow its factors to be rounded to TF32."""
+"""float32 GEMM on tensor cores, for users who allow its operands to be rounded to TF32."""
 
 from __future__ import annotations
 
@@ -12,31 +12,35 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.frame import Frame
-from snuggrad.generators.matmul.gpu_tiles import BlockTile, Slab, waves
+from snuggrad.generators.matmul.gpu_tiles import BlockTile, KTile, waves
 from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Value, lane
 
-PADDING = 8  # so that the four terms that a warp reads at once fall in different banks
+PADDING = 8  # against bank conflicts among the four positions along K that a warp reads
 SQUARE = 32  # rows and columns: two fragments down and four across
 
 
 @dataclass(frozen=True)
 class Tf32Matmul(Config):
-    """Each warp owns some squares. Their rows and columns are dealt out to the fragments so that a
-    thread reads four neighbours at a time, and ends with four rows of eight neighbours."""
+    """Each warp owns some squares of the result.
+
+    Their rows and columns are assigned to the fragments so that a thread reads four adjacent
+    elements at a time, and ends with four rows of eight adjacent columns.
+    """
 
     block_rows: int
     block_columns: int
     warp_rows: int
     warp_columns: int
-    depth: int
+    block_k: int
 
+    FORMER_KNOBS: ClassVar = {"depth": "block_k"}
     CHOICES: ClassVar = {
         "block_rows": (32, 64, 128, 256),
         "block_columns": (32, 64, 128, 256),
         "warp_rows": (32, 64),
         "warp_columns": (32, 64),
-        "depth": (8, 16, 32),
+        "block_k": (8, 16, 32),
     }
 
     @classmethod
@@ -63,7 +67,7 @@ class Tf32Matmul(Config):
         return self.block_rows // self.warp_rows * (self.block_columns // self.warp_columns)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        staged = 2 * self.depth * (self.block_rows + self.block_columns + 2 * PADDING) * 4 + 128
+        staged = 2 * self.block_k * (self.block_rows + self.block_columns + 2 * PADDING) * 4 + 128
         return 1 <= self.warps <= min(8, target.max_threads // intrinsics.WARP) and (
             staged <= target.local_bytes
         )
@@ -71,21 +75,21 @@ class Tf32Matmul(Config):
     def build(self, frame: Frame) -> None:
         code = frame.code
         block = BlockTile(frame, self.block_rows, self.block_columns, self.warps * intrinsics.WARP)
-        left, right = block.staged(self.depth, 2, PADDING)
+        left, right = block.staged(self.block_k, 2, PADDING)
         warp, own = divide(code.thread, intrinsics.WARP)
         down, across = divide(warp, self.block_columns // self.warp_columns)
         line, quarter = divide(own, 4)
         rows = [down * self.warp_rows + n for n in range(0, self.warp_rows, SQUARE)]
         columns = [across * self.warp_columns + n for n in range(0, self.warp_columns, SQUARE)]
 
-        def read(slab: Slab, buffer: Size, term: int, first: Size) -> list[Value]:
+        def read(k_tile: KTile, buffer: Size, k: int, first: Size) -> list[Value]:
             outer = first + 4 * line + lane(4)
-            return [slab.read(buffer, term + quarter + further, outer) for further in (0, 4)]
+            return [k_tile.read(buffer, k + quarter + further, outer) for further in (0, 4)]
 
         def accumulate(buffer: Size) -> None:
-            for term in range(0, self.depth, 8):
-                lefts = {row: read(left, buffer, term, row) for row in rows}
-                rights = {column: read(right, buffer, term, column) for column in columns}
+            for k in range(0, self.block_k, 8):
+                lefts = {row: read(left, buffer, k, row) for row in rows}
+                rights = {column: read(right, buffer, k, column) for column in columns}
                 for (row, i, column, j), total in sums.items():
                     factor = code.shuffle(lefts[row], (i, i + 1, i + 4, i + 5))
                     intrinsics.mma_tf32(

@@ -1,4 +1,4 @@
-"""The portable GPU matmul family, in plain arithmetic."""
+"""The portable GEMM for GPUs, with no tensor cores (SIMT)."""
 
 from __future__ import annotations
 
@@ -16,27 +16,28 @@ from snuggrad.generators.matmul.gpu_tiles import BlockTile, waves
 from snuggrad.generators.matmul.operands import sum_dtype
 from snuggrad.loops.ir import lane
 
-PADDING = 4  # elements after each staged row, so that transposing stores spread over the banks
+PADDING = 4  # elements after each staged row, against bank conflicts in transposing stores
 
 
 @dataclass(frozen=True)
 class TiledMatmul(Config):
-    """Each work-group stages a slab of both operands in local memory; each thread owns a tile."""
+    """Each work-group stages a K tile of both operands, and each thread owns a register tile."""
 
     block_rows: int
     block_columns: int
     thread_rows: int
     thread_columns: int
-    depth: int  # terms staged at a time
-    buffers: int  # with two, one barrier for each slab is enough
+    block_k: int  # elements along K that are staged at a time
+    buffers: int  # with double buffering, one barrier for each K tile is enough
     side_by_side: int  # neighbouring threads that share their rows
 
+    FORMER_KNOBS: ClassVar = {"depth": "block_k"}
     CHOICES: ClassVar = {
         "block_rows": powers_of_two(4, 256),
         "block_columns": powers_of_two(4, 256),
         "thread_rows": powers_of_two(1, 16),
         "thread_columns": powers_of_two(1, 16),
-        "depth": powers_of_two(4, 64),
+        "block_k": powers_of_two(4, 64),
         "buffers": (1, 2),
         "side_by_side": powers_of_two(2, 32),
     }
@@ -66,10 +67,10 @@ class TiledMatmul(Config):
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         itemsize, edges = sum_dtype(kernel).itemsize, self.block_rows + self.block_columns
-        staged = self.buffers * self.depth * (edges + 2 * PADDING) * itemsize + 128
+        staged = self.buffers * self.block_k * (edges + 2 * PADDING) * itemsize + 128
         if not 1 <= self.threads <= target.max_threads or staged > target.local_bytes:
             return False
-        held = self.thread_rows * self.thread_columns + self.depth * edges // self.threads
+        held = self.thread_rows * self.thread_columns + self.block_k * edges // self.threads
         registers = held * max(itemsize // 4, 1) + 32
         return registers <= min(224, 65536 // self.threads)
 
@@ -78,7 +79,7 @@ class TiledMatmul(Config):
             frame.code,
             BlockTile(frame, self.block_rows, self.block_columns, self.threads),
         )
-        left, right = block.staged(self.depth, self.buffers, PADDING)
+        left, right = block.staged(self.block_k, self.buffers, PADDING)
         threads = self.block_rows // self.thread_rows, self.block_columns // self.thread_columns
         wide = min(self.side_by_side, threads[1])
         across, own_row, within_row = unflatten(code.thread, (threads[1] // wide, threads[0], wide))
@@ -87,9 +88,9 @@ class TiledMatmul(Config):
         lanes = min(self.thread_rows, 4), min(self.thread_columns, 4)
 
         def accumulate(buffer: Size) -> None:
-            with code.loop(self.depth, unroll=min(self.depth, 16)) as term:
-                lefts = [left.read(buffer, term, row + lane(lanes[0])) for row in rows]
-                rights = [right.read(buffer, term, column + lane(lanes[1])) for column in columns]
+            with code.loop(self.block_k, unroll=min(self.block_k, 16)) as k:
+                lefts = [left.read(buffer, k, row + lane(lanes[0])) for row in rows]
+                rights = [right.read(buffer, k, column + lane(lanes[1])) for column in columns]
                 for (n, vector), total in sums.items():
                     factor = code.shuffle([lefts[n // lanes[0]]], [n % lanes[0]])
                     code.assign(total, code.multiply_add(factor, rights[vector], code.read(total)))
@@ -104,6 +105,6 @@ class TiledMatmul(Config):
 
 
 def _owned(thread: Size, threads: int, share: int) -> list[Size]:
-    """A thread's vectors are spread out, so that neighbouring threads read neighbouring ones."""
+    """Threads' vectors are interleaved, so that adjacent threads read adjacent ones."""
     lanes = min(share, 4)
     return [(n * threads + thread) * lanes for n in range(share // lanes)]

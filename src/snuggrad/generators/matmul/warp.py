@@ -1,4 +1,4 @@
-"""Half-precision matmul on the tensor cores of sm_80 and later, for operands of any kind."""
+"""GEMM of 16-bit floats with `mma.sync` (sm_80 and later), for operands of any kind."""
 
 from __future__ import annotations
 
@@ -12,28 +12,29 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.frame import Frame
-from snuggrad.generators.gpu.mma_tiles import STAGING_BYTES, Epilogue, SharedTile, Strip
+from snuggrad.generators.gpu.mma_tiles import STAGING_BYTES, Epilogue, FragmentRow, SharedTile
 from snuggrad.generators.matmul.gpu_tiles import BlockTile, waves
 from snuggrad.loops import intrinsics
 
 
 @dataclass(frozen=True)
 class WarpMatmul(Config):
-    """Slabs of both operands pass through a ring in local memory, and each warp owns a tile."""
+    """K tiles pass through a multi-stage cp.async pipeline, and each warp owns a tile."""
 
     block_rows: int
     block_columns: int
     warp_rows: int
     warp_columns: int
-    depth: int
+    block_k: int
     stages: int
 
+    FORMER_KNOBS: ClassVar = {"depth": "block_k"}
     CHOICES: ClassVar = {
         "block_rows": (16, 32, 64, 128, 256),
         "block_columns": (32, 64, 128, 256),
         "warp_rows": (16, 32, 64),
         "warp_columns": (32, 64),
-        "depth": (16, 32, 64),
+        "block_k": (16, 32, 64),
         "stages": (2, 3, 4),
     }
 
@@ -68,8 +69,8 @@ class WarpMatmul(Config):
         return self.block_rows // self.warp_rows * (self.block_columns // self.warp_columns)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        slab = (self.block_rows + self.block_columns + 16) * (self.depth + 8) * 2
-        nbytes = self.stages * slab + self.warps * STAGING_BYTES
+        k_tile = (self.block_rows + self.block_columns + 16) * (self.block_k + 8) * 2
+        nbytes = self.stages * k_tile + self.warps * STAGING_BYTES
         return (
             1 <= self.warps <= min(8, target.max_threads // intrinsics.WARP)
             and nbytes <= target.local_bytes
@@ -84,20 +85,18 @@ class WarpMatmul(Config):
         )
         own_row, own_column = warp_down * self.warp_rows, warp_across * self.warp_columns
         left, right = (
-            SharedTile(
-                frame, ref, {axis: size, anchor.depth: self.depth}, anchor.depth, self.stages
-            )
+            SharedTile(frame, ref, {axis: size, anchor.k: self.block_k}, anchor.k, self.stages)
             for ref, axis, size in (
                 (anchor.left, anchor.row, self.block_rows),
                 (anchor.right, anchor.column, self.block_columns),
             )
         )
 
-        def fetch(slab: Size) -> None:
-            corner = {anchor.batch: batch, anchor.depth: slab * self.depth}
-            with code.when(anchor.depth.top - slab * self.depth):
-                left.fill(corner | {anchor.row: row}, slab % self.stages)
-                right.fill(corner | {anchor.column: column}, slab % self.stages)
+        def fetch(k_tile: Size) -> None:
+            corner = {anchor.batch: batch, anchor.k: k_tile * self.block_k}
+            with code.when(anchor.k.top - k_tile * self.block_k):
+                left.fill(corner | {anchor.row: row}, k_tile % self.stages)
+                right.fill(corner | {anchor.column: column}, k_tile % self.stages)
             intrinsics.commit_copies(code)
 
         with block.unless_idle():
@@ -106,27 +105,27 @@ class WarpMatmul(Config):
                 n: [code.register(0, float32, 4) for _ in range(self.warp_columns // 8)]
                 for n in rows
             }
-            with code.loop(self.stages - 1) as slab:
-                fetch(slab)
-            with code.loop(ceil_divide(anchor.depth.extent, self.depth)) as slab:
+            with code.loop(self.stages - 1) as k_tile:
+                fetch(k_tile)
+            with code.loop(ceil_divide(anchor.k.extent, self.block_k)) as k_tile:
                 intrinsics.wait_for_copies(code, self.stages - 2)
                 code.barrier()
-                fetch(slab + self.stages - 1)
-                for term in range(0, self.depth, 16):
+                fetch(k_tile + self.stages - 1)
+                for k in range(0, self.block_k, 16):
                     columns = range(0, self.warp_columns, 16)
                     squares = [
-                        right.right_halves(slab % self.stages, own_column + n, term)
+                        right.right_operands(k_tile % self.stages, own_column + n, k)
                         for n in columns
                     ]
                     for n in rows:
-                        factor = left.square(slab % self.stages, own_row + n, term)
+                        factor = left.square(k_tile % self.stages, own_row + n, k)
                         for total, other in zip(sums[n], itertools.chain(*squares), strict=True):
                             intrinsics.mma(code, total, factor, other, left.memory.dtype)
             corner = {anchor.batch: batch, anchor.column: column + own_column}
-            strips = []
+            fragment_rows = []
             for n in rows:
                 joined = code.shuffle([*map(code.read, sums[n])], range(self.warp_columns // 2))
-                strips.append(Strip(corner | {anchor.row: row + own_row + n}, joined))
+                fragment_rows.append(FragmentRow(corner | {anchor.row: row + own_row + n}, joined))
             Epilogue(frame, anchor.row, anchor.column, self.warps).run(
-                strips, frame.kernel.stores, ahead=1
+                fragment_rows, frame.kernel.stores, prefetch=1
             )

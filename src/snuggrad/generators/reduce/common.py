@@ -12,7 +12,7 @@ from snuggrad.loops.ir import Value
 
 
 def reads_across(kernel: Kernel, anchor: Rows) -> bool:
-    """Whether vectors are better made of neighbouring rows than of neighbouring columns."""
+    """Whether to vectorise across rows, rather than along the reduced axis."""
     swept = [load for load in kernel.loads() if anchor.column in variables(load.offset)]
     wide = [load for load in swept if anchor.row in variables(load.offset)] or swept
     is_strided = is_contiguous(wide, anchor.row) and not is_contiguous(wide, anchor.column)
@@ -20,7 +20,7 @@ def reads_across(kernel: Kernel, anchor: Rows) -> bool:
 
 
 def reduced(point: Point, reduction: Reduction, so_far: Value) -> Value:
-    """`so_far`, with the point's term combined into it. A sum of products rounds once a term."""
+    """`so_far`, with the point's element combined into it. A sum of products uses FMA."""
     code, term = point.code, point.kernel.values[reduction.argument]
     anchor = point.kernel.anchor_as(Rows)
     is_product = isinstance(term, Apply) and term.op is Op.MULTIPLY and term.dtype.is_float
@@ -33,7 +33,7 @@ def reduced(point: Point, reduction: Reduction, so_far: Value) -> Value:
 
 
 def rounds_of(kernel: Kernel) -> list[dict[Ref, Reduction]]:
-    """The reductions, with those that do not wait for one another together."""
+    """The reductions in rounds. Those in one round do not depend on one another."""
     depths: list[int] = []
     rounds: dict[int, dict[Ref, Reduction]] = {}
     for ref, value in enumerate(kernel.values):

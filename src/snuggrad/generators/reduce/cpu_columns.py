@@ -1,4 +1,4 @@
-"""CPU reductions down the columns of a wide matrix, read in the order in which it is stored."""
+"""Column reductions of a wide matrix on a CPU, which read it in memory order."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from snuggrad.loops.ir import lane
 
 @dataclass(frozen=True)
 class StreamedRows(Config):
-    """The running totals of a whole strip of rows stay in the cache, too many for registers."""
+    """The rows are strip-mined. A strip's accumulators, too many for registers, stay in cache."""
 
     lanes: int
-    strip: int  # vectors of rows
-    unroll: int  # far-apart runs of columns that are read side by side
+    strip: int  # vectors of rows in a strip
+    unroll: int  # distant ranges of columns that are read as parallel streams
     tasks: int
 
     CHOICES: ClassVar = {

@@ -1,8 +1,8 @@
-"""Sums of products with packed weights, in which unpacking costs more than the product itself.
+"""Dot products with quantised weights, where dequantising costs more than the product itself.
 
-Where a factor is `integer * scale + least`, neighbours share their scale and their least. So the
-sum multiplies by those once for each run of terms, and not once for each term. Like any
-other order of summation, that changes only the rounding, unless a term is infinite or nearly so.
+Where a weight is `integer * scale + minimum`, a group of neighbours shares its scale and its
+minimum. So the sum multiplies by those once for each group, and not once for each element. Like any
+other order of summation, that changes only the rounding, unless a product is infinite or nearly so.
 """
 
 from __future__ import annotations
@@ -20,16 +20,16 @@ from snuggrad.loops.ir import Value
 
 
 @dataclass(frozen=True)
-class Unpacking:
-    """A sum of `(integer * scale + least) * other`, in float32."""
+class Dequantization:
+    """A sum of `(integer * scale + minimum) * other`, in float32."""
 
     integer: Ref  # of 8 bits or fewer
     scale: Ref
-    least: Ref | None
+    minimum: Ref | None
     other: Ref
 
 
-def unpacking_of(kernel: Kernel, reduction: Reduction) -> Unpacking | None:
+def dequantization_of(kernel: Kernel, reduction: Reduction) -> Dequantization | None:
     def sides(ref: Ref, op: Op) -> list[tuple[Ref, ...]]:
         value = kernel.values[ref]
         if isinstance(value, Apply) and value.op is op and value.dtype is float32:
@@ -37,21 +37,23 @@ def unpacking_of(kernel: Kernel, reduction: Reduction) -> Unpacking | None:
         return []
 
     def is_loaded(ref: Ref) -> bool:
-        """So it is zero past the end of a row."""
+        """A loaded value is zero past the end of a row."""
         value = kernel.values[ref]
         return is_loaded(value.argument) if isinstance(value, Convert) else isinstance(value, Load)
 
-    for weight, other in sides(reduction.argument, Op.MULTIPLY) * (reduction.op is Op.ADD):
-        sums = [(scaled, least) for scaled, least in sides(weight, Op.ADD) if is_loaded(least)]
-        for scaled, least in [(weight, None), *sums]:
-            for whole, scale in sides(scaled, Op.MULTIPLY):
-                value = kernel.values[whole]
+    for weight, other in sides(reduction.argument, Op.MULTIPLY) if reduction.op is Op.ADD else []:
+        sums = [
+            (scaled, minimum) for scaled, minimum in sides(weight, Op.ADD) if is_loaded(minimum)
+        ]
+        for scaled, minimum in [(weight, None), *sums]:
+            for integer, scale in sides(scaled, Op.MULTIPLY):
+                value = kernel.values[integer]
                 if (
                     isinstance(value, Convert)
                     and _is_small(kernel, value.argument)
                     and is_loaded(scale)
                 ):
-                    return Unpacking(value.argument, scale, least, other)
+                    return Dequantization(value.argument, scale, minimum, other)
     return None
 
 
@@ -64,27 +66,29 @@ def _is_small(kernel: Kernel, ref: Ref) -> bool:
     return value.dtype.is_integer and value.dtype.itemsize == 1
 
 
-def add_unpacked(sum_: Unpacking, points: Sequence[Point], lanes: int, total: Value) -> Value:
-    """`total` with the terms of `points`, which lie along a row and have `lanes` each.
+def add_dequantized(
+    sum_: Dequantization, points: Sequence[Point], lanes: int, total: Value
+) -> Value:
+    """`total` plus the products at `points`, which lie along a row and have `lanes` each.
 
-    `total` may have fewer. Then it takes each vector in parts, which on a GPU costs nothing.
+    `total` may have fewer lanes. Then it takes each vector in parts, which on a GPU costs nothing.
     """
     code, column = points[0].code, points[0].kernel.anchor_as(Rows).column
     runs: dict[tuple[Value, ...], list[tuple[Value, ...]]] = {}
     for point in points:
         other = code.select(point.is_inside(column), point.value(sum_.other), 0)
-        shared = [point.value(ref) for ref in (sum_.scale, sum_.least) if ref is not None]
+        shared = [point.value(ref) for ref in (sum_.scale, sum_.minimum) if ref is not None]
         values = [code.convert(point.value(sum_.integer), float32), other, *shared]
         for first in range(0, lanes, total.lanes):
             parts = tuple(_part(code, value, first, total.lanes) for value in values)
             runs.setdefault(parts[2:], []).append(parts[:2])
-    for (scale, *least), ((whole, other), *terms) in runs.items():
-        products, others = code.multiply(whole, other), other
-        for whole, other in terms:
-            products = code.multiply_add(whole, other, products)
-            others = code.add(others, other) if least else others
+    for (scale, *minimum), ((integer, other), *rest) in runs.items():
+        products, others = code.multiply(integer, other), other
+        for integer, other in rest:
+            products = code.multiply_add(integer, other, products)
+            others = code.add(others, other) if minimum else others
         total = code.multiply_add(products, scale, total)
-        total = code.multiply_add(others, least[0], total) if least else total
+        total = code.multiply_add(others, minimum[0], total) if minimum else total
     return total
 
 

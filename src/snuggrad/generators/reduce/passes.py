@@ -1,4 +1,4 @@
-"""The passes that a kernel makes along a row, and what one pass can keep for a later one."""
+"""The passes that a multi-pass reduction makes along a row, and what one caches for the next."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from snuggrad.fusion.kernel import Apply, Kernel, Load, Reduction, Ref, Rows, St
 from snuggrad.generators.reduce.common import rounds_of
 
 Keeps = Literal["nothing", "costly", "loads"]
-COSTLY = 8  # operations that take a CPU longer than a store and a load in its nearest cache
+COSTLY = 8  # operations that take a CPU longer than a store and a load in its L1 cache
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Sweep:
     reductions: dict[Ref, Reduction]
     stores: tuple[Store, ...]
     computed: frozenset[Ref]  # those that vary along the row
-    recalled: frozenset[Ref]  # from an earlier pass
+    recalled: frozenset[Ref]  # those that an earlier pass has cached
 
     @property
     def wanted(self) -> list[Ref]:
@@ -35,7 +35,7 @@ def sweeps_of(kernel: Kernel, keeps: Keeps) -> tuple[Sweep, ...]:
     column = kernel.anchor_as(Rows).column
     whole = tuple(store for store in kernel.stores if column in variables(store.offset))
     passes = [Sweep(round_, (), frozenset(), frozenset()) for round_ in rounds_of(kernel)]
-    passes += [Sweep({}, whole, frozenset(), frozenset())] * bool(whole)
+    passes += [Sweep({}, whole, frozenset(), frozenset())] if whole else []
     worth_keeping: set[Ref] = set()
     sweeps = []
     for sweep in passes:
@@ -73,7 +73,7 @@ def work_of(kernel: Kernel, refs: Iterable[Ref]) -> int:
 
 
 def streamed_loads(kernel: Kernel) -> list[Load]:
-    """Those that run through the largest operands, at places that are known beforehand."""
+    """The loads that stream through the largest operands, at addresses that are not gathered."""
     anchor = kernel.anchor_as(Rows)
     sizes = {
         load: high(kernel.operands[load.operand].size)
@@ -85,7 +85,7 @@ def streamed_loads(kernel: Kernel) -> list[Load]:
 
 
 def common_values(kernel: Kernel) -> list[Ref]:
-    """What is computed for each column alike in all rows, such as a vector that is widened."""
+    """Computed values that are the same in all rows, such as a GEMV's vector once it is widened."""
     alone = {kernel.anchor_as(Rows).column}
     used = {
         source

@@ -1,4 +1,4 @@
-"""The code of one thread of the rows family."""
+"""The loop code that one thread of a `RowSweep` reduction runs."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from snuggrad.core.operators import Op, identity
 from snuggrad.fusion.kernel import Reduction, Ref, Rows
 from snuggrad.generators.config import powers_of_two
 from snuggrad.generators.frame import Frame, Point, across_lanes
-from snuggrad.generators.gpu.group_reduce import Sharers
+from snuggrad.generators.gpu.group_reduce import GroupReducer
 from snuggrad.generators.reduce.common import reduced
-from snuggrad.generators.reduce.dequantize import add_unpacked, unpacking_of
+from snuggrad.generators.reduce.dequantize import add_dequantized, dequantization_of
 from snuggrad.generators.reduce.passes import Sweep, common_values, streamed_loads, work_of
 from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.builder import Builder
@@ -47,12 +47,12 @@ class ThreadRows:
         outer: Size,
         first: Size,
         stride: Size,
-        sharers: Sharers,
+        reducer: GroupReducer,
         staged: Mapping[Ref, Memory],
     ) -> None:
         """The rows are `first`, and every `stride`th after it."""
         self.code, self.kernel = code, kernel = frame.code, frame.kernel
-        self.knobs, self.sharers, self.anchor = knobs, sharers, kernel.anchor_as(Rows)
+        self.knobs, self.reducer, self.anchor = knobs, reducer, kernel.anchor_as(Rows)
         self.start, self.staged = frame.at({self.anchor.outer: outer}), staged
         self.sweeps = knobs.sweeps(kernel, code.target)
         # With nothing more to sweep, the rows' totals can become the lanes of one vector.
@@ -73,7 +73,7 @@ class ThreadRows:
             ref: code.local(kernel.values[ref].dtype, knobs.kept_size(kernel))
             for ref in sorted({ref for sweep in self.sweeps for ref in sweep.recalled})
         }
-        # Memory is fetched while there is the most else to do.
+        # Prefetches go in the sweep with the most arithmetic to hide them.
         self.busiest = max(self.sweeps, key=lambda sweep: work_of(kernel, sweep.computed))
 
     def run(self) -> None:
@@ -88,31 +88,35 @@ class ThreadRows:
                 elif not knobs.across:
                     totals = [across_lanes(self.code, op, total) for total in totals]
                 for row, total in zip(rows, totals, strict=True):
-                    row.values[ref] = self.sharers.combine(op, total)
+                    row.values[ref] = self.reducer.combine(op, total)
         others = [store for store in self.kernel.stores if store not in self.sweeps[-1].stores]
         for row in rows:
-            row.store(others, only_if=[-self.sharers.own])
+            row.store(others, only_if=[-self.reducer.own])
 
     def sweep(self, sweep: Sweep) -> dict[Ref, list[Value]]:
-        """Go over this thread's share of the columns. Gives each reduction's total for each row."""
+        """Sweep this thread's share of the columns. Returns each reduction's total for each row."""
         code, knobs, column = self.code, self.knobs, self.anchor.column
-        # On a CPU, steps in a row need sums of their own, or each would wait for the one before.
+        # On a CPU, unrolled steps need separate accumulators to break the dependency chain.
         chains = (
             min(knobs.unroll, -(-8 // knobs.height))
             if code.target.capabilities.has_native_vectors
             else 1
         )
-        packed = {
-            ref: x for ref, r in sweep.reductions.items() if (x := unpacking_of(self.kernel, r))
+        quantized = {
+            ref: x
+            for ref, r in sweep.reductions.items()
+            if (x := dequantization_of(self.kernel, r))
         }
 
         def registers(ref: Ref, r: Reduction) -> list[Register]:
             lanes = (
                 knobs.lanes
-                if ref not in packed or knobs.across or code.target.capabilities.has_native_vectors
+                if ref not in quantized
+                or knobs.across
+                or code.target.capabilities.has_native_vectors
                 else 1
             )
-            count = 1 if ref in packed else chains
+            count = 1 if ref in quantized else chains
             return [code.register(identity(r.op, r.dtype), r.dtype, lanes) for _ in range(count)]
 
         sums = {ref: [registers(ref, r) for _ in self.rows] for ref, r in sweep.reductions.items()}
@@ -131,19 +135,19 @@ class ThreadRows:
                     visited[n].append(point := row.moved({column: position}))
                     for ref, memory in self.staged.items():
                         point.values[ref] = code.load(memory, position, is_stable=True)
-                    if knobs.ahead and sweep is self.busiest:
+                    if knobs.prefetch_bytes and sweep is self.busiest:
                         self.prefetch(point, fetched)
                     self.keep_and_recall(sweep, point, number * knobs.height + n)
                     for ref, reduction in sweep.reductions.items():
-                        if ref not in packed:
+                        if ref not in quantized:
                             total = sums[ref][n][turn % chains]
                             code.assign(total, reduced(point, reduction, code.read(total)))
                     point.store(sweep.stores)
-            for ref, sum_ in packed.items():
+            for ref, sum_ in quantized.items():
                 for points, (total,) in zip(visited, sums[ref], strict=True):
                     if points:
                         code.assign(
-                            total, add_unpacked(sum_, points, knobs.lanes, code.read(total))
+                            total, add_dequantized(sum_, points, knobs.lanes, code.read(total))
                         )
 
         steps, step = (
@@ -164,7 +168,7 @@ class ThreadRows:
         }
 
     def position(self, step: Size) -> Size:
-        knobs, own = self.knobs, self.sharers.own
+        knobs, own = self.knobs, self.reducer.own
         if knobs.blocked:
             vector = own * knobs.steps(self.anchor) + step
         else:
@@ -182,13 +186,13 @@ class ThreadRows:
             code.store(self.kept[ref], place, point.value(ref))
 
     def prefetch(self, point: Point, fetched: list[tuple[int, Size]]) -> None:
-        """What later rows will load here, and what this one will store. Each line is asked once."""
+        """Prefetch what later rows will load and this one will store, once for each cache line."""
         knobs, kernel = self.knobs, self.kernel
         places = [(store.operand, store.offset) for store in self.sweeps[-1].stores]
         for load in streamed_loads(kernel):
             itemsize = load.dtype.itemsize
             pitch = substitute(load.offset, {self.anchor.row: self.anchor.row + 1}) - load.offset
-            distance: Size = knobs.ahead // itemsize
+            distance: Size = knobs.prefetch_bytes // itemsize
             is_stream = len(self.sweeps) == 1 and (knobs.strided_rows or knobs.height == 1)
             if isinstance(pitch, int) and pitch > 0 and not is_stream:  # aim at a later slot
                 distance = ceil_divide(distance, pitch * knobs.height) * pitch * knobs.height
