@@ -51,7 +51,7 @@ def test_a_gather_reads_only_its_rows():
 def test_equal_layers_share_their_kernels():
     def layers(x, *weights):
         for weight in weights:
-            x = F.softmax(x @ weight)
+            x = F.log_softmax(x @ weight)  # with a softmax, two layers would be one attention
         return x
 
     plan = plan_of(layers, *(sample(8, 8) for _ in range(13)))
