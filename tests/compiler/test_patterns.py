@@ -1,5 +1,6 @@
 """Attention, the norms and GELU are found where a model spells them out, and keep their results."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -126,6 +127,27 @@ def test_masked_attention_in_other_dtypes(fast_device, dtype):
     assert_unchanged(results, function, arrays)
 
 
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_a_guard_against_nan_keeps_its_result(device, by_rows):
+    q, k, v, _ = operands()
+    q[0, 0, 5], v[1, 1, 7, 2] = np.nan, np.inf
+    q, k, v, mask = map(sg.asarray, (q, k, v, np.tri(20, 24, -1, bool)))
+    weights = F.softmax(sg.where(mask, q @ k.mT, -math.inf))
+    weights = sg.where(~mask.any(-1, keepdims=True) if by_rows else sg.isnan(weights), 0, weights)
+    y = weights @ v
+    assert has(ops.Attention, y)
+    assert_close(y, weights.numpy() @ v.numpy())
+
+
+@pytest.mark.parametrize("length", [128, 150])
+def test_masked_attention_of_the_sizes_that_tensor_cores_take(fast_device, length):
+    def function(q, k, v):
+        return F.softmax(sg.where(seen(length, length), q @ k.mT / 8, -math.inf)) @ v
+
+    arrays = [sample(1, 2, length, 64, dtype=sg.bfloat16, seed=n) for n in range(3)]
+    assert_unchanged(with_gradients(function, arrays), function, arrays)
+
+
 def test_split_keys_keep_the_nan_of_a_fully_masked_row(fast_device):
     q, k = sg.asarray(sample(2, 64)), sg.asarray(sample(8192, 64))
     mask = sg.asarray([[False], [True]])
@@ -199,7 +221,7 @@ def test_every_spelling_of_attention_plans_the_same_peak(target):
 
 
 @pytest.mark.parametrize("dtype", [sg.float32, sg.bfloat16])
-def test_a_mask_stores_no_scores_and_generates_for_tensor_cores(dtype):
+def test_a_mask_stores_no_scores(dtype):
     def masked(q, k, v, bias):
         return F.softmax(sg.where(bias > 0, q @ k.mT / 8, -math.inf)) @ v
 
@@ -209,10 +231,24 @@ def test_a_mask_stores_no_scores_and_generates_for_tensor_cores(dtype):
     for target in (None, "h100"):
         extra = peak_of(training(masked), target, dtype) - peak_of(training(fused), target, dtype)
         assert extra <= 512 * 512 * (1 + dtype.itemsize)  # one mask and one bias for all heads
-    arguments = [sg.zeros(x, dtype=dtype, device="meta") for x in (*[SHAPE] * 3, (512, 512))]
-    for call in plan_of(training(masked), *arguments, target=CUDA_TARGET).calls:
-        for config in default_configs(call.kernel, CUDA_TARGET):
-            assert generate(call.kernel, config, CUDA_TARGET).text
+
+
+@pytest.mark.parametrize(
+    ("architecture", "queries"), [("sm_90", 128), ("sm_80", 128), ("sm_90", 1)]
+)
+def test_masked_attention_compiles_for_cuda(architecture, queries):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from snuggrad.runtime.cuda.compiler import compile_cuda
+
+    def masked(q, k, v, bias):
+        return F.softmax(sg.where(bias > 0, q @ k.mT / 8, -math.inf)) @ v
+
+    target = dataclasses.replace(CUDA_TARGET, architecture=architecture)
+    shapes = (1, 2, queries, 64), (1, 2, 128, 64), (1, 2, 128, 64), (queries, 128)
+    arguments = [sg.zeros(x, dtype=sg.bfloat16, device="meta") for x in shapes]
+    for call in plan_of(training(masked), *arguments, target=target).calls:
+        source = generate(call.kernel, default_configs(call.kernel, target)[0], target)
+        assert compile_cuda(source.text, architecture).startswith(b"\x7fELF")
 
 
 def mean(x, axis=-1):

@@ -16,6 +16,7 @@ from snuggrad.core.shapes import product
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.composites import SoftmaxGradient, spread
+from snuggrad.graph.formula import Term
 from snuggrad.graph.node import Node
 from snuggrad.graph.patterns.matching import (
     behind,
@@ -60,11 +61,11 @@ def as_attention(result: Node) -> Node | None:
     weights, value = behind(operands[0], ops.Reshape), operands[1]
     if weights.shape[-1:] != operands[0].shape[-1:]:
         return None
-    found = _attention(uncast(weights), value, zeroes_masked_rows=False)
+    found = _attention(uncast(weights), value)
     return found and build.reshape(found, result.shape)
 
 
-def _attention(weights: Node, value: Node, zeroes_masked_rows: bool) -> Node | None:
+def _attention(weights: Node, value: Node) -> Node | None:
     """`value` is a batch of matrices. The result has the leading axes of `weights`."""
     match definition(weights):
         case ops.Elementwise(Op.WHERE), (condition, zero, inner) if number_of(zero) == 0:
@@ -89,7 +90,7 @@ def _attention(weights: Node, value: Node, zeroes_masked_rows: bool) -> Node | N
         # In 16 bits, a float32 bias would lose its digits, and a finite mask would be infinite.
         bias = bias if bias.dtype is value.dtype else _cast(bias, value.dtype.computed_as)
         inputs += [build.reshape(x, (*heads, queries, keys)) for x in (bias, scores.mask) if x]
-    result = build.attention(inputs, scale, None, zeroes_masked_rows)
+    result = build.attention(inputs, scale, None, zeroes_masked_rows=False)
     return build.reshape(result, (*weights.shape[:-1], value.shape[3]))
 
 
@@ -97,13 +98,22 @@ def _guarded(condition: Node, weights: Node, value: Node) -> Node | None:
     """Exporters zero the weights of a query whose keys are all masked."""
     if weights is not detached(weights) or value is not detached(value):
         return None  # the gradient would meet the NaNs that the guard hides
+    if len(weights.shape) < 2 or not (result := _attention(uncast(weights), value)):
+        return None
     match definition(condition):
-        case ops.Elementwise(Op.NOT_EQUAL), (a, b) if a is b is weights:  # that is, NaN
-            return _attention(uncast(weights), value, zeroes_masked_rows=True)
+        case ops.Elementwise(Op.NOT_EQUAL), (a, b) if a is b is weights:  # NaN fills whole rows
+            is_zeroed = build.elementwise(Op.NOT_EQUAL, result, result)
         case ops.Broadcast(), (rows,) if rows.shape[-1] == 1:
-            if result := _attention(uncast(weights), value, zeroes_masked_rows=False):
-                return build.elementwise(Op.WHERE, rows, build.filled_like(result, 0), result)
-    return None
+            is_zeroed = rows
+        case _:
+            return None
+    # What zero weights give: zero, or NaN in a feature where some value is not finite.
+    zeros = (Term(value) * 0).reduce(Op.ADD, 1).node
+    shape = value.shape[0], weights.shape[-2], value.shape[2]
+    if product(shape) != result.size:
+        return None
+    zeros = build.reshape(build.broadcast(zeros, shape), result.shape)
+    return build.elementwise(Op.WHERE, is_zeroed, zeros, result)
 
 
 def _softmax_input(weights: Node) -> Node | None:
