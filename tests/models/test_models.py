@@ -184,7 +184,7 @@ def test_a_loaded_model_trains_and_then_generates_what_it_learned(folder):
 
 
 @pytest.mark.parametrize(("kind", "bits", "steps"), [("int8", 8.5, 254), ("int4", 5, 15)])
-def test_packed_weights_are_near_and_products_use_exactly_them(
+def test_quantized_weights_are_near_and_products_use_exactly_them(
     fast_device, folder, kind, bits, steps
 ):
     model, weights = sg.models.load(folder, quantize=kind), tiny_weights()
@@ -196,17 +196,27 @@ def test_packed_weights_are_near_and_products_use_exactly_them(
     assert all(x.ndim == 1 for x in model.parameters())
     for name, module in model.named_modules():
         if name in weights:
-            original, weights[name] = weights[name], module.unpacked().numpy()
+            original, weights[name] = weights[name], module.dequantized().numpy()
             reach = 2 * np.abs(original).max(1, keepdims=True)
             assert (np.abs(weights[name] - original) <= reach / steps).all()
     tokens = list(range(20, 29))
     assert_close(stepwise(Generator(model), tokens, 5), numpy_logits(tokens, weights)[5:], 1e-4)
 
 
+@pytest.mark.parametrize("key", ["leasts", "minimums"])
+def test_the_minimums_of_int4_load_under_both_names(folder, key):
+    model = sg.models.load(folder, quantize="int4", device="reference")
+    state, weight = model.state_dict(), model.model.layers[0].mlp.up_proj.weight
+    name = "model.layers.0.mlp.up_proj.weight."
+    state[name + key] = sg.ones_like(state.pop(name + "leasts"))
+    model.load_state_dict(state)
+    assert (weight.minimums == 1).all().item()
+
+
 @pytest.mark.parametrize("target", [None, "h100"])
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_no_kernel_stores_an_unpacked_matrix(folder, kind, tokens, target):
+def test_no_kernel_stores_a_dequantized_matrix(folder, kind, tokens, target):
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "max_position_embeddings": 64}
     write(folder, "config.json", CONFIG | sizes)
     model = Checkpoint(str(folder)).blank("meta")
@@ -333,7 +343,7 @@ def test_gradients_pass_through_packed_weights(folder):
     model, tokens = sg.models.load(folder, quantize="int4"), sg.asarray([3, 4, 5, 6])
     packed = {name: x for name, x in model.named_modules() if name in tiny_weights()}
     plain = sg.models.load(folder)
-    plain.load_state_dict({name: x.unpacked() for name, x in packed.items()}, strict=False)
+    plain.load_state_dict({name: x.dequantized() for name, x in packed.items()}, strict=False)
     for each in (model, plain):
         each.loss(tokens[:-1], tokens[1:]).backward()
     ours, theirs = (x.model.layers[0].input_layernorm.weight.grad for x in (model, plain))

@@ -1,4 +1,4 @@
-"""The gradient of attention. It computes the weights again, so no score matrix is kept for it."""
+"""The gradient of attention, decomposed. It recomputes the weights instead of storing them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Walks the tape from a result back to its leaves, and builds their gradients."""
+"""Reverse-mode autodiff: walks the tape from a result to its leaves, and builds gradients."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Tape:
         )
 
     def release(self) -> None:
-        """Let go of the values that only a gradient would need."""
+        """Release the values that only a gradient would need."""
         for node in self.order:
             if isinstance(node.record, TapeEntry):
                 node.record = USED

@@ -1,4 +1,4 @@
-"""The operation for work of which only the reads and writes are known, as a user's kernel."""
+"""The custom call: opaque work of which only the reads and writes are known."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Large operations written with smaller ones: the fallback where no generator takes them whole."""
+"""Decompositions of large operations into primitives, for when no generator takes them whole."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def decompose_fold(node: Node) -> Node:
     (x,), axis, dilation = node.inputs, node.op.axis, node.op.dilation
     size, length = x.shape[axis + 1], node.shape[axis]
     before, after = x.shape[:axis], x.shape[axis + 2 :]
-    if size == node.op.step and dilation == 1:  # the windows lie side by side
+    if size == node.op.step and dilation == 1:  # the windows do not overlap
         return spaced(reshape(x, (*before, x.shape[axis] * size, *after)), axis, 1, 0, length)
     assert isinstance(size, int), "windows that overlap have a fixed size"
     reach = (size - 1) * dilation

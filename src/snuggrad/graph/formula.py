@@ -34,7 +34,7 @@ class Term:
 
 
 def widened(node: Node) -> Term:
-    """Halves are worked on in float32."""
+    """16-bit floats are computed in float32."""
     return Term(build.cast(node, node.dtype.computed_as))
 
 

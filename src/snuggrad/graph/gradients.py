@@ -1,4 +1,4 @@
-"""The gradient of each operation, written with operations, so that it has a gradient in turn."""
+"""The gradient rule (VJP) of each operation. Rules build nodes, so they are differentiable too."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _gradient(op: Operation, g: Node, result: Node, inputs: tuple[Node, ...], n:
 
 
 def _of_attention(op: ops.Attention, g: Node, result: Node, inputs: tuple[Node, ...]) -> list[Node]:
-    """One operation each, which a target may fuse. Only the long form has a gradient in turn."""
+    """One fusable operation each. For second derivatives they are decomposed instead."""
     operands = (result, g, *inputs)
     if any(isinstance(x, Tracked) for x in operands):
         return attention_gradients(op, g, result, inputs)
@@ -119,11 +119,11 @@ def _placed(g: Node, starts: Shape, steps: tuple[int, ...], whole: Node) -> Node
 
 def _of_last_writes(g: Node, indices: Sequence[Node]) -> Node:
     """Of the values that are written to one place, only the last has any effect."""
-    turns = build.arange(indices[0].size, g.device)
-    places = build.constant(0, g.shape[: len(indices)], turns.dtype, g.device)
-    last = build.gather(build.scatter(Op.COPY, places, indices, turns), indices)
-    taken, is_last = build.gather(g, indices), Term(last).equals(Term(turns)).node
-    is_last = build.reshape(is_last, with_size((1,) * len(taken.shape), 0, turns.size))
+    order = build.arange(indices[0].size, g.device)
+    places = build.constant(0, g.shape[: len(indices)], order.dtype, g.device)
+    last = build.gather(build.scatter(Op.COPY, places, indices, order), indices)
+    taken, is_last = build.gather(g, indices), Term(last).equals(Term(order)).node
+    is_last = build.reshape(is_last, with_size((1,) * len(taken.shape), 0, order.size))
     return where(Term(is_last), Term(taken), 0).node
 
 

@@ -22,7 +22,7 @@ class HostStep(abc.ABC):
 
     @abc.abstractmethod
     def start(self, operands: Sequence[Any], result: Any) -> Callable[[], object]:
-        """Begin to fill the buffer `result`, and give a function that waits for the end.
+        """Start filling the buffer `result`, and return a function that waits for completion.
 
         The kernels that write the operands, and those that last used the result's memory, may
         still be in the device's queue. Until the wait, other kernels run but leave these buffers

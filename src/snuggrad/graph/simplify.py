@@ -1,4 +1,4 @@
-"""Rewrites that keep every value: merging twins, folding constants and shortening views."""
+"""Exact rewrites: common-subexpression elimination, constant folding and merging views."""
 
 from __future__ import annotations
 

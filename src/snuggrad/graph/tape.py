@@ -1,4 +1,4 @@
-"""The tape: how a value was made from others that want a gradient.
+"""The tape: how a value was made from others that require a gradient.
 
 It lies beside the graph and not in it. A `Tracked` node only points at its value, and the inputs of
 a value are never tracked. So computing a value loses none of the tape, a value keeps none of it
@@ -37,7 +37,7 @@ class TapeEntry:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Cut:
-    """A gradient should go on from here, but the way is gone."""
+    """A gradient should flow on from here, but the rest of the tape is not available."""
 
     reason: str
 

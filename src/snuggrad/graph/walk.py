@@ -1,4 +1,4 @@
-"""Walks over a graph. None recurses, and each visits a node once."""
+"""Graph traversals. None recurses, and each visits a node once."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A model in Hugging Face's layout. Its weights are read last, once all else is sound."""
+"""A model in Hugging Face's layout. Its weights are read last, after all other checks."""
 
 from __future__ import annotations
 
@@ -47,8 +47,8 @@ def load(
     """A language model from a folder or the Hugging Face Hub, as a module in evaluation mode.
 
     `dtype` is that of weights and activations, and by default the checkpoint's own. `quantize` is
-    `"int8"` or `"int4"`, which packs and freezes the matrices. `revision` is a branch, a tag or a
-    commit of a model on the Hub.
+    `"int8"` or `"int4"`, which quantises and freezes the matrices. `revision` is a branch, a tag
+    or a commit of a model on the Hub.
     """
     return Checkpoint(os.fspath(model), revision).load(dtype, get_device(device).name, quantize)
 
@@ -82,7 +82,7 @@ class Checkpoint:
         return tuple(dict.fromkeys(stops + self.tokenizer.end_of_turn()))
 
     def blank(self, device: str) -> Decoder:
-        """The model in float32. Its first weights are lazy, so they are never computed."""
+        """The model in float32. Its initial weights are lazy, so they are never computed."""
         with sg.config(device=device):
             return GPT2(self.config) if isinstance(self.config, GPT2Config) else Llama(self.config)
 
@@ -104,7 +104,7 @@ class Checkpoint:
         model.tokenizer, model.stop_tokens = self.tokenizer, self.stop_tokens
         parameters = dict(model.named_parameters())
         shapes = {name: x.shape for name, x in parameters.items()}
-        packed = quantize_layers(model, quantize, model.TABLE)
+        quantized = quantize_layers(model, quantize, model.TABLE)
         model.eval()
         is_downloading = not self.repository.has_local_weights()
         files = in_background(self.repository.weight_files)
@@ -114,8 +114,8 @@ class Checkpoint:
         weights = find_weights(files.result(), shapes, model.PREFIX, model.TABLE)
         stored = DTYPES[weights[model.TABLE].dtype]
         dtype = dtype or (stored if stored in _DTYPES else sg.float32)
-        for name, weight in largest_first({name: weights.pop(name) for name in packed}):
-            packed[name].pack(weight.read())
+        for name, weight in largest_first({name: weights.pop(name) for name in quantized}):
+            quantized[name].quantize(weight.read())
         buffers = {}
         for name, weight in weights.items():
             node, buffers[name] = allocated(weight.shape, dtype, device)
@@ -132,7 +132,7 @@ class Checkpoint:
 
 
 def convert(model: Decoder, dtype: DType) -> None:
-    """Like `model.to`, but the scales of packed weights keep their own dtype."""
+    """Like `model.to`, but the scales of quantised weights keep their own dtype."""
     for parameter in model.parameters():
         point_at(parameter, value_of(parameter.detach().astype(dtype)))
 

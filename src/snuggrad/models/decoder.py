@@ -1,4 +1,4 @@
-"""What all language models share: attention over a cache, the loss, and `generate`."""
+"""What all language models share: attention over a KV cache, the loss, and `generate`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from snuggrad.models.generation import Generator, Sampling, checked_prompt
 from snuggrad.models.tokenizer import Messages, Tokenizer
 from snuggrad.nn import functional as F
 
-Cache = sg.Tensor  # by layer: keys and values, by head, position and feature
+Cache = sg.Tensor  # KV cache by layer: keys and values, by head, position and feature
 
 
 class Decoder(nn.Module):
@@ -30,7 +30,7 @@ class Decoder(nn.Module):
     TABLE: ClassVar[str]  # the name of the tokens' embedding
 
     def __init__(self, vocabulary: int, context: int, cached: tuple[int, int, int]) -> None:
-        """`cached` counts the layers, the heads that have keys, and the features of each."""
+        """`cached` is the KV cache's number of layers, its KV heads, and the head size."""
         self.vocabulary, self.context, self._cached = vocabulary, context, cached
         self.stop_tokens: tuple[int, ...] = ()
         self.tokenizer: Tokenizer | None = None
@@ -141,7 +141,7 @@ def attend(
 ) -> sg.Tensor:
     """Causal attention, from (..., head, position, feature) to (..., position, all features).
 
-    `pairs` are the keys and the values, which join the `cache` at `position`. With a `window`, a
+    `pairs` are the keys and the values, which go into the `cache` at `position`. With a `window`, a
     query sees that many keys, its own included.
     """
     count, (keys, values) = query.shape[-2], pairs

@@ -44,7 +44,7 @@ class LlamaConfig:
     intermediate_size: int = 11008
     num_hidden_layers: int = 32
     num_attention_heads: int = 32
-    num_key_value_heads: int = 0  # 0 is one for each head
+    num_key_value_heads: int = 0  # 0 means one for each query head
     head_dim: int = 0  # 0 is an equal share of hidden_size
     max_position_embeddings: int = 2048
     hidden_act: str = "silu"
@@ -123,9 +123,9 @@ class Attention(nn.Module):
             self.q_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
             self.k_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
 
-    def forward(self, x: sg.Tensor, turns: RotaryTables, position: int, cache: Cache | None) -> Any:
-        query = rotated(self._by_head(self.q_proj(x), self.q_norm), turns)
-        keys = rotated(self._by_head(self.k_proj(x), self.k_norm), turns)
+    def forward(self, x: sg.Tensor, rope: RotaryTables, position: int, cache: Cache | None) -> Any:
+        query = rotated(self._by_head(self.q_proj(x), self.q_norm), rope)
+        keys = rotated(self._by_head(self.k_proj(x), self.k_norm), rope)
         pairs, dropout = (keys, self._by_head(self.v_proj(x))), self.dropout * self.training
         return self.o_proj(
             attend(query, pairs, position, cache, self.layer, dropout=dropout, window=self.window)
@@ -155,8 +155,8 @@ class Layer(nn.Module):
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, x: sg.Tensor, turns: RotaryTables, position: int, cache: Cache | None) -> Any:
-        x = x + self.self_attn(self.input_layernorm(x), turns, position, cache)
+    def forward(self, x: sg.Tensor, rope: RotaryTables, position: int, cache: Cache | None) -> Any:
+        x = x + self.self_attn(self.input_layernorm(x), rope, position, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -184,10 +184,10 @@ class Llama(Decoder):
 
     def hidden(self, tokens: sg.Tensor, position: int = 0, cache: Cache | None = None) -> sg.Tensor:
         config, end = self.config, self._end(tokens, position)
-        turns = config.rotary.turns(position, end, config.features, self.device)
+        rope = config.rotary.tables(position, end, config.features, self.device)
         x: sg.Tensor = self.model.embed_tokens(tokens).astype(self.dtype)
         for layer in self.model.layers:
-            x = layer(x, turns, position, cache)
+            x = layer(x, rope, position, cache)
         return x
 
     def logits(self, hidden: sg.Tensor) -> Any:

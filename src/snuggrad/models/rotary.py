@@ -1,4 +1,4 @@
-"""Rotary positions, and the ways in which models stretch them over a longer context."""
+"""Rotary position embeddings (RoPE), and the RoPE scalings that extend a model's context."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ RotaryTables = tuple[
     sg.Tensor, sg.Tensor
 ]  # the cosines and sines, by position and pair of features
 
-# `dynamic` only stretches positions past the model's context, where no run goes.
+# `dynamic` only scales positions beyond the model's context, which no run reaches.
 _NEEDS = {
     "default": (),
     "dynamic": (),
@@ -74,27 +74,27 @@ class Rotary:
             raise InputError(f"The rotary scaling {kind!r} needs {', '.join(absent)}.")
         return cls(**given)
 
-    def turns(self, start: int, end: int, features: int, device: str) -> RotaryTables:
+    def tables(self, start: int, end: int, features: int, device: str) -> RotaryTables:
         """In float32 whatever the model's dtype, since bfloat16 cannot count past 256."""
-        speeds = sg.asarray(self._speeds(features).astype(np.float32), device=device)
-        angles = sg.arange(start, end, device=device).astype(sg.float32)[:, None] * speeds
+        frequencies = sg.asarray(self._frequencies(features).astype(np.float32), device=device)
+        angles = sg.arange(start, end, device=device).astype(sg.float32)[:, None] * frequencies
         if self.rope_type != "yarn":
             return angles.cos(), angles.sin()
         length = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
         return angles.cos() * length, angles.sin() * length
 
-    def _speeds(self, features: int) -> NDArray[Any]:
-        """Radians a position, for each pair of features. Scaling slows down the slow ones."""
+    def _frequencies(self, features: int) -> NDArray[Any]:
+        """Radians per position, for each pair of features. Scaling lowers the low frequencies."""
         pairs = np.arange(features // 2)
-        speeds = self.rope_theta ** (-2.0 * pairs / features)
-        laps = self.original_max_position_embeddings / math.tau  # at a speed of 1, in training
+        frequencies = self.rope_theta ** (-2.0 * pairs / features)
+        laps = self.original_max_position_embeddings / math.tau  # at a frequency of 1, in training
         slowed: Any = 0
         match self.rope_type:
             case "linear":
                 slowed = 1
             case "llama3":
                 edges = self.low_freq_factor, self.high_freq_factor
-                slowed = np.interp(laps * speeds, edges, (1, 0))
+                slowed = np.interp(laps * frequencies, edges, (1, 0))
             case "yarn":
                 first, last = (
                     features / 2 * math.log(laps / beta, self.rope_theta)
@@ -104,14 +104,14 @@ class Rotary:
                     first, last = math.floor(first), math.ceil(last)
                 first, last = max(first, 0), min(last, features - 1)
                 slowed = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
-        scaled: NDArray[Any] = speeds * (1 - slowed + slowed / self.factor)
+        scaled: NDArray[Any] = frequencies * (1 - slowed + slowed / self.factor)
         return scaled
 
 
-def rotated(x: sg.Tensor, turns: RotaryTables) -> sg.Tensor:
+def rotated(x: sg.Tensor, tables: RotaryTables) -> sg.Tensor:
     """`x` of (..., position, feature). The two halves of the features make the pairs."""
     halves = x.astype(sg.float32).reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
     signs = (sg.arange(2, device=x.device) * 2 - 1).astype(sg.float32)[:, None]
-    cosines, sines = (part[:, None] for part in turns)
-    turned = halves * cosines + sg.flip(halves, axis=-2) * signs * sines
-    return turned.reshape(x.shape).astype(x.dtype)
+    cosines, sines = (part[:, None] for part in tables)
+    result = halves * cosines + sg.flip(halves, axis=-2) * signs * sines
+    return result.reshape(x.shape).astype(x.dtype)

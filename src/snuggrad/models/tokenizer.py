@@ -141,7 +141,7 @@ def _valid(text: str) -> str:
 
 
 def _rendered(template: str, names: Mapping[str, Any]) -> str:
-    """A template is a stranger's code, so it runs in Jinja's sandbox and sees only plain data."""
+    """A template is untrusted code, so it runs in Jinja's sandbox and sees only plain data."""
     from jinja2 import TemplateError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 

@@ -24,7 +24,7 @@ from snuggrad.runtime.device import Bytes
 HEAD = "lm_head.weight"
 DTYPES = {"F64": float64, "F32": float32, "F16": float16, "BF16": bfloat16}
 CONVERTED_AT_ONCE = 1 << 20  # elements
-# Old files hold masks and rotary speeds, which the config implies.
+# Old files hold masks and RoPE frequencies, which the config implies.
 _DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 
@@ -127,7 +127,7 @@ def _check(found: Mapping[str, Stored], shapes: Mapping[str, tuple[int, ...]], p
 
 
 def largest_first(weights: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
-    """The largest come while there is the most room for their copy on the host."""
+    """Largest first, while there is the most free memory for their copies on the host."""
     for count, name in enumerate(sorted(weights, key=lambda x: -math.prod(weights[x].shape)), 1):
         yield name, weights[name]
         report_progress("Loading", count, len(weights))

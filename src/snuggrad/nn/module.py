@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Module(Stateful):
 
     training: bool
     _buffers: dict[str, bool]  # whether each belongs in the state dict
+    _state_aliases: ClassVar[Mapping[str, str]] = {}  # other keys that load, and what each means
     forward: Callable[..., Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -135,6 +136,11 @@ class Module(Stateful):
     ) -> IncompatibleKeys:
         """Write tensors or arrays into this module's own. If anything is wrong, nothing changes."""
         own = self._state()
+        aliases = dict(self._named(lambda x: x._state_aliases.items()))
+        state_dict = {
+            name[: name.rfind(".") + 1] + aliases[name] if name in aliases else name: x
+            for name, x in state_dict.items()
+        }
         loaded = {id(x) for name, x in own.items() if name in state_dict}  # a tie needs one name
         keys = IncompatibleKeys(
             [name for name, x in own.items() if id(x) not in loaded],

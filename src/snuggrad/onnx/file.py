@@ -78,7 +78,7 @@ def _without_data(stream: BinaryIO, end: int, message: Any) -> bytes:
             data = _without_data(stream, stop, field.message_type)
         else:
             data = stream.read(length)
-        kept += _varint(key) + _varint(len(data)) * (wire == _SIZED) + data
+        kept += _varint(key) + (_varint(len(data)) if wire == _SIZED else b"") + data
     return bytes(kept + reference)  # last, so that it overrides the tensor's own location
 
 

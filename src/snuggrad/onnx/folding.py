@@ -1,4 +1,4 @@
-"""Computes at load whatever depends on no input. That is done on the host, so nothing compiles."""
+"""Constant folding, and folding batch norm into convolution. It runs on the host, at load."""
 
 from __future__ import annotations
 

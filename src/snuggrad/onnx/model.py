@@ -134,7 +134,7 @@ def load(
     """Read a model from a file, or from an `onnx.ModelProto`.
 
     One program serves all sizes up to the bounds in `dims`, such as `{"batch": 8}`; any other named
-    size takes a program for each value. With a half `dtype`, matrix products and convolutions use
+    size takes a program for each value. With a 16-bit `dtype`, matrix products and convolutions use
     it, and their weights are kept in it. `memory` and `tune` are those of `jit`.
     """
     return load_for(None, model, device, dims or {}, dtype, memory, tune)

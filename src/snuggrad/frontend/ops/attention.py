@@ -70,5 +70,5 @@ def _as_bias(mask: Node, query: Node) -> Node:
         return build.elementwise(Op.WHERE, mask, seen, hidden)
     if not mask.dtype.is_float:
         raise DTypeError(f"An attention mask must be bool or floating, not {mask.dtype}.")
-    # In a half, a wider mask would lose its digits, and a finite one could become infinite.
+    # In 16 bits, a wider mask would lose its digits, and a finite one could become infinite.
     return build.cast(mask, mask.dtype if mask.dtype is query.dtype else query.dtype.computed_as)

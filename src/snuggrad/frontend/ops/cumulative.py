@@ -61,7 +61,7 @@ def diff(
     prepend: Handle | None = None,
     append: Handle | None = None,
 ) -> Tensor:
-    """Each element less the one before it, `n` times over. For booleans, whether they differ."""
+    """Each element minus the one before it, `n` times over. For booleans, whether they differ."""
     axis = as_axis(axis, len(tensor_node(x).shape))
     if as_integer(n, "n") < 0:
         raise InputError(f"diff needs n >= 0, not {n}.")

@@ -118,7 +118,7 @@ class Info:
     def dtypes(
         self, *, device: str | None = None, kind: KindLike | None = None
     ) -> dict[str, DType]:
-        """Only those that the standard names, so not the two halves."""
+        """Only those that the standard names, so not the 16-bit floats."""
         has_float64 = get_device(device).target.has_float64
         return {
             dtype.name: dtype

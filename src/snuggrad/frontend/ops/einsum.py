@@ -40,7 +40,7 @@ class _Term:
 
 
 def einsum(subscripts: str, /, *operands: Operand) -> Tensor:
-    """Sums of products in Einstein's notation, as in `einsum("bij,bjk->bik", a, b)`.
+    """Sums of products in Einstein notation, as in `einsum("bij,bjk->bik", a, b)`.
 
     The pair with the smallest product is always multiplied next.
     """

@@ -153,7 +153,7 @@ def _select(x: Node, key: Any) -> _Selection:
         raise IndexingError(f"Too many indices for the shape {x.shape}.")
     selection, sizes = _Selection(), iter(x.shape)
     picking: list[tuple[int, int]] = []  # for integers and tensors: place in key, and in result
-    for place, part in enumerate(parts + [Ellipsis] * (not ellipses)):
+    for place, part in enumerate(parts if ellipses else [*parts, Ellipsis]):
         if part is None:
             selection.shape.append(1)
         elif part is Ellipsis or isinstance(part, slice):

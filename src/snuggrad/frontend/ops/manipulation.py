@@ -183,7 +183,7 @@ def tile(x: Handle, repetitions: ShapeLike, /) -> Tensor:
 
 
 def roll(x: Handle, /, shift: ShapeLike, axis: int | Iterable[int] | None = None) -> Tensor:
-    """Move elements `shift` places on, round the end. With no axis, in row-major order."""
+    """Shift elements by `shift` places, wrapping around. With no axis, in row-major order."""
     node, shifts = tensor_node(x), as_sizes(shift)
     result = build.reshape(node, (node.size,)) if axis is None else node
     axes = list(axis) if isinstance(axis, Iterable) else [axis or 0]

@@ -56,7 +56,7 @@ def _non_empty(name: str, x: Node, axis: Axes) -> Node:
 def sum(
     x: Handle, /, axis: Axes = None, *, dtype: DType | None = None, keepdims: bool = False
 ) -> Tensor:
-    """Integers and booleans are summed in 64 bits, and halves in float32."""
+    """Integers and booleans are summed in 64 bits, and 16-bit floats in float32."""
     return _reduce(Op.ADD, summable(x, dtype), axis, keepdims)
 
 

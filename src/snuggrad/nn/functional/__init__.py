@@ -1,4 +1,4 @@
-"""Layers as functions. Halves are computed in float32 and rounded once, as in PyTorch."""
+"""Layers as functions. 16-bit floats are computed in float32 and rounded once, as in PyTorch."""
 
 from snuggrad.nn.functional.activations import (
     elu,

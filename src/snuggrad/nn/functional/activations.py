@@ -11,7 +11,7 @@ from snuggrad.frontend.base.sizes import as_axes
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph import composites
 from snuggrad.graph.tape import recorded
-from snuggrad.nn.functional.precision import afresh, float_node, narrowed, widened
+from snuggrad.nn.functional.precision import behind_barrier, float_node, narrowed, widened
 
 
 def shifted(x: Tensor, axis: int) -> Tensor:
@@ -83,7 +83,7 @@ def sigmoid(input: Tensor, /) -> Tensor:
     return wrap(composites.sigmoid(float_node(input)))
 
 
-@custom_gradient(lambda g, result, input: widened(g) * sigmoid(-afresh(input)))
+@custom_gradient(lambda g, result, input: widened(g) * sigmoid(-behind_barrier(input)))
 def logsigmoid(input: Tensor, /) -> Tensor:
     x = widened(input)
     return (xp.minimum(x, 0) - xp.log1p((-x.abs()).exp())).astype(input.dtype)
@@ -100,7 +100,7 @@ def mish(input: Tensor) -> Tensor:
 
 
 def _silu_gradient(g: Tensor, result: Tensor, input: Tensor) -> Tensor:
-    x = afresh(input)
+    x = behind_barrier(input)
     gate = sigmoid(x)
     return widened(g) * gate * (1 + x * (1 - gate))
 

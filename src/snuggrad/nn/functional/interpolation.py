@@ -40,7 +40,7 @@ def interpolate(
         elif mode in _SMOOTH_RANKS:
             x = _blended(x, axis, count, step, mode == "bicubic", bool(align_corners))
         else:
-            x = _nearest(x, axis, count, step, 0.5 * (mode == "nearest-exact"))
+            x = _nearest(x, axis, count, step, 0.5 if mode == "nearest-exact" else 0.0)
     return x.astype(input.dtype)
 
 

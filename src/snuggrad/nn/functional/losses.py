@@ -12,7 +12,7 @@ from snuggrad.frontend.base.operands import tensor_node
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.activations import log_softmax, logsigmoid, shifted
 from snuggrad.nn.functional.dense import check_ids, checked_ids
-from snuggrad.nn.functional.precision import afresh, narrowed, widened
+from snuggrad.nn.functional.precision import behind_barrier, narrowed, widened
 
 
 def _reduced(losses: Tensor, reduction: str, like: Tensor, count: Tensor | None = None) -> Tensor:
@@ -52,16 +52,18 @@ def _picked(x: Tensor, target: Tensor) -> Tensor:
     return xp.where(_is_target(x, target), widened(x), 0).sum(-1)
 
 
-def _surprise_gradient(g: Tensor, _: Tensor, x: Tensor, target: Tensor) -> tuple[Tensor, None]:
-    """It takes two numbers a row from the forward pass, and nothing as large as the logits."""
+def _negative_log_likelihood_gradient(
+    g: Tensor, _: Tensor, x: Tensor, target: Tensor
+) -> tuple[Tensor, None]:
+    """It keeps two numbers per row from the forward pass, and nothing as large as the logits."""
     top = widened(x).detach().max(-1, keepdims=True)
     total = (widened(x) - top).exp().sum(-1, keepdims=True)
-    chances = (afresh(x) - top).exp() * (1 / total)
-    return g[..., None] * (chances - _is_target(x, target).astype(chances.dtype)), None
+    probabilities = (behind_barrier(x) - top).exp() * (1 / total)
+    return g[..., None] * (probabilities - _is_target(x, target).astype(probabilities.dtype)), None
 
 
-@custom_gradient(_surprise_gradient)
-def _surprise(x: Tensor, target: Tensor) -> Tensor:
+@custom_gradient(_negative_log_likelihood_gradient)
+def _negative_log_likelihood(x: Tensor, target: Tensor) -> Tensor:
     x = shifted(widened(x), -1)
     return x.exp().sum(-1).log() - _picked(x, target)
 
@@ -107,10 +109,13 @@ def cross_entropy(
         return logs if weight is None else logs * weight
 
     if tensor_node(target).dtype.is_float:
-        chances = _classes_last(_pair(input, target)[1], None)
-        chances = chances * (1 - label_smoothing) + xp.full_like(chances, label_smoothing) / classes
-        return _reduced(-(chances * weighted_logs()).sum(-1), reduction, input)
-    losses, count, is_ignored = _weighted(_surprise, x, target, weight, ignore_index)
+        probabilities = _classes_last(_pair(input, target)[1], None)
+        probabilities = (
+            probabilities * (1 - label_smoothing)
+            + xp.full_like(probabilities, label_smoothing) / classes
+        )
+        return _reduced(-(probabilities * weighted_logs()).sum(-1), reduction, input)
+    losses, count, is_ignored = _weighted(_negative_log_likelihood, x, target, weight, ignore_index)
     if label_smoothing:
         uniform = xp.where(is_ignored, 0, -weighted_logs().mean(-1))
         losses = (1 - label_smoothing) * losses + label_smoothing * uniform

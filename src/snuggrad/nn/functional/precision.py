@@ -28,6 +28,6 @@ def narrowed(result: Tensor, like: Tensor) -> Tensor:
     return result if active.autocast else result.astype(like.dtype)
 
 
-def afresh(x: Tensor) -> Tensor:
-    """`x` widened behind a barrier, so that a gradient rule recomputes and stores nothing."""
+def behind_barrier(x: Tensor) -> Tensor:
+    """`x` widened, so that a gradient rule recomputes what the forward pass made from it."""
     return widened(wrap(build.optimization_barrier(tensor_node(x))))

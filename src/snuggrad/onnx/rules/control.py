@@ -45,28 +45,28 @@ def branch(condition: Any, *, then_branch: Body, else_branch: Body) -> list[Any]
     return then_branch() if _single(condition) else else_branch()
 
 
-def _stacked(turns: list[list[Any]]) -> list[Tensor]:
-    return [sg.stack([as_tensor(x) for x in column]) for column in zip(*turns, strict=True)]
+def _stacked(iterations: list[list[Any]]) -> list[Tensor]:
+    return [sg.stack([as_tensor(x) for x in column]) for column in zip(*iterations, strict=True)]
 
 
 @rule("Loop")
 def loop(most: Any, condition: Any, *state: Any, body: Body) -> list[Any]:
     """The loop is unrolled."""
-    going, turns = np.array(True) if condition is None else condition, []
+    going, iterations = np.array(True) if condition is None else condition, []
     for turn in itertools.count() if most is None else range(_single(most)):
         if condition is not None and not _single(going):
             break
         going, *results = body(np.array(turn, np.int64), going, *state)
         state = tuple(results[: len(state)])
-        turns.append(results[len(state) :])
-    return [*state, *_stacked(turns)]
+        iterations.append(results[len(state) :])
+    return [*state, *_stacked(iterations)]
 
 
 @rule("Scan")
 def scan(*inputs: Any, body: Body, num_scan_inputs: int) -> list[Any]:
-    state, turns = list(inputs[:-num_scan_inputs]), []
+    state, iterations = list(inputs[:-num_scan_inputs]), []
     for row in zip(*(sg.unstack(as_tensor(x)) for x in inputs[-num_scan_inputs:]), strict=True):
         results = body(*state, *row)
         state = results[: len(state)]
-        turns.append(results[len(state) :])
-    return [*state, *_stacked(turns)]
+        iterations.append(results[len(state) :])
+    return [*state, *_stacked(iterations)]

@@ -11,7 +11,7 @@ from snuggrad import Tensor
 from snuggrad.nn.functional import sigmoid
 from snuggrad.onnx.table import require_among, rule
 
-# From the input's share of the gates, the state's weights and bias, and the state.
+# From the input's contribution to the gates, the state's weights and bias, and the state.
 Cell = Callable[..., list[Tensor]]
 
 

@@ -99,7 +99,7 @@ def resize(
             continue
         length = int(x.shape[axis])
         at = _sources(coordinate_transformation_mode, length, count, scale)
-        if mode == "nearest":  # rounding first settles the ties that division has blurred
+        if mode == "nearest":  # rounding first restores the exact ties that division loses
             y = _taken(y, axis, _ROUNDINGS[nearest_mode](at.round(9)))
             continue
         stretch = max(1 / scale, 1) if antialias else 1

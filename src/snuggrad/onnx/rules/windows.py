@@ -52,7 +52,7 @@ def _padded(x: Tensor, axis: int, before: int, after: int, fill: Any = 0) -> Ten
     return sg.pad(x, widths, constant_values=fill) if before or after else x
 
 
-def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return before, total - before
 
@@ -79,7 +79,7 @@ def _windows(
     ):
         if auto_pad.startswith("SAME"):
             last = (x.shape[axis] - 1) % step + 1  # what is left for the last window to cover
-            before, after = _halves(max((size - 1) * dilation + 1 - last, 0), auto_pad)
+            before, after = _split_padding(max((size - 1) * dilation + 1 - last, 0), auto_pad)
         found.append(_Window(axis, size, step, dilation, before, after))
     return found
 
@@ -122,9 +122,9 @@ def conv_transpose(
         before, after, length = w.before, w.after, y.shape[w.axis]
         if output_shape:
             extra = length - output_shape[w.axis - x.ndim]
-            before, after = _halves(extra, auto_pad) if extra > 0 else (0, extra)
+            before, after = _split_padding(extra, auto_pad) if extra > 0 else (0, extra)
         elif auto_pad.startswith("SAME"):
-            before, after = _halves(max(length - x.shape[w.axis] * w.step, 0), auto_pad)
+            before, after = _split_padding(max(length - x.shape[w.axis] * w.step, 0), auto_pad)
         y = along(_padded(y, w.axis, 0, max(-after, 0)), w.axis, slice(before, length - after))
     return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
 
