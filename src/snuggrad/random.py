@@ -1,11 +1,13 @@
-"""Random numbers. Each is a pure function of the seed and a counter, so it fuses like any other.
+"""Counter-based random numbers (Threefry). Each is a pure function of the seed and a counter.
 
-A draw takes its counters when it is made, whenever it is read. Each device counts for itself, and
-after the same calls all devices give the same bits.
+So a draw fuses like any other operation. It reserves its counters when it is created, whenever it
+is later computed. Each device has its own counter, and after the same calls all devices give the
+same bits.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import os
@@ -23,6 +25,7 @@ from snuggrad.frontend.base.context import active, switched
 from snuggrad.frontend.base.handle import Handle, node_of, point_at, wrap
 from snuggrad.frontend.base.operands import apply, filled, tensor_node
 from snuggrad.frontend.base.sizes import ShapeLike, SizeLike, as_axis, as_shape, shown
+from snuggrad.frontend.base.transaction import atomic, on_rollback
 from snuggrad.frontend.ops import gather_scatter, reductions
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph import build
@@ -45,7 +48,7 @@ _PERIOD = 1 << 64
 
 @dataclass(frozen=True)
 class _Stream:
-    """One device's state. These tensors are only ever written, so captures keep up with them."""
+    """One device's state. Its tensors are updated in place, so captured programs see changes."""
 
     key: Tensor
     counter: Tensor
@@ -58,10 +61,11 @@ _starts: dict[str, int] = {}  # the counters from `set_state`, for devices that 
 
 
 def seed(seed: int) -> None:
-    """Start every device's numbers again. Without a call, each process has a seed of its own."""
+    """Reseed every device. Without a call, each process has a seed of its own."""
     set_state({"seed": seed, "counters": {}})
 
 
+@atomic
 def get_state() -> dict[str, Any]:
     """The seed and each device's counter, as plain integers that `sg.save` can store."""
     _refuse_capture()
@@ -72,8 +76,9 @@ def get_state() -> dict[str, Any]:
         return {"seed": _seed, "counters": {k: n for k, n in (_starts | counters).items() if n}}
 
 
+@atomic
 def set_state(state: Mapping[str, Any]) -> None:
-    """Go on from where `get_state` was called. Functions under `jit` follow too."""
+    """Restore the state that `get_state` returned. Functions under `jit` follow too."""
     global _seed, _starts
     _refuse_capture()
     try:
@@ -81,6 +86,7 @@ def set_state(state: Mapping[str, Any]) -> None:
     except (KeyError, TypeError, ValueError, IndexError):
         raise InputError("set_state takes the dict that get_state gave.") from None
     with _lock:
+        on_rollback(functools.partial(globals().update, _seed=_seed, _starts=_starts))
         _seed, _starts = _word(key, "seed"), {k: _word(n, "counter") for k, n in counters.items()}
         for name, stream in _streams.items():
             point_at(stream.key, _number(_seed, name))
@@ -95,7 +101,7 @@ def uniform(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Evenly spread from `low` up to but without `high`."""
+    """Uniformly distributed in `[low, high)`."""
     dtype = _float_dtype("uniform", dtype)
     wide = dtype.computed_as
     if not 0 <= high - low < math.inf:
@@ -126,7 +132,7 @@ def normal(
         turn = _fraction(_bits(sizes, device), float64)
     else:
         height, turn = _positive_fraction(bits), _fraction(bits, float32)
-    # The transform of Box and Muller, which needs no rejection and so no loop.
+    # The Box-Muller transform, which needs no rejection and so no loop.
     radius = apply(Op.SQRT, apply(Op.MULTIPLY, apply(Op.LOG, height), -2))
     result = apply(Op.MULTIPLY, radius, apply(Op.COS, apply(Op.MULTIPLY, turn, math.tau)))
     return wrap(
@@ -142,7 +148,7 @@ def randint(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Integers from `low` up to but without `high`: 64 random bits, modulo the difference."""
+    """Integers in `[low, high)`: 64 random bits, modulo the difference."""
     dtype, low, high = as_dtype(dtype or int64), operator.index(low), operator.index(high)
     if not dtype.is_integer:
         raise DTypeError(f"randint makes integers, not {dtype}.")
@@ -163,7 +169,7 @@ def categorical(logits: Tensor, axis: int = -1) -> Tensor:
     if not node.dtype.is_float:
         raise DTypeError(f"categorical takes float logits, not {node.dtype}.")
     axis, wide = as_axis(axis, len(node.shape)), node.dtype.computed_as
-    # Each position waits an exponential time, shorter for a larger logit, and the first wins.
+    # The Gumbel-max trick: each position draws an exponential waiting time, and the first wins.
     # Rare positions win by very short waits, so those must be the finely spaced ones.
     fraction = apply(Op.MINIMUM, _positive_fraction(_bits(node.shape, node.device)), 1 - 2**-24)
     wait = apply(Op.NEGATIVE, apply(Op.LOG1P, apply(Op.NEGATIVE, fraction)))
@@ -185,7 +191,7 @@ def permutation(x: SizeLike | Tensor, /, axis: int = 0, *, device: str | None = 
 def _bits(shape: Shape, device: str | None) -> Node:
     """64 random bits in each element, from counters that no other draw gets."""
     name, count = get_device(device).name, product(shape)
-    with _lock, get_device(name).lock:  # a replay on another thread moves the counter too
+    with get_device(name).lock, _lock:  # a replay on another thread moves the counter too
         stream = _streams.get(name) or _open(name)
         key, first = node_of(stream.key), node_of(stream.counter)
         point_at(stream.counter, _advanced(first, count))
@@ -200,7 +206,7 @@ def _open(name: str) -> _Stream:
 
 
 def _advanced(counter: Node, count: Size) -> Node:
-    """Known steps are added up here, or else each draw would compile a longer chain of sums."""
+    """Fold constant increments, or else each draw would compile a longer chain of additions."""
     base: Node | None = counter
     if isinstance(count, int):
         if isinstance(counter.op, Scalar):
@@ -215,14 +221,14 @@ def _advanced(counter: Node, count: Size) -> Node:
 
 
 def _fraction(bits: Node, dtype: DType) -> Node:
-    """The high bits, as evenly spaced numbers from 0 up to but without 1."""
+    """The high bits, as evenly spaced numbers in `[0, 1)`."""
     digits, holder = dtype.digits, SIGNED[dtype.itemsize]
     whole = build.cast(apply(Op.SHIFT_RIGHT, bits, 64 - digits), holder)
     return apply(Op.MULTIPLY, build.cast(whole, dtype), 2.0**-digits)
 
 
 def _positive_fraction(bits: Node) -> Node:
-    """The low 32 bits, as a float32 above 0 and up to 1."""
+    """The low 32 bits, as a float32 in `(0, 1]`."""
     whole = build.cast(build.cast(bits, uint32), float32)
     return apply(Op.MULTIPLY, apply(Op.ADD, whole, 0.5), 2.0**-32)
 

@@ -99,7 +99,7 @@ TRAINING = """
     from snuggrad.engine import pipeline
     from snuggrad.engine import compile_cache
     if sys.argv[1] == "warm":
-        pipeline.fit_to_budget = warm_start.generate = warm_start.default_configs = None
+        pipeline.fit_to_budget = compile_cache.generate = compile_cache.default_configs = None
         unrelated = sg.asarray(np.ones(1000))
     w = sg.asarray(np.random.default_rng(0).standard_normal((9, 9), np.float32), requires_grad=True)
 
@@ -126,8 +126,8 @@ def test_an_edit_to_the_library_is_never_answered_from_the_cache(disk_cache, tmp
     copy = shutil.copytree(Path(sg.__file__).parent, tmp_path / "library" / "snuggrad")
     monkeypatch.setenv("PYTHONPATH", str(copy.parent))
     edit = f"""
-    import snuggrad
-    with open({str(copy / "engine" / "program.py")!r}, "a") as file:
+    import snuggrad.engine.pipeline
+    with open({str(copy / "engine" / "pipeline.py")!r}, "a") as file:
         file.write("\\nfit_to_budget = lambda *_: exit('planned by the new code')")
     """
     assert run_python(PROGRAM, "cpu").stdout == COMPILED

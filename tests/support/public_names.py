@@ -22,6 +22,7 @@ ONLY = {
     "Target": set(),
 }
 NO_OPERATORS = {"__del__", "__init__", "__init_subclass__", "__post_init__", "__repr__", "__str__"}
+NO_OPERATORS |= {"__delattr__"}
 
 
 def public_names():

@@ -15,6 +15,7 @@ from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Size, Var, evaluate, variables
 from snuggrad.core.settings import settings
 from snuggrad.engine.debug import TIMES, show_launch
+from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import PlacedStep, Stages, finish, take_step
 from snuggrad.engine.profile import recordings
 from snuggrad.engine.program import Program
@@ -33,11 +34,17 @@ def _one_to_a_word(dtypes: Sequence[DType]) -> np.dtype[Any]:
 
 
 class Binding:
-    """A call's blocks are one list: inputs, outputs, the parameters, the fault flag, arenas."""
+    """A call's blocks are one list: inputs, outputs, the parameters, a fault word, arenas."""
 
     def __init__(
-        self, program: Program, device: Device, host_steps: Sequence[PlacedStep] = ()
+        self,
+        program: Program,
+        device: Device,
+        host_steps: Sequence[PlacedStep],
+        marker: FaultMarker | None,
     ) -> None:
+        """With no `marker`, the caller answers for the indices and the inputs."""
+        self._marker = marker
         self.program, self.device, self._host_steps = program, device, host_steps
         cuts = (at for step in host_steps for at in (step.beside.start, step.beside.stop))
         # Each host step has one segment before it and one beside it.
@@ -93,8 +100,14 @@ class Binding:
             blocks.append(buffer.block)
         if not (program.steps or self._host_steps):
             return outputs
+        marker, faults = self._marker, device.faults
+        fault, word = None, faults.spare_word() if self._checks_indices else None
+        if word and marker and marker.is_fallible:
+            fault, word = faults.open()
+        if marker and not faults.is_clean:
+            marker.mark(inputs, outputs, fault)
         blocks.append(self._parameter_block(numbers, sizes) if self._has_parameters else None)
-        blocks.append(device.fault_flag() if self._checks_indices else None)
+        blocks.append(word)
         if self._images:
             sizes_of_buffers = program.arenas[: -len(self._images)]
             blocks += device.arenas_and_images(sizes_of_buffers, self._images)
@@ -126,8 +139,6 @@ class Binding:
     def _run_segment(self, number: int) -> None:
         if not (segment := self._segments[number]):
             return
-        if self._checks_indices:
-            self.device.may_have_faulted = True
         if recordings or settings().debug >= TIMES:
             self._run_timed(segment)
         else:

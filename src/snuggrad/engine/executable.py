@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ from typing import Protocol
 import numpy as np
 
 from snuggrad.core.dtypes import Number
+from snuggrad.core.errors import IndexingError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.engine.binding import Binding
+from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import Stages, finish, take_step, without_host_steps
 from snuggrad.engine.room import free_bytes
 from snuggrad.graph.custom import Custom
@@ -40,8 +43,13 @@ class Staged(Executable, Protocol):
 
 
 def make_executable(
-    graph: Graph, device: Device, tune: float, plan: MemoryPlan | None = None
+    graph: Graph,
+    device: Device,
+    tune: float,
+    plan: MemoryPlan | None = None,
+    is_checked: bool = False,
 ) -> Staged:
+    """With `is_checked`, the caller makes sure before each run that no index or input is bad."""
     if isinstance(device, ReferenceDevice):
         return _Interpreter(graph, device)
     if isinstance(device, MetaDevice):
@@ -50,7 +58,8 @@ def make_executable(
 
     plan = plan or plan_graph(graph, device.target, _room(graph, device))
     kernels, host_steps = without_host_steps(plan)
-    return Binding(build_program(graph, kernels, device, tune), device, host_steps)
+    marker = None if is_checked else FaultMarker(graph)
+    return Binding(build_program(graph, kernels, device, tune), device, host_steps, marker)
 
 
 def make_tighter(graph: Graph, device: Device, tune: float) -> Executable | None:
@@ -116,12 +125,15 @@ class _Interpreter(_Shapes):
         sizes: Mapping[Var, int],
         outputs: Sequence[Buffer],
     ) -> Stages:
-        values: dict[Node, Array] = {}
+        values: dict[Node, Array] = {}  # without those that a bad index has spoiled
         for node in topological(self.graph.outputs):
             shape = [evaluate(size, sizes) for size in node.shape]
             match node.op:
+                case _ if not all(x in values for x in node.inputs):
+                    pass
                 case Input(slot):
-                    values[node] = inputs[slot].read().reshape(shape)
+                    if not inputs[slot].is_faulty():
+                        values[node] = inputs[slot].read().reshape(shape)
                 case Parameter(slot):
                     number = node.dtype.decode(node.dtype.encode(numbers[slot]))
                     values[node] = np.broadcast_to(np.array(number, node.dtype.numpy), shape)
@@ -135,6 +147,10 @@ class _Interpreter(_Shapes):
                     yield from take_step(step, [*operands, result], lambda: None)
                     values[node] = result.read().reshape(shape)
                 case _:
-                    values[node] = evaluate_node(node, [values[x] for x in node.inputs], sizes)
+                    with contextlib.suppress(IndexingError):
+                        values[node] = evaluate_node(node, [values[x] for x in node.inputs], sizes)
         for buffer, node in zip(outputs, self.graph.outputs, strict=True):
-            buffer.write(values[node])
+            if node in values:
+                buffer.write(values[node])
+            else:
+                buffer.faults = self.device.faults.certain()

@@ -34,6 +34,7 @@ def written_through(before: Node, node: Node) -> Node:
         return node
     memory, values = buffer_of(before), buffer_of(node)
     if values is not memory:
+        values.check()
         values = values.copy() if values.overlaps(memory) else values
         before.replace_with_data(memory.copy())  # for a gradient that still needs the old value
         memory.fill_from(values)

@@ -4,29 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from snuggrad.core.dtypes import Number
-from snuggrad.core.errors import DeviceError, IndexingError
+from snuggrad.core.errors import DeviceError
 from snuggrad.core.index import Var
 from snuggrad.engine.executable import Staged
 from snuggrad.engine.host_steps import PAUSES, Stages, under_way
 from snuggrad.engine.partition import Part
-from snuggrad.runtime.buffer import BAD_INDEX, Buffer
-from snuggrad.runtime.device import Device
+from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.host import HostDevice, MetaDevice
 from snuggrad.runtime.registry import get_device
 
 
-@contextlib.contextmanager
-def locked(devices: Sequence[Device]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device in sorted(devices, key=id):  # one order, so no deadlock
-            stack.enter_context(device.lock)
-        yield
-
-
-class Spanning:
+class MultiDevice:
     def __init__(self, parts: Sequence[Part], executables: Sequence[Staged]) -> None:
         self._parts, self._executables = parts, executables
         self._devices = [get_device(part.device) for part in parts]
@@ -57,7 +48,4 @@ class Spanning:
             with under_way("A device"):
                 for number in self._order:
                     next(runs[number], None)
-        # As with any copy, a bad index must not pass unseen to another device.
-        if sum(device.has_faulted() for device in self._devices):
-            raise IndexingError(BAD_INDEX)
         return [outputs[slot] for slot in range(len(outputs))]

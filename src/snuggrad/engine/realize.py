@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError
@@ -21,6 +21,7 @@ from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.registry import get_device
 
+T = TypeVar("T")
 _executables: Lru[Any, Executable] = Lru(256)
 
 
@@ -42,6 +43,12 @@ def buffer_of(node: Node) -> Buffer:
         node = unreshaped(node)
     buffer: Buffer = node.op.buffer  # type: ignore[union-attr]
     return buffer
+
+
+def with_buffer(node: Node, use: Callable[[Buffer], T]) -> T:
+    """Use the buffer of `node` while it is that. A replay on another thread may take it over."""
+    with get_device(node.device).lock:
+        return use(buffer_of(node))
 
 
 def _compute(wanted: list[Node], device: Device) -> None:

@@ -22,6 +22,7 @@ from snuggrad.frontend.base.handle import (
     wrap,
 )
 from snuggrad.frontend.base.operands import as_node, tensor_node
+from snuggrad.frontend.base.transaction import atomic, on_rollback
 from snuggrad.graph import build
 from snuggrad.graph.backward import Tape
 from snuggrad.graph.node import Node, Reshape
@@ -36,6 +37,7 @@ P = ParamSpec("P")
 after_backward: list[Callable[[Sequence[Handle]], None]] = []
 
 
+@atomic
 def backward(
     x: Handle,
     gradient: Handle | None = None,
@@ -67,8 +69,8 @@ def backward(
             written.append(total)
             reached.append(wanted[leaf])
     if not (create_graph if retain_graph is None else retain_graph):
+        on_rollback(tape.restorer())
         tape.release()
-    del tape
     flush([x, *written])
     if active.capture:
         active.capture.watch(after_backward, "what follows backward")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from snuggrad.core.dtypes import int64
 from snuggrad.core.errors import CaptureError, DTypeError
+from snuggrad.core.signals import uninterrupted
 from snuggrad.engine.external_memory import is_shared
 from snuggrad.engine.realize import buffer_of
 from snuggrad.frontend.base.context import active
@@ -111,7 +112,7 @@ def _lent(tensor: Handle) -> Loan:
         if (loan := _loans.get(id(buffer))) is None:
             loan = _loans[id(buffer)] = Loan(buffer.device, buffer)
         if not is_shared(tensor._node):
-            take_ownership(tensor)
+            uninterrupted(lambda: take_ownership(tensor))
             tensor._node.reads_shared = True
             weakref.finalize(loan, _returned, weakref.ref(tensor), id(buffer))
     return loan

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.errors import InputError, SnuggradError
-from snuggrad.frontend.base.handle import Handle
+from snuggrad.frontend.base.handle import Handle, value_of, wrap
+from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.ops.creation import asarray, realize
 
 FORMAT = "1"
@@ -33,6 +34,7 @@ def save(value: Any, path: str | os.PathLike[str]) -> None:
 
     tensors: dict[str, Any] = {}
     structure = _described(value, "", tensors)
+    tensors = _snapshot(tensors)
     realize(tensors)
     arrays = {name: np.asarray(x, order="C") for name, x in tensors.items()}
     metadata = {
@@ -95,6 +97,12 @@ def read_array(file: Any, name: str) -> Any:
     elif stored.startswith(("F4", "F6_", "F8_", "C")):
         raise InputError(f"The tensor {name} has the dtype {stored}, which is not supported.")
     return file.get_tensor(name)
+
+
+@atomic
+def _snapshot(tensors: dict[str, Any]) -> dict[str, Any]:
+    """Their values at one moment, though another thread may be training."""
+    return {k: wrap(value_of(x)) if isinstance(x, Handle) else x for k, x in tensors.items()}
 
 
 def _checksum(array: NDArray[Any]) -> int:

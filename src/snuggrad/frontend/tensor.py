@@ -16,6 +16,7 @@ from snuggrad.frontend import autograd, dlpack
 from snuggrad.frontend.base.context import active, enable_grad
 from snuggrad.frontend.base.handle import (
     Handle,
+    exclusively,
     gradient_of,
     initialise,
     node_of,
@@ -55,6 +56,10 @@ def _operators(function: Callable[[Any, Any], Tensor]) -> tuple[Method, Method, 
         return function(other, self) if _is_operand(other) else NotImplemented
 
     def in_place(self: Any, other: Any) -> Any:
+        with exclusively(self):
+            return update(self, other)
+
+    def update(self: Any, other: Any) -> Any:
         old, new = node_of(self), node_of(function(self, other))
         if new.shape != old.shape:
             raise ShapeError(

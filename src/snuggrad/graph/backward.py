@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from snuggrad.core.operators import Op
@@ -81,6 +81,16 @@ class Tape:
         return bool(self.leaves) or any(
             (step in ends) == any(type(x) is Tracked for x in step.inputs) for step in steps
         )
+
+    def restorer(self) -> Callable[[], None]:
+        """A function that undoes a later `release`."""
+        records = [(node, node.record) for node in self.order]
+
+        def restore() -> None:
+            for node, record in records:
+                node.record = record
+
+        return restore
 
     def release(self) -> None:
         """Release the values that only a gradient would need."""

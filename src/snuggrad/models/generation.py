@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import snuggrad as sg
 from snuggrad.core.errors import InputError
+from snuggrad.frontend.base.context import promise_valid_indices
 
 if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder
@@ -95,12 +96,14 @@ class Generator:
         @sg.jit(tune=tune * PREFILL_SHARE, dynamic=dynamic | {"tokens": {0: chunk}})
         @sg.no_grad()
         def prefill(tokens: sg.Tensor, position: int, cache: sg.Tensor) -> None:
+            promise_valid_indices()  # as `checked_prompt` has seen to
             model.hidden(tokens, position, cache)
 
         @sg.jit(tune=tune * (1 - PREFILL_SHARE), dynamic=dynamic)
         @sg.no_grad()
         def step(ring: sg.Tensor, position: int, cache: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor]:
             """The token of each position lies at `position % len(ring)`. It adds the likeliest."""
+            promise_valid_indices()
             here, after = position % len(ring), (position + 1) % len(ring)
             hidden = model.hidden(sg.maximum(ring[here : here + 1], 0), position, cache)
             logits = model.logits(hidden)[0].astype(sg.float32)

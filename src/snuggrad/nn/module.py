@@ -11,6 +11,7 @@ from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import CaptureError, DTypeError, InputError
 from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.handle import initialise, point_at, value_of, wrap
+from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.base.versions import Stateful, VersionedDict
 from snuggrad.frontend.ops.creation import asarray
 from snuggrad.frontend.tensor import Tensor
@@ -127,6 +128,7 @@ class Module(Stateful):
     def _state(self) -> dict[str, Tensor]:
         return dict(self._named(lambda x: [*x._members(Parameter), *x._own_buffers(True)]))
 
+    @atomic
     def state_dict(self) -> dict[str, Tensor]:
         """The values as they are now. Further training does not change them."""
         return {name: wrap(value_of(x)) for name, x in self._state().items()}
@@ -184,10 +186,12 @@ class Module(Stateful):
             parameter.requires_grad = requires_grad
         return self
 
+    @atomic
     def zero_grad(self) -> None:
         for parameter in self.parameters():
             parameter.grad = None
 
+    @atomic
     def to(self, device: str | DType | None = None, dtype: DType | None = None) -> Self:
         """Move every tensor, and convert the floats. Each stays the same object, so ties hold."""
         if isinstance(device, DType):
@@ -217,6 +221,7 @@ class Module(Stateful):
         return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
 
 
+@atomic
 def overwrite(pairs: Iterable[tuple[Tensor, Any]]) -> None:
     """Give each tensor a value of its shape. It keeps its dtype, its device and its captures."""
     values = [(x, asarray(value, dtype=x.dtype, device=x.device)) for x, value in pairs]

@@ -7,7 +7,8 @@ from typing import ClassVar
 
 from snuggrad.core.dtypes import DType, int64
 from snuggrad.core.errors import InputError, ShapeError
-from snuggrad.frontend.base.handle import defer
+from snuggrad.frontend.base.handle import value_of, write_later
+from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.ops.creation import ones, zeros
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn import functional as F
@@ -108,6 +109,7 @@ class _BatchNorm(_Norm):
         }.items():
             self.register_buffer(name, buffer if track_running_stats else None)
 
+    @atomic
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim not in self._ranks:
             raise ShapeError(f"{type(self).__name__} cannot take the shape {input.shape}.")
@@ -118,8 +120,7 @@ class _BatchNorm(_Norm):
         state = self.running_mean, self.running_var, self.weight, self.bias
         result = F.batch_norm(input, *state, self.training or count is None, share, self.eps)
         if self.training and count is not None:
-            count += 1
-            defer(count)
+            write_later(count, value_of(count + 1))
         return result
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import no_grad, switched
+from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
 
@@ -27,6 +28,7 @@ def _powers(gradients: list[Tensor], power: float) -> Tensor:
     return xp.stack([(widened(g).abs() ** power).sum() for g in gradients]).sum()
 
 
+@atomic
 @no_grad()
 @switched(may_flush=False)
 def clip_grad_norm_(
@@ -54,6 +56,7 @@ def clip_grad_norm_(
     return norm
 
 
+@atomic
 @no_grad()
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
     for g in _gradients(parameters):

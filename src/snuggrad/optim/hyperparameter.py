@@ -10,7 +10,7 @@ import numpy as np
 from snuggrad.core.dtypes import DType, float32, float64
 from snuggrad.core.errors import CaptureError, InputError
 from snuggrad.frontend.base.context import active, switched
-from snuggrad.frontend.base.handle import defer, device_outside_jit, point_at, value_of
+from snuggrad.frontend.base.handle import device_outside_jit, point_at, value_of, write_later
 from snuggrad.frontend.base.operands import as_number, filled
 from snuggrad.frontend.ops.creation import asarray
 from snuggrad.frontend.tensor import Tensor
@@ -43,8 +43,7 @@ class Hyperparameter:
         tensor = self.tensor
         if isinstance(value, Tensor) and value.size == 1:
             value = asarray(value.reshape(()), dtype=tensor.dtype, device=tensor.device)
-            point_at(tensor, value_of(value))
-            defer(tensor)
+            write_later(tensor, value_of(value))
         elif (number := as_number(value)) is None:
             raise InputError(f"A hyperparameter must be a single number, not {value!r}.")
         elif active.capture:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.handle import flush
+from snuggrad.frontend.base.transaction import atomic, on_rollback
 from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.optim.hyperparameter import Hyperparameter
@@ -45,6 +47,7 @@ class LRScheduler(Stateful):
     def last_epoch(self) -> int:
         return int(self._count.get())
 
+    @atomic
     def step(self) -> None:
         if active.capture:
             active.capture.watch((self, self.rate), "the schedule")
@@ -52,19 +55,22 @@ class LRScheduler(Stateful):
         self._count.set(self._count.follow(knobs[0].tensor.device) + 1)
         for knob, base in zip(knobs, self.base_lrs, strict=False):
             knob.set(self.rate(self._count.tensor.copy(), base))
-        flush([])
+        flush([self._count.tensor, *(knob.tensor for knob in knobs)])
 
     def get_last_lr(self) -> list[Any]:
         return [group["lr"] for group in self.optimizer.param_groups]
 
+    @atomic
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs)}
 
+    @atomic
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "last_epoch" not in state_dict or len(state_dict.get("base_lrs", ())) != len(
             self.base_lrs
         ):
             raise InputError("A schedule's state dict has last_epoch, and base_lrs for each group.")
+        on_rollback(functools.partial(self.base_lrs.__setitem__, slice(None), self.base_lrs[:]))
         self.base_lrs[:] = state_dict["base_lrs"]
         self._count.set(state_dict["last_epoch"] - 1)
         self.step()

@@ -14,6 +14,7 @@ from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active, no_grad, switched
 from snuggrad.frontend.base.handle import device_outside_jit, flush, is_leaf, point_at, value_of
+from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
@@ -129,6 +130,7 @@ class Optimizer(Stateful):
             if x.requires_grad:
                 self._state_of(x, group)
 
+    @atomic
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Seldom needed, since `step` consumes the gradients."""
         for x in self.state:
@@ -138,6 +140,7 @@ class Optimizer(Stateful):
         """Update each parameter that has a gradient, and set its `.grad` to None."""
         self._step(None)
 
+    @atomic
     def _step(self, is_skipped: Tensor | None) -> None:
         if active.capture:
             active.capture.watch(self, "the optimizer")
@@ -174,7 +177,7 @@ class Optimizer(Stateful):
         """The new value of the `part` of `x` whose state is kept here, and the writes to that."""
         state = self._state_of(x, group)
         new = {name: tensor.copy() for name, tensor in state.items()}
-        # A 16-bit float is too coarse for small updates, so what rounding took from it is kept beside it.
+        # 16 bits are too coarse for small updates, so the rounding error is kept as a residual.
         value = widened(part)
         if x.dtype.is_half:  # one that no longer rounds away belongs to a weight that was replaced
             whole = value + new["residual"]
@@ -207,6 +210,7 @@ class Optimizer(Stateful):
                     point_at(state[name], value_of(moved))
         return {name: state[name] for name in names}
 
+    @atomic
     def state_dict(self) -> dict[str, Any]:
         """In PyTorch's layout, with parameters known by their number."""
         numbers = {x: n for n, x in enumerate(self.state)}
@@ -222,6 +226,7 @@ class Optimizer(Stateful):
             ],
         }
 
+    @atomic
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Functions under `jit` go on from the loaded state. If it is wrong, nothing changes."""
         if not {"state", "param_groups"} <= set(state_dict):

@@ -10,6 +10,7 @@ from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active, no_grad, switched
 from snuggrad.frontend.base.handle import flush
+from snuggrad.frontend.base.transaction import atomic, on_rollback
 from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
@@ -48,11 +49,21 @@ class GradScaler(Stateful):
             active.capture.watch(self, "the scaler")
         return [knob.follow(device) for knob in (self._scale, self._good_steps, self._overflows)]
 
+    def _journal_unscaled(self) -> None:
+        before = dict(self._unscaled)
+
+        def restore() -> None:
+            self._unscaled.clear()
+            self._unscaled.update(before)
+
+        on_rollback(restore)
+
     def scale(self, loss: Tensor) -> Tensor:
         if not self.enabled:
             return loss
         return widened(loss) * self._on(loss.device)[0].astype(loss.dtype.computed_as)
 
+    @atomic
     @no_grad()
     @switched(may_flush=False)
     def unscale_(self, optimizer: Optimizer) -> None:
@@ -65,15 +76,19 @@ class GradScaler(Stateful):
             for g in gradients:
                 g *= (1 / self._scale.on(g.device)).astype(g.dtype.computed_as)
             are_finite = xp.stack([(g.abs() < math.inf).all().to(home) for g in gradients])
+            self._journal_unscaled()
             self._unscaled[optimizer] = ~are_finite.all()
             self._overflows.set(overflows + self._unscaled[optimizer])
 
+    @atomic
     def step(self, optimizer: Optimizer) -> None:
         """The optimizer's step, which changes nothing if any gradient is infinite or NaN."""
         if optimizer not in self._unscaled:
             self.unscale_(optimizer)
+        self._journal_unscaled()
         optimizer._step(self._unscaled.pop(optimizer, None))
 
+    @atomic
     def update(self) -> None:
         """Lower the scale after an overflow, and raise it after `growth_interval` good steps."""
         if self.enabled:
@@ -84,12 +99,14 @@ class GradScaler(Stateful):
             self._scale.set(xp.where(overflows > 0, scale * self.backoff_factor, grown))
             self._good_steps.set(xp.where(is_due, 0, good))
             self._overflows.set(0)
+            self._journal_unscaled()
             self._unscaled.clear()  # of optimizers whose step was left out
             flush(tensors)
 
     def get_scale(self) -> Any:
         return self._scale.get() if self.enabled else 1.0
 
+    @atomic
     def state_dict(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in _OPTIONS}
         return {
@@ -97,6 +114,7 @@ class GradScaler(Stateful):
             "_growth_tracker": int(self._good_steps.get()),
         } | options
 
+    @atomic
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if missing := [name for name in self.state_dict() if name not in state_dict]:
             raise InputError(f"The state dict of the scaler lacks {', '.join(missing)}.")

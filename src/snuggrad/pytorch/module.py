@@ -8,9 +8,11 @@ from typing import Any, Self
 from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.core.settings import config
 from snuggrad.frontend.base import pytree
-from snuggrad.frontend.base.handle import defer
+from snuggrad.frontend.base.handle import value_of, write_later
+from snuggrad.frontend.base.transaction import atomic
+from snuggrad.frontend.ops.creation import asarray
 from snuggrad.frontend.tensor import Tensor
-from snuggrad.nn.module import Module, overwrite
+from snuggrad.nn.module import Module
 from snuggrad.pytorch.program import ExportedGraph
 
 
@@ -55,9 +57,15 @@ class Imported(WeightHolder):
         with config(**({"device": device} if device else {})):  # for what the graph creates
             values = self._program.bind(args, kwargs)
             result, updates = self._program.run(values | {k.name: x for k, x in state.items()})
-        overwrite((self._at(path), x) for path, x in updates.items())
-        defer(*map(self._at, updates))
+        if updates:
+            self._write(updates)
         return result
+
+    @atomic
+    def _write(self, updates: dict[str, Any]) -> None:
+        for path, value in updates.items():
+            own = self._at(path)
+            write_later(own, value_of(asarray(value, dtype=own.dtype, device=own.device)))
 
     def torch_state_dict(self) -> dict[str, Any]:
         """The state dict as PyTorch tensors on the CPU, for the original's `load_state_dict`."""

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from snuggrad.core.errors import OutOfMemoryError
+from snuggrad.core.signals import uninterrupted
 from snuggrad.core.units import format_bytes
 from snuggrad.runtime.slabs import LARGEST_CARVED, Slabs, slab_bytes
 from snuggrad.runtime.slabs import Block as Block
 
+P = ParamSpec("P")
+R = TypeVar("R")
 SLACK = 256 << 20  # by default, used plus cached exceeds the peak of used by at most this
 
 Allocate = Callable[[int], Any]  # replaces the driver's `allocate`, for images
@@ -53,6 +57,22 @@ def _size_class(nbytes: int) -> int:
     return (nbytes - 1 | (1 << (nbytes - 1).bit_length() >> 4 or 1) - 1) + 1
 
 
+def _exclusive(
+    method: Callable[Concatenate[Allocator, P], R],
+) -> Callable[Concatenate[Allocator, P], R]:
+    """Under the lock, and with no Ctrl-C, which could leave a block both free and in use."""
+
+    def locked(self: Allocator, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with self.lock:
+            return method(self, *args, **kwargs)
+
+    @functools.wraps(method)
+    def call(self: Allocator, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return uninterrupted(functools.partial(locked, self, *args, **kwargs))
+
+    return call
+
+
 class Allocator:
     """A block may be reused while work on it is queued, because later work queues behind that."""
 
@@ -77,73 +97,81 @@ class Allocator:
                 if newest.nbytes == nbytes:  # the usual case in a loop, and no count changes
                     return newest
                 self._returned.append(newest)
-                self._collect()
-            block = self._reused(nbytes) or (
-                self._carved(nbytes) if nbytes <= LARGEST_CARVED else self._fresh(nbytes)
-            )
-            self._used += block.nbytes
-            return block
+        return self._find(nbytes)
 
+    @_exclusive
+    def _find(self, nbytes: int) -> Block:
+        self._collect()
+        block = self._reused(nbytes) or (
+            self._carved(nbytes) if nbytes <= LARGEST_CARVED else self._fresh(nbytes)
+        )
+        self._used += block.nbytes
+        return block
+
+    @_exclusive
     def take_exact(self, nbytes: int, allocate: Allocate | None = None) -> Block:
         """A dedicated allocation of exactly this size, which `discard` frees."""
-        with self.lock:
-            self._collect()
-            block = self._fresh(nbytes, allocate)
-            self._used += nbytes
-            return block
+        self._collect()
+        block = self._fresh(nbytes, allocate)
+        self._used += nbytes
+        return block
 
     def _give_back_at_once(self, block: Block) -> None:
         self._returned.append(block)
-        if not sys.is_finalizing() and self.lock.acquire(False):
+        if not sys.is_finalizing():
+            uninterrupted(self._collect_unless_busy)
+
+    def _collect_unless_busy(self) -> None:
+        if self.lock.acquire(False):
             try:
                 self._collect()
             finally:
                 self.lock.release()
 
+    @_exclusive
     def discard(self, block: Block) -> None:
         """Return a block from `take_exact` straight to the driver."""
-        with self.lock:
-            self._used -= block.nbytes
-            self._release(block)
+        self._used -= block.nbytes
+        self._release(block)
 
+    @_exclusive
     def trim(self) -> None:
         """Empty the cache."""
-        with self.lock:
-            self._collect()
-            self._shrink_to(0)
-            self._most_used = self._used
+        self._collect()
+        self._shrink_to(0)
+        self._most_used = self._used
 
     def unusable_bytes(self) -> int:
         """Empty the cache, and return the free bytes that fragmentation still keeps in it."""
         self.trim()
         return self.stats().cached_bytes
 
+    @_exclusive
     def set_limit(self, limit: int) -> None:
-        with self.lock:
-            self._collect()
-            self._shrink_to(limit)
-            if self._held > limit:
-                raise OutOfMemoryError(
-                    f"{self.name} cannot be limited to {format_bytes(limit)} while its tensors "
-                    f"take {format_bytes(self._held)}."
-                )
-            self.limit = limit
+        self._collect()
+        self._shrink_to(limit)
+        if self._held > limit:
+            raise OutOfMemoryError(
+                f"{self.name} cannot be limited to {format_bytes(limit)} while its tensors "
+                f"take {format_bytes(self._held)}."
+            )
+        self.limit = limit
 
+    @_exclusive
     def set_cache_limit(self, limit: int | None) -> None:
-        with self.lock:
-            self.cache_limit = limit
-            self.give_back = self._returned.append if limit is None else self._give_back_at_once
-            self._collect()
+        self.cache_limit = limit
+        self.give_back = self._returned.append if limit is None else self._give_back_at_once
+        self._collect()
 
+    @_exclusive
     def stats(self) -> MemoryStats:
-        with self.lock:
-            self._collect()
-            return MemoryStats(self._used, self._held - self._used, self._peak, self.limit)
+        self._collect()
+        return MemoryStats(self._used, self._held - self._used, self._peak, self.limit)
 
+    @_exclusive
     def reset_peak(self) -> None:
-        with self.lock:
-            self._collect()
-            self._peak, self._most_used = self._held, self._used
+        self._collect()
+        self._peak, self._most_used = self._held, self._used
 
     def _collect(self) -> None:
         while self._returned:
@@ -155,7 +183,7 @@ class Allocator:
 
     def _cache(self, block: Block) -> None:
         cached = self._by_class[_size_class(block.nbytes)]
-        self._by_age[block] = None  # no call separates these two, so Ctrl-C cannot either
+        self._by_age[block] = None  # no call separates these two, so no asynchronous error can
         cached.append(block)
 
     def _oldest_of(self, cached: deque[Block]) -> Block:

@@ -1,4 +1,4 @@
-"""Typed memory on a device, which goes back to the allocator when its last user lets go."""
+"""Typed device buffers, whose memory returns to the allocator with their last reference."""
 
 from __future__ import annotations
 
@@ -16,19 +16,20 @@ from snuggrad.core.dtypes import DType, uint8
 from snuggrad.core.errors import IndexingError
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device
+from snuggrad.runtime.faults import BAD_INDEX, Fault
 from snuggrad.runtime.host import HostDevice, host_bytes
 
-BAD_INDEX = "An index tensor held a value that is out of range for the axis that it indexed."
 RELAY_BYTES = 32 << 20  # between two drivers, the host holds this much at a time
 
 
 class Buffer:
-    __slots__ = ("__del__", "block", "device", "dtype", "is_faulty", "size")
+    __slots__ = ("__del__", "block", "device", "dtype", "faults", "size")
 
     def __init__(self, device: Device, size: int, dtype: DType) -> None:
-        self.device, self.size, self.dtype, self.is_faulty = device, size, dtype, False
+        self.device, self.size, self.dtype = device, size, dtype
+        self.faults: tuple[Fault, ...] = ()  # of the runs that its values depend on
         self.block: Block = device.take(size * dtype.itemsize)
-        # Python ignores a Ctrl-C that falls into a finaliser, so this one runs no Python code.
+        # Python swallows a Ctrl-C raised inside a finaliser, so this one runs no Python code.
         self.__del__ = partial(methodcaller("give_back", self.block), device.allocator)
 
     def __reduce__(self) -> NoReturn:
@@ -43,6 +44,7 @@ class Buffer:
         if self.size:
             with self.device.lock:
                 self.device.copy_in(self.block, data)
+        self.faults = ()
 
     def receive(self, produce: Callable[[Bytes], object]) -> None:
         """Have `produce` fill the bytes, piece by piece, and on the host in place.
@@ -65,11 +67,18 @@ class Buffer:
             self.check()
         return array
 
+    def is_faulty(self) -> bool:
+        """Whether it was made from a bad index. To know that, it may wait for the device."""
+        if self.faults:
+            with self.device.lock:
+                if self.device.faults.any_happened(self.faults):
+                    return True
+                self.faults = ()
+        return False
+
     def check(self) -> None:
-        """Values are about to leave the device, which is when a bad index comes to light."""
-        with self.device.lock:
-            self.is_faulty |= self.device.has_faulted()
-        if self.is_faulty:
+        """Its values are about to leave the device, or to become state."""
+        if self.is_faulty():
             raise IndexingError(BAD_INDEX)
 
     def view(self, start: int, size: int, dtype: DType) -> Buffer:
@@ -89,11 +98,11 @@ class Buffer:
         return twin
 
     def fill_from(self, source: Buffer) -> None:
-        """Copy from as many bytes elsewhere, on any device."""
+        """Copy from a buffer of the same size in bytes, on any device."""
         if source.device is not self.device:
             source.check()
-        self.is_faulty = source.is_faulty
-        first, second = sorted((self.device, source.device), key=id)  # one order, so no deadlock
+        self.faults = source.faults
+        first, second = sorted((self.device, source.device), key=id)  # a fixed lock order
         if self.size:
             with first.lock, second.lock:
                 _transfer(self.device, self.block, source.device, source.block, self.nbytes)
@@ -107,7 +116,7 @@ class Borrowed(Buffer):
     def __init__(self, device: Device, handle: Any, size: int, dtype: DType, owner: Any) -> None:
         self.device, self.size, self.dtype, self.owner = device, size, dtype, owner
         self.block = Block(handle, size * dtype.itemsize)
-        self.is_faulty = isinstance(owner, Buffer) and owner.is_faulty
+        self.faults = owner.faults if isinstance(owner, Buffer) else ()
 
 
 class Loan:
@@ -135,7 +144,7 @@ def _transfer(to: Device, destination: Block, of: Device, source: Block, nbytes:
 
 
 def copy_aside(destination: Buffer, source: Buffer) -> None:
-    """From another device, on a thread without the locks. No queue has work left on either."""
+    """Copy between devices without taking their locks. No queued work may use either buffer."""
     to, of, nbytes = destination.device, source.device, source.nbytes
     if not nbytes:
         return

@@ -1,15 +1,16 @@
-"""What a back end must provide, and the little that all of them share."""
+"""The interface that a back end implements, and the state that all back ends share."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,9 @@ from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes
 from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Allocator, Block
+from snuggrad.runtime.faults import FAULT_WORDS, FaultLog
 
+T = TypeVar("T")
 Bytes = NDArray[np.uint8]
 MIN_PARAMETER_BYTES = 4096
 IDLE_IMAGE_BYTES = 64 << 20  # kept for other programs when one needs a new image
@@ -71,17 +74,16 @@ class Device(abc.ABC):
 
     def __init__(self, name: str, target: Target, compiler: str) -> None:
         self.name, self._target = name, target
-        self.compiler = compiler  # all besides the source that shapes a binary
+        self.compiler = compiler  # everything other than the source that affects a binary
         self.lock = threading.RLock()
         limit = bytes_variable("memory_limit")
         self.allocator = Allocator(
             name, self, target.memory_bytes if limit is None else limit, target.alignment
         )
         self.allocator.set_cache_limit(bytes_variable("memory_cache_limit"))
-        self.may_have_faulted = False
+        self.faults = FaultLog(self)
         self._arenas: list[Block] = []
-        self._images: dict[tuple[Image, int], Block] = {}  # the longest unused first
-        self._fault: Block | None = None
+        self._images: dict[tuple[Image, int], Block] = {}  # least recently used first
         self._parameters: Block | None = None
 
     @property
@@ -90,7 +92,7 @@ class Device(abc.ABC):
 
     @property
     def max_group(self) -> int:
-        """The threads that a work-group can have. The target has what every kernel may count on."""
+        """The device's largest work-group. The target's limit is one that any kernel can use."""
         return self._target.max_threads
 
     @abc.abstractmethod
@@ -102,7 +104,7 @@ class Device(abc.ABC):
         """Release memory, once the queue is done with it. Needs no lock."""
 
     def stranded_bytes(self) -> int:
-        """What was freed, but lies on pages that the driver must keep for other allocations."""
+        """Freed bytes on pages that the driver must keep for other allocations."""
         return 0
 
     def allocate_image(self, image: Image, nbytes: int) -> Any:
@@ -110,11 +112,11 @@ class Device(abc.ABC):
         raise DeviceError(f"{self.name} has no images.")
 
     def within(self, handle: Any, offset: int) -> Any:
-        """A handle to the same memory from `offset` on. This one is for plain addresses."""
+        """A handle to the same memory from `offset` on. The default treats handles as addresses."""
         return handle + offset
 
     def locate(self, handle: Any) -> tuple[Any, int]:
-        """A space of addresses, and the place of a handle in it."""
+        """The address space of a handle, and its offset in that space."""
         return None, handle
 
     @abc.abstractmethod
@@ -143,7 +145,7 @@ class Device(abc.ABC):
     def synchronize(self) -> None: ...
 
     def assembly(self, source: Source) -> str:
-        """What the compiler makes of a kernel, for people to read."""
+        """The kernel's assembly, for debugging."""
         return f"The driver of {self.name} does not show its assembly."
 
     def copy_from_peer(self, destination: Block, peer: Device, source: Block, nbytes: int) -> bool:
@@ -151,15 +153,18 @@ class Device(abc.ABC):
         return False
 
     def mark(self) -> Callable[[], object]:
-        """A function with which any thread can wait for the work that is in the queue now."""
+        """Record an event. Any thread may call the result to wait for the work queued so far."""
         return self.synchronize
 
     def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
-        """Copy and wait for that, beside the queue if the driver can. For one other thread."""
+        """A blocking copy, on a separate stream if the driver has one.
+
+        For a single helper thread.
+        """
         (self.copy_in if is_upload else self.copy_out)(block, data)
 
     def stream(self) -> int | None:
-        """The queue as DLPack names it, where other libraries have queues here too."""
+        """The queue's DLPack stream number, on devices where other libraries have streams too."""
         return None
 
     def hand_over(self, stream: int | None) -> None:
@@ -171,7 +176,7 @@ class Device(abc.ABC):
         self.synchronize()
 
     def take(self, nbytes: int) -> Block:
-        """A block for `allocator.give_back` to end. Needs no lock."""
+        """Allocate a block, which `allocator.give_back` frees. Needs no lock."""
         if nbytes > self._target.max_buffer_bytes:
             raise self._too_large(nbytes)
         try:
@@ -239,9 +244,10 @@ class Device(abc.ABC):
         )
 
     def parameter_block(self, nbytes: int) -> Block:
-        """Where each call puts its numbers, in queue order. It stays put, so no launch is patched.
+        """The buffer for each call's scalar arguments, written in queue order.
 
-        Like the driver's own memory for the arguments of kernels, it is not counted.
+        Its address is fixed, so no launch needs patching. Like the driver's own memory for kernel
+        arguments, it is not counted.
         """
         if self._parameters is None or self._parameters.nbytes < nbytes:
             nbytes = max(1 << (nbytes - 1).bit_length(), MIN_PARAMETER_BYTES)
@@ -255,27 +261,39 @@ class Device(abc.ABC):
                     self.free(smaller.handle)
         return self._parameters
 
-    def fault_flag(self) -> Block:
-        """The word that a kernel sets when it meets an index out of range."""
-        if self._fault is None:
-            self._fault = self.take(4)
-            self.copy_in(self._fault, np.zeros(4, np.uint8))
-        return self._fault
+    @functools.cached_property
+    def fault_words(self) -> Block:
+        """Where kernels report an index that is out of range. See `runtime/faults.py`."""
+        block = self.take(4 * FAULT_WORDS)
+        self.copy_in(block, np.zeros(4 * FAULT_WORDS, np.uint8))
+        return block
 
-    def has_faulted(self) -> bool:
-        """Whether a kernel has set the flag since this was last asked."""
-        if not self.may_have_faulted:
-            return False
-        word = np.zeros(4, np.uint8)
-        self.copy_out(self.fault_flag(), word)
-        self.may_have_faulted = False
-        if has_faulted := bool(word[0]):
-            self.copy_in(self.fault_flag(), np.zeros(4, np.uint8))
-        return has_faulted
+    def read_fault_words(self) -> list[int]:
+        """Waits for the queue."""
+        self.copy_out(self.fault_words, data := np.empty(4 * FAULT_WORDS, np.uint8))
+        words: list[int] = data.view(np.int32).tolist()
+        return words
+
+    def clear_fault_words(self) -> None:
+        self.copy_in(self.fault_words, np.zeros(4 * FAULT_WORDS, np.uint8))
+
+    @property
+    def is_usable(self) -> bool:
+        return not isinstance(self.lock, _Refusal)
 
     def after_fork(self) -> None:
-        """Only the forking thread lives on in a child, so locks that others held are replaced."""
+        """Only the forking thread survives in a child, so locks that others held are replaced."""
         self.lock, self.allocator.lock = threading.RLock(), threading.Lock()
+
+
+def while_locked(devices: Sequence[Device], work: Callable[[], T]) -> T:
+    """Run `work` with the lock of each device. All callers take them in one order."""
+    if len(devices) > 1:
+        first, *others = sorted(devices, key=id)
+        with first.lock:
+            return while_locked(others, work)
+    with devices[0].lock if devices else contextlib.nullcontext():
+        return work()
 
 
 def _holds(block: Block, nbytes: int) -> bool:

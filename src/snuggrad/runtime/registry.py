@@ -1,4 +1,4 @@
-"""Finds devices by name. A back end is imported only when it is asked for."""
+"""The registry of back ends and devices. A back end is imported only when it is asked for."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def full_name(name: str) -> str:
 
 
 def local_device(number: int) -> Device:
-    """The default device for this one of a machine's processes: they take turns among its like."""
+    """The default device for a local rank: those of the default kind are assigned round-robin."""
     name = settings().device or _best_name()
     if name in EXTRAS:
         are_gpus = _backend(name).find()
@@ -104,7 +104,12 @@ def _open(name: str) -> Device:
 
 
 def open_devices() -> list[Device]:
-    return list(dict.fromkeys(_devices.values()))
+    return list(dict.fromkeys([*_devices.values()]))
+
+
+def usable_devices() -> list[Device]:
+    """Those that are open, but for any that a fork has made unusable."""
+    return [device for device in open_devices() if device.is_usable]
 
 
 def _after_fork() -> None:
@@ -116,7 +121,7 @@ def _after_fork() -> None:
 
 @atexit.register
 def _finish_work() -> None:
-    """Python is about to free what queued copies and kernels may still be using."""
+    """Wait for every device at exit, before Python frees memory that queued work may use."""
     for device in open_devices():
         with contextlib.suppress(DeviceError), device.lock:
             device.synchronize()

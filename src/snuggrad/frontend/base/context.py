@@ -54,6 +54,7 @@ class Capture:
     requirements: Requirements = field(default_factory=dict)
     gradients: dict[int, GradientSlot] = field(default_factory=dict)  # by the owner's id
     host_steps: list[Node] = field(default_factory=list)
+    has_valid_indices: bool = False  # the function's promise, which spares a test before each run
 
     def slot_of(self, tensor: Any, like: Node) -> Slot:
         if id(tensor) not in self.slots:
@@ -76,6 +77,12 @@ active = _Active()
 def ambient() -> Hashable:
     """What shapes a graph besides its inputs. A capture serves only calls with the same."""
     return settings(), active.is_recording, active.autocast
+
+
+def promise_valid_indices() -> None:
+    """Say that no index tensor of this function under `jit` is ever out of range."""
+    if active.capture:
+        active.capture.has_valid_indices = True
 
 
 def require(condition: Size, error: Callable[[], SnuggradError]) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
@@ -16,9 +18,12 @@ from snuggrad.engine import realize as engine
 from snuggrad.engine.external_memory import is_shared, snapshot, written_through
 from snuggrad.frontend.base.context import ACROSS_JIT, Capture, GradientSlot, Slot, active
 from snuggrad.frontend.base.sizes import shown
+from snuggrad.frontend.base.transaction import before_write, committed, journals
 from snuggrad.graph.node import Input, Node
 from snuggrad.graph.origin import calling_line, stamp
 from snuggrad.graph.tape import Leaf, Tracked, detached
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.registry import get_device
 
 if TYPE_CHECKING:
     from snuggrad.frontend.tensor import Tensor
@@ -68,7 +73,9 @@ class Handle:
                 "they would be frozen. Return the tensor and read it outside, or use sg.where."
             )
         node = _current(self)
-        return engine.buffer_of(node).read().reshape([evaluate(size, {}) for size in node.shape])
+        return engine.with_buffer(node, Buffer.read).reshape(
+            [evaluate(size, {}) for size in node.shape]
+        )
 
 
 class Changes:
@@ -85,7 +92,7 @@ def traits(tensor: Handle) -> tuple[Any, ...]:
 
 def node_of(tensor: Handle) -> Node:
     """The value that `tensor` names at this point of the program, on the tape if it is wanted."""
-    node = tensor._node if tensor._born is active.capture else _current(tensor)
+    node = tensor._node if tensor._born is active.capture and not journals else _current(tensor)
     if tensor._leaf is None:
         return node if type(node) is Node or active.is_recording else node.inputs[0]
     return Tracked(node, tensor._leaf) if active.is_recording else node
@@ -98,7 +105,8 @@ def value_of(tensor: Handle) -> Node:
 
 def _current(tensor: Handle) -> Node:
     if tensor._born is active.capture:
-        return tensor._node
+        node: Node = committed(tensor, "_node") if journals else tensor._node
+        return node
     return _capture_reaching(tensor).slot_of(tensor, tensor._node).current
 
 
@@ -109,6 +117,8 @@ def point_at(tensor: Handle, node: Node) -> None:
     if tensor._born is not active.capture:
         _capture_reaching(tensor).slot_of(tensor, tensor._node).current = node
         return
+    if journals:
+        before_write(tensor, "_node", point_at)
     before = detached(tensor._node)
     if is_shared(before):
         node = _with_value(node, written_through(before, detached(node)))
@@ -131,6 +141,11 @@ def is_leaf(tensor: Handle) -> bool:
 def device_outside_jit(tensor: Handle) -> str:
     """Unlike `tensor.device`, it does not make the tensor an input of a capture."""
     return tensor._node.device
+
+
+def exclusively(tensor: Handle) -> AbstractContextManager[object]:
+    """For a write that depends on the old value, so that no other thread writes in between."""
+    return contextlib.nullcontext() if active.capture else get_device(tensor._node.device).lock
 
 
 def set_leaf(tensor: Handle, is_leaf: bool) -> None:
@@ -156,7 +171,8 @@ def gradient_kind(tensor: Handle) -> type:
 
 def gradient_of(tensor: Handle) -> Tensor | None:
     if (capture := _capture_keeping_gradient(tensor)) is None:
-        return tensor._grad
+        own: Tensor | None = committed(tensor, "_grad") if journals else tensor._grad
+        return own
     if id(tensor) not in capture.gradients:
         like, stand_in = capture.slots[id(tensor)].initial, None
         if tensor._grad is not None:
@@ -170,6 +186,12 @@ def gradient_of(tensor: Handle) -> Tensor | None:
 
 def set_gradient(tensor: Handle, gradient: Tensor | None) -> None:
     if (capture := _capture_keeping_gradient(tensor)) is None:
+        if journals:
+            before_write(tensor, "_grad", set_gradient)
+            if tensor._grad is not None and (pending := value_of(tensor._grad)).inputs:
+                pending.holder = (
+                    None  # only the journal may name it now, so it is not worth keeping
+                )
         tensor._grad = gradient
     else:
         capture.gradients.setdefault(id(tensor), GradientSlot(None, None, None)).current = gradient
@@ -183,24 +205,45 @@ def _capture_keeping_gradient(tensor: Handle) -> Capture | None:
 
 class _Deferred(threading.local):
     def __init__(self) -> None:
-        self.tensors: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        self.writes: weakref.WeakKeyDictionary[Node, tuple[weakref.ref[Handle], Node]]
+        self.writes = weakref.WeakKeyDictionary()  # for a new value, its tensor and the old one
 
 
 _deferred = _Deferred()
 
 
-def defer(*tensors: Handle) -> None:
-    """Have the next `flush` compute these too: state that nothing reads, but that holds a batch."""
-    if not active.capture:
-        _deferred.tensors.update({id(tensor): tensor for tensor in tensors})
+def write_later(tensor: Handle, node: Node) -> None:
+    """Write state that nothing reads, but that holds a batch, so the next `flush` computes it too.
+
+    If the value turns out to be made from a bad index, the tensor gets its old one back.
+    """
+    if active.capture:
+        point_at(tensor, node)
+        return
+    before = value_of(tensor)
+    point_at(tensor, node)
+    _deferred.writes.pop(before, None)
+    if tensor._node.inputs:
+        _deferred.writes[tensor._node] = weakref.ref(tensor), before
 
 
 def flush(tensors: Iterable[Handle]) -> None:
-    """Compute `tensors` in one program. Under `jit` that is left to the replay."""
-    if not active.capture:
-        nodes = [x._node for x in (*tensors, *_deferred.tensors.values())]
-        _deferred.tensors.clear()
-        engine.realize([node for node in nodes if node.device != "meta"])
+    """Compute `tensors` in one program, and raise if a bad index has spoiled any of them.
+
+    Under `jit` that is left to the replay.
+    """
+    if active.capture:
+        return
+    nodes = [x._node for x in tensors if x._node.device != "meta"]
+    deferred = {node: x for node, x in _deferred.writes.items() if node.device != "meta"}
+    engine.realize([*nodes, *deferred])
+    for node, (owner, before) in deferred.items():
+        tensor = owner()
+        if tensor is not None and tensor._node is node and engine.buffer_of(node).is_faulty():
+            _name(tensor, before)  # which no rollback must undo
+    _deferred.writes.clear()
+    for node in nodes:
+        engine.buffer_of(node).check()
 
 
 def wrap(node: Node, view_of: Handle | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from snuggrad.graph.host_step import HostStep
 from snuggrad.graph.node import Data, Node
 from snuggrad.graph.tape import detached
 from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.device import while_locked
 from snuggrad.runtime.registry import get_device
 
 
@@ -31,7 +32,10 @@ def on_host(
     result = Buffer(get_device(device), evaluate(product(shape), {}), dtype)
     if device != "meta":
         with result.device.lock:
-            step.start([buffer_of(x) for x in operands], result)()
+            buffers = [buffer_of(x) for x in operands]
+            for buffer in buffers:
+                buffer.check()
+            step.start(buffers, result)()
     return Node(Data(result), (), shape, dtype, device)
 
 
@@ -39,4 +43,6 @@ def moved(node: Node, device: str) -> Node:
     """The same value on another device, off the tape."""
     if active.capture:
         return build.transfer(node, device)
-    return Node(Data(buffer_of(node).copy(get_device(device))), (), node.shape, node.dtype, device)
+    ends = get_device(node.device), get_device(device)
+    copy = while_locked(ends, lambda: buffer_of(node).copy(ends[1]))
+    return Node(Data(copy), (), node.shape, node.dtype, device)

@@ -5,40 +5,33 @@ from __future__ import annotations
 import weakref
 
 from snuggrad.engine.realize import buffer_of
-from snuggrad.frontend.base.handle import (
-    Handle,
-    point_at,
-)
-from snuggrad.graph import build
-from snuggrad.graph.node import Data, Node
+from snuggrad.frontend.base.handle import Changes, Handle
+from snuggrad.graph.node import Data, Node, Reshape
 from snuggrad.graph.walk import unreshaped
 
 
-def _is_sole_owner(tensor: Handle) -> bool:
-    """The usual case, decided quickly: its node dies when the tensor takes a twin of it."""
-    node = tensor._node
-    if type(node.op) is not Data or node.reads_shared:
-        return False
-    previous, twin = weakref.ref(node), Node(node.op, (), node.shape, node.dtype, node.device)
-    twin.holder, tensor._node = weakref.ref(tensor), twin
-    del node
-    if (survivor := previous()) is not None:
-        tensor._node = survivor
-    return survivor is None
-
-
 def take_ownership(tensor: Handle) -> bool:
-    """Leave `tensor` alone in its buffer, which keeps its address. Says if another had to move."""
-    if _is_sole_owner(tensor):
+    """Leave `tensor` alone in its buffer, which keeps its address. Says if another had to move.
+
+    The tensor takes a twin of its node. If the old node lives on, another tensor or a pending
+    operation needs it, and it gets a copy. Needs the device's lock, and no interrupts.
+    """
+    node = root = tensor._node
+    if type(node.op) is not Data:
+        buffer_of(node)
+        root = unreshaped(node)
+        Changes.count += type(node) is not Node
+    twin = Node(root.op, (), node.shape, node.dtype, node.device)
+    twin.holder, twin.reads_shared = weakref.ref(tensor), root.reads_shared
+    previous, tensor._node = weakref.ref(root), twin
+    del node, root
+    if (survivor := previous()) is None:
         return False
-    node, buffer = tensor._node, buffer_of(tensor._node)
-    shape, previous = node.shape, weakref.ref(unreshaped(node))
-    point_at(tensor, Node(Data(buffer), (), shape, node.dtype, node.device))
-    del node
-    if (survivor := previous()) is not None:  # some other tensor or pending operation needs it
-        try:
-            survivor.replace_with_data(buffer.copy())
-        except BaseException:
-            point_at(tensor, build.reshape(survivor, shape))
-            raise
-    return survivor is not None
+    try:
+        survivor.replace_with_data(buffer_of(twin).copy())
+    except BaseException:
+        if twin.reads_shared:  # which only the tensor's own node may be
+            tensor._node = survivor
+        twin.op, twin.inputs = Reshape(), (survivor,)  # another thread may have taken the twin
+        raise
+    return True

@@ -20,8 +20,6 @@ from snuggrad.core.lru import Lru
 from snuggrad.core.named_targets import find_target
 from snuggrad.core.settings import config, settings
 from snuggrad.core.target import Target
-from snuggrad.engine.executable import make_executable
-from snuggrad.engine.multi_device import Spanning
 from snuggrad.engine.room import with_one_retry
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, ambient
@@ -37,12 +35,13 @@ from snuggrad.frontend.jit.budget import (
     largest_fitting,
     plan_trace,
 )
+from snuggrad.frontend.jit.build import compile_trace
 from snuggrad.frontend.jit.check import require_same
 from snuggrad.frontend.jit.guards import Guards
 from snuggrad.frontend.jit.parameters import Families, VaryingFloats
 from snuggrad.frontend.jit.plan import Plan, combined
-from snuggrad.frontend.jit.trace import Trace, capture
-from snuggrad.planning.plan import MemoryPlan
+from snuggrad.frontend.jit.trace import STALE, Trace, capture
+from snuggrad.runtime.device import while_locked
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -88,14 +87,16 @@ class Jitted(Generic[P, R]):
         if key is not None and (recent := self._recent) and recent[0] == (key, ambient()):
             tensors: list[Any] = list(args)
             if recent[1].holds(tensors):
-                return self._run(recent[1], tensors, recent[1].numbers, {})
+                result = self._run(recent[1], tensors, recent[1].numbers, {})
+                return self(*args, **kwargs) if result is STALE else result
         trace, arguments = self._trace(args, kwargs)
         if self._options.check:
             if trace.executable:
                 require_same(trace, self._capture(arguments, args, kwargs), arguments.tensors)
         elif key is not None and not self._options.dynamic:
             self._recent = (key, ambient()), trace
-        return self._run(trace, arguments.tensors, arguments.numbers, arguments.sizes)
+        result = self._run(trace, arguments.tensors, arguments.numbers, arguments.sizes)
+        return self(*args, **kwargs) if result is STALE else result
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The kernels and the memory that this call would need. It runs and allocates nothing.
@@ -174,23 +175,12 @@ class Jitted(Generic[P, R]):
         return result
 
     def _compile(self, trace: Trace, tensors: list[Handle], was_refused: bool = False) -> None:
-        options = self._options
-        with self._lock, trace.lock():
-            if trace.executable and not was_refused:  # another thread was quicker
-                return
-            plans: list[MemoryPlan | None] = [None] * len(trace.parts)
-            is_compiled = any(part.device not in ("reference", "meta") for part in trace.parts)
-            if is_compiled or options.memory is not None:
-                planned = plan_trace(trace, tensors, options.memory, was_refused=was_refused)
-                for part in planned:
-                    part.require_fit()
-                plans = [part.memory for part in planned]
-            seconds = settings().tune if options.tune is None else options.tune
-            each = [
-                make_executable(part.graph, device, seconds / len(plans), plan)
-                for part, device, plan in zip(trace.parts, trace.devices, plans, strict=True)
-            ]
-            trace.executable = each[0] if len(each) == 1 else Spanning(trace.parts, each)
+        def build() -> None:
+            if was_refused or not trace.executable:  # or another thread was quicker
+                seconds = settings().tune if self._options.tune is None else self._options.tune
+                compile_trace(trace, tensors, self._options.memory, seconds, was_refused)
+
+        while_locked(trace.devices, build)
 
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], resized: Dim | None = None

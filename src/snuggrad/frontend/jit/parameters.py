@@ -50,8 +50,8 @@ class Families:
         }
         if slots:
             trace = _with_parameters(trace, {numbers[n]: x for n, x in slots.items()})
-        if family.latest and family.slots == slots:
-            trace.executable = family.latest.executable
+        if (latest := family.latest) and family.slots == slots and latest.executable:
+            trace.index_test, trace.executable = latest.index_test, latest.executable
         family.latest, family.slots = trace, slots
         return trace
 
@@ -90,7 +90,8 @@ def _without_numbers(trace: Trace) -> tuple[Hashable, list[Node]]:
     order = topological([*trace.roots, *trace.inputs])
     numbers = [node for node in order if isinstance(node.op, Constant | Scalar)]
     structure = structure_of(order, trace.roots, dict.fromkeys(numbers, Constant))
-    return (structure, len(trace.graph.outputs), *trace.graph.state.items(), ambient()), numbers
+    effects = *trace.graph.state.items(), trace.has_effects, trace.has_valid_indices
+    return (structure, len(trace.graph.outputs), effects, ambient()), numbers
 
 
 def _bits(node: Node) -> int:
@@ -114,4 +115,4 @@ def _with_parameters(trace: Trace, slots: dict[Node, int]) -> Trace:
     graph = replace(trace.graph, outputs=tuple(roots[:count]), parameters=dtypes)
     numbers = [x.dtype.decode(x.op.bits) if type(x.op) is Constant else x.op.value for x in sources]
     parts = parts_of(graph, roots[count:], trace.parts[0].device)
-    return replace(trace, graph=graph, parts=parts, numbers=numbers)
+    return replace(trace, host_steps=roots[count:], graph=graph, parts=parts, numbers=numbers)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from snuggrad.core.dtypes import Number
-from snuggrad.core.errors import CaptureError
+from snuggrad.core.errors import CaptureError, IndexingError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.shapes import Shape
+from snuggrad.core.signals import uninterrupted
 from snuggrad.engine.executable import Executable
-from snuggrad.engine.multi_device import locked
 from snuggrad.engine.partition import Part, parts_of
 from snuggrad.engine.realize import buffer_of, realize
 from snuggrad.frontend.base import pytree
@@ -43,9 +42,13 @@ from snuggrad.frontend.jit.guards import Guards, plain_key
 from snuggrad.graph.backward import USED
 from snuggrad.graph.node import Data, Graph, Input, Node
 from snuggrad.graph.tape import Leaf, Tracked, detached
-from snuggrad.graph.walk import rewrite
-from snuggrad.runtime.device import Device
+from snuggrad.graph.walk import rewrite, topological
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.device import Device, while_locked
+from snuggrad.runtime.faults import BAD_INDEX
 from snuggrad.runtime.registry import get_device
+
+STALE: Any = object()
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Trace:
     """The program's inputs are the distinct tensors among the arguments, and then `captured`."""
 
     roots: list[Node]  # the outputs and then the host steps, with their numbers as captured
+    host_steps: list[Node]  # of `graph`
     graph: Graph
     parts: list[Part]
     inputs: list[Node]
@@ -90,7 +94,9 @@ class Trace:
     views: set[int]  # the arguments that were views of a live tensor
     numbers: Sequence[Number] = ()  # for each parameter, its value or a stand-in on `tape`
     tape: FloatTape | None = None
+    has_valid_indices: bool = False  # as the function has promised
     executable: Executable | None = None
+    index_test: Executable | None = None  # of a function with effects, if an index can be bad
     _changes: int = -1  # the count at which the captured tensors were last looked at
 
     def holds(self, arguments: list[Handle]) -> bool:
@@ -105,12 +111,21 @@ class Trace:
         for slot in self._written_arguments:  # a capture refuses to assign into a view
             if _is_view(arguments[slot]) and slot not in self.views:
                 return False
-        if self.gradients.kinds:
-            tensors = arguments + self.captured
-            for slot, kind in self.gradients.kinds.items():
-                if gradient_kind(tensors[slot]) is not kind:
-                    return False
-        return self.guards.hold()
+        return (
+            not self.gradients.kinds or self._has_its_gradients(arguments)
+        ) and self.guards.hold()
+
+    def _has_its_gradients(self, arguments: list[Handle]) -> bool:
+        tensors = arguments + self.captured
+        return all(gradient_kind(tensors[n]) is kind for n, kind in self.gradients.kinds.items())
+
+    @functools.cached_property
+    def has_effects(self) -> bool:
+        """Whether a call does more than return new values on one device."""
+        has_host_steps = len(self.parts) > 1 or self.host_steps
+        return bool(
+            self.graph.state or self.gradients.left or self.gradients.kinds or has_host_steps
+        )
 
     def numbers_for(self, floats: Sequence[float]) -> Sequence[Number] | None:
         """The parameters of a call with these float arguments, unless it needs another capture."""
@@ -119,10 +134,6 @@ class Trace:
         if (values := self.tape.values_for(floats)) is None:
             return None
         return [values[x.position] if isinstance(x, RunTimeFloat) else x for x in self.numbers]
-
-    def lock(self) -> AbstractContextManager[object]:
-        devices = self.devices
-        return devices[0].lock if len(devices) == 1 else locked(devices)
 
     @functools.cached_property
     def devices(self) -> list[Device]:
@@ -138,19 +149,51 @@ class Trace:
     def replay(
         self, arguments: list[Handle], numbers: Sequence[Number], sizes: Mapping[Var, int]
     ) -> Any:
-        assert self.executable is not None
+        """Gives STALE if the trace has ceased to hold, and then nothing has run."""
+        executable = self.executable
+        assert executable is not None
         for condition, error in self.requirements.items():
             if evaluate(condition, sizes) < 0:
                 values = ", ".join(f"{symbol} = {value}" for symbol, value in sizes.items())
                 raise type(error)(f"{error} Here {values}.")
-        tensors, written = self.tensors_of(arguments), self.graph.state.values()
-        if written or self.gradients.left:
+        if not self.has_effects:
+            with self.devices[0].lock:
+                tensors = self.tensors_of(arguments)
+                return self._returned(
+                    tensors, executable.run(_buffers(tensors), numbers, sizes), sizes
+                )
+
+        def checked() -> Any:
+            if not self._has_its_gradients(arguments):  # another thread has changed them since
+                return STALE
+            tensors = self.tensors_of(arguments)
             self._refuse_aliases(tensors, arguments)
-        with self.lock():
             buffers = _buffers(tensors)
-            if written and sum([take_ownership(tensors[slot]) for slot in written]):
+            self._refuse_bad_indices(buffers, numbers, sizes)
+            return uninterrupted(lambda: commit(tensors, buffers))
+
+        def commit(tensors: list[Handle], buffers: list[Buffer]) -> Any:
+            """Only taking memory can fail, and all of it is taken before the first launch."""
+            if sum([take_ownership(tensors[slot]) for slot in self.graph.state.values()]):
                 buffers = _buffers(tensors)
-            buffers = self.executable.run(buffers, numbers, sizes)
+            return self._returned(tensors, executable.run(buffers, numbers, sizes), sizes)
+
+        return while_locked(self.devices, checked)
+
+    def _refuse_bad_indices(
+        self, buffers: list[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> None:
+        if not all(device.faults.is_clean for device in self.devices):
+            for slot in self._read_slots:
+                buffers[slot].check()
+        verdicts = self.index_test.run(buffers, numbers, sizes) if self.index_test else ()
+        if any(verdict.read()[0] for verdict in verdicts):
+            raise IndexingError(f"{BAD_INDEX} The call has changed nothing.")
+
+    def _returned(
+        self, tensors: list[Handle], buffers: list[Buffer], sizes: Mapping[Var, int]
+    ) -> Any:
+        """Hands the results of a run to the caller, and to the `.grad` of tensors."""
         results: dict[int, Handle] = {}
 
         def result(leaf: Any) -> Any:
@@ -177,6 +220,10 @@ class Trace:
     def _written_arguments(self) -> list[int]:
         count = len(self.inputs) - len(self.captured)
         return [slot for slot in self.graph.state.values() if slot < count]
+
+    @functools.cached_property
+    def _read_slots(self) -> list[int]:
+        return [x.op.slot for x in topological(self.roots) if isinstance(x.op, Input)]
 
     @functools.cached_property
     def _captured_ids(self) -> set[int]:
@@ -262,13 +309,25 @@ def capture(
     roots = rewrite([*outputs, *recording.host_steps], as_input)
     graph = Graph(tuple(roots[: len(outputs)]), state)
     usual = get_device(next((node.device for node in (*roots, *inputs)), None)).name
-    parts = parts_of(graph, roots[len(outputs) :], usual)
+    parts = parts_of(graph, steps := roots[len(outputs) :], usual)
     seen = list(map(traits, [*(tensor for tensor, _ in arguments), *captured]))
     described = returned[: len(leaves)], structure
     views = {slot for slot, (tensor, _) in enumerate(arguments) if _is_view(tensor)}
     needs = recording.requirements
     return Trace(
-        roots, graph, parts, inputs, captured, described, needs, guards, gradients, seen, views
+        roots,
+        steps,
+        graph,
+        parts,
+        inputs,
+        captured,
+        described,
+        needs,
+        guards,
+        gradients,
+        seen,
+        views,
+        has_valid_indices=recording.has_valid_indices,
     )
 
 

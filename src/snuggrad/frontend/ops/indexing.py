@@ -14,7 +14,7 @@ from snuggrad.core.index import Size, ceil_divide, high, minimum
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, broadcast_shapes, product
 from snuggrad.frontend.base.context import require
-from snuggrad.frontend.base.handle import Handle, node_of, point_at, wrap
+from snuggrad.frontend.base.handle import Handle, exclusively, node_of, point_at, wrap
 from snuggrad.frontend.base.operands import apply, as_node, as_number, filled, size_node, upload
 from snuggrad.frontend.base.sizes import Dynamic, as_integer, as_size
 from snuggrad.frontend.ops.creation import asarray
@@ -90,6 +90,11 @@ def get_item(x: Handle, key: Any) -> Tensor:
 
 
 def set_item(x: Handle, key: Any, value: Any) -> None:
+    with exclusively(x):
+        _set_item(x, key, value)
+
+
+def _set_item(x: Handle, key: Any, value: Any) -> None:
     if x._base is not None and x._base() is not None:
         raise InputError(
             "This tensor is a view of another, which the assignment would not reach. Assign in "

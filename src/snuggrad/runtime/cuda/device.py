@@ -21,6 +21,7 @@ from snuggrad.runtime.cuda.driver import checked, destroy_with
 from snuggrad.runtime.cuda.memory import DriverHeap, Staging, new_event, paged_heap
 from snuggrad.runtime.cuda.replay import GraphReplay, Queue
 from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Replay
+from snuggrad.runtime.faults import FAULT_WORDS
 from snuggrad.runtime.pages import PagedHeap
 
 INLINE_BYTES = 1 << 16  # the driver puts an upload this small into the stream itself
@@ -104,24 +105,19 @@ class CudaDevice(DriverDevice):
         return Staging()
 
     @functools.cached_property
-    def _fault_word(self) -> tuple[Block, ctypes.c_int32]:
-        """It lies in host memory that kernels can write, so that looking at it takes no copy."""
+    def fault_words(self) -> Block:
+        """They lie in host memory that kernels can write, so that reading them takes no copy."""
         self.queue.enter()
-        address = int(checked(cu.cuMemHostAlloc(4, 0)))
-        word = ctypes.c_int32.from_address(address)
-        word.value = 0
-        return Block(address, 4), word
+        block = Block(int(checked(cu.cuMemHostAlloc(4 * FAULT_WORDS, 0))), 4 * FAULT_WORDS)
+        ctypes.memset(block.handle, 0, block.nbytes)
+        return block
 
-    def fault_flag(self) -> Block:
-        return self._fault_word[0]
-
-    def has_faulted(self) -> bool:
-        if not self.may_have_faulted:
-            return False
+    def read_fault_words(self) -> list[int]:
         self.synchronize()
-        word, self.may_have_faulted = self._fault_word[1], False
-        has_faulted, word.value = bool(word.value), 0
-        return has_faulted
+        return list((ctypes.c_int32 * FAULT_WORDS).from_address(self.fault_words.handle))
+
+    def clear_fault_words(self) -> None:
+        ctypes.memset(self.fault_words.handle, 0, self.fault_words.nbytes)
 
     def allocate(self, nbytes: int) -> int:
         self.queue.enter()
@@ -179,7 +175,7 @@ class CudaDevice(DriverDevice):
         return int(self.queue.stream)
 
     def hand_over(self, stream: int | None) -> None:
-        if stream != -1:  # with which the consumer says that it needs no order
+        if stream != -1:  # -1 means that the consumer needs no synchronisation
             checked(cu.cuEventRecord(self._handed_over, self.queue.enter()))
             theirs = cu.CUstream(stream or 1)  # 1 is the legacy default stream
             checked(cu.cuStreamWaitEvent(theirs, self._handed_over, 0))
