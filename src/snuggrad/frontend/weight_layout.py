@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType
+from snuggrad.core.settings import config
 from snuggrad.core.target import Target
-from snuggrad.frontend.base.handle import wrap
+from snuggrad.frontend.base.handle import Handle, point_at, value_of, wrap
+from snuggrad.frontend.base.transaction import atomic
 from snuggrad.fusion.weight_packing import panel_width
+from snuggrad.graph import build
 from snuggrad.graph.node import Data, Node
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.registry import get_device
@@ -56,12 +60,14 @@ class WeightLayout:
             panel = matrix[..., start : start + width]
             yield np.pad(panel, [(0, 0)] * (panel.ndim - 1) + [(0, width - panel.shape[-1])])
 
-    def restored(self, shape: tuple[int, ...], stored: Tensor) -> Tensor:
+    def restored(self, shape: tuple[int, ...], stored: Node) -> Node:
         """The view of the `stored` panels that is the original weight."""
-        groups, _, depth, _ = self.stored
-        matrices = stored.permute(0, 2, 1, 3).reshape(groups, depth, -1)[..., : self.permuted[-1]]
-        back = np.argsort(self.order).tolist()
-        return matrices.reshape(self.permuted).permute(back).reshape(shape)
+        groups, count, depth, width = self.stored
+        matrices = build.reshape(
+            build.permute(stored, (0, 2, 1, 3)), (groups, depth, count * width)
+        )
+        matrices = build.reshape(build.narrow(matrices, 2, 0, self.permuted[-1]), self.permuted)
+        return build.reshape(build.permute(matrices, np.argsort(self.order).tolist()), shape)
 
 
 def product_layout(
@@ -106,6 +112,38 @@ def uploaded(weight: Any, layout: WeightLayout | None, dtype: DType) -> Tensor:
         buffer.view(start, piece.size, dtype).write(piece)
         start += piece.size * dtype.itemsize
     return wrap(Node(Data(buffer), (), shape, dtype, device.name))
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A tensor's value as a view of its packed data. It keeps neither of them alive."""
+
+    layout: WeightLayout
+    view: weakref.ref[Node]
+    stored: weakref.ref[Node]
+
+    def stored_for(self, tensor: Handle) -> Node | None:
+        """Nodes never change, so this is the tensor's data for as long as it names the view."""
+        return self.stored() if tensor._node is self.view() else None
+
+
+_packings: weakref.WeakKeyDictionary[Node, Packing] = weakref.WeakKeyDictionary()
+
+
+def packing_of(tensor: Handle) -> Packing | None:
+    packing = _packings.get(tensor._node)
+    return packing if packing and packing.stored_for(tensor) else None
+
+
+@atomic
+def prepack(tensor: Handle, layout: WeightLayout) -> None:
+    """Its value stays the same. It goes back to the plain layout when it is read or written."""
+    if value_of(tensor).reads_shared or type(tensor._node) is not Node:
+        return
+    with config(device=tensor.device):
+        stored = value_of(uploaded(tensor.numpy(), layout, tensor.dtype))
+    point_at(tensor, view := layout.restored(tensor.shape, stored))
+    _packings[view] = Packing(layout, weakref.ref(view), weakref.ref(stored))
 
 
 def _pieces(x: Any, layout: WeightLayout | None) -> Iterable[NDArray[Any]]:

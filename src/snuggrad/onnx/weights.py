@@ -11,6 +11,7 @@ from collections.abc import Callable
 import snuggrad as sg
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.target import Target
+from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.frontend.weight_layout import (
     WeightLayout,
     convolution_layout,
@@ -48,8 +49,12 @@ def place(graph: OnnxGraph, half: DType | None, target: Target) -> OnnxGraph:
             placed[key] = uploaded(x, layout, dtype)
         constants[name] = placed[key]
         if layout:
-            views[name] = functools.partial(layout.restored, x.shape)
+            views[name] = functools.partial(_restored, layout, x.shape)
     return dataclasses.replace(graph, views=views)
+
+
+def _restored(layout: WeightLayout, shape: tuple[int, ...], stored: sg.Tensor) -> sg.Tensor:
+    return wrap(layout.restored(shape, node_of(stored)))
 
 
 def _layout(

@@ -40,7 +40,9 @@ from snuggrad.frontend.jit.check import require_same
 from snuggrad.frontend.jit.guards import Guards
 from snuggrad.frontend.jit.parameters import Families, VaryingFloats
 from snuggrad.frontend.jit.plan import Plan, combined
+from snuggrad.frontend.jit.prepack import wanted_layouts
 from snuggrad.frontend.jit.trace import STALE, Trace, capture
+from snuggrad.frontend.weight_layout import prepack
 from snuggrad.runtime.device import while_locked
 
 P = ParamSpec("P")
@@ -113,6 +115,16 @@ class Jitted(Generic[P, R]):
         """Build the program for this call without running it. A `Spec` may stand for a tensor."""
         trace, arguments = self._trace(*without_data((args, kwargs), self._function))
         self._compile(trace, arguments.tensors)
+
+    def prepack(self, *args: Any, **kwargs: Any) -> None:
+        """Store the weights that such a call only reads in the layout that its kernels prefer.
+
+        A weight keeps its shape and value. Reading or writing it restores its plain layout.
+        """
+        trace, _ = self._trace(*without_data((args, kwargs), self._function))
+        for tensor, layout in wanted_layouts(trace):
+            prepack(tensor, layout)
+        self._traces, self._recent = Lru(MAX_CAPTURES), None
 
     def largest(self, name: str, /, *args: Any, **kwargs: Any) -> int:
         """The largest bound of the `Dim` called `name`, up to its own, with which this call fits.

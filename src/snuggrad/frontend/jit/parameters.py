@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snuggrad.core.lru import Lru
-from snuggrad.engine.partition import parts_of
 from snuggrad.frontend.base.context import ambient
 from snuggrad.frontend.base.floats import FloatTape, changed_floats
 from snuggrad.frontend.jit.check import effects_of
@@ -110,9 +109,6 @@ def _with_parameters(trace: Trace, slots: dict[Node, int]) -> Trace:
         return Node(Parameter(slots[x]), (), x.shape, x.dtype, x.device) if x in slots else x
 
     sources: list[Any] = list({slot: node for node, slot in slots.items()}.values())
-    roots, dtypes = rewrite(trace.roots, as_parameter), tuple(x.dtype for x in sources)
-    count = len(trace.graph.outputs)
-    graph = replace(trace.graph, outputs=tuple(roots[:count]), parameters=dtypes)
     numbers = [x.dtype.decode(x.op.bits) if type(x.op) is Constant else x.op.value for x in sources]
-    parts = parts_of(graph, roots[count:], trace.parts[0].device)
-    return replace(trace, host_steps=roots[count:], graph=graph, parts=parts, numbers=numbers)
+    roots = rewrite(trace.roots, as_parameter)
+    return replace(trace.with_roots(roots, [x.dtype for x in sources]), numbers=numbers)

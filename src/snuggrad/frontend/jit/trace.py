@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from snuggrad.core.dtypes import Number
+from snuggrad.core.dtypes import DType, Number
 from snuggrad.core.errors import CaptureError, IndexingError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.shapes import Shape
@@ -39,6 +39,7 @@ from snuggrad.frontend.base.handle import (
 from snuggrad.frontend.base.ownership import take_ownership
 from snuggrad.frontend.base.sizes import Dynamic
 from snuggrad.frontend.jit.guards import Guards, plain_key
+from snuggrad.frontend.weight_layout import Packing, packing_of
 from snuggrad.graph.backward import USED
 from snuggrad.graph.node import Data, Graph, Input, Node
 from snuggrad.graph.tape import Leaf, Tracked, detached
@@ -94,6 +95,7 @@ class Trace:
     views: set[int]  # the arguments that were views of a live tensor
     numbers: Sequence[Number] = ()  # for each parameter, its value or a stand-in on `tape`
     tape: FloatTape | None = None
+    packed: dict[int, Packing] = field(default_factory=dict)  # inputs that are their packed data
     has_valid_indices: bool = False  # as the function has promised
     executable: Executable | None = None
     index_test: Executable | None = None  # of a function with effects, if an index can be bad
@@ -101,23 +103,36 @@ class Trace:
 
     def holds(self, arguments: list[Handle]) -> bool:
         """Whether a capture of this call would give this trace again."""
-        if self._changes != (changes := Changes.count):
-            if list(map(traits, self.captured)) != self.traits[len(arguments) :]:
-                return False
-            self._changes = changes
         for tensor, (is_plain, kind, *_) in zip(arguments, self.traits, strict=False):
             if (tensor._leaf is None) != is_plain or type(tensor._node) is not kind:
                 return False
         for slot in self._written_arguments:  # a capture refuses to assign into a view
             if _is_view(arguments[slot]) and slot not in self.views:
                 return False
-        return (
-            not self.gradients.kinds or self._has_its_gradients(arguments)
-        ) and self.guards.hold()
+        return self._tensors_hold(arguments) and self.guards.hold()
 
-    def _has_its_gradients(self, arguments: list[Handle]) -> bool:
+    def _tensors_hold(self, arguments: list[Handle]) -> bool:
+        """A replay asks this again under its locks, since another thread may have been quicker."""
+        if self._changes != (changes := Changes.count):
+            if list(map(traits, self.captured)) != self.traits[len(arguments) :]:
+                return False
+            self._changes = changes
+        if not (self.gradients.kinds or self.packed):
+            return True
         tensors = arguments + self.captured
-        return all(gradient_kind(tensors[n]) is kind for n, kind in self.gradients.kinds.items())
+        return all(
+            gradient_kind(tensors[n]) is kind for n, kind in self.gradients.kinds.items()
+        ) and all(packing.stored_for(tensors[n]) for n, packing in self.packed.items())
+
+    def read_only_slots(self) -> set[int]:
+        """The tensors from outside that the function neither changes, nor returns as they are."""
+        count = len(self.inputs)
+        given = [
+            x.slot for x in (*self.returned[0], *self.gradients.left.values()) if type(x) is _Given
+        ]
+        changed = *self.graph.state.values(), *self.gradients.left, *self.gradients.inputs
+        others = {*given, *changed, *self.gradients.kinds, *self.gradients.tracked}
+        return set(range(count - len(self.captured), count)) - others
 
     @functools.cached_property
     def has_effects(self) -> bool:
@@ -126,6 +141,13 @@ class Trace:
         return bool(
             self.graph.state or self.gradients.left or self.gradients.kinds or has_host_steps
         )
+
+    def with_roots(self, roots: Sequence[Node], parameters: Sequence[DType] = ()) -> Trace:
+        """This trace with a program that computes `roots` in place of its own."""
+        count = len(self.graph.outputs)
+        graph, steps = Graph((*roots[:count],), self.graph.state, (*parameters,)), [*roots[count:]]
+        parts = parts_of(graph, steps, self.parts[0].device)
+        return replace(self, host_steps=steps, graph=graph, parts=parts)
 
     def numbers_for(self, floats: Sequence[float]) -> Sequence[Number] | None:
         """The parameters of a call with these float arguments, unless it needs another capture."""
@@ -144,6 +166,9 @@ class Trace:
         tensors: list[Any] = arguments + self.captured
         for slot, owner in self.gradients.inputs.items():
             tensors[slot] = tensors[owner]._grad
+        for slot, packing in self.packed.items():
+            if stored := packing.stored():
+                tensors[slot] = wrap(stored)
         return tensors
 
     def replay(
@@ -158,13 +183,15 @@ class Trace:
                 raise type(error)(f"{error} Here {values}.")
         if not self.has_effects:
             with self.devices[0].lock:
+                if not self._tensors_hold(arguments):
+                    return STALE
                 tensors = self.tensors_of(arguments)
                 return self._returned(
                     tensors, executable.run(_buffers(tensors), numbers, sizes), sizes
                 )
 
         def checked() -> Any:
-            if not self._has_its_gradients(arguments):  # another thread has changed them since
+            if not self._tensors_hold(arguments):
                 return STALE
             tensors = self.tensors_of(arguments)
             self._refuse_aliases(tensors, arguments)
@@ -314,7 +341,7 @@ def capture(
     described = returned[: len(leaves)], structure
     views = {slot for slot, (tensor, _) in enumerate(arguments) if _is_view(tensor)}
     needs = recording.requirements
-    return Trace(
+    trace = Trace(
         roots,
         steps,
         graph,
@@ -329,6 +356,21 @@ def capture(
         views,
         has_valid_indices=recording.has_valid_indices,
     )
+    return _on_packed_data(trace)
+
+
+def _on_packed_data(trace: Trace) -> Trace:
+    """A weight that is pre-packed is given to the program as it lies, and viewed there."""
+    first, views, inputs = len(trace.inputs) - len(trace.captured), {}, trace.inputs[:]
+    found = {n: packing_of(trace.captured[n - first]) for n in trace.read_only_slots()}
+    if not (packed := {slot: packing for slot, packing in found.items() if packing}):
+        return trace
+    for slot, packing in packed.items():
+        plain = inputs[slot]
+        inputs[slot] = Node(plain.op, (), packing.layout.stored, plain.dtype, plain.device)
+        views[plain] = packing.layout.restored(trace.captured[slot - first].shape, inputs[slot])
+    roots = rewrite(trace.roots, lambda node: views.get(node, node))
+    return replace(trace.with_roots(roots), roots=roots, inputs=inputs, packed=packed)
 
 
 def _stand_in(tensor: Handle, shape: Shape, slot: int) -> Handle:
