@@ -25,7 +25,7 @@ import snuggrad as sg
 from snuggrad.generators.families import default_configs
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
-from snuggrad.search import builders, tune
+from snuggrad.search import builders, choice, tune
 from snuggrad.search.roofline import runs_on_host
 from snuggrad.search.testbed import Testbed
 from snuggrad.search.trials import Trials
@@ -108,7 +108,7 @@ def sweep(report, device, options):
         for name in options.kernel or KERNELS:
             function, arguments = kernel_case(name, device)
             sg.realize(arguments)
-            with tune.collecting_plans() as plans:
+            with choice.collecting_plans() as plans:
                 sg.jit(function)(*arguments)
             start = time.monotonic()
             with contextlib.closing(Testbed(device)) as fresh:  # worker start-up is timed too

@@ -21,8 +21,8 @@ from snuggrad.models.llama import Llama, LlamaConfig
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import results
+from snuggrad.search.choice import choose_configs
 from snuggrad.search.export import pin
-from snuggrad.search.tune import choose_configs
 
 
 @contextlib.contextmanager

@@ -97,9 +97,8 @@ def test_eight_processes_share_a_cache_and_one_is_killed_as_it_writes(disk_cache
 TRAINING = """
     import sys, numpy as np, snuggrad as sg
     from snuggrad.engine import pipeline
-    from snuggrad.engine import compile_cache
     if sys.argv[1] == "warm":
-        pipeline.fit_to_budget = compile_cache.generate = compile_cache.default_configs = None
+        pipeline.fit_to_budget = sys.modules["snuggrad.generators.families"] = None
         unrelated = sg.asarray(np.ones(1000))
     w = sg.asarray(np.random.default_rng(0).standard_normal((9, 9), np.float32), requires_grad=True)
 

@@ -144,6 +144,7 @@ def _tuned(work: Work, testbed: Testbed, seconds: float, due: float) -> dict[str
     """The default and the tuned program differ in a setting, so both stay compiled."""
 
     from snuggrad.search import tune as search
+    from snuggrad.search.choice import collecting_plans
 
     def timed(use_tuned: bool, calls: int = 1) -> float:
         with sg.config(use_tuned=use_tuned):
@@ -153,7 +154,7 @@ def _tuned(work: Work, testbed: Testbed, seconds: float, due: float) -> dict[str
             sg.synchronize()
             return (time.perf_counter() - start) / calls
 
-    with search.collecting_plans() as plans:
+    with collecting_plans() as plans:
         building = timed(False)
     one = timed(False)
     calls = max(min(int(0.01 / one), 32), 1)  # a GPU's queue hides the time that Python takes

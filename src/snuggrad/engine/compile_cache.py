@@ -17,18 +17,16 @@ from snuggrad.core.fingerprint import fingerprint
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel
-from snuggrad.generators.config import Config
-from snuggrad.generators.families import default_configs, generate
 from snuggrad.generators.source import Source
-from snuggrad.generators.user_kernel import AsWritten
-from snuggrad.graph.node import Node
+from snuggrad.graph.node import Graph, Node
 from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.disk_cache import PLANS, SOURCES
 
 if TYPE_CHECKING:
-    from snuggrad.graph.node import Graph
+    from snuggrad.generators.config import Config
+    from snuggrad.generators.user_kernel import AsWritten
 
 # Any other setting is taken to bear on plans, so a new one cannot make them stale.
 _IRRELEVANT = {"device", "debug", "cache_dir", "cache_limit", "tune", "tune_width", "use_tuned"}
@@ -56,15 +54,17 @@ def remembered_plan(
 
 def remembered_source(
     kernel: Kernel, config: Config | AsWritten | None, target: Target
-) -> tuple[Config | AsWritten, Source]:
-    """The source of a kernel, and its config, for which None asks for the default."""
+) -> tuple[str, Source]:
+    """The source of a kernel, and its config as text. For `config`, None asks for the default."""
     key = fingerprint(kernel, config, target) if settings().cache else None
     if key and (data := SOURCES.get(key)):
         with contextlib.suppress(Exception):  # unpickling has no list of the errors it may raise
-            found: tuple[Config | AsWritten, Source] = pickle.loads(data)
+            found: tuple[str, Source] = pickle.loads(data)
             return found
+    from snuggrad.generators.families import default_configs, generate  # only a miss needs them
+
     config = config or default_configs(kernel, target)[0]
-    made = config, generate(kernel, config, target)
+    made = repr(config), generate(kernel, config, target)
     if key:
         SOURCES.put(key, pickle.dumps(made))
     return made

@@ -22,10 +22,9 @@ from snuggrad.graph.node import Graph
 from snuggrad.planning.budget import fit_to_budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.cost import work_of
-from snuggrad.planning.opencl_images import with_images
 from snuggrad.planning.plan import Home, MemoryPlan, Place, plan_memory
 from snuggrad.runtime.device import Device
-from snuggrad.search.tune import choose_configs
+from snuggrad.search.choice import choose_configs
 
 
 @without_collection()
@@ -35,6 +34,8 @@ def plan_graph(graph: Graph, target: Target, room: float = math.inf) -> MemoryPl
 
 
 def _plan(graph: Graph, target: Target, room: float) -> MemoryPlan:
+    from snuggrad.planning.opencl_images import with_images  # which imports the generators
+
     verify_graph(graph.outputs)
     if settings().plan_memory:
         plan = fit_to_budget(graph.outputs, graph.state, target, room)

@@ -84,11 +84,23 @@ class Repository:
 
     def _cached(self, name: str) -> object:
         """The path as a string, None if the Hub was never asked, or else a mark that it said no."""
-        from huggingface_hub import try_to_load_from_cache  # folders do without this slow import
+        if not (snapshot := self._snapshot()):
+            return None
+        if os.path.isfile(snapshot / name):
+            return str(snapshot / name)
+        return os.path.isfile(_marks(snapshot) / name) or None
 
-        with contextlib.suppress(OSError, ValueError):  # the download says what is wrong
-            return try_to_load_from_cache(self.name, name, revision=self.revision)
-        return None
+    def _snapshot(self) -> Path | None:
+        """Its folder in the Hub's cache. The client's own lookup takes 0.2 s to import."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        root, commit = (
+            Path(HF_HUB_CACHE, "--".join(["models", *self.name.split("/")])),
+            self.revision,
+        )
+        with contextlib.suppress(OSError, ValueError):
+            commit = (root / "refs" / (commit or "main")).read_text()
+        return root / "snapshots" / commit if commit and commit.isalnum() else None
 
     def _download(self, name: str) -> Path:
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
@@ -118,12 +130,11 @@ class Repository:
 
     def _mark_missing(self, name: str) -> None:
         """Leave the mark of the Hub's cache layout, so that a later run needs no network."""
-        if isinstance(config := self._cached(CONFIG), str) and not name.startswith("model"):
-            snapshot = Path(config).parent
+        # Other programs trust the mark, and a mirror may only lack a file that large.
+        if self._cached(CONFIG) and not name.startswith("model") and (snapshot := self._snapshot()):
             with contextlib.suppress(OSError):
-                marks = snapshot.parents[1] / ".no_exist" / snapshot.name
-                marks.mkdir(parents=True, exist_ok=True)
-                (marks / name).touch()
+                _marks(snapshot).mkdir(parents=True, exist_ok=True)
+                (_marks(snapshot) / name).touch()
 
     def _missing(self, name: str) -> InputError:
         if name == CONFIG:
@@ -132,6 +143,10 @@ class Repository:
                 f"{CONFIG} for it."
             )
         return MissingFile(f"{self} has no {name} on the Hugging Face Hub.")
+
+
+def _marks(snapshot: Path) -> Path:
+    return snapshot.parents[1] / ".no_exist" / snapshot.name
 
 
 def _progress_bar(name: str) -> Any:

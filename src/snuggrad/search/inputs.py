@@ -58,9 +58,7 @@ def arguments_of(
     spreads = {}
     if isinstance(anchor, Contraction):
         factors = kernel.loads(anchor.left, anchor.right)
-        spreads = {
-            x.operand: max(evaluate(anchor.k.extent, sizes), 16) ** -0.25 for x in factors
-        }
+        spreads = {x.operand: max(evaluate(anchor.k.extent, sizes), 16) ** -0.25 for x in factors}
     arguments = [
         Argument(
             x.dtype,

@@ -10,7 +10,7 @@ import os
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snuggrad.core.errors import InputError
 from snuggrad.core.fingerprint import fingerprint
@@ -18,12 +18,13 @@ from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.fusion.displace import without_displacements
 from snuggrad.fusion.kernel import Call, Kernel
-from snuggrad.generators.config import Config, length_of
-from snuggrad.generators.families import FAMILIES
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.disk_cache import PINS, SEARCHES, WINNERS, DiskCache
-from snuggrad.search.beam import History
 from snuggrad.search.kernel_key import kernel_key, kernel_kind
+
+if TYPE_CHECKING:
+    from snuggrad.generators.config import Config
+    from snuggrad.search.beam import History
 
 MAX_SEEDS = 3
 
@@ -48,6 +49,8 @@ class Winner:
 
     def config(self) -> Config:
         """Raises InputError if this version has no such config."""
+        from snuggrad.generators.families import FAMILIES  # which a warm start may do without
+
         named = (x for x in FAMILIES if self.family in (x.__name__, *x.FORMER_NAMES))
         family: Any = next(named, None)
         if not family:
@@ -112,12 +115,12 @@ def seeds_for(kernel: Kernel, target: Target, winners: Iterable[Winner]) -> list
     return [*dict.fromkeys(filter(None, configs))][:MAX_SEEDS]
 
 
-def stored_history(kernel: Kernel, device: Device) -> History:
+def stored_history(kernel: Kernel, device: Device) -> History | None:
     if settings().use_tuned and (key := _search_key(kernel, device)):
         with contextlib.suppress(Exception):  # a miss, or whatever else unpickling may raise
             history: History = pickle.loads(SEARCHES.get(key) or b"")
             return history
-    return History()
+    return None
 
 
 def store_history(kernel: Kernel, device: Device, history: History) -> None:
@@ -153,7 +156,7 @@ def _device_key(target: Target) -> str:
 
 
 def _shape(kernel: Kernel) -> list[int]:
-    return [length_of(axis) for axis in kernel.axes]
+    return [max(axis.high + 1, 1) for axis in kernel.axes]
 
 
 def _decoded(data: bytes | None) -> Winner | None:

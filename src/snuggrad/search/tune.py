@@ -1,21 +1,18 @@
-"""Autotunes a program: chooses a config for each of its kernels, within one time budget."""
+"""Autotunes the kernels of some programs, within one budget of time."""
 
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import time
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.activity import report_progress
 from snuggrad.core.settings import settings
-from snuggrad.fusion.kernel import Call, Kernel
+from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
-from snuggrad.generators.opencl_images import image_config
-from snuggrad.generators.user_kernel import AsWritten
 from snuggrad.planning.cost import time_of
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.device import Device
@@ -24,7 +21,6 @@ from snuggrad.search import results
 from snuggrad.search.beam import History, Search
 from snuggrad.search.testbed import Testbed
 from snuggrad.search.trials import Trials
-from snuggrad.search.work_group_size import choose_group
 from snuggrad.search.worker import WorkerLost
 from snuggrad.search.workload import is_searchable, workloads_of
 
@@ -32,9 +28,6 @@ MIN_SECONDS = 1.5  # with less, a search hardly gets past its first few candidat
 MIN_PART = 0.002  # of the program's time; a kernel with less to gain is left alone
 # A kernel whose roofline share is in this range is skipped. Above it, the roofline is wrong.
 AT_ROOFLINE = 0.95, 1.1
-
-_collected: contextvars.ContextVar[list[MemoryPlan] | None]
-_collected = contextvars.ContextVar("plans", default=None)
 
 
 @dataclass(frozen=True)
@@ -47,32 +40,6 @@ class Outcome:
     config: Config | None  # None if it was not searched, and so has its default
 
 
-def choose_configs(
-    plan: MemoryPlan, device: Device, seconds: float
-) -> dict[Kernel, Config | AsWritten | None]:
-    """None stands for a kernel's default. Stored winners are used even with no `seconds`."""
-    if (plans := _collected.get()) is not None:
-        plans.append(plan)
-    found = {}
-    if seconds and not settings().deterministic and _is_due([plan], device, seconds):
-        with contextlib.closing(Testbed(device)) as testbed:
-            found = {x.kernel: x.config for x in tune([plan], testbed, seconds)}
-    calls: defaultdict[Kernel, list[Call]] = defaultdict(list)
-    for call in plan.calls:
-        calls[call.kernel].append(call)
-    return {k: found.get(k) or _unsearched(own, device) for k, own in calls.items()}
-
-
-@contextlib.contextmanager
-def collecting_plans() -> Iterator[list[MemoryPlan]]:
-    """Collect the plans of the programs that this thread builds, to tune them together."""
-    token = _collected.set(plans := list[MemoryPlan]())
-    try:
-        yield plans
-    finally:
-        _collected.reset(token)
-
-
 def tune(
     plans: Sequence[MemoryPlan], testbed: Testbed, seconds: float, used: float = 0
 ) -> list[Outcome]:
@@ -81,7 +48,7 @@ def tune(
     A budget that was spent on these programs before is not spent again.
     """
     tuner = _Tuner(plans, testbed, seconds - used)
-    if _is_due(plans, testbed.device, seconds):
+    if is_due(plans, testbed.device, seconds):
         try:
             if tuner.run():
                 for plan in plans:
@@ -103,20 +70,8 @@ def _launches(plan: MemoryPlan) -> Mapping[Kernel, int]:
     return dict(Counter(call.kernel for call in plan.calls if is_searchable(call.kernel)))
 
 
-def _is_due(plans: Sequence[MemoryPlan], device: Device, seconds: float) -> bool:
+def is_due(plans: Sequence[MemoryPlan], device: Device, seconds: float) -> bool:
     return any(x and results.seconds_spent(x, device) < seconds for x in map(_launches, plans))
-
-
-def _unsearched(calls: Sequence[Call], device: Device) -> Config | AsWritten | None:
-    """The config, without a search, of the one kernel that all `calls` launch."""
-    if is_searchable(kernel := calls[0].kernel):
-        target = device.target
-        return results.stored_config(kernel, target) or results.pinned_with_offsets(calls, target)
-    if not kernel.images:
-        return choose_group(kernel, device)
-    config = image_config(kernel, device.target)
-    assert config is not None  # or its values would have stayed in buffers
-    return config
 
 
 class _Tuner:
@@ -128,7 +83,7 @@ class _Tuner:
         self.searches = {
             k: Search(
                 Trials(k, workloads[k], testbed),
-                results.stored_history(k, testbed.device),
+                results.stored_history(k, testbed.device) or History(),
                 self._note,
             )
             for k in sorted(workloads, key=lambda k: -workloads[k].launches * guesses[k])

@@ -1,0 +1,71 @@
+"""Chooses a config for every kernel of a program: from a search, a stored winner, or the default.
+
+A warm start needs neither the search nor the generators, so they are imported only when used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from snuggrad.core.settings import settings
+from snuggrad.fusion.kernel import Call, Kernel
+from snuggrad.planning.plan import MemoryPlan
+from snuggrad.runtime.device import Device
+from snuggrad.search import results
+from snuggrad.search.workload import is_searchable
+
+if TYPE_CHECKING:
+    from snuggrad.generators.config import Config
+    from snuggrad.generators.user_kernel import AsWritten
+
+_collected: contextvars.ContextVar[list[MemoryPlan] | None]
+_collected = contextvars.ContextVar("plans", default=None)
+
+
+def choose_configs(
+    plan: MemoryPlan, device: Device, seconds: float
+) -> dict[Kernel, Config | AsWritten | None]:
+    """None stands for a kernel's default. Stored winners are used even with no `seconds`."""
+    if (plans := _collected.get()) is not None:
+        plans.append(plan)
+    found = {}
+    if seconds and not settings().deterministic:
+        from snuggrad.search.testbed import Testbed
+        from snuggrad.search.tune import is_due, tune
+
+        if is_due([plan], device, seconds):
+            with contextlib.closing(Testbed(device)) as testbed:
+                found = {x.kernel: x.config for x in tune([plan], testbed, seconds)}
+    calls: defaultdict[Kernel, list[Call]] = defaultdict(list)
+    for call in plan.calls:
+        calls[call.kernel].append(call)
+    return {k: found.get(k) or _unsearched(own, device) for k, own in calls.items()}
+
+
+@contextlib.contextmanager
+def collecting_plans() -> Iterator[list[MemoryPlan]]:
+    """Collect the plans of the programs that this thread builds, to tune them together."""
+    token = _collected.set(plans := list[MemoryPlan]())
+    try:
+        yield plans
+    finally:
+        _collected.reset(token)
+
+
+def _unsearched(calls: Sequence[Call], device: Device) -> Config | AsWritten | None:
+    """The config, without a search, of the one kernel that all `calls` launch."""
+    if is_searchable(kernel := calls[0].kernel):
+        target = device.target
+        return results.stored_config(kernel, target) or results.pinned_with_offsets(calls, target)
+    from snuggrad.generators.opencl_images import image_config
+    from snuggrad.search.work_group_size import choose_group
+
+    if not kernel.images:
+        return choose_group(kernel, device)
+    config = image_config(kernel, device.target)
+    assert config is not None  # or its values would have stayed in buffers
+    return config
