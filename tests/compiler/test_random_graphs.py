@@ -1,12 +1,20 @@
 """Random programs give what the `reference` device gives."""
 
 import functools
+import os
+import sys
 
+import float_steps
 import hypothesis
 import numpy as np
-from helpers import sample
+import pytest
+from float_programs import FloatProgram
+from fuzz import fuzz
+from fuzz_faults import FAULTS, die_at_odd_seeds, small_programs
+from helpers import run_python, sample
 from hypothesis import strategies
 from programs import random_dynamic_program, random_inputs, random_program
+from rounding import wrong_value
 
 import snuggrad as sg
 
@@ -64,3 +72,45 @@ def test_programs_with_dynamic_sizes(compiled):
                 np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
 
     for_seeds(1 if compiled == "opencl" else 25, check_sizes)
+
+
+@pytest.mark.parametrize("first", [0, 1000])
+def test_float_programs(compiled, first):
+    count = {"cpu": 25, "opencl": 1}.get(compiled, 10)
+    for program in map(FloatProgram, range(first, first + count)):
+        problem = wrong_value(program, program.run(compiled))
+        assert not problem, f"seed {program.seed}, {program}: {problem}"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"),
+    [(sg.float64, 1e-11), (sg.float32, 1e-3), (sg.float16, 0.05), (sg.bfloat16, 0.3)],
+)
+def test_one_wrong_element_of_middling_size_is_seen(dtype, error):
+    def is_wanted(x):
+        return x.dtype is dtype and x.calls == 1 and float_steps.linear in x.steps
+
+    program = next(small_programs(is_wanted))
+    results = program.run("reference", is_oracle=True)
+    assert not wrong_value(program, results)
+    wrong = results[0] = results[0].copy()
+    wrong.flat[np.abs(wrong).argsort(axis=None)[wrong.size // 2]] *= 1 + error
+    assert "result 0 is wrong in 1 of" in wrong_value(program, results)
+
+
+def test_faults_in_the_compiler_are_found(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    code = """
+        from fuzz_faults import FAULTS, programs_until_found
+
+        print(*map(programs_until_found, FAULTS))
+    """
+    assert len(run_python(code).stdout.split()) == len(FAULTS)
+
+
+def test_the_long_mode_outlives_a_worker(capsys):
+    counts = fuzz("cpu", range(3), jobs=1, seconds=100, timeout=100, target=die_at_odd_seeds)
+    assert counts == {"right": 2, "crashed": 1}
+    report = capsys.readouterr().out
+    assert "seed 1 crashed: its process ended with status 7" in report
+    assert "--device cpu --start 1 --programs 1" in report
