@@ -2,8 +2,10 @@
 
 import random
 
+import onnx
 import pytest
 from onnx_cases import PASSES, cases, check, sweep
+from packaging.version import Version
 
 LISTED = PASSES.read_text().split()
 
@@ -15,9 +17,14 @@ DIFFERENT = (
 )
 
 
+# Before onnx 1.24 these expect other values, from an output size that is not rounded.
+REVISED = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
+
+
 def test_every_case_passes_or_is_refused():
-    known = [name for name in LISTED if name in cases()]  # another release has other cases
-    passed, failed = sweep(sorted(cases()), "reference")
+    names = cases().keys() - (REVISED if Version(onnx.__version__) < Version("1.24") else set())
+    known = [name for name in LISTED if name in names]  # another release has other cases
+    passed, failed = sweep(sorted(names), "reference")
     assert len(known) > 1000
     assert {name: failed.get(name, "refused") for name in set(known) - set(passed)} == {}
     assert {name: x for name, x in failed.items() if not name.startswith(DIFFERENT)} == {}

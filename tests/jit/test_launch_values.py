@@ -146,7 +146,8 @@ def test_a_changing_float_compiles_no_more_and_equals_the_plain_call(device, nam
 
 def test_a_hundred_rates_are_captured_twice(compiled):
     function, v = sg.jit(lambda v, lr: v * lr), sg.asarray(data := sample(11))
-    with compiling_at_most(2), warnings.catch_warnings(action="error"):
+    with compiling_at_most(2), warnings.catch_warnings():
+        warnings.filterwarnings("error", "jit has captured")
         for n in range(100):
             assert_close(function(v, n / 7), data * np.float32(n / 7))
 

@@ -123,7 +123,7 @@ def test_a_warm_start_neither_plans_nor_generates_nor_compiles(disk_cache):
 
 def test_an_edit_to_the_library_is_never_answered_from_the_cache(disk_cache, tmp_path, monkeypatch):
     copy = shutil.copytree(Path(sg.__file__).parent, tmp_path / "library" / "snuggrad")
-    monkeypatch.setenv("PYTHONPATH", str(copy.parent))
+    monkeypatch.setenv("PYTHONPATH", str(copy.parent), prepend=os.pathsep)
     edit = f"""
     import snuggrad.engine.pipeline
     with open({str(copy / "engine" / "pipeline.py")!r}, "a") as file:
