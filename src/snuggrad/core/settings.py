@@ -32,6 +32,9 @@ class Settings:
     debug: int = 0
     images: bool | str = False  # whether OpenCL keeps matrices in images; "half" uses float16
 
+    def __hash__(self) -> int:
+        return hash(self.device)  # every eager operation asks, and few settings are ever in use
+
 
 def _flag(value: Any) -> bool:
     spellings = {"1": True, "true": True, "0": False, "false": False}
@@ -104,7 +107,7 @@ def _process_settings() -> Settings:
 
 def settings() -> Settings:
     """The settings in force on this thread."""
-    return _block.get() or _process_settings()
+    return _block.get() or _defaults or _process_settings()
 
 
 def set_defaults(**values: Any) -> None:

@@ -100,12 +100,8 @@ class Binding:
             blocks.append(buffer.block)
         if not (program.steps or self._host_steps):
             return outputs
-        marker, faults = self._marker, device.faults
-        fault, word = None, faults.spare_word() if self._checks_indices else None
-        if word and marker and marker.is_fallible:
-            fault, word = faults.open()
-        if marker and not faults.is_clean:
-            marker.mark(inputs, outputs, fault)
+        is_plain = device.faults.is_clean and not self._checks_indices
+        word = None if is_plain else self._mark_faults(inputs, outputs)
         blocks.append(self._parameter_block(numbers, sizes) if self._has_parameters else None)
         blocks.append(word)
         if self._images:
@@ -118,6 +114,16 @@ class Binding:
             self._inputs = len(inputs)
             self._move_to(blocks, {symbol: sizes[symbol] for symbol in self._sizes})
         return outputs
+
+    def _mark_faults(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Block | None:
+        """Gives the word in which this run's kernels report a bad index, if they look any up."""
+        marker, faults = self._marker, self.device.faults
+        fault, word = None, faults.spare_word() if self._checks_indices else None
+        if word and marker and marker.is_fallible:
+            fault, word = faults.open()
+        if marker and not faults.is_clean:
+            marker.mark(inputs, outputs, fault)
+        return word
 
     def _stages(self, sizes: Mapping[Var, int]) -> Stages:
         self._run_segment(0)

@@ -33,7 +33,7 @@ def realize(nodes: Sequence[Node]) -> None:
             pending.setdefault(node.device, {})[node] = None
     for name, roots in pending.items():
         device = get_device(name)
-        with device.lock:  # which also keeps other threads from settling nodes of this graph
+        with device.lock:  # which also keeps other threads from computing nodes of this graph
             _compute([node for node in roots if not isinstance(node.op, ops.Data)], device)
 
 
@@ -53,8 +53,10 @@ def with_buffer(node: Node, use: Callable[[Buffer], T]) -> T:
 
 def _compute(wanted: list[Node], device: Device) -> None:
     order = topological(wanted)
-    outputs = list(dict.fromkeys([*wanted, *_worth_keeping(order, wanted)]))
-    buffers, scalars, masks = [], [], dict[Node, type]()
+    kept = _worth_keeping(order, wanted)
+    outputs = list(dict.fromkeys([*wanted, *kept])) if kept else wanted
+    masks: dict[Node, type] = {}
+    buffers, scalars = [], []
     for node in order:
         op = node.op
         if isinstance(op, ops.Data):
@@ -90,11 +92,11 @@ def _worth_keeping(order: Sequence[Node], wanted: Sequence[Node]) -> list[Node]:
     Left out are views, and anything larger than what the program has in memory anyway.
     """
     named = [
-        unreshaped(x)
+        value
         for x in order
         if x.inputs and x.holder and x.holder() is not None and x not in wanted
+        if (value := unreshaped(x)).inputs and not isinstance(value.op, ops.View)
     ]
-    named = [x for x in named if x.inputs and not isinstance(x.op, ops.View)]
     if not named:
         return []
     stored = [x for x in order if isinstance(x.op, ops.Data | ops.Contract | ops.Reduce)]

@@ -17,9 +17,11 @@ def structure_of(
     `masks` has, for some nodes, what to enter in place of the operation. A mask that leaves out a
     buffer or a number makes the key the same for graphs that differ only in those.
     """
-    positions, mask = {node: position for position, node in enumerate(order)}, (masks or {}).get
-    entries = [
-        (mask(x, x.op), x.shape, x.dtype.name, x.device, *[positions[y] for y in x.inputs])
-        for x in order
-    ]
-    return (*entries, *[positions[node] for node in outputs])
+    positions: dict[Node, int] = {}
+    entries, mask, position_of = [], (masks or {}).get, positions.__getitem__
+    for position, x in enumerate(order):
+        positions[x] = position
+        entries.append(
+            (mask(x, x.op), x.shape, x.dtype.name, x.device, *map(position_of, x.inputs))
+        )
+    return (*entries, *map(position_of, outputs))
