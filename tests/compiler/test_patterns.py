@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import CUDA_TARGET, assert_close, plan_of, sample
+from helpers import CUDA_TARGET, assert_close, largest, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.frontend.ops import elementwise, linear_algebra
@@ -37,8 +37,15 @@ def assert_unchanged(results, function, arrays, tolerance=None):
         patch.setattr(elementwise, "recognised", lambda result: result)
         expected = with_gradients(function, arrays)
     sg.realize(results)
-    for ours, theirs in zip(results, expected, strict=True):
-        assert_close(ours, theirs, tolerance)
+    for n, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
+        # Whole rows of the queries' and keys' gradients cancel, so those are compared by head.
+        scale = largest(theirs, (-2, -1)) if n in (1, 2) and len(arrays) >= 3 else 0
+        assert_close(ours, theirs, tolerance, scale)
+
+
+def rounded_once(function):
+    """A fused operation computes halves in float32, while its formula would round at each step."""
+    return lambda *xs: function(*(x.astype(x.dtype.computed_as) for x in xs)).astype(xs[0].dtype)
 
 
 def seen(queries=20, keys=24):
@@ -124,7 +131,7 @@ def test_masked_attention_in_other_dtypes(fast_device, dtype):
     arrays = operands(dtype=dtype)[:3]
     results = with_gradients(function, arrays)
     assert has(ops.Attention, results[0])
-    assert_unchanged(results, function, arrays)
+    assert_unchanged(results, rounded_once(function), arrays)
 
 
 @pytest.mark.parametrize("by_rows", [False, True])
@@ -145,7 +152,7 @@ def test_masked_attention_of_the_sizes_that_tensor_cores_take(fast_device, lengt
         return F.softmax(sg.where(seen(length, length), q @ k.mT / 8, -math.inf)) @ v
 
     arrays = [sample(1, 2, length, 64, dtype=sg.bfloat16, seed=n) for n in range(3)]
-    assert_unchanged(with_gradients(function, arrays), function, arrays)
+    assert_unchanged(with_gradients(function, arrays), rounded_once(function), arrays)
 
 
 def test_split_keys_keep_the_nan_of_a_fully_masked_row(fast_device):
@@ -279,7 +286,8 @@ FORMULAS = [
 def test_native_gelus_and_norms(function, name, dtype, composites_built):
     arrays = [sample(4, 4, 4, dtype=dtype)]
     with sg.config(device="reference"):
-        assert_unchanged(with_gradients(function, arrays), function, arrays)
+        oracle = rounded_once(function) if name else function
+        assert_unchanged(with_gradients(function, arrays), oracle, arrays)
     assert composites_built == ([name] if name else [])
 
 

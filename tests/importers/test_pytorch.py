@@ -61,7 +61,9 @@ def assert_same_step(model, peer, inputs):
         elif x.grad.abs().max() < 1e-6 * largest:  # zero but for rounding, as for a key's bias
             assert np.abs(parameters[name].grad.numpy()).max() < 1e-5 * largest, name
         else:
-            assert_close(parameters[name].grad, x.grad, 1e-4)
+            # A batch norm cancels the scale before it, so in a vector most sums may be zero.
+            scale = x.grad.abs().max().item() if x.ndim == 1 else 0
+            assert_close(parameters[name].grad, x.grad, 1e-4, scale)
     state = model.state_dict()
     assert state.keys() == peer.state_dict().keys()
     for name, x in peer.state_dict().items():

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 from attention_cases import CASES, Case, inputs_of, with_gradients
-from helpers import CUDA_TARGET, assert_close, plan_of, sample
+from helpers import CUDA_TARGET, assert_close, largest, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.frontend.base.handle import node_of, wrap
@@ -22,10 +22,20 @@ from snuggrad.search.bench import Bench, arguments_of
 TOLERANCES = {sg.float32: 1e-5, sg.float16: 3e-3, sg.bfloat16: 2e-2}
 
 
-def assert_like_reference(function, arrays, dtype, jitted=None):
+def assert_each_close(actual, expected, tolerance, head_axes=(-2, -1)):
+    """For a result and its gradients. The result is compared by row, and they by head.
+
+    A row of a gradient is a multiple of the differences between each weight's gradient and their
+    mean. These cancel, and for a query that sees one key they cancel entirely.
+    """
+    for n, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert_close(ours, theirs, tolerance, scale=largest(theirs, head_axes) if n else 0)
+
+
+def assert_like_reference(function, arrays, dtype, jitted=None, **options):
     given = (sg.asarray(x, device="reference") if isinstance(x, np.ndarray) else x for x in arrays)
-    for ours, theirs in zip((jitted or sg.jit(function))(*arrays), function(*given), strict=True):
-        assert_close(ours, theirs, TOLERANCES[dtype])
+    actual = (jitted or sg.jit(function))(*arrays)
+    assert_each_close(actual, function(*given), TOLERANCES[dtype], **options)
 
 
 def attention_kernels(function, *arrays, **options):
@@ -58,7 +68,8 @@ def test_dynamic_sizes(fast_device, dtype):
     jitted = sg.jit(lambda g, q, k, v: function(g, q, k, v), dynamic=dynamic)
     for size, n, m in [(2, 300, 211), (1, 2, 3), (2, 11, 90), (3, 65, 300)]:
         arrays = inputs_of(Case(4, 2, n, m, 32, batch=size), dtype)
-        assert_like_reference(function, arrays, dtype, jitted)
+        # With two queries a head has one row that is not zero, so the heads are taken together.
+        assert_like_reference(function, arrays, dtype, jitted, head_axes=(1, 2, 3))
 
 
 def test_dynamic_lengths_may_be_zero(compiled):
@@ -86,7 +97,7 @@ def projected(x, weight):
 def test_heads_that_lie_side_by_side(fast_device):
     dtype = sg.float16
     arrays = [sample(2, 75, 3, 3, 32, dtype=dtype), sample(96, 40, dtype=dtype) / 8]
-    assert_like_reference(projected, arrays, dtype)
+    assert_like_reference(projected, arrays, dtype, head_axes=(1, 4))
     forward = plan_of(lambda *x: projected(*x)[0], *arrays, target=CUDA_TARGET)
     assert len(forward.calls) == 2  # no copy stands between attention and the product
 
@@ -234,5 +245,4 @@ def test_a_float32_mask_beside_16_bit_floats_keeps_its_digits(fast_device, queri
     actual = sg.jit(f)(*map(sg.asarray, (*arrays, mask)))
     with sg.config(device="reference"):
         expected = f(*(sg.asarray(x, dtype=sg.float32) for x in (*arrays, mask)))
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert_close(ours.astype(sg.float32), theirs, 1e-2)
+    assert_each_close([x.astype(sg.float32) for x in actual], expected, 1e-2)

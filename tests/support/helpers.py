@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 
+import ml_dtypes
 import numpy as np
 
 import snuggrad as sg
@@ -12,6 +13,8 @@ from snuggrad.engine.pipeline import plan_graph
 from snuggrad.runtime.registry import get_device
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
+SHORTEST_ROW = 8  # fewer elements may all be small by chance
+OUTLIER = 16  # times the median of its row
 
 CUDA_TARGET = NAMED["h100"]
 
@@ -25,17 +28,49 @@ def sample(*shape, dtype=sg.float32, seed=0):
     return random.integers(max(dtype.lowest, -9), 10, shape).astype(dtype.numpy)
 
 
-def assert_close(actual, expected, tolerance=None):
-    """Same shape and dtype. Floats may differ by their dtype's tolerance, of the largest value."""
+def row_scales(values):
+    """The size of the terms that each element is likely a sum of, judged from its row.
+
+    That is the row's largest value, unless it is an outlier. Short rows are taken together.
+    """
+    length = 1
+    for size in reversed(values.shape):
+        length *= size if length < SHORTEST_ROW else 1
+    rows = np.where(np.isfinite(values), np.abs(values), 0).reshape(-1, length)
+    ordered = np.sort(rows, axis=1)
+    middle = length - 1 - np.count_nonzero(rows, axis=1, keepdims=True) // 2  # of those not zero
+    usual = np.minimum(ordered[:, -1:], OUTLIER * np.take_along_axis(ordered, middle, axis=1))
+    return np.maximum(rows, usual).reshape(values.shape)
+
+
+def largest(values, axes):
+    """The largest finite magnitude along these axes, as a `scale` for `assert_close`."""
+    values = np.abs(np.asarray(values).astype(np.float64))
+    return values.max(axes, keepdims=True, initial=0, where=np.isfinite(values))
+
+
+def assert_close(actual, expected, tolerance=None, scale=0):
+    """Same shape and dtype. Each float may differ by its dtype's tolerance, of its row's scale.
+
+    Where a whole row comes of cancellation, `scale` gives the size of the terms that cancelled.
+    """
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    if expected.dtype.name not in TOLERANCES:
+    if expected.dtype.name not in TOLERANCES or not expected.size:
         np.testing.assert_array_equal(actual, expected)
         return
     tolerance = tolerance or TOLERANCES[expected.dtype.name]
+    smallest_normal = float(ml_dtypes.finfo(expected.dtype).tiny)  # precision ends there
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+    allowed = tolerance * np.maximum(np.maximum(row_scales(expected), scale), smallest_normal)
+    is_finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite])
+    errors = np.abs(np.where(is_finite, actual, 0) - np.where(is_finite, expected, 0)) / allowed
+    worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+    assert errors[worst] <= 1, (
+        f"{np.count_nonzero(~(errors <= 1))} of {errors.size} elements differ. At {worst} of "
+        f"{errors.shape}, {actual[worst]:.9g} is not {expected[worst]:.9g} +- {allowed[worst]:.2g}."
+    )
 
 
 def check(function, *arrays, oracle=None, tolerance=None):
