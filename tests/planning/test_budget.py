@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-import itertools
 import json
 import pickle
 import re
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -283,8 +283,8 @@ def test_a_bad_budget_raises_where_it_is_given(memory):
     ],
 )
 def test_check_finds_state_that_guards_cannot_see(use, message):
-    count, x = itertools.count(2), sg.ones(4)
-    function = sg.jit(lambda x: use(x, next(count)), check=True)
+    x = sg.ones(4)
+    function = sg.jit(lambda x: use(x, time.perf_counter_ns() % 2**24), check=True)
     function(x)
     with pytest.raises(CaptureError, match=message):
         function(x)

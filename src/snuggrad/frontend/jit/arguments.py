@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,8 @@ from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.handle import Handle, value_of, wrap
 from snuggrad.frontend.base.sizes import Dim, as_axis, shown
 from snuggrad.frontend.base.spec import Spec
-from snuggrad.frontend.jit.guards import Guards, plain_key
+from snuggrad.frontend.jit.guards import Guards
+from snuggrad.frontend.jit.snapshots import plain_key
 from snuggrad.frontend.ops.creation import asarray
 from snuggrad.graph import build
 from snuggrad.runtime.registry import get_device
@@ -73,6 +75,15 @@ class Arguments:
             )
             for xs, s in self._trees
         ]
+
+    def watch(self, guards: Guards) -> None:
+        """Objects, and what leads from other arguments to code: classes, and names in strings."""
+        for value, name in self.objects:
+            guards.watch(value, name)
+        for (name, *_), (leaves, structure) in zip(self.key, self._trees, strict=True):
+            plain = [x for x in leaves if isinstance(x, str | enum.Enum)]
+            for value in (*plain, *_tuple_classes(structure)):
+                guards.watch(value, str(name))
 
     def refuse_writes_to_arrays(self, written: Iterable[int]) -> None:
         for slot in self.arrays.keys() & written:
@@ -145,6 +156,14 @@ class Arguments:
                 f"{what} is {value}, but {dim.name!r} is {self.sizes[symbol]} elsewhere."
             )
         return symbol + 0
+
+
+def _tuple_classes(structure: pytree.Structure) -> set[type]:
+    """The classes of the named tuples in it, which may have methods."""
+    if structure is None:
+        return set()
+    kind, _, parts = structure
+    return ({kind} if hasattr(kind, "_make") else set()).union(*map(_tuple_classes, parts))
 
 
 def quick_key(values: tuple[Any, ...]) -> list[Any] | None:

@@ -12,7 +12,7 @@ from typing import Any
 from snuggrad.core.errors import CaptureError
 from snuggrad.frontend.base.handle import Handle
 from snuggrad.frontend.base.sizes import Dynamic
-from snuggrad.frontend.jit.guards import plain_key
+from snuggrad.frontend.jit.snapshots import plain_key
 from snuggrad.frontend.jit.trace import Trace
 from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological
@@ -22,8 +22,8 @@ def require_same(kept: Trace, fresh: Trace, arguments: list[Handle]) -> None:
     if difference := next(_differences(kept, fresh, arguments), None):
         raise CaptureError(
             f"A replay would differ from the plain call: the function now {difference}. It depends "
-            "on Python state that jit cannot watch, such as a clock, NumPy's random numbers or an "
-            "iterator. Pass what changes as an argument."
+            "on Python state that jit cannot watch, such as a clock. "
+            "Pass what changes as an argument."
         )
 
 

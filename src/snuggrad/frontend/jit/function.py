@@ -93,7 +93,7 @@ class Jitted(Generic[P, R]):
                 return self(*args, **kwargs) if result is STALE else result
         trace, arguments = self._trace(args, kwargs)
         if self._options.check:
-            if trace.executable:
+            if trace.executable and not trace.guards.consumed:  # which is never replayed
                 require_same(trace, self._capture(arguments, args, kwargs), arguments.tensors)
         elif key is not None and not self._options.dynamic:
             self._recent = (key, ambient()), trace
@@ -215,13 +215,15 @@ class Jitted(Generic[P, R]):
                     return trace, arguments
         with self._lock:
             trace = self._capture(arguments, args, kwargs)
-            if arguments.floats and not self._options.check and not trace.guards.has_grown:
+            consumed = trace.guards.consumed
+            if arguments.floats and not (self._options.check or trace.guards.has_grown or consumed):
                 floats = self._floats.get(key) or self._floats.put(key, VaryingFloats())
                 capture_with = functools.partial(self._capture, arguments, args, kwargs)
                 trace = floats.generalised(trace, arguments.floats, capture_with)
             trace, own = self._families.adopt(trace), key if trace.tape else exact
-            self._traces.put(own, [trace, *(self._traces.get(own) or ())][:MAX_VARIANTS])
-            self._warn_of_churn(arguments.by_name())
+            if not consumed:
+                self._traces.put(own, [trace, *(self._traces.get(own) or ())][:MAX_VARIANTS])
+            self._warn_of_churn(arguments.by_name(), consumed)
         arguments.numbers = trace.numbers_for(arguments.floats) or ()
         return trace, arguments
 
@@ -234,8 +236,8 @@ class Jitted(Generic[P, R]):
     ) -> Trace:
         positional = len(args)
         guards = Guards()
-        for value, name in [(self._function, "the function"), *arguments.objects]:
-            guards.watch(value, name)
+        guards.watch(self._function, "the function")
+        arguments.watch(guards)
 
         def run(stand_ins: list[Handle]) -> Any:
             values = arguments.rebuilt(stand_ins, tape.arguments() if tape else arguments.floats)
@@ -257,16 +259,17 @@ class Jitted(Generic[P, R]):
         trace.tape = tape
         return trace
 
-    def _warn_of_churn(self, key: Any) -> None:
+    def _warn_of_churn(self, key: Any, consumed: str) -> None:
         self._captures += 1
         if self._captures == MAX_CAPTURES:
             changed = [
                 now[0] for now, last in zip(key, self._last_key, strict=False) if now != last
             ]
+            cause = " and ".join(changed) or consumed or "Python state that it uses"
             warnings.warn(
                 f"jit has captured {getattr(self._function, '__name__', 'a function')} "
-                f"{MAX_CAPTURES} times, as {' and '.join(changed) or 'Python state that it uses'} "
-                "keeps changing. Pass changing numbers as tensors, and sizes through `dynamic`.",
+                f"{MAX_CAPTURES} times, as {cause} keeps changing. Pass changing numbers as "
+                "tensors, and sizes through `dynamic`.",
                 stacklevel=4,
             )
         self._last_key = key

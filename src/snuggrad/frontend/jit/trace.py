@@ -38,7 +38,8 @@ from snuggrad.frontend.base.handle import (
 )
 from snuggrad.frontend.base.ownership import take_ownership
 from snuggrad.frontend.base.sizes import Dynamic
-from snuggrad.frontend.jit.guards import Guards, plain_key
+from snuggrad.frontend.jit.guards import Guards
+from snuggrad.frontend.jit.snapshots import plain_key
 from snuggrad.frontend.weight_layout import Packing, packing_of
 from snuggrad.graph.backward import USED
 from snuggrad.graph.node import Data, Graph, Input, Node
