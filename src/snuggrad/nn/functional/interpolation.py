@@ -34,7 +34,11 @@ def interpolate(
     if align_corners is not None and mode not in _SMOOTH_RANKS:
         raise InputError(f"align_corners has no meaning in the mode {mode!r}.")
     x = input if mode.startswith("nearest") else widened(input)
-    for axis, (count, step) in enumerate(_resizing(input.shape[2:], size, scale_factor), 2):
+    resizing = _resizing(input.shape[2:], size, scale_factor)
+    exact_ratios = _exact_ratios(mode, [count for count, _ in resizing])
+    for axis, (count, step) in enumerate(resizing, 2):
+        if (ratio := count / int(x.shape[axis])) in exact_ratios:
+            step = 1 / ratio
         if mode == "area":
             x = adapted(x, axis, count, takes_largest=False)
         elif mode in _SMOOTH_RANKS:
@@ -60,6 +64,13 @@ def _resizing(
     return [(count, 1 / f) for count, f in zip(counts, factors, strict=True)]
 
 
+def _exact_ratios(mode: str, counts: list[int]) -> tuple[int, ...]:
+    """The ratios of a new length to the old at which PyTorch's CPU kernels ignore the factor."""
+    if mode == "nearest" and len(counts) == 2 and sum(counts) <= 128:  # its kernel for small images
+        return 1, 2
+    return (1,) if mode.endswith("linear") else ()
+
+
 def _nearest(x: Tensor, axis: int, count: int, step: float, offset: float) -> Tensor:
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if count % length == 0 and step == length / count:  # a view, whose gradient is a plain sum
@@ -71,6 +82,8 @@ def _nearest(x: Tensor, axis: int, count: int, step: float, offset: float) -> Te
 
 def _blended(x: Tensor, axis: int, count: int, step: float, is_cubic: bool, aligns: bool) -> Tensor:
     last = x.shape[axis] - 1
+    if count == last + 1 and step == 1:
+        return x
     at = np.linspace(0, last, count) if aligns else (np.arange(count) + 0.5) * step - 0.5
     places = np.floor(at) + np.array([-1, 0, 1, 2] if is_cubic else [0, 1])[:, None]
     d = np.abs(at - places)
