@@ -37,7 +37,7 @@ def test_one_program_serves_every_size_within_the_bounds(device):
     for shape in [(1, 1, 4), (4, 9, 4)]:
         assert_matches(net, model, x=normal(*shape))
     assert net.plan(normal(1, 1, 4)).output_bytes >= 4 * 9 * 4 * 4  # planned at the bounds
-    with pytest.raises(ShapeError, match="length is 10 in x, but goes from 1 to 9"):
+    with pytest.raises(ShapeError, match="length is 10 in x, but goes from 0 to 9"):
         net(normal(1, 10, 4))
     assert_matches(load(model), model, x=normal(5, 10, 4))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,7 @@ import snuggrad as sg
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.core.target import Target
+from snuggrad.runtime.host import physical_memory
 
 if TYPE_CHECKING:
     from snuggrad.onnx import Model
@@ -61,7 +63,12 @@ def random_inputs(net: Model, dims: list[str] | None) -> dict[str, NDArray[Any]]
     for name, spec in _specs(net, _sizes(net, dims)).items():
         # Zeros and ones are valid as masks, and as positions in nearly any table.
         draw = random.normal if spec.dtype.is_float else functools.partial(random.integers, 2)
-        arrays[name] = np.asarray(draw(size=spec.shape)).astype(spec.dtype.numpy)
+        try:
+            if 16 * math.prod(spec.shape) > physical_memory():  # a draw of 8 bytes, and its copies
+                raise MemoryError
+            arrays[name] = np.asarray(draw(size=spec.shape)).astype(spec.dtype.numpy)
+        except (MemoryError, ValueError):
+            raise InputError(f"The input {name} of shape {spec.shape} is too large.") from None
     return arrays
 
 

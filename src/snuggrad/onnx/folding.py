@@ -22,8 +22,9 @@ def fold(graph: OnnxGraph) -> OnnxGraph:
     constants, nodes = graph.constants, list[OnnxNode]()
     uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.reads)])
     makers: dict[str, int] = {}
+    total = sum(x.size for x in constants.values())
     for node in graph.nodes:
-        if (results := _constant_results(node, constants, uses)) is not None:
+        if (results := _constant_results(node, constants, uses, total)) is not None:
             constants |= results
         elif (at := makers.get(node.inputs[0]) if node.inputs else None) is not None and (
             _can_merge(nodes[at], node, constants) and uses[node.inputs[0]] == 1
@@ -54,8 +55,9 @@ def pruned(graph: OnnxGraph) -> OnnxGraph:
 
 
 def _constant_results(
-    node: OnnxNode, constants: dict[str, Any], uses: Counter[str]
+    node: OnnxNode, constants: dict[str, Any], uses: Counter[str], total: int
 ) -> dict[str, Constant] | None:
+    """`total` is the size of all the file's constants, which no chain of results may outgrow."""
     has_body = any(isinstance(x, OnnxGraph) for x in node.attributes.values())
     if has_body or not all(name in constants for name in node.reads):
         return None
@@ -68,7 +70,7 @@ def _constant_results(
     with sg.config(device="reference"):
         results = run_node(node, {name: stored(constants[name][...]) for name in node.reads}, None)
     # What grows, such as a broadcast, costs less as part of the kernel that uses it.
-    room = max(MAX_ON_HOST, sum(constants[name].size for name in node.reads))
+    room = max(MAX_ON_HOST, min(total, sum(constants[name].size for name in node.reads)))
     if node.op != "Constant" and any(x.size > room for x in results.values()):
         return None
     return {name: x.numpy() if isinstance(x, sg.Tensor) else x for name, x in results.items()}

@@ -13,9 +13,10 @@ import numpy as np
 
 import snuggrad as sg
 from snuggrad.core.dtypes import DType
-from snuggrad.core.errors import CaptureError, InputError, SnuggradError
+from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError, SnuggradError
 from snuggrad.frontend.base.context import switched
 from snuggrad.onnx.graph import OnnxGraph, OnnxNode, expanded
+from snuggrad.onnx.limits import check_size
 from snuggrad.onnx.table import Rule, UnsupportedError, find_rule
 from snuggrad.onnx.values import (
     MAX_ON_HOST,
@@ -54,10 +55,14 @@ def run_node(node: OnnxNode, scope: Mapping[str, Any], half: DType | None) -> di
         )
         if len(results) < len(node.outputs):
             raise UnsupportedError(f"Output {len(results) + 1} is not supported.")
+        for x in results:
+            check_size("Its result", () if x is None else x.shape)
     except SnuggradError as error:
         error.args = (f"{node.label}: {error}",)
         raise
-    except (ValueError, IndexError, ZeroDivisionError) as error:  # such as too few pads or axes
+    except MemoryError:
+        raise OutOfMemoryError(f"{node.label}: The host has too little memory for it.") from None
+    except (ValueError, IndexError, ArithmeticError) as error:  # such as too few pads or axes
         raise InputError(f"{node.label}: its inputs and attributes do not fit: {error}") from error
     return {name: x for name, x in zip(node.outputs, results, strict=False) if name}
 

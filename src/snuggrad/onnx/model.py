@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from snuggrad.onnx.file import read_model
 from snuggrad.onnx.folding import fold, pruned
 from snuggrad.onnx.graph import OLDEST_OPSET, OnnxGraph, Port, Reader, opset_of
 from snuggrad.onnx.interpreter import run_graph
+from snuggrad.onnx.limits import check_inlining, check_size
 from snuggrad.onnx.values import ValuesNeeded, as_tensor
 from snuggrad.onnx.weights import place
 from snuggrad.runtime.registry import get_device
@@ -42,48 +44,58 @@ class Model:
         self.inputs, self.outputs, self.device = inputs, outputs, device
         self._function, self._has_budget = function, memory is not None
         self._bounds = {name: sg.Dim(name, min=1, max=most) for name, most in dims.items()}
-        dynamic = {
-            f"input_{n}": {
-                axis: self._bounds[size]
-                for axis, size in enumerate(port.shape or ())
-                if isinstance(size, str) and size in dims
-            }
-            for n, port in enumerate(inputs.values())
-        }
         # `jit` finds dynamic axes by parameter, and ONNX's names need not be identifiers.
         function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in dynamic]
+            [
+                inspect.Parameter(f"input_{n}", inspect.Parameter.POSITIONAL_ONLY)
+                for n in range(len(inputs))
+            ]
         )
-        dynamic = {name: axes for name, axes in dynamic.items() if axes}
-        self._jitted = sg.jit(function, memory=memory, tune=tune, dynamic=dynamic)
+        self._jit = functools.partial(sg.jit, function, memory=memory, tune=tune)
+        self._jitted = {frozenset[str](): self._jit(dynamic=self._dynamic_axes(()))}
         self._reads_values = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, sg.Tensor]:
         """Inputs are tensors or NumPy arrays, in the order of `inputs` or by name."""
-        given = self._checked(args, kwargs)
+        given, jitted = self._checked(args, kwargs)
         with sg.config(device=self.device), sg.no_grad():
-            results = self._run([sg.asarray(x) for x in given])
+            results = self._run(jitted, [sg.asarray(x) for x in given])
         return dict(zip(self.outputs, results, strict=True))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> sg.Plan:
         """The kernels and memory of a call, as under `jit`. A `Spec` may stand for an input."""
         target = None if "target" in self.inputs else kwargs.pop("target", None)
-        given = self._checked(args, kwargs)
+        given, jitted = self._checked(args, kwargs)
         specs = [sg.Spec(x.shape, as_dtype(x.dtype), self.device) for x in given]
         with sg.config(device=self.device), sg.no_grad():
-            return self._jitted.plan(*specs, target=target)
+            plan: sg.Plan = jitted.plan(*specs, target=target)
+        return plan
 
-    def _run(self, tensors: list[sg.Tensor]) -> list[sg.Tensor]:
+    def _dynamic_axes(self, empty: Collection[str]) -> dict[str, Any]:
+        dynamic = {
+            f"input_{n}": {
+                axis: self._bounds[size]
+                for axis, size in enumerate(port.shape or ())
+                if isinstance(size, str) and size in self._bounds and size not in empty
+            }
+            for n, port in enumerate(self.inputs.values())
+        }
+        return {name: axes for name, axes in dynamic.items() if axes}
+
+    def _run(
+        self, jitted: Callable[..., list[sg.Tensor]], tensors: list[sg.Tensor]
+    ) -> list[sg.Tensor]:
         if not self._reads_values:
             try:
-                return self._jitted(*tensors)
+                return jitted(*tensors)
             except ValuesNeeded:
                 if self._has_budget or active.capture:
                     raise
                 self._reads_values = True
         return self._function(*tensors)
 
-    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+        """The inputs in order, and the function under `jit` that takes them."""
         known = f"The model's inputs are: {', '.join(self.inputs) or 'none'}."
         given = dict(zip(self.inputs, args, strict=False))
         if len(args) > len(self.inputs):
@@ -98,7 +110,10 @@ class Model:
         sizes: dict[str, int] = {}
         for name in self.inputs:
             self._check(name, given[name], sizes)
-        return [given[name] for name in self.inputs]
+        # A size of 0, as of a KV cache at the first step, is fixed in a program of its own.
+        if (empty := frozenset(name for name in sizes if not sizes[name])) not in self._jitted:
+            self._jitted.setdefault(empty, self._jit(dynamic=self._dynamic_axes(empty)))
+        return [given[name] for name in self.inputs], self._jitted[empty]
 
     def _check(self, name: str, x: Any, sizes: dict[str, int]) -> None:
         port = self.inputs[name]
@@ -108,6 +123,7 @@ class Model:
             raise DTypeError(f"{name} must be {port.dtype}, not {x.dtype}.")
         if isinstance(x, sg.Tensor) and x.device != self.device:
             raise InputError(f"{name} is on {x.device}, but the model is on {self.device}.")
+        check_size(name, x.shape)
         if port.shape is None:
             return
         pairs = list(zip(port.shape, x.shape, strict=False))
@@ -116,8 +132,8 @@ class Model:
         # Exporters reuse a name for sizes that differ, so only a bound makes it one size.
         for label, size in pairs:
             if isinstance(label, str) and label in self._bounds and isinstance(size, int):
-                if not 1 <= size <= (most := self._bounds[label].max):
-                    raise ShapeError(f"{label} is {size} in {name}, but goes from 1 to {most}.")
+                if size > (most := self._bounds[label].max):
+                    raise ShapeError(f"{label} is {size} in {name}, but goes from 0 to {most}.")
                 if sizes.setdefault(label, size) != size:
                     raise ShapeError(f"{label} is {size} in {name}, but {sizes[label]} elsewhere.")
 
@@ -177,7 +193,7 @@ def _read(model: Any) -> tuple[OnnxGraph, dict[str, Port], dict[str, Port]]:
     if not model.graph.output or not model.opset_import:
         raise InputError(f"{path or 'The model'} is damaged: it has no outputs or no opset.")
     if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
+        model = _inlined(model)
     reader = Reader(opset_of(model.opset_import, OLDEST_OPSET), path)
     graph = reader.graph(model.graph)
     inputs = reader.ports([x for x in model.graph.input if x.name in graph.inputs])
@@ -186,6 +202,15 @@ def _read(model: Any) -> tuple[OnnxGraph, dict[str, Port], dict[str, Port]]:
     if undefined := graph.free:
         raise InputError(f"The model uses {', '.join(sorted(undefined))} before any node makes it.")
     return OnnxGraph(graph.inputs, tuple(outputs), graph.nodes, graph.constants), inputs, outputs
+
+
+def _inlined(model: Any) -> Any:
+    try:
+        check_inlining(model)
+        return onnx.inliner.inline_local_functions(model)
+    except (onnx.checker.ValidationError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"The model's functions cannot be inlined: {cause}") from None
 
 
 def _as_function(

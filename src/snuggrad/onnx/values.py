@@ -116,6 +116,6 @@ SYMBOLIC: dict[str, Callable[..., Any]] = {
     "Gather": lambda x, indices, axis=0: np.take(x, indices.astype(np.int64), axis),
     "Reshape": lambda x, shape, **_: NotImplemented if 0 in shape else x.reshape(tuple(shape)),
     "Slice": _sliced,
-    "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes)),
+    "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes) or None),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes)),
 }

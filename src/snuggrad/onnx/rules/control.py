@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,13 @@ import numpy as np
 import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.core.errors import InputError
+from snuggrad.onnx.limits import MAX_UNROLLED, check_unrolled
 from snuggrad.onnx.table import rule
 from snuggrad.onnx.values import as_python, as_tensor, stored
 
 Body = Callable[..., list[Any]]
+
+_turns: ContextVar[Iterator[int]] = ContextVar("turns")
 
 
 @rule("Constant")
@@ -49,24 +54,49 @@ def _stacked(iterations: list[list[Any]]) -> list[Tensor]:
     return [sg.stack([as_tensor(x) for x in column]) for column in zip(*iterations, strict=True)]
 
 
+@contextlib.contextmanager
+def _counted(body: Body) -> Iterator[Body]:
+    """A loop and the loops inside it share one limit."""
+    token = _turns.set(turns := _turns.get(itertools.count(1)))
+
+    def counted_body(*inputs: Any) -> list[Any]:
+        if next(turns) > MAX_UNROLLED:
+            raise InputError(
+                f"It does not end in the {MAX_UNROLLED:,} iterations that are unrolled."
+            )
+        return body(*inputs)
+
+    try:
+        yield counted_body
+    finally:
+        _turns.reset(token)
+
+
 @rule("Loop")
 def loop(most: Any, condition: Any, *state: Any, body: Body) -> list[Any]:
     """The loop is unrolled."""
+    if condition is None:
+        if most is None:
+            raise InputError("It has no trip count and no condition, so it never ends.")
+        check_unrolled(int(_single(most)), "iterations")
     going, iterations = np.array(True) if condition is None else condition, []
-    for turn in itertools.count() if most is None else range(_single(most)):
-        if condition is not None and not _single(going):
-            break
-        going, *results = body(np.array(turn, np.int64), going, *state)
-        state = tuple(results[: len(state)])
-        iterations.append(results[len(state) :])
+    with _counted(body) as step:
+        for turn in itertools.count() if most is None else range(_single(most)):
+            if condition is not None and not _single(going):
+                break
+            going, *results = step(np.array(turn, np.int64), going, *state)
+            state = tuple(results[: len(state)])
+            iterations.append(results[len(state) :])
     return [*state, *_stacked(iterations)]
 
 
 @rule("Scan")
 def scan(*inputs: Any, body: Body, num_scan_inputs: int) -> list[Any]:
-    state, iterations = list(inputs[:-num_scan_inputs]), []
-    for row in zip(*(sg.unstack(as_tensor(x)) for x in inputs[-num_scan_inputs:]), strict=True):
-        results = body(*state, *row)
-        state = results[: len(state)]
-        iterations.append(results[len(state) :])
+    state, scanned, iterations = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:], []
+    check_unrolled(max(int(x.shape[0]) for x in scanned), "iterations")
+    with _counted(body) as step:
+        for row in zip(*(sg.unstack(as_tensor(x)) for x in scanned), strict=True):
+            results = step(*state, *row)
+            state = results[: len(state)]
+            iterations.append(results[len(state) :])
     return [*state, *_stacked(iterations)]

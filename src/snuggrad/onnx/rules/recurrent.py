@@ -9,6 +9,7 @@ from typing import Any
 import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.nn.functional import sigmoid
+from snuggrad.onnx.limits import check_unrolled
 from snuggrad.onnx.table import require_among, rule
 
 # From the input's contribution to the gates, the state's weights and bias, and the state.
@@ -25,9 +26,11 @@ def _unrolled(
     require_among("direction", direction, ("forward", "reverse", "bidirectional"))
     x, w, r, bias, lengths, *others = inputs
     x = sg.swapaxes(x, 0, 1) if layout else x
+    check_unrolled(int(x.shape[0]), "time steps")
     zeros = sg.zeros((r.shape[0], x.shape[1], r.shape[2]), dtype=x.dtype)
     starts = [zeros if s is None else sg.swapaxes(s, 0, 1) if layout else s for s in initial]
     bias = sg.zeros((r.shape[0], 2 * r.shape[1]), dtype=x.dtype) if bias is None else bias
+    require_among("num_directions", r.shape[0], (1, 2))
     histories, ends = [], []
     for way in range(r.shape[0]):
         w_bias, r_bias = sg.chunk(bias[way], 2)

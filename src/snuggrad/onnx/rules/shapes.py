@@ -10,6 +10,7 @@ import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.core.errors import ShapeError
 from snuggrad.frontend.base.sizes import as_axes, as_axis
+from snuggrad.onnx.limits import check_unrolled
 from snuggrad.onnx.table import dtype_of, require_among, rule
 from snuggrad.onnx.values import as_tensor
 
@@ -19,7 +20,7 @@ rule("Shape")(lambda x, start=0, end=None: x)
 
 rule("Concat")(lambda *xs, axis: sg.concat(xs, axis=axis))
 rule("Transpose")(lambda x, perm=None: sg.permute_dims(x, perm or range(x.ndim)[::-1]))
-rule("Squeeze", host="axes")(lambda x, axes=None: sg.squeeze(x, axes))
+rule("Squeeze", host="axes")(lambda x, axes=None: sg.squeeze(x, None if axes == [] else axes))
 rule("Tile", host="repeats")(lambda x, repeats: sg.tile(x, repeats))
 rule("Expand", host="shape")(lambda x, shape: sg.broadcast_arrays(x, sg.empty(shape))[0])
 
@@ -67,6 +68,7 @@ def split(
     length = x.shape[as_axis(axis, x.ndim)]
     if split is None:
         count = num_outputs or outputs
+        check_unrolled(count, "parts")
         split = [(length + count - 1) // count] * count
     elif sum(split) != length:
         raise ShapeError(f"The parts {split} do not add up to {length}.")

@@ -10,6 +10,7 @@ from typing import Any
 import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.nn import functional as F
+from snuggrad.onnx.limits import check_unrolled
 from snuggrad.onnx.rules.shapes import along
 from snuggrad.onnx.table import require_among, rule
 
@@ -40,6 +41,7 @@ class _Window:
 
     def taps(self, x: Tensor, ceil_mode: int, fill: Any, margin: Any = None) -> list[Tensor]:
         """For each place in the window, what every window sees there. Padding is `margin`."""
+        check_unrolled(self.size, "places along a window")
         span = (self.count(x.shape[self.axis], ceil_mode) - 1) * self.step + 1
         x = _padded(x, self.axis, self.before, self.after, fill if margin is None else margin)
         x = _padded(x, self.axis, 0, (self.step - 1) * ceil_mode, fill)
