@@ -258,3 +258,27 @@ def test_real_models_match_transformers(compiled, name):
             expected[position],
             1e-4,
         )
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [("gpt2", key) for key in ("n_layer", "n_embd", "n_inner", "n_positions", "layer_norm_epsilon")]
+    + [("llama", key) for key in ("num_hidden_layers", "vocab_size", "hidden_size", "head_dim")]
+    + [("qwen2", key) for key in ("intermediate_size", "max_position_embeddings", "rope_theta")],
+)
+def test_an_absurd_size_in_the_config_gets_one_message(command, folder, family, key):
+    value = 10**6 if key.endswith(("layer", "layers")) else 10**400
+    (folder / "config.json").write_text(json.dumps({"model_type": family, key: value}))
+    with pytest.raises(sg.SnuggradError, match=key):
+        sg.models.load(folder)
+    for arguments in (["generate", "--model"], ["plan"]):
+        status = command(*arguments, folder)[0]
+        assert key in status and "\n" not in status
+
+
+def test_the_largest_real_model_is_within_the_limits(folder):
+    sizes = {"num_hidden_layers": 126, "hidden_size": 16384, "intermediate_size": 53248}
+    sizes |= {"num_attention_heads": 128, "num_key_value_heads": 8, "vocab_size": 128256}
+    (folder / "config.json").write_text(json.dumps(sizes | {"model_type": "llama"}))
+    weights = Checkpoint(str(folder)).blank("meta").parameters()
+    assert sum(x.size for x in weights) // 10**9 == 405

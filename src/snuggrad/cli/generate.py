@@ -94,11 +94,10 @@ def generate(
         if not seconds:  # a search needs a quiet machine
             generator_of(net).compile(len(ids))
 
-    def text_of(tokens: list[int]) -> str:
+    def text_of(tokens: list[int], is_final: bool = True) -> str:
         said = [token for token in tokens if token not in checkpoint.stop_tokens]
-        if is_chat:
-            return checkpoint.tokenizer.decode(said)
-        return prompt + checkpoint.tokenizer.decode(said, after=ids)
+        decode = checkpoint.tokenizer.decode if is_final else checkpoint.tokenizer.settled
+        return decode(said) if is_chat else prompt + decode(said, after=ids)
 
     new: list[int] = []
     times, shown = [], ""
@@ -118,7 +117,7 @@ def generate(
             if token in checkpoint.stop_tokens:
                 break
             if not as_json:
-                shown = _stream(text_of(new).rstrip("\ufffd"), shown)
+                shown = _stream(text_of(new, is_final=False), shown)
     stopped = None
     if not new or new[-1] not in checkpoint.stop_tokens:
         stopped = f"at --max-tokens {max_tokens}, before the end of the text"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +19,15 @@ ACTIVATIONS: dict[str, Callable[[sg.Tensor], sg.Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
     "swish": F.silu,
+}
+
+# Far beyond any real model. Without them a damaged file could ask for any time and memory.
+_LIMITS = {
+    **dict.fromkeys(("num_hidden_layers", "n_layer"), 512),
+    **dict.fromkeys(("hidden_size", "intermediate_size", "n_embd", "n_inner"), 1 << 20),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "n_head", "head_dim"), 1 << 14),
+    "vocab_size": 1 << 24,
+    **dict.fromkeys(("max_position_embeddings", "n_positions"), 1 << 30),
 }
 
 
@@ -43,12 +52,14 @@ def checked(name: str, value: Any, like: float | str) -> Any:
         case bool():
             wanted, is_fit = "true or false", type(value) is bool
         case int():
-            wanted, is_fit = "a positive integer", type(value) is int and value > 0
+            most = _LIMITS.get(name, sys.maxsize)
+            wanted = f"a positive integer of at most {most:,}"
+            is_fit = type(value) is int and 0 < value <= most
         case float():
             wanted = "a number that is not negative"
-            is_fit = type(value) in (int, float) and 0 <= value < math.inf
+            is_fit = type(value) in (int, float) and 0 <= value <= sys.float_info.max
         case _:
             wanted, is_fit = "a string", type(value) is str
     if not is_fit:
-        raise InputError(f"config.json has {value!r} for {name}, which must be {wanted}.")
+        raise InputError(f"config.json has {value!r:.80} for {name}, which must be {wanted}.")
     return value

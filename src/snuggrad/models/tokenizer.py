@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
 import secrets
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import tokenizers
 
 from snuggrad.core.errors import InputError
-from snuggrad.models import hub
+from snuggrad.models import hub, tokenizer_config
 
 Messages = Sequence[Mapping[str, Any]]  # each with a "role" and a "content", at least
+
+# What `clean_up_tokenization_spaces` takes the spaces out of.
+_SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
 
 
 class Tokenizer:
@@ -26,6 +29,8 @@ class Tokenizer:
         self._model, self._start_token = model, start_token
         self._path = model.optional_file("tokenizer.json")
         self._settings = hub.read_json(model.optional_file("tokenizer_config.json"))
+        # It goes into each control token in a message. No filter of a template changes digits.
+        self._mark = str(secrets.randbits(128))
         self._template_path: Path | None = None
         self._doubt = ""  # why it is not known whether there is a file with a template
         try:
@@ -38,18 +43,51 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """With the tokens that the model expects around a text, such as one for its start."""
-        ids: list[int] = self._inner.encode(_valid(text)).ids
+        with self._blaming_the_file():
+            ids: list[int] = self._inner.encode(_valid(text)).ids
         return ids or ([] if self._start_token is None else [self._start_token])
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add to that of `after`, on which a leading space may depend."""
+        return self._cleaned(self._decoded(ids, after))
+
+    def settled(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """The start of what `decode` gives that no later token can change."""
+        end = len(ids)
+        while end and self._may_be_in_a_run_of_bytes(ids[end - 1]):
+            end -= 1
+        text = self._decoded(ids[:end], after).rstrip("\ufffd")
+        if self._cleans_spaces:
+            text = found[0] if (found := re.match(".*[^ ]{3}", text, re.S)) else ""
+        return self._cleaned(text)
+
+    def _may_be_in_a_run_of_bytes(self, token: int) -> bool:
+        """Byte fallback decodes a run as a whole: one bad byte spoils the characters before it."""
+        text = self._inner.id_to_token(token)
+        return text is None or token in self._controls or bool(re.fullmatch("<0x..>", text))
+
+    def _decoded(self, ids: Sequence[int], after: Sequence[int]) -> str:
         for count in range(1, min(len(after), 8) + 1):  # the fewest that make whole characters
             if (start := self._inner.decode(after[-count:])) and "\ufffd" not in start:
-                return str(self._inner.decode([*after[-count:], *ids])[len(start) :])
+                if (text := self._inner.decode([*after[-count:], *ids])).startswith(start):
+                    return str(text[len(start) :])
+                break
         return str(self._inner.decode(ids))
+
+    def _cleaned(self, text: str) -> str:
+        for spaced in _SPACED if self._cleans_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    @functools.cached_property
+    def _cleans_spaces(self) -> bool:
+        is_asked = tokenizer_config.flag(self._settings, "clean_up_tokenization_spaces")
+        return bool(is_asked) and not isinstance(self._inner.model, tokenizers.models.BPE)
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
         """The conversation in the model's template. A control token in a message stays text."""
+        from snuggrad.models.chat_template import render  # a plain text needs no Jinja
+
         if self.chat_template is None:
             raise InputError(f"{self._model} has no chat template, so it only continues texts.")
         keys = "role", "content"
@@ -58,31 +96,58 @@ class Tokenizer:
                 not isinstance(message.get(key), str) for key in keys
             ):
                 raise InputError(f"A message needs a role and a content, unlike {message!r}.")
-        cut = secrets.token_hex()  # no token is made across it
-        guarded = self._guarded(list(messages), cut)
+        guarded = self._guarded(list(messages))
         names = {"messages": guarded, "add_generation_prompt": add_generation_prompt}
-        text = _rendered(self.chat_template, names | self._named_tokens)
-        pieces = (self._inner.encode(x, add_special_tokens=False) for x in text.split(cut))
-        return [token for piece in pieces for token in piece.ids]
+        text = _valid(render(self.chat_template, self._named_tokens | names))
+        with self._blaming_the_file():
+            if self._mark in text or self._inner.encode_special_tokens:
+                return self._encode_marked(text)
+            return list(self._inner.encode(text, add_special_tokens=False).ids)
+
+    def _encode_marked(self, text: str) -> list[int]:
+        encoding, ids = self._unmarking.encode(text, add_special_tokens=False), []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self._controls and self._mark in text[start:end]:
+                # The vocabulary itself has the control token as a piece, so spell that out.
+                letters = text[start:end].replace(self._mark, "").strip()
+                ids += [x.id for letter in letters for x in self._inner.model.tokenize(letter)]
+            else:
+                ids.append(token)
+        return ids
+
+    @functools.cached_property
+    def _unmarking(self) -> Any:
+        """A copy that finds control tokens first, and then drops the marks that hid the others."""
+        parts = json.loads(self._inner.to_str())
+        drop = {"type": "Replace", "pattern": {"String": self._mark}, "content": ""}
+        steps = [drop, parts["normalizer"]] if parts["normalizer"] else [drop]
+        parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in parts["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        return tokenizers.Tokenizer.from_str(json.dumps(parts))
 
     def end_of_turn(self) -> list[int]:
         """The id that ends a reply, if any. Some chat models leave it out of their config."""
         may_chat = self._path and not self._doubt and self.chat_template
         end = may_chat and self._named_tokens.get("eos_token")
-        if not (end and isinstance(end, str)):
-            return []
-        return [] if (token := self._inner.token_to_id(end)) is None else [token]
+        return [] if not end or (token := self._inner.token_to_id(end)) is None else [token]
 
     @functools.cached_property
-    def _named_tokens(self) -> dict[str, Any]:
-        settings = dict(self._settings)
-        if "added_tokens_decoder" not in settings:  # older models name them in a file of their own
-            settings |= hub.read_json(self._model.optional_file("special_tokens_map.json"))
-        return {
-            name: value.get("content") if isinstance(value, dict) else value
-            for name, value in settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
+    def _named_tokens(self) -> dict[str, str]:
+        named = tokenizer_config.named_tokens(self._all_settings)
+        return {name: token.content for name, token in named.items()}
+
+    @functools.cached_property
+    def _all_settings(self) -> dict[str, Any]:
+        """Older models name their tokens in a file of its own. Only a chat is worth a download."""
+        may_chat = self._template_path or self._settings.get("chat_template")
+        if "added_tokens_decoder" in self._settings or not (may_chat or self._is_folder):
+            return self._settings
+        return self._settings | hub.read_json(self._model.optional_file("special_tokens_map.json"))
+
+    @property
+    def _is_folder(self) -> bool:
+        return Path(self._model.name).expanduser().is_dir()
 
     @functools.cached_property
     def chat_template(self) -> str | None:
@@ -100,36 +165,55 @@ class Tokenizer:
                             return template
         raise InputError(f"The tokenizer_config.json of {self._model} has no default template.")
 
-    def _guarded(self, value: Any, cut: str) -> Any:
+    def _guarded(self, value: Any) -> Any:
         """A copy for the template, which may use more of a message, such as its `tool_calls`."""
         match value:
             case str():
-                return self._cut_up(_valid(value), cut)
+                return self._marked(_valid(value))
             case Mapping():
-                return {self._guarded(k, cut): self._guarded(x, cut) for k, x in value.items()}
+                return {self._guarded(key): self._guarded(x) for key, x in value.items()}
             case list() | tuple():
-                return [self._guarded(x, cut) for x in value]
+                return [self._guarded(x) for x in value]
             case int() | float() | None:
                 return value
         raise InputError(f"A message may hold only what JSON can, not {type(value).__name__}.")
 
-    def _cut_up(self, text: str, cut: str) -> str:
-        controls = [x.content for x in self._inner.get_added_tokens_decoder().values() if x.special]
-        if not (found := [re.escape(control) for control in controls if control in text]):
+    def _marked(self, text: str) -> str:
+        if not (found := [control for control in self._controls.values() if control in text]):
             return text
-        return re.sub(f"(?={'|'.join(found)}).", lambda first: first[0] + cut, text, flags=re.S)
+        if len(shortest := min(found, key=len)) == 1:
+            raise InputError(f"A message holds {shortest!r}, which can only be a control token.")
+        starts = f"(?={'|'.join(map(re.escape, found))})."
+        return re.sub(starts, lambda first: first[0] + self._mark, text, flags=re.S)
+
+    @functools.cached_property
+    def _controls(self) -> dict[int, str]:
+        added, named = self._inner.get_added_tokens_decoder(), self._named_tokens.values()
+        return {n: x.content for n, x in added.items() if x.special or x.content in named}
 
     @functools.cached_property
     def _inner(self) -> Any:
-        path = self._path or self._model.file("tokenizer.json")
-        text = hub.read_text(path)
-        try:
+        text = hub.read_text(self._path or self._model.file("tokenizer.json"))
+        with self._blaming_the_file():
             tokenizer = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise InputError(f"{path} is not a usable tokenizer: {error}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        is_older = "added_tokens_decoder" not in self._settings and self._is_folder
+        older = hub.read_json(self._model.optional_file("added_tokens.json") if is_older else None)
+        tokenizer_config.configure(tokenizer, self._all_settings, older)
         return tokenizer
+
+    @contextlib.contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        """Some faults, such as an unknown token that is missing, show only on certain texts."""
+        try:
+            yield
+        except BaseException as error:
+            # tokenizers raises nothing narrower, and Rust's panics have no class to import.
+            if type(error) is not Exception and type(error).__name__ != "PanicException":
+                raise
+            cause = " ".join(str(error).split())
+            raise InputError(f"{self._path} is not a usable tokenizer: {cause}") from None
 
 
 def _valid(text: str) -> str:
@@ -138,28 +222,3 @@ def _valid(text: str) -> str:
     except UnicodeEncodeError:
         raise InputError("The prompt is not valid UTF-8.") from None
     return text
-
-
-def _rendered(template: str, names: Mapping[str, Any]) -> str:
-    """A template is untrusted code, so it runs in Jinja's sandbox and sees only plain data."""
-    from jinja2 import TemplateError
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def raise_exception(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = tojson
-    helpers = {"raise_exception": raise_exception, "strftime_now": lambda x: time.strftime(x)}
-    # These blocks only mark the replies for training, so they become ones that always run.
-    template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
-    try:
-        return sandbox.from_string(template).render(names, tools=None, documents=None, **helpers)
-    except Exception as error:  # a template can fail in any way that Python can
-        cause = " ".join(str(error).split())
-        raise InputError(f"The model's chat template failed: {cause}") from None
