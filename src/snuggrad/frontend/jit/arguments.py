@@ -80,10 +80,10 @@ class Arguments:
         """Objects, and what leads from other arguments to code: classes, and names in strings."""
         for value, name in self.objects:
             guards.watch(value, name)
-        for (name, *_), (leaves, structure) in zip(self.key, self._trees, strict=True):
+        for key, (leaves, structure) in zip(self.key, self._trees, strict=True):
             plain = [x for x in leaves if isinstance(x, str | enum.Enum)]
             for value in (*plain, *_tuple_classes(structure)):
-                guards.watch(value, str(name))
+                guards.watch(value, str(key[0]))
 
     def refuse_writes_to_arrays(self, written: Iterable[int]) -> None:
         for slot in self.arrays.keys() & written:

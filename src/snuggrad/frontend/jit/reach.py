@@ -16,7 +16,7 @@ import threading
 import types
 import weakref
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Iterable
+from collections.abc import ItemsView, Iterable, KeysView, ValuesView
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,7 +39,6 @@ MAX_OBJECTS = 100_000
 _NOT_WATCHED = (sys.stdlib_module_names - {"types", "argparse"}) | {"numpy", "snuggrad"}
 _SCALARS = {bool, int, float, bytes, type(None)}
 _CONTAINERS = list, tuple, dict, set, frozenset, deque, types.MappingProxyType
-_DICT_VIEWS = type({}.keys()), type({}.values()), type({}.items())
 _NOT_OPERATORS = {*CONSTRUCTORS, "__del__", "__repr__", "__init_subclass__", "__setstate__"}
 _NOT_OPERATORS |= {"__getstate__", "__reduce__", "__reduce_ex__", "__deepcopy__", "__dir__"}
 _WRAPPED: dict[Any, tuple[str, ...]] = {
@@ -84,6 +83,7 @@ class Reach:
         self._pending: deque[_Place] = deque()
         self._named: NamedAttributes[_Place] = NamedAttributes()
         self._far_cost = self._far_objects = 0
+        self._opened_classes: set[tuple[int, int, bool, int]] = set()
         self._own_package = ""
 
     def add(self, value: Any, name: str) -> None:
@@ -102,18 +102,20 @@ class Reach:
             released.clear()
 
     def _visit(self, value: Any, name: str, depth: int, is_used: bool) -> None:
-        if depth >= 0 and isinstance(value, Stateful):
-            depth = DEPTH
-        if type(value) is str and is_used:
+        if isinstance(value, Stateful):
+            place = _Place(value, name, DEPTH if depth >= 0 else FAR, is_used)
+            if entered := self._enter(id(value), place):
+                self._open(*entered)
+        elif type(value) is str and is_used:
             self._named.add_string(value)
         elif isinstance(value, enum.Enum) and is_used:
             self._open_classes(type(value), FAR, True)
         elif isinstance(value, Handle):
             self._enter(id(value), _Place(value, name, depth, is_used))
         elif (plain_key(value) is None or (is_used and type(value) is tuple)) and (
-            place := self._enter(id(value), _Place(value, name, depth, is_used))
+            entered := self._enter(id(value), _Place(value, name, depth, is_used))
         ):
-            self._open(*place)
+            self._open(*entered)
 
     def _enter(self, key: Any, place: _Place) -> _Place | None:
         """None if there is nothing new to watch. An object is opened again once nearer or used."""
@@ -217,7 +219,7 @@ class Reach:
             self._follow(Variable(value, "cell_contents"), name, FAR, True)
         elif isinstance(value, weakref.ref):
             self._follow([value()], name, FAR, True)
-        elif isinstance(value, _DICT_VIEWS):
+        elif isinstance(value, KeysView | ValuesView | ItemsView):
             self._follow(gc.get_referents(value), name, FAR, True)
         elif read := snapshots.position_reader(value):
             self._add_position(value, name, read)
@@ -268,11 +270,14 @@ class Reach:
             self._follow_attributes(attributes.items(), name, depth, is_used)
         for key in _slots(type(value)):
             self._add_view((id(value), key), slot := Variable(value, key), label, depth)
-            self._follow_attributes([(key, *slot)], name, depth, is_used)
+            self._follow_attributes([(key, next(iter(slot)))], name, depth, is_used)
         self._open_classes(type(value), depth, is_used)
 
     def _open_classes(self, kind: type, depth: int, is_used: bool, first_depth: int = FAR) -> None:
         """`kind` and its bases. Of those that are not watched, only the names in methods count."""
+        if (request := (id(kind), depth, is_used, first_depth)) in self._opened_classes:
+            return
+        self._opened_classes.add(request)
         for base in kind.__mro__[:-1]:
             is_watched = _package(base) not in _NOT_WATCHED
             own = max(depth - 1, first_depth if base is kind else FAR) if is_watched else FAR

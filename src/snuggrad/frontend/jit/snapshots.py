@@ -86,7 +86,11 @@ class Contents:
         return itertools.chain(map(dict.get, *self._globals), *self._views)
 
     def are_same(self) -> bool:
-        return list(map(len, self._views)) == self._lengths and are_same(self, self._items)
+        if not (self._views or self._items):
+            return True
+        return list(map(len, self._views)) == self._lengths and (
+            all(map(operator.is_, self, self._items)) or are_same(self, self._items)
+        )
 
 
 def container_sample(container: Any) -> Reader:
