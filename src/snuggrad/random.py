@@ -11,13 +11,13 @@ import functools
 import math
 import operator
 import os
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from snuggrad.core.dtypes import SIGNED, DType, as_dtype, float32, float64, int64, uint32, uint64
 from snuggrad.core.errors import CaptureError, DTypeError, InputError
+from snuggrad.core.forks import at_fork, fork_safe_lock
 from snuggrad.core.index import Size
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, product
@@ -54,9 +54,14 @@ class _Stream:
     counter: Tensor
 
 
-_lock = threading.RLock()
+def _fresh_seed() -> int:
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
+_lock = fork_safe_lock()
 _streams: dict[str, _Stream] = {}
-_seed = int.from_bytes(os.urandom(8)) >> 1
+_seed = _fresh_seed()
+_is_seeded = False
 _starts: dict[str, int] = {}  # the counters from `set_state`, for devices that have yet to draw
 
 
@@ -79,15 +84,17 @@ def get_state() -> dict[str, Any]:
 @atomic
 def set_state(state: Mapping[str, Any]) -> None:
     """Restore the state that `get_state` returned. Functions under `jit` follow too."""
-    global _seed, _starts
+    global _seed, _starts, _is_seeded
     _refuse_capture()
     try:
         key, counters = state["seed"], dict(state["counters"])
     except (KeyError, TypeError, ValueError, IndexError):
         raise InputError("set_state takes the dict that get_state gave.") from None
     with _lock:
-        on_rollback(functools.partial(globals().update, _seed=_seed, _starts=_starts))
+        before = {"_seed": _seed, "_starts": _starts, "_is_seeded": _is_seeded}
+        on_rollback(functools.partial(globals().update, before))
         _seed, _starts = _word(key, "seed"), {k: _word(n, "counter") for k, n in counters.items()}
+        _is_seeded = True
         for name, stream in _streams.items():
             point_at(stream.key, _number(_seed, name))
             point_at(stream.counter, _number(_starts.get(name, 0), name))
@@ -258,6 +265,19 @@ def _word(value: Any, name: str) -> int:
     if not (hasattr(value, "__index__") and 0 <= operator.index(value) < _PERIOD):
         raise InputError(f"A {name} must be an integer from 0 to 2**64 - 1, not {value!r}.")
     return operator.index(value)
+
+
+def _reseed_child() -> None:
+    """Or all forked workers would draw the same numbers. A seed that the user chose stays."""
+    global _seed
+    if not _is_seeded:
+        _seed = _fresh_seed()
+        with switched(capture=None):
+            for name, stream in _streams.items():
+                point_at(stream.key, _number(_seed, name))
+
+
+at_fork(after_in_child=_reseed_child)
 
 
 def _refuse_capture() -> None:

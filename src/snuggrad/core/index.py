@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
+
+from snuggrad.core.forks import fork_safe_lock
 
 Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -91,7 +92,7 @@ class Sum(Expr):
 
 _A = TypeVar("_A", bound="Atom")
 _atoms: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-_atoms_lock = threading.RLock()
+_atoms_lock = fork_safe_lock()
 
 
 class Atom(Expr):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
 from typing import Generic, TypeVar
+
+from snuggrad.core.forks import fork_safe_lock
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -14,7 +15,7 @@ class Lru(Generic[K, V]):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._entries: OrderedDict[K, V] = OrderedDict()
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
 
     def __len__(self) -> int:
         return len(self._entries)

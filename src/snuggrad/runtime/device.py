@@ -281,9 +281,17 @@ class Device(abc.ABC):
     def is_usable(self) -> bool:
         return not isinstance(self.lock, _Refusal)
 
+    def fork_locks(self) -> list[Any]:
+        """What a fork must hold, so that the child finds this device between two pieces of work."""
+        return [self.lock, self.allocator.lock]
+
     def after_fork(self) -> None:
-        """Only the forking thread survives in a child, so locks that others held are replaced."""
+        """Called in the child, where only the forking thread survives."""
         self.lock, self.allocator.lock = threading.RLock(), threading.Lock()
+
+    def refuse(self, event: str) -> None:
+        """Make every later use raise."""
+        self.lock = self.allocator.lock = _Refusal(self.name, event)  # type: ignore[assignment]
 
 
 def while_locked(devices: Sequence[Device], work: Callable[[], T]) -> T:
@@ -303,17 +311,22 @@ def _holds(block: Block, nbytes: int) -> bool:
 class DriverDevice(Device):
     """A device behind a driver, whose state does not survive a fork."""
 
+    def fork_locks(self) -> list[Any]:
+        return []
+
     def after_fork(self) -> None:
-        super().after_fork()
-        self.lock = self.allocator.lock = _Refusal(self.name)  # type: ignore[assignment]
+        self.refuse("a fork")
 
 
 @dataclass(frozen=True)
 class _Refusal:
     name: str
+    event: str
 
     def __enter__(self) -> None:
-        raise DeviceError(f"{self.name} cannot be used after a fork. Start processes with 'spawn'.")
+        raise DeviceError(
+            f"{self.name} cannot be used after {self.event}. Start processes with 'spawn'."
+        )
 
     def __exit__(self, *error: object) -> None: ...
 

@@ -6,12 +6,13 @@ import atexit
 import contextlib
 import functools
 import importlib
-import os
 import re
 import threading
-from typing import Protocol, cast
+from collections.abc import Iterator
+from typing import Any, Protocol, cast
 
 from snuggrad.core.errors import DeviceError
+from snuggrad.core.forks import acquire_all, at_fork, fork_safe_lock, release_all
 from snuggrad.core.settings import settings
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.host import MetaDevice, ReferenceDevice
@@ -20,9 +21,10 @@ EXTRAS = {
     "cuda": "the `cuda` extra",
     "opencl": "the `opencl` extra, or `pocl` for a CPU driver too",
 }
+FORK_PATIENCE = 10.0  # seconds, after which the child goes without a device that is still busy
 
 _devices: dict[str, Device] = {}
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 class Backend(Protocol):
@@ -112,11 +114,30 @@ def usable_devices() -> list[Device]:
     return [device for device in open_devices() if device.is_usable]
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    for device in open_devices():
-        device.after_fork()
+class _Fork(threading.local):
+    """A fork waits until no other thread is at work on a device that the child could use."""
+
+    def __init__(self) -> None:
+        self._held: list[Any] = []
+
+    def before(self) -> None:
+        self._held = acquire_all(self._locks, FORK_PATIENCE)
+
+    def in_parent(self) -> None:
+        release_all(self._held)
+
+    def in_child(self) -> None:
+        busy = [x for x in usable_devices() if not set(x.fork_locks()) <= set(self._held)]
+        release_all(self._held)
+        for device in usable_devices():
+            device.after_fork()
+        for device in busy:
+            device.refuse("a fork at which another thread was using it")
+
+    def _locks(self) -> Iterator[Any]:
+        yield _lock
+        for device in sorted(usable_devices(), key=id):
+            yield from device.fork_locks()
 
 
 @atexit.register
@@ -127,4 +148,5 @@ def _finish_work() -> None:
             device.synchronize()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_fork = _Fork()
+at_fork(before=_fork.before, after_in_parent=_fork.in_parent, after_in_child=_fork.in_child)

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from snuggrad.core.forks import at_fork
 from snuggrad.core.signals import uninterrupted
 from snuggrad.frontend.base.context import active
 from snuggrad.runtime.device import while_locked
@@ -81,6 +82,15 @@ def _with_journal(work: Callable[[], R]) -> R:
         uninterrupted(_roll_back)
         raise
     return result
+
+
+def _roll_back_in_child() -> None:
+    """The thread whose call was under way at a fork does not live on to finish it."""
+    if not _own_journal():
+        _roll_back()
+
+
+at_fork(after_in_child=_roll_back_in_child)
 
 
 def _roll_back() -> None:

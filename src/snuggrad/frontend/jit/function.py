@@ -7,7 +7,6 @@ import functools
 import inspect
 import itertools
 import os
-import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import CaptureError, InputError
+from snuggrad.core.forks import fork_safe_lock
 from snuggrad.core.index import Var
 from snuggrad.core.lru import Lru
 from snuggrad.core.named_targets import find_target
@@ -75,7 +75,7 @@ class Jitted(Generic[P, R]):
         self._traces: Lru[Hashable, list[Trace]] = Lru(MAX_CAPTURES)
         self._families = Families(MAX_CAPTURES)
         self._floats: Lru[Hashable, VaryingFloats] = Lru(MAX_CAPTURES)
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._captures = 0
         self._last_key: Any = ()
         self._recent: tuple[Any, Trace] | None = None  # the last call that had a `quick_key`

@@ -11,7 +11,11 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from snuggrad.core.errors import CompileError
+from snuggrad.core.forks import free_in_child
 from snuggrad.runtime.cpu.library_pages import release_pages
+
+LLVM_LOCK = free_in_child(llvm.ffi.lib._lock._lock)  # llvmlite holds it during each of its calls
+LINKS_PER_LINKER = 64  # a linker keeps 9 kB of each library, until all of its libraries are gone
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,10 @@ class Linked:
 
     addresses: tuple[int, ...]
     library: Any
+
+
+def _new_linker() -> Any:
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class Compiler:
@@ -34,8 +42,8 @@ class Compiler:
         self._machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=self.cpu, features=self.features, opt=2, reloc="pic", codemodel="small"
         )
-        self._linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-        self._numbers = itertools.count()
+        self._linker = _new_linker()
+        self._numbers = itertools.count(1)
         self._is_resident = True
 
     def release_pages(self) -> None:
@@ -64,8 +72,12 @@ class Compiler:
                 raise CompileError(f"LLVM refused a kernel: {error}\n{text}") from None
             module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
             with module, llvm.create_pass_builder(self._machine, options) as passes:
-                with passes.getModulePassManager() as pipeline:
+                pipeline = passes.getModulePassManager()
+                try:
                     pipeline.run(module, passes)
+                finally:  # its own `close` frees nothing, as it inherits an empty `_dispose` first
+                    llvm.NewPassManager._dispose(pipeline)
+                    pipeline.detach()
                 return emit(module)
 
     def link(self, binary: bytes, *names: str) -> Linked:
@@ -73,8 +85,10 @@ class Compiler:
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
         for name in names:
             builder.export_symbol(name)
+        if (number := next(self._numbers)) % LINKS_PER_LINKER == 0:
+            self._linker = _new_linker()  # each library keeps its own linker alive
         try:
-            library = builder.link(self._linker, f"library{next(self._numbers)}")
+            library = builder.link(self._linker, f"library{number}")
         except RuntimeError as error:
             raise CompileError(f"{names[0]} cannot be linked on this processor: {error}") from None
         return Linked(tuple(library[name] for name in names), library)

@@ -8,6 +8,7 @@ import functools
 import itertools
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.source import Source
 from snuggrad.runtime.cpu import machine, pool
-from snuggrad.runtime.cpu.compiler import Compiler
+from snuggrad.runtime.cpu.compiler import LLVM_LOCK, Compiler
 from snuggrad.runtime.device import Launch, Loaded, Region, Replay
 from snuggrad.runtime.host import HostDevice, physical_memory
 from snuggrad.runtime.kernels import BINARIES
@@ -61,6 +62,9 @@ class CpuDevice(HostDevice):
 
     def record(self, launches: Sequence[Launch]) -> Replay:
         return _Table(self, launches)
+
+    def fork_locks(self) -> list[Any]:
+        return [*super().fork_locks(), LLVM_LOCK]
 
     def after_fork(self) -> None:
         super().after_fork()
