@@ -1,6 +1,7 @@
 """Gradients agree with finite differences, and the tape neither lies nor leaks."""
 
 import gc
+import math
 import threading
 import weakref
 
@@ -245,3 +246,39 @@ def test_a_long_chain_has_a_gradient():
         x = x + w
     x.sum().backward()
     assert w.grad.item() == 3001
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: np.dot(x, x),
+        lambda x: np.asarray([x, x]).sum(),
+        lambda x: math.exp(x[0]),
+        lambda x: float((x * 2).sum()),
+        lambda x: complex(x[0]).real,
+        lambda x: x[0].item(),
+        lambda x: x.tolist()[0],
+        lambda x: x.numpy()[0],
+        lambda x: sg.grad(lambda y: y * float(x[0]))(sg.ones(())),
+    ],
+)
+def test_reading_what_is_being_differentiated_raises(device, read):
+    x = sg.asarray([1.0, 2.0])
+    with pytest.raises(sg.SnuggradError, match="is being differentiated"):
+        sg.grad(lambda x: x.sum() * read(x))(x)
+    gradient = sg.grad(lambda x: x.sum() * read(x.detach()))(x)
+    assert gradient.tolist() == [float(np.float32(float(read(x))))] * 2
+
+
+def test_reads_that_cut_no_gradient_work():
+    weight = sg.asarray(3.0, requires_grad=True)
+
+    def function(x):
+        assert (f"{x:.1f}", int(x), bool(x), bool(x > 0)) == ("2.0", 2, True, True)
+        assert "2." in repr(x)
+        with sg.no_grad():
+            assert float(x) == 2
+        return x * float(weight)
+
+    assert sg.grad(function)(sg.asarray(2.0)).item() == 3
+    assert math.exp(weight - 3) == (weight / 3).item() == np.asarray(weight) / 3 == 1

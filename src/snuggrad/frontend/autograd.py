@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.operators import Op
 from snuggrad.frontend.base import pytree
-from snuggrad.frontend.base.context import active, enable_grad, no_grad, switched
+from snuggrad.frontend.base.context import active, no_grad, switched
 from snuggrad.frontend.base.handle import (
     MAX_PENDING,
     Handle,
@@ -114,7 +114,8 @@ def value_and_grad(
         tensors, structure = pytree.flatten([args[n] for n in numbers], dataclass_too=True)
         marks = [_marked(x) for x in tensors]
         swapped = dict(zip(numbers, pytree.unflatten(structure, map(wrap, marks)), strict=True))
-        with enable_grad():
+        records = *active.differentiated, *(mark.record for mark in marks)
+        with switched(is_recording=True, differentiated=records):
             call: Callable[..., Any] = function
             returned = call(*[swapped.get(n, x) for n, x in enumerate(args)], **kwargs)
             if has_aux and not (isinstance(returned, tuple) and len(returned) == 2):
@@ -132,6 +133,21 @@ def value_and_grad(
         return returned, gradients[0] if isinstance(argnums, int) else tuple(gradients)
 
     return differentiated
+
+
+def refuse_reading(x: Handle) -> None:
+    """Raise if `x` depends on an argument of a `grad` that is under way."""
+    wanted, pending, seen = set(active.differentiated), [node_of(x)], set()
+    for node in pending:
+        if isinstance(node, Tracked) and node.record not in seen:
+            if node.record in wanted:
+                raise GradientError(
+                    "This tensor is being differentiated, and no gradient passes through a Python "
+                    "number or a NumPy array. Use snuggrad's functions in place of math's and "
+                    "NumPy's, or read x.detach() if the value is meant as a constant."
+                )
+            seen.add(node.record)
+            pending += node.record.inputs if isinstance(node.record, TapeEntry) else ()
 
 
 def _marked(x: Any) -> Tracked:

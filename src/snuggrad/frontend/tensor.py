@@ -256,6 +256,16 @@ class Tensor(Handle):
 
     backward = autograd.backward
 
+    def numpy(self) -> NDArray[Any]:
+        """Compute the value, and copy it into a new array."""
+        if active.differentiated and not active.capture:
+            autograd.refuse_reading(self)
+        return Handle.numpy(self)
+
+    def _as_constant(self) -> Tensor:
+        """For conversions that lose no gradient: to text, to an integer or to a truth value."""
+        return self.detach() if active.differentiated else self
+
     def item(self) -> Number:
         if self.size != 1:
             raise ShapeError(
@@ -273,10 +283,10 @@ class Tensor(Handle):
         return np.asarray(self.numpy(), dtype)
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(self._as_constant().item())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._as_constant().item())
 
     def __float__(self) -> float:
         return float(self.item())
@@ -295,14 +305,15 @@ class Tensor(Handle):
         return (self[row] for row in range(len(self)))
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        return format(self._as_constant().item(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
         node = self._node
         if self._born or active.capture:
             values = f"shape={node.shape}"
         else:
-            values = np.array2string(self.numpy(), separator=", ", prefix=f"{type(self).__name__}(")
+            array = self._as_constant().numpy()
+            values = np.array2string(array, separator=", ", prefix=f"{type(self).__name__}(")
         return f"{type(self).__name__}({values}, dtype={node.dtype}, device={node.device!r})"
 
 

@@ -17,7 +17,7 @@ from snuggrad.core.errors import CaptureError, DTypeError, SnuggradError
 from snuggrad.core.index import Size, high, is_nonnegative
 from snuggrad.core.settings import settings
 from snuggrad.graph.node import Input, Node
-from snuggrad.graph.tape import Cut, Tracked
+from snuggrad.graph.tape import Cut, Record, Tracked
 
 ACROSS_JIT = Cut(
     "A gradient cannot pass into or out of a function under jit. Put the whole step, with its "
@@ -68,6 +68,7 @@ class _Active(threading.local):
     capture: Capture | None = None
     is_recording = True  # false under `no_grad`
     autocast: DType | None = None
+    differentiated: tuple[Record, ...] = ()  # the arguments of each `grad` that is under way
     may_flush = True  # whether a long chain of pending operations is computed at once
 
 
