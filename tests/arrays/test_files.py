@@ -1,5 +1,6 @@
 """`sg.save` and `sg.load`."""
 
+import json
 import math
 import os
 import pickle
@@ -83,7 +84,9 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
         (lambda data: pickle.dumps({"x": 1}), "not a safetensors file"),
         (lambda data: data[:-1] + b"\x55", "x does not match its checksum"),
         (lambda data: data.replace(b'\\"dict', b'\\"duct'), "damaged"),
-        (lambda data: data.replace(b'format":"1', b'format":"2'), "has the format '2'"),
+        (lambda data: data.replace(b'format":"2', b'format":"3'), "has the format '3'"),
+        (lambda data: data.replace(b'format":"2', b'format":"1'), "damaged"),
+        (lambda data: data.replace(b'"F32"', b'"I32"'), "header does not match"),
     ],
 )
 def test_damage_is_named(path, damage, message):
@@ -92,4 +95,54 @@ def test_damage_is_named(path, damage, message):
     sg.save({"x": sg.ones(4)}, path)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(sg.SnuggradError, match=message):
+        sg.load(path)
+
+
+def test_big_endian_arrays_are_saved_by_value(path):
+    sg.save([np.arange(3, dtype=">f4"), np.arange(3, dtype=">i8")], path)
+    assert [x.tolist() for x in sg.load(path)] == [[0, 1, 2]] * 2
+
+
+def holding_itself():
+    items = []
+    items.append(items)
+    return items
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(lambda x=x: np.zeros(2, x) for x in ("c8", ">c16", "O", "U1", "M8[s]", "i1,i1")),
+        lambda: 10**5000,
+        lambda: {"\ud800": np.zeros(1)},
+        holding_itself,
+    ],
+)
+def test_what_would_not_load_replaces_nothing(path, make):
+    sg.save({"x": 1}, path)
+    with pytest.raises(sg.SnuggradError):
+        sg.save({"x": make()}, path)
+    assert (sg.load(path), os.listdir(path.parent)) == ({"x": 1}, [path.name])
+
+
+def test_no_change_to_a_header_goes_unseen(path):
+    sg.save({"lr": 0.125, "epoch": 3, "w": np.zeros((2, 3), np.float32)}, path)
+    data = path.read_bytes()
+    for place in range(len(data[: 8 + int.from_bytes(data[:8], "little")].rstrip())):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        with pytest.raises(sg.SnuggradError):
+            sg.load(path)
+
+
+@pytest.mark.parametrize("version", ["1", "2", None])
+@pytest.mark.parametrize("removed", ["header", "all"])
+def test_a_header_without_its_checksum_is_refused(path, version, removed):
+    sg.save({"w": np.zeros(2)}, path)
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() | {"snuggrad.format": version}
+    rest = json.dumps({"tensors": json.loads(metadata["snuggrad.checksums"])["tensors"]})
+    metadata["snuggrad.checksums"] = rest if removed == "header" else None
+    kept = {key: text for key, text in metadata.items() if text}
+    safetensors.numpy.save_file({"w": np.zeros(2)}, path, kept)
+    with pytest.raises(sg.SnuggradError, match="damaged"):
         sg.load(path)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import snuggrad as sg
+from snuggrad.core import files
 from snuggrad.core.errors import InputError
 from snuggrad.core.settings import settings
 from snuggrad.core.units import format_bytes
@@ -76,10 +77,7 @@ def export(
 
     if not (winners := exports.all_winners()):
         raise InputError(f"{cache_root()} has no tuning results. Run `snuggrad tune` first.")
-    try:
-        file.write_text(exports.format_export(winners, sg.__version__), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{file} cannot be written: {error.strerror}.") from None
+    files.write_text(file, exports.format_export(winners, sg.__version__))
     exports.pin(winners)
     _finish(as_json, {"configs": _by_device(winners)}, f"Wrote {_described(winners)} to {file}.")
 

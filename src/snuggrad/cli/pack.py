@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import json
 import math
@@ -11,15 +10,17 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
+from snuggrad.core import files
 from snuggrad.core.errors import InputError
 from snuggrad.planning import pack as packing
 from snuggrad.planning.lifetime import Lifetime, height, lower_bound
 
 MAX_ROWS = 1_000_000
+MAX_LINE = 1 << 20
 MAX_TITLE_ROWS = 20
 MAX_TOTAL = 2**62
 COLUMNS = ("id", "lower", "upper", "size")
@@ -44,8 +45,11 @@ def pack(
     offsets = packing.pack(problem.buffers, seconds)
     taken = time.perf_counter() - start
     top, bound = height(problem.buffers, offsets), lower_bound(problem.buffers)
-    if output or not as_json:
-        _write(problem, offsets, output)
+    if output:
+        with files.replacing(output) as draft, draft.open("w", encoding="utf-8", newline="") as out:
+            _write(problem, offsets, out)
+    elif not as_json:
+        _write(problem, offsets, sys.stdout)
     if as_json:
         summary = {"buffers": len(offsets), "height": top, "lower_bound": bound, "seconds": taken}
         print(json.dumps(summary | {"offsets": dict(zip(problem.ids, offsets, strict=True))}))
@@ -60,8 +64,10 @@ def read_problem(path: Path) -> Problem:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = []
-            for line in file:
+            while line := file.readline(MAX_LINE + 1):
                 lines.append(line)
+                if len(line) > MAX_LINE:
+                    raise InputError(f"{path}, line {len(lines)}: over {MAX_LINE:,} characters.")
                 if len(lines) > MAX_ROWS + 1:
                     raise InputError(f"{path} has more than {MAX_ROWS:,} rows, the most it may.")
         return _parse(lines, path)
@@ -132,18 +138,8 @@ def _buffer(cells: list[str]) -> Lifetime:
     return Lifetime(lower, upper, size)
 
 
-def _write(problem: Problem, offsets: list[int], path: Path | None) -> None:
+def _write(problem: Problem, offsets: list[int], file: TextIO) -> None:
     rows = zip(problem.ids, problem.buffers, offsets, strict=True)
-    try:
-        with (
-            path.open("w", encoding="utf-8", newline="")
-            if path
-            else contextlib.nullcontext(sys.stdout)
-        ) as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow([*COLUMNS, "offset"])
-            writer.writerows((name, b.lower, b.upper, b.size, offset) for name, b, offset in rows)
-    except OSError as error:
-        if path is None:
-            raise
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow([*COLUMNS, "offset"])
+    writer.writerows((name, b.lower, b.upper, b.size, offset) for name, b, offset in rows)

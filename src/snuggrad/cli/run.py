@@ -14,6 +14,7 @@ import typer
 from numpy.typing import NDArray
 
 from snuggrad.cli.onnx_file import Dims, load_onnx, named_values, random_inputs
+from snuggrad.core import files
 from snuggrad.core.errors import InputError
 from snuggrad.core.units import format_bytes
 
@@ -61,20 +62,18 @@ def _read(file: str) -> NDArray[Any]:
     try:
         with open(file, "rb") as stream:
             return np.lib.format.read_array(stream)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{file} cannot be read as an .npy file: {error}") from None
+    except Exception as error:  # NumPy passes on whatever Python's parser or its allocator raises
+        cause = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise InputError(f"{file} cannot be read as an .npy file: {cause}") from None
 
 
 def _write(path: Path, results: Arrays) -> None:
     """`np.savez` takes names as keywords, so it could not write an output called `file`."""
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, x in results.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
-                    is_foreign = x.dtype.name == "bfloat16"  # which the format does not have
-                    np.lib.format.write_array(stream, x.astype(np.float32) if is_foreign else x)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+    with files.replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, x in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                is_foreign = x.dtype.name == "bfloat16"  # which the format does not have
+                np.lib.format.write_array(stream, x.astype(np.float32) if is_foreign else x)
 
 
 def _timed(net: Model, arrays: Arrays) -> tuple[Arrays, float]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from snuggrad.core.errors import InputError
+from snuggrad.core import files
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.registry import open_devices
 
@@ -59,19 +59,15 @@ def profile(path: str | os.PathLike[str]) -> Iterator[None]:
 
     Kernels are run and timed one by one meanwhile, so the gaps between them are longer than usual.
     """
+    files.require_writable(path)
+    recording = Recording()
+    for device in open_devices():
+        recording.add_memory(device)
+    recordings.append(recording)
     try:
-        file = open(os.fspath(path), "w")  # noqa: SIM115  (a bad path fails before the work)
-    except OSError as error:
-        raise InputError(f"The trace cannot be written to {path}: {error.strerror}.") from None
-    with file:
-        recording = Recording()
+        yield
+    finally:
+        recordings.remove(recording)
         for device in open_devices():
             recording.add_memory(device)
-        recordings.append(recording)
-        try:
-            yield
-        finally:
-            recordings.remove(recording)
-            for device in open_devices():
-                recording.add_memory(device)
-            json.dump({"traceEvents": recording.events}, file)
+        files.write_text(path, json.dumps({"traceEvents": recording.events}))

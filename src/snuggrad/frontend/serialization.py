@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import json
 import os
-import secrets
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snuggrad.core.errors import InputError, SnuggradError
+from snuggrad.core import files
+from snuggrad.core.dtypes import as_dtype
+from snuggrad.core.errors import DTypeError, InputError, SnuggradError
 from snuggrad.frontend.base.handle import Handle, value_of, wrap
 from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.ops.creation import asarray, realize
 
-FORMAT = "1"
+FORMAT = "2"
+MAX_DEPTH = 200  # of nesting, well within what `load` can rebuild
 _VERSION, _STRUCTURE, _CHECKSUMS = (f"snuggrad.{x}" for x in ("format", "structure", "checksums"))
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -29,34 +30,31 @@ def save(value: Any, path: str | os.PathLike[str]) -> None:
     The file appears whole or not at all. Other programs see each tensor under its keys, joined
     with dots.
     """
-    from safetensors import SafetensorError
+    from safetensors import SafetensorError, safe_open
     from safetensors.numpy import save_file
 
     tensors: dict[str, Any] = {}
-    structure = _described(value, "", tensors)
+    try:
+        structure = json.dumps(_described(value, "", tensors, 0))
+    except ValueError as error:  # also for an integer of thousands of digits
+        raise InputError(str(error)) from None
     tensors = _snapshot(tensors)
     realize(tensors)
-    arrays = {name: np.asarray(x, order="C") for name, x in tensors.items()}
-    metadata = {
-        _VERSION: FORMAT,
-        _STRUCTURE: json.dumps(structure),
-        _CHECKSUMS: json.dumps({name: _checksum(x) for name, x in arrays.items()}),
-    }
-    target = Path(path).resolve()
-    draft = target.parent / f".{secrets.token_hex(8)}.tmp"
-    try:
-        draft.touch(exist_ok=False)
-        mode = (target if target.is_file() else draft).stat().st_mode
-        save_file(arrays, draft, metadata)
-        with open(draft, "r+b") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} cannot be written: {getattr(error, 'strerror', error)}") from None
-    finally:
-        if os.path.exists(draft):
-            draft.unlink()
+    arrays = {name: _storable(name, x) for name, x in tensors.items()}
+    metadata = {_VERSION: FORMAT, _STRUCTURE: structure}
+    checksums = {name: _checksum(x) for name, x in arrays.items()}
+    layout = {name: (_stored_dtype(x), x.shape) for name, x in arrays.items()}
+    header = _header_checksum(metadata, layout, checksums)
+    metadata[_CHECKSUMS] = json.dumps({"header": header, "tensors": checksums})
+    with files.replacing(path) as draft:
+        try:
+            if not draft.is_file():
+                raise ValueError("it is not a regular file")
+            save_file(arrays, draft, metadata)
+            with safe_open(draft, "numpy", backend="pread") as file:
+                _verified_checksums(file, path)  # so what `load` would refuse replaces nothing
+        except (SafetensorError, ValueError) as error:
+            raise InputError(f"{path} cannot be written: {error}") from None
 
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
@@ -67,27 +65,64 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
         raise InputError(f"There is no file {path}.")
     try:
         with safe_open(path, "numpy", backend="pread") as file:
-            metadata = file.metadata() or {}
-            if metadata.get(_VERSION, FORMAT) != FORMAT:
-                raise InputError(
-                    f"{path} has the format {metadata[_VERSION]!r}, but this version of snuggrad "
-                    f"reads only {FORMAT!r}."
-                )
-            checksums, tensors = json.loads(metadata.get(_CHECKSUMS, "{}")), {}
+            metadata, tensors = file.metadata() or {}, {}
+            is_ours = any(key in metadata for key in (_VERSION, _STRUCTURE, _CHECKSUMS))
+            checksums = _verified_checksums(file, path) if is_ours else {}
             for name in file.keys():  # noqa: SIM118
                 array = read_array(file, name)
-                if name in checksums and checksums[name] != _checksum(array):
+                if is_ours and checksums[name] != _checksum(array):
                     raise InputError(f"{path} is damaged: {name} does not match its checksum.")
                 tensors[name] = asarray(array, device=device)
-        return (
-            _rebuilt(json.loads(metadata[_STRUCTURE]), tensors) if _VERSION in metadata else tensors
-        )
+        return _rebuilt(json.loads(metadata[_STRUCTURE]), tensors) if is_ours else tensors
     except SnuggradError:
         raise
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error}") from None
     except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+
+
+def _verified_checksums(file: Any, path: str | os.PathLike[str]) -> dict[str, int]:
+    """Check the header, and give the checksum of each tensor."""
+    metadata = dict(file.metadata())
+    if (version := metadata[_VERSION]) not in ("1", FORMAT):
+        raise InputError(
+            f"{path} has the format {version!r}, but this version of snuggrad reads only '1' and "
+            f"{FORMAT!r}."
+        )
+    checksums = json.loads(metadata.pop(_CHECKSUMS))
+    if version != "1":
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        layout = {name: (x.get_dtype(), x.get_shape()) for name, x in slices.items()}
+        header, checksums = checksums["header"], checksums["tensors"]
+        if header != _header_checksum(metadata, layout, checksums):
+            raise InputError(f"{path} is damaged: its header does not match its checksum.")
+    # The two formats lay their checksums out differently, so neither can pass for the other.
+    if not isinstance(checksums, dict) or checksums.keys() != set(file.keys()):
+        raise InputError(f"{path} is damaged: its checksums are not those of its tensors.")
+    return checksums
+
+
+def _header_checksum(metadata: dict[str, str], layout: dict[str, Any], checksums: Any) -> int:
+    text = json.dumps([metadata, layout, checksums], sort_keys=True, separators=(",", ":"))
+    return zlib.crc32(text.encode())
+
+
+def _storable(name: str, value: Any) -> NDArray[Any]:
+    array = np.asarray(value, order="C")
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    try:
+        as_dtype(array.dtype)
+    except DTypeError:
+        raise InputError(f"{name} has the dtype {array.dtype}, which cannot be saved.") from None
+    return array
+
+
+def _stored_dtype(array: NDArray[Any]) -> str:
+    """Its name in safetensors."""
+    named = {"bool": "BOOL", "bfloat16": "BF16"}
+    return named.get(array.dtype.name, f"{array.dtype.kind.upper()}{8 * array.itemsize}")
 
 
 def read_array(file: Any, name: str) -> Any:
@@ -109,8 +144,10 @@ def _checksum(array: NDArray[Any]) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
-def _described(value: Any, name: str, tensors: dict[str, Any]) -> Any:
+def _described(value: Any, name: str, tensors: dict[str, Any], depth: int) -> Any:
     """JSON for `value`: a scalar as itself, and all else as a pair of its kind and its contents."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"{name[:60]}... is nested over {MAX_DEPTH} deep, or holds itself.")
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -122,7 +159,7 @@ def _described(value: Any, name: str, tensors: dict[str, Any]) -> Any:
         return ["tensor", name]
 
     def inner(key: Any, item: Any) -> Any:
-        return _described(item, f"{name}.{key}" if name else str(key), tensors)
+        return _described(item, f"{name}.{key}" if name else str(key), tensors, depth + 1)
 
     if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
         return ["dict", [[key, inner(key, item)] for key, item in value.items()]]
@@ -138,11 +175,13 @@ def _described(value: Any, name: str, tensors: dict[str, Any]) -> Any:
 
 
 def _rebuilt(description: Any, tensors: Mapping[str, Any]) -> Any:
-    if not isinstance(description, list):
-        return description
-    kind, contents = description
-    if kind == "tensor":
-        return tensors[contents]
-    if kind == "dict":
-        return {key: _rebuilt(item, tensors) for key, item in contents}
-    return _SEQUENCES[kind](_rebuilt(item, tensors) for item in contents)
+    match description:
+        case None | bool() | int() | float() | str():
+            return description
+        case ["tensor", str(name)]:
+            return tensors[name]
+        case ["dict", list(pairs)]:
+            return {key: _rebuilt(item, tensors) for key, item in pairs}
+        case ["list" | "tuple" as kind, list(items)]:
+            return _SEQUENCES[kind]([_rebuilt(item, tensors) for item in items])
+    raise ValueError("its structure has an entry of no known kind")

@@ -7,10 +7,9 @@ import linecache
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
-from snuggrad.core.errors import InputError
+from snuggrad.core import files
 from snuggrad.core.index import high
 from snuggrad.core.units import format_bytes
 from snuggrad.frontend.jit.plan_page import Section, Temporary, render_page
@@ -62,10 +61,7 @@ class Plan:
         page = render_page(
             [Section(x._summary(), x._temporaries, x.kernels, x._peak_step()) for x in self.parts]
         )
-        try:
-            Path(path).write_text(page, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+        files.write_text(path, page)
 
     def __str__(self) -> str:
         if self._parts:
