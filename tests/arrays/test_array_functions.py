@@ -387,3 +387,9 @@ def test_dynamic_numbers_are_checked(function, message):
 def test_bad_arguments(call, message):
     with pytest.raises(sg.SnuggradError, match=message):
         call(sg.asarray(np.ones((2, 3), np.float32)))
+
+
+@pytest.mark.parametrize("dtype", [sg.float16, sg.bfloat16, sg.float32])
+def test_the_sign_of_either_zero_is_plus_zero(device, dtype):
+    x = sg.asarray([-0.0, 0.0, -2, np.inf, np.nan], dtype=dtype)
+    assert str(sg.sign(x).tolist()) == "[0.0, 0.0, -1.0, 1.0, nan]"

@@ -247,3 +247,15 @@ def test_one_group_may_span_devices(jit):
 
     expected = weights_after_training("reference", "reference")
     assert_close(weights_after_training("reference", "cpu"), expected)
+
+
+@pytest.mark.parametrize("dtype", [sg.float32, sg.bfloat16])
+@pytest.mark.parametrize("kind", [sg.optim.SGD, sg.optim.Adam, sg.optim.AdamW])
+def test_an_infinite_weight_stays_so_without_decay(device, kind, dtype):
+    weight = sg.asarray([-np.inf, np.inf, 1], dtype=dtype, requires_grad=True)
+    optimizer = kind([weight], lr=0.25, weight_decay=0.1)
+    optimizer.param_groups[0]["weight_decay"] = 0
+    for step in (optimizer.step, sg.jit(optimizer.step)):
+        weight.grad = sg.ones_like(weight)
+        step()
+    assert weight.tolist() == pytest.approx([-np.inf, np.inf, 0.5], abs=1e-5)

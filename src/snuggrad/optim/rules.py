@@ -11,6 +11,11 @@ from snuggrad.frontend.tensor import Tensor
 from snuggrad.optim.optimizer import Group, Optimizer, State
 
 
+def _with_decay(gradient: Tensor, decay: Tensor, value: Tensor) -> Tensor:
+    """The decay is a run-time value, and zero times an infinite weight would be NaN."""
+    return xp.where(decay == 0, gradient, gradient + decay * value)
+
+
 class SGD(Optimizer):
     is_elementwise = True
 
@@ -40,7 +45,7 @@ class SGD(Optimizer):
             group.knob(name).on(value.device).astype(value.dtype)
             for name in ("lr", "momentum", "weight_decay")
         )
-        g = (-gradient if group["maximize"] else gradient) + decay * value
+        g = _with_decay(-gradient if group["maximize"] else gradient, decay, value)
         if "momentum_buffer" in state:
             push = g
             if "step" in state:  # the first gradient is not dampened
@@ -86,7 +91,7 @@ class Adam(Optimizer):
         if self._decouples_decay:
             value = value * rounded(1 - lr * decay)
         else:
-            g = g + rounded(decay) * value
+            g = _with_decay(g, rounded(decay), value)
         step = state["step"] = state["step"] + 1
         mean = state["exp_avg"] = state["exp_avg"] + rounded(1 - beta1) * (g - state["exp_avg"])
         square = rounded(beta2) * state["exp_avg_sq"] + rounded(1 - beta2) * g * g

@@ -239,7 +239,7 @@ def sign(x: Handle, /) -> Tensor:
     """-1, 0 or 1, and NaN for NaN."""
     node = _operand("sign", "numbers", x)
     if node.dtype.is_float:
-        unit = apply(Op.COPYSIGN, build.cast(apply(Op.NOT_EQUAL, node, 0), node.dtype), node)
+        unit = apply(Op.WHERE, apply(Op.EQUAL, node, 0), 0, apply(Op.COPYSIGN, 1, node))
         return wrap(apply(Op.WHERE, apply(Op.EQUAL, node, node), unit, math.nan))
     return wrap(apply(Op.MAXIMUM, apply(Op.MINIMUM, node, 1), max(node.dtype.lowest, -1)))
 
