@@ -104,14 +104,19 @@ class Checkpoint:
         model.tokenizer, model.stop_tokens = self.tokenizer, self.stop_tokens
         parameters = dict(model.named_parameters())
         shapes = {name: x.shape for name, x in parameters.items()}
+        weights = None
+        if self.repository.has_local_weights():  # so a config that does not fit them fails early
+            weights = find_weights(
+                self.repository.weight_files(), shapes, model.PREFIX, model.TABLE
+            )
         quantized = quantize_layers(model, quantize, model.TABLE)
         model.eval()
-        is_downloading = not self.repository.has_local_weights()
-        files = in_background(self.repository.weight_files)
-        if dtype and is_downloading:
-            convert(model, dtype)
-            meanwhile(model)
-        weights = find_weights(files.result(), shapes, model.PREFIX, model.TABLE)
+        if weights is None:
+            files = in_background(self.repository.weight_files)
+            if dtype:
+                convert(model, dtype)
+                meanwhile(model)
+            weights = find_weights(files.result(), shapes, model.PREFIX, model.TABLE)
         stored = DTYPES[weights[model.TABLE].dtype]
         dtype = dtype or (stored if stored in _DTYPES else sg.float32)
         for name, weight in largest_first({name: weights.pop(name) for name in quantized}):
