@@ -11,7 +11,7 @@ from snuggrad.graph.formula import Term, apply, where
 
 
 def _sign(x: Term) -> Term:
-    return where(x.equals(0), 0, apply(Op.COPYSIGN, 1, x))
+    return where(apply(Op.ABS, x) > 0, apply(Op.COPYSIGN, 1, x), 0)
 
 
 def _share(g: Term, is_tie: Term, loses: Term) -> Term:
@@ -70,7 +70,7 @@ DERIVATIVES: dict[Op, tuple[Callable[..., Term], ...]] = {
     Op.COSH: (lambda g, y, x: g * apply(Op.SINH, x),),
     Op.TANH: (lambda g, y, x: g * (1 - y * y),),
     Op.ASINH: (lambda g, y, x: g / apply(Op.HYPOT, x, 1),),
-    Op.ACOSH: (lambda g, y, x: g / (_root(x - 1) * _root(x + 1)),),
+    Op.ACOSH: (lambda g, y, x: g / (_root(apply(Op.ABS, x) - 1) * _root(apply(Op.ABS, x) + 1)),),
     Op.ATANH: (lambda g, y, x: g / ((1 - x) * (1 + x)),),
     Op.ERF: (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * apply(Op.EXP, -(x * x)),),
     Op.FLOOR: (_none,),

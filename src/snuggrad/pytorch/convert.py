@@ -18,12 +18,16 @@ from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import Parameter
 from snuggrad.pytorch import export
+from snuggrad.pytorch.aliasing import refuse_shared_writes
+from snuggrad.pytorch.hooks import histories, tensor_hooks
 from snuggrad.pytorch.masks import simplify_masks
 from snuggrad.pytorch.module import Imported, WeightHolder
+from snuggrad.pytorch.names import Missing, name_of, origin_of
 from snuggrad.pytorch.program import ExportedGraph, OperatorCall, Value, by_name
+from snuggrad.pytorch.promotion import with_promotion
 from snuggrad.pytorch.rules import RULES
 from snuggrad.pytorch.rules.layers import RESULTS
-from snuggrad.pytorch.tensors import DTYPES, from_tensor
+from snuggrad.pytorch.tensors import DTYPES, address_of, from_tensor
 
 # Arguments that say where or how PyTorch computes, and not what.
 _IGNORED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "cudnn_enable"}
@@ -53,7 +57,13 @@ def convert(
         raise DTypeError(
             f"from_torch takes a torch Module or an ExportedProgram, not {type(source).__name__}."
         )
-    core, lost = export.decomposed(exported)
+    missing += tensor_hooks(state := _state_of(exported)) + histories(exported.constants)
+    refuse_shared_writes(exported, state)
+    try:
+        core, lost = export.decomposed(exported)
+    except InputError:
+        refuse_shared_writes(exported, state, ties_too=True)
+        raise
     simplify_masks(core.graph)
     model = Imported(_Translation(core, missing + lost).program(positional), modes[""])
     _copy_state(exported, core, model, modes, device)
@@ -69,6 +79,11 @@ def _was_training(exported: Any) -> bool:
         for argument, value in zip(node.target._schema.arguments, node.args, strict=False)
         if argument.name in ("train", "training", "dropout_p")
     )
+
+
+def _state_of(exported: Any) -> dict[str, Any]:
+    members = {**exported.state_dict, **exported.constants}
+    return {path: x for path, x in members.items() if torch.is_tensor(x)}
 
 
 def _copy_state(
@@ -90,9 +105,11 @@ def _copy_state(
             owner = vars(owner)[parent]
         is_parameter = path in parameters or (path in saved and isinstance(x, torch.nn.Parameter))
         # Tied weights are one tensor, and stay one.
-        key = is_parameter, x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride()
+        key = is_parameter, address_of(x), x.storage_offset(), x.shape, x.stride()
         if key not in copies:
             copy = from_tensor(x, path, device)
+            if x.requires_grad and x.is_leaf and not is_parameter:
+                copy.requires_grad_()
             copies[key] = Parameter(copy, x.requires_grad) if is_parameter else copy
         if is_parameter:
             setattr(owner, name, copies[key])
@@ -102,9 +119,9 @@ def _copy_state(
 
 
 class _Translation:
-    def __init__(self, exported: Any, missing: list[tuple[str, str]]) -> None:
+    def __init__(self, exported: Any, missing: Missing) -> None:
         self.exported = exported
-        self.missing = missing  # what is not supported, and where it is used
+        self.missing = missing
 
     def program(self, positional: tuple[str, ...]) -> ExportedGraph:
         graph, signature = self.exported.graph, self.exported.graph_signature
@@ -136,8 +153,9 @@ class _Translation:
         result = self.nest(self.exported.call_spec.out_spec, iter(results))
         self.refuse_missing()
         arguments = by_name(positional, args, kwargs)
+        checks = tuple(Value(node.name) for node in graph.nodes if _checks_values(node))
         return ExportedGraph(
-            positional, arguments, state, tuple(filter(None, steps)), updates, result
+            positional, arguments, state, tuple(filter(None, steps)), updates, result, checks
         )
 
     def refuse_missing(self) -> None:
@@ -152,19 +170,20 @@ class _Translation:
             raise InputError(f"The model uses what snuggrad does not support:{''.join(lines)}")
 
     def step(self, node: Any) -> OperatorCall | None:
-        name, where = export.name_of(node.target), export.origin_of(node)
+        name, where = name_of(node.target), origin_of(node)
         shown = str(node.target) if hasattr(node.target, "_schema") else name
         if (rule := RULES.get(name)) is None:
             self.missing.append((shown, where))
             return None
         if node.target is operator.getitem:
-            source = export.name_of(node.args[0].target)
+            source = name_of(node.args[0].target)
             if source in RESULTS and node.args[1] not in RESULTS[source]:
                 self.missing.append((f"result {node.args[1]} of aten.{source}", where))
         args, kwargs = node.args, node.kwargs
         if hasattr(node.target, "_schema"):
             args, kwargs = self.fitted(node, rule)
         args, kwargs = self.argument((args, kwargs), node)
+        rule = with_promotion(rule, node)
         return OperatorCall(self.value(node), rule, args, kwargs, f"{shown}, in {where}")
 
     def fitted(self, node: Any, rule: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -182,9 +201,7 @@ class _Translation:
             elif x.kwarg_only and x.name in parameters:
                 kwargs[x.name] = value
             elif x.name not in _IGNORED and value != x.default_value:
-                self.missing.append(
-                    (f"{node.target} with {x.name}={value}", export.origin_of(node))
-                )
+                self.missing.append((f"{node.target} with {x.name}={value}", origin_of(node)))
         return tuple(args), kwargs
 
     def argument(self, x: Any, user: Any) -> Any:
@@ -201,7 +218,7 @@ class _Translation:
 
     def dtype(self, dtype: Any, node: Any) -> Any:
         if dtype not in DTYPES:
-            self.missing.append((str(dtype), export.origin_of(node)))
+            self.missing.append((str(dtype), origin_of(node)))
         return DTYPES.get(dtype)
 
     def value(self, node: Any) -> Value:
@@ -244,9 +261,13 @@ def _needed(graph: Any) -> list[Any]:
     """The calls that the results depend on, and the checks of sizes and values."""
     needed = {graph.output_node()}
     for node in reversed(graph.nodes):
-        if node in needed or "_assert_scalar" in str(node.target):
+        if node in needed or "_assert_scalar" in str(node.target) or _checks_values(node):
             needed.update([node, *node.all_input_nodes])
     return [node for node in graph.nodes if node in needed and node.op == "call_function"]
+
+
+def _checks_values(node: Any) -> bool:
+    return "aten._assert_async" in str(node.target)
 
 
 def _record(name: str, keys: list[str]) -> Any:

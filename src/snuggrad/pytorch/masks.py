@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from snuggrad.pytorch.names import arguments_of
+
 
 def simplify_masks(graph: Any) -> None:
     """transformers builds a causal mask out of `arange` when it is traced.
@@ -15,8 +17,7 @@ def simplify_masks(graph: Any) -> None:
     known: dict[Any, Any] = {}
     attention = torch.ops.aten.scaled_dot_product_attention.default
     for node in graph.find_nodes(op="call_function", target=attention):
-        names = [x.name for x in attention._schema.arguments]
-        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        given = arguments_of(node)
         mask = given.get("attn_mask") and _constant(given["attn_mask"], known)
         sizes = [given[name].meta["val"].shape[-2] for name in ("query", "key")]
         if mask is None or given.get("is_causal") or not all(type(n) is int for n in sizes):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +21,7 @@ from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, require
 from snuggrad.frontend.base.sizes import Dim, as_size
 from snuggrad.frontend.tensor import Tensor
+from snuggrad.pytorch.rules.common import checked
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,7 @@ class ExportedGraph:
     steps: tuple[OperatorCall, ...]
     updates: dict[str, Value]  # by path
     result: Any
+    checks: tuple[Value, ...] = ()  # booleans that the model asserts
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The values of the arguments, which must be like those that the graph was traced with."""
@@ -73,6 +77,11 @@ class ExportedGraph:
             except SnuggradError as error:
                 error.add_note(f"In {step.origin}.")
                 raise
+        if self.checks:
+            is_valid = functools.reduce(operator.and_, (values[x.name] for x in self.checks))
+            leaves = pytree.flatten((self.result, self.updates))[0]
+            for name in {x.name for x in leaves if type(x) is Value and x.dtype}:
+                values[name] = checked(values[name], is_valid)
         return _filled(self.result, values), _filled(self.updates, values)
 
 

@@ -31,6 +31,11 @@ def from_tensor(x: Any, name: str, device: str | None) -> Tensor:
     return xp.asarray(x.numpy(), device=device)
 
 
+def address_of(x: Any) -> int:
+    """The same for all views of one tensor, also while it is traced."""
+    return int(x.untyped_storage()._cdata)
+
+
 def to_torch(x: Tensor) -> Any:
     if x.dtype is xp.bfloat16:
         return torch.from_numpy(x.numpy().view("int16")).view(torch.bfloat16)

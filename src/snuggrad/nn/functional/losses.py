@@ -150,7 +150,8 @@ def _huber(input: Tensor, target: Tensor, delta: float) -> Tensor:
         raise InputError(f"The width of the quadratic part must be positive, not {delta}.")
     x, y = _pair(input, target)
     distance = (x - y).abs()
-    return xp.where(distance < delta, 0.5 * (x - y) ** 2, delta * (distance - 0.5 * delta))
+    near = xp.where(distance < delta, x - y, 0)  # or the gradient could be 0 * inf
+    return xp.where(distance < delta, 0.5 * near**2, delta * (distance - 0.5 * delta))
 
 
 def huber_loss(

@@ -5,12 +5,20 @@ It may leave out the last: a model that gives one of those is refused. `dtype` i
 result, and the caller converts the result to it.
 """
 
-from snuggrad.pytorch.rules import elementwise, layers, reductions, shapes
+from snuggrad.pytorch.rules import (
+    elementwise,
+    indexing,
+    layers,
+    losses,
+    reductions,
+    shapes,
+    special,
+)
 
 # A key of the subjects' tables may name several operators.
 RULES = {
     name: rule
-    for subject in (elementwise, layers, reductions, shapes)
+    for subject in (elementwise, indexing, layers, losses, reductions, shapes, special)
     for names, rule in subject.RULES.items()
     for name in names.split()
 }

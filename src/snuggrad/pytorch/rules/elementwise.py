@@ -5,25 +5,50 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from snuggrad.pytorch.rules.common import Rule, binary, is_bool, power, scaled, unary, xp
+from snuggrad.core.operators import Op
+from snuggrad.frontend.base.handle import wrap
+from snuggrad.frontend.base.operands import promoted
+from snuggrad.graph import build
+from snuggrad.pytorch.rules.common import (
+    Rule,
+    binary,
+    differentiable,
+    is_bool,
+    power,
+    scaled,
+    unary,
+    xp,
+)
 
 _UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor isinf isnan log
-log10 log1p log2 reciprocal round sign sin sinh sqrt tan tanh trunc"""
+log10 log1p log2 reciprocal round sin sinh sqrt tan tanh trunc"""
 
 
 def _add(a: Any, b: Any, *, alpha: Any) -> Any:
     return a | b if is_bool(a, b) and alpha else a + scaled(b, alpha)
 
 
+def _no_gradient(g: Any, _: Any, *operands: Any) -> Any:
+    return [xp.zeros_like(x) for x in operands if hasattr(x, "dtype")]
+
+
+@differentiable(_no_gradient)
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    return xp.trunc(a / b)
+
+
 def _divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
     if rounding_mode != "trunc":
         return a // b if rounding_mode else a / b
     if (quotient := a // b).dtype.is_float:
-        return xp.trunc(a / b)
+        return _truncated_quotient(a, b)
     return xp.where((quotient < 0) & (a % b != 0), quotient + 1, quotient)
 
 
 def _fmod(a: Any, b: Any) -> Any:
+    operands = promoted([a, b])
+    if operands[0].dtype.is_float:
+        return wrap(build.elementwise(Op.FMOD, *operands))
     rest = abs(a) % abs(b)
     return xp.where(a < 0, -rest, rest)
 
@@ -34,6 +59,7 @@ RULES: dict[str, Rule] = {
         f"{name}.Tensor {name}.Scalar": binary(getattr(operator, name))
         for name in ("eq", "ne", "lt", "le", "gt", "ge")
     },
+    "sign": lambda x: x.copy() if is_bool(x) else xp.where(x == x, xp.sign(x), 0),
     "neg": unary(xp.negative),
     "rsqrt": lambda x: 1 / xp.sqrt(x),
     "bitwise_not": unary(xp.bitwise_invert),
@@ -58,10 +84,11 @@ RULES: dict[str, Rule] = {
     "atan2": binary(xp.atan2),
     "maximum": binary(xp.maximum),
     "minimum": binary(xp.minimum),
-    "clamp clamp.Tensor": lambda x, low, high: xp.clip(x, low, high),
     "where.self": lambda condition, a, b: xp.where(condition, a, b),
     "_to_copy": lambda x, *, dtype: x.astype(dtype),
-    "clone alias lift_fresh_copy": lambda x: x.copy(),
+    # Where a `detach` stops a gradient, gradients.py has put one of the two operators below.
+    "clone alias detach lift_fresh_copy": lambda x: x.copy(),
     "copy": lambda x, source: xp.broadcast_to(source, x.shape).astype(x.dtype),
-    "detach snuggrad.stop_gradient": lambda x: x.detach(),
+    "snuggrad.stop_gradient": lambda x: x.detach(),
+    "snuggrad.overwritten": differentiable(lambda g, *_: (g, None))(lambda old, new: new.copy()),
 }

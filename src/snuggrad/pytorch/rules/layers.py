@@ -1,22 +1,23 @@
-"""Layers, activations and losses, which stay whole so that they reach the fast families."""
+"""Layers and activations, which stay whole so that they reach the fast families."""
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
+from snuggrad.nn.functional.convolution import transposed_convolution
 from snuggrad.nn.functional.dense import with_bias
 from snuggrad.nn.functional.precision import widened
 from snuggrad.pytorch.rules.common import (
     F,
     Rule,
+    along_axis,
     binary,
     scaled,
     unary,
     xp,
 )
-
-_REDUCTIONS = "none", "mean", "sum"
 
 
 def _addmm(bias: Any, a: Any, b: Any, *, beta: Any, alpha: Any) -> Any:
@@ -37,7 +38,7 @@ def _convolution(
     rank = weight.ndim - 2
     stride, padding, dilation, extra = map(_sizes, (stride, padding, dilation, extra))
     if is_transposed:
-        transposed = getattr(F, f"conv_transpose{rank}d")
+        transposed = transposed_convolution(rank)
         return transposed(x, weight, bias, stride, padding, extra, groups, dilation)
     return getattr(F, f"conv{rank}d")(x, weight, bias, stride, padding, dilation, groups)
 
@@ -72,10 +73,14 @@ def _attention(
     )
 
 
-def _cross_entropy(x: Any, y: Any, weight: Any, how: int, ignored: int, smoothing: float) -> Any:
-    return F.cross_entropy(
-        x, y, weight, ignore_index=ignored, reduction=_REDUCTIONS[how], label_smoothing=smoothing
-    )
+def _safe_softmax(x: Any, axis: int, dtype: Any) -> Any:
+    """A row of -inf gives zeros."""
+    is_masked = xp.all(x == -math.inf, axis, keepdims=True)
+    return xp.where(is_masked, 0, F.softmax(xp.where(is_masked, 0, x.astype(dtype)), axis))
+
+
+def _softmax(function: Rule) -> Rule:
+    return along_axis(lambda x, axis, widens: function(widened(x) if widens else x, axis))
 
 
 RULES: dict[str, Rule] = {
@@ -129,14 +134,9 @@ RULES: dict[str, Rule] = {
     ),
     "softplus": F.softplus,
     "log_sigmoid": unary(F.logsigmoid),
-    "_softmax": lambda x, axis, widens: F.softmax(widened(x) if widens else x, axis),
-    "_log_softmax": lambda x, axis, widens: F.log_softmax(widened(x) if widens else x, axis),
-    "cross_entropy_loss": _cross_entropy,
-    "binary_cross_entropy_with_logits": lambda x, y, weight, positive, how: (
-        F.binary_cross_entropy_with_logits(
-            x, y, weight, reduction=_REDUCTIONS[how], pos_weight=positive
-        )
-    ),
+    "_softmax": _softmax(F.softmax),
+    "_log_softmax": _softmax(F.log_softmax),
+    "_safe_softmax": along_axis(_safe_softmax),
 }
 
 # The results that a rule gives, where the operator has more.
@@ -149,4 +149,6 @@ RESULTS = {
     "native_dropout": (0,),
     "native_group_norm": (0,),
     "native_layer_norm": (0,),
+    "nll_loss2d_forward": (0,),
+    "nll_loss_forward": (0,),
 }

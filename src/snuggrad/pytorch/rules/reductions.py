@@ -8,7 +8,11 @@ from typing import Any
 from snuggrad.nn.functional.precision import widened
 from snuggrad.pytorch.rules.common import (
     Rule,
+    along_axis,
+    differentiable,
+    is_size,
     power,
+    widely,
     xp,
 )
 
@@ -33,6 +37,56 @@ def _variance(x: Any, axes: Any, *, correction: Any, keepdim: bool) -> Any:
     return xp.var(x, _axes(x, axes), correction=correction, keepdims=keepdim)
 
 
+def _deviation(x: Any, axes: Any, *, correction: Any, keepdim: bool) -> Any:
+    """The mean of a constant row may be rounded, and the root would blow that error up."""
+    x, axes = widely(x), _axes(x, axes)
+    if not is_size(x.size, 0):
+        x = x - xp.max(x.detach(), axes, keepdims=True)
+    return xp.std(x, axes, correction=1 if correction is None else correction, keepdims=keepdim)
+
+
+def _with_axes(reduced: Any, x: Any, axes: Any) -> Any:
+    """The result of a reduction of `x`, with the reduced axes back."""
+    gone = range(x.ndim) if axes is None else [axis % x.ndim for axis in axes]
+    return reduced.reshape([1 if n in gone else size for n, size in enumerate(x.shape)])
+
+
+def _sharing_ties(find: Rule) -> Rule:
+    """Equals share the gradient evenly, also over axes that are reduced one after another."""
+
+    def gradient(g: Any, best: Any, x: Any, axes: Any, keepdims: bool) -> Any:
+        is_best = (x == _with_axes(best, x, axes)) | xp.isnan(x)
+        ties = xp.sum(is_best, axes, dtype=g.dtype.computed_as, keepdims=True)
+        return xp.where(is_best, _with_axes(g, x, axes) / ties, 0)
+
+    return differentiable(gradient)(lambda x, axes, keepdims: find(x, axes, keepdims=keepdims))
+
+
+_max, _min = _sharing_ties(xp.max), _sharing_ties(xp.min)
+
+
+def _logsumexp_gradient(g: Any, result: Any, x: Any, axes: Any, keepdims: bool) -> Any:
+    return _with_axes(g, x, axes) * xp.exp(x - _with_axes(result, x, axes))
+
+
+@differentiable(_logsumexp_gradient)
+def _logsumexp(x: Any, axes: Any, keepdims: bool) -> Any:
+    top = 0 if is_size(x.size, 0) else xp.max(x, axes, keepdims=True)
+    top = top if isinstance(top, int) else xp.where(xp.isinf(top), 0, top)
+    result = xp.log(xp.sum(xp.exp(x - top), axes, keepdims=True)) + top
+    return result if keepdims else xp.sum(result, axes)
+
+
+def _root(x: Any, p: float) -> Any:
+    """The root has no slope at zero, where PyTorch's gradient is zero."""
+    return xp.where(x == 0, 0 if p > 0 else math.inf, xp.where(x == 0, 1, x) ** p)
+
+
+def _distances(a: Any, b: Any) -> Any:
+    squares = (a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * (a @ b.mT)
+    return _root(xp.where(squares < 0, 0, squares), 0.5)
+
+
 def _extreme(find: Rule) -> Rule:
     """The value is looked up, so that among equals only one gets the gradient."""
 
@@ -40,18 +94,17 @@ def _extreme(find: Rule) -> Rule:
         where = find(x, axis, keepdims=True)
         return [y if keep else y.squeeze(axis) for y in (xp.take_along_axis(x, where, axis), where)]
 
-    return rule
+    return along_axis(rule)
 
 
 def _norm(x: Any, p: float, axes: Any, keep: bool) -> Any:
     size = abs(widened(x))
     if math.isinf(p):
-        return (xp.max if p > 0 else xp.min)(size, axes, keepdims=keep)
+        return (_max if p > 0 else _min)(size, axes, keepdims=keep)
     if p in (0, 1):
         return xp.sum(size if p else size != 0, axes, keepdims=keep)
-    total = xp.sum(power(size, p), axes, keepdims=keep)
-    # The root has no slope at zero, where PyTorch's gradient is zero.
-    return xp.where(total == 0, 0, xp.where(total == 0, 1, total) ** (1 / p))
+    powers = _root(size, p) if p < 1 else power(size, p)
+    return _root(xp.sum(powers, axes, keepdims=keep), 1 / p)
 
 
 def _sort(x: Any, axis: int, descending: bool) -> Any:
@@ -63,18 +116,23 @@ RULES: dict[str, Rule] = {
     "sum.dim_IntList": _typed_reduction(xp.sum),
     "mean mean.dim": _typed_reduction(xp.mean),
     "prod prod.dim_int": _typed_reduction(xp.prod),
-    "amax max": _reduction(xp.max),
-    "amin min": _reduction(xp.min),
+    "amax max": _reduction(_max),
+    "amin min": _reduction(_min),
     "argmax": _reduction(xp.argmax),
     "argmin": _reduction(xp.argmin),
-    "any any.dim any.dims": lambda x, axes=None, keep=False: xp.any(x, axes, keepdims=keep),
+    "any any.dim any.dims": lambda x, axes=None, keep=False: xp.any(
+        x, axes if x.ndim else None, keepdims=keep
+    ),
     "max.dim": _extreme(xp.argmax),
     "min.dim": _extreme(xp.argmin),
     "var.correction": _variance,
-    "cumsum": lambda x, axis, *, dtype: xp.cumulative_sum(x.astype(dtype), axis),
-    "cumprod": lambda x, axis, *, dtype: xp.cumulative_prod(x.astype(dtype), axis),
-    "sort": _sort,
-    "sort.stable": lambda x, *, dim, descending: _sort(x, dim, descending),
-    "topk": lambda x, k, axis, largest: xp.topk(x, k, axis, largest=largest),
+    "std.correction": _deviation,
+    "logsumexp": lambda x, axes, keep: _logsumexp(widely(x), _axes(x, axes), keep),
+    "_euclidean_dist": _distances,
+    "cumsum": along_axis(lambda x, axis, *, dtype: xp.cumulative_sum(x.astype(dtype), axis)),
+    "cumprod": along_axis(lambda x, axis, *, dtype: xp.cumulative_prod(x.astype(dtype), axis)),
+    "sort": along_axis(_sort),
+    "sort.stable": along_axis(lambda x, *, dim, descending: _sort(x, dim, descending)),
+    "topk": along_axis(lambda x, k, axis, largest: xp.topk(x, k, axis, largest=largest)),
     "linalg_vector_norm": lambda x, p, axes, keep: _norm(x, p, _axes(x, axes), keep),
 }

@@ -11,8 +11,10 @@ from snuggrad.core.errors import ShapeError
 from snuggrad.pytorch.rules.common import (
     F,
     Rule,
+    at,
     is_bool,
     is_size,
+    written,
     xp,
 )
 
@@ -35,43 +37,8 @@ def _number(value: Any, like: Any) -> Any:
     return value if like.dtype.is_float else bool(value) if is_bool(like) else int(value)
 
 
-def _at(x: Any, axis: int, key: Any) -> tuple[Any, ...]:
-    return *[slice(None)] * (axis % x.ndim), key
-
-
 def _span(start: Any, end: Any, step: int) -> slice:
     return slice(start, None if isinstance(end, int) and end > _NO_END else end, step)
-
-
-def _written(x: Any, key: Any, value: Any) -> Any:
-    result = x.copy()
-    result[key] = value
-    return result
-
-
-def _key(indices: Any) -> tuple[Any, ...]:
-    return tuple(slice(None) if x is None else x for x in indices)
-
-
-def _index_put(x: Any, indices: Any, values: Any, accumulate: bool) -> Any:
-    if not accumulate:
-        return _written(x, _key(indices), values)
-    places = xp.arange(x.size).reshape(x.shape)[_key(indices)]
-    addends = xp.broadcast_to(values, places.shape).reshape(-1)
-    return xp.index_add(x.reshape(-1), 0, places.reshape(-1), addends).reshape(x.shape)
-
-
-def _coordinates(axis: int, index: Any) -> tuple[Any, ...]:
-    return tuple(
-        index
-        if n == axis % index.ndim
-        else xp.arange(size).reshape(size, *[1] * (index.ndim - n - 1))
-        for n, size in enumerate(index.shape)
-    )
-
-
-def _cropped(x: Any, like: Any) -> Any:
-    return x[tuple(slice(size) for size in like.shape)]
 
 
 def _expand(x: Any, shape: Any) -> Any:
@@ -85,7 +52,7 @@ def _squeeze(x: Any, axes: Any) -> Any:
 
 
 def _split(x: Any, sizes: Any, axis: int) -> list[Any]:
-    return [x[_at(x, axis, slice(sum(sizes[:n]), sum(sizes[: n + 1])))] for n in range(len(sizes))]
+    return [x[at(x, axis, slice(sum(sizes[:n]), sum(sizes[: n + 1])))] for n in range(len(sizes))]
 
 
 def _concat(tensors: Any, axis: int) -> Any:
@@ -101,6 +68,7 @@ RULES: dict[str, Rule] = {
     "sym_size.int": lambda x, axis: x.shape[axis],
     "sym_numel": lambda x: x.size,
     "_assert_scalar": _assert,
+    "_assert_async _assert_async.msg": lambda x, _message="": xp.all(x),
     # Creation
     "full": _full,
     "full_like": lambda x, value, *, dtype: _full(x.shape, value, dtype=dtype),
@@ -127,17 +95,8 @@ RULES: dict[str, Rule] = {
     "tril": lambda x, k: xp.tril(x, k),
     "triu": lambda x, k: xp.triu(x, k),
     "constant_pad_nd": lambda x, pad, value: F.pad(x, pad, value=_number(value, x)),
-    "select.int": lambda x, axis, n: x[_at(x, axis, n)],
-    "slice.Tensor": lambda x, axis, a, b, step: x[_at(x, axis, _span(a, b, step))],
-    "select_scatter": lambda x, y, axis, n: _written(x, _at(x, axis, n), y),
-    "slice_scatter": lambda x, y, axis, a, b, step: _written(x, _at(x, axis, _span(a, b, step)), y),
-    "index.Tensor": lambda x, indices: x[_key(indices)],
-    "index_put": _index_put,
-    "index_select": lambda x, axis, index: xp.take(x, index.reshape(-1), axis),
-    "gather": lambda x, axis, index: x[_coordinates(axis, index)],
-    "scatter.value": lambda x, axis, index, y: _written(x, _coordinates(axis, index), y),
-    "scatter.src": lambda x, axis, index, y: _written(
-        x, _coordinates(axis, index), _cropped(y, index)
-    ),
-    "scatter_add": lambda x, axis, index, y: xp.scatter_add(x, axis, index, _cropped(y, index)),
+    "select.int": lambda x, axis, n: x[at(x, axis, n)],
+    "slice.Tensor": lambda x, axis, a, b, step: x[at(x, axis, _span(a, b, step))],
+    "select_scatter": lambda x, y, axis, n: written(x, at(x, axis, n), y),
+    "slice_scatter": lambda x, y, axis, a, b, step: written(x, at(x, axis, _span(a, b, step)), y),
 }
