@@ -2,7 +2,7 @@
 
 import copy
 import gc
-import itertools
+import queue
 import runpy
 import sys
 from pathlib import Path
@@ -75,7 +75,7 @@ def test_a_tiny_gpt_learns_under_autocast(fast_device):
 
 def test_micro_batches_and_a_clipped_update_equal_one_large_batch(fast_device):
     large = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
-    small, captures = copy.deepcopy(large), itertools.count()
+    small, captures = copy.deepcopy(large), queue.SimpleQueue()  # which jit does not watch
     optimizers = {x: optim.SGD(x.parameters(), 0.5, momentum=0.9) for x in (large, small)}
 
     def update(model):
@@ -84,7 +84,7 @@ def test_micro_batches_and_a_clipped_update_equal_one_large_batch(fast_device):
 
     @sg.jit
     def accumulate(x, y):
-        next(captures)
+        captures.put(None)
         (F.cross_entropy(small(x), y) / 8).backward()
 
     jitted_update = sg.jit(update)
@@ -95,7 +95,7 @@ def test_micro_batches_and_a_clipped_update_equal_one_large_batch(fast_device):
         F.cross_entropy(large(sg.asarray(X)), sg.asarray(Y)).backward()
         update(large)
     assert_same_state(small, large)
-    assert next(captures) == 2  # with gradients there already, and without
+    assert captures.qsize() == 2  # with gradients there already, and without
 
 
 def test_one_capture_trains_on_every_batch_size(fast_device):
@@ -154,14 +154,14 @@ def test_a_gradient_never_ends_silently_at_jit():
 
 
 def test_a_capture_follows_modes_and_modules():
-    model, x, captures = network(), sg.asarray(X), itertools.count()
-    run = sg.jit(lambda: (next(captures), model(x))[1])
+    model, x, captures = network(), sg.asarray(X), queue.SimpleQueue()
+    run = sg.jit(lambda: (captures.put(None), model(x))[1])
     for _ in range(2):
         model.train()
         assert run().tolist() != run().tolist()
         model.eval()
         assert_close(run(), model(x).numpy())
-    assert next(captures) == 2
+    assert captures.qsize() == 2
     with sg.no_grad():
         assert not run().requires_grad
     with sg.autocast(sg.float16):
