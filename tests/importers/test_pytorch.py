@@ -244,7 +244,7 @@ def operations(torch):
         lambda x: F.hardswish(x) + F.hardsigmoid(x) + F.prelu(x, x[0, :, 0]) + x.erf(),
         lambda x: F.mse_loss(x[0], x[1]) + F.binary_cross_entropy_with_logits(x[0], x[1].sigmoid()),
         lambda x: F.cross_entropy(x, x.argmin(1), label_smoothing=0.1, reduction="none"),
-        lambda x: F.nll_loss(x[0, :3], rows) + F.one_hot(rows, 3),
+        lambda x: F.nll_loss(x[0, :3], rows) + F.one_hot(x[0, :3, :3].argmax(1), 3),
     ]
 
 
