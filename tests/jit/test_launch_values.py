@@ -7,7 +7,9 @@ import warnings
 
 import numpy as np
 import pytest
+from float_programs import FloatProgram
 from helpers import assert_close, sample
+from rounding import wrong_value
 
 import snuggrad as sg
 from snuggrad.core.dtypes import bfloat16
@@ -194,3 +196,8 @@ def test_bfloat16_constants_round_as_arrays_do():
             expected = np.array(value, bfloat16.numpy)
         assert bfloat16.encode(value) == expected.view(np.uint16)
         assert repr(bfloat16.decode(bfloat16.encode(value))) == repr(float(expected))
+
+
+def test_a_budget_that_only_constants_keep_still_holds():
+    program = FloatProgram(987)  # its float folds away as a constant, and takes memory otherwise
+    assert program.has_budget and wrong_value(program, program.run("cpu")) is None

@@ -22,7 +22,7 @@ from snuggrad.graph.evaluate import evaluate_node
 # Halves accumulate in float32 and round once. Wider sums round at every term, and in any order.
 ULPS = {"float16": 1, "bfloat16": 1, "float32": 16, "float64": 16}
 MARGIN = 3  # times the furthest that an element has moved
-MOST_RUNS = 48  # an element is wrong only if none of these moves it far enough
+MAX_RUNS = 48  # an element is wrong only if none of these moves it far enough
 
 EXACT = {Op.COPY, Op.WHERE, Op.MAXIMUM, Op.MINIMUM, Op.NEGATIVE, Op.ABS}
 
@@ -47,7 +47,8 @@ def _rounds(node):
             return op not in EXACT
         case ops.Cast():
             return node.dtype.itemsize <= node.inputs[0].dtype.itemsize
-    return isinstance(node.op, ops.Contract | ops.Conv | ops.ConvImage | ops.ConvWeights | ops.Fold)
+    products = ops.Contract | ops.Conv | ops.ConvImage | ops.ConvWeights | ops.Attention
+    return isinstance(node.op, products | ops.Fold)
 
 
 def _evaluate_disturbed(key, node, inputs, sizes):
@@ -70,6 +71,23 @@ def _reference(program, key=None):
         evaluate = functools.partial(_evaluate_disturbed, key)
         stack.enter_context(mock.patch.object(executable, "evaluate_node", evaluate))
         return program.run("reference", is_oracle=True, disturb=functools.partial(disturbed, key))
+
+
+def _movements(program, expected, keys):
+    """How far each run moves each element. The later ones are of the formulas that kernels use.
+
+    FlashAttention's backward pass takes a mean from the rounded result, so it has a rounding that
+    the written formula lacks. Such a run is compared with its own kind, so it excuses no fault.
+    """
+    for _ in range(MAX_RUNS):
+        yield map(_distance, _reference(program, keys.getrandbits(64) | 1), expected)
+    fused = program.run("reference")
+    for _ in range(MAX_RUNS):
+        key = keys.getrandbits(64) | 1
+        evaluate = functools.partial(_evaluate_disturbed, key)
+        with mock.patch.object(executable, "evaluate_node", evaluate):
+            moved = program.run("reference", disturb=functools.partial(disturbed, key))
+        yield map(_distance, moved, fused)
 
 
 def _distance(a, b):
@@ -97,14 +115,13 @@ def wrong_value(program, results):
         return f"the results are {kinds[0]}, not {kinds[1]}"
     errors = [_distance(*pair) for pair in zip(results, expected, strict=True)]
     tolerances = [_least_tolerance(x) for x in expected]
-    for run in range(MOST_RUNS + 1):
-        suspects = [n for n, error in enumerate(errors) if (error > tolerances[n]).any()]
-        if not suspects:
-            return None
-        if run < MOST_RUNS:
-            moved = _reference(program, keys.getrandbits(64) | 1)
-            for n in suspects:
-                tolerances[n] = np.maximum(tolerances[n], MARGIN * _distance(moved[n], expected[n]))
+    movements = _movements(program, expected, keys)
+    while suspects := [n for n, error in enumerate(errors) if (error > tolerances[n]).any()]:
+        if (moved := next(movements, None)) is None:
+            break
+        tolerances = [np.maximum(x, MARGIN * y) for x, y in zip(tolerances, moved, strict=True)]
+    else:
+        return None
     n = suspects[0]
     is_wrong = errors[n] > tolerances[n]
     worst = np.where(is_wrong, errors[n], -1).argmax()

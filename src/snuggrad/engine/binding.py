@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,10 +71,16 @@ class Binding:
         self._has_parameters, self._words = bool(dtypes), _one_to_a_word(dtypes)
 
     def run(
-        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+        self,
+        inputs: Sequence[Buffer],
+        numbers: Sequence[Number],
+        sizes: Mapping[Var, int],
+        last_check: Callable[[], None] | None = None,
     ) -> list[Buffer]:
         """Needs the device's lock. Gives a buffer for each output; for state, that of its input."""
         outputs = self._commit(inputs, numbers, sizes)
+        if last_check:
+            last_check()
         if self._host_steps:
             return finish(outputs, self._stages(sizes))
         self._run_segment(0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -30,9 +30,16 @@ from snuggrad.runtime.host import MetaDevice, ReferenceDevice
 
 class Executable(Protocol):
     def run(
-        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+        self,
+        inputs: Sequence[Buffer],
+        numbers: Sequence[Number],
+        sizes: Mapping[Var, int],
+        last_check: Callable[[], None] | None = None,
     ) -> list[Buffer]:
-        """Needs the device's lock. Gives a buffer for each output; for state, that of its input."""
+        """Needs the device's lock. Gives a buffer for each output; for state, that of its input.
+
+        `last_check` is called when all memory is taken. It may raise, and then nothing has run.
+        """
 
 
 class Staged(Executable, Protocol):
@@ -89,9 +96,16 @@ class _Shapes:
     device: Device
 
     def run(
-        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+        self,
+        inputs: Sequence[Buffer],
+        numbers: Sequence[Number],
+        sizes: Mapping[Var, int],
+        last_check: Callable[[], None] | None = None,
     ) -> list[Buffer]:
-        return finish(*self.commit(inputs, numbers, sizes))
+        outputs, stages = self.commit(inputs, numbers, sizes)
+        if last_check:
+            last_check()
+        return finish(outputs, stages)
 
     def commit(
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import DeviceError
@@ -34,7 +34,11 @@ class MultiDevice:
         self._order += [n for turn in sorted(turns) for n in turns[turn] * PAUSES]
 
     def run(
-        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+        self,
+        inputs: Sequence[Buffer],
+        numbers: Sequence[Number],
+        sizes: Mapping[Var, int],
+        last_check: Callable[[], None] | None = None,
     ) -> list[Buffer]:
         """Needs the lock of every device. All of them commit their memory before any starts."""
         outputs: dict[int, Buffer] = {}
@@ -45,6 +49,8 @@ class MultiDevice:
                 held.append(buffers)  # one of which is only for the order of host steps
                 outputs.update(zip(part.outputs, buffers, strict=False))
                 runs.append(stack.enter_context(contextlib.closing(stages)))
+            if last_check:
+                last_check()
             with under_way("A device"):
                 for number in self._order:
                     next(runs[number], None)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from snuggrad.core.errors import OutOfMemoryError
 from snuggrad.runtime.device import Device
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 def free_bytes(device: Device, was_refused: bool = False) -> int:
@@ -22,15 +23,17 @@ def free_bytes(device: Device, was_refused: bool = False) -> int:
     return stats.limit_bytes - stats.used_bytes + device.arena_bytes - stranded
 
 
-def with_one_retry(run: Callable[[], T], plan_again: Callable[[], bool]) -> T:
+def with_one_retry(
+    run: Callable[[*Ts], T], plan_again: Callable[[*Ts], bool], *arguments: *Ts
+) -> T:
     """A call takes all its memory before its first launch, so nothing has run if it is refused.
 
     Less is free then than when it was planned. `plan_again` says if it has found a plan for that.
     """
     try:
-        return run()
+        return run(*arguments)
     except OutOfMemoryError as error:
         traceback.clear_frames(error.__traceback__)  # which hold the outputs that it had taken
-        if not plan_again():
+        if not plan_again(*arguments):
             raise
-    return run()
+    return run(*arguments)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from snuggrad.core.dtypes import Number
-from snuggrad.core.errors import CaptureError, InputError
+from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError
 from snuggrad.core.forks import fork_safe_lock
 from snuggrad.core.index import Var
 from snuggrad.core.lru import Lru
@@ -36,12 +36,13 @@ from snuggrad.frontend.jit.budget import (
     plan_trace,
 )
 from snuggrad.frontend.jit.build import compile_trace
+from snuggrad.frontend.jit.capture import capture
 from snuggrad.frontend.jit.check import require_same
 from snuggrad.frontend.jit.guards import Guards
 from snuggrad.frontend.jit.parameters import Families, VaryingFloats
 from snuggrad.frontend.jit.plan import Plan, combined
 from snuggrad.frontend.jit.prepack import wanted_layouts
-from snuggrad.frontend.jit.trace import STALE, Trace, capture
+from snuggrad.frontend.jit.trace import STALE, Trace
 from snuggrad.frontend.weight_layout import prepack
 from snuggrad.runtime.device import while_locked
 
@@ -178,13 +179,12 @@ class Jitted(Generic[P, R]):
     ) -> R:
         if not trace.executable:
             self._compile(trace, tensors)
-
-        def plan_again() -> bool:
-            self._compile(trace, tensors, was_refused=True)  # which raises if no plan fits
-            return True
-
-        result: R = with_one_retry(lambda: trace.replay(tensors, numbers, sizes), plan_again)
+        result: R = with_one_retry(Trace.replay, self._plan_again, trace, tensors, numbers, sizes)
         return result
+
+    def _plan_again(self, trace: Trace, tensors: list[Handle], *_: object) -> bool:
+        self._compile(trace, tensors, was_refused=True)  # which raises if no plan fits
+        return True
 
     def _compile(self, trace: Trace, tensors: list[Handle], was_refused: bool = False) -> None:
         def build() -> None:
@@ -214,18 +214,29 @@ class Jitted(Generic[P, R]):
                     arguments.numbers = numbers
                     return trace, arguments
         with self._lock:
-            trace = self._capture(arguments, args, kwargs)
+            trace = plain = self._capture(arguments, args, kwargs)
             consumed = trace.guards.consumed
             if arguments.floats and not (self._options.check or trace.guards.has_grown or consumed):
                 floats = self._floats.get(key) or self._floats.put(key, VaryingFloats())
                 capture_with = functools.partial(self._capture, arguments, args, kwargs)
                 trace = floats.generalised(trace, arguments.floats, capture_with)
-            trace, own = self._families.adopt(trace), key if trace.tape else exact
+            trace = self._families.adopt(trace)
+            if trace.graph.parameters and not self._keeps_budget(trace, arguments.tensors):
+                trace = plain  # constants can be folded, which may need less memory
+            own = key if trace.tape else exact
             if not consumed:
                 self._traces.put(own, [trace, *(self._traces.get(own) or ())][:MAX_VARIANTS])
             self._warn_of_churn(arguments.by_name(), consumed)
         arguments.numbers = trace.numbers_for(arguments.floats) or ()
         return trace, arguments
+
+    def _keeps_budget(self, trace: Trace, tensors: list[Handle]) -> bool:
+        try:
+            if self._options.memory is not None and not trace.executable:
+                plan_trace(trace, tensors, self._options.memory)
+        except OutOfMemoryError:
+            return False
+        return True
 
     def _capture(
         self,
