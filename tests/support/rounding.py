@@ -17,7 +17,9 @@ from snuggrad.core.operators import Op
 from snuggrad.engine import executable
 from snuggrad.frontend.ops import elementwise, linear_algebra
 from snuggrad.graph import node as ops
+from snuggrad.graph.attention_gradient import attention_gradients
 from snuggrad.graph.evaluate import evaluate_node
+from snuggrad.graph.walk import topological
 
 # Halves accumulate in float32 and round once. Wider sums round at every term, and in any order.
 ULPS = {"float16": 1, "bfloat16": 1, "float32": 16, "float64": 16}
@@ -51,7 +53,20 @@ def _rounds(node):
     return isinstance(node.op, products | ops.Fold)
 
 
+def _evaluate_gradient(key, node, inputs, sizes):
+    """By the kernels' formula, from the rounded result, which `reference` itself does not use."""
+    leaves = [ops.Node(ops.Input(0), (), x.shape, x.dtype, x.device) for x in node.inputs]
+    (result, g, *operands), values = leaves, dict(zip(leaves, inputs, strict=True))
+    root = attention_gradients(node.op.attention, g, result, (*operands,))[node.op.operand]
+    for x in topological([root]):
+        if x not in values:
+            values[x] = _evaluate_disturbed(key, x, [values[y] for y in x.inputs], sizes)
+    return values[root]
+
+
 def _evaluate_disturbed(key, node, inputs, sizes):
+    if isinstance(node.op, ops.AttentionGradient):
+        return _evaluate_gradient(key, node, inputs, sizes)
     if node.op in (ops.Elementwise(Op.MULTIPLY), ops.Elementwise(Op.DIVIDE)):
         inputs = [  # a fused kernel may hold a scale in more bits than the formula does
             disturbed(key, value) if isinstance(x.op, ops.Fill) else value

@@ -15,24 +15,35 @@ _NAMES = "SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBRE
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 
 
+class _Hold:
+    """The handler that stands in for Python's while work is under way."""
+
+    __slots__ = ("handlers", "held", "is_over")
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, Any] = {}
+        self.held: dict[int, tuple[Any, float]] = {}  # each signal's frame and time
+        self.is_over = False
+
+    def __call__(self, number: int, frame: Any) -> None:
+        _, since = self.held.setdefault(number, (frame, time.monotonic()))
+        if self.is_over or time.monotonic() - since > PATIENCE:
+            del self.held[number]
+            self.handlers[number](number, frame)
+
+
 def uninterrupted(work: Callable[[], T], allows_ctrl_c: bool = False) -> T:
     """Run `work`, and only then the handlers of the signals that came meanwhile.
 
     `allows_ctrl_c` leaves Python's own handler in place, for work that can be rolled back. A user's
     handler still waits, since it might read the state.
     """
-    if threading.get_ident() != threading.main_thread().ident:  # no other thread runs handlers
-        return work()
-    handlers: dict[int, Any] = {}
-    held: dict[int, tuple[Any, float]] = {}
-    is_over = False
-
-    def hold(number: int, frame: Any) -> None:
-        _, since = held.setdefault(number, (frame, time.monotonic()))
-        if is_over or time.monotonic() - since > PATIENCE:
-            del held[number]
-            handlers[number](number, frame)
-
+    first = _signal.getsignal(_signal.SIGINT)
+    is_held = type(first) is _Hold and not first.is_over
+    if is_held or threading.get_ident() != threading.main_thread().ident:
+        return work()  # only the main thread runs handlers
+    hold = _Hold()
+    handlers, held = hold.handlers, hold.held
     try:
         for number in _SIGNALS:
             handler = _signal.getsignal(number)
@@ -41,7 +52,7 @@ def uninterrupted(work: Callable[[], T], allows_ctrl_c: bool = False) -> T:
                 _signal.signal(number, hold)
         return work()
     finally:
-        is_over = True
+        hold.is_over = True
         for number, handler in handlers.items():
             _signal.signal(number, handler)
         while held:

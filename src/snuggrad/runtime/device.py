@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import functools
 import itertools
 import threading
@@ -296,12 +295,14 @@ class Device(abc.ABC):
 
 def while_locked(devices: Sequence[Device], work: Callable[[], T]) -> T:
     """Run `work` with the lock of each device. All callers take them in one order."""
-    if len(devices) > 1:
-        first, *others = sorted(devices, key=id)
-        with first.lock:
-            return while_locked(others, work)
-    with devices[0].lock if devices else contextlib.nullcontext():
+    if len(devices) == 1:
+        with devices[0].lock:
+            return work()
+    if not devices:
         return work()
+    first, *others = sorted(devices, key=id)
+    with first.lock:
+        return while_locked(others, work)
 
 
 def _holds(block: Block, nbytes: int) -> bool:
