@@ -283,3 +283,38 @@ def test_another_thread_never_sees_a_write_that_is_rolled_back():
     with pytest.raises(ValueError):
         Failing(weights).step()
     assert [x.tolist() for x in (*seen[1], *weights)] == [[1, 1]] * 4
+
+
+@pytest.mark.parametrize("wrapper", [sg.jit, lambda f: f], ids=["jitted", "eager"])
+def test_a_handler_that_computes_disturbs_no_call(compiled, wrapper):
+    x, scaled, seen = sg.asarray(np.ones(4, np.float32)), wrapper(lambda x, p: x * p), []
+    for p in (1.0, 2.0, 3.0):
+        scaled(x, p).numpy()
+    before = signal.signal(signal.SIGINT, lambda *_: seen.append((x * 777.0).tolist()))
+    try:
+        for point in range(0, 200, 3):
+            counter = itertools.count()
+            sys.setprofile(
+                lambda _, event, __, point=point, counter=counter: (
+                    event == "call"
+                    and next(counter) == point
+                    and signal.raise_signal(signal.SIGINT)
+                )
+            )
+            result = scaled(x, 5.0).tolist()
+            sys.setprofile(None)
+            assert result == [5] * 4
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, before)
+    assert seen and all(values == [777] * 4 for values in seen)
+
+
+def test_a_state_dict_that_fails_to_load_changes_no_option():
+    optimizer = optim.Adam([sg.ones(2).requires_grad_()], lr=1.0)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0] |= {"lr": 2.0, "maximize": True}
+    saved["state"][0]["exp_avg"] = np.array(["a", "b"])
+    with pytest.raises(sg.SnuggradError):
+        optimizer.load_state_dict(saved)
+    assert [optimizer.param_groups[0][name] for name in ("lr", "maximize")] == [1, False]

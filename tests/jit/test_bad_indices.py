@@ -130,3 +130,18 @@ UNPROVEN = {
 def test_indices_that_cannot_be_bad_need_no_test(function, is_proven):
     trace, _ = sg.jit(function)._trace((sg.zeros(6), sg.asarray([1, 2])), {})
     assert bool(fallible_lookups(topological(trace.roots))) != is_proven
+
+
+def test_running_statistics_recover_from_a_bad_batch_that_had_no_backward(device):
+    model = nn.Sequential(nn.Embedding(5, 4), nn.BatchNorm1d(4))
+    with pytest.raises(IndexError):
+        model(sg.asarray([0, 9])).sum().item()
+    for _ in range(2):
+        model(sg.asarray([0, 1])).square().sum().backward()
+    assert model[1].running_mean.numpy().any()
+
+
+def test_overwriting_a_spoiled_tensor_mends_it(device):
+    spoiled = sg.jit(lambda ids: sg.arange(3.0)[ids])(sg.asarray([3]))
+    sg.jit(lambda x: x.__setitem__(..., 1.0))(spoiled)
+    assert spoiled.tolist() == [1]

@@ -201,3 +201,13 @@ def test_bfloat16_constants_round_as_arrays_do():
 def test_a_budget_that_only_constants_keep_still_holds():
     program = FloatProgram(987)  # its float folds away as a constant, and takes memory otherwise
     assert program.has_budget and wrong_value(program, program.run("cpu")) is None
+
+
+def test_an_error_that_the_function_catches_is_a_branch():
+    @sg.jit
+    def divided(x, p):
+        with contextlib.suppress(ZeroDivisionError):
+            return x * (1 / p)
+        return x * 0.0
+
+    assert [divided(sg.ones(1), p).item() for p in (2.0, 0.0, 4.0)] == [0.5, 0, 0.25]

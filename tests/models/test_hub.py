@@ -22,7 +22,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         self.send_response(server.failures.get(name) or (404 if data is None else 200))
         if data is not None:
             self.send_header("ETag", hashlib.sha1(data).hexdigest())
-            self.send_header("X-Repo-Commit", hashlib.sha1(revision.encode()).hexdigest())
+            self.send_header("X-Repo-Commit", server.commits.get(revision, revision.ljust(40, "0")))
         self.send_header("Content-Length", str(len(data or b"")))
         self.end_headers()
         self.wfile.write(data if data and has_body else b"")
@@ -40,7 +40,7 @@ def hub(tmp_path, tmp_path_factory):
     server.revisions = {
         "main": {x.name: x.read_bytes() for x in write_tiny_gpt2(tmp_path).iterdir()}
     }
-    server.asked, server.failures = [], {}
+    server.asked, server.failures, server.commits = [], {}, {}
     settings = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HUB_CACHE": str(tmp_path_factory.mktemp("hub")),
@@ -93,3 +93,13 @@ def test_a_revision_has_its_own_files(hub):
     assert hub.generate("--revision", "chat", "--chat").returncode == 0
     assert "has no chat template" in hub.generate("--chat").stderr
     assert "Unknown model 'some/tiny at v9'" in hub.generate("--revision", "v9").stderr
+
+
+def test_all_files_are_of_one_commit_though_the_branch_moves(hub):
+    first, hub.commits["main"] = "a" * 40, "a" * 40
+    hub.failures["model.safetensors"] = 403
+    assert "could not be downloaded" in hub.generate().stderr
+    hub.failures.clear()
+    hub.revisions[first], hub.commits["main"] = dict(hub.revisions["main"]), "b" * 40
+    hub.revisions["main"]["model.safetensors"] = b"of another commit"
+    assert hub.generate().stdout.startswith("hi")

@@ -260,7 +260,7 @@ def fail(how):
 
 
 if __name__ == "__main__":
-    if "fail=early" in sys.argv and os.environ["PMI_RANK"] == "1":
+    if "fail=early" in sys.argv and os.getenv("PMI_RANK", os.getenv("OMPI_COMM_WORLD_RANK")) == "1":
         raise KeyError("no such option")
     if "over_nccl" in sys.argv:  # NCCL lets ranks share a GPU if it takes them for two machines
         os.environ |= {"NCCL_HOSTID": str(os.getpid()), "NCCL_SOCKET_IFNAME": "lo"}

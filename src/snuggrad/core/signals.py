@@ -7,9 +7,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 PATIENCE = 1.0  # seconds after which a repeated signal gets through, since the work may be stuck
 _NAMES = "SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK"
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
@@ -31,30 +32,39 @@ class _Hold:
             del self.held[number]
             self.handlers[number](number, frame)
 
+    def deliver(self) -> None:
+        """Run the handler of each signal that was held, also if an earlier one raises."""
+        if self.held:
+            frame, _ = self.held.pop(number := next(iter(self.held)))
+            try:
+                self.handlers[number](number, frame)
+            finally:
+                self.deliver()
 
-def uninterrupted(work: Callable[[], T], allows_ctrl_c: bool = False) -> T:
+
+def uninterrupted(work: Callable[[*Ts], T], *arguments: *Ts, allows_ctrl_c: bool = False) -> T:
     """Run `work`, and only then the handlers of the signals that came meanwhile.
 
     `allows_ctrl_c` leaves Python's own handler in place, for work that can be rolled back. A user's
-    handler still waits, since it might read the state.
+    handler still waits, since it might read the state, or run a program in the midst of another.
     """
-    first = _signal.getsignal(_signal.SIGINT)
+    first, *others = map(_signal.getsignal, _SIGNALS)
+    if allows_ctrl_c and first is signal.default_int_handler and not any(map(callable, others)):
+        return work(*arguments)
     is_held = type(first) is _Hold and not first.is_over
     if is_held or threading.get_ident() != threading.main_thread().ident:
-        return work()  # only the main thread runs handlers
+        return work(*arguments)  # only the main thread runs handlers
     hold = _Hold()
-    handlers, held = hold.handlers, hold.held
+    handlers = hold.handlers
     try:
         for number in _SIGNALS:
             handler = _signal.getsignal(number)
             if callable(handler) and not (allows_ctrl_c and handler is signal.default_int_handler):
                 handlers[number] = handler
                 _signal.signal(number, hold)
-        return work()
+        return work(*arguments)
     finally:
         hold.is_over = True
         for number, handler in handlers.items():
             _signal.signal(number, handler)
-        while held:
-            number, (frame, _) = held.popitem()
-            handlers[number](number, frame)
+        hold.deliver()

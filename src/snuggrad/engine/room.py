@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
 from snuggrad.core.errors import OutOfMemoryError
+from snuggrad.core.signals import uninterrupted
 from snuggrad.runtime.device import Device
 
 T = TypeVar("T")
@@ -31,9 +32,9 @@ def with_one_retry(
     Less is free then than when it was planned. `plan_again` says if it has found a plan for that.
     """
     try:
-        return run(*arguments)
+        return uninterrupted(run, *arguments, allows_ctrl_c=True)
     except OutOfMemoryError as error:
         traceback.clear_frames(error.__traceback__)  # which hold the outputs that it had taken
         if not plan_again(*arguments):
             raise
-    return run(*arguments)
+    return uninterrupted(run, *arguments, allows_ctrl_c=True)

@@ -107,9 +107,16 @@ class Repository:
 
         try:
             # A download would retry for half a minute before it admits that there is no network.
-            get_hf_file_metadata(hf_hub_url(self.name, name, revision=self.revision))
-            bar = _progress_bar(name)
-            return Path(hf_hub_download(self.name, name, revision=self.revision, tqdm_class=bar))
+            latest = get_hf_file_metadata(hf_hub_url(self.name, name, revision=self.revision))
+            revision, bar = self.revision, _progress_bar(name)
+            # If the branch has moved on, this file must still be of the same commit as the others.
+            if (
+                self._cached(CONFIG)
+                and (own := self._snapshot())
+                and own.name != latest.commit_hash
+            ):
+                revision = own.name
+            return Path(hf_hub_download(self.name, name, revision=revision, tqdm_class=bar))
         except errors.RevisionNotFoundError:
             raise InputError(f"{self.name} has no revision {self.revision!r}.") from None
         except (errors.HFValidationError, errors.RepositoryNotFoundError):

@@ -14,7 +14,7 @@ from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active, no_grad, switched
 from snuggrad.frontend.base.handle import device_outside_jit, flush, is_leaf, point_at, value_of
-from snuggrad.frontend.base.transaction import atomic
+from snuggrad.frontend.base.transaction import atomic, on_rollback
 from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
@@ -60,6 +60,10 @@ class Group(Stateful, MutableMapping[str, Any]):
         return tuple(knob.get() for knob in value) if name == "betas" else value.get()
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self._options:
+            on_rollback(functools.partial(self._options.pop, name, None))
+        else:
+            on_rollback(functools.partial(self._options.__setitem__, name, self._options[name]))
         if name not in _BOUNDS:
             self._options[name] = value
             return

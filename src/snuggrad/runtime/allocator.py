@@ -91,12 +91,13 @@ class Allocator:
 
     def take(self, nbytes: int) -> Block:
         nbytes = block_bytes(nbytes, self._alignment)
-        with self.lock:
-            if self._returned:
-                newest = self._returned.pop()
-                if newest.nbytes == nbytes:  # the usual case in a loop, and no count changes
-                    return newest
-                self._returned.append(newest)
+        try:  # with no lock, which a signal's handler that allocates would wait on for ever
+            newest = self._returned.pop()
+            if newest.nbytes == nbytes:  # the usual case in a loop, and no count changes
+                return newest
+            self._returned.append(newest)
+        except IndexError:
+            pass
         return self._find(nbytes)
 
     @_exclusive
@@ -175,7 +176,10 @@ class Allocator:
 
     def _collect(self) -> None:
         while self._returned:
-            block = self._returned.popleft()
+            try:
+                block = self._returned.popleft()
+            except IndexError:  # another thread has just taken the last one
+                break
             self._used -= block.nbytes
             self._cache(block)
         if self.cache_limit is not None:

@@ -37,7 +37,11 @@ class FloatTape:
         ]
 
     def record(self, function: Callable[..., Any], *operands: Any) -> Any:
-        result = function(*[x.value if type(x) is RunTimeFloat else x for x in operands])
+        try:
+            result = function(*[x.value if type(x) is RunTimeFloat else x for x in operands])
+        except ArithmeticError:
+            self.has_escaped = True  # the function may catch it, and so branch on the value
+            raise
         if type(result) not in (float, bool):
             self.has_escaped = True
             return result

@@ -19,9 +19,10 @@ from snuggrad.engine.external_memory import is_shared, snapshot, written_through
 from snuggrad.frontend.base.context import ACROSS_JIT, Capture, GradientSlot, Slot, active
 from snuggrad.frontend.base.sizes import shown
 from snuggrad.frontend.base.transaction import before_write, committed, journals
-from snuggrad.graph.node import Input, Node
+from snuggrad.graph.node import Gather, Input, Node, Scatter
 from snuggrad.graph.origin import calling_line, stamp
 from snuggrad.graph.tape import Leaf, Tracked, detached
+from snuggrad.graph.walk import topological
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.registry import get_device
 
@@ -205,8 +206,9 @@ def _capture_keeping_gradient(tensor: Handle) -> Capture | None:
 
 class _Deferred(threading.local):
     def __init__(self) -> None:
-        self.writes: weakref.WeakKeyDictionary[Node, tuple[weakref.ref[Handle], Node]]
-        self.writes = weakref.WeakKeyDictionary()  # for a new value, its tensor and the old one
+        self.writes: weakref.WeakKeyDictionary[Node, tuple[weakref.ref[Handle], Node, Node]]
+        # For a new value: its tensor, the value before it, and the one at the last flush.
+        self.writes = weakref.WeakKeyDictionary()
 
 
 _deferred = _Deferred()
@@ -222,9 +224,9 @@ def write_later(tensor: Handle, node: Node) -> None:
         return
     before = value_of(tensor)
     point_at(tensor, node)
-    _deferred.writes.pop(before, None)
+    *_, flushed = _deferred.writes.pop(before, [before])
     if tensor._node.inputs:
-        _deferred.writes[tensor._node] = weakref.ref(tensor), before
+        _deferred.writes[tensor._node] = weakref.ref(tensor), before, flushed
 
 
 def flush(tensors: Iterable[Handle]) -> None:
@@ -236,11 +238,16 @@ def flush(tensors: Iterable[Handle]) -> None:
         return
     nodes = [x._node for x in tensors if x._node.device != "meta"]
     deferred = {node: x for node, x in _deferred.writes.items() if node.device != "meta"}
+    if deferred:  # a bad index of an earlier batch must not be blamed on this one
+        own = set(topological(nodes))
+        earlier = (x for x in topological(list(deferred)) if x not in own)
+        engine.realize([x for x in earlier if isinstance(x.op, Gather | Scatter)])
     engine.realize([*nodes, *deferred])
-    for node, (owner, before) in deferred.items():
+    for node, (owner, before, flushed) in deferred.items():
         tensor = owner()
         if tensor is not None and tensor._node is node and engine.buffer_of(node).is_faulty():
-            _name(tensor, before)  # which no rollback must undo
+            is_spoiled_too = engine.buffer_of(before).is_faulty()
+            _name(tensor, flushed if is_spoiled_too else before)  # which no rollback must undo
     _deferred.writes.clear()
     for node in nodes:
         engine.buffer_of(node).check()

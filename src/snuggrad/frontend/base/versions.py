@@ -48,7 +48,14 @@ class Stateful:
         return own
 
     if not TYPE_CHECKING:  # or a type checker would let any misspelled attribute pass
-        __setattr__, __delattr__ = _bumping(object.__setattr__), _bumping(object.__delattr__)
+
+        @_bumping
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+
+        @_bumping
+        def __delattr__(self, name: str) -> None:
+            super().__delattr__(name)
 
 
 def _is_ours(kind: type) -> bool:

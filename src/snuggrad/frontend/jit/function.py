@@ -19,6 +19,7 @@ from snuggrad.core.index import Var
 from snuggrad.core.lru import Lru
 from snuggrad.core.named_targets import find_target
 from snuggrad.core.settings import config, settings
+from snuggrad.core.signals import uninterrupted
 from snuggrad.core.target import Target
 from snuggrad.engine.room import with_one_retry
 from snuggrad.frontend.base import pytree
@@ -265,7 +266,8 @@ class Jitted(Generic[P, R]):
                 )
             return result
 
-        trace = capture(run, list(zip(arguments.tensors, arguments.shapes, strict=True)), guards)
+        given = list(zip(arguments.tensors, arguments.shapes, strict=True))
+        trace = uninterrupted(capture, run, given, guards, allows_ctrl_c=True)
         arguments.refuse_writes_to_arrays(trace.graph.state.values())
         trace.tape = tape
         return trace

@@ -207,9 +207,10 @@ class Trace:
         def commit() -> Any:
             has_moved = sum([take_ownership(tensors[slot]) for slot in self.graph.state.values()])
             inputs = _buffers(tensors) if has_moved else buffers
-            return self._returned(
-                tensors, executable.run(inputs, numbers, sizes, last_check), sizes
-            )
+            outputs = executable.run(inputs, numbers, sizes, last_check)
+            for output in self.graph.state:  # which may have replaced a spoiled value
+                outputs[output].faults = ()
+            return self._returned(tensors, outputs, sizes)
 
         return uninterrupted(commit)
 
