@@ -101,10 +101,10 @@ def generate(
 
     new: list[int] = []
     times, shown = [], ""
-    with sg.config(tune=0), contextlib.ExitStack() as starting:  # only the model's jit tunes
+    # Only the model's own jit tunes. A collection after the start-up would stall the second token.
+    collector = contextlib.nullcontext() if seconds else without_collection()
+    with sg.config(tune=0), collector, contextlib.ExitStack() as starting:
         starting.enter_context(progress_bars(f"Starting {model}"))
-        if not seconds:
-            starting.enter_context(without_collection())
         chosen, checkpoint = get_device(device), Checkpoint(model, revision)
         ids, is_chat = _encoded(prompt, checkpoint, chat, system)
         precision = as_dtype(dtype.value) if dtype else None
