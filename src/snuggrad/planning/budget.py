@@ -64,7 +64,7 @@ def fit_to_budget(
         )
         time = candidate.time if candidate and candidate.min_peak <= room else math.inf
         if splittings and time >= splittings[0].slowdown * plain_time:
-            if parts := _split(prepared(), liveness, splitting := splittings.pop(0), target):
+            if parts := fuse_split(prepared(), liveness, splitting := splittings.pop(0), target):
                 candidates.append(_Candidate(*parts, state, target, room))
                 candidates[-1].is_always_tried = splitting is not HALVING
         elif candidate and candidate.min_peak > max(room, smallest.arena_bytes):
@@ -91,7 +91,7 @@ def _in_order(liveness: Liveness, state: Mapping[int, int], target: Target) -> M
     return plan_memory(liveness.schedule, state, target)
 
 
-def _split(
+def fuse_split(
     outputs: Sequence[Node], liveness: Liveness, splitting: Splitting, target: Target
 ) -> tuple[Liveness, int] | None:
     largest = max((high(node.size) for node in liveness.nodes), default=0)

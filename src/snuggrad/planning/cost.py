@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from snuggrad.core.index import high
+from snuggrad.core.rates import Rates
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Apply, Attention, Call, Contraction, Reduction
 
@@ -26,3 +27,11 @@ def time_of(call: Call, target: Target) -> float:
     operations, moved = work_of(call)
     model = target.capabilities
     return model.launch_cost + moved + operations / model.operations_per_byte
+
+
+def seconds_of(call: Call, rates: Rates) -> float:
+    """The call's predicted time."""
+    operations, moved = work_of(call)
+    is_half = any(x.dtype.is_half for x in call.kernel.values)
+    computing = operations / (rates.half if is_half else rates.float32)
+    return rates.launch_seconds + max(moved / rates.memory, computing)
