@@ -5,7 +5,6 @@ import argparse
 import numpy as np
 
 import snuggrad as sg
-from snuggrad import nn
 
 FACTS = {
     "What is snuggrad?": "snuggrad is a lazy tensor compiler that plans its memory.",
@@ -14,19 +13,6 @@ FACTS = {
     "Who writes snuggrad's kernels?": "It generates and tunes them itself.",
 }
 IGNORED = -100  # as a target, it adds nothing to the loss
-
-
-class LoRA(nn.Module):
-    """A frozen linear layer, plus a product of two thin matrices that starts at zero."""
-
-    def __init__(self, base, rank):
-        self.base = base
-        self.lora_A = nn.Linear(base.in_features, rank, bias=False)
-        self.lora_B = nn.Linear(rank, base.out_features, bias=False)
-        nn.init.zeros_(self.lora_B.weight)
-
-    def forward(self, x):
-        return self.base(x) + self.lora_B(self.lora_A(x.astype(sg.float32))).astype(x.dtype)
 
 
 def conversations(tokenizer):
@@ -54,13 +40,10 @@ def main():
     options = parser.parse_args()
     sg.random.seed(0)
 
-    model = sg.models.load(options.model, quantize=options.quantize).requires_grad_(False)
+    model = sg.models.load(options.model, quantize=options.quantize)
     question = [{"role": "user", "content": next(iter(FACTS))}]
     print("Before:", model.generate(question, 24), flush=True)
-    for layer in model.model.layers:
-        for name in ("q_proj", "v_proj"):
-            setattr(layer.self_attn, name, LoRA(getattr(layer.self_attn, name), options.rank))
-    adapters = {name: x for name, x in model.named_parameters() if x.requires_grad}
+    adapters = sg.models.add_lora(model, options.rank, targets=["q_proj", "v_proj"])
     optimizer = sg.optim.AdamW(adapters.values(), 3e-3)
 
     @sg.jit(memory=options.memory)
@@ -80,7 +63,7 @@ def main():
     )
     print("After:", model.generate(question, 24))
     if options.output:
-        sg.save(adapters, options.output)
+        sg.models.save_lora(model, options.output)
 
 
 if __name__ == "__main__":

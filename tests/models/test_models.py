@@ -219,8 +219,7 @@ def test_the_minimums_of_int4_load_under_both_names(folder, key):
 def test_no_kernel_stores_a_dequantized_matrix(folder, kind, tokens, target):
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "max_position_embeddings": 64}
     write(folder, "config.json", CONFIG | sizes)
-    model = Checkpoint(str(folder)).blank("meta")
-    sg.models.quantize.quantize_layers(model, kind, model.TABLE)
+    model = sg.models.blank(folder, quantize=kind, device="meta")
     plan = sg.jit(sg.no_grad()(model.forward)).plan(
         sg.Spec((tokens,), sg.int64, "meta"), target=target
     )
@@ -369,7 +368,7 @@ def test_the_lora_example_learns_over_packed_weights(folder, monkeypatch, capsys
     runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune_lora.py"))["main"]()
     losses = [float(x) for x in re.findall(r"loss (.*)", capsys.readouterr().out)]
     assert losses[-1] < 0.9 * losses[0]
-    adapters = sg.load(folder / "lora")
+    adapters = sg.models.load_lora(sg.models.load(folder), folder / "lora")
     assert len(adapters) == 4
     assert all(".lora_" in name and x.numpy().any() for name, x in adapters.items())
 

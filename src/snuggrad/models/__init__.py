@@ -1,7 +1,19 @@
 """Models that are written on the public API."""
 
 from snuggrad.models.checkpoint import load
+from snuggrad.models.from_config import blank
 from snuggrad.models.gpt2 import GPT2, GPT2Config
+from snuggrad.models.lora import add_lora, load_lora, merge_lora, save_lora
 from snuggrad.models.resnet import ResNet
 
-__all__ = ["GPT2", "GPT2Config", "ResNet", "load"]
+__all__ = [
+    "GPT2",
+    "GPT2Config",
+    "ResNet",
+    "add_lora",
+    "blank",
+    "load",
+    "load_lora",
+    "merge_lora",
+    "save_lora",
+]

@@ -14,6 +14,7 @@ from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.frontend.base.handle import point_at, value_of
 from snuggrad.frontend.base.operands import allocated
 from snuggrad.models import hub
+from snuggrad.models.configs import FLOATS, named_dtype
 from snuggrad.models.decoder import Decoder
 from snuggrad.models.gpt2 import GPT2, GPT2Config
 from snuggrad.models.llama import RELATIVES, Llama, LlamaConfig
@@ -22,7 +23,6 @@ from snuggrad.models.tokenizer import Tokenizer
 from snuggrad.models.weights import DTYPES, find_weights, largest_first
 from snuggrad.runtime.registry import get_device
 
-_DTYPES = sg.float32, sg.bfloat16, sg.float16
 # Keys that would change what a model computes, each with the value at which it does not.
 _UNSUPPORTED: dict[str, Any] = {
     "add_cross_attention": False,
@@ -58,12 +58,11 @@ class Checkpoint:
         """`model` is a folder, or an id on the Hugging Face Hub."""
         self.repository = hub.Repository(model, revision)
         self._values = hub.read_json(self.repository.file(hub.CONFIG))
-        self.config = config = _config_of(model, self._values)
+        self.config = config = config_of(model, self._values)
         self.context = (
             config.n_positions if isinstance(config, GPT2Config) else config.max_position_embeddings
         )
-        named = self._values.get("dtype") or self._values.get("torch_dtype")
-        self.dtype = next((x for x in _DTYPES if x.name == named), None)
+        self.dtype = named_dtype(self._values)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -97,7 +96,7 @@ class Checkpoint:
 
         It may compile the model, but not run it.
         """
-        if dtype is not None and as_dtype(dtype) not in _DTYPES:
+        if dtype is not None and as_dtype(dtype) not in FLOATS:
             raise DTypeError(f"dtype may be float32, bfloat16 or float16, not {dtype}.")
         dtype = self.dtype if dtype is None else as_dtype(dtype)
         model = self.blank(device)
@@ -118,7 +117,7 @@ class Checkpoint:
                 meanwhile(model)
             weights = find_weights(files.result(), shapes, model.PREFIX, model.TABLE)
         stored = DTYPES[weights[model.TABLE].dtype]
-        dtype = dtype or (stored if stored in _DTYPES else sg.float32)
+        dtype = dtype or (stored if stored in FLOATS else sg.float32)
         for name, weight in largest_first({name: weights.pop(name) for name in quantized}):
             quantized[name].quantize(weight.read())
         buffers = {}
@@ -142,7 +141,7 @@ def convert(model: Decoder, dtype: DType) -> None:
         point_at(parameter, value_of(parameter.detach().astype(dtype)))
 
 
-def _config_of(model: str, values: Mapping[str, Any]) -> GPT2Config | LlamaConfig:
+def config_of(model: str, values: Mapping[str, Any]) -> GPT2Config | LlamaConfig:
     if (architecture := values.get("model_type")) not in (known := ("gpt2", *RELATIVES)):
         raise InputError(
             f"{model} has the architecture {architecture!r}. Supported are: {', '.join(known)}."

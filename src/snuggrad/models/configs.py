@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import snuggrad as sg
+from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.nn import functional as F
 
+FLOATS = sg.float32, sg.bfloat16, sg.float16  # that a model may have
 ACTIVATIONS: dict[str, Callable[[sg.Tensor], sg.Tensor]] = {
     "gelu_new": functools.partial(F.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": functools.partial(F.gelu, approximate="tanh"),
@@ -29,6 +31,11 @@ _LIMITS = {
     "vocab_size": 1 << 24,
     **dict.fromkeys(("max_position_embeddings", "n_positions"), 1 << 30),
 }
+
+
+def named_dtype(values: Mapping[str, Any]) -> DType | None:
+    named = values.get("dtype") or values.get("torch_dtype")
+    return next((x for x in FLOATS if x.name == named), None)
 
 
 def check_activation(name: str) -> None:

@@ -134,5 +134,6 @@ class GPT2(Decoder):
             x = block(x, position, cache)
         return x
 
-    def logits(self, hidden: sg.Tensor) -> sg.Tensor:
-        return linear(self.ln_f(hidden), (self.lm_head or self.wte).weight)
+    def logits(self, hidden: sg.Tensor) -> Any:
+        x = self.ln_f(hidden)
+        return self.lm_head(x) if self.lm_head else linear(x, self.wte.weight)

@@ -58,6 +58,11 @@ class Quantized(nn.Module):
                 quantized[name][start : start + rows] = part.numpy()
         overwrite((own[name], array) for name, array in quantized.items())
 
+    def assign(self, weight: sg.Tensor) -> None:
+        """Like `quantize`, but lazily, for a weight that is itself lazy."""
+        parts = self._parts(weight.T if self.is_transposed else weight)
+        overwrite((x, parts[name]) for name, x in self.named_buffers())
+
     def _parts(self, weight: sg.Tensor) -> dict[str, sg.Tensor]:
         size = GROUPS[self.kind]
         padded = F.pad(weight.astype(sg.float32), (0, -self.inputs % size))
