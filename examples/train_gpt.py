@@ -30,6 +30,7 @@ def parse_options():
     parser.add_argument("--stop-at", type=positive, help="save and stop early, after this step")
     parser.add_argument("--checkpoint", type=Path, default=Path("gpt.safetensors"))
     parser.add_argument("--bfloat16", action="store_true", help="train in mixed precision")
+    parser.add_argument("--state-dtype", choices=["bfloat16", "int8"], help="of Adam's moments")
     return parser.parse_args()
 
 
@@ -50,7 +51,8 @@ def main():
 
     sg.random.seed(0)
     model = GPT2(GPT2Config(256, options.context, options.width, options.layers, n_head=4))
-    optimizer = optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1)
+    rates = {"lr": 1e-3, "betas": (0.9, 0.95), "weight_decay": 0.1}
+    optimizer = optim.AdamW(model.parameters(), **rates, state_dtype=options.state_dtype)
     optimizer = distributed.DataParallel(optimizer, shard=True)
     warm_up = options.steps // 20 + 1
     phases = LinearLR(optimizer, 0.05, 1, warm_up), CosineAnnealingLR(optimizer, options.steps)

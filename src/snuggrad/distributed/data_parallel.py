@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from snuggrad.frontend.base.context import active, no_grad
 from snuggrad.frontend.base.handle import flush
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import overwrite
-from snuggrad.optim.optimizer import Group, Optimizer, State
+from snuggrad.optim.formats import BLOCK, Format, State, stored_shape
+from snuggrad.optim.optimizer import Group, Optimizer, as_tensor
 
 
 class DataParallel(Optimizer):
@@ -38,7 +40,8 @@ class DataParallel(Optimizer):
         self.state = optimizer.state
         self._adopt(list(self.state))
         if self._is_sharded:
-            self.state = {x: self._own_state(state) for x, state in self.state.items()}
+            groups = {x: group for group in self.param_groups for x in group["params"]}
+            self.state = {x: self._own_state(own, x, groups[x]) for x, own in self.state.items()}
             optimizer.state = {x: {} for x in self.state}
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -50,6 +53,9 @@ class DataParallel(Optimizer):
 
     def update(self, value: Tensor, gradient: Tensor, state: State, group: Group) -> Tensor:
         return self._rule.update(value, gradient, state, group)
+
+    def _format(self, name: str, group: Group) -> Format:
+        return self._rule._format(name, group)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -67,7 +73,8 @@ class DataParallel(Optimizer):
                 for name in sorted(state):
                     if name != "step":
                         about = f"{name} of parameter {number}"
-                        state[name] = _whole(exchanged(Kind.ALL_GATHER, [state[name]], about), x)
+                        parts = exchanged(Kind.ALL_GATHER, [state[name]], about)
+                        state[name] = _whole(parts, stored_shape(name, x.shape))
                     state[name] = state[name].to("cpu")
         return saved
 
@@ -93,22 +100,30 @@ class DataParallel(Optimizer):
             parts = []
             for x in bucket:
                 assert x.grad is not None
-                part, writes = self._updated(x, _own_part(x), _own_part(x.grad), groups[x])
+                shape = self._state_shape(x, groups[x])
+                own = _own_part(x, shape), _own_part(x.grad, shape)
+                part, writes = self._updated(x, *own, groups[x])
                 parts.append(part)
                 yield from writes
             about = f"new parameters of the shapes {[x.shape for x in bucket]}"
             gathered = exchanged(Kind.ALL_GATHER, parts, about)
             rows = gathered.reshape(size(), gathered.size // size())
             for x, piece in zip(bucket, pieces(rows, parts), strict=True):
-                yield x, _whole(piece, x)
+                yield x, _whole(piece, x.shape)
 
-    def _state_shape(self, x: Tensor) -> tuple[int, ...]:
-        return (_part_size(x),) if self._is_sharded else x.shape
+    def _state_shape(self, x: Tensor, group: Group) -> tuple[int, ...]:
+        """Shards of short moments are whole blocks, so that sharding does not change them."""
+        unit = 1 if group.state_dtype == "float32" else BLOCK
+        return (-(-x.size // (size() * unit)) * unit,) if self._is_sharded else x.shape
 
-    def _own_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _own_state(self, state: Mapping[str, Any], x: Tensor, group: Group) -> dict[str, Any]:
         if not self._is_sharded:
             return dict(state)
-        own = {k: v if k == "step" else _own_part(_tensor(v)) for k, v in state.items()}
+        shape = self._state_shape(x, group)
+        own = {
+            k: v if k == "step" else _own_part(as_tensor(v), stored_shape(k, shape))
+            for k, v in state.items()
+        }
         flush(x for x in own.values() if isinstance(x, Tensor))  # frees the unsharded state
         return own
 
@@ -131,20 +146,12 @@ def _check(optimizer: Any, shard: bool) -> None:
         )
 
 
-def _tensor(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) else xp.asarray(value, device="cpu")
-
-
-def _part_size(x: Tensor) -> int:
-    return -(-x.size // size())
-
-
-def _own_part(x: Tensor) -> Tensor:
+def _own_part(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """This rank's shard of the flattened elements, padded with zeros."""
-    length = _part_size(x)
+    (length,) = shape
     part = x.reshape(x.size)[rank() * length : (rank() + 1) * length]
     return xp.concat([part, xp.zeros(length - part.size, dtype=x.dtype, device=x.device)])
 
 
-def _whole(parts: Tensor, like: Tensor) -> Tensor:
-    return parts.reshape(parts.size)[: like.size].reshape(like.shape)
+def _whole(parts: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return parts.reshape(parts.size)[: math.prod(shape)].reshape(shape)

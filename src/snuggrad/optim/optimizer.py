@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from snuggrad.core.dtypes import int64
+from snuggrad.core.dtypes import DType, int64
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active, no_grad, switched
@@ -19,6 +19,7 @@ from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
 from snuggrad.nn.module import overwrite
+from snuggrad.optim.formats import Format, State, checked_state_dtype, saved_format, stored_shape
 from snuggrad.optim.hyperparameter import Hyperparameter
 
 # The hyperparameters that programs read at run time, with the bound that each must stay below.
@@ -29,8 +30,6 @@ _BOUNDS = {
     "momentum": math.inf,
     "betas": 1,
 }
-
-State = dict[str, Tensor]
 
 
 class Group(Stateful, MutableMapping[str, Any]):
@@ -43,6 +42,15 @@ class Group(Stateful, MutableMapping[str, Any]):
 
     def knob(self, name: str) -> Any:
         return self._options[name]
+
+    @property
+    def state_dtype(self) -> str:
+        name: str = self._options.get("state_dtype", "float32")
+        return name
+
+    def saved(self) -> dict[str, Any]:
+        """Its entries in a state dict. How the state is stored is up to whoever loads it."""
+        return {name: value for name, value in self.items() if name != "state_dtype"}
 
     def follow(self) -> None:
         """The hyperparameters live with the first parameter, also once that has moved."""
@@ -60,6 +68,13 @@ class Group(Stateful, MutableMapping[str, Any]):
         return tuple(knob.get() for knob in value) if name == "betas" else value.get()
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name == "state_dtype":
+            value = checked_state_dtype(value)
+            if self._options.get(name, value) != value:
+                raise InputError(
+                    "A group's state_dtype cannot change. Make a new optimizer with the other one, "
+                    "and load this one's state dict into it."
+                )
         if name not in self._options:
             on_rollback(functools.partial(self._options.pop, name, None))
         else:
@@ -180,7 +195,9 @@ class Optimizer(Stateful):
     ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         """The new value of the `part` of `x` whose state is kept here, and the writes to that."""
         state = self._state_of(x, group)
-        new = {name: tensor.copy() for name, tensor in state.items()}
+        formats = self._formats(x, group)
+        new = {own.name: own.decoded(state) for own in formats}
+        new = {k: v if k == "step" else v.astype(x.dtype.computed_as) for k, v in new.items()}
         # 16 bits are too coarse for small updates, so the rounding error is kept as a residual.
         value = widened(part)
         if x.dtype.is_half:  # one that no longer rounds away belongs to a weight that was replaced
@@ -190,29 +207,35 @@ class Optimizer(Stateful):
         rounded = value.astype(x.dtype)
         if x.dtype.is_half:
             new["residual"] = value - rounded
-        return rounded, [(state[name], new[name]) for name in state]
+        return rounded, [(state[k], v) for own in formats for k, v in own.encoded(new).items()]
 
-    def _state_shape(self, x: Tensor) -> tuple[int, ...]:
+    def _format(self, name: str, group: Group) -> Format:
+        return Format(name)
+
+    def _formats(self, x: Tensor, group: Group) -> list[Format]:
+        names = self.state_names(group) + (["residual"] if x.dtype.is_half else [])
+        return [self._format(name, group) for name in names]
+
+    def _state_shape(self, x: Tensor, group: Group) -> tuple[int, ...]:
         return x.shape
 
-    def _own_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _own_state(self, state: Mapping[str, Any], x: Tensor, group: Group) -> dict[str, Any]:
         """What is kept here of a parameter's whole state."""
         return dict(state)
 
     def _state_of(self, x: Tensor, group: Group) -> State:
         """Made as lazy zeros if it is missing, and moved if the parameter has moved."""
         state = self.state.setdefault(x, {})
-        names = self.state_names(group) + (["residual"] if x.dtype.is_half else [])
+        dtypes = _dtypes(self._formats(x, group), x)
         with switched(capture=None):  # it outlives a capture that first needs it
-            for name in names:
-                shape = () if name == "step" else self._state_shape(x)
-                dtype = int64 if name == "step" else x.dtype.computed_as
+            for name, dtype in dtypes.items():
+                shape = stored_shape(name, self._state_shape(x, group))
                 if name not in state or state[name].device == "meta" != x.device:
                     state[name] = xp.zeros(shape, dtype=dtype, device=x.device)
                 elif (state[name].dtype, state[name].device) != (dtype, x.device):
                     moved = xp.asarray(state[name], dtype=dtype, device=x.device)
                     point_at(state[name], value_of(moved))
-        return {name: state[name] for name in names}
+        return {name: state[name] for name in dtypes}
 
     @atomic
     def state_dict(self) -> dict[str, Any]:
@@ -225,7 +248,7 @@ class Optimizer(Stateful):
                 if state
             },
             "param_groups": [
-                {**group, "params": [numbers[x] for x in group["params"]]}
+                {**group.saved(), "params": [numbers[x] for x in group["params"]]}
                 for group in self.param_groups
             ],
         }
@@ -239,27 +262,49 @@ class Optimizer(Stateful):
         sizes, own = ([len(group["params"]) for group in x] for x in (saved, self.param_groups))
         if sizes != own:
             raise InputError(f"The state dict has groups of {sizes} parameters, not of {own}.")
-        options = [{k: v for k, v in group.items() if k != "params"} for group in saved]
+        options = [{k: x[k] for k in x if k not in ("params", "state_dtype")} for x in saved]
         found: list[tuple[Tensor, Group, Mapping[str, Any]]] = []
         for group, given, values in zip(self.param_groups, saved, options, strict=True):
             trial = Group({**group, **values}, "reference")
             for x, number in zip(group["params"], given["params"], strict=True):
                 found.append((x, group, state_dict["state"].get(number, {})))
-                self._check_state(found[-1][2], x, number, self.state_names(trial))
+                _check_state(found[-1][2], x, number, self.state_names(trial))
         for group, values in zip(self.param_groups, options, strict=True):
             group.update(values)
         for x, group, state in found:
             if state or self.state[x]:
                 tensors = self._state_of(x, group).items()
-                kept = self._own_state(state)
+                kept = self._own_state(self._converted(state, x, group), x, group)
                 overwrite((own, kept.get(name, xp.zeros_like(own))) for name, own in tensors)
 
-    def _check_state(
-        self, state: Mapping[str, Any], x: Tensor, number: int, names: list[str]
-    ) -> None:
-        if state and (missing := [name for name in names if name not in state]):
-            raise InputError(f"The state of parameter {number} lacks {', '.join(missing)}.")
-        for name, value in state.items():
-            shape, wanted = tuple(np.shape(value)), () if name == "step" else x.shape
-            if shape != wanted:
-                raise InputError(f"{name} of parameter {number} is of shape {shape}, not {wanted}.")
+    def _converted(self, saved: Mapping[str, Any], x: Tensor, group: Group) -> dict[str, Any]:
+        """A parameter's whole state in this optimizer's formats, computed where it was loaded."""
+        state = dict(saved)
+        for name in self.state_names(group) if saved else ():
+            given, own = saved_format(name, saved), self._format(name, group)
+            if given != own:
+                dtypes = _dtypes([given], x)
+                stored = {k: as_tensor(state.pop(k)).astype(kind) for k, kind in dtypes.items()}
+                value = given.decoded(stored)
+                step = as_tensor(saved.get("step", 0)).astype(int64).to(value.device)
+                state |= (encoded := own.encoded({name: value, "step": step}))
+                flush(encoded.values())
+        return state
+
+
+def _dtypes(formats: Iterable[Format], x: Tensor) -> dict[str, DType]:
+    return {k: v for own in formats for k, v in own.dtypes(x.dtype.computed_as).items()}
+
+
+def as_tensor(saved: Any) -> Tensor:
+    return saved if isinstance(saved, Tensor) else xp.asarray(saved, device="cpu")
+
+
+def _check_state(state: Mapping[str, Any], x: Tensor, number: int, names: list[str]) -> None:
+    stored = _dtypes([saved_format(name, state) for name in names], x)
+    if state and (missing := [name for name in stored if name not in state]):
+        raise InputError(f"The state of parameter {number} lacks {', '.join(missing)}.")
+    for name, value in state.items():
+        shape = tuple(np.shape(value))
+        if shape != (wanted := stored_shape(name, x.shape)):
+            raise InputError(f"{name} of parameter {number} is of shape {shape}, not {wanted}.")

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.tensor import Tensor
-from snuggrad.optim.optimizer import Group, Optimizer, State
+from snuggrad.optim.formats import MOMENTS, Format, State, moment_format
+from snuggrad.optim.optimizer import Group, Optimizer
 
 
 def _with_decay(gradient: Tensor, decay: Tensor, value: Tensor) -> Tensor:
@@ -60,6 +62,8 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
+    """With a `state_dtype` of bfloat16 or int8, each moment takes two bytes a weight, or one."""
+
     is_elementwise = True
     _decouples_decay: ClassVar[bool] = False
 
@@ -73,13 +77,18 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        state_dtype: DType | str | None = None,
     ) -> None:
         numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, numbers | {"amsgrad": amsgrad, "maximize": maximize})
+        options = {"amsgrad": amsgrad, "maximize": maximize, "state_dtype": state_dtype}
+        super().__init__(params, numbers | options)
 
     def state_names(self, group: Group) -> list[str]:
         names = ["step", "exp_avg", "exp_avg_sq"]
         return [*names, "max_exp_avg_sq"] if group["amsgrad"] else names
+
+    def _format(self, name: str, group: Group) -> Format:
+        return moment_format(name, group.state_dtype) if name in MOMENTS else Format(name)
 
     def update(self, value: Tensor, gradient: Tensor, state: State, group: Group) -> Tensor:
         def rounded(number: Tensor) -> Tensor:
@@ -118,5 +127,15 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        state_dtype: DType | str | None = None,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            state_dtype=state_dtype,
+        )
