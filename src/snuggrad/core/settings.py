@@ -31,14 +31,25 @@ class Settings:
     tf32: bool = False  # whether CUDA may use TF32 tensor cores for float32 matmuls
     debug: int = 0
     images: bool | str = False  # whether OpenCL keeps matrices in images; "half" uses float16
+    offload: bool | Path = False  # whether values may move to the host; a folder also allows disk
 
     def __hash__(self) -> int:
         return hash(self.device)  # every eager operation asks, and few settings are ever in use
 
 
+_FLAGS = {"1": True, "true": True, "0": False, "false": False}
+
+
 def _flag(value: Any) -> bool:
-    spellings = {"1": True, "true": True, "0": False, "false": False}
-    return spellings[str(value).lower()]
+    return _FLAGS[str(value).lower()]
+
+
+def _flag_or_folder(value: Any) -> bool | Path:
+    if not isinstance(value, os.PathLike) and str(value).lower() in _FLAGS:
+        return _flag(value)
+    if not value:
+        raise ValueError(value)
+    return Path(value).expanduser().absolute()
 
 
 def _amount(kind: type[int] | type[float], least: int = 0) -> Callable[[Any], float]:
@@ -63,6 +74,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "tf32": (_flag, "true or false (1 or 0)"),
     "plan_memory": (_flag, "true or false (1 or 0)"),
     "images": (lambda x: "half" if x == "half" else _flag(x), "true, false or half"),
+    "offload": (_flag_or_folder, "true, false or a folder"),
     "debug": (_amount(int), "a whole number, 0 or more"),
 }
 

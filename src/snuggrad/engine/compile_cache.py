@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 # Any other setting is taken to bear on plans, so a new one cannot make them stale.
 _IRRELEVANT = {"device", "debug", "cache_dir", "cache_limit", "tune", "tune_width", "use_tuned"}
+_IRRELEVANT.add("offload")  # which reaches the planner as an argument
 
 
 def remembered_plan(

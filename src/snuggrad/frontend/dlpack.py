@@ -122,7 +122,7 @@ def _returned(lender: weakref.ref[Handle], buffer: int) -> None:
     """Nothing else can write to the tensor any more, so operations on it are lazy again."""
     node = getattr(lender(), "_node", None)
     if node and isinstance(node.op, Data) and id(node.op.buffer) == buffer:
-        node.reads_shared = False
+        node.reads_shared, node.op.buffer.is_fixed = False, type(node.op.buffer) is Borrowed
 
 
 def _borrowed(x: Any, wanted: Device | None) -> Foreign:

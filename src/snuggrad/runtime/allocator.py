@@ -86,6 +86,7 @@ class Allocator:
         self._by_age: OrderedDict[Block, None] = OrderedDict()
         self._by_class: defaultdict[int, deque[Block]] = defaultdict(deque)  # oldest first
         self._returned: deque[Block] = deque()
+        self._unreserved: deque[int] = deque()
         # It never waits for the lock: the garbage collector may call it even inside `take`.
         self.give_back: Callable[[Block], None] = self._returned.append
 
@@ -116,6 +117,17 @@ class Allocator:
         block = self._fresh(nbytes, allocate)
         self._used += nbytes
         return block
+
+    @_exclusive
+    def reserve(self, nbytes: int) -> Callable[[], None]:
+        """Count memory that another driver allocates, until the result is called."""
+        self._collect()
+        self._shrink_to(self.limit - nbytes)
+        if self._held + nbytes > self.limit:
+            raise self._refusal(nbytes, f"{format_bytes(self.limit - self._held)} is available")
+        self._used, self._held = self._used + nbytes, self._held + nbytes
+        self._most_used, self._peak = max(self._most_used, self._used), max(self._peak, self._held)
+        return functools.partial(self._unreserved.append, nbytes)
 
     def _give_back_at_once(self, block: Block) -> None:
         self._returned.append(block)
@@ -175,6 +187,9 @@ class Allocator:
         self._peak, self._most_used = self._held, self._used
 
     def _collect(self) -> None:
+        while self._unreserved:
+            nbytes = self._unreserved.popleft()
+            self._used, self._held = self._used - nbytes, self._held - nbytes
         while self._returned:
             try:
                 block = self._returned.popleft()

@@ -13,21 +13,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType, uint8
-from snuggrad.core.errors import IndexingError
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device
-from snuggrad.runtime.faults import BAD_INDEX, Fault
+from snuggrad.runtime.faults import Fault, error_of
 from snuggrad.runtime.host import HostDevice, host_bytes
 
 RELAY_BYTES = 32 << 20  # between two drivers, the host holds this much at a time
 
 
 class Buffer:
-    __slots__ = ("__del__", "block", "device", "dtype", "faults", "size")
+    # `extent` and `offload` are for the time that it is offloaded. See `offloaded.py`.
+    __slots__ = (
+        "__del__",
+        "block",
+        "device",
+        "dtype",
+        "extent",
+        "faults",
+        "is_fixed",
+        "offload",
+        "size",
+    )
 
     def __init__(self, device: Device, size: int, dtype: DType) -> None:
         self.device, self.size, self.dtype = device, size, dtype
         self.faults: tuple[Fault, ...] = ()  # of the runs that its values depend on
+        self.is_fixed = False  # something holds its address, so it cannot be offloaded
         self.block: Block = device.take(size * dtype.itemsize)
         # Python swallows a Ctrl-C raised inside a finaliser, so this one runs no Python code.
         self.__del__ = partial(methodcaller("give_back", self.block), device.allocator)
@@ -54,16 +65,34 @@ class Buffer:
         if isinstance(self.device, HostDevice):
             produce(host_bytes(self.block.handle, self.nbytes))
             return
-        for start, piece in _relayed(self.nbytes):
+        for start, piece in relayed(self.nbytes):
             produce(piece)
-            self.device.copy_aside(self.view(start, len(piece), uint8).block, piece, is_upload=True)
+            self.device.copy_aside(self._part(start, len(piece)), piece, is_upload=True)
+
+    def _part(self, start: int, nbytes: int) -> Block:
+        return Block(self.device.within(self.block.handle, start), nbytes)
+
+    def read_bytes(self, start: int, data: Bytes) -> None:
+        """Needs the device's lock."""
+        self.device.copy_out(self._part(start, len(data)) if start else self.block, data)
+
+    def reader(self) -> Callable[[Bytes], None]:
+        """Fills each piece that it is given with the next bytes. Needs the device's lock."""
+        start = 0
+
+        def read(piece: Bytes) -> None:
+            nonlocal start
+            self.read_bytes(start, piece)
+            start += len(piece)
+
+        return read
 
     def read(self) -> NDArray[Any]:
         """A copy of the elements."""
         array = np.empty(self.size, self.dtype.numpy)
         with self.device.lock:
             if self.size:
-                self.device.copy_out(self.block, array.view(np.uint8))
+                self.read_bytes(0, array.view(np.uint8))
             self.check()
         return array
 
@@ -79,7 +108,7 @@ class Buffer:
     def check(self) -> None:
         """Its values are about to leave the device, or to become state."""
         if self.is_faulty():
-            raise IndexingError(BAD_INDEX)
+            raise error_of(self.faults)
 
     def view(self, start: int, size: int, dtype: DType) -> Buffer:
         """Part of the same memory, from the byte `start` on."""
@@ -87,7 +116,7 @@ class Buffer:
         return Borrowed(self.device, handle, size, dtype, self)
 
     def overlaps(self, other: Buffer) -> bool:
-        if self.device is not other.device:
+        if self.device is not other.device or hasattr(other, "extent"):
             return False
         (space, start), (theirs, at) = (self.device.locate(x.block.handle) for x in (self, other))
         return space is theirs and max(start, at) < min(start + self.nbytes, at + other.nbytes)
@@ -115,7 +144,7 @@ class Borrowed(Buffer):
 
     def __init__(self, device: Device, handle: Any, size: int, dtype: DType, owner: Any) -> None:
         self.device, self.size, self.dtype, self.owner = device, size, dtype, owner
-        self.block = Block(handle, size * dtype.itemsize)
+        self.block, self.is_fixed = Block(handle, size * dtype.itemsize), True
         self.faults = owner.faults if isinstance(owner, Buffer) else ()
 
 
@@ -124,6 +153,8 @@ class Loan:
 
     def __init__(self, device: Device, memory: object) -> None:
         self.device, self.memory, self._process = device, memory, os.getpid()
+        if isinstance(memory, Buffer):
+            memory.is_fixed = True
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if not is_finalizing() and os.getpid() == self._process:
@@ -138,7 +169,7 @@ def _transfer(to: Device, destination: Block, of: Device, source: Block, nbytes:
     elif isinstance(to, HostDevice):
         of.copy_out(source, host_bytes(destination.handle, nbytes))
     elif not to.copy_from_peer(destination, of, source, nbytes):
-        for start, piece in _relayed(nbytes):
+        for start, piece in relayed(nbytes):
             of.copy_out(Block(of.within(source.handle, start), len(piece)), piece)
             to.copy_in(Block(to.within(destination.handle, start), len(piece)), piece)
 
@@ -153,11 +184,11 @@ def copy_aside(destination: Buffer, source: Buffer) -> None:
     elif isinstance(to, HostDevice):
         of.copy_aside(source.block, host_bytes(destination.block.handle, nbytes), is_upload=False)
     elif not to.copy_from_peer(destination.block, of, source.block, nbytes):
-        for start, piece in _relayed(nbytes):
+        for start, piece in relayed(nbytes):
             of.copy_aside(source.view(start, len(piece), uint8).block, piece, is_upload=False)
             to.copy_aside(destination.view(start, len(piece), uint8).block, piece, is_upload=True)
 
 
-def _relayed(nbytes: int) -> Iterator[tuple[int, Bytes]]:
+def relayed(nbytes: int) -> Iterator[tuple[int, Bytes]]:
     relay = np.empty(min(nbytes, RELAY_BYTES), np.uint8)
     return ((start, relay[: nbytes - start]) for start in range(0, nbytes, RELAY_BYTES))

@@ -158,9 +158,13 @@ class Device(abc.ABC):
     def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
         """A blocking copy, on a separate stream if the driver has one.
 
-        For a single helper thread.
+        Several helper threads may call it at once.
         """
         (self.copy_in if is_upload else self.copy_out)(block, data)
+
+    def allocate_pinned(self, nbytes: int) -> Bytes:
+        """Host memory that this device copies at the bus's full rate. Raises MemoryError."""
+        return np.empty(nbytes, np.uint8)
 
     def stream(self) -> int | None:
         """The queue's DLPack stream number, on devices where other libraries have streams too."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from snuggrad.core.errors import DeviceError, IndexingError
 from snuggrad.runtime.allocator import Block
 
 if TYPE_CHECKING:
@@ -21,19 +22,22 @@ BAD_INDEX = "An index tensor held a value that is out of range for the axis that
 class Fault:
     """What one run may have met."""
 
-    __slots__ = ("happened",)
+    __slots__ = ("failure", "happened")
 
-    def __init__(self, happened: bool | None = None) -> None:
+    def __init__(self, happened: bool | None = None, failure: str = "") -> None:
         self.happened = happened  # None until the run's word has been read
+        self.failure = failure  # if it was not a bad index, what stopped the run halfway
 
 
-_CERTAIN = (Fault(happened=True),)
+def error_of(faults: Iterable[Fault]) -> Exception:
+    failure = next((fault.failure for fault in faults if fault.failure), None)
+    return DeviceError(failure) if failure else IndexingError(BAD_INDEX)
 
 
 def merged(groups: Iterable[tuple[Fault, ...]]) -> tuple[Fault, ...]:
     """The faults of a value that is made from others, without those that did not happen."""
     faults = {fault for group in groups for fault in group if fault.happened is not False}
-    return _CERTAIN if any(fault.happened for fault in faults) else tuple(faults)
+    return next(((fault,) for fault in faults if fault.happened), tuple(faults))
 
 
 class FaultLog:
@@ -62,10 +66,10 @@ class FaultLog:
         self._pending.append(fault := Fault())
         return fault, self._words[len(self._pending)]
 
-    def certain(self) -> tuple[Fault, ...]:
+    def certain(self, failure: str = "") -> tuple[Fault, ...]:
         """For a value that is known at once to be spoiled."""
         self._has_failed, self.is_clean = True, False
-        return _CERTAIN
+        return (Fault(True, failure),)
 
     def any_happened(self, faults: tuple[Fault, ...]) -> bool:
         if any(fault.happened is None for fault in faults):

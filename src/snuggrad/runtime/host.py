@@ -27,7 +27,7 @@ def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def _mapped(nbytes: int) -> mmap.mmap:
+def mapped(nbytes: int) -> mmap.mmap:
     try:
         pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
@@ -42,7 +42,7 @@ def allocate_host(nbytes: int) -> Bytes:
     if nbytes < MAPPED_FROM:
         data = np.empty(nbytes + 63, np.uint8)
     else:
-        data = np.frombuffer(_mapped(nbytes), np.uint8)
+        data = np.frombuffer(mapped(nbytes), np.uint8)
     skipped = -data.ctypes.data % 64
     return data[skipped : skipped + nbytes]
 
@@ -63,7 +63,7 @@ class _SharedMappings:
         for heap in self._heaps:
             with contextlib.suppress(MemoryError):
                 return heap.allocate(nbytes), heap
-        pages = _mapped(SHARED_MAPPING)
+        pages = mapped(SHARED_MAPPING)
         start = np.frombuffer(pages, np.uint8).ctypes.data
 
         def give_up(run: range) -> None:

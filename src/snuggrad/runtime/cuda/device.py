@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.cuda import compiler
 from snuggrad.runtime.cuda.driver import checked, destroy_with
-from snuggrad.runtime.cuda.memory import DriverHeap, Staging, new_event, paged_heap
+from snuggrad.runtime.cuda.memory import DriverHeap, Staging, new_event, paged_heap, pinned
 from snuggrad.runtime.cuda.replay import GraphReplay, Queue
 from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Replay
 from snuggrad.runtime.faults import FAULT_WORDS
@@ -89,8 +90,7 @@ class CudaDevice(DriverDevice):
         if _attribute("VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED", index):
             with contextlib.suppress(MemoryError):
                 self._heap = paged_heap(index, target.memory_bytes)
-        self._handed_over, self._marked = new_event(), new_event()
-        self._aside = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        self._handed_over, self._aside = new_event(), threading.local()
 
     @property
     def target(self) -> Target:
@@ -156,20 +156,31 @@ class CudaDevice(DriverDevice):
         return True
 
     def mark(self) -> Callable[[], object]:
-        checked(cu.cuEventRecord(self._marked, self.queue.enter()))
-        return self._wait_for_mark
+        stream, event = self.queue.enter(), new_event()
 
-    def _wait_for_mark(self) -> None:
-        self.queue.enter()
-        checked(cu.cuEventSynchronize(self._marked))
+        def wait() -> None:
+            self.queue.enter()
+            checked(cu.cuEventSynchronize(event))
+
+        destroy_with(wait, cu.cuEventDestroy, event, self.queue.context)
+        checked(cu.cuEventRecord(event, stream))
+        return wait
 
     def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
+        """Each thread has a stream of its own."""
         self.queue.enter()
+        if (stream := getattr(self._aside, "stream", None)) is None:
+            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+            stream = self._aside.stream = checked(cu.cuStreamCreate(flags))
         if is_upload:
-            checked(cu.cuMemcpyHtoDAsync(block.handle, data.ctypes.data, len(data), self._aside))
+            checked(cu.cuMemcpyHtoDAsync(block.handle, data.ctypes.data, len(data), stream))
         else:
-            checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), self._aside))
-        checked(cu.cuStreamSynchronize(self._aside))
+            checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), stream))
+        checked(cu.cuStreamSynchronize(stream))
+
+    def allocate_pinned(self, nbytes: int) -> Bytes:
+        self.queue.enter()
+        return pinned(nbytes, self.queue.context)
 
     def stream(self) -> int:
         return int(self.queue.stream)

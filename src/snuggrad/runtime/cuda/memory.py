@@ -1,18 +1,24 @@
-"""CUDA device memory through virtual memory management, and pinned staging for uploads."""
+"""CUDA device memory through virtual memory management, and pinned host memory."""
 
 from __future__ import annotations
 
 import ctypes
+import mmap
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 
-from snuggrad.runtime.cuda.driver import checked
+from snuggrad.runtime.cpu.machine import usable_cores
+from snuggrad.runtime.cuda.driver import checked, destroy_with
 from snuggrad.runtime.device import Bytes
+from snuggrad.runtime.host import mapped
 from snuggrad.runtime.pages import PagedHeap
 
 ADDRESSES_PER_BYTE = 8  # address space is free, and this much avoids fragmentation
 SLOTS, SLOT_BYTES = 8, 2 << 20
+TOUCHED_BYTES = 8 << 20  # by one thread, at least
 
 
 class DriverHeap:
@@ -76,6 +82,18 @@ class Staging:
             ctypes.memmove(slot, data.ctypes.data + offset, nbytes)
             checked(cu.cuMemcpyHtoDAsync(address + offset, slot, nbytes, stream))
             checked(cu.cuEventRecord(self._emptied[self._turn], stream))
+
+
+def pinned(nbytes: int, context: Any) -> Bytes:
+    """Registering huge pages that all cores have touched is far faster than `cuMemHostAlloc`."""
+    memory = np.frombuffer(pages := mapped(nbytes), np.uint8)
+    parts = np.array_split(memory, min(-(-nbytes // TOUCHED_BYTES), usable_cores()))
+    with ThreadPoolExecutor(len(parts)) as threads:
+        list(threads.map(lambda part: part[:: mmap.PAGESIZE].fill(0), parts))
+    checked(cu.cuMemHostRegister(address := memory.ctypes.data, nbytes, 0))
+    # The finaliser holds the pages, so that they are unmapped only after this.
+    destroy_with(memory, lambda _: cu.cuMemHostUnregister(address), pages, context)
+    return memory
 
 
 def new_event() -> Any:

@@ -21,6 +21,7 @@ from snuggrad.core.target import Target
 from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Region, Replay
+from snuggrad.runtime.host import allocate_host
 
 STAGED_BYTES = 16 << 20  # uploads are copied on the host and need not wait, up to this much
 STAGED_UPLOADS = 64
@@ -228,6 +229,16 @@ class OpenClDevice(DriverDevice):
             cl.enqueue_copy(self.queue, block.handle.buffer, data, dst_offset=block.handle.offset)
         else:
             self.copy_out(block, data)
+
+    def allocate_pinned(self, nbytes: int) -> Bytes:
+        """Drivers pin a buffer that they allocate on the host. The array keeps it mapped."""
+        if not _is_gpu(self.device) or nbytes > self._target.max_buffer_bytes:
+            return allocate_host(nbytes)
+        with self._allocating():
+            buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+            access = cl.map_flags.READ | cl.map_flags.WRITE
+            memory: Bytes = cl.enqueue_map_buffer(self.queue, buffer, access, 0, nbytes, "u1")[0]
+        return memory
 
     def compile(self, source: Source) -> Loaded:
         try:

@@ -1,0 +1,164 @@
+"""Buffers whose bytes are off their device, and where new buffers go when offloading is on.
+
+A buffer moves in place, by changing its class, so every tensor and program that holds it follows.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snuggrad.core import tiers
+from snuggrad.core.dtypes import DType
+from snuggrad.core.settings import settings
+from snuggrad.core.signals import uninterrupted
+from snuggrad.core.tiers import Offload, Tier
+from snuggrad.runtime.allocator import Block
+from snuggrad.runtime.buffer import Buffer, relayed
+from snuggrad.runtime.device import Bytes, Device
+from snuggrad.runtime.extents import Extent, PinnedExtent, ScratchExtent
+from snuggrad.runtime.registry import get_device
+
+RESIDENT_SHARE = 0.5  # of a tier's limit that new buffers may fill. The rest is left to programs.
+
+
+class Offloaded(Buffer):
+    """Reading, writing and copying work on its extent. Asking for its `block` brings it back."""
+
+    __slots__ = ()
+    extent: Extent
+    offload: Offload  # the tiers that it and what is computed from it may use
+
+    def __init__(
+        self, device: Device, size: int, dtype: DType, extent: Extent, offload: Offload
+    ) -> None:
+        self.device, self.size, self.dtype, self.faults = device, size, dtype, ()
+        self.extent, self.offload, self.is_fixed = extent, offload, False
+
+    @property
+    def block(self) -> Block:  # type: ignore[override]
+        with self.device.lock:
+            bring_back(self)
+            return self.block
+
+    def write(self, array: NDArray[Any]) -> None:
+        data = np.ascontiguousarray(array, self.dtype.numpy).reshape(self.size).view(np.uint8)
+        self.extent.write(0, data)
+        self.faults = ()
+
+    def receive(self, produce: Callable[[Bytes], object]) -> None:
+        for start, piece in relayed(self.nbytes):
+            produce(piece)
+            self.extent.write(start, piece)
+
+    def read_bytes(self, start: int, data: Bytes) -> None:
+        self.extent.read(start, data)
+
+    def view(self, start: int, size: int, dtype: DType) -> Buffer:
+        bring_back(self)
+        return self.view(start, size, dtype)
+
+    def overlaps(self, other: Buffer) -> bool:
+        return other is self
+
+    def copy(self, device: Device | None = None) -> Buffer:
+        return copy_of(self, device or self.device)
+
+
+def tiers_of(device: Device, offload: Offload) -> list[Tier]:
+    """Those that lie below this device, the fastest first."""
+    if not offload or device.name in ("meta", "reference"):
+        return []
+    return [Tier.HOST] * (device.name != "cpu") + [Tier.DISK] * isinstance(offload, Path)
+
+
+def offload_of(buffers: Iterable[Buffer]) -> Offload:
+    """What reads an offloaded buffer may offload as that one did, whatever the setting says."""
+    return next((x.offload for x in buffers if type(x) is Offloaded), False)
+
+
+def new_extent(device: Device, nbytes: int, offload: Offload, tier: Tier | None = None) -> Extent:
+    """With no `tier`, it is on the host until that is crowded."""
+    if tier is None:
+        tier, *others = tiers_of(device, offload)
+        tier = others[0] if others and is_crowded(get_device("cpu"), nbytes) else tier
+    if tier is Tier.HOST:
+        return PinnedExtent(device, nbytes)
+    assert isinstance(offload, Path)
+    return ScratchExtent(offload, nbytes)
+
+
+def is_crowded(device: Device, nbytes: int) -> bool:
+    """Whether this many more bytes should go to a lower tier."""
+    stats = device.allocator.stats()
+    return stats.used_bytes + nbytes > RESIDENT_SHARE * stats.limit_bytes
+
+
+def may_offload(device: Device, nbytes: int, offload: Offload) -> bool:
+    return bool(tiers_of(device, offload)) and nbytes >= tiers.MIN_OFFLOADED_BYTES
+
+
+def new_buffer(device: Device, size: int, dtype: DType, offload: Offload = False) -> Buffer:
+    """For a tensor. If offloading is on and the device is crowded, it starts in a lower tier."""
+    if offload := offload or settings().offload:
+        nbytes = size * dtype.itemsize
+        if may_offload(device, nbytes, offload) and is_crowded(device, nbytes):
+            return Offloaded(device, size, dtype, new_extent(device, nbytes, offload), offload)
+    return Buffer(device, size, dtype)
+
+
+def copy_of(source: Buffer, device: Device) -> Buffer:
+    """A copy for a tensor, placed as `new_buffer` does it. Needs the lock of each device."""
+    twin = new_buffer(device, source.size, source.dtype, offload := offload_of([source]))
+    if not offload and not isinstance(twin, Offloaded):
+        twin.fill_from(source)
+        return twin
+    if source.device is not device:
+        source.check()
+    device.synchronize()  # the queue may have work left on the twin's memory
+    twin.receive(source.reader())
+    twin.faults = source.faults if source.device is device else ()
+    return twin
+
+
+def move_out(buffer: Buffer, tier: Tier, offload: Offload, is_written: bool = False) -> None:
+    """Leave it in `tier`, and writable if it `is_written`. Needs its device's lock."""
+    device = buffer.device
+    if isinstance(buffer, Offloaded):
+        if buffer.extent.tier is not tier or (is_written and not buffer.extent.is_writable):
+            extent = new_extent(device, buffer.nbytes, offload, tier)
+            Offloaded(device, buffer.size, buffer.dtype, extent, offload).receive(buffer.reader())
+            buffer.extent = extent
+        return
+    extent = new_extent(device, buffer.nbytes, offload, tier)
+    device.synchronize()
+    extent.store(0, device, Block(buffer.block.handle, buffer.nbytes))
+    uninterrupted(_become_offloaded, buffer, extent, offload)
+
+
+def _become_offloaded(buffer: Any, extent: Extent, offload: Offload) -> None:
+    give_back, buffer.extent, buffer.offload = buffer.__del__, extent, offload
+    del buffer.__del__, buffer.block
+    buffer.__class__ = Offloaded
+    give_back()
+
+
+def bring_back(buffer: Buffer) -> None:
+    """Make it resident, if it is not."""
+    with buffer.device.lock:
+        if isinstance(buffer, Offloaded):
+            twin = Buffer(device := buffer.device, buffer.size, buffer.dtype)
+            device.synchronize()
+            buffer.extent.fetch(0, device, Block(twin.block.handle, buffer.nbytes))
+            uninterrupted(functools.partial(_take_block, buffer, twin))
+
+
+def _take_block(buffer: Any, twin: Any) -> None:
+    buffer.__class__ = Buffer
+    buffer.block, buffer.__del__ = twin.block, twin.__del__
+    del twin.__del__, buffer.extent
