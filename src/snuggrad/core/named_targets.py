@@ -9,25 +9,11 @@ import re
 import reprlib
 from typing import Any
 
+from snuggrad.core.cards import CARDS
 from snuggrad.core.errors import InputError
 from snuggrad.core.target import LANGUAGES, Target
 
-NAMED = {
-    "h100": Target(
-        language="cuda",
-        name="NVIDIA H100",
-        architecture="sm_90",
-        cores=132,
-        memory_bytes=78 << 30,  # what the driver leaves of the 80 GB model
-        max_buffer_bytes=78 << 30,
-        cache_bytes=50 << 20,
-        local_bytes=227 << 10,
-        max_threads=1024,
-        subgroup=32,
-        alignment=256,
-        has_bfloat16=True,
-    ),
-}
+NAMED = {name: card.target for name, card in CARDS.items()}
 MAX_BYTES = 1 << 20
 _MAY_BE_ZERO = ("cache_bytes", "local_bytes", "vector_registers", "core_cache_bytes")
 

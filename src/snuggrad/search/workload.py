@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from snuggrad.core.index import Var, evaluate, high, variables
+from snuggrad.core.index import Var, high
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import (
     Apply,
@@ -15,11 +14,10 @@ from snuggrad.fusion.kernel import (
     Call,
     Contraction,
     Kernel,
-    Load,
     Operand,
     UserSource,
 )
-from snuggrad.planning.cost import work_of
+from snuggrad.planning.cost import bytes_moved, points_of, work_of
 from snuggrad.planning.plan import MemoryPlan, Place
 
 
@@ -83,29 +81,14 @@ def _nbytes(operand: Operand) -> int:
     return high(operand.size) * operand.dtype.itemsize
 
 
-def _points(kernel: Kernel, axes: Iterable[Var]) -> int:
-    sizes = typical_sizes(kernel)
-    return math.prod(max(evaluate(axis.extent, sizes), 0) for axis in axes)
-
-
 def _bytes_moved(kernel: Kernel) -> list[int]:
-    """The bytes moved for each operand. A gather or an update touches only part of one."""
-    if isinstance(kernel.anchor, UserSource):
-        return [_nbytes(x) for x in kernel.operands]
-    counts, shared = Counter[int](), dict(kernel.in_place)
-    for value, axes in zip(kernel.values, kernel.varies_with, strict=True):
-        if isinstance(value, Load):
-            counts[value.operand] += _points(kernel, axes)
-    for store in kernel.stores:
-        looked_up = (kernel.varies_with[ref] for ref in kernel.lookups_in(store.offset))
-        axes = variables(store.offset).union(*looked_up).intersection(kernel.axes)
-        counts[shared.get(store.operand, store.operand)] += _points(kernel, axes)
-    return [min(counts[n] * x.dtype.itemsize, _nbytes(x)) for n, x in enumerate(kernel.operands)]
+    pairs = zip(*bytes_moved(kernel, typical_sizes(kernel)), kernel.operands, strict=True)
+    return [min(read + written, _nbytes(x)) for read, written, x in pairs]
 
 
 def _operations(call: Call) -> int:
-    kernel = call.kernel
+    kernel, sizes = call.kernel, typical_sizes(call.kernel)
     if isinstance(kernel.anchor, Contraction | Attention):
-        return work_of(call)[0] * _points(kernel, kernel.axes) // max(kernel.points, 1)
+        return work_of(call)[0] * points_of(kernel.axes, sizes) // max(kernel.points, 1)
     pairs = zip(kernel.values, kernel.varies_with, strict=True)
-    return sum(_points(kernel, axes) for value, axes in pairs if isinstance(value, Apply))
+    return sum(points_of(axes, sizes) for value, axes in pairs if isinstance(value, Apply))
