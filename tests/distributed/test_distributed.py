@@ -63,6 +63,28 @@ def test_two_and_four_ranks_train_like_one_and_resume_each_other(alone, tmp_path
     assert_follows(run.losses(count=3), alone[3:])
 
 
+def test_four_ranks_with_sharded_weights_follow_one_in_a_quarter_of_its_memory(alone):
+    found = reports(4, "stage3_jitted", "stage3_memory")
+    assert_follows(found["jitted"], alone)
+    assert [found["state"], found["held"]] == pytest.approx([1 / 4] * 2, rel=0.05)
+    assert found["peak"] < 0.32  # of the weights, gradients and moments
+    assert found["evaluation"] <= 6.1  # in weights: two of them, and two activations twice as large
+    flights = " ".join(found["kernels"]).split("wait for all_gather")[1:16]
+    assert all("contraction" in x.partition("all_gather")[2] for x in flights)
+
+
+def test_sharded_weights_accumulate_resume_and_act_like_tensors(alone, tmp_path):
+    path = tmp_path / "run.safetensors"
+    jobs = f"stage3={path}", "short_moments", "sharded_tensors", "sharded_graphs"
+    found = reports(2, *jobs, device="reference")
+    run, saved = rank_jobs.Run(), sg.load(path)
+    for name, part in run.parts.items():
+        part.load_state_dict(saved[name])
+    assert {*found} == {"jitted", "eager", "accumulated", "resumed"}
+    for losses in (*found.values(), run.losses(count=3)):
+        assert_follows(losses, alone[-len(losses) :])
+
+
 def test_three_ranks_on_the_reference_device():
     reports(
         3, "collectives", "kinds", "gradients", "unsent", "changing", "halves", device="reference"
@@ -70,7 +92,8 @@ def test_three_ranks_on_the_reference_device():
 
 
 def test_two_ranks_on_each_device(compiled, alone):
-    found = reports(2, "collectives", "sharded", device=compiled)
+    found = reports(2, "collectives", "sharded", "stage3_jitted", device=compiled)
+    assert_follows(found["jitted"], alone)
     assert_follows(found["sharded"], alone)
 
 
@@ -79,7 +102,8 @@ def test_ranks_on_cuda_take_nccl(compiled, ranks, alone):
     if not compiled.startswith("cuda"):
         pytest.skip("NCCL is for CUDA")
     jobs = "over_nccl", "collectives", "kinds", "gradients", "sharded"
-    assert_follows(reports(ranks, *jobs, device=compiled)["sharded"], alone)
+    for losses in reports(ranks, *jobs, "stage3_jitted", device=compiled).values():
+        assert_follows(losses, alone)
 
 
 def test_buckets_overlap_the_backward_pass_under_any_budget():

@@ -1,10 +1,13 @@
 """What each rank does in test_distributed.py: `mpiexec -n 2 python rank_jobs.py JOB ...`."""
 
+import functools
+import gc
 import json
 import os
 import signal
 import sys
 import time
+import unittest
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +19,7 @@ from snuggrad import nn, optim
 from snuggrad.nn import functional as F
 
 BATCH, STEPS = 24, 6
+CHECK = unittest.TestCase()
 
 
 def collectives():
@@ -80,10 +84,10 @@ def gradients():
 class Run:
     """The same global batches, on any number of ranks."""
 
-    def __init__(self, shard=None, dtype=sg.float32):
+    def __init__(self, shard=None, dtype=sg.float32, state_dtype=None):
         sg.random.seed(dist.rank())  # only rank 0's weights count
         self.model = nn.Sequential(nn.Linear(5, 33), nn.Tanh(), nn.Linear(33, 3)).to(dtype)
-        self.optimizer = optim.AdamW(self.model.parameters(), lr=0.05)
+        self.optimizer = optim.AdamW(self.model.parameters(), lr=0.05, state_dtype=state_dtype)
         self.schedule = optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
         self.parts = {"model": self.model, "schedule": self.schedule}
         if shard is not None:
@@ -183,15 +187,15 @@ def changing():
     assert a.tolist() == b.tolist() == [-mean] * 2
 
 
-def save(path):
-    run = Run(shard=True)
+def save(path, shard=True):
+    run = Run(shard)
     run.losses(count=STEPS // 2)
     dist.save({name: part.state_dict() for name, part in run.parts.items()}, path)
     assert Path(path).exists()
 
 
-def resume(path):
-    run, saved = Run(shard=True), sg.load(path)
+def resume(path, shard=True):
+    run, saved = Run(shard), sg.load(path)
     for name, part in run.parts.items():
         part.load_state_dict(saved[name])
     report(resumed=run.losses(count=STEPS - STEPS // 2))
@@ -229,6 +233,125 @@ def budgets():
     weights = dist.all_gather(model[0].weight[None]).numpy()
     assert (weights == weights[0]).all()
     report(free=free.kernels, tight=tight.plan(x).kernels)
+
+
+def stage3(path):
+    eager, accumulated = Run("all"), Run("all")
+    report(jitted=Run("all").losses(), eager=eager.losses(eager.step))
+    report(accumulated=accumulated.losses(accumulated.accumulating()))
+    save(path, "all")
+    resume(path, "all")
+
+
+def stage3_jitted():
+    report(jitted=Run("all").losses())
+
+
+def short_moments():
+    """Sharding changes no bit of them, and a state dict holds them whole."""
+    for dtype, state_dtype in ((sg.float32, "int8"), (sg.bfloat16, "bfloat16")):
+        runs = [Run(shard, dtype, state_dtype) for shard in (False, True, "all")]
+        for run in runs:
+            for x in run.model.parameters():
+                x.grad = sg.ones_like(x) * sg.arange(x.shape[-1]).astype(dtype)
+            run.optimizer.step()
+            run.optimizer.load_state_dict(run.optimizer.state_dict())
+        first, *others = (run.optimizer.state_dict()["state"][0] for run in runs)
+        for state in others:
+            assert {k: v.tolist() for k, v in state.items()} == {
+                k: v.tolist() for k, v in first.items()
+            }
+
+
+def sharded_tensors():
+    """A sharded parameter and its gradient are read and written like any tensor."""
+    rank, size = dist.rank(), dist.size()
+    model, mean = nn.Linear(5, 1, bias=False), (size - 1) / 2
+    w, other = model.weight, nn.Parameter(sg.zeros(1))
+    total = sg.jit(sg.no_grad()(lambda: model(sg.ones(5)).sum()))
+    total()
+    for value in (1, 2):  # the captures notice each wrapper
+        optimizer = dist.DataParallel(optim.SGD([w], lr=1), shard="all")
+        w[...] = value
+        assert total().item() == 5 * value
+    if rank == 0:  # none of this is a collective
+        assert w.requires_grad and w.shape == (1, 5) and w.grad is None and "shape" in repr(w)
+        sg.realize(w)
+    ((w * rank).sum() + (w * 2).sum() + other.sum() * 3).backward()
+    w.grad -= 2
+    assert w.grad.tolist() == [[mean] * 5]
+    assert_allclose(nn.utils.clip_grad_norm_([w, other], 100), np.sqrt(5 * mean**2 + 9), rtol=1e-6)
+    assert nn.utils.clip_grad_norm_(w, 100, np.inf).item() == mean
+    nn.utils.clip_grad_value_(w, 0.25)
+    optimizer.step()
+    assert model.state_dict()["weight"].tolist() == [[1.75] * 5]
+    w.grad = sg.asarray([[np.inf, 1, 1, 1, 1]])  # only the first rank's shard overflows
+    optim.GradScaler().step(optimizer)
+    assert w.tolist() == [[1.75] * 5]
+    model.to(sg.float64)
+    assert w.dtype is sg.float64 and w.tolist() == [[1.75] * 5]
+    with CHECK.assertRaisesRegex(sg.SnuggradError, "cannot be an argument"):
+        sg.jit(sg.sum)(w)
+    with CHECK.assertRaisesRegex(sg.SnuggradError, "cannot be differentiated again"):
+        (w * w).sum().backward(create_graph=True)
+
+
+def sharded_graphs():
+    """Tied and reused weights, collectives among the gathers, and two steps in one capture."""
+
+    def run(shard):
+        sg.random.seed(0)
+        table, w, b = (nn.Parameter(sg.random.normal(x) / 3) for x in ((7, 5), (5, 5), (5,)))
+        optimizer = dist.DataParallel(optim.SGD([table, w, b], lr=0.1), shard=shard, bucket=100)
+
+        @sg.jit(check=True, dynamic={"tokens": {0: sg.Dim("n", min=1, max=8)}})
+        def steps(tokens):
+            for _ in range(2):
+                x = table[tokens]
+                for _ in range(3):
+                    x = (x @ w + b).tanh()
+                    x = x - dist.all_reduce(x.mean(0), "mean") / 2
+                F.cross_entropy(x @ table.T, tokens).backward()
+                optimizer.step()
+            return table[w.sum(1).argmax()].detach()
+
+        found = [steps(sg.arange(n + dist.rank())).numpy() for n in (2, 3)]
+        return np.concatenate([*found, *(x.numpy().ravel() for x in (table, w, b))])
+
+    assert_allclose(run("all"), run(False), atol=1e-5)
+
+
+def stage3_memory():
+    """The weight comes first in each product, which is the harder order for a schedule."""
+    gc.collect()
+    before, x = sg.memory.stats().used_bytes, sg.ones((256, 8))
+
+    def stepper(wrap):
+        weights = [nn.Parameter(sg.random.normal((256, 256)) / 16) for _ in range(16)]
+        optimizer = wrap(optim.AdamW(weights))
+
+        def forward(x):
+            return functools.reduce(lambda x, w: (w @ x).tanh(), weights, x)
+
+        def step(x):
+            forward(x).sum().backward()
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+
+        return sg.jit(step), sg.jit(sg.no_grad()(forward))
+
+    alone = stepper(lambda optimizer: optimizer)[0].plan(x)
+    step, forward = stepper(lambda x: dist.DataParallel(x, shard="all", bucket=4 * 256 * 256))
+    step(x)
+    gc.collect()
+    plan, held = step.plan(x), sg.memory.stats().used_bytes - before
+    report(
+        held=(held - plan.arena_bytes) / alone.state_bytes,
+        state=plan.state_bytes / alone.state_bytes,
+    )
+    report(peak=plan.peak_bytes / (alone.state_bytes * 4 / 3))
+    wide = forward.plan(sg.ones((256, 512)))
+    report(evaluation=wide.arena_bytes / (4 * 256 * 256), kernels=wide.kernels)
 
 
 def over_nccl():

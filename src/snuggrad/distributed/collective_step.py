@@ -40,8 +40,8 @@ class Collective(HostStep):
             for x in operands:
                 result.device.copy(result.view(at, x.size, dtype).block, x.block, x.nbytes)
                 at += x.nbytes
-        exchange = Exchange(self.kind, self.root, self.what, sent, result)
-        return world.transport_for(result.device).start(exchange)
+        exchange = Exchange(self.kind, self.root, sent, result)
+        return world.transport_for(result.device).start(self.what, [exchange])
 
 
 def exchanged(kind: Kind, tensors: Sequence[Tensor], about: str, root: int = 0) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -58,9 +58,9 @@ class Nccl:
         arguments = ctypes.byref(self._communicator), channel.size, name, channel.rank
         channel.start("the start of NCCL", lambda: self._call("ncclCommInitRank", *arguments))()
 
-    def start(self, exchange: Exchange) -> Callable[[], None]:
+    def start(self, what: str, exchanges: Sequence[Exchange]) -> Callable[[], None]:
         checked(cu.cuEventRecord(self._ready, self._queue.enter()))
-        wait = self._channel.start(f"{exchange.what}, by NCCL", lambda: self._enqueue(exchange))
+        wait = self._channel.start(f"{what}, by NCCL", lambda: self._enqueue(exchanges))
 
         def finish() -> None:
             wait()
@@ -68,9 +68,14 @@ class Nccl:
 
         return finish
 
-    def _enqueue(self, exchange: Exchange) -> None:
+    def _enqueue(self, exchanges: Sequence[Exchange]) -> None:
         self._queue.enter()
         checked(cu.cuStreamWaitEvent(self._stream, self._ready, 0))
+        for exchange in exchanges:
+            self._exchange(exchange)
+        checked(cu.cuEventRecord(self._done, self._stream))
+
+    def _exchange(self, exchange: Exchange) -> None:
         sent, result = exchange.sent, exchange.result
         ends, line = (
             (sent.block.handle, result.block.handle),
@@ -86,7 +91,6 @@ class Nccl:
                 self._call("ncclAllGather", *ends, sent.nbytes, BYTE, *line)
             case Kind.BROADCAST:
                 self._call("ncclBroadcast", *ends, sent.nbytes, BYTE, exchange.root, *line)
-        checked(cu.cuEventRecord(self._done, self._stream))
 
     def _call(self, name: str, *arguments: Any) -> None:
         self._queue.enter()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -28,16 +28,16 @@ class Exchange:
 
     kind: Kind
     root: int
-    what: str  # the same on all ranks, unless they disagree
     sent: Buffer
     result: Buffer
 
 
 class Transport(Protocol):
-    def start(self, exchange: Exchange) -> Callable[[], None]:
-        """Start after the work in the device's queue.
+    def start(self, what: str, exchanges: Sequence[Exchange]) -> Callable[[], None]:
+        """Start them in order, after the work in their device's queue.
 
-        After the wait, that queue sees the result.
+        `what` is the same on all ranks, unless they disagree. After the wait, that queue sees the
+        results.
         """
 
 
@@ -47,24 +47,36 @@ class Mpi:
 
     channel: Channel
 
-    def start(self, exchange: Exchange) -> Callable[[], None]:
+    def start(self, what: str, exchanges: Sequence[Exchange]) -> Callable[[], None]:
+        staged = [(exchange, *self._on_host(exchange)) for exchange in exchanges]
+
+        def run() -> None:
+            for each in staged:
+                self._run(*each)
+
+        wait = self.channel.start(what, run)
+
+        def finish() -> None:
+            wait()
+            for exchange, _, whole in staged:
+                if not isinstance(device := exchange.result.device, HostDevice):
+                    device.copy_in(exchange.result.block, whole)
+
+        return finish
+
+    def _on_host(self, exchange: Exchange) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The bytes to send, and those of the result."""
         sent, result, device = exchange.sent, exchange.result, exchange.result.device
         if isinstance(device, HostDevice):
             own, whole = (host_bytes(x.block.handle, x.nbytes, x) for x in (sent, result))
-            return self.channel.start(exchange.what, lambda: self._run(exchange, own, whole))
+            return own, whole
         own = whole = np.empty(result.nbytes, np.uint8)
         if exchange.kind is Kind.REDUCE_SCATTER:
             own = np.empty(sent.nbytes, np.uint8)
         elif exchange.kind is Kind.ALL_GATHER:
             own = whole.reshape(self.channel.size, -1)[self.channel.rank]
         device.copy_out(sent.block, own)
-        wait = self.channel.start(exchange.what, lambda: self._run(exchange, own, whole))
-
-        def finish() -> None:
-            wait()
-            device.copy_in(result.block, whole)
-
-        return finish
+        return own, whole
 
     def _run(self, exchange: Exchange, own: NDArray[Any], whole: NDArray[Any]) -> None:
         from mpi4py.MPI import IN_PLACE

@@ -18,6 +18,9 @@ from snuggrad.frontend.base.handle import (
     node_of,
     point_at,
     set_gradient,
+    shard_of,
+    shard_of_gradient,
+    sharded,
     value_of,
     wrap,
 )
@@ -60,14 +63,15 @@ def backward(
         wanted = {leaf: x for leaf, x in owners.items() if x is not None and x._leaf is not None}
         written: list[Handle] = []
         reached: list[Handle] = []
-        for leaf, node in tape.gradients(_seed(result, gradient), wanted, create_graph).items():
-            if (total := gradient_of(wanted[leaf])) is None:
-                set_gradient(wanted[leaf], total := wrap(node))
+        found = tape.gradients(_seed(result, gradient), wanted, create_graph, _host_steps())
+        for owner, node in _on_shards(x, {wanted[leaf]: node for leaf, node in found.items()}):
+            if (total := gradient_of(owner)) is None:
+                set_gradient(owner, total := wrap(node))
             else:
                 before = node_of(total) if create_graph else value_of(total)
                 point_at(total, build.elementwise(Op.ADD, before, node))
             written.append(total)
-            reached.append(wanted[leaf])
+            reached.append(owner)
     if not (create_graph if retain_graph is None else retain_graph):
         on_rollback(tape.restorer())
         tape.release()
@@ -76,6 +80,18 @@ def backward(
         active.capture.watch(after_backward, "what follows backward")
     for hook in after_backward:
         hook(reached)
+
+
+def _host_steps() -> list[Node]:
+    return active.capture.host_steps if active.capture else []
+
+
+def _on_shards(result: Handle, gradients: dict[Handle, Node]) -> list[tuple[Handle, Node]]:
+    """For a sharded tensor, its shard gets that part of the mean of the ranks' gradients."""
+    if any(map(sharded, gradients)):  # in one program, since each exchange computes its operand
+        flush([result, *map(wrap, gradients.values())])
+    pairs = reversed(gradients.items())
+    return [(shard_of(x), shard_of_gradient(x, node)) for x, node in pairs][::-1]
 
 
 def _seed(result: Node, gradient: Handle | None) -> Node:
@@ -168,7 +184,7 @@ def _gradients_at(result: Node, marks: list[Tracked]) -> tuple[list[Node], bool]
     if isinstance(result, Tracked):
         tape = Tape(result, ends)
         is_recorded &= tape.has_other_sources(ends)
-        found = tape.gradients(seed, ends, is_recorded)
+        found = tape.gradients(seed, ends, is_recorded, _host_steps())
     return [found.get(x.record) or build.filled_like(x, 0) for x in marks], is_recorded
 
 

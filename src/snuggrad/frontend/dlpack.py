@@ -11,7 +11,7 @@ from snuggrad.core.signals import uninterrupted
 from snuggrad.engine.external_memory import is_shared
 from snuggrad.engine.realize import buffer_of
 from snuggrad.frontend.base.context import active
-from snuggrad.frontend.base.handle import Handle, wrap
+from snuggrad.frontend.base.handle import Handle, sharded, value_of, wrap
 from snuggrad.frontend.base.ownership import take_ownership
 from snuggrad.frontend.ops import creation
 from snuggrad.graph.node import Data, Node
@@ -92,7 +92,10 @@ def export(
     if isinstance(x, Lender):
         shape, loan = (x._memory.size,), Loan(device, x._memory.copy(device) if copy else x._memory)
     else:
-        shape, loan = x.shape, Loan(device, buffer_of(x._node).copy(device)) if copy else _lent(x)
+        shape, loan = (
+            x.shape,
+            Loan(device, buffer_of(value_of(x)).copy(device)) if copy else _lent(x),
+        )
     assert isinstance(loan.memory, Buffer)
     with device.lock:
         loan.memory.check()
@@ -107,6 +110,8 @@ def refuse_capture(what: str) -> None:
 
 def _lent(tensor: Handle) -> Loan:
     """Make `tensor` the only value in its buffer, and shared for as long as the loan lasts."""
+    if sharded(tensor):
+        raise SharingError("A sharded tensor has no memory of its own to share. Use x.detach().")
     buffer = buffer_of(tensor._node)
     with buffer.device.lock:
         if (loan := _loans.get(id(buffer))) is None:

@@ -23,6 +23,8 @@ from snuggrad.frontend.base.handle import (
     point_at,
     set_gradient,
     set_leaf,
+    shard_of,
+    sharded,
     value_of,
     wrap,
 )
@@ -225,7 +227,7 @@ class Tensor(Handle):
     @property
     def requires_grad(self) -> bool:
         with enable_grad():
-            return isinstance(node_of(self), Tracked)
+            return isinstance(node_of(shard_of(self)), Tracked)
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
@@ -309,7 +311,7 @@ class Tensor(Handle):
 
     def __repr__(self) -> str:
         node = self._node
-        if self._born or active.capture:
+        if self._born or active.capture or sharded(self):
             values = f"shape={node.shape}"
         else:
             array = self._as_constant().numpy()

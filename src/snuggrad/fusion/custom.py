@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+import itertools
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from snuggrad.fusion import kernel as ir
 from snuggrad.graph import node as ops
+from snuggrad.graph.buckets import is_fetch
 from snuggrad.graph.custom import Custom, Role, UserKernel
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import unreshaped
@@ -69,6 +71,33 @@ class CustomGroup:
 
 def is_host_step(call: ir.Call) -> bool:
     return isinstance(call.kernel.anchor, ir.OnHost)
+
+
+def with_late_fetches(calls: Sequence[ir.Call]) -> list[ir.Call]:
+    """Let the calls that one fetch allows run before the next fetch.
+
+    A depth-first order of `w2 @ (w1 @ x)` would fetch both weights before it multiplies by either.
+    """
+    if not any(is_fetch(call.writes[0]) for call in calls if is_host_step(call)):
+        return list(calls)
+    runs = itertools.groupby(calls, lambda x: is_host_step(x) and not is_fetch(x.writes[0]))
+    return [call for _, run in runs for call in _by_last_fetch(list(run))]
+
+
+def _by_last_fetch(calls: list[ir.Call]) -> list[ir.Call]:
+    writers = {node: number for number, call in enumerate(calls) for node in call.writes}
+    sources = [[writers[x] for x in (*call.reads, call.base) if x in writers] for call in calls]
+    turns: dict[int, int] = {}  # for each call, the last fetch that it depends on
+    for number, call in enumerate(calls):
+        if is_host_step(call):
+            turns[number] = number
+        elif earlier := [turns[x] for x in sources[number] if x in turns]:
+            turns[number] = max(earlier)
+    needed: dict[int, int] = {}  # the others run in the first turn that needs them
+    for number in reversed(range(len(calls))):
+        turn = turns.setdefault(number, needed.get(number, len(calls)))
+        needed |= {x: min(turn, needed.get(x, turn)) for x in sources[number]}
+    return [calls[number] for number in sorted(range(len(calls)), key=turns.__getitem__)]
 
 
 def wait_for(start: ir.Call) -> ir.Call:

@@ -9,7 +9,7 @@ from snuggrad.core.index import Size, high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion import kernel as ir
-from snuggrad.fusion.custom import CustomGroup, operands_of
+from snuggrad.fusion.custom import CustomGroup, operands_of, with_late_fetches
 from snuggrad.fusion.group import Group, sibling_key
 from snuggrad.fusion.kernel import Call
 from snuggrad.fusion.materialize import ANCHORED, choose_materialized
@@ -100,7 +100,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         last_of_size.update({size: home} if is_small else {})
         last_reader.update(dict.fromkeys(own.reads, home))
     written = set(outputs).union(*(draft.reads.difference(draft.group.members) for draft in drafts))
-    calls = [draft.group.to_call(materialized, written) for draft in drafts]
+    calls = with_late_fetches([draft.group.to_call(materialized, written) for draft in drafts])
     known: dict[ir.Kernel, ir.Kernel] = {}  # equal kernels share their cached analyses
     shared = (replace(call, kernel=known.setdefault(call.kernel, call.kernel)) for call in calls)
     return Schedule(tuple(shared), tuple(outputs))

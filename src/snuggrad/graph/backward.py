@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from snuggrad.core.operators import Op
 from snuggrad.graph import build
+from snuggrad.graph.buckets import refetcher
 from snuggrad.graph.gradients import gradients
 from snuggrad.graph.node import Node
 from snuggrad.graph.origin import stamp
@@ -41,10 +42,13 @@ class Tape:
                     stack += [(x, False) for x in node.record.inputs[::-1] if type(x) is Tracked]
         self.leaves = dict.fromkeys(x.record for x in self.order if isinstance(x.record, Leaf))
 
-    def gradients(self, g: Node, ends: Collection[End], is_recorded: bool) -> dict[End, Node]:
+    def gradients(
+        self, g: Node, ends: Collection[End], is_recorded: bool, steps: list[Node]
+    ) -> dict[End, Node]:
         """Those at the `ends`, where the result has the gradient `g`.
 
         With `is_recorded` they are on the tape themselves, for a derivative of higher order.
+        `steps` are the host steps so far, to which it adds the fetches that it repeats.
         """
         useful: set[Node] = set()
         for node in self.order:
@@ -54,17 +58,18 @@ class Tape:
             ):
                 useful.add(node)
         seen = (lambda x: x) if is_recorded else detached
+        saved = seen if is_recorded else refetcher(self.result, steps)
         totals: dict[object, Node] = {self.result.record: seen(g)}
         for node in reversed(self.order):
             record = node.record
             if type(record) is not TapeEntry or record not in totals or record in ends:
                 continue
-            g, inputs = totals.pop(record), tuple(map(seen, record.inputs))
+            g, inputs = totals.pop(record), tuple(map(saved, record.inputs))
             wanted = [x in useful for x in record.inputs]
             if callable(record.how):
-                parts = record.how(g, seen(node), inputs)
+                parts = record.how(g, saved(node), inputs)
             else:
-                parts = gradients(record.how, g, seen(node), inputs, wanted)
+                parts = gradients(record.how, g, saved(node), inputs, wanted)
             for x, part in zip(record.inputs, parts, strict=True):
                 if part is not None and isinstance(x, Tracked) and x in useful:
                     part = seen(part)

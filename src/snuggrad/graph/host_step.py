@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, Self
 
 
 class HostStep(abc.ABC):
@@ -28,3 +28,19 @@ class HostStep(abc.ABC):
         still be in the device's queue. Until the wait, other kernels run but leave these buffers
         alone. What is queued after it must see the result. Neither may allocate on the device.
         """
+
+
+class PureStep(HostStep):
+    """A step with one operand, whose result is a vector that depends on nothing else here.
+
+    Until a capture ends, it may be dropped, repeated, moved and joined with others
+    (`graph/buckets.py`). From then on it is a step like any other.
+    """
+
+    is_fetch: bool  # its result is larger than its operand, and is better made again than kept
+    bucket_bytes: int  # the most that a joined step moves
+    stream: Hashable  # only steps with the same are joined
+
+    @abc.abstractmethod
+    def joined(self, others: Sequence[Self]) -> Self:
+        """One step with the operands of all, whose result is theirs one after another."""

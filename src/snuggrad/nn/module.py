@@ -10,10 +10,10 @@ import numpy as np
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import CaptureError, DTypeError, InputError
 from snuggrad.frontend.base.context import active
-from snuggrad.frontend.base.handle import initialise, point_at, value_of, wrap
+from snuggrad.frontend.base.handle import initialise, point_at, shard_of, sharded, value_of, wrap
 from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.base.versions import Stateful, VersionedDict
-from snuggrad.frontend.ops.creation import asarray
+from snuggrad.frontend.ops.creation import asarray, realize
 from snuggrad.frontend.tensor import Tensor
 
 
@@ -130,8 +130,11 @@ class Module(Stateful):
 
     @atomic
     def state_dict(self) -> dict[str, Tensor]:
-        """The values as they are now. Further training does not change them."""
-        return {name: wrap(value_of(x)) for name, x in self._state().items()}
+        """The values as they are now. Further training does not change them.
+
+        Sharded parameters are gathered onto the CPU, so all ranks must call it then.
+        """
+        return {name: _snapshot(x) for name, x in self._state().items()}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
@@ -224,9 +227,21 @@ class Module(Stateful):
 @atomic
 def overwrite(pairs: Iterable[tuple[Tensor, Any]]) -> None:
     """Give each tensor a value of its shape. It keeps its dtype, its device and its captures."""
-    values = [(x, asarray(value, dtype=x.dtype, device=x.device)) for x, value in pairs]
+    values = [(shard_of(x), _fitted(x, value)) for x, value in pairs]
     for x, value in values:
         point_at(x, value_of(value))
+
+
+def _fitted(x: Tensor, value: Any) -> Tensor:
+    """The value for `shard_of(x)`. A shard is cut before it goes to the device."""
+    if whole := sharded(x):
+        given = value if isinstance(value, Tensor) else asarray(value, device="cpu")
+        realize(value := wrap(whole.sharding.own_part(value_of(given))))
+    return asarray(value, dtype=x.dtype, device=x.device)
+
+
+def _snapshot(x: Tensor) -> Tensor:
+    return wrap(value_of(x)).to("cpu" if sharded(x) else None)
 
 
 def _inside(holder: Any, kind: type, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

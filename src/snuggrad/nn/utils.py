@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import no_grad, switched
+from snuggrad.frontend.base.handle import of_each_shard, shard_of, sharded
 from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
@@ -23,6 +24,11 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 def _powers(gradients: list[Tensor], power: float) -> Tensor:
     """The sum of the magnitudes to that power or, for an infinite one, the largest."""
+    if cut := [g for g in gradients if sharded(g)]:
+        joint = of_each_shard(cut[0], _powers([*map(shard_of, cut)], power))
+        if whole := [g for g in gradients if not sharded(g)]:
+            joint = xp.concat([joint, _powers(whole, power)[None]])
+        return joint.max() if power == math.inf else joint.sum()
     if power == math.inf:
         return functools.reduce(xp.maximum, [widened(g).abs().max() for g in gradients])
     return xp.stack([(widened(g).abs() ** power).sum() for g in gradients]).sum()
@@ -51,7 +57,7 @@ def clip_grad_norm_(
         norm = functools.reduce(xp.add, parts) ** (1 / norm_type)
     factor = xp.minimum(max_norm / (norm + 1e-6), 1)
     factors = {device: factor.to(device) for device in devices}
-    for g in gradients:
+    for g in map(shard_of, gradients):
         g *= factors[g.device]
     return norm
 
@@ -59,5 +65,5 @@ def clip_grad_norm_(
 @atomic
 @no_grad()
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-    for g in _gradients(parameters):
+    for g in map(shard_of, _gradients(parameters)):
         g[...] = g.clip(-clip_value, clip_value)

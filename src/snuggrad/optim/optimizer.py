@@ -13,7 +13,14 @@ from snuggrad.core.dtypes import DType, int64
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active, no_grad, switched
-from snuggrad.frontend.base.handle import device_outside_jit, flush, is_leaf, point_at, value_of
+from snuggrad.frontend.base.handle import (
+    device_outside_jit,
+    flush,
+    is_leaf,
+    point_at,
+    shard_of,
+    value_of,
+)
 from snuggrad.frontend.base.transaction import atomic, on_rollback
 from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
@@ -152,7 +159,7 @@ class Optimizer(Stateful):
     @atomic
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Seldom needed, since `step` consumes the gradients."""
-        for x in self.state:
+        for x in map(shard_of, self.state):
             x.grad = None if set_to_none or x.grad is None else xp.zeros_like(x)
 
     def step(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active, no_grad, switched
-from snuggrad.frontend.base.handle import flush
+from snuggrad.frontend.base.handle import flush, of_each_shard, shard_of, sharded
 from snuggrad.frontend.base.transaction import atomic, on_rollback
 from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.tensor import Tensor
@@ -73,9 +73,11 @@ class GradScaler(Stateful):
         gradients = [x.grad for x in optimizer._with_gradients() if x.grad is not None]
         if self.enabled and gradients:
             _, _, overflows = self._on(home := self._scale.tensor.device)
-            for g in gradients:
+            for g in (shards := [*map(shard_of, gradients)]):
                 g *= (1 / self._scale.on(g.device)).astype(g.dtype.computed_as)
-            are_finite = xp.stack([(g.abs() < math.inf).all().to(home) for g in gradients])
+            are_finite = xp.stack([(g.abs() < math.inf).all().to(home) for g in shards])
+            if cut := [g for g in gradients if sharded(g)]:
+                are_finite = of_each_shard(cut[0], are_finite.all().to(cut[0].device)).to(home)
             self._journal_unscaled()
             self._unscaled[optimizer] = ~are_finite.all()
             self._overflows.set(overflows + self._unscaled[optimizer])

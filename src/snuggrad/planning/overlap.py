@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from snuggrad.fusion.custom import is_host_step, wait_for
 from snuggrad.fusion.kernel import Call
+from snuggrad.graph.buckets import is_fetch
 from snuggrad.graph.node import Node
 from snuggrad.planning.liveness import needed_by
 
@@ -36,7 +37,26 @@ def overlapped(calls: Sequence[Call]) -> list[Call]:
                 ordered += waiting
                 waiting, late = [], set()
         made.update(call.writes)
-    return ordered + waiting
+    return _prefetched(ordered + waiting)
+
+
+def _prefetched(calls: list[Call]) -> list[Call]:
+    """Start a fetch as soon as the one before it is needed, beside the kernels that read that."""
+    ordered: list[Call] = []
+    last: Call | None = None  # the latest host step
+    needed_at = None  # where its result is first read
+    for call in calls:
+        if not is_host_step(call):
+            if last and needed_at is None and last.writes[0] in needed_by(call):
+                needed_at = len(ordered)
+            ordered.append(call)
+            continue
+        at = len(ordered)
+        if last and needed_at and is_fetch(last.writes[0]) and is_fetch(call.writes[0]):
+            at = at if any(x.inputs for x in call.reads) else needed_at
+        ordered.insert(at, call)
+        last, needed_at = call, None
+    return ordered
 
 
 def with_waits(calls: Sequence[Call], aliases: Mapping[Node, Node]) -> list[Call]:

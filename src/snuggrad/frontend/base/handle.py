@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from numpy.typing import NDArray
 
@@ -17,17 +17,21 @@ from snuggrad.core.index import evaluate
 from snuggrad.engine import realize as engine
 from snuggrad.engine.external_memory import is_shared, snapshot, written_through
 from snuggrad.frontend.base.context import ACROSS_JIT, Capture, GradientSlot, Slot, active
+from snuggrad.frontend.base.sharded import Sharded, Sharding
 from snuggrad.frontend.base.sizes import shown
 from snuggrad.frontend.base.transaction import before_write, committed, journals
+from snuggrad.graph import build
 from snuggrad.graph.node import Gather, Input, Node, Scatter
 from snuggrad.graph.origin import calling_line, stamp
-from snuggrad.graph.tape import Leaf, Tracked, detached
+from snuggrad.graph.tape import GradientError, Leaf, Tracked, detached
 from snuggrad.graph.walk import topological
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.registry import get_device
 
 if TYPE_CHECKING:
     from snuggrad.frontend.tensor import Tensor
+
+H = TypeVar("H", bound="Handle")
 
 MAX_PENDING = 512  # a longer chain of operations is computed, so that it lets go of its inputs
 
@@ -73,7 +77,7 @@ class Handle:
                 "A tensor's values cannot be read inside jit: a replay does not run Python, so "
                 "they would be frozen. Return the tensor and read it outside, or use sg.where."
             )
-        node = _current(self)
+        node = value_of(self)
         return engine.with_buffer(node, Buffer.read).reshape(
             [evaluate(size, {}) for size in node.shape]
         )
@@ -94,6 +98,8 @@ def traits(tensor: Handle) -> tuple[Any, ...]:
 def node_of(tensor: Handle) -> Node:
     """The value that `tensor` names at this point of the program, on the tape if it is wanted."""
     node = tensor._node if tensor._born is active.capture and not journals else _current(tensor)
+    if type(node) is Sharded:
+        node = value_of(tensor)
     if tensor._leaf is None:
         return node if type(node) is Node or active.is_recording else node.inputs[0]
     return Tracked(node, tensor._leaf) if active.is_recording else node
@@ -101,20 +107,78 @@ def node_of(tensor: Handle) -> Node:
 
 def value_of(tensor: Handle) -> Node:
     """Like `node_of`, but never on the tape."""
-    return detached(_current(tensor))
+    node = _current(tensor)
+    return node.sharding.gathered(value_of(node.shard)) if type(node) is Sharded else detached(node)
 
 
 def _current(tensor: Handle) -> Node:
     if tensor._born is active.capture:
         node: Node = committed(tensor, "_node") if journals else tensor._node
         return node
-    return _capture_reaching(tensor).slot_of(tensor, tensor._node).current
+    capture = _capture_reaching(tensor)
+    if type(tensor._node) is Sharded:  # the program's input is its shard
+        _current(tensor._node.shard)
+        return tensor._node
+    return capture.slot_of(tensor, tensor._node).current
+
+
+def sharded(tensor: Handle) -> Sharded | None:
+    return tensor._node if type(tensor._node) is Sharded else None
+
+
+def shard_of(tensor: H) -> H | Tensor:
+    """The tensor that holds this rank's elements: the tensor itself, unless it is sharded."""
+    return tensor._node.shard if type(tensor._node) is Sharded else tensor
+
+
+def of_each_shard(tensor: Handle, number: Handle) -> Tensor:
+    """A vector of `number` as each rank has it that holds a shard of the sharded `tensor`."""
+    assert type(tensor._node) is Sharded
+    return wrap(tensor._node.sharding.of_each_rank(value_of(number)))
+
+
+def shard_of_gradient(tensor: Handle, gradient: Node) -> Node:
+    """What `shard_of(tensor)` gets of a gradient that this rank has computed."""
+    if not (whole := sharded(tensor)):
+        return gradient
+    if type(gradient) is Tracked:
+        raise GradientError(
+            "The gradient of a sharded parameter cannot be differentiated again. Take the inner "
+            "gradient with sg.grad."
+        )
+    return whole.sharding.mean_part(gradient)
+
+
+def make_sharded(tensor: Handle, sharding: Sharding) -> None:
+    """Keep only this rank's part of the tensor and of its gradient."""
+    value, gradient = value_of(tensor), gradient_of(tensor)
+    shard = wrap(sharding.own_part(value))
+    flush([shard])
+    set_leaf(shard, is_leaf(tensor))
+    if before := sharded(tensor):  # a capture that reads the old shard must cease to hold
+        _rename(before.shard, build.constant(0, (0,), value.dtype, value.device))
+    _rename(tensor, Sharded(shard, sharding, value.shape))
+    tensor._grad = None
+    set_gradient(tensor, gradient)
+
+
+def _rename(tensor: Handle, node: Node) -> None:
+    before_write(tensor, "_node", _rename)
+    tensor._node = node
+    Changes.count += 1
 
 
 def point_at(tensor: Handle, node: Node) -> None:
     """Write to `tensor`. Values that were made from it before are not affected."""
     if tensor._leaf is not None:
         node = detached(node)
+    if type(whole := tensor._node) is Sharded:
+        point_at(whole.shard, whole.sharding.own_part(detached(node)))
+        if not active.capture:
+            engine.realize([whole.shard._node])  # which lets go of the whole value
+            if (node.dtype, node.device) != (whole.dtype, whole.device):
+                _rename(tensor, Sharded(whole.shard, whole.sharding, whole.shape))
+        return
     if tensor._born is not active.capture:
         _capture_reaching(tensor).slot_of(tensor, tensor._node).current = node
         return
@@ -151,7 +215,7 @@ def exclusively(tensor: Handle) -> AbstractContextManager[object]:
 
 def set_leaf(tensor: Handle, is_leaf: bool) -> None:
     """Start or stop collecting a gradient in `tensor`, whose own history ends either way."""
-    if (tensor._leaf is not None) == is_leaf and type(_current(tensor)) is Node:
+    if (tensor._leaf is not None) == is_leaf and type(_current(tensor)) is not Tracked:
         return
     if is_leaf and not tensor.dtype.is_float:
         raise DTypeError(f"Only floats have gradients, not {tensor.dtype}.")
@@ -160,7 +224,10 @@ def set_leaf(tensor: Handle, is_leaf: bool) -> None:
             "A replay would not change requires_grad of a tensor from outside the function. Set "
             "it before the call, or use x.detach().requires_grad_()."
         )
-    point_at(tensor, value_of(tensor))
+    if whole := sharded(tensor):
+        set_leaf(whole.shard, is_leaf)  # which is the tensor that captures watch
+    else:
+        point_at(tensor, value_of(tensor))
     tensor._leaf = Leaf(weakref.ref(tensor)) if is_leaf else None
     Changes.count += 1
 
@@ -171,6 +238,9 @@ def gradient_kind(tensor: Handle) -> type:
 
 
 def gradient_of(tensor: Handle) -> Tensor | None:
+    if type(whole := tensor._node) is Sharded:
+        shard = gradient_of(whole.shard)
+        return None if shard is None else wrap(Sharded(shard, whole.sharding, whole.shape))
     if (capture := _capture_keeping_gradient(tensor)) is None:
         own: Tensor | None = committed(tensor, "_grad") if journals else tensor._grad
         return own
@@ -186,7 +256,10 @@ def gradient_of(tensor: Handle) -> Tensor | None:
 
 
 def set_gradient(tensor: Handle, gradient: Tensor | None) -> None:
-    if (capture := _capture_keeping_gradient(tensor)) is None:
+    if type(whole := tensor._node) is Sharded:
+        part = None if gradient is None else wrap(shard_of_gradient(tensor, node_of(gradient)))
+        set_gradient(whole.shard, part)
+    elif (capture := _capture_keeping_gradient(tensor)) is None:
         if journals:
             before_write(tensor, "_grad", set_gradient)
             if tensor._grad is not None and (pending := value_of(tensor._grad)).inputs:
@@ -236,7 +309,7 @@ def flush(tensors: Iterable[Handle]) -> None:
     """
     if active.capture:
         return
-    nodes = [x._node for x in tensors if x._node.device != "meta"]
+    nodes = [x._node for x in map(shard_of, tensors) if x._node.device != "meta"]
     deferred = {node: x for node, x in _deferred.writes.items() if node.device != "meta"}
     if deferred:  # a bad index of an earlier batch must not be blamed on this one
         own = set(topological(nodes))

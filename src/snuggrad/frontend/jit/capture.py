@@ -21,6 +21,7 @@ from snuggrad.frontend.base.context import (
 from snuggrad.frontend.base.handle import (
     Handle,
     node_of,
+    sharded,
     traits,
     wrap,
 )
@@ -30,6 +31,7 @@ from snuggrad.frontend.jit.snapshots import plain_key
 from snuggrad.frontend.jit.trace import Computed, Given, Gradients, Trace, is_view
 from snuggrad.frontend.weight_layout import packing_of
 from snuggrad.graph.backward import USED
+from snuggrad.graph.buckets import bucketed
 from snuggrad.graph.node import Data, Graph, Input, Node
 from snuggrad.graph.tape import Leaf, Tracked, detached
 from snuggrad.graph.walk import rewrite
@@ -87,7 +89,8 @@ def capture(
         inputs.append(Node(Input(len(inputs)), (), node.shape, node.dtype, node.device))
         return inputs[-1]
 
-    roots = rewrite([*outputs, *recording.host_steps], as_input)
+    outputs, steps = bucketed(outputs, recording.host_steps)
+    roots = rewrite([*outputs, *steps], as_input)
     graph = Graph(tuple(roots[: len(outputs)]), state)
     usual = get_device(next((node.device for node in (*roots, *inputs)), None)).name
     parts = parts_of(graph, steps := roots[len(outputs) :], usual)
@@ -128,6 +131,11 @@ def _on_packed_data(trace: Trace) -> Trace:
 
 
 def _stand_in(tensor: Handle, shape: Shape, slot: int) -> Handle:
+    if sharded(tensor):
+        raise CaptureError(
+            "A sharded parameter cannot be an argument of a function under jit. Let the function "
+            "reach it through its module, or pass its whole value: `x.detach()`."
+        )
     node = Node(Input(slot), (), shape, tensor._node.dtype, tensor._node.device)
     stand_in: Handle = wrap(Tracked(node, ACROSS_JIT) if type(tensor._node) is Tracked else node)
     stand_in._base, stand_in._grad = tensor._base, tensor._grad

@@ -17,7 +17,7 @@ from snuggrad.core.shapes import Shape
 from snuggrad.engine import realize as engine
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active
-from snuggrad.frontend.base.handle import Handle, node_of, value_of, wrap
+from snuggrad.frontend.base.handle import Handle, node_of, shard_of, value_of, wrap
 from snuggrad.frontend.base.host_steps import moved
 from snuggrad.frontend.base.operands import (
     apply,
@@ -292,7 +292,7 @@ def to(x: Any, device: str) -> Tensor:
 def realize(*tensors: Any) -> None:
     """Compute these tensors, or containers of them, in one program. Under `jit` it does nothing."""
     if not active.capture:
-        engine.realize([node_of(x) for x in _tensors_in(tensors)])
+        engine.realize([node_of(shard_of(x)) for x in _tensors_in(tensors)])
 
 
 def _tensors_in(values: Any) -> Iterator[Handle]:
