@@ -234,6 +234,12 @@ def test_dynamic_and_empty_tensors_cross(device):
         assert (whole.tolist(), whole.device, empty.shape) == ([*range(length)], other, (0,))
 
 
+def test_a_tensor_filled_with_a_changing_number_crosses_whole(compiled):
+    cross = sg.jit(lambda value: sg.full(64, value).to("reference"))
+    for value in (1.0, 2.0, 3.0):
+        assert cross(value).tolist() == [value] * 64
+
+
 def test_a_bad_index_does_not_cross_unseen(compiled):
     function = sg.jit(lambda table, ids: table[ids].to(partner_of(compiled)))
     with pytest.raises(IndexError):

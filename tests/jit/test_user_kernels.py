@@ -84,6 +84,13 @@ def test_several_outputs_and_two_axes(build, wrap):
     assert_close(wrap(lambda x: both(x)[0])(x), a.T)
 
 
+def test_a_tensor_filled_with_a_changing_number_is_read_whole(build):
+    flip = build("flip")
+    flipped = sg.jit(lambda value: flip(sg.Spec((16,)), sg.full(16, value), threads=16, group=8))
+    for value in (1.0, 2.0, 3.0):
+        assert flipped(value).tolist() == [value] * 16
+
+
 def test_among_generated_kernels_and_state_under_jit(build):
     flip, a = build("flip"), sample(2, 8)
 

@@ -6,7 +6,9 @@ import itertools
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from snuggrad.core.operators import Op
 from snuggrad.fusion import kernel as ir
+from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.buckets import is_fetch
 from snuggrad.graph.custom import Custom, Role, UserKernel
@@ -23,6 +25,19 @@ def operands_of(node: Node) -> list[Node]:
     pairs = zip(roles, map(unreshaped, node.inputs), strict=True)
     kept = (x for role, x in pairs if role is Role.READ or not isinstance(x.op, ops.Constant))
     return list(dict.fromkeys(kept))
+
+
+def with_real_operands(node: Node) -> Node:
+    """A parameter is one number, so it is filled in where a `Custom` node reads a whole tensor."""
+    assert isinstance(node.op, Custom)
+    user, inputs = node.op.kernel, list(node.inputs)
+    roles = [Role.NUMBER, *[Role.READ] * (len(inputs) - 1)]
+    if isinstance(user, UserKernel):
+        roles = [role for role in user.roles if role is not Role.WRITE]
+    for n, role in enumerate(roles):
+        if role is Role.READ and isinstance(unreshaped(inputs[n]).op, ops.Parameter):
+            inputs[n] = build.elementwise(Op.COPY, inputs[n])
+    return node.with_inputs(tuple(inputs))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import lower_attention
 from snuggrad.fusion.channels_last import with_channels_last
+from snuggrad.fusion.custom import with_real_operands
 from snuggrad.fusion.layout import (
     behind_views,
     split_k,
@@ -20,6 +21,7 @@ from snuggrad.fusion.layout import (
 from snuggrad.fusion.scan_sort import merge_sort, split_scan
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
+from snuggrad.graph.custom import Custom
 from snuggrad.graph.decompose import decompose_contract, decompose_fold
 from snuggrad.graph.node import Node
 from snuggrad.graph.simplify import simplify
@@ -50,6 +52,8 @@ def _decomposed(node: Node, target: Target) -> Node:
             return split_scan(node)
         case ops.Sort():
             return merge_sort(node)
+        case Custom():
+            return with_real_operands(node)
     return node
 
 
