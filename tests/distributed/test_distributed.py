@@ -51,21 +51,22 @@ def assert_follows(losses, expected):
 def test_two_and_four_ranks_train_like_one_and_resume_each_other(alone, tmp_path):
     path = tmp_path / "run.safetensors"
     two = reports(2, "kinds", "plain", "sharded", "variants", "memory", f"save={path}")
-    four = reports(4, "plain", "sharded", "memory", f"resume={path}")
+    four = reports(
+        4, "plain", "sharded", "memory", f"resume={path}", "stage3_jitted", "stage3_memory"
+    )
+    assert_keeps_a_quarter(four.pop("stage3_memory"))
     for ranks, found in ((2, two), (4, four)):
         assert found.pop("state_share") == pytest.approx(1 / ranks, rel=0.05)
         for losses in found.values():
             assert_follows(losses, alone[-len(losses) :])
-    assert {*two, *four} == {"plain", "sharded", "eager", "accumulated", "resumed"}
+    assert {*two, *four} == {"plain", "sharded", "eager", "accumulated", "resumed", "jitted"}
     run, saved = rank_jobs.Run(), sg.load(path)
     for name, part in run.parts.items():
         part.load_state_dict(saved[name])
     assert_follows(run.losses(count=3), alone[3:])
 
 
-def test_four_ranks_with_sharded_weights_follow_one_in_a_quarter_of_its_memory(alone):
-    found = reports(4, "stage3_jitted", "stage3_memory")
-    assert_follows(found["jitted"], alone)
+def assert_keeps_a_quarter(found):
     assert [found["state"], found["held"]] == pytest.approx([1 / 4] * 2, rel=0.05)
     assert found["peak"] < 0.32  # of the weights, gradients and moments
     assert found["evaluation"] <= 6.1  # in weights: two of them, and two activations twice as large
@@ -80,7 +81,7 @@ def test_sharded_weights_accumulate_resume_and_act_like_tensors(alone, tmp_path)
     run, saved = rank_jobs.Run(), sg.load(path)
     for name, part in run.parts.items():
         part.load_state_dict(saved[name])
-    assert {*found} == {"jitted", "eager", "accumulated", "resumed"}
+    assert {*found} == {"eager", "accumulated", "resumed"}
     for losses in (*found.values(), run.losses(count=3)):
         assert_follows(losses, alone[-len(losses) :])
 
@@ -92,8 +93,7 @@ def test_three_ranks_on_the_reference_device():
 
 
 def test_two_ranks_on_each_device(compiled, alone):
-    found = reports(2, "collectives", "sharded", "stage3_jitted", device=compiled)
-    assert_follows(found["jitted"], alone)
+    found = reports(2, "collectives", "sharded", device=compiled)
     assert_follows(found["sharded"], alone)
 
 

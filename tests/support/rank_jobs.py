@@ -237,7 +237,7 @@ def budgets():
 
 def stage3(path):
     eager, accumulated = Run("all"), Run("all")
-    report(jitted=Run("all").losses(), eager=eager.losses(eager.step))
+    report(eager=eager.losses(eager.step))
     report(accumulated=accumulated.losses(accumulated.accumulating()))
     save(path, "all")
     resume(path, "all")
@@ -321,10 +321,15 @@ def sharded_graphs():
     assert_allclose(run("all"), run(False), atol=1e-5)
 
 
+def held_bytes():
+    gc.collect()
+    sg.memory.release_cache()
+    return sg.memory.stats().used_bytes
+
+
 def stage3_memory():
     """The weight comes first in each product, which is the harder order for a schedule."""
-    gc.collect()
-    before, x = sg.memory.stats().used_bytes, sg.ones((256, 8))
+    before, x = held_bytes(), sg.ones((256, 8))
 
     def stepper(wrap):
         weights = [nn.Parameter(sg.random.normal((256, 256)) / 16) for _ in range(16)]
@@ -343,15 +348,15 @@ def stage3_memory():
     alone = stepper(lambda optimizer: optimizer)[0].plan(x)
     step, forward = stepper(lambda x: dist.DataParallel(x, shard="all", bucket=4 * 256 * 256))
     step(x)
-    gc.collect()
-    plan, held = step.plan(x), sg.memory.stats().used_bytes - before
-    report(
-        held=(held - plan.arena_bytes) / alone.state_bytes,
-        state=plan.state_bytes / alone.state_bytes,
-    )
-    report(peak=plan.peak_bytes / (alone.state_bytes * 4 / 3))
+    plan, held = step.plan(x), held_bytes() - before
     wide = forward.plan(sg.ones((256, 512)))
-    report(evaluation=wide.arena_bytes / (4 * 256 * 256), kernels=wide.kernels)
+    shares = {
+        "held": held / alone.state_bytes,
+        "state": plan.state_bytes / alone.state_bytes,
+        "peak": plan.peak_bytes / (alone.state_bytes * 4 / 3),
+        "evaluation": wide.arena_bytes / (4 * 256 * 256),
+    }
+    report(stage3_memory=shares | {"kernels": wide.kernels})
 
 
 def over_nccl():
