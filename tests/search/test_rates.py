@@ -94,5 +94,5 @@ def test_a_driver_that_has_no_memory_gives_nominal_rates(monkeypatch):
 
 
 def test_the_probes_run_on_every_device(fast_device):
-    if fast_device not in ("cpu", "reference"):
-        assert measured(rates_of(get_device(), room=64e6), fast_device) >= {"float32", "duplex"}
+    found = measured(rates_of(get_device(), room=32e6), fast_device)
+    assert not found if fast_device == "reference" else found >= {"float32", "duplex"}

@@ -58,7 +58,12 @@ def _of_kernels(device: Device, room: float) -> Measured:
 
         with device.lock:
             device.synchronize()
-            found = measure_kernels(device, nominal_rates(target), nbytes)
+            guess = nominal_rates(target)
+            if target.language == "opencl" and not is_cpu:
+                # It may be a thousand times slower than a card, so a small product comes first.
+                rate = measure_kernels(device, guess, LEAST_BYTES, ["float32"])["float32"]
+                guess = replace(guess, float32=rate, half=rate)
+            found = measure_kernels(device, guess, nbytes)
         if nbytes < 2 * target.cache_bytes and not is_cpu:  # a data sheet is better than the cache
             del found["memory"], found["read"]
         return found
