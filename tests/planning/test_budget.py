@@ -16,7 +16,7 @@ from helpers import CUDA_TARGET, assert_close, run_python, sample
 import snuggrad as sg
 from snuggrad import nn, optim
 from snuggrad.core.errors import CaptureError, InputError
-from snuggrad.frontend.jit.budget import largest_fitting
+from snuggrad.frontend.jit.largest import largest_fitting
 from snuggrad.models import GPT2, GPT2Config
 from snuggrad.nn import functional as F
 

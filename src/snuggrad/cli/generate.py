@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 import snuggrad as sg
+from snuggrad.cli.options import OffloadFolder, UsesHost, offload_from
 from snuggrad.cli.progress import progress_bars
 from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError
@@ -79,6 +80,11 @@ def generate(
     tune: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help="Search for faster kernels.")
     ] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="The most of the device's memory to use, such as 8GB.")
+    ] = None,
+    uses_host: UsesHost = False,
+    folder: OffloadFolder = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Answer a message, or continue a text, with a model of the Llama family or GPT-2."""
@@ -103,9 +109,12 @@ def generate(
     times, shown = [], ""
     # Only the model's own jit tunes. A collection after the start-up would stall the second token.
     collector = contextlib.nullcontext() if seconds else without_collection()
-    with sg.config(tune=0), collector, contextlib.ExitStack() as starting:
+    offload = offload_from(uses_host, folder)
+    with sg.config(tune=0, offload=offload), collector, contextlib.ExitStack() as starting:
         starting.enter_context(progress_bars(f"Starting {model}"))
         chosen, checkpoint = get_device(device), Checkpoint(model, revision)
+        if memory is not None:
+            sg.memory.set_limit(memory, chosen.name)
         ids, is_chat = _encoded(prompt, checkpoint, chat, system)
         precision = as_dtype(dtype.value) if dtype else None
         net = checkpoint.load(precision, chosen.name, quantize, compile_early)
@@ -136,7 +145,8 @@ def generate(
             print(f"stopped: {stopped}", file=sys.stderr)
         return
     _stream(text + "\n", shown)
-    plan = generator.plan()
+    with sg.config(tune=0, offload=offload):
+        plan = generator.plan()
     summary = {
         "device": f"{chosen.name} ({chosen.target.name})",
         "precision": f"{net.dtype}" + (f", {quantize} weights" if quantize else ""),
@@ -146,6 +156,9 @@ def generate(
         "peak memory": format_bytes(peak),
         "speed": f"{speed:.1f} tokens/s",
     }
+    if away := plan.host_bytes + plan.disk_bytes:
+        fetched = format_bytes(plan.fetched_bytes)
+        summary["offloaded"] = f"{format_bytes(away)}; each token fetches {fetched}"
     if stopped:
         summary["stopped"] = stopped
     print(*(f"\n{name:<12} {value}" for name, value in summary.items()), sep="", file=sys.stderr)

@@ -22,7 +22,7 @@ from snuggrad.core.named_targets import find_target
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.frontend.base.spec import Spec
-from snuggrad.frontend.jit.budget import largest_fitting
+from snuggrad.frontend.jit.largest import largest_fitting
 from snuggrad.frontend.jit.plan import Plan
 from snuggrad.models.checkpoint import Checkpoint, convert
 from snuggrad.models.quantize import quantize_layers

@@ -14,6 +14,7 @@ import typer
 from numpy.typing import NDArray
 
 from snuggrad.cli.onnx_file import Dims, load_onnx, named_values, random_inputs
+from snuggrad.cli.options import OffloadFolder, UsesHost, offload_from
 from snuggrad.core import files
 from snuggrad.core.errors import InputError
 from snuggrad.core.units import format_bytes
@@ -36,13 +37,16 @@ def run(
     device: Annotated[str | None, typer.Option(help="Such as cpu, opencl or cuda.")] = None,
     tune: Annotated[float | None, typer.Option(min=0, help="Seconds of kernel search.")] = None,
     memory: Annotated[str | None, typer.Option(help="A budget, such as 3GB.")] = None,
+    uses_host: UsesHost = False,
+    folder: OffloadFolder = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Run an ONNX model. With no inputs, time it on seeded random ones and report its memory."""
     if inputs and dims:
         raise InputError("--dim is for random inputs, so it cannot go with --input.")
     arrays = {name: _read(file) for name, file in named_values("--input", inputs).items()}
-    net = load_onnx(model, device=device, tune=tune, memory=memory)
+    offload = offload_from(uses_host, folder)
+    net = load_onnx(model, device=device, tune=tune, memory=memory, offload=offload)
     arrays = arrays or random_inputs(net, dims)
     results, first = _timed(net, arrays)
     if output:

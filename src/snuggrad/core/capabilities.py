@@ -42,6 +42,8 @@ class Capabilities:
     has_wgmma: bool = False  # wgmma, TMA, mbarriers and thread block clusters
     has_dependent_launch: bool = False  # programmatic dependent launch
 
+    overlaps_transfers: bool = False  # copies to and from the host run beside the kernels
+
     user_kernel_language: str | None = None  # what `sg.kernel` takes
 
     # The planner's rough model of time, whose unit is the time to move one byte
@@ -72,6 +74,7 @@ def _cuda(architecture: str) -> Capabilities:
         has_mma=version >= 80,
         has_wgmma=version == 90,
         has_dependent_launch=version >= 90,
+        overlaps_transfers=True,
         user_kernel_language="cuda",
     )
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from snuggrad.core.errors import InputError
+from snuggrad.core.tiers import Offload, OffloadArgument
 from snuggrad.core.units import parse_bytes
 
 
@@ -31,7 +32,7 @@ class Settings:
     tf32: bool = False  # whether CUDA may use TF32 tensor cores for float32 matmuls
     debug: int = 0
     images: bool | str = False  # whether OpenCL keeps matrices in images; "half" uses float16
-    offload: bool | Path = False  # whether values may move to the host; a folder also allows disk
+    offload: Offload = False  # whether values may move to the host; a folder also allows disk
 
     def __hash__(self) -> int:
         return hash(self.device)  # every eager operation asks, and few settings are ever in use
@@ -44,7 +45,7 @@ def _flag(value: Any) -> bool:
     return _FLAGS[str(value).lower()]
 
 
-def _flag_or_folder(value: Any) -> bool | Path:
+def _flag_or_folder(value: Any) -> Offload:
     if not isinstance(value, os.PathLike) and str(value).lower() in _FLAGS:
         return _flag(value)
     if not value:
@@ -120,6 +121,13 @@ def _process_settings() -> Settings:
 def settings() -> Settings:
     """The settings in force on this thread."""
     return _block.get() or _defaults or _process_settings()
+
+
+def offload_or_setting(given: OffloadArgument) -> Offload:
+    offload: Offload = (
+        settings().offload if given is None else _parsed({"offload": given})["offload"]
+    )
+    return offload
 
 
 def set_defaults(**values: Any) -> None:

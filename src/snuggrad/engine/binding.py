@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,10 @@ def _one_to_a_word(dtypes: Sequence[DType]) -> np.dtype[Any]:
 
 
 class Binding:
-    """A call's blocks are one list: inputs, outputs, the parameters, a fault word, arenas."""
+    """A call's blocks are one list: inputs and outputs in use, parameters, a fault word, arenas.
+
+    Each host step has one span of launches before it and one beside it.
+    """
 
     def __init__(
         self,
@@ -42,24 +45,37 @@ class Binding:
         device: Device,
         host_steps: Sequence[PlacedStep],
         marker: FaultMarker | None,
+        segments: Sequence[range] | None = None,
+        offloaded: Collection[Place] = (),
     ) -> None:
-        """With no `marker`, the caller answers for the indices and the inputs."""
+        """With no `marker`, the caller answers for the indices and the inputs.
+
+        A segment of launches is replayed at once. By default, each span is one.
+        """
         self._marker = marker
         self.program, self.device, self._host_steps = program, device, host_steps
         cuts = (at for step in host_steps for at in (step.beside.start, step.beside.stop))
-        # Each host step has one segment before it and one beside it.
-        self._segments = [range(*x) for x in itertools.pairwise([0, *cuts, len(program.steps)])]
+        spans = [range(*x) for x in itertools.pairwise([0, *cuts, len(program.steps)])]
+        self._segments = spans if segments is None else segments
+        places = {x for step in program.steps for x in step.arguments}
+        places |= {x for step in host_steps for x, _, _ in step.buffers}
+        self._input_slots, self._output_slots = (
+            sorted(x.at for x in places if x.home is home and x not in offloaded)
+            for home in (Home.INPUT, Home.OUTPUT)
+        )
+        in_use = [Place(Home.INPUT, x) for x in self._input_slots]
+        in_use += [Place(Home.OUTPUT, x) for x in self._output_slots]
+        self._numbers = {place: number for number, place in enumerate(in_use)}
         self._kernels = load_kernels(device, [step.source for step in program.steps])
         self._checks_indices = any(step.checks_indices for step in program.steps)
         self._replays: dict[int, Replay] = {}  # of each segment that is not empty
         self._blocks: list[Block | None] = []
-        self._inputs = 0  # how many of the blocks are
         # For each block, the segment, launch, argument and offset of each use.
         self._users: dict[int, list[tuple[int, int, int, Size]]] = {}
         offsets = (x for step in program.steps for x in step.displacements.values())
         self._sizes = {symbol: -1 for x in offsets for symbol in variables(x)}  # as last bound
         self._outputs = [
-            (program.state.get(n), *output) for n, output in enumerate(program.outputs)
+            (n, program.state.get(n), *output) for n, output in enumerate(program.outputs)
         ]
         images = {
             step.arguments[argument].arena: image
@@ -96,14 +112,15 @@ class Binding:
     ) -> list[Buffer]:
         program, device = self.program, self.device
         outputs: list[Buffer] = []
-        blocks: list[Block | None] = [buffer.block for buffer in inputs]
-        for overwritten, size, dtype in self._outputs:
+        blocks: list[Block | None] = [inputs[slot].block for slot in self._input_slots]
+        for slot, overwritten, size, dtype in self._outputs:
             if overwritten is None:
-                buffer = Buffer(device, size if type(size) is int else evaluate(size, sizes), dtype)
+                size = size if type(size) is int else evaluate(size, sizes)
+                outputs.append(self._new_output(slot, size, dtype))
             else:
-                buffer = inputs[overwritten]
-            outputs.append(buffer)
-            blocks.append(buffer.block)
+                outputs.append(inputs[overwritten])
+        for slot in self._output_slots:
+            blocks.append(outputs[slot].block)
         if not (program.steps or self._host_steps):
             return outputs
         is_plain = device.faults.is_clean and not self._checks_indices
@@ -117,9 +134,11 @@ class Binding:
             blocks += device.arenas(program.arenas)
         if blocks != self._blocks or (self._sizes and not self._sizes.items() <= sizes.items()):
             self._refuse_overlaps(inputs)
-            self._inputs = len(inputs)
             self._move_to(blocks, {symbol: sizes[symbol] for symbol in self._sizes})
         return outputs
+
+    def _new_output(self, slot: int, size: int, dtype: DType) -> Buffer:
+        return Buffer(self.device, size, dtype)
 
     def _mark_faults(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Block | None:
         """Gives the word in which this run's kernels report a bad index, if they look any up."""
@@ -132,21 +151,27 @@ class Binding:
         return word
 
     def _stages(self, sizes: Mapping[Var, int]) -> Stages:
-        self._run_segment(0)
+        self._run_span(0)
         for number, placed in enumerate(self._host_steps):
             buffers = [
                 self._view(place, evaluate(size, sizes), dtype)
                 for place, size, dtype in placed.buffers
             ]
-            beside = functools.partial(self._run_segment, 2 * number + 1)
+            beside = functools.partial(self._run_span, 2 * number + 1)
             yield from take_step(placed.step, buffers, beside)
-            self._run_segment(2 * number + 2)
+            self._run_span(2 * number + 2)
+
+    def _run_span(self, number: int) -> None:
+        self._run_segment(number)
 
     def _view(self, place: Place, size: int, dtype: DType) -> Buffer:
+        return Borrowed(self.device, self._handle(place), size, dtype, None)
+
+    def _handle(self, place: Place) -> Any:
         number, offset = self._locate(place)
         block = self._blocks[number]
         assert block is not None
-        return Borrowed(self.device, self.device.within(block.handle, offset), size, dtype, None)
+        return self.device.within(block.handle, offset)
 
     def _run_segment(self, number: int) -> None:
         if not (segment := self._segments[number]):
@@ -213,19 +238,16 @@ class Binding:
 
     def _locate(self, place: Place) -> tuple[int, int]:
         """The number of its block, and its offset there."""
-        parameters = self._inputs + len(self._outputs)
+        parameters = len(self._numbers)
         match place.home:
-            case Home.INPUT:
-                return place.at, 0
-            case Home.OUTPUT:
-                return self._inputs + place.at, 0
             case Home.ARENA:
                 return parameters + 2 + place.arena, place.at
             case Home.PARAMETER:
                 return parameters, 8 * place.at
+        return self._numbers[place], 0
 
     def _arguments(self, number: int) -> list[tuple[int, Size]]:
-        step, fault_flag = self.program.steps[number], self._inputs + len(self._outputs) + 1
+        step, fault_flag = self.program.steps[number], len(self._numbers) + 1
         places = enumerate(map(self._locate, step.arguments))
         found = [(block, at + step.displacements.get(n, 0)) for n, (block, at) in places]
         return [*found, (fault_flag, 0)] if step.checks_indices else found

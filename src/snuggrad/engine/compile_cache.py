@@ -27,6 +27,7 @@ from snuggrad.runtime.disk_cache import PLANS, SOURCES
 if TYPE_CHECKING:
     from snuggrad.generators.config import Config
     from snuggrad.generators.user_kernel import AsWritten
+    from snuggrad.planning.offload.request import Offloading
 
 # Any other setting is taken to bear on plans, so a new one cannot make them stale.
 _IRRELEVANT = {"device", "debug", "cache_dir", "cache_limit", "tune", "tune_width", "use_tuned"}
@@ -34,22 +35,27 @@ _IRRELEVANT.add("offload")  # which reaches the planner as an argument
 
 
 def remembered_plan(
-    graph: Graph, target: Target, room: float, make: Callable[[], MemoryPlan]
+    graph: Graph,
+    target: Target,
+    room: float,
+    make: Callable[[], MemoryPlan],
+    offloading: Offloading | None = None,
 ) -> MemoryPlan:
     """What `make` gives for these arguments, from the disk if it has been made before."""
     if not settings().cache:
         return make()
     nodes = topological(graph.outputs)
-    if not (key := _plan_key(graph, nodes, target)):
+    if not (key := _plan_key(graph, nodes, target, offloading)):
         return make()
     # The room changes with whatever else is on the device, but most plans are far from its edge.
-    plan = _read_plan(key, nodes)
+    plan = None if offloading else _read_plan(key, nodes)
     if plan and _ignores_room(plan, target, room):
         return plan
     if plan := _read_plan(tight_key := f"{key} {float(room)}", nodes):
         return plan
     plan = make()
-    PLANS.put(key if _ignores_room(plan, target, room) else tight_key, _pickled(plan, nodes))
+    is_general = not offloading and _ignores_room(plan, target, room)
+    PLANS.put(key if is_general else tight_key, _pickled(plan, nodes))
     return plan
 
 
@@ -71,11 +77,13 @@ def remembered_source(
     return made
 
 
-def _plan_key(graph: Graph, nodes: Sequence[Node], target: Target) -> str | None:
+def _plan_key(
+    graph: Graph, nodes: Sequence[Node], target: Target, offloading: Offloading | None
+) -> str | None:
     structure, origins = structure_of(nodes, graph.outputs), [x.origin for x in nodes]
     rest = dataclasses.replace(graph, outputs=())
     relevant = {name: x for name, x in vars(settings()).items() if name not in _IRRELEVANT}
-    return fingerprint(structure, origins, rest, target, relevant)
+    return fingerprint(structure, origins, rest, target, relevant, offloading)
 
 
 def _ignores_room(plan: MemoryPlan, target: Target, room: float) -> bool:

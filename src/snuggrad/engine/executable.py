@@ -13,16 +13,18 @@ import numpy as np
 from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import IndexingError
 from snuggrad.core.index import Var, evaluate
+from snuggrad.core.tiers import Offload
 from snuggrad.engine.binding import Binding
 from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import Stages, finish, take_step, without_host_steps
+from snuggrad.engine.offloading import in_place
 from snuggrad.engine.room import free_bytes
 from snuggrad.graph.custom import Custom
 from snuggrad.graph.evaluate import Array, evaluate_node
 from snuggrad.graph.host_step import HostStep
 from snuggrad.graph.node import Graph, Input, Node, Parameter
 from snuggrad.graph.walk import topological
-from snuggrad.planning.plan import MemoryPlan
+from snuggrad.planning.plan import Home, MemoryPlan, Place
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.host import MetaDevice, ReferenceDevice
@@ -55,6 +57,7 @@ def make_executable(
     tune: float,
     plan: MemoryPlan | None = None,
     is_checked: bool = False,
+    offload: Offload = False,
 ) -> Staged:
     """With `is_checked`, the caller makes sure before each run that no index or input is bad."""
     if isinstance(device, ReferenceDevice):
@@ -66,7 +69,12 @@ def make_executable(
     plan = plan or plan_graph(graph, device.target, _room(graph, device))
     kernels, host_steps = without_host_steps(plan)
     marker = None if is_checked else FaultMarker(graph)
-    return Binding(build_program(graph, kernels, device, tune), device, host_steps, marker)
+    program = build_program(graph, kernels, device, tune)
+    if not (plan.swaps or plan.offloaded):
+        return Binding(program, device, host_steps, marker)
+    from snuggrad.engine.swapping import SwappingBinding
+
+    return SwappingBinding(program, device, host_steps, marker, plan, offload)
 
 
 def make_tighter(graph: Graph, device: Device, tune: float) -> Executable | None:
@@ -80,6 +88,18 @@ def make_tighter(graph: Graph, device: Device, tune: float) -> Executable | None
 
     plan = plan_graph(graph, device.target, room)
     return make_executable(graph, device, tune, plan) if plan.arena_bytes <= room else None
+
+
+def make_offloading(
+    graph: Graph, device: Device, tune: float, offload: Offload, away: tuple[Place, ...]
+) -> Executable:
+    """One that finds the inputs and outputs in `away` off the device, and may spill temporaries."""
+    from snuggrad.engine.pipeline import plan_offloaded
+
+    kept = (x for n, x in enumerate(graph.outputs) if Place(Home.OUTPUT, n) not in away)
+    room = max(free_bytes(device, was_refused=True) - sum(x.nbytes for x in kept), 0)
+    plan = plan_offloaded(graph, device.target, room, in_place(device, offload, away))
+    return make_executable(graph, device, tune, plan, offload=offload)
 
 
 def _room(graph: Graph, device: Device, was_refused: bool = False) -> float:

@@ -10,7 +10,7 @@ from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import DeviceError
 from snuggrad.core.index import Var
 from snuggrad.engine.executable import Staged
-from snuggrad.engine.host_steps import PAUSES, Stages, under_way
+from snuggrad.engine.host_steps import PAUSES, Stages, finish, under_way
 from snuggrad.engine.partition import Part
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.host import HostDevice, MetaDevice
@@ -54,4 +54,6 @@ class MultiDevice:
             with under_way("A device"):
                 for number in self._order:
                     next(runs[number], None)
+                for stages in runs:  # with the host steps that concern one device alone
+                    finish([], stages)
         return [outputs[slot] for slot in range(len(outputs))]

@@ -22,6 +22,8 @@ from snuggrad.graph.node import Graph
 from snuggrad.planning.budget import fit_to_budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.cost import work_of
+from snuggrad.planning.offload.request import Offloading
+from snuggrad.planning.offload.search import fit_by_offloading
 from snuggrad.planning.plan import Home, MemoryPlan, Place, plan_memory
 from snuggrad.runtime.device import Device
 from snuggrad.search.choice import choose_configs
@@ -31,6 +33,26 @@ from snuggrad.search.choice import choose_configs
 def plan_graph(graph: Graph, target: Target, room: float = math.inf) -> MemoryPlan:
     """All that can be done without a device. The arenas exceed `room` only if they must."""
     return remembered_plan(graph, target, room, lambda: _plan(graph, target, room))
+
+
+def plan_resident(graph: Graph, target: Target, room: int) -> MemoryPlan | None:
+    """The fastest plan of all, if it fits in `room`, so that there is nothing to weigh."""
+    if room < 0 or (plan := plan_graph(graph, target)).arena_bytes > room:
+        return None
+    return plan if max(plan.arenas, default=0) <= target.max_buffer_bytes else None
+
+
+@without_collection()
+def plan_offloaded(graph: Graph, target: Target, room: int, offloading: Offloading) -> MemoryPlan:
+    """Like `plan_graph`, but `room` also holds those of `offloading.movable` that stay resident."""
+
+    def make() -> MemoryPlan:
+        verify_graph(graph.outputs)
+        plan = fit_by_offloading(graph.outputs, graph.state, target, room, offloading)
+        check_plan(plan, graph.state.values())
+        return replace(plan, calls=with_displacements(plan.calls, target))
+
+    return remembered_plan(graph, target, room, make, offloading)
 
 
 def _plan(graph: Graph, target: Target, room: float) -> MemoryPlan:

@@ -11,7 +11,8 @@ from snuggrad.core.index import evaluate
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
 from snuggrad.core.shapes import flatten, strides_of
-from snuggrad.engine.executable import Executable, make_executable, make_tighter
+from snuggrad.engine.executable import Executable, make_executable, make_offloading, make_tighter
+from snuggrad.engine.offloading import off_device
 from snuggrad.engine.room import with_one_retry
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Graph, Node
@@ -19,6 +20,7 @@ from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological, unreshaped
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device
+from snuggrad.runtime.offloaded import offload_of, tiers_of
 from snuggrad.runtime.registry import get_device
 
 T = TypeVar("T")
@@ -70,14 +72,27 @@ def _compute(wanted: list[Node], device: Device) -> None:
             masks[node] = ops.Input
         elif isinstance(op, ops.Input):
             raise CaptureError("This value depends on the arguments of a function under jit.")
-    key = device, settings(), structure_of(order, outputs, masks)
+    options = settings()
+    offload = options.offload or offload_of(buffers)
+    away = off_device(buffers, outputs, device, offload) if offload else ()
+    key = device, options, structure_of(order, outputs, masks), offload, away
     if (executable := _executables.get(key)) is None:
         graph = _without_data(order, outputs, masks)
-        executable = _executables.put(key, make_executable(graph, device, settings().tune))
+        executable = _executables.put(
+            key,
+            make_offloading(graph, device, options.tune, offload, away)
+            if away
+            else make_executable(graph, device, options.tune),
+        )
 
     def plan_again() -> bool:
         nonlocal executable
-        if tighter := make_tighter(_without_data(order, outputs, masks), device, settings().tune):
+        graph = _without_data(order, outputs, masks)
+        if tighter := (
+            make_offloading(graph, device, options.tune, offload, away)
+            if tiers_of(device, offload)
+            else make_tighter(graph, device, options.tune)
+        ):
             executable = _executables.put(key, tighter)
         return tighter is not None
 

@@ -6,13 +6,13 @@ import json
 import os
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core import files
-from snuggrad.core.dtypes import as_dtype
+from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError, SnuggradError
 from snuggrad.frontend.base.handle import Handle, value_of, wrap
 from snuggrad.frontend.base.transaction import atomic
@@ -21,6 +21,7 @@ from snuggrad.frontend.ops.creation import asarray, realize
 FORMAT = "2"
 MAX_DEPTH = 200  # of nesting, well within what `load` can rebuild
 _VERSION, _STRUCTURE, _CHECKSUMS = (f"snuggrad.{x}" for x in ("format", "structure", "checksums"))
+_MAX_CHECKSUM = 2**32 - 1
 _SEQUENCES = {"list": list, "tuple": tuple}
 
 
@@ -31,7 +32,6 @@ def save(value: Any, path: str | os.PathLike[str]) -> None:
     with dots.
     """
     from safetensors import SafetensorError, safe_open
-    from safetensors.numpy import save_file
 
     tensors: dict[str, Any] = {}
     try:
@@ -40,17 +40,13 @@ def save(value: Any, path: str | os.PathLike[str]) -> None:
         raise InputError(str(error)) from None
     tensors = _snapshot(tensors)
     realize(tensors)
-    arrays = {name: _storable(name, x) for name, x in tensors.items()}
-    metadata = {_VERSION: FORMAT, _STRUCTURE: structure}
-    checksums = {name: _checksum(x) for name, x in arrays.items()}
-    layout = {name: (_stored_dtype(x), x.shape) for name, x in arrays.items()}
-    header = _header_checksum(metadata, layout, checksums)
-    metadata[_CHECKSUMS] = json.dumps({"header": header, "tensors": checksums})
+    dtypes = {name: _dtype_of(name, x) for name, x in tensors.items()}
     with files.replacing(path) as draft:
         try:
             if not draft.is_file():
                 raise ValueError("it is not a regular file")
-            save_file(arrays, draft, metadata)
+            with open(draft, "wb") as stream:
+                _write(stream, tensors, dtypes, {_VERSION: FORMAT, _STRUCTURE: structure})
             with safe_open(draft, "numpy", backend="pread") as file:
                 _verified_checksums(file, path)  # so what `load` would refuse replaces nothing
         except (SafetensorError, ValueError) as error:
@@ -108,21 +104,51 @@ def _header_checksum(metadata: dict[str, str], layout: dict[str, Any], checksums
     return zlib.crc32(text.encode())
 
 
-def _storable(name: str, value: Any) -> NDArray[Any]:
-    array = np.asarray(value, order="C")
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
+def _write(
+    file: IO[bytes], tensors: dict[str, Any], dtypes: dict[str, DType], metadata: dict[str, str]
+) -> None:
+    """The host holds one tensor at a time, where safetensors' own writer needs them all.
+
+    The header has their checksums, so it is written last, into room for the longest there can be.
+    """
+    layout = {name: (_stored_dtype(dtypes[name]), x.shape) for name, x in tensors.items()}
+    entries, end = dict[str, Any](), 0
+    for name in sorted(tensors, key=lambda name: -dtypes[name].itemsize):  # which aligns each
+        start, end = end, end + tensors[name].size * dtypes[name].itemsize
+        entries[name] = {
+            "dtype": layout[name][0],
+            "shape": layout[name][1],
+            "data_offsets": (start, end),
+        }
+
+    def header(own: int, checksums: dict[str, int]) -> bytes:
+        whole = metadata | {_CHECKSUMS: json.dumps({"header": own, "tensors": checksums})}
+        return json.dumps({"__metadata__": whole, **entries}, separators=(",", ":")).encode()
+
+    room = -(-len(header(_MAX_CHECKSUM, dict.fromkeys(tensors, _MAX_CHECKSUM))) // 8) * 8
+    file.seek(8 + room)
+    checksums = {}
+    for name in entries:
+        array = np.asarray(tensors[name], dtypes[name].numpy, order="C")
+        checksums[name] = _checksum(array)
+        file.write(array.reshape(-1).view(np.uint8).data)
+        del array
+    file.seek(0)
+    text = header(_header_checksum(metadata, layout, checksums), checksums)
+    file.write(room.to_bytes(8, "little") + text.ljust(room))
+
+
+def _dtype_of(name: str, value: Any) -> DType:
     try:
-        as_dtype(array.dtype)
+        return as_dtype(value.dtype if isinstance(value, Handle) else value.dtype.newbyteorder("="))
     except DTypeError:
-        raise InputError(f"{name} has the dtype {array.dtype}, which cannot be saved.") from None
-    return array
+        raise InputError(f"{name} has the dtype {value.dtype}, which cannot be saved.") from None
 
 
-def _stored_dtype(array: NDArray[Any]) -> str:
+def _stored_dtype(dtype: DType) -> str:
     """Its name in safetensors."""
     named = {"bool": "BOOL", "bfloat16": "BF16"}
-    return named.get(array.dtype.name, f"{array.dtype.kind.upper()}{8 * array.itemsize}")
+    return named.get(dtype.name) or f"{dtype.numpy.kind.upper()}{8 * dtype.itemsize}"
 
 
 def read_array(file: Any, name: str) -> Any:

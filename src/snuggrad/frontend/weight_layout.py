@@ -24,7 +24,7 @@ from snuggrad.frontend.base.transaction import atomic
 from snuggrad.fusion.weight_packing import panel_width
 from snuggrad.graph import build
 from snuggrad.graph.node import Data, Node
-from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.offloaded import new_buffer
 from snuggrad.runtime.registry import get_device
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def uploaded(weight: Any, layout: WeightLayout | None, dtype: DType) -> Tensor:
     On `meta`, nothing is read.
     """
     device, start, shape = get_device(None), 0, layout.stored if layout else weight.shape
-    buffer = Buffer(device, math.prod(shape), dtype)
+    buffer = new_buffer(device, math.prod(shape), dtype)
     for piece in _pieces(weight, layout) if device.name != "meta" else ():
         buffer.view(start, piece.size, dtype).write(piece)
         start += piece.size * dtype.itemsize

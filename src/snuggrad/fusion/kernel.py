@@ -359,3 +359,4 @@ class Call:
     displacements: Mapping[int, Size] = field(default_factory=dict)  # in elements, by operand
     # Symbols whose values belong to this call.
     skews: Mapping[Var, int] = field(default_factory=dict)
+    whole: Kernel | None = None  # the kernel of which this one is a slice

@@ -11,8 +11,11 @@ import snuggrad as sg
 from snuggrad.core.background import in_background
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError
+from snuggrad.core.settings import offload_or_setting, settings
+from snuggrad.core.tiers import OffloadArgument, Tier
 from snuggrad.frontend.base.handle import point_at, value_of
 from snuggrad.frontend.base.operands import allocated
+from snuggrad.graph.node import Data, Node
 from snuggrad.models import hub
 from snuggrad.models.configs import FLOATS, named_dtype
 from snuggrad.models.decoder import Decoder
@@ -20,7 +23,8 @@ from snuggrad.models.gpt2 import GPT2, GPT2Config
 from snuggrad.models.llama import RELATIVES, Llama, LlamaConfig
 from snuggrad.models.quantize import quantize_layers
 from snuggrad.models.tokenizer import Tokenizer
-from snuggrad.models.weights import DTYPES, find_weights, largest_first
+from snuggrad.models.weights import DTYPES, find_weights, largest_first, left_in_files
+from snuggrad.runtime.offloaded import tiers_of
 from snuggrad.runtime.registry import get_device
 
 # Keys that would change what a model computes, each with the value at which it does not.
@@ -43,14 +47,17 @@ def load(
     *,
     device: str | None = None,
     revision: str | None = None,
+    offload: OffloadArgument = None,
 ) -> Decoder:
     """A language model from a folder or the Hugging Face Hub, as a module in evaluation mode.
 
     `dtype` is that of weights and activations, and by default the checkpoint's own. `quantize` is
     `"int8"` or `"int4"`, which quantises and freezes the matrices. `revision` is a branch, a tag
-    or a commit of a model on the Hub.
+    or a commit of a model on the Hub. `offload` is that of `jit`, and holds for the weights and
+    for every function that uses them. With a folder, weights are read from their own files.
     """
-    return Checkpoint(os.fspath(model), revision).load(dtype, get_device(device).name, quantize)
+    with sg.config(offload=offload_or_setting(offload)):
+        return Checkpoint(os.fspath(model), revision).load(dtype, get_device(device).name, quantize)
 
 
 class Checkpoint:
@@ -100,6 +107,7 @@ class Checkpoint:
             raise DTypeError(f"dtype may be float32, bfloat16 or float16, not {dtype}.")
         dtype = self.dtype if dtype is None else as_dtype(dtype)
         model = self.blank(device)
+        model.offloads = bool(offload := settings().offload)
         model.tokenizer, model.stop_tokens = self.tokenizer, self.stop_tokens
         parameters = dict(model.named_parameters())
         shapes = {name: x.shape for name, x in parameters.items()}
@@ -120,6 +128,10 @@ class Checkpoint:
         dtype = dtype or (stored if stored in FLOATS else sg.float32)
         for name, weight in largest_first({name: weights.pop(name) for name in quantized}):
             quantized[name].quantize(weight.read())
+        if Tier.DISK in tiers_of(get_device(device), offload):
+            for name, buffer in left_in_files(weights, dtype, get_device(device), offload).items():
+                shape = weights.pop(name).shape
+                point_at(parameters[name], Node(Data(buffer), (), shape, dtype, device))
         buffers = {}
         for name, weight in weights.items():
             node, buffers[name] = allocated(weight.shape, dtype, device)

@@ -28,6 +28,7 @@ class Decoder(nn.Module):
 
     PREFIX: ClassVar[str]  # of names in a file, which some files have and some do not
     TABLE: ClassVar[str]  # the name of the tokens' embedding
+    offloads = False  # whether it was loaded with `offload`
 
     def __init__(self, vocabulary: int, context: int, cached: tuple[int, int, int]) -> None:
         """`cached` is the KV cache's number of layers, its KV heads, and the head size."""

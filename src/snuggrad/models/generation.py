@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 CHUNK = 128  # prompt tokens in one call, which bounds the arena
 USUAL_CONTEXT = 8192  # memory is planned for the longest run, so longer ones get other programs
+OFFLOADED_CONTEXT = 128  # where a cache that is planned but unused would push weights out
 STEPS_AHEAD = 16  # greedy steps launched before a token is read, so a GPU never waits for Python
 BROKEN = -1  # in place of a token, where the scores are not finite
 PREFILL_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
@@ -85,8 +86,9 @@ class Generator:
     def __init__(self, model: Decoder, tune: float = 0, length: int = 1) -> None:
         """It serves runs of `length` tokens at least, if the model does."""
         self.model = model
-        self.context = min(max(USUAL_CONTEXT, 1 << (length - 1).bit_length()), model.context)
-        self.ahead = 1 if model.device in ("cpu", "reference") else STEPS_AHEAD
+        usual = OFFLOADED_CONTEXT if model.offloads else USUAL_CONTEXT
+        self.context = min(max(usual, 1 << (length - 1).bit_length()), model.context)
+        self.ahead = 1 if model.device in ("cpu", "reference") or model.offloads else STEPS_AHEAD
         chunk = sg.Dim("chunk", min=1, max=min(CHUNK, self.context))
         dynamic: dict[str, Any] = {
             "position": sg.Dim("position", max=self.context - 1),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,12 +15,15 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from snuggrad.core.activity import report_progress
-from snuggrad.core.dtypes import bfloat16, float16, float32, float64
+from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64
 from snuggrad.core.errors import InputError
+from snuggrad.core.tiers import Offload, is_worth_offloading
 from snuggrad.frontend.base.operands import ready_for
 from snuggrad.frontend.serialization import read_array
 from snuggrad.runtime.buffer import Buffer
-from snuggrad.runtime.device import Bytes
+from snuggrad.runtime.device import Bytes, Device
+from snuggrad.runtime.extents import FileExtent, SourceFile
+from snuggrad.runtime.offloaded import Offloaded
 
 HEAD = "lm_head.weight"
 DTYPES = {"F64": float64, "F32": float32, "F16": float16, "BF16": bfloat16}
@@ -124,6 +128,21 @@ def _check(found: Mapping[str, Stored], shapes: Mapping[str, tuple[int, ...]], p
                 f"{name} in {stored.path} has the shape {stored.shape}, but config.json implies "
                 f"{shape}."
             )
+
+
+def left_in_files(
+    weights: Mapping[str, Stored], dtype: DType, device: Device, offload: Offload
+) -> dict[str, Buffer]:
+    """Offloaded buffers for those that need no converting. A plan brings in what fits."""
+    opened = functools.cache(SourceFile)
+    buffers: dict[str, Buffer] = {}
+    for name, x in weights.items():
+        size = math.prod(x.shape)
+        if DTYPES[x.dtype] is dtype and is_worth_offloading(nbytes := size * dtype.itemsize):
+            with _reading(x.path):
+                extent = FileExtent(opened(x.path), x.start, nbytes)
+            buffers[name] = Offloaded(device, size, dtype, extent, offload)
+    return buffers
 
 
 def largest_first(weights: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:

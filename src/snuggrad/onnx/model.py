@@ -16,7 +16,9 @@ import onnx.inliner
 import snuggrad as sg
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
+from snuggrad.core.settings import offload_or_setting
 from snuggrad.core.target import Target
+from snuggrad.core.tiers import OffloadArgument
 from snuggrad.frontend.base.context import active
 from snuggrad.onnx.file import read_model
 from snuggrad.onnx.folding import fold, pruned
@@ -40,6 +42,7 @@ class Model:
         dims: Mapping[str, int],
         memory: int | float | str | None,
         tune: float | None,
+        offload: OffloadArgument = None,
     ) -> None:
         self.inputs, self.outputs, self.device = inputs, outputs, device
         self._function, self._has_budget = function, memory is not None
@@ -51,7 +54,7 @@ class Model:
                 for n in range(len(inputs))
             ]
         )
-        self._jit = functools.partial(sg.jit, function, memory=memory, tune=tune)
+        self._jit = functools.partial(sg.jit, function, memory=memory, tune=tune, offload=offload)
         self._jitted = {frozenset[str](): self._jit(dynamic=self._dynamic_axes(()))}
         self._reads_values = False
 
@@ -146,14 +149,15 @@ def load(
     dtype: DType | None = None,
     memory: int | float | str | None = None,
     tune: float | None = None,
+    offload: OffloadArgument = None,
 ) -> Model:
     """Read a model from a file, or from an `onnx.ModelProto`.
 
     One program serves all sizes up to the bounds in `dims`, such as `{"batch": 8}`; any other named
     size takes a program for each value. With a 16-bit `dtype`, matrix products and convolutions use
-    it, and their weights are kept in it. `memory` and `tune` are those of `jit`.
+    it, and their weights are kept in it. `memory`, `tune` and `offload` are those of `jit`.
     """
-    return load_for(None, model, device, dims or {}, dtype, memory, tune)
+    return load_for(None, model, device, dims or {}, dtype, memory, tune, offload)
 
 
 def load_for(
@@ -164,6 +168,7 @@ def load_for(
     dtype: DType | None,
     memory: int | float | str | None = None,
     tune: float | None = None,
+    offload: OffloadArgument = None,
 ) -> Model:
     """`load`, with the weights laid out for `target`, so that a model on `meta` can plan for it."""
     half = None if dtype is None or as_dtype(dtype) is sg.float32 else as_dtype(dtype)
@@ -174,7 +179,7 @@ def load_for(
     target = target or next(
         x.target for x in map(get_device, (device, None, "cpu")) if x.name != "meta"
     )
-    with sg.config(device=device), sg.no_grad():
+    with sg.config(device=device, offload=offload_or_setting(offload)), sg.no_grad():
         graph, inputs, outputs = _read(model)
         names = {n for x in inputs.values() for n in x.shape or () if isinstance(n, str)}
         if unknown := set(dims) - names:
@@ -184,7 +189,7 @@ def load_for(
             )
         graph = place(pruned(fold(graph)), half, target)
     function = _as_function(graph, outputs, half)
-    return Model(function, inputs, outputs, device, dims, memory, tune)
+    return Model(function, inputs, outputs, device, dims, memory, tune, offload)
 
 
 def _read(model: Any) -> tuple[OnnxGraph, dict[str, Port], dict[str, Port]]:

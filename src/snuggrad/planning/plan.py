@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from snuggrad.core.target import Target
+from snuggrad.core.tiers import Tier
 from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
 from snuggrad.fusion.kernel import Call
@@ -24,12 +25,13 @@ class Home(enum.Enum):
     OUTPUT = enum.auto()
     ARENA = enum.auto()
     PARAMETER = enum.auto()
+    SPILL = enum.auto()  # like an arena, but off the device
 
 
 class Place(NamedTuple):
     home: Home
-    at: int  # a byte offset in the arena, and otherwise a slot
-    arena: int = 0  # which arena, where a device's largest buffer makes several necessary
+    at: int  # a byte offset in an arena or a spill area, and otherwise a slot
+    arena: int = 0  # which arena, where a device's largest buffer makes several; a spill's tier
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,23 @@ class Storage:
     lifetime: Lifetime
     place: Place
     values: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Swap:
+    """A fetch of an offloaded value into an arena, or a store of one back to its place."""
+
+    is_fetch: bool
+    value: Node  # whose place is off the device
+    copy: Node  # in the arena: the whole value, or the part of it from the byte `offset` on
+    offset: int
+    start: int  # it may start once the calls before this one have finished
+    wait: int  # it must have finished before this call
+    tier: Tier
+
+    @property
+    def nbytes(self) -> int:
+        return self.copy.nbytes
 
 
 @dataclass(frozen=True)
@@ -52,30 +71,48 @@ class MemoryPlan:
     unshared_bytes: int  # what the temporaries would take if none reused another's memory
     repeats: int = 0  # calls that recompute a value
     slices: int = 1  # the largest number of slices that a chain is split into
+    swaps: tuple[Swap, ...] = ()
+    # The inputs and outputs that are off the device. With no tier, the caller chooses it.
+    offloaded: Mapping[Place, Tier | None] = field(default_factory=dict)
+    spill_bytes: Mapping[Tier, int] = field(default_factory=dict)
 
     @property
     def arena_bytes(self) -> int:
         return sum(self.arenas)
 
 
-def plan_memory(
-    schedule: Schedule, state: Mapping[int, int], target: Target, reuse: bool = True
-) -> MemoryPlan:
-    """Assign every value a place. `state` maps an output to the input slot that it overwrites."""
+class Ordered(NamedTuple):
+    calls: list[Call]
+    aliases: Aliases
+    places: dict[Node, Place]  # of all but the temporaries
+    last_use: dict[Node, int]
+    unshared: list[Node]  # the temporaries that would need their own memory, with no reuse
+
+
+def in_order(schedule: Schedule, state: Mapping[int, int], reuse: bool = True) -> Ordered:
+    """The final order of the calls, and the values that overwrite others."""
     calls, aliases = order_calls(replace(schedule, calls=(*overlapped(schedule.calls),)), state)
     if reuse:
         _share_with_host_steps(calls, aliases, set(schedule.outputs))
     calls = with_waits(calls, aliases)
     last_use = {node: step for step, call in enumerate(calls) for node in _used(call)}
     places = _fixed_places(schedule, state, calls, aliases)
+    temporaries = [node for node in last_use if node not in places]
+    unshared = [node for node in temporaries if node not in aliases]
+    if reuse:
+        _overwrite_dying(calls, aliases, last_use, set(temporaries))
+    return Ordered(calls, aliases, places, last_use, unshared)
+
+
+def plan_memory(
+    schedule: Schedule, state: Mapping[int, int], target: Target, reuse: bool = True
+) -> MemoryPlan:
+    """Assign every value a place. `state` maps an output to the input slot that it overwrites."""
+    calls, aliases, places, last_use, unshared = in_order(schedule, state, reuse)
 
     def aligned(node: Node) -> int:
         return -(-node.nbytes // target.alignment) * target.alignment
 
-    temporaries = [node for node in last_use if node not in places]
-    unshared = sum(aligned(node) for node in temporaries if node not in aliases)
-    if reuse:
-        _overwrite_dying(calls, aliases, last_use, set(temporaries))
     chains: dict[Node, list[Node]] = {}  # for each value, all that share its storage
     births: list[tuple[int, list[Node]]] = []
     for step, call in enumerate(calls):
@@ -96,11 +133,15 @@ def plan_memory(
         for lifetime, (arena, offset), (_, chain) in zip(lifetimes, spots, births, strict=True)
     )
     places |= {node: storage.place for storage in storages for node in storage.values}
-    arenas, bound = _arena_sizes(storages), lower_bound(lifetimes)
-    return MemoryPlan(tuple(calls), schedule.outputs, places, storages, arenas, bound, unshared)
+    arenas, bound, total = (
+        arena_sizes(storages),
+        lower_bound(lifetimes),
+        sum(map(aligned, unshared)),
+    )
+    return MemoryPlan(tuple(calls), schedule.outputs, places, storages, arenas, bound, total)
 
 
-def _arena_sizes(storages: tuple[Storage, ...]) -> tuple[int, ...]:
+def arena_sizes(storages: Sequence[Storage]) -> tuple[int, ...]:
     tops: dict[int, int] = {}
     for storage in storages:
         _, offset, arena = storage.place

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from snuggrad.core.errors import InputError
+from snuggrad.core.settings import config, offload_or_setting
+from snuggrad.core.tiers import OffloadArgument
 from snuggrad.frontend.base.sizes import Dim
 from snuggrad.pytorch.module import Imported
 
@@ -19,14 +21,18 @@ def from_torch(
     example_kwargs: Mapping[str, Any] | None = None,
     dynamic: Mapping[str, Mapping[int, Dim]] | None = None,
     device: str | None = None,
+    *,
+    offload: OffloadArgument = None,
 ) -> Imported:
     """A `torch.nn.Module` or an `ExportedProgram` as an `nn.Module`, with a copy of its weights.
 
     The result takes arguments like the examples, and stays in the mode that `module` is in.
     `dynamic` names the axes that may have other sizes, as in `{"x": {0: Dim("batch", max=64)}}`.
+    `offload` is that of `jit`, and holds for the weights and for every function that uses them.
     """
     if importlib.util.find_spec("torch") is None:
         raise InputError("from_torch needs PyTorch: pip install torch.")
     from snuggrad.pytorch.convert import convert
 
-    return convert(module, example_args, example_kwargs or {}, dynamic or {}, device)
+    with config(offload=offload_or_setting(offload)):
+        return convert(module, example_args, example_kwargs or {}, dynamic or {}, device)

@@ -16,9 +16,12 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from snuggrad.core.errors import DeviceError, InputError, OutOfMemoryError
 from snuggrad.core.forks import fork_safe_lock
-from snuggrad.core.tiers import Tier
+from snuggrad.core.tiers import Offload, Tier
 from snuggrad.core.tlsf import Tlsf
 from snuggrad.core.units import format_bytes
 from snuggrad.runtime.allocator import Block
@@ -42,6 +45,14 @@ class Extent(abc.ABC):
     @abc.abstractmethod
     def write(self, start: int, data: Bytes) -> None: ...
 
+    def read_rows(self, rows: NDArray[np.int64], width: int) -> Bytes:
+        """Those runs of `width` bytes, as a matrix."""
+        distinct, places = np.unique(rows, return_inverse=True)
+        found = np.empty((len(distinct), width), np.uint8)
+        for row, data in zip(distinct.tolist(), found, strict=True):
+            self.read(row * width, data)
+        return found[places]
+
     def fetch(self, start: int, device: Device, block: Block) -> None:
         """Fill `block`, which no queued work may use. It takes no lock."""
         if isinstance(device, HostDevice):
@@ -59,6 +70,21 @@ class Extent(abc.ABC):
         for offset, part, relay in _relayed(device, block):
             device.copy_aside(part, relay, is_upload=False)
             self.write(start + offset, relay)
+
+
+class Part(Extent):
+    def __init__(self, whole: Extent, start: int, nbytes: int) -> None:
+        self._whole, self._start, self.nbytes = whole, start, nbytes
+        self.tier, self.is_writable = whole.tier, whole.is_writable
+
+    def read(self, start: int, data: Bytes) -> None:
+        self._whole.read(self._start + start, data)
+
+    def write(self, start: int, data: Bytes) -> None:
+        self._whole.write(self._start + start, data)
+
+    def fetch(self, start: int, device: Device, block: Block) -> None:
+        self._whole.fetch(self._start + start, device, block)
 
 
 class _Relays(threading.local):
@@ -90,6 +116,7 @@ def _pinned(device: Device, nbytes: int) -> Bytes:
 class PinnedExtent(Extent):
     """It counts as memory of the `cpu` device."""
 
+    __slots__ = ("__del__",)  # a finaliser that runs no Python code, as in `Buffer`
     tier = Tier.HOST
 
     def __init__(self, device: Device, nbytes: int) -> None:
@@ -103,13 +130,14 @@ class PinnedExtent(Extent):
     def write(self, start: int, data: Bytes) -> None:
         self._memory[start : start + len(data)] = data
 
+    def read_rows(self, rows: NDArray[np.int64], width: int) -> Bytes:
+        return self._memory.reshape(-1, width)[rows]
+
     def fetch(self, start: int, device: Device, block: Block) -> None:
         device.copy_aside(block, self._memory[start : start + block.nbytes], is_upload=True)
 
     def store(self, start: int, device: Device, block: Block) -> None:
         device.copy_aside(block, self._memory[start : start + block.nbytes], is_upload=False)
-
-    __slots__ = ("__del__",)  # a finaliser that runs no Python code, as in `Buffer`
 
 
 class _File(abc.ABC):
@@ -213,7 +241,8 @@ def _scratch_in(folder: Path) -> _Scratch:
     return _scratches.get(key) or _scratches.setdefault(key, _Scratch(folder))
 
 
-def free_disk_bytes(folder: Path) -> int:
+def free_disk_bytes(folder: Offload) -> int:
+    assert isinstance(folder, Path)
     with _lock:
         return _scratch_in(folder).spare_bytes() + shutil.disk_usage(folder).free
 

@@ -13,15 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snuggrad.core import tiers
 from snuggrad.core.dtypes import DType
 from snuggrad.core.settings import settings
 from snuggrad.core.signals import uninterrupted
-from snuggrad.core.tiers import Offload, Tier
+from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Buffer, relayed
 from snuggrad.runtime.device import Bytes, Device
-from snuggrad.runtime.extents import Extent, PinnedExtent, ScratchExtent
+from snuggrad.runtime.extents import Extent, Part, PinnedExtent, ScratchExtent
 from snuggrad.runtime.registry import get_device
 
 RESIDENT_SHARE = 0.5  # of a tier's limit that new buffers may fill. The rest is left to programs.
@@ -60,21 +59,30 @@ class Offloaded(Buffer):
         self.extent.read(start, data)
 
     def view(self, start: int, size: int, dtype: DType) -> Buffer:
-        bring_back(self)
-        return self.view(start, size, dtype)
+        part = Part(self.extent, start, size * dtype.itemsize)
+        view = Offloaded(self.device, size, dtype, part, self.offload)
+        view.faults = self.faults
+        return view
+
+    def read_rows(self, rows: NDArray[np.int64], width: int) -> NDArray[Any]:
+        """Those runs of `width` elements. One that is out of range gives the nearest."""
+        rows = rows.clip(0, self.size // width - 1)
+        return self.extent.read_rows(rows, width * self.dtype.itemsize).view(self.dtype.numpy)
 
     def overlaps(self, other: Buffer) -> bool:
         return other is self
 
     def copy(self, device: Device | None = None) -> Buffer:
-        return copy_of(self, device or self.device)
+        """A resident one."""
+        with self.device.lock, (device := device or self.device).lock:
+            return _filled(Buffer(device, self.size, self.dtype), self)
 
 
 def tiers_of(device: Device, offload: Offload) -> list[Tier]:
     """Those that lie below this device, the fastest first."""
-    if not offload or device.name in ("meta", "reference"):
-        return []
-    return [Tier.HOST] * (device.name != "cpu") + [Tier.DISK] * isinstance(offload, Path)
+    return (
+        [] if device.name in ("meta", "reference") else tiers_below(offload, device.name == "cpu")
+    )
 
 
 def offload_of(buffers: Iterable[Buffer]) -> Offload:
@@ -100,16 +108,19 @@ def is_crowded(device: Device, nbytes: int) -> bool:
 
 
 def may_offload(device: Device, nbytes: int, offload: Offload) -> bool:
-    return bool(tiers_of(device, offload)) and nbytes >= tiers.MIN_OFFLOADED_BYTES
+    return bool(tiers_of(device, offload)) and is_worth_offloading(nbytes)
 
 
 def new_buffer(device: Device, size: int, dtype: DType, offload: Offload = False) -> Buffer:
     """For a tensor. If offloading is on and the device is crowded, it starts in a lower tier."""
-    if offload := offload or settings().offload:
-        nbytes = size * dtype.itemsize
-        if may_offload(device, nbytes, offload) and is_crowded(device, nbytes):
-            return Offloaded(device, size, dtype, new_extent(device, nbytes, offload), offload)
-    return Buffer(device, size, dtype)
+    if not (offload := offload or settings().offload):
+        return Buffer(device, size, dtype)
+    nbytes = size * dtype.itemsize
+    if may_offload(device, nbytes, offload) and is_crowded(device, nbytes - device.arena_bytes):
+        return Offloaded(device, size, dtype, new_extent(device, nbytes, offload), offload)
+    buffer = Buffer(device, size, dtype)
+    buffer.offload = offload  # type: ignore[attr-defined]
+    return buffer
 
 
 def copy_of(source: Buffer, device: Device) -> Buffer:
@@ -118,7 +129,11 @@ def copy_of(source: Buffer, device: Device) -> Buffer:
     if not offload and not isinstance(twin, Offloaded):
         twin.fill_from(source)
         return twin
-    if source.device is not device:
+    return _filled(twin, source)
+
+
+def _filled(twin: Buffer, source: Buffer) -> Buffer:
+    if source.device is not (device := twin.device):
         source.check()
     device.synchronize()  # the queue may have work left on the twin's memory
     twin.receive(source.reader())
@@ -126,18 +141,19 @@ def copy_of(source: Buffer, device: Device) -> Buffer:
     return twin
 
 
-def move_out(buffer: Buffer, tier: Tier, offload: Offload, is_written: bool = False) -> None:
-    """Leave it in `tier`, and writable if it `is_written`. Needs its device's lock."""
+def move_out(buffer: Buffer, tier: Tier | None, offload: Offload, is_written: bool = False) -> None:
+    """Leave it in `tier` or in any, and writable if it `is_written`. Needs its device's lock."""
     device = buffer.device
     if isinstance(buffer, Offloaded):
-        if buffer.extent.tier is not tier or (is_written and not buffer.extent.is_writable):
-            extent = new_extent(device, buffer.nbytes, offload, tier)
+        if tier not in (None, buffer.extent.tier) or (is_written and not buffer.extent.is_writable):
+            extent = new_extent(device, max(buffer.nbytes, 1), offload, tier)
             Offloaded(device, buffer.size, buffer.dtype, extent, offload).receive(buffer.reader())
             buffer.extent = extent
         return
-    extent = new_extent(device, buffer.nbytes, offload, tier)
+    extent = new_extent(device, max(buffer.nbytes, 1), offload, tier)
     device.synchronize()
-    extent.store(0, device, Block(buffer.block.handle, buffer.nbytes))
+    if buffer.nbytes:
+        extent.store(0, device, Block(buffer.block.handle, buffer.nbytes))
     uninterrupted(_become_offloaded, buffer, extent, offload)
 
 
@@ -154,7 +170,8 @@ def bring_back(buffer: Buffer) -> None:
         if isinstance(buffer, Offloaded):
             twin = Buffer(device := buffer.device, buffer.size, buffer.dtype)
             device.synchronize()
-            buffer.extent.fetch(0, device, Block(twin.block.handle, buffer.nbytes))
+            if buffer.nbytes:
+                buffer.extent.fetch(0, device, Block(twin.block.handle, buffer.nbytes))
             uninterrupted(functools.partial(_take_block, buffer, twin))
 
 

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from snuggrad.core.settings import settings
-from snuggrad.fusion.kernel import Call, Kernel
+from snuggrad.core.target import Target
+from snuggrad.fusion.kernel import Call, Kernel, Map
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.device import Device
 from snuggrad.search import results
@@ -56,11 +57,22 @@ def collecting_plans() -> Iterator[list[MemoryPlan]]:
         _collected.reset(token)
 
 
+def _config_of_whole(call: Call, target: Target) -> Config | None:
+    """A slice of a kernel takes that kernel's config, so that it sums in the same order."""
+    if call.whole is None or isinstance(call.whole.anchor, Map):
+        return None
+    from snuggrad.generators.families import default_configs
+
+    config = results.stored_config(call.whole, target) or default_configs(call.whole, target)[0]
+    return config if config.is_legal(call.kernel, target) else None
+
+
 def _unsearched(calls: Sequence[Call], device: Device) -> Config | AsWritten | None:
     """The config, without a search, of the one kernel that all `calls` launch."""
     if is_searchable(kernel := calls[0].kernel):
         target = device.target
-        return results.stored_config(kernel, target) or results.pinned_with_offsets(calls, target)
+        stored = results.stored_config(kernel, target) or results.pinned_with_offsets(calls, target)
+        return stored or _config_of_whole(calls[0], target)
     from snuggrad.generators.opencl_images import image_config
     from snuggrad.search.work_group_size import choose_group
 

@@ -15,6 +15,7 @@ from snuggrad.graph.node import Data, Node
 from snuggrad.graph.tape import detached
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import while_locked
+from snuggrad.runtime.offloaded import copy_of
 from snuggrad.runtime.registry import get_device
 
 
@@ -44,5 +45,5 @@ def moved(node: Node, device: str) -> Node:
     if active.capture:
         return build.transfer(node, device)
     ends = get_device(node.device), get_device(device)
-    copy = while_locked(ends, lambda: buffer_of(node).copy(ends[1]))
+    copy = while_locked(ends, lambda: copy_of(buffer_of(node), ends[1]))
     return Node(Data(copy), (), node.shape, node.dtype, device)

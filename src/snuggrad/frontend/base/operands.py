@@ -31,6 +31,7 @@ from snuggrad.frontend.base.sizes import Dynamic
 from snuggrad.graph import build
 from snuggrad.graph.node import Data, Node, Scalar
 from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.offloaded import new_buffer
 from snuggrad.runtime.registry import get_device
 
 Operand = Handle | Number | Dynamic | NDArray[Any] | np.generic
@@ -43,14 +44,14 @@ def ready_for(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
 
 
 def upload(array: NDArray[Any], dtype: DType, device: str | None) -> Node:
-    buffer = Buffer(get_device(device), array.size, dtype)
+    buffer = new_buffer(get_device(device), array.size, dtype)
     buffer.write(ready_for(array, dtype))
     return Node(Data(buffer), (), array.shape, dtype, buffer.device.name)
 
 
 def allocated(shape: tuple[int, ...], dtype: DType, device: str) -> tuple[Node, Buffer]:
     """A value whose buffer the caller fills with `receive`, before anything reads it."""
-    buffer = Buffer(get_device(device), math.prod(shape), dtype)
+    buffer = new_buffer(get_device(device), math.prod(shape), dtype)
     with buffer.device.lock:
         buffer.device.synchronize()  # the queue may have work left on this memory
     return Node(Data(buffer), (), shape, dtype, buffer.device.name), buffer

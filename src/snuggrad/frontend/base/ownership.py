@@ -8,6 +8,7 @@ from snuggrad.engine.realize import buffer_of
 from snuggrad.frontend.base.handle import Changes, Handle
 from snuggrad.graph.node import Data, Node, Reshape
 from snuggrad.graph.walk import unreshaped
+from snuggrad.runtime.offloaded import copy_of
 
 
 def take_ownership(tensor: Handle) -> bool:
@@ -28,7 +29,7 @@ def take_ownership(tensor: Handle) -> bool:
     if (survivor := previous()) is None:
         return False
     try:
-        survivor.replace_with_data(buffer_of(twin).copy())
+        survivor.replace_with_data(copy_of(buffer := buffer_of(twin), buffer.device))
     except BaseException:
         if twin.reads_shared:  # which only the tensor's own node may be
             tensor._node = survivor

@@ -2,48 +2,43 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from snuggrad.core.errors import InputError, OutOfMemoryError
+from snuggrad.core.rates import nominal_rates
 from snuggrad.core.target import Target
+from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below
 from snuggrad.core.units import format_bytes, parse_bytes
+from snuggrad.engine.offloading import rates_for, tier_rooms
 from snuggrad.engine.partition import Part
 from snuggrad.engine.room import free_bytes
 from snuggrad.frontend.base.handle import Handle, value_of
-from snuggrad.frontend.jit.plan import Plan, temporaries_of
+from snuggrad.frontend.jit.plan import Plan, Site, described
 from snuggrad.frontend.jit.trace import Trace
-from snuggrad.fusion.inspect import kernel_name
 from snuggrad.graph.node import Data
 from snuggrad.graph.walk import unreshaped
-from snuggrad.planning.plan import MemoryPlan
+from snuggrad.planning.offload.request import Offloading
+from snuggrad.planning.plan import Home, MemoryPlan, Place
 from snuggrad.runtime.allocator import block_bytes
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.offloaded import Offloaded
 from snuggrad.runtime.registry import full_name, get_device
-
-LEAP = 16  # a size grows by this factor until one is refused
-NEARLY = 0.92  # of a guess, for a rounder size to be tried in its place
-MAX_GUESSES = 6  # that are refused, before bisection takes over
 
 Memory = int | float | str | Mapping[str, int | float | str] | None  # as users give it
 Budget = int | Mapping[str, int] | None  # for every device, or for each that is named
 
+TIER_NAMES = {Tier.HOST: "cpu", Tier.DISK: "disk"}  # in a budget
+UNLIMITED = 1 << 60
+
 
 def as_budget(memory: Memory) -> Budget:
     if isinstance(memory, Mapping):
-        return {full_name(device): parse_bytes(size) for device, size in memory.items()}
+        return {x if x == "disk" else full_name(x): parse_bytes(size) for x, size in memory.items()}
     return None if memory is None else parse_bytes(memory)
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where a program would run."""
-
-    name: str
-    target: Target
-    limit_bytes: int
-    other_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,20 +53,32 @@ class Planned:
         plan, site = self.plan, self.site
         if plan.fits:
             return
-        if plan.peak_bytes + plan.other_bytes <= plan.limit_bytes:
-            largest = format_bytes(site.target.max_buffer_bytes)
-            raise OutOfMemoryError(
-                f"The function has a tensor that is larger than the largest buffer of {site.name}, "
-                f"{largest}, and cannot be split. See which with `.plan(...)`."
-            )
-        limit, other = format_bytes(plan.limit_bytes), format_bytes(plan.other_bytes)
-        raise _refusal(plan, f"{site.name} (limit {limit}, other tensors {other})")
+        if plan.peak_bytes + plan.other_bytes > plan.limit_bytes:
+            limit, other = format_bytes(plan.limit_bytes), format_bytes(plan.other_bytes)
+            what = f"{site.name} (limit {limit}, other tensors {other})"
+            raise _refusal(plan, site, what, plan.limit_bytes - plan.other_bytes)
+        _require_tiers(plan, site.rooms, "has left")
+        largest = format_bytes(site.target.max_buffer_bytes)
+        raise OutOfMemoryError(
+            f"The function has a tensor that is larger than the largest buffer of {site.name}, "
+            f"{largest}, and cannot be split. See which with `.plan(...)`."
+        )
+
+
+def allowed_offload(trace: Trace, arguments: list[Handle], offload: Offload) -> Offload:
+    """A function may also offload as any of its tensors was allowed to when it was made."""
+    allowed = [
+        offload,
+        *(getattr(x, "offload", False) for x in _buffers(trace, arguments).values()),
+    ]
+    return next((x for x in allowed if isinstance(x, Path)), any(allowed))
 
 
 def plan_trace(
     trace: Trace,
     arguments: list[Handle],
     budget: Budget,
+    offload: Offload,
     target: Target | None = None,
     was_refused: bool = False,
 ) -> list[Planned]:
@@ -79,115 +86,102 @@ def plan_trace(
 
     `target` stands for `meta` if the function uses that, and otherwise for every device.
     """
-    used = [part.device for part in trace.parts]
-    if isinstance(budget, Mapping) and (unused := budget.keys() - used):
+    used, buffers = [part.device for part in trace.parts], _buffers(trace, arguments)
+    named = budget if isinstance(budget, Mapping) else {}
+    tiers = [TIER_NAMES[x] for x in tiers_below(offload, is_host=False)]
+    if unused := named.keys() - {*used, *tiers}:
         raise InputError(
             f"`memory` names {', '.join(sorted(unused))}, but the function runs on "
-            f"{' and '.join(used)}."
+            f"{' and '.join(used)}, and offloads to {' and '.join(tiers) or 'nothing'}."
         )
+    fixed = {Place(Home.INPUT, slot) for slot, buffer in buffers.items() if buffer.is_fixed}
     planned = []
     for part in trace.parts:
         if target and (part.device == "meta" or "meta" not in used):
-            site = Site(target.name, target, target.memory_bytes)
+            rooms = dict.fromkeys(tiers_below(offload, target.is_cpu), UNLIMITED)
+            rates = functools.partial(nominal_rates, target)
+            site = Site(target.name, target, target.memory_bytes, 0, rates, rooms)
         else:
-            site = _site_of(part.device, trace.tensors_of(arguments), was_refused)
+            site = _site_of(part.device, set(buffers.values()), offload, was_refused)
         own = budget.get(part.device) if isinstance(budget, Mapping) else budget
-        planned.append(_plan_part(trace, part, len(arguments), site, own))
+        allowed = {x: named.get(TIER_NAMES[x], UNLIMITED) for x in site.rooms}
+        planned.append(_plan_part(trace, part, len(arguments), fixed, site, own, allowed))
     return planned
 
 
-def _site_of(name: str, tensors: list[Handle], was_refused: bool) -> Site:
+def _buffers(trace: Trace, arguments: list[Handle]) -> dict[int, Buffer]:
+    """Of the inputs that have been computed, by slot."""
+    values = (unreshaped(value_of(x)).op for x in trace.tensors_of(arguments))
+    return {slot: x.buffer for slot, x in enumerate(values) if isinstance(x, Data)}
+
+
+def _site_of(name: str, buffers: set[Buffer], offload: Offload, was_refused: bool) -> Site:
     """A function on `meta` is planned for the default device."""
     device = next(x for x in map(get_device, (name, None, "cpu")) if x.name != "meta")
-    values = (unreshaped(value_of(x)).op for x in tensors)
-    own = {x.buffer for x in values if isinstance(x, Data) and x.buffer.device is device}
-    available = free_bytes(device, was_refused) + sum(buffer.block.nbytes for buffer in own)
-    limit = device.allocator.limit
-    return Site(device.name, device.target, limit, max(limit - available, 0))
+    own = [x for x in buffers if x.device is device]
+    resident = sum(x.block.nbytes for x in own if not isinstance(x, Offloaded))
+    limit, rates = device.allocator.limit, functools.partial(rates_for, device, offload)
+    other = max(limit - free_bytes(device, was_refused) - resident, 0)
+    return Site(device.name, device.target, limit, other, rates, tier_rooms(device, offload, own))
 
 
-def _plan_part(trace: Trace, part: Part, arguments: int, site: Site, budget: int | None) -> Planned:
-    from snuggrad.engine.pipeline import plan_graph
+def _plan_part(
+    trace: Trace,
+    part: Part,
+    arguments: int,
+    fixed: set[Place],
+    site: Site,
+    budget: int | None,
+    tier_budgets: Mapping[Tier, int],
+) -> Planned:
+    from snuggrad.engine.pipeline import plan_graph, plan_offloaded, plan_resident
 
     graph, target = part.graph, site.target
-    fresh = [node for slot, node in enumerate(graph.outputs) if slot not in graph.state]
-    resident = [
-        [node.nbytes for node in nodes if node.device == part.device]
-        for nodes in (trace.inputs[:arguments], trace.inputs[arguments:], fresh)
-    ]
-    inputs, state, outputs = (sum(block_bytes(n, target.alignment) for n in x) for x in resident)
-    free, taken = site.limit_bytes - site.other_bytes, inputs + state + outputs
-    memory = plan_graph(graph, target, min(free, math.inf if budget is None else budget) - taken)
-    largest = max(itertools.chain(memory.arenas, *resident), default=0)
-    plan = Plan(
-        site.name,
-        tuple(kernel_name(call.kernel) for call in memory.calls),
-        inputs,
-        state,
-        outputs,
-        arena_bytes=memory.arena_bytes,
-        lower_bound_bytes=memory.lower_bound_bytes,
-        unshared_bytes=memory.unshared_bytes,
-        other_bytes=site.other_bytes,
-        limit_bytes=site.limit_bytes,
-        budget_bytes=budget,
-        fits=taken + memory.arena_bytes <= free and largest <= target.max_buffer_bytes,
-        recomputed=memory.repeats,
-        slices=memory.slices,
-        _temporaries=temporaries_of(memory),
-    )
+    nodes = {Place(Home.INPUT, n): x for n, x in enumerate(trace.inputs) if x.device == part.device}
+    nodes |= {Place(Home.OUTPUT, n): x for n, x in enumerate(graph.outputs) if n not in graph.state}
+    sizes = {place: block_bytes(x.nbytes, target.alignment) for place, x in nodes.items()}
+    free = site.limit_bytes - site.other_bytes
+    room = int(min(free, math.inf if budget is None else budget)) - sum(sizes.values())
+    if site.rooms:
+        movable = {x: n for x, n in sizes.items() if is_worth_offloading(n) and x not in fixed}
+        rooms = {x: min(site.rooms[x], tier_budgets[x]) for x in site.rooms}
+        memory = plan_resident(graph, target, room) or plan_offloaded(
+            graph, target, room + sum(movable.values()), Offloading(site.rates(), rooms, movable)
+        )
+    else:
+        memory = plan_graph(graph, target, room)
+    plan = described(memory, sizes, arguments, site, budget)
     if budget is not None and plan.peak_bytes > budget:
         where = f" on {site.name}" if len(trace.parts) > 1 else ""
-        raise _refusal(plan, f"a budget of {format_bytes(budget)}{where}")
+        raise _refusal(plan, site, f"a budget of {format_bytes(budget)}{where}", budget)
+    _require_tiers(plan, tier_budgets, "has a budget of")
     return Planned(memory, plan, site)
 
 
-def _refusal(plan: Plan, what: str) -> OutOfMemoryError:
+def _require_tiers(plan: Plan, rooms: Mapping[Tier, int], having: str) -> None:
+    needs = {Tier.HOST: plan.host_bytes, Tier.DISK: plan.disk_bytes}
+    for tier in (x for x in rooms if needs[x] > rooms[x]):
+        place, remedy = "the host", "give `offload` a folder, so that it can use disk too"
+        if tier is Tier.DISK:
+            place, remedy = "the disk", "choose a folder on a larger one"
+        raise OutOfMemoryError(
+            f"The function offloads {format_bytes(needs[tier])} to {place}, which {having} "
+            f"{format_bytes(rooms[tier])}. Allow that much, or {remedy}."
+        )
+
+
+def _refusal(plan: Plan, site: Site, what: str, allowed: int) -> OutOfMemoryError:
+    remedies = ["Allow that much"]
+    if not site.rooms and site.name != "reference":
+        switch = "a folder as `offload=`" if site.target.is_cpu else "`offload=True`"
+        remedies.append(f"pass {switch} to keep part of it off the device")
+    is_state_too_large = plan.state_bytes > allowed and not site.rooms
+    remedies.append("use a smaller dtype" if is_state_too_large else "use a smaller batch or dtype")
     error = OutOfMemoryError(
         f"The function does not fit in {what}. The least that was found is "
         f"{format_bytes(plan.peak_bytes)} (memory={plan.peak_bytes}), of which "
-        f"{format_bytes(plan.resident_bytes)} are inputs, state and outputs. Allow that much, or "
-        "use a smaller batch or dtype."
+        f"{format_bytes(plan.resident_bytes)} are inputs, state and outputs. "
+        f"{', '.join(remedies[:-1])}, or {remedies[-1]}."
     )
     error.required_bytes = plan.peak_bytes
     return error
-
-
-def largest_fitting(
-    attempt: Callable[[int], object], least: int, most: int, like: Plan | None = None
-) -> int:
-    """A size for which `attempt` raises no OutOfMemoryError, but would for the next.
-
-    `least` is known to fit. Plans take long, but memory is nearly linear in a size. So with `like`,
-    a plan for any size, what refused sizes require says where to look. Without, it bisects.
-    """
-    ceiling, stride = most + 1, 0
-    refused = [(0, like.state_bytes if like else 0)]
-    while least + 1 < ceiling:
-        size = (least + ceiling) // 2
-        if ceiling > most:
-            size = LEAP * max(least, 1)
-        elif like and refused[-1][0] == ceiling and len(refused) <= MAX_GUESSES:
-            guess = min(_crossing(refused[-2], refused[-1], like) or size, ceiling - 1)
-            if stride == 0 and guess > least:  # sizes with small factors split best
-                rounded = (guess - guess % unit for unit in (16, 4, 1))
-                size, stride = next(x for x in rounded if x > max(least, NEARLY * guess)), 1
-            elif stride > 1 and guess > least:
-                size, stride = guess, 1
-            else:
-                size, stride = min(least + (stride or 1), size), 2 * (stride or 1)
-        size = min(size, most)
-        try:
-            attempt(size)
-            least = size
-        except OutOfMemoryError as error:
-            ceiling, stride = size, 0
-            refused += [(size, error.required_bytes)] if error.required_bytes else []
-    return least
-
-
-def _crossing(first: tuple[int, int], second: tuple[int, int], like: Plan) -> int | None:
-    """The size at which the line through two sizes and their bytes meets what is allowed."""
-    allowed = min(like.limit_bytes - like.other_bytes, like.budget_bytes or math.inf)
-    slope = (second[1] - first[1]) / (second[0] - first[0])
-    return max(int(second[0] - (second[1] - allowed) / slope), 1) if slope > 0 else None

@@ -18,9 +18,10 @@ from snuggrad.core.forks import fork_safe_lock
 from snuggrad.core.index import Var
 from snuggrad.core.lru import Lru
 from snuggrad.core.named_targets import find_target
-from snuggrad.core.settings import config, settings
+from snuggrad.core.settings import config, offload_or_setting, settings
 from snuggrad.core.signals import uninterrupted
 from snuggrad.core.target import Target
+from snuggrad.core.tiers import Offload, OffloadArgument
 from snuggrad.engine.room import with_one_retry
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, ambient
@@ -32,14 +33,15 @@ from snuggrad.frontend.jit.budget import (
     Budget,
     Memory,
     Planned,
+    allowed_offload,
     as_budget,
-    largest_fitting,
     plan_trace,
 )
 from snuggrad.frontend.jit.build import compile_trace
 from snuggrad.frontend.jit.capture import capture
 from snuggrad.frontend.jit.check import require_same
 from snuggrad.frontend.jit.guards import Guards
+from snuggrad.frontend.jit.largest import largest_fitting
 from snuggrad.frontend.jit.parameters import Families, VaryingFloats
 from snuggrad.frontend.jit.plan import Plan, combined
 from snuggrad.frontend.jit.prepack import wanted_layouts
@@ -61,6 +63,7 @@ class _Options:
     tune: float | None
     dynamic: DynamicSpec
     check: bool
+    offload: Offload | None
 
 
 class Jitted(Generic[P, R]):
@@ -110,7 +113,7 @@ class Jitted(Generic[P, R]):
         """
         target = _take_target(kwargs)
         trace, arguments = self._trace(*without_data((args, kwargs), self._function))
-        planned = plan_trace(trace, arguments.tensors, self._options.memory, target)
+        planned = self._planned(trace, arguments.tensors, self._options.memory, target)
         return combined([part.plan for part in planned])
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -145,7 +148,7 @@ class Jitted(Generic[P, R]):
         def attempt(size: int) -> list[Planned]:
             arguments = self._arguments(args, kwargs, dataclasses.replace(dim, max=size))
             trace = self._capture(arguments, args, kwargs)
-            for part in (planned := plan_trace(trace, arguments.tensors, budget, target)):
+            for part in (planned := self._planned(trace, arguments.tensors, budget, target)):
                 part.require_fit()
             return planned
 
@@ -180,8 +183,17 @@ class Jitted(Generic[P, R]):
     ) -> R:
         if not trace.executable:
             self._compile(trace, tensors)
-        result: R = with_one_retry(Trace.replay, self._plan_again, trace, tensors, numbers, sizes)
+        replay = _replay_offloading if trace.offload else Trace.replay
+        result: R = with_one_retry(replay, self._plan_again, trace, tensors, numbers, sizes)
         return result
+
+    def _offload(self, trace: Trace, tensors: list[Handle]) -> Offload:
+        return allowed_offload(trace, tensors, offload_or_setting(self._options.offload))
+
+    def _planned(
+        self, trace: Trace, tensors: list[Handle], budget: Budget, target: Target | None = None
+    ) -> list[Planned]:
+        return plan_trace(trace, tensors, budget, self._offload(trace, tensors), target)
 
     def _plan_again(self, trace: Trace, tensors: list[Handle], *_: object) -> bool:
         self._compile(trace, tensors, was_refused=True)  # which raises if no plan fits
@@ -191,7 +203,8 @@ class Jitted(Generic[P, R]):
         def build() -> None:
             if was_refused or not trace.executable:  # or another thread was quicker
                 seconds = settings().tune if self._options.tune is None else self._options.tune
-                compile_trace(trace, tensors, self._options.memory, seconds, was_refused)
+                memory, offload = self._options.memory, self._offload(trace, tensors)
+                compile_trace(trace, tensors, memory, offload, seconds, was_refused)
 
         while_locked(trace.devices, build)
 
@@ -234,7 +247,7 @@ class Jitted(Generic[P, R]):
     def _keeps_budget(self, trace: Trace, tensors: list[Handle]) -> bool:
         try:
             if self._options.memory is not None and not trace.executable:
-                plan_trace(trace, tensors, self._options.memory)
+                self._planned(trace, tensors, self._options.memory)
         except OutOfMemoryError:
             return False
         return True
@@ -298,6 +311,12 @@ class Jitted(Generic[P, R]):
                 raise InputError(f"dynamic[{name!r}] must be a Dim, or a dict from axes to Dims.")
 
 
+def _replay_offloading(trace: Trace, *call: Any) -> Any:
+    """Lazy inputs, and the copies that keep old values, may be offloaded too."""
+    with config(offload=trace.offload):
+        return trace.replay(*call)
+
+
 def _dims(dynamic: DynamicSpec) -> Iterator[Dim]:
     for spec in dynamic.values():
         yield from spec.values() if isinstance(spec, Mapping) else [spec]
@@ -329,6 +348,7 @@ def jit(
     tune: float | None = None,
     dynamic: DynamicSpec | None = None,
     check: bool = False,
+    offload: OffloadArgument = None,
 ) -> Jitted[P, R]: ...
 
 
@@ -339,6 +359,7 @@ def jit(
     tune: float | None = None,
     dynamic: DynamicSpec | None = None,
     check: bool = False,
+    offload: OffloadArgument = None,
 ) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 
 
@@ -350,6 +371,7 @@ def jit(
     tune: float | None = None,
     dynamic: DynamicSpec | None = None,
     check: bool = False,
+    offload: OffloadArgument = None,
 ) -> Any:
     """Compile a function of tensors, with its writes to them, into a program that is replayed.
 
@@ -359,9 +381,12 @@ def jit(
     `dynamic` names integer arguments, as in `{"position": Dim(...)}`, and axes of tensors, as in
     `{"x": {0: Dim(...)}}`, whose values may change without a new program. With `check`, each call
     runs the function's Python again, and raises if the replay would not do the same.
+    `offload=True` lets the planner keep what does not fit in the host's memory, and a folder also
+    lets it use disk. `memory` may then name `"cpu"` and `"disk"` too.
     """
     with config(tune=tune or 0):  # which checks it
-        options = _Options(as_budget(memory), tune, dynamic or {}, check)
+        tiers = None if offload is None else offload_or_setting(offload)
+        options = _Options(as_budget(memory), tune, dynamic or {}, check, tiers)
     if function is None:
         return functools.partial(Jitted, options=options)
     return Jitted(function, options)

@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import linecache
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, astuple, dataclass, field, fields
 from typing import Any
 
 from snuggrad.core import files
 from snuggrad.core.index import high
+from snuggrad.core.rates import Rates
+from snuggrad.core.target import Target
+from snuggrad.core.tiers import Tier
 from snuggrad.core.units import format_bytes
-from snuggrad.frontend.jit.plan_page import Section, Temporary, render_page
+from snuggrad.frontend.jit.plan_page import Section, Temporary, Transfer, render_page
+from snuggrad.fusion.inspect import kernel_name
 from snuggrad.graph.node import Node
-from snuggrad.planning.plan import MemoryPlan
+from snuggrad.planning.plan import Home, MemoryPlan, Place
+from snuggrad.planning.timeline import Timing, clock_of, predicted
 
 LARGEST_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a program would run."""
+
+    name: str
+    target: Target
+    limit_bytes: int
+    other_bytes: int
+    rates: Callable[[], Rates]
+    rooms: Mapping[Tier, int]  # what is left in each tier that it may offload to
 
 
 @dataclass(frozen=True)
 class Plan:
     """The memory of one call, in bytes. Dynamic sizes are counted at their bounds.
 
+    Inputs, state and outputs that are offloaded count only in `host_bytes` and `disk_bytes`.
     Where a function spans devices, the figures are totals, and `parts` has those of each.
     """
 
@@ -42,6 +62,24 @@ class Plan:
     slices: int  # the most that a chain is split into, to meet a budget
     _temporaries: tuple[Temporary, ...] = field(repr=False)
     _parts: tuple[Plan, ...] = field(default=(), repr=False)
+    _: KW_ONLY
+    host_bytes: int = 0  # offloaded to the host's memory
+    disk_bytes: int = 0
+    fetched_bytes: int = 0  # moved to the device in each call
+    stored_bytes: int = 0  # and moved off it
+    _transfers: tuple[Transfer, ...] = field(default=(), repr=False)
+    _prediction: Callable[[], Timing] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def seconds(self) -> float:
+        """The predicted time of a call. The first prediction for a device measures its rates."""
+        return self._timing().seconds
+
+    @property
+    def limited_by(self) -> str:
+        """Which of `"kernels"`, `"fetches"` and `"stores"` takes the longest."""
+        timing = self._timing()
+        return max(("kernels", "fetches", "stores"), key=lambda name: getattr(timing, name))
 
     @property
     def parts(self) -> tuple[Plan, ...]:
@@ -59,9 +97,15 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page, with each temporary over time and address."""
         page = render_page(
-            [Section(x._summary(), x._temporaries, x.kernels, x._peak_step()) for x in self.parts]
+            [
+                Section(x._summary(), x._temporaries, x.kernels, x._peak_step(), x._transfers)
+                for x in self.parts
+            ]
         )
         files.write_text(path, page)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prediction": functools.partial(Timing, *astuple(self._timing()))}
 
     def __str__(self) -> str:
         if self._parts:
@@ -96,10 +140,26 @@ class Plan:
             f"  {format_bytes(self.state_bytes):>10}  state",
             f"  {format_bytes(self.output_bytes):>10}  outputs",
             f"  {format_bytes(self.arena_bytes):>10}  arena{packing}",
+            *self._costs(),
             f"It {'fits' if self.fits else 'does not fit'}: {budget}the device's limit is "
             f"{format_bytes(self.limit_bytes)}, and other tensors take "
             f"{format_bytes(self.other_bytes)}.",
         ]
+
+    def _timing(self) -> Timing:
+        return self._prediction() if self._prediction else Timing(0, 0, 0, 0)
+
+    def _costs(self) -> list[str]:
+        timing, lines = self._timing(), []
+        tiers = (self.host_bytes, "on the host"), (self.disk_bytes, "on disk")
+        if where := [f"{format_bytes(nbytes)} {tier}" for nbytes, tier in tiers if nbytes]:
+            lines.append(
+                f"Offloaded: {' and '.join(where)}. A call fetches "
+                f"{format_bytes(self.fetched_bytes)} and stores {format_bytes(self.stored_bytes)}."
+            )
+        busy = (f"{x} {_duration(getattr(timing, x))}" for x in ("kernels", "fetches", "stores"))
+        cause = f", limited by its {self.limited_by} ({', '.join(busy)})" if where else ""
+        return [*lines, f"A call should take {_duration(timing.seconds)}{cause}."]
 
     def _peak_step(self) -> int:
         changes = [0] * (len(self.kernels) + 1)
@@ -125,10 +185,66 @@ def combined(parts: Sequence[Plan]) -> Plan:
         slices=max(x.slices for x in parts),
         _temporaries=(),
         _parts=tuple(parts),
+        _prediction=lambda: Timing(
+            *map(sum, zip(*(astuple(x._timing()) for x in parts), strict=True))
+        ),
     )
 
 
-def temporaries_of(plan: MemoryPlan) -> tuple[Temporary, ...]:
+def described(
+    memory: MemoryPlan, sizes: Mapping[Place, int], arguments: int, site: Site, budget: int | None
+) -> Plan:
+    """`sizes` has the bytes of each input and output. The first inputs are the `arguments`."""
+    totals = Counter[object](memory.spill_bytes)
+    for place, nbytes in sizes.items():
+        kind = "outputs" if place.home is Home.OUTPUT else "state"
+        kind = "inputs" if place.home is Home.INPUT and place.at < arguments else kind
+        totals[memory.offloaded.get(place, kind)] += nbytes
+    resident = [nbytes for place, nbytes in sizes.items() if place not in memory.offloaded]
+
+    @functools.cache
+    def timing() -> Timing:
+        rates = site.rates()
+        return predicted(clock_of(memory.calls, rates), memory.swaps, rates, site.target)
+
+    return Plan(
+        site.name,
+        tuple(kernel_name(call.kernel) for call in memory.calls),
+        totals["inputs"],
+        totals["state"],
+        totals["outputs"],
+        arena_bytes=memory.arena_bytes,
+        lower_bound_bytes=memory.lower_bound_bytes,
+        unshared_bytes=memory.unshared_bytes,
+        other_bytes=site.other_bytes,
+        limit_bytes=site.limit_bytes,
+        budget_bytes=budget,
+        fits=sum(resident) + memory.arena_bytes <= site.limit_bytes - site.other_bytes
+        and max((*memory.arenas, *resident), default=0) <= site.target.max_buffer_bytes
+        and all(totals[tier] <= room for tier, room in site.rooms.items()),
+        recomputed=memory.repeats,
+        slices=memory.slices,
+        _temporaries=_temporaries_of(memory),
+        host_bytes=totals[Tier.HOST],
+        disk_bytes=totals[Tier.DISK],
+        fetched_bytes=sum(x.nbytes for x in memory.swaps if x.is_fetch),
+        stored_bytes=sum(x.nbytes for x in memory.swaps if not x.is_fetch),
+        _transfers=tuple(
+            Transfer(
+                x.is_fetch, x.start, x.wait, x.nbytes, x.tier.name.lower(), *_description(x.value)
+            )
+            for x in memory.swaps
+        ),
+        _prediction=timing,
+    )
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 0}f} {unit}"
+
+
+def _temporaries_of(plan: MemoryPlan) -> tuple[Temporary, ...]:
     """Several arenas are shown one above the other."""
     return tuple(
         Temporary(

@@ -18,6 +18,17 @@ class Temporary(NamedTuple):
     code: str  # the text of that line
 
 
+class Transfer(NamedTuple):
+    is_fetch: bool
+    start: int  # the kernel beside which it may start
+    wait: int  # the kernel that waits for it
+    nbytes: int
+    tier: str
+    type: str
+    place: str
+    code: str
+
+
 class Section(NamedTuple):
     """What the page shows of one device."""
 
@@ -25,11 +36,17 @@ class Section(NamedTuple):
     buffers: Sequence[Temporary]
     kernels: Sequence[str]
     peak: int  # the kernel at which most is live
+    transfers: Sequence[Transfer]
 
 
 def render_page(sections: Sequence[Section]) -> str:
     data = json.dumps(
-        [x._asdict() | {"buffers": [buffer._asdict() for buffer in x.buffers]} for x in sections]
+        [
+            x._asdict()
+            | {"buffers": [buffer._asdict() for buffer in x.buffers]}
+            | {"transfers": [transfer._asdict() for transfer in x.transfers]}
+            for x in sections
+        ]
     )
     template = resources.files(__package__).joinpath("plan_page.html").read_text("utf-8")
     return template.replace("PLAN_DATA", data.replace("<", "\\u003c"))  # which ends no script

@@ -11,6 +11,7 @@ from snuggrad.core.dtypes import DType, Number
 from snuggrad.core.errors import CaptureError, IndexingError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.signals import uninterrupted
+from snuggrad.core.tiers import Offload, Tier
 from snuggrad.engine.executable import Executable
 from snuggrad.engine.partition import Part, parts_of
 from snuggrad.engine.realize import buffer_of, realize
@@ -39,6 +40,7 @@ from snuggrad.graph.walk import topological
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, while_locked
 from snuggrad.runtime.faults import BAD_INDEX
+from snuggrad.runtime.offloaded import move_out
 from snuggrad.runtime.registry import get_device
 
 STALE: Any = object()
@@ -91,6 +93,8 @@ class Trace:
     has_valid_indices: bool = False  # as the function has promised
     executable: Executable | None = None
     index_test: Executable | None = None  # of a function with effects, if an index can be bad
+    offload: Offload = False  # the tiers that its program was allowed
+    offloaded: dict[int, Tier | None] = field(default_factory=dict)  # inputs, by slot
     _changes: int = -1  # the count at which the captured tensors were last looked at
 
     def holds(self, arguments: list[Handle]) -> bool:
@@ -182,7 +186,9 @@ class Trace:
             ):
                 return STALE
             tensors = self.tensors_of(arguments)
-            return self._returned(tensors, executable.run(_buffers(tensors), numbers, sizes), sizes)
+            return self._returned(
+                tensors, executable.run(self._buffers(tensors), numbers, sizes), sizes
+            )
 
     def _replay_effects(
         self,
@@ -196,7 +202,7 @@ class Trace:
             return STALE
         tensors = self.tensors_of(arguments)
         self._refuse_aliases(tensors, arguments)
-        buffers, last_check = _buffers(tensors), None
+        buffers, last_check = self._buffers(tensors), None
         for device in self.devices:
             for slot in () if device.faults.is_clean else self._read_slots:
                 buffers[slot].check()
@@ -206,13 +212,24 @@ class Trace:
 
         def commit() -> Any:
             has_moved = sum([take_ownership(tensors[slot]) for slot in self.graph.state.values()])
-            inputs = _buffers(tensors) if has_moved else buffers
+            inputs = self._buffers(tensors) if has_moved else buffers
             outputs = executable.run(inputs, numbers, sizes, last_check)
             for output in self.graph.state:  # which may have replaced a spoiled value
                 outputs[output].faults = ()
             return self._returned(tensors, outputs, sizes)
 
         return uninterrupted(commit)
+
+    def _buffers(self, tensors: Sequence[Handle]) -> list[Any]:
+        try:
+            return [tensor._node.op.buffer for tensor in tensors]  # type: ignore[union-attr]
+        except AttributeError:  # not all are computed yet
+            pass
+        for slot, tier in self.offloaded.items():  # one at a time, as they would not fit together
+            if not (buffer := buffer_of(tensors[slot]._node)).is_fixed:
+                move_out(buffer, tier, self.offload)
+        realize([tensor._node for tensor in tensors])
+        return [buffer_of(tensor._node) for tensor in tensors]
 
     def _returned(
         self, tensors: list[Handle], buffers: list[Buffer], sizes: Mapping[Var, int]
@@ -291,11 +308,3 @@ def _refuse_bad_indices(verdicts: Sequence[Buffer]) -> None:
 
 def is_view(tensor: Handle) -> bool:
     return tensor._base is not None and tensor._base() is not None
-
-
-def _buffers(tensors: Sequence[Handle]) -> list[Any]:
-    try:
-        return [tensor._node.op.buffer for tensor in tensors]  # type: ignore[union-attr]
-    except AttributeError:  # not all are computed yet
-        realize([tensor._node for tensor in tensors])
-        return [buffer_of(tensor._node) for tensor in tensors]

@@ -1,0 +1,56 @@
+"""Tells the planner what a program may offload, and how much room each tier has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from snuggrad.core.rates import Rates
+from snuggrad.core.tiers import Offload, Tier
+from snuggrad.engine.room import free_bytes
+from snuggrad.graph.node import Node
+from snuggrad.planning.offload.request import Offloading
+from snuggrad.planning.plan import Home, Place
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.device import Device
+from snuggrad.runtime.extents import free_disk_bytes
+from snuggrad.runtime.offloaded import Offloaded, is_crowded, may_offload, tiers_of
+from snuggrad.runtime.registry import get_device
+
+USABLE = 0.9  # of what a tier has left, since the rest of the machine needs some too
+
+
+def rates_for(device: Device, offload: Offload) -> Rates:
+    from snuggrad.search.rates import rates_of  # which measures them once
+
+    return rates_of(device, offload if isinstance(offload, Path) else None)
+
+
+def tier_rooms(device: Device, offload: Offload, own: Iterable[Buffer] = ()) -> dict[Tier, int]:
+    """What each tier has left for a program, with what its `own` buffers take there now."""
+    extents = [x.extent for x in own if isinstance(x, Offloaded) and x.extent.is_writable]
+    rooms = {}
+    for tier in tiers_of(device, offload):
+        free = free_bytes(get_device("cpu")) if tier is Tier.HOST else free_disk_bytes(offload)
+        room = int(USABLE * free) + sum(x.nbytes for x in extents if x.tier is tier)
+        rooms[tier] = room >> (shift := max(room.bit_length() - 5, 0)) << shift  # so plans recur
+    return rooms
+
+
+def off_device(
+    inputs: Sequence[Buffer], outputs: Sequence[Node], device: Device, offload: Offload
+) -> tuple[Place, ...]:
+    """Outside `jit`, inputs stay where they are, and outputs leave once the device is crowded."""
+    away = [Place(Home.INPUT, n) for n, x in enumerate(inputs) if isinstance(x, Offloaded)]
+    taken = -device.arena_bytes
+    for slot, node in enumerate(outputs):
+        if may_offload(device, node.nbytes, offload) and is_crowded(device, taken + node.nbytes):
+            away.append(Place(Home.OUTPUT, slot))
+        else:
+            taken += node.nbytes
+    return tuple(away)
+
+
+def in_place(device: Device, offload: Offload, away: tuple[Place, ...]) -> Offloading:
+    """For a program that moves only its temporaries, and finds the places in `away` offloaded."""
+    return Offloading(rates_for(device, offload), tier_rooms(device, offload), {}, away)

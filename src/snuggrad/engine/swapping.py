@@ -1,0 +1,221 @@
+"""Runs a program that offloads: its fetches and stores run on threads, beside its kernels."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from snuggrad.core.dtypes import DType, Number
+from snuggrad.core.errors import OutOfMemoryError
+from snuggrad.core.index import Var, evaluate
+from snuggrad.core.signals import uninterrupted
+from snuggrad.core.tiers import Offload, Tier
+from snuggrad.engine.binding import Binding
+from snuggrad.engine.faults import FaultMarker
+from snuggrad.engine.host_steps import PlacedStep, Stages, finish, under_way
+from snuggrad.engine.program import Program
+from snuggrad.fusion.custom import is_host_step
+from snuggrad.planning.plan import Home, MemoryPlan, Place, Swap
+from snuggrad.planning.timeline import events
+from snuggrad.runtime.allocator import Block
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.device import Device
+from snuggrad.runtime.extents import Extent
+from snuggrad.runtime.offloaded import Offloaded, move_out, new_extent
+
+THREADS = 2  # each way, so that one transfer is queued while the other runs
+
+Events = list[tuple[bool, Swap]]  # at one step: whether each is a wait, and whose
+
+
+@functools.cache
+def _threads(device: Device, is_fetch: bool) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(THREADS, "snuggrad-fetch" if is_fetch else "snuggrad-store")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)
+
+
+class SwappingBinding(Binding):
+    """Each call first moves its inputs to where the plan has them. All have finished on return."""
+
+    def __init__(
+        self,
+        program: Program,
+        device: Device,
+        host_steps: Sequence[PlacedStep],
+        marker: FaultMarker | None,
+        plan: MemoryPlan,
+        offload: Offload,
+    ) -> None:
+        self._offload, self._offloaded = offload, plan.offloaded
+        self._spill_bytes = plan.spill_bytes
+        self._places = {x: plan.places[x] for swap in plan.swaps for x in (swap.value, swap.copy)}
+        segments, self._scripts = _cut(plan)
+        super().__init__(program, device, host_steps, marker, segments, plan.offloaded)
+        self._first_write = _first_write(plan, segments)
+        self._spills: dict[Tier, Extent] = {}
+        # These belong to the call that is under way.
+        self._extents: dict[Place, Extent] = {}
+        self._in_flight: dict[Swap, Future[None]] = {}
+        self._all_sizes: Mapping[Var, int] = {}
+        self._has_written = False
+
+    def run(
+        self,
+        inputs: Sequence[Buffer],
+        numbers: Sequence[Number],
+        sizes: Mapping[Var, int],
+        last_check: Callable[[], None] | None = None,
+    ) -> list[Buffer]:
+        outputs, stages = self.commit(inputs, numbers, sizes)
+        if last_check:
+            last_check()
+        return finish(outputs, stages)
+
+    def commit(
+        self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
+    ) -> tuple[list[Buffer], Stages]:
+        extents = self._settle(inputs)
+        for tier in self._spill_bytes.keys() - self._spills.keys():
+            nbytes = self._spill_bytes[tier]
+            self._spills[tier] = new_extent(self.device, nbytes, self._offload, tier)
+        outputs, stages = super().commit(inputs, numbers, sizes)
+        for place in self._offloaded.keys() - extents.keys():
+            extents[place] = _extent_of(outputs[place.at])
+        state = [inputs[slot] for slot in self.program.state.values()]
+        return outputs, self._guarded(stages, extents, sizes, state)
+
+    def _settle(self, inputs: Sequence[Buffer]) -> dict[Place, Extent]:
+        """Move inputs out, to disk first. `Binding` then brings in the others, by using them."""
+        leaving = {x: tier for x, tier in self._offloaded.items() if x.home is Home.INPUT}
+        written, has_moved = set(self.program.state.values()), not self._replays
+        for place, tier in sorted(leaving.items(), key=lambda x: x[1] is not Tier.DISK):
+            if (buffer := inputs[place.at]).is_fixed:  # the caller plans again
+                raise OutOfMemoryError(
+                    "A tensor that is shared through DLPack cannot be offloaded."
+                )
+            has_moved |= type(buffer) is not Offloaded
+            move_out(buffer, tier, self._offload, is_written=place.at in written)
+        if has_moved or any(type(inputs[slot]) is Offloaded for slot in self._input_slots):
+            self.device.release_arenas()
+            self.device.allocator.trim()
+        return {place: _extent_of(inputs[place.at]) for place in leaving}
+
+    def _new_output(self, slot: int, size: int, dtype: DType) -> Buffer:
+        if (place := Place(Home.OUTPUT, slot)) not in self._offloaded:
+            return Buffer(self.device, size, dtype)
+        nbytes, tier = max(size * dtype.itemsize, 1), self._offloaded[place]
+        extent = new_extent(self.device, nbytes, self._offload, tier)
+        return Offloaded(self.device, size, dtype, extent, self._offload)
+
+    def _guarded(
+        self,
+        stages: Stages,
+        extents: dict[Place, Extent],
+        sizes: Mapping[Var, int],
+        state: Sequence[Buffer],
+    ) -> Stages:
+        """If the run stops after it has begun to write, its state raises from then on."""
+        self._extents, self._all_sizes, self._has_written = extents, sizes, False
+        try:
+            with under_way("A transfer"):
+                yield from stages
+        except BaseException as error:
+            if self._has_written and state:
+                cause = str(error) or type(error).__name__
+                faults = self.device.faults.certain(
+                    f"This value was lost when a step stopped halfway ({cause}). Load a checkpoint."
+                )
+                for buffer in state:
+                    buffer.faults = faults
+            raise
+        finally:
+            uninterrupted(self._drain)
+
+    def _drain(self) -> None:
+        """The arenas are about to be reused, so nothing may stay in flight."""
+        futures.wait([x for x in self._in_flight.values() if not x.cancel()])
+        self._in_flight, self._extents = {}, {}
+
+    def _run_span(self, number: int) -> None:
+        for item in self._scripts[number]:
+            if isinstance(item, int):
+                self._has_written |= item >= self._first_write
+                self._run_segment(item)
+            else:
+                uninterrupted(self._swap, item)
+
+    def _swap(self, due: Events) -> None:
+        mark = functools.cache(self.device.mark)
+        for is_wait, swap in due:
+            if is_wait:
+                self._in_flight[swap].result()
+                del self._in_flight[swap]
+            else:
+                self._in_flight[swap] = self._start(swap, mark())
+
+    def _start(self, swap: Swap, wait_for_kernels: Callable[[], object]) -> Future[None]:
+        home, device = self._places[swap.value], self.device
+        if home.home is Home.SPILL:
+            extent, start = self._spills[Tier(home.arena)], home.at
+        else:
+            extent, start = self._extents[home], swap.offset
+        nbytes = evaluate(swap.copy.size, self._all_sizes) * swap.copy.dtype.itemsize
+        block = Block(self._handle(self._places[swap.copy]), nbytes)
+
+        def transfer() -> None:
+            wait_for_kernels()
+            if nbytes:
+                (extent.fetch if swap.is_fetch else extent.store)(start, device, block)
+
+        return _threads(device, swap.is_fetch).submit(transfer)
+
+    def _view(self, place: Place, size: int, dtype: DType) -> Buffer:
+        if place in self._offloaded:  # a table whose rows are fetched
+            return Offloaded(self.device, size, dtype, self._extents[place], self._offload)
+        return super()._view(place, size, dtype)
+
+
+def _extent_of(buffer: Buffer) -> Extent:
+    assert isinstance(buffer, Offloaded)
+    return buffer.extent
+
+
+def _cut(plan: MemoryPlan) -> tuple[list[range], list[list[int | Events]]]:
+    """The segments of launches, and for each span between host steps its segments and events."""
+    due: defaultdict[int, Events] = defaultdict(list)
+    for step, is_wait, swap in events(plan.swaps):
+        due[step].append((is_wait, swap))
+    segments, launches = list[range](), 0
+    scripts: list[list[int | Events]] = [[]]
+    for step, call in enumerate([*plan.calls, None]):
+        is_kernel = call is not None and not is_host_step(call)
+        if (step in due or not is_kernel) and launches > (start := _end(segments)):
+            scripts[-1].append(len(segments))
+            segments.append(range(start, launches))
+        if step in due:
+            scripts[-1].append(due[step])
+        if call and not is_kernel:
+            scripts.append([])
+        launches += is_kernel
+    return segments, scripts
+
+
+def _end(segments: Sequence[range]) -> int:
+    return segments[-1].stop if segments else 0
+
+
+def _first_write(plan: MemoryPlan, segments: Sequence[range]) -> int:
+    """The first segment that may change state, in place or through a store."""
+    stored = {x.copy for x in plan.swaps if plan.places[x.value].home is Home.INPUT}
+    launch = 0
+    for call in plan.calls:
+        if any(x in stored or plan.places[x].home is Home.INPUT for x in call.writes):
+            break
+        launch += not is_host_step(call)
+    return next((n for n, x in enumerate(segments) if x.stop > launch), len(segments) - 1)

@@ -1,0 +1,1 @@
+"""Offloading: plans which values leave the device, and when each is stored and fetched."""
