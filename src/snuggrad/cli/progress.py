@@ -36,3 +36,10 @@ def progress_bars(title: str) -> Iterator[None]:
     bars.add_task(escape(title), total=None)
     with bars, listening(show):
         yield
+
+
+def stage(title: str) -> contextlib.AbstractContextManager[None]:
+    """Like `progress_bars`, but a log gets the title as a line."""
+    if not sys.stderr.isatty():
+        print(title, file=sys.stderr, flush=True)
+    return progress_bars(title)

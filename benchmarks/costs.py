@@ -1,0 +1,99 @@
+"""A plan's predicted time, beside the real one. The ratio is the prediction over the real time.
+
+`here` runs on the default device. `h100` needs no GPU: it sets the nominal rates beside the times
+that docs/performance.md gives.
+"""
+
+import numpy as np
+from harness import Report, chosen_parts, seconds
+
+import snuggrad as sg
+from snuggrad.models.generation import Generator
+
+GPT2 = {"model_type": "gpt2", "vocab_size": 50304}
+SMALL_GPT = GPT2 | {"n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": 256}
+SHORT = 64  # a context for decoding, since a plan counts the KV cache at its bound
+
+
+def llama(width, inner, layers, heads, key_heads, vocabulary=128256, is_tied=True):
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads}
+    return sizes | {"model_type": "llama", "vocab_size": vocabulary, "tie_word_embeddings": is_tied}
+
+
+SMOL = llama(576, 1536, 30, 9, 3, 49152)
+LLAMA_1B, LLAMA_8B = llama(2048, 8192, 16, 32, 8), llama(4096, 14336, 32, 32, 8, is_tied=False)
+
+
+def training(config, batch, tokens, autocasts=False, memory=None):
+    """Like `decoding`, it gives a function under jit and its arguments."""
+    model = sg.models.blank(config).train()
+    optimizer = sg.optim.AdamW(model.parameters())
+    loss_of = sg.autocast(sg.bfloat16)(model.loss) if autocasts else model.loss
+
+    @sg.jit(memory=memory)
+    def step(ids, targets):
+        loss_of(ids, targets).backward()
+        optimizer.step()
+
+    ids = np.random.default_rng(0).integers(0, 256, (batch, tokens + 1))
+    return step, (sg.asarray(ids[:, :-1]), sg.asarray(ids[:, 1:]))
+
+
+def decoding(config, dtype=sg.bfloat16, quantize=None):
+    config = config | {"n_positions": SHORT, "max_position_embeddings": SHORT}
+    generator = Generator(model := sg.models.blank(config, dtype, quantize))
+    cache = sg.zeros(model.cache_shape(SHORT), dtype=dtype)
+    return generator.step, (generator.on_device([1] * generator.ahead), SHORT - 1, cache)
+
+
+def add(report, work, predicted, real):
+    report.add(
+        work, f"{predicted * 1e3:.2f} ms predicted", f"{real * 1e3:.2f} ms", predicted / real
+    )
+
+
+def here(report):
+    """The least of several calls, as the rates are the best of several samples."""
+    for work, make, calls in [
+        ("GPT-2 step, 2 x 256", lambda: training(GPT2, 2, 256), 4),
+        ("Small GPT step, 16 x 256", lambda: training(SMALL_GPT, 16, 256), 6),
+        ("GPT-2 decoding, float32", lambda: decoding(GPT2, sg.float32), 60),
+        ("SmolLM2 decoding, bfloat16", lambda: decoding(SMOL), 60),
+        ("SmolLM2 decoding, int8", lambda: decoding(SMOL, quantize="int8"), 60),
+        ("SmolLM2 decoding, int4", lambda: decoding(SMOL, quantize="int4"), 60),
+    ]:
+        function, arguments = make()
+
+        def call(function=function, arguments=arguments):
+            function(*arguments)
+            sg.synchronize()
+
+        real = min(seconds(call) for _ in range(calls))
+        add(report, work, function.plan(*arguments).seconds, real)
+
+
+def h100(report):
+    for work, make, real in [
+        ("GPT-2 step", lambda: training(GPT2, 8, 1024, True), 19.2e-3),
+        ("The same in 3 GB", lambda: training(GPT2, 8, 1024, True, "3GB"), 22.0e-3),
+        ("GPT-2 decoding", lambda: decoding(GPT2), 1 / 3186),
+        ("1B decoding", lambda: decoding(LLAMA_1B), 1 / 788),
+        ("1B decoding, int8", lambda: decoding(LLAMA_1B, quantize="int8"), 1 / 1044),
+        ("8B decoding", lambda: decoding(LLAMA_8B), 1 / 160),
+        ("8B decoding, int4", lambda: decoding(LLAMA_8B, quantize="int4"), 1 / 255),
+    ]:
+        with sg.config(device="meta"):
+            function, arguments = make()
+            add(report, f"H100: {work}", function.plan(*arguments, target="h100").seconds, real)
+
+
+def main():
+    report = Report("Predicted and real times")
+    for part in chosen_parts(__doc__, [here, h100])[0]:
+        part(report)
+    report.print()
+
+
+if __name__ == "__main__":
+    main()
