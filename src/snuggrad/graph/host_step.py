@@ -14,6 +14,7 @@ class HostStep(abc.ABC):
     """
 
     in_place: ClassVar[bool] = False  # whether the result may be given the first operand's memory
+    is_blocking: ClassVar[bool] = False  # whether `start` does all the work, so nothing overlaps it
 
     @property
     @abc.abstractmethod

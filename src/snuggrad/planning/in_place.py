@@ -115,6 +115,6 @@ def _claim_storage(schedule: Schedule, state: Mapping[int, int]) -> tuple[list[C
         first = claim_chain(schedule.outputs[output], inputs.get(slot))
         if slot in inputs and first is not inputs[slot]:
             aliases[first] = inputs[slot]
-    for node in writer:
+    for node in reversed(writer):  # of updates that share a base, the last one overwrites it
         claim_chain(node, None)
     return [c for call in schedule.calls for c in copied_first.get(call, [call])], aliases

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from snuggrad.fusion.custom import is_host_step, wait_for
-from snuggrad.fusion.kernel import Call
+from snuggrad.fusion.kernel import Call, OnHost
 from snuggrad.graph.buckets import is_fetch
 from snuggrad.graph.node import Node
 from snuggrad.planning.liveness import needed_by
@@ -24,7 +24,8 @@ def overlapped(calls: Sequence[Call]) -> list[Call]:
     for call in calls:
         if is_host_step(call):
             ordered += [*waiting, call]
-            waiting, late = [], set(call.writes)
+            is_blocking = call.kernel.anchor_as(OnHost).step.is_blocking
+            waiting, late = [], set(() if is_blocking else call.writes)
             own = sum(x.nbytes for x in (*call.reads, *call.writes))
             allowance = max(MAX_HELD * own, MIN_HELD)
         elif late.isdisjoint(needed_by(call)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -64,29 +65,54 @@ def clock_of(calls: Iterable[Call], rates: Rates) -> list[float]:
 def predicted(
     clock: Sequence[float], transfers: Iterable[Timed], rates: Rates, target: Target
 ) -> Timing:
-    """Transfers in one direction follow one another. Those in both share the bus."""
-    delay, free, busy = 0.0, [0.0, 0.0], [0.0, 0.0]  # the lists are indexed by `is_fetch`
-    ends: dict[int, float] = {}
-    for step, is_wait, x in events(transfers):
-        now = clock[step] + delay
-        if is_wait:
-            delay += max(ends.pop(id(x)) - now, 0)
-            continue
-        start = max(now, free[x.is_fetch])
-        alone, shared = _rates(x, rates, target)
-        overlapped = min(max(free[not x.is_fetch] - start, 0) * shared, x.nbytes)
-        seconds = TRANSFER_SECONDS + overlapped / shared + (x.nbytes - overlapped) / alone
-        busy[x.is_fetch] += seconds
-        ends[id(x)] = free[x.is_fetch] = start + seconds
-        if not target.capabilities.overlaps_transfers and x.tier is not Tier.DISK:
-            delay += start + seconds - now
-    return Timing(clock[-1] + delay, clock[-1], fetches=busy[True], stores=busy[False])
+    bus, delay = _Bus(rates, target), 0.0
+    for step, is_wait, transfer in events(transfers):
+        bus.advance(now := clock[step] + delay)
+        if not is_wait:
+            bus.queues[transfer.is_fetch][id(transfer)] = transfer, 1.0
+        is_beside = target.capabilities.overlaps_transfers or transfer.tier is Tier.DISK
+        if is_wait or not is_beside:
+            bus.finish(transfer)
+            delay += bus.time - now
+    return Timing(clock[-1] + delay, clock[-1], fetches=bus.busy[True], stores=bus.busy[False])
 
 
-def _rates(transfer: Timed, rates: Rates, target: Target) -> tuple[float, float]:
-    """Alone, and beside a transfer in the other direction."""
-    alone = rates.upload if transfer.is_fetch else rates.download
-    if transfer.tier is not Tier.DISK:
-        return alone, min(alone, rates.duplex)
-    disk = rates.disk_read if transfer.is_fetch else rates.disk_write
-    return (disk if target.is_cpu else min(alone, disk),) * 2
+class _Bus:
+    """Transfers in one direction follow one another, and are slower while the other is in use."""
+
+    def __init__(self, rates: Rates, target: Target) -> None:
+        self._rates, self._target, self.time = rates, target, 0.0
+        # By `is_fetch`: the transfers with the share of each that is left, and the time in use.
+        self.queues: list[dict[int, tuple[Timed, float]]] = [{}, {}]
+        self.busy = [0.0, 0.0]
+
+    def advance(self, time: float) -> None:
+        while self.time < time and any(self.queues):
+            self._step(time - self.time)
+        self.time = max(self.time, time)
+
+    def finish(self, transfer: Timed) -> None:
+        while id(transfer) in self.queues[transfer.is_fetch]:
+            self._step(math.inf)
+
+    def _step(self, most: float) -> None:
+        """Go on until a transfer ends, or for `most` seconds."""
+        firsts = [next(iter(queue.values())) for queue in self.queues if queue]
+        wholes = [self._seconds(x, is_shared=len(firsts) == 2) for x, _ in firsts]
+        seconds = min(most, *(left * whole for (_, left), whole in zip(firsts, wholes, strict=True)))
+        for (x, left), whole in zip(firsts, wholes, strict=True):
+            self.busy[x.is_fetch] += seconds
+            if left * whole <= seconds:
+                del self.queues[x.is_fetch][id(x)]
+            else:
+                self.queues[x.is_fetch][id(x)] = x, left - seconds / whole
+        self.time = math.nextafter(self.time + seconds, math.inf)
+
+    def _seconds(self, transfer: Timed, is_shared: bool) -> float:
+        rates = self._rates
+        rate = rates.upload if transfer.is_fetch else rates.download
+        rate = min(rate, rates.duplex) if is_shared else rate
+        if transfer.tier is Tier.DISK:
+            disk = rates.disk_read if transfer.is_fetch else rates.disk_write
+            rate = disk if self._target.is_cpu else min(rate, disk)
+        return TRANSFER_SECONDS + transfer.nbytes / rate

@@ -27,6 +27,7 @@ class FetchRows(HostStep):
     """Its operands are the table, which stays off the device, and the indices."""
 
     name = "fetch rows"
+    is_blocking = True
 
     def start(self, operands: Sequence[Any], result: Any) -> Callable[[], object]:
         table, indices = operands
