@@ -18,7 +18,7 @@ def progress_bars(title: str) -> Iterator[None]:
         return
     from rich.console import Console
     from rich.markup import escape
-    from rich.progress import Progress, TaskID
+    from rich.progress import Progress, TaskID, TimeElapsedColumn
 
     tasks: dict[str, TaskID] = {}
     lock = threading.Lock()  # weights load on a thread of their own
@@ -32,7 +32,8 @@ def progress_bars(title: str) -> Iterator[None]:
             elif task in tasks:
                 bars.remove_task(tasks.pop(task))
 
-    bars = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+    columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
+    bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     bars.add_task(escape(title), total=None)
     with bars, listening(show):
         yield

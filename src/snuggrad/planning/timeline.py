@@ -99,7 +99,9 @@ class _Bus:
         """Go on until a transfer ends, or for `most` seconds."""
         firsts = [next(iter(queue.values())) for queue in self.queues if queue]
         wholes = [self._seconds(x, is_shared=len(firsts) == 2) for x, _ in firsts]
-        seconds = min(most, *(left * whole for (_, left), whole in zip(firsts, wholes, strict=True)))
+        seconds = min(
+            most, *(left * whole for (_, left), whole in zip(firsts, wholes, strict=True))
+        )
         for (x, left), whole in zip(firsts, wholes, strict=True):
             self.busy[x.is_fetch] += seconds
             if left * whole <= seconds:
