@@ -170,10 +170,11 @@ class FloatProgram:
                 shape[axis] = int(rng.integers(1, shape[axis] + 1))
         return [array(*spec) for spec in self.specs], [array(x, self.dtype, 1) for x in shapes]
 
-    def run(self, device, is_oracle=False, disturb=lambda array: array):
+    def run(self, device, is_oracle=False, disturb=lambda array: array, budget_of=None):
         """The results of each call, and then the operands, which it may have written to.
 
-        As an oracle, it uses neither `jit` nor fused attention.
+        As an oracle, it uses neither `jit` nor fused attention. `budget_of(jit, *arguments)` gives
+        the `memory` of `jit`.
         """
         plain = functools.partial(self._call, is_oracle)
         dynamic = {"position": sg.Dim("position", max=Draw.LAST_POSITION)}
@@ -186,8 +187,8 @@ class FloatProgram:
             if self.is_jitted and not is_oracle:
                 jit = functools.partial(sg.jit, plain, dynamic=dynamic)
                 x, *numbers = calls[0]
-                budget = _least_budget(jit, x, operands, *numbers) if self.has_budget else None
-                function = jit(memory=budget)
+                budget_of = budget_of or (least_budget if self.has_budget else lambda *_: None)
+                function = jit(memory=budget_of(jit, x, operands, *numbers))
             for x, *numbers in calls:
                 results = function(x, operands, *numbers)
                 sg.realize(results, operands)
@@ -195,7 +196,7 @@ class FloatProgram:
             return arrays + [x.numpy() for x in operands if self.calls > 1]
 
 
-def _least_budget(jit, *arguments):
+def least_budget(jit, *arguments):
     try:
         jit(memory=0).plan(*arguments)
     except sg.OutOfMemoryError as refusal:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from snuggrad.core.rates import Rates
@@ -18,12 +20,20 @@ from snuggrad.runtime.offloaded import Offloaded, is_crowded, may_offload, tiers
 from snuggrad.runtime.registry import get_device
 
 USABLE = 0.9  # of what a tier has left, since the rest of the machine needs some too
+CACHED = 0.5  # of the host's memory, which files may be taken to have
 
 
-def rates_for(device: Device, offload: Offload) -> Rates:
+def rates_for(
+    device: Device, offload: Offload, budget: int | None = None, nbytes: int = 0
+) -> Rates:
+    """For a program on `nbytes` of tensors. If the page cache can hold them, disk is as fast."""
     from snuggrad.search.rates import rates_of  # which measures them once
 
-    return rates_of(device, offload if isinstance(offload, Path) else None)
+    folder = offload if isinstance(offload, Path) else None
+    rates = rates_of(device, folder, math.inf if budget is None else budget)
+    if not folder or nbytes > CACHED * get_device("cpu").target.memory_bytes:
+        return rates
+    return replace(rates, disk_read=rates.cached_read, disk_write=rates.cached_write)
 
 
 def tier_rooms(device: Device, offload: Offload, own: Iterable[Buffer] = ()) -> dict[Tier, int]:

@@ -97,13 +97,13 @@ def plan_trace(
     fixed = {Place(Home.INPUT, slot) for slot, buffer in buffers.items() if buffer.is_fixed}
     planned = []
     for part in trace.parts:
+        own = budget.get(part.device) if isinstance(budget, Mapping) else budget
         if target and (part.device == "meta" or "meta" not in used):
             rooms = dict.fromkeys(tiers_below(offload, target.is_cpu), UNLIMITED)
             rates = functools.partial(nominal_rates, target)
             site = Site(target.name, target, target.memory_bytes, 0, rates, rooms)
         else:
-            site = _site_of(part.device, set(buffers.values()), offload, was_refused)
-        own = budget.get(part.device) if isinstance(budget, Mapping) else budget
+            site = _site_of(part.device, trace, set(buffers.values()), offload, own, was_refused)
         allowed = {x: named.get(TIER_NAMES[x], UNLIMITED) for x in site.rooms}
         planned.append(_plan_part(trace, part, len(arguments), fixed, site, own, allowed))
     return planned
@@ -115,12 +115,20 @@ def _buffers(trace: Trace, arguments: list[Handle]) -> dict[int, Buffer]:
     return {slot: x.buffer for slot, x in enumerate(values) if isinstance(x, Data)}
 
 
-def _site_of(name: str, buffers: set[Buffer], offload: Offload, was_refused: bool) -> Site:
+def _site_of(
+    name: str,
+    trace: Trace,
+    buffers: set[Buffer],
+    offload: Offload,
+    budget: int | None,
+    was_refused: bool,
+) -> Site:
     """A function on `meta` is planned for the default device."""
     device = next(x for x in map(get_device, (name, None, "cpu")) if x.name != "meta")
     own = [x for x in buffers if x.device is device]
     resident = sum(x.block.nbytes for x in own if not isinstance(x, Offloaded))
-    limit, rates = device.allocator.limit, functools.partial(rates_for, device, offload)
+    limit, nbytes = device.allocator.limit, sum(x.nbytes for x in trace.inputs)
+    rates = functools.partial(rates_for, device, offload, budget, nbytes)
     other = max(limit - free_bytes(device, was_refused) - resident, 0)
     return Site(device.name, device.target, limit, other, rates, tier_rooms(device, offload, own))
 
