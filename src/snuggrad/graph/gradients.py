@@ -110,9 +110,11 @@ def _of_attention(op: ops.Attention, g: Node, result: Node, inputs: tuple[Node, 
 
 def _placed(g: Node, starts: Shape, steps: tuple[int, ...], whole: Node) -> Node:
     """`g` in its slice of `whole`, with zeros around it."""
-    if any(step != 1 for step in steps):
+    if any(abs(step) != 1 for step in steps):
         return build.update(build.filled_like(whole, 0), starts, steps, g)
     for axis, start in enumerate(starts):  # padding fuses, where an update would be stored
+        if steps[axis] == -1:
+            g, start = _flipped(g, axis), start - g.shape[axis] + 1
         g = build.pad(g, axis, start, whole.shape[axis] - start - g.shape[axis], 0)
     return g
 
