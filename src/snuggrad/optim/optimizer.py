@@ -177,6 +177,9 @@ class Optimizer(Stateful):
                 group.follow()
             group_of = {x: group for group in self.param_groups for x in group["params"]}
             groups = {x: group_of[x] for x in self._with_gradients()}
+            for x in map(shard_of, groups) if is_skipped is not None else ():
+                if x.grad is not None:  # or all new state would be computed, and wait for the flag
+                    x.grad = xp.where(skips_on(x.device), 0, x.grad)
             for old, new in self._writes(groups):
                 if is_skipped is not None:
                     new = xp.where(skips_on(old.device), old, new)
