@@ -31,13 +31,7 @@ class Expr:
         return _from_terms((*self.terms, *terms_of(other)))
 
     def __mul__(self, other: Size) -> Size:
-        return _from_terms(
-            tuple(
-                (tuple(sorted(a + b, key=repr)) if a and b else a + b, x * y)
-                for a, x in self.terms
-                for b, y in terms_of(other)
-            )
-        )
+        return _multiplied(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -408,6 +402,17 @@ def _extreme(size: Size, largest: bool) -> Size:
             term *= atom if is_fixed(atom) else atom.top if (factor > 0) == largest else atom.low
         total += term
     return total
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _multiplied(left: Expr, right: Size) -> Size:
+    return _from_terms(
+        tuple(
+            (tuple(sorted(a + b, key=repr)) if a and b else a + b, x * y)
+            for a, x in left.terms
+            for b, y in terms_of(right)
+        )
+    )
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -104,8 +104,6 @@ def _pickled(plan: MemoryPlan, nodes: Sequence[Node]) -> bytes:
             if type(value) is Node:
                 parts = value.op, value.inputs, value.shape, value.dtype, value.device
                 return Node, parts, (None, {"origin": value.origin})
-            if type(value) is Kernel:  # without what its properties have cached
-                return Kernel, tuple(getattr(value, x.name) for x in dataclasses.fields(Kernel))
             return NotImplemented
 
     # Equal kernels become one object, which is quicker to read back and to compare.

@@ -74,9 +74,6 @@ class CustomGroup:
 
         return cls(ir.UserSource(user, tuple(map(argument, user.roles))), members)
 
-    def with_member(self, node: Node, materialized: Container[Node]) -> None:
-        return None
-
     def to_call(self, materialized: Container[Node], written: Container[Node]) -> ir.Call:
         reads = tuple(operands_of(self.members[0]))
         operands = tuple(ir.Operand(x.dtype, x.size) for x in (*reads, *self.members))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from snuggrad.core.index import Size, high
 from snuggrad.core.operators import Op
@@ -13,6 +14,7 @@ from snuggrad.fusion.custom import CustomGroup, operands_of, with_late_fetches
 from snuggrad.fusion.group import Group, sibling_key
 from snuggrad.fusion.kernel import Call
 from snuggrad.fusion.materialize import ANCHORED, choose_materialized
+from snuggrad.fusion.memo import Lowering
 from snuggrad.fusion.prepare import prepare
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
@@ -39,16 +41,23 @@ class _Draft:
     reads: set[Node]
     nodes: int
 
-    def take(self, other: _Draft, materialized: set[Node], target: Target) -> bool:
-        operands = len(self.reads.union(other.reads, self.group.members, other.group.members))
+    @classmethod
+    def of(cls, node: Node, lowering: Lowering) -> _Draft:
+        inlined = lowering.inlined(node)
+        return cls(Group.of(node), set(inlined.reads), inlined.nodes)
+
+    def take(self, node: Node, lowering: Lowering, target: Target) -> bool:
+        inlined = lowering.inlined(node)
+        operands = len(self.reads.union(inlined.reads, self.group.members, [node]))
         if (
-            operands > target.max_operands - RESERVED_OPERANDS
-            or self.nodes + other.nodes > MAX_NODES
+            isinstance(self.group, CustomGroup)
+            or operands > target.max_operands - RESERVED_OPERANDS
+            or self.nodes + inlined.nodes > MAX_NODES
         ):
             return False
-        if grown := self.group.with_member(other.group.members[0], materialized):
-            self.group, self.reads = grown, self.reads | other.reads
-            self.nodes += other.nodes
+        if grown := lowering.with_member(self.group, node):
+            self.group, self.reads = grown, self.reads.union(inlined.reads)
+            self.nodes += inlined.nodes
         return grown is not None
 
 
@@ -63,6 +72,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     order = [*early, *(node for node in order if node not in early)]
     materialized = choose_materialized(order, outputs, target)
     customs = [node for node in order if isinstance(node.op, Custom)]
+    lowering = Lowering(materialized)
     drafts: list[_Draft] = []
     writer: dict[Node, int] = {}
     last_reader: dict[Node, int] = {}
@@ -77,7 +87,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
                 writer.update(dict.fromkeys(launch.members, len(drafts)))
                 drafts.append(_Draft(launch, set(operands_of(node)), 1))
             continue
-        own = _draft(node, materialized)
+        own = _Draft.of(node, lowering)
         producer = max((writer[x] for x in own.reads if x in writer), default=-1)
         size = node.inputs[0].size if isinstance(node.op, ops.Reduce) else node.size
         siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size}
@@ -91,19 +101,57 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         if (key := sibling_key(node)) is not None:
             sibling = by_sibling_key.setdefault(key, len(drafts))
             candidates = [sibling] if producer < sibling < len(drafts) else []
-        home = next(
-            (n for n in candidates if drafts[n].take(own, materialized, target)), len(drafts)
-        )
+        home = next((n for n in candidates if drafts[n].take(node, lowering, target)), len(drafts))
         if home == len(drafts):
             drafts.append(own)
         writer[node] = home
         last_of_size.update({size: home} if is_small else {})
         last_reader.update(dict.fromkeys(own.reads, home))
+    drafts = _sunk(drafts, set(outputs), lowering, target)
     written = set(outputs).union(*(draft.reads.difference(draft.group.members) for draft in drafts))
-    calls = with_late_fetches([draft.group.to_call(materialized, written) for draft in drafts])
-    known: dict[ir.Kernel, ir.Kernel] = {}  # equal kernels share their cached analyses
-    shared = (replace(call, kernel=known.setdefault(call.kernel, call.kernel)) for call in calls)
-    return Schedule(tuple(shared), tuple(outputs))
+    calls = [
+        lowering.to_call(x.group, written)
+        if isinstance(x.group, Group)
+        else x.group.to_call(materialized, written)
+        for x in drafts
+    ]
+    return Schedule(tuple(with_late_fetches(calls)), tuple(outputs))
+
+
+def _sunk(
+    drafts: list[_Draft], outputs: set[Node], lowering: Lowering, target: Target
+) -> list[_Draft]:
+    """Move elementwise work on the inputs into its only reader, if that has a later producer.
+
+    Such is a 16-bit weight plus its residual, which the update reads beside the gradient.
+    """
+    readers: defaultdict[Node, set[int]] = defaultdict(set)
+    for number, draft in enumerate(drafts):
+        for node in draft.reads:
+            readers[node].add(number)
+    kept = []
+    for number, draft in enumerate(drafts):
+        own = draft.group.members
+        held = (x for x in draft.reads.difference(own) if not isinstance(x.op, ops.Input))
+        homes = {n for x in own for n in readers[x]} - {number}
+        if (
+            len(homes) == 1
+            and outputs.isdisjoint(own)
+            and not any(isinstance(x.op, ANCHORED) for x in own)
+            and high(own[0].size) > SMALL
+            and all(high(x.size) <= SMALL for x in held)
+            and isinstance(drafts[home := homes.pop()].group, Group)
+        ):
+            first, *others = drafts[home].group.members
+            is_product = isinstance(first.op, ops.Contract)
+            if not is_product or set(own).isdisjoint(lowering.inlined(first).reads):
+                first, *others = (first, *own, *others) if is_product else (*own, first, *others)
+                merged = _Draft.of(first, lowering)
+                if all(merged.take(x, lowering, target) for x in others):
+                    drafts[home] = merged
+                    continue
+        kept.append(draft)
+    return kept
 
 
 def _small_input_work(order: Sequence[Node]) -> dict[Node, None]:
@@ -119,18 +167,6 @@ def _small_input_work(order: Sequence[Node]) -> dict[Node, None]:
         if is_small and all(source in early for source in node.inputs):
             early[node] = None
     return early
-
-
-def _draft(node: Node, materialized: set[Node]) -> _Draft:
-    reads, inlined, pending = set(), {node}, list(node.inputs)
-    while pending:
-        source = pending.pop()
-        if source in materialized or isinstance(source.op, ops.Parameter):
-            reads.add(source)
-        elif source not in inlined:
-            inlined.add(source)
-            pending += source.inputs
-    return _Draft(Group.of(node), reads, len(inlined))
 
 
 def copy_call(source: Node) -> Call:

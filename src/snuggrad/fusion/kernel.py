@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.image import Image
@@ -233,6 +233,17 @@ class Kernel:
     stores: tuple[Store, ...]
     in_place: tuple[tuple[int, int], ...] = ()  # (stored operand, loaded operand) in one buffer
     displaced: tuple[int, ...] = ()  # operands that start inside a value, so end before `size`
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what its properties have cached: a hash is valid in one process only."""
+        return Kernel, tuple(getattr(self, x.name) for x in fields(self))
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.__reduce__()[1])
 
     @functools.cached_property
     def axes(self) -> tuple[Var, ...]:

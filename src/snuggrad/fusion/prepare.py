@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 
 from snuggrad.core.index import Size, ceil_divide, counter, high, stride_along
 from snuggrad.core.operators import Op, identity
@@ -31,15 +32,20 @@ from snuggrad.graph.walk import rewrite, unreshaped
 def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     """Needs a verified graph. Gives outputs that are distinct, and each computed by a kernel."""
     outputs = with_channels_last(simplify(outputs), target)
-    outputs = simplify(rewrite(outputs, lambda node: _decomposed(node, target)))
-    outputs = simplify(rewrite(outputs, _without_vector_products))
-    outputs = simplify(rewrite(outputs, lambda node: _fitted_to_gpu(node, target)))
+    outputs = _rewritten(outputs, lambda node: _decomposed(node, target))
+    outputs = _rewritten(outputs, _without_vector_products)
+    outputs = _rewritten(outputs, lambda node: _fitted_to_gpu(node, target))
     outputs = rewrite(outputs, lambda node: _split_if_long(_with_real_base(node), target))
     distinct: dict[Node, None] = {}
     for node in map(unreshaped, outputs):
         is_taken = node in distinct or isinstance(node.op, ops.Input | ops.Parameter)
         distinct[build.elementwise(Op.COPY, node) if is_taken else node] = None
     return list(distinct)
+
+
+def _rewritten(outputs: list[Node], rule: Callable[[Node], Node]) -> list[Node]:
+    changed = rewrite(outputs, rule)
+    return outputs if changed == outputs else simplify(changed)
 
 
 def _decomposed(node: Node, target: Target) -> Node:
@@ -84,11 +90,16 @@ def _fitted_to_gpu(node: Node, target: Target) -> Node:
 
 
 def _with_real_base(node: Node) -> Node:
-    """A parameter is one number, so it has no elements that an update could change."""
+    """A parameter is one number, so it has no elements that an update could change.
+
+    A constant is filled in for each update, since a shared one would stay live between them.
+    """
     if isinstance(node.op, ops.Update | ops.Scatter):
         base, *others = node.inputs
         if isinstance(unreshaped(base).op, ops.Parameter):
             return node.with_inputs((build.elementwise(Op.COPY, base), *others))
+        if isinstance(base.op, ops.Constant):
+            return node.with_inputs((copy.copy(base), *others))
     return node
 
 
