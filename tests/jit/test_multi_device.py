@@ -113,7 +113,7 @@ def test_a_budget_repeats_kernels_and_no_step():
             x = (x * value) @ w
         return x
 
-    arrays = sample(31, 32), sample(32, 32) / 4
+    arrays = sample(1, 256), sample(256, 256) / 12  # one row, which cannot be split
     tight = sg.jit(function, memory=least_budget(function, *arrays))
     plan = tight.plan(*arrays)
     assert plan.recomputed and plan.kernels.count("add one") == 2

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
-from snuggrad.fusion.kernel import Call
+from snuggrad.fusion.kernel import Call, OnHost, UserSource
 from snuggrad.graph.node import Node
 
 
@@ -45,16 +45,21 @@ class Liveness:
         self.producers = [self.writer[node] for node in self.nodes]
         self.reads = [self._temporaries(needed_by(call)) for call in calls]
         self.writes = [self._temporaries(call.writes) for call in calls]
+        self.readers: list[list[int]] = [[] for _ in self.nodes]
+        for number, reads in enumerate(self.reads):
+            for value in reads:
+                self.readers[value].append(number)
+        self.bases = set(self._temporaries([call.base for call in calls if call.base]))
         self.host_steps = [number for number, call in enumerate(calls) if is_host_step(call)]
         # These run even if no temporary that they write is read.
         self.has_effect = [
             is_host_step(x) or not self.persistent.isdisjoint(x.writes) for x in calls
         ]
-        self._overwrites = list(map(self._may_overwrite, calls))
+        self.overwrites = list(map(self._may_overwrite, calls))
         uses = [
             [*((x, overwriters.get(x, -1), False) for x in reads), *((x, -1, True) for x in writes)]
             for reads, writes, overwriters in zip(
-                self.reads, self.writes, self._overwrites, strict=True
+                self.reads, self.writes, self.overwrites, strict=True
             )
         ]
         self._uses = np.array([use for each in uses for use in each], np.int64).reshape(-1, 3).T
@@ -62,10 +67,7 @@ class Liveness:
         self._ends, self._sizes = self._counts.cumsum(), np.array(self.sizes, np.float64)
 
     def simulate(self, order: ArrayLike) -> tuple[Uses, NDArray[np.int64]]:
-        """The uses of the temporaries and the live bytes at each step.
-
-        It is the search's hot loop.
-        """
+        """The uses of the temporaries and the live bytes at each step."""
         calls = np.asarray(order, np.int64)
         counts = self._counts[calls]
         steps = np.arange(len(calls)).repeat(counts)
@@ -89,15 +91,26 @@ class Liveness:
         born, dead = (np.bincount(x, sizes, len(calls) + 1) for x in (steps[is_write], ends))
         return Uses(values, steps, is_write, is_last), (born - dead).cumsum().astype(np.int64)
 
+    def peak(self, order: ArrayLike) -> int:
+        return int(self.simulate(order)[1].max())
+
     def min_peak(self) -> int:
         """A lower bound on any schedule's peak: the most memory that a single call needs."""
         needs = (
             sum(self.sizes[value] for value in (*reads, *writes) if value not in overwrites)
             for reads, writes, overwrites in zip(
-                self.reads, self.writes, self._overwrites, strict=True
+                self.reads, self.writes, self.overwrites, strict=True
             )
         )
         return max(needs, default=0)
+
+    def can_repeat(self, number: int) -> bool:
+        """A user's kernel may not be deterministic, and an update needs a base of its own."""
+        call = self.schedule.calls[number]
+        if isinstance(call.kernel.anchor, UserSource | OnHost):
+            return False
+        base = self.numbers.get(call.base) if call.base else None
+        return not call.base or (base is not None and self.readers[base] == [number])
 
     def _temporaries(self, nodes: Sequence[Node]) -> list[int]:
         return [self.numbers[node] for node in dict.fromkeys(nodes) if node in self.numbers]

@@ -3,22 +3,26 @@
 A cut starts at a large matmul and follows its axis through the large values computed from it. Where
 it ends, the slices are concatenated, or summed if that axis is reduced. Any choice of cuts gives
 the right values, since an uncut value can always be sliced, and a cut one concatenated.
+
+A cut along an axis takes the axes after it along where it must: (2, n, 64) can be cut into eight as
+if it were (2 * n, 64). So the number of slices does not depend on the batch size.
 """
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from snuggrad.core.index import high
+from snuggrad.core.index import Size, high
 from snuggrad.core.operators import Op
-from snuggrad.core.shapes import Shape, product, with_size
+from snuggrad.core.shapes import product
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
 from snuggrad.graph.origin import stamp
 from snuggrad.graph.walk import topological, unreshaped
+from snuggrad.planning.slices import Slices, common_divisor, slices_of
 
 Axes = tuple[int | None, ...]  # for each input, the axis that is sliced, or None for all of it
 
@@ -42,16 +46,23 @@ def split(
     """
     order = topological(outputs)
     cuts = _find_cuts(order, large, is_deep)
-    max_slices = min(max_slices, max(max(len(order), MIN_ALLOWANCE) // max(len(cuts), 1), 2))
-    slicer = _Slicer(large)
+    affordable = max(max(len(order), MIN_ALLOWANCE) // max(len(cuts), 1), 2)
+    largest = max((cut.chain.root.largest for cut in cuts.values()), default=0)
+    slicer, chosen = _Slicer(large), dict[_Chain, Slices]()
     for node in order:
-        cut = cuts.get(node)
-        slicer.add(node, cut, cut.chain.slices(max_slices) if cut else 1)
+        if (cut := cuts.get(node)) is None:
+            slicer.add(node)
+            continue
+        if (chain := cut.chain.root) not in chosen:
+            # Whatever the graph's size, no slice need be larger than one of the largest value.
+            needed = -(-max_slices * chain.largest // largest)
+            chosen[chain] = slices_of(chain.divisor, min(max_slices, max(affordable, needed)))
+        slicer.add_cut(node, cut, chosen[chain])
     if slicer.slices == 1:
         return None
     outputs = [slicer.whole[node] for node in outputs]
-    needed = set(topological(outputs)).difference(map(unreshaped, outputs))
-    return Split(outputs, [node for node in slicer.stored if node in needed], slicer.slices)
+    used = set(topological(outputs)).difference(map(unreshaped, outputs))
+    return Split(outputs, [node for node in slicer.stored if node in used], slicer.slices)
 
 
 def sources_along(node: Node, axis: int) -> Axes | None:
@@ -84,6 +95,26 @@ def sources_along(node: Node, axis: int) -> Axes | None:
     return None
 
 
+def _length(node: Node, axis: int) -> Size:
+    """Into how many slices `node` could be cut along `axis`, with the axes that can go along."""
+    shape = node.shape
+
+    def goes_along(other: int) -> bool:
+        match node.op:
+            case ops.Contract() | ops.Attend():
+                return False
+            case ops.Permute(axes):
+                return axes[other] == axes[other - 1] + 1
+            case ops.Broadcast() if shape[other] != 1:
+                return (node.inputs[0].shape[other] == 1) == (node.inputs[0].shape[axis] == 1)
+            case ops.Reshape() | ops.Broadcast():
+                return True
+        return sources_along(node, other) is not None
+
+    stop = next((x for x in range(axis + 1, len(shape)) if not goes_along(x)), len(shape))
+    return product(shape[axis:stop])
+
+
 def _summed_axes(node: Node) -> Axes | None:
     match node.op:
         case ops.Reduce(_, axis):
@@ -94,10 +125,11 @@ def _summed_axes(node: Node) -> Axes | None:
 
 
 class _Chain:
-    """A union-find set of connected cuts, which must all have the same number of slices."""
+    """A union-find set of connected cuts, which must all have the same slices."""
 
-    def __init__(self) -> None:
-        self.divisor = 0  # of the length of every cut axis
+    def __init__(self, divisor: Size, largest: int) -> None:
+        self.divisor = divisor  # of the length of every cut
+        self.largest = largest  # the elements of its largest value
         self.joined: _Chain | None = None
 
     @property
@@ -109,10 +141,8 @@ class _Chain:
 
     def absorb(self, other: _Chain) -> None:
         if (theirs := other.root) is not (ours := self.root):
-            theirs.joined, ours.divisor = ours, math.gcd(ours.divisor, theirs.divisor)
-
-    def slices(self, most: int) -> int:
-        return max(n for n in range(1, most + 1) if self.root.divisor % n == 0)
+            theirs.joined, ours.divisor = ours, common_divisor(ours.divisor, theirs.divisor)
+            ours.largest = max(ours.largest, theirs.largest)
 
 
 @dataclass(frozen=True)
@@ -144,12 +174,12 @@ def _find_cuts(order: Sequence[Node], large: int, is_deep: bool) -> dict[Node, _
             if x in cuts and cuts[x].axis is not None and (is_inside or x in big)
         }
         starts = node in big and isinstance(node.op, ops.Contract)
-        if (given or starts) and (cut := _choose_cut(node, given)):
+        if (given or starts) and (cut := _choose_cut(node, given, held[node])):
             cuts[node] = cut
     return cuts
 
 
-def _choose_cut(node: Node, given: dict[int, _Cut]) -> _Cut | None:
+def _choose_cut(node: Node, given: dict[int, _Cut], held: int) -> _Cut | None:
     """The first cut of `node` that agrees with the cut of an input, if any input has one."""
     options: list[tuple[int | None, Axes | None]] = [
         (axis, sources_along(node, axis)) for axis, size in enumerate(node.shape) if size != 1
@@ -157,15 +187,16 @@ def _choose_cut(node: Node, given: dict[int, _Cut]) -> _Cut | None:
     for axis, sources in [*options, (None, _summed_axes(node))]:
         if sources is None:
             continue
-        lengths = [x.shape[a] for x, a in zip(node.inputs, sources, strict=True) if a is not None]
-        lengths += [] if axis is None else [node.shape[axis]]
         agreeing = [cut.chain for n, cut in given.items() if cut.axis == sources[n]]
-        if (agreeing or not given) and all(isinstance(length, int) for length in lengths):
-            chain = agreeing[0] if agreeing else _Chain()
+        if given and not agreeing:
+            continue
+        length = node.inputs[0].shape[sources[0] or 0] if axis is None else _length(node, axis)
+        divisor = functools.reduce(common_divisor, (x.root.divisor for x in agreeing), length)
+        if high(divisor) > 1:
+            chain = _Chain(divisor, held)
             for other in agreeing:
-                chain.absorb(other)
-            chain.root.divisor = math.gcd(chain.root.divisor, *map(high, lengths))
-            return _Cut(axis, sources, chain)
+                other.absorb(chain)
+            return _Cut(axis, sources, chain.root)
     return None
 
 
@@ -176,20 +207,20 @@ class _Slicer:
         self.large, self.slices = large, 1
         self.whole: dict[Node, Node] = {}
         self.stored: list[Node] = []
-        self._parts: dict[tuple[Node, int, int], list[Node]] = {}
+        self._parts: dict[tuple[Node, int, Slices], list[Node]] = {}
 
-    def add(self, node: Node, cut: _Cut | None, count: int) -> None:
-        if cut is None or count == 1:
-            self.whole[node] = node.with_inputs(tuple(self.whole[x] for x in node.inputs))
-            return
-        self.slices = max(self.slices, count)
-        parts = self._rebuilt(node, cut.axis, cut.sources, count, MAX_DEPTH)
+    def add(self, node: Node) -> None:
+        self.whole[node] = node.with_inputs(tuple(self.whole[x] for x in node.inputs))
+
+    def add_cut(self, node: Node, cut: _Cut, slices: Slices) -> None:
+        self.slices = max(self.slices, len(slices.lengths))
+        parts = self._rebuilt(node, cut.axis, cut.sources, slices, MAX_DEPTH)
         if cut.axis is None:
             self.whole[node] = self._total(node, parts)
         else:
-            self._parts[node, cut.axis, count] = parts
-            self.whole[node] = build.concat(parts, cut.axis)
-            self.stored.append(self.whole[node])
+            self._parts[node, cut.axis, slices] = parts
+            self.stored.append(slices.concatenated(parts, node.shape, cut.axis))
+            self.whole[node] = build.reshape(self.stored[-1], node.shape)
         stamp(self.whole[node], node.origin)
 
     def _total(self, node: Node, parts: list[Node]) -> Node:
@@ -201,42 +232,31 @@ class _Slicer:
         return build.cast(total, node.dtype)
 
     def _rebuilt(
-        self, node: Node, axis: int | None, sources: Axes, count: int, depth: int
+        self, node: Node, axis: int | None, sources: Axes, slices: Slices, depth: int
     ) -> list[Node]:
-        shape = node.shape if axis is None else _narrowed(node.shape, axis, count)
+        count = len(slices.lengths)
+        shapes = [node.shape] * count if axis is None else slices.shapes(node.shape, axis)
         inputs = [
-            [self.whole[x]] * count if along is None else self._sliced(x, along, count, depth)
+            [self.whole[x]] * count if along is None else self._sliced(x, along, slices, depth)
             for x, along in zip(node.inputs, sources, strict=True)
         ]
         parts = [
             Node(node.op, tuple(each[n] for each in inputs), shape, node.dtype, node.device)
-            for n in range(count)
+            for n, shape in enumerate(shapes)
         ]
         for part in parts:
             stamp(part, node.origin)
         return parts
 
-    def _sliced(self, node: Node, axis: int, count: int, depth: int) -> list[Node]:
-        if (node, axis, count) not in self._parts:
-            sources = sources_along(node, axis)
+    def _sliced(self, node: Node, axis: int, slices: Slices, depth: int) -> list[Node]:
+        """A large value that no cut reached, such as a mask, is computed slice by slice too."""
+        if (node, axis, slices) not in self._parts:
             is_worth_it = depth and high(node.size) >= self.large
-            if is_worth_it and sources is not None and _divides(count, node, sources):
-                parts = self._rebuilt(node, axis, sources, count, depth - 1)
+            sources = sources_along(node, axis) if is_worth_it else None
+            is_possible = sources is not None and slices.fit(_length(node, axis))
+            if sources is not None and is_possible and not isinstance(node.op, ops.Contract):
+                parts = self._rebuilt(node, axis, sources, slices, depth - 1)
             else:
-                shape, zeros = _narrowed(node.shape, axis, count), (0,) * len(node.shape)
-                starts = (with_size(zeros, axis, n * shape[axis]) for n in range(count))
-                ones = (1,) * len(shape)
-                parts = [build.strided_slice(self.whole[node], x, ones, shape) for x in starts]
-            self._parts[node, axis, count] = parts
-        return self._parts[node, axis, count]
-
-
-def _narrowed(shape: Shape, axis: int, count: int) -> Shape:
-    return with_size(shape, axis, shape[axis] // count)
-
-
-def _divides(count: int, node: Node, sources: Axes) -> bool:
-    """Whether a value that no cut reached, such as a mask, can be computed slice by slice."""
-    lengths = (x.shape[a] for x, a in zip(node.inputs, sources, strict=True) if a is not None)
-    is_even = all(isinstance(length, int) and length % count == 0 for length in lengths)
-    return is_even and not isinstance(node.op, ops.Contract)
+                parts = slices.taken_from(self.whole[node], axis)
+            self._parts[node, axis, slices] = parts
+        return self._parts[node, axis, slices]

@@ -113,7 +113,9 @@ class _Search:
         if liveness.min_peak() > self.room:
             return
         spare, goal, skipped = self.spare, float("inf"), None
-        for order, peak in lower_peaks(liveness, low_peak_order(liveness, self.state), times):
+        for order, peak in lower_peaks(
+            liveness, low_peak_order(liveness, self.state), times, self.state
+        ):
             if (False, sum(map(times.__getitem__, order))) >= self.best:
                 return
             skipped = order
