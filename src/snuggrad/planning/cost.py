@@ -91,7 +91,8 @@ def kernel_seconds(kernel: Kernel, rates: Rates, sizes: Sizes) -> float:
         case Attention():  # a tile's first loads and its stores have nothing to hide behind
             busy = _attention_seconds(kernel, rates, sizes) + moving
         case _:
-            count = _instructions_in(kernel, range(len(kernel.values)), rates, sizes)
+            each_point = set(range(len(kernel.values))) - _factored_out(kernel)
+            count = _instructions_in(kernel, each_point, rates, sizes)
             busy = _overlapped(count / _instruction_rate(rates), moving, rates)
     return rates.launch_seconds + busy
 
@@ -181,6 +182,19 @@ def _instructions_in(kernel: Kernel, refs: Iterable[Ref], rates: Rates, sizes: S
             points = min(points, high(kernel.operands[load.operand].size))
         total += _instructions(kernel, value, rates) * points
     return total
+
+
+def _factored_out(kernel: Kernel) -> set[Ref]:
+    """A dot product with quantised weights applies each scale and minimum once for its group."""
+    found: set[Ref] = set()
+    sums = [x for x in kernel.values if isinstance(x, Reduction)]
+    if sums and any(x.dtype.itemsize == 1 for x in kernel.operands):
+        from snuggrad.generators.reduce.dequantize import dequantization_of
+
+        for parts in filter(None, (dequantization_of(kernel, x) for x in sums)):
+            shared = {parts.scale, parts.minimum}
+            found |= {ref for ref, sources in enumerate(kernel.sources) if shared & {*sources}}
+    return found
 
 
 def _product_rate(kernel: Kernel, factor: Ref, rates: Rates) -> float:
