@@ -1,6 +1,7 @@
 """`offload`: models that do not fit are made, trained, read, saved and resumed."""
 
 import contextlib
+import dataclasses
 import errno
 import gc
 import json
@@ -17,8 +18,10 @@ from hostile_transfers import make_hostile
 import snuggrad as sg
 from snuggrad import nn, optim
 from snuggrad.core.errors import DeviceError, IndexingError, InputError
+from snuggrad.core.rates import nominal_rates
 from snuggrad.engine.realize import buffer_of
 from snuggrad.nn import functional as F
+from snuggrad.planning.offload import search
 from snuggrad.runtime.offloaded import Offloaded
 from snuggrad.runtime.registry import get_device
 
@@ -45,12 +48,13 @@ def only_free(nbytes, device=None):
 
 
 class Trainer:
-    def __init__(self, clips=False, **options):
+    def __init__(self, clips=False, state_dtype=None, depth=8, **options):
         sg.random.seed(0)
         self.table = nn.Embedding(VOCABULARY, WIDTH)
-        layers = [x for _ in range(8) for x in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
+        layers = [x for _ in range(depth) for x in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
         self.model = nn.Sequential(self.table, *layers, nn.Dropout(0.1))
-        self.optimizer, self.clips = optim.AdamW(self.model.parameters(), 1e-2), clips
+        self.optimizer = optim.AdamW(self.model.parameters(), 1e-2, state_dtype=state_dtype)
+        self.clips = clips
         self.step = sg.jit(self._step, **options)
         self.accumulate = sg.jit(self._accumulate, **options)
 
@@ -88,6 +92,7 @@ def test_training_changes_no_bit_and_keeps_its_budget(offload, monkeypatch):
     expected = [plain.step(batch(n)).item() for n in range(3)], plain.weights()
     del plain
     make_hostile(monkeypatch, 1 << 14)
+    monkeypatch.setattr(search, "HOST_SHARES", ())
     with only_free(BUDGET + 200_000):
         trainer = Trainer(memory=BUDGET, offload=offload)
         plan = trainer.step.plan(batch(0))
@@ -95,6 +100,22 @@ def test_training_changes_no_bit_and_keeps_its_budget(offload, monkeypatch):
         assert_same(trainer.weights(), expected[1])
     assert plan.peak_bytes <= BUDGET < plan.host_bytes + plan.disk_bytes
     assert is_offloaded(trainer.table.weight) and trainer.table.weight.device == get_device().name
+
+
+@pytest.mark.parametrize(("clips", "state_dtype"), [(True, None), (False, "int8")])
+def test_updates_run_on_the_host_where_the_bus_is_slow(compiled, monkeypatch, clips, state_dtype):
+    if compiled == "cpu":
+        pytest.skip("it has no bus")
+    slow = dataclasses.replace(nominal_rates(get_device().target), upload=1e8, download=1e8)
+    monkeypatch.setattr("snuggrad.search.rates.rates_of", lambda *_: slow)
+    plain = Trainer(clips, state_dtype, depth=2)
+    expected = [plain.step(batch(n)).item() for n in range(3)]
+    make_hostile(monkeypatch, 1 << 9)
+    trainer = Trainer(clips, state_dtype, depth=2, memory="1.5MB", offload=True)
+    assert trainer.step.plan(batch(0)).host_updates > 0
+    assert_close([trainer.step(batch(n)).item() for n in range(3)], np.float32(expected))
+    for ours, theirs in zip(trainer.weights(), plain.weights(), strict=True):
+        assert_close(ours, theirs)
 
 
 def test_clipping_and_accumulation(tmp_path):

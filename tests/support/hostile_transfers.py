@@ -19,8 +19,8 @@ def _junk(nbytes):
 class _Late:
     """An extent that spoils what a fetch is about to fill, and what a store has finished with."""
 
-    def __init__(self, extent, log):
-        self.extent, self.log = extent, log
+    def __init__(self, extent, log, is_last_use=True):
+        self.extent, self.log, self.is_last_use = extent, log, is_last_use
 
     def __getattr__(self, name):
         return getattr(self.extent, name)
@@ -34,7 +34,8 @@ class _Late:
         self.extent.write(start, _junk(block.nbytes))
         self._delay("store")
         self.extent.store(start, device, block)
-        device.copy_aside(block, _junk(block.nbytes), is_upload=True)
+        if self.is_last_use:
+            device.copy_aside(block, _junk(block.nbytes), is_upload=True)
 
     def _delay(self, kind):
         self.log.append(kind)
@@ -50,7 +51,8 @@ def make_hostile(monkeypatch, least_bytes=16):
             self.device.copy_in(Block(arena.handle, arena.nbytes), _junk(arena.nbytes))
         for tier, spill in self._spills.items():
             spill.write(0, _junk(spill.nbytes))
-            self._spills[tier] = spill if isinstance(spill, _Late) else _Late(spill, log)
+            if not isinstance(spill, _Late):  # what is sent to the host may still be in use
+                self._spills[tier] = _Late(spill, log, is_last_use=not self._launchers)
         return guarded(self, stages, {x: _Late(y, log) for x, y in extents.items()}, *others)
 
     monkeypatch.setattr(tiers, "MIN_OFFLOADED_BYTES", least_bytes)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from snuggrad.core.dtypes import DType, Number
 from snuggrad.core.errors import OutOfMemoryError
@@ -19,7 +20,9 @@ from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import PlacedStep, Stages, finish, under_way
 from snuggrad.engine.program import Program
 from snuggrad.fusion.custom import is_host_step
-from snuggrad.planning.plan import Home, MemoryPlan, Place, Swap
+from snuggrad.fusion.kernel import Call
+from snuggrad.graph.node import Node
+from snuggrad.planning.plan import Home, HostUpdate, MemoryPlan, Place, Swap
 from snuggrad.planning.timeline import events
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Buffer
@@ -29,12 +32,12 @@ from snuggrad.runtime.offloaded import Offloaded, move_out, new_extent
 
 THREADS = 2  # each way, so that one transfer is queued while the other runs
 
-Events = list[tuple[bool, Swap]]  # at one step: whether each is a wait, and whose
+Events = list[tuple[bool, Swap | HostUpdate]]  # at one step: whether each is a wait, and whose
 
 
 @functools.cache
-def _threads(device: Device, is_fetch: bool) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(THREADS, "snuggrad-fetch" if is_fetch else "snuggrad-store")
+def _threads(device: Device, job: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1 if job == "update" else THREADS, f"snuggrad-{job}")
 
 
 os.register_at_fork(after_in_child=_threads.cache_clear)
@@ -55,13 +58,19 @@ class SwappingBinding(Binding):
         self._offload, self._offloaded = offload, plan.offloaded
         self._spill_bytes = plan.spill_bytes
         self._places = {x: plan.places[x] for swap in plan.swaps for x in (swap.value, swap.copy)}
+        self._launchers = {}
+        for call, _ in plan.host_updates:
+            from snuggrad.engine.host_updates import host_launcher  # which loads LLVM
+
+            self._launchers[call] = host_launcher(call.kernel, device)
+            self._places |= {x: plan.places[x] for x in (*call.reads, *call.writes)}
         segments, self._scripts = _cut(plan)
         super().__init__(program, device, host_steps, marker, segments, plan.offloaded)
         self._first_write = _first_write(plan, segments)
         self._spills: dict[Tier, Extent] = {}
         # These belong to the call that is under way.
         self._extents: dict[Place, Extent] = {}
-        self._in_flight: dict[Swap, Future[None]] = {}
+        self._in_flight: dict[Swap | HostUpdate, Future[None]] = {}
         self._all_sizes: Mapping[Var, int] = {}
         self._has_written = False
 
@@ -152,28 +161,48 @@ class SwappingBinding(Binding):
 
     def _swap(self, due: Events) -> None:
         mark = functools.cache(self.device.mark)
-        for is_wait, swap in due:
+        for is_wait, job in due:
             if is_wait:
-                self._in_flight[swap].result()
-                del self._in_flight[swap]
+                self._in_flight[job].result()
+                del self._in_flight[job]
+            elif isinstance(job, Swap):
+                self._in_flight[job] = self._start(job, mark())
             else:
-                self._in_flight[swap] = self._start(swap, mark())
+                self._has_written = True
+                self._in_flight[job] = self._start_update(job.call)
+
+    def _home_of(self, value: Node) -> tuple[Any, int]:
+        """Its extent, and where it starts there."""
+        if (home := self._places[value]).home is Home.SPILL:
+            return self._spills[Tier(home.arena)], home.at
+        return self._extents[home], 0
+
+    def _start_update(self, call: Call) -> Future[None]:
+        jobs = self._in_flight.items()
+        stores = [x for job, x in jobs if isinstance(job, Swap) and job.value in call.reads]
+        homes = map(self._home_of, (*call.reads, *call.writes))
+        addresses = [extent.address + start for extent, start in homes]
+
+        def update() -> None:
+            for store in stores:
+                store.result()
+            self._launchers[call](addresses)
+
+        return _threads(self.device, "update").submit(update)
 
     def _start(self, swap: Swap, wait_for_kernels: Callable[[], object]) -> Future[None]:
-        home, device = self._places[swap.value], self.device
-        if home.home is Home.SPILL:
-            extent, start = self._spills[Tier(home.arena)], home.at
-        else:
-            extent, start = self._extents[home], swap.offset
+        (extent, start), device = self._home_of(swap.value), self.device
         nbytes = evaluate(swap.copy.size, self._all_sizes) * swap.copy.dtype.itemsize
         block = Block(self._handle(self._places[swap.copy]), nbytes)
 
         def transfer() -> None:
             wait_for_kernels()
             if nbytes:
-                (extent.fetch if swap.is_fetch else extent.store)(start, device, block)
+                (extent.fetch if swap.is_fetch else extent.store)(
+                    start + swap.offset, device, block
+                )
 
-        return _threads(device, swap.is_fetch).submit(transfer)
+        return _threads(device, "fetch" if swap.is_fetch else "store").submit(transfer)
 
     def _view(self, place: Place, size: int, dtype: DType) -> Buffer:
         if place in self._offloaded:  # a table whose rows are fetched
@@ -191,6 +220,9 @@ def _cut(plan: MemoryPlan) -> tuple[list[range], list[list[int | Events]]]:
     due: defaultdict[int, Events] = defaultdict(list)
     for step, is_wait, swap in events(plan.swaps):
         due[step].append((is_wait, swap))
+    for update in plan.host_updates:
+        due[update.start].append((False, update))
+    due[len(plan.calls)] += [(True, update) for update in plan.host_updates]
     segments, launches = list[range](), 0
     scripts: list[list[int | Events]] = [[]]
     for step, call in enumerate([*plan.calls, None]):

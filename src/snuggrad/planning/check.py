@@ -45,6 +45,7 @@ def check_plan(plan: MemoryPlan, state_slots: Collection[int]) -> None:
         _require(call.base not in call.reads or call.base in shared, f"call {step} reads its base")
     swaps.advance(len(plan.calls))
     _require(not swaps.pending, "a transfer lies beyond the last call")
+    _check_host_updates(plan, memory, state_slots)
     _require(all(memory.holds(x) for x in plan.outputs if x.nbytes), "an output is lost")
     _check_host_steps(plan)
 
@@ -65,6 +66,26 @@ def _check_host_steps(plan: MemoryPlan) -> None:
                 not any(_overlap(plan, *x) for x in pairs), f"call {step} disturbs a host step"
             )
     _require(not in_flight, "a host step is never waited for")
+
+
+def _check_host_updates(plan: MemoryPlan, memory: _Memory, state_slots: Collection[int]) -> None:
+    """Each may run at any time from its start to the end, so all that it reads must last."""
+    last_start: dict[Node, int] = {x.value: x.start for x in plan.swaps if not x.is_fetch}
+    last_wait: dict[Place, int] = {}
+    for swap in sorted(plan.swaps, key=lambda swap: swap.wait):
+        last_wait[plan.places[swap.value]] = swap.wait
+    for call, start in plan.host_updates:
+        places = [plan.places[x] for x in (*call.reads, *call.writes)]
+        tiers = {x.arena if x.home is Home.SPILL else plan.offloaded.get(x) for x in places}
+        _require(tiers == {Tier.HOST}, "a host update has an operand that is not on the host")
+        _require(all(map(memory.holds, call.reads)), "a host update reads what is not there")
+        _require(all(last_start.get(x, 0) <= start for x in call.reads), "a host update is early")
+        _shared_reads(call, plan)
+    for call, start in plan.host_updates:
+        for node in call.writes:
+            _require(plan.places[node].at in state_slots, "a host update changes an input")
+            _require(last_wait.get(plan.places[node], 0) <= start, "a host update races")
+            memory.write(node)
 
 
 def _overlap(plan: MemoryPlan, one: Node, other: Node) -> bool:

@@ -60,6 +60,13 @@ class Swap:
         return self.copy.nbytes
 
 
+class HostUpdate(NamedTuple):
+    """A call that the host's cores run on offloaded operands. Only the end waits for it."""
+
+    call: Call
+    start: int  # it may start once the stores of its operands have, which is before this call
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     calls: tuple[Call, ...]
@@ -72,6 +79,7 @@ class MemoryPlan:
     repeats: int = 0  # calls that recompute a value
     slices: int = 1  # the largest number of slices that a chain is split into
     swaps: tuple[Swap, ...] = ()
+    host_updates: tuple[HostUpdate, ...] = ()
     # The inputs and outputs that are off the device. With no tier, the caller chooses it.
     offloaded: Mapping[Place, Tier | None] = field(default_factory=dict)
     spill_bytes: Mapping[Tier, int] = field(default_factory=dict)

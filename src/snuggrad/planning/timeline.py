@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -12,9 +12,12 @@ from snuggrad.core.rates import Rates
 from snuggrad.core.target import Target
 from snuggrad.core.tiers import Tier
 from snuggrad.fusion.kernel import Call, Kernel
-from snuggrad.planning.cost import seconds_of
+from snuggrad.graph.node import Node
+from snuggrad.planning.cost import seconds_of, work_of
+from snuggrad.planning.plan import HostUpdate, MemoryPlan
 
 TRANSFER_SECONDS = 30e-6  # for handing one to its thread
+HOST_OPERATIONS_PER_BYTE = 4
 
 
 class Timed(Protocol):
@@ -50,9 +53,10 @@ def events(transfers: Iterable[T]) -> Iterator[tuple[int, bool, T]]:
 @dataclass(frozen=True)
 class Timing:
     seconds: float
-    kernels: float  # the time for which each of the three is busy
-    fetches: float
-    stores: float
+    kernels: float = 0  # the time for which each of these is busy
+    fetches: float = 0
+    stores: float = 0
+    host_updates: float = 0
 
 
 def clock_of(calls: Iterable[Call], rates: Rates) -> list[float]:
@@ -63,8 +67,14 @@ def clock_of(calls: Iterable[Call], rates: Rates) -> list[float]:
 
 
 def predicted(
-    clock: Sequence[float], transfers: Iterable[Timed], rates: Rates, target: Target
+    clock: Sequence[float],
+    transfers: Iterable[Timed],
+    updates: Sequence[HostUpdate],
+    stores: Mapping[Node, Timed],
+    rates: Rates,
+    target: Target,
 ) -> Timing:
+    """`stores` has the transfer of each temporary that the host's `updates` read."""
     bus, delay = _Bus(rates, target), 0.0
     for step, is_wait, transfer in events(transfers):
         bus.advance(now := clock[step] + delay)
@@ -74,7 +84,19 @@ def predicted(
         if is_wait or not is_beside:
             bus.finish(transfer)
             delay += bus.time - now
-    return Timing(clock[-1] + delay, clock[-1], fetches=bus.busy[True], stores=bus.busy[False])
+    end = busy = 0.0
+    for call, start in updates:
+        operations, moved = work_of(call)
+        busy += (seconds := max(moved, operations / HOST_OPERATIONS_PER_BYTE) / rates.host)
+        ready = (bus.ends[id(stores[x])] for x in call.reads if x in stores)
+        end = max(end, clock[start], *ready) + seconds
+    return Timing(max(clock[-1] + delay, end), clock[-1], bus.busy[True], bus.busy[False], busy)
+
+
+def timing_of(plan: MemoryPlan, rates: Rates, target: Target) -> Timing:
+    stores = {x.value: x for x in plan.swaps if not x.is_fetch}
+    clock = clock_of(plan.calls, rates)
+    return predicted(clock, plan.swaps, plan.host_updates, stores, rates, target)
 
 
 class _Bus:
@@ -85,6 +107,7 @@ class _Bus:
         # By `is_fetch`: the transfers with the share of each that is left, and the time in use.
         self.queues: list[dict[int, tuple[Timed, float]]] = [{}, {}]
         self.busy = [0.0, 0.0]
+        self.ends: dict[int, float] = {}
 
     def advance(self, time: float) -> None:
         while self.time < time and any(self.queues):
@@ -106,6 +129,7 @@ class _Bus:
             self.busy[x.is_fetch] += seconds
             if left * whole <= seconds:
                 del self.queues[x.is_fetch][id(x)]
+                self.ends[id(x)] = self.time + seconds
             else:
                 self.queues[x.is_fetch][id(x)] = x, left - seconds / whole
         self.time = math.nextafter(self.time + seconds, math.inf)

@@ -124,6 +124,10 @@ class PinnedExtent(Extent):
         self.__del__: Any = get_device("cpu").allocator.reserve(nbytes)
         self._memory = _pinned(device, nbytes)
 
+    @property
+    def address(self) -> int:
+        return self._memory.ctypes.data
+
     def read(self, start: int, data: Bytes) -> None:
         data[:] = self._memory[start : start + len(data)]
 

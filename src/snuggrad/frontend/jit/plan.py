@@ -8,7 +8,7 @@ import linecache
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, astuple, dataclass, field, fields
+from dataclasses import KW_ONLY, asdict, astuple, dataclass, field, fields
 from typing import Any
 
 from snuggrad.core import files
@@ -21,7 +21,7 @@ from snuggrad.frontend.jit.plan_page import Section, Temporary, Transfer, render
 from snuggrad.fusion.inspect import kernel_name
 from snuggrad.graph.node import Node
 from snuggrad.planning.plan import Home, MemoryPlan, Place
-from snuggrad.planning.timeline import Timing, clock_of, predicted
+from snuggrad.planning.timeline import Timing, timing_of
 
 LARGEST_SHOWN = 8
 
@@ -67,6 +67,7 @@ class Plan:
     disk_bytes: int = 0
     fetched_bytes: int = 0  # moved to the device in each call
     stored_bytes: int = 0  # and moved off it
+    host_updates: int = 0  # kernels that update offloaded state on the host's cores
     _transfers: tuple[Transfer, ...] = field(default=(), repr=False)
     _prediction: Callable[[], Timing] | None = field(default=None, repr=False, compare=False)
 
@@ -77,9 +78,12 @@ class Plan:
 
     @property
     def limited_by(self) -> str:
-        """Which of `"kernels"`, `"fetches"` and `"stores"` takes the longest."""
-        timing = self._timing()
-        return max(("kernels", "fetches", "stores"), key=lambda name: getattr(timing, name))
+        """Which of `"kernels"`, `"fetches"`, `"stores"` and `"host updates"` takes the longest."""
+        return max(busy := self._busy(), key=busy.__getitem__, default="kernels")
+
+    def _busy(self) -> dict[str, float]:
+        times = asdict(self._timing()).items()
+        return {name.replace("_", " "): x for name, x in times if x and name != "seconds"}
 
     @property
     def parts(self) -> tuple[Plan, ...]:
@@ -132,6 +136,7 @@ class Plan:
             else f"the budget is {format_bytes(self.budget_bytes)}, "
         )
         measures = [f"{self.recomputed} of them repeats"] * (self.recomputed > 0)
+        measures += [f"{self.host_updates} more on the host"] * (self.host_updates > 0)
         measures += [f"chains split in up to {self.slices} slices"] * (self.slices > 1)
         return [
             f"Peak {format_bytes(self.peak_bytes)} on {self.device}, "
@@ -147,7 +152,7 @@ class Plan:
         ]
 
     def _timing(self) -> Timing:
-        return self._prediction() if self._prediction else Timing(0, 0, 0, 0)
+        return self._prediction() if self._prediction else Timing(0)
 
     def _costs(self) -> list[str]:
         timing, lines = self._timing(), []
@@ -157,7 +162,7 @@ class Plan:
                 f"Offloaded: {' and '.join(where)}. A call fetches "
                 f"{format_bytes(self.fetched_bytes)} and stores {format_bytes(self.stored_bytes)}."
             )
-        busy = (f"{x} {_duration(getattr(timing, x))}" for x in ("kernels", "fetches", "stores"))
+        busy = (f"{name} {_duration(x)}" for name, x in self._busy().items())
         cause = f", limited by its {self.limited_by} ({', '.join(busy)})" if where else ""
         return [*lines, f"A call should take {_duration(timing.seconds)}{cause}."]
 
@@ -204,8 +209,7 @@ def described(
 
     @functools.cache
     def timing() -> Timing:
-        rates = site.rates()
-        return predicted(clock_of(memory.calls, rates), memory.swaps, rates, site.target)
+        return timing_of(memory, site.rates(), site.target)
 
     return Plan(
         site.name,
@@ -229,6 +233,7 @@ def described(
         disk_bytes=totals[Tier.DISK],
         fetched_bytes=sum(x.nbytes for x in memory.swaps if x.is_fetch),
         stored_bytes=sum(x.nbytes for x in memory.swaps if not x.is_fetch),
+        host_updates=len(memory.host_updates),
         _transfers=tuple(
             Transfer(
                 x.is_fetch, x.start, x.wait, x.nbytes, x.tier.name.lower(), *_description(x.value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,8 +13,10 @@ from snuggrad.core.target import Target
 from snuggrad.core.tiers import Tier
 from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
+from snuggrad.fusion.kernel import Call
 from snuggrad.graph.node import Node
 from snuggrad.planning.lifetime import Lifetime, height, lower_bound
+from snuggrad.planning.offload.host_updates import with_host_updates
 from snuggrad.planning.offload.prefetch import Move, Stay, timed_stays
 from snuggrad.planning.offload.request import Offloading
 from snuggrad.planning.offload.residency import Gaps
@@ -21,14 +24,26 @@ from snuggrad.planning.offload.rows import fetches_rows
 from snuggrad.planning.offload.slices import sliced
 from snuggrad.planning.offload.uses import Value, values_of
 from snuggrad.planning.pack import pack, pack_arenas
-from snuggrad.planning.plan import Home, MemoryPlan, Ordered, Place, Storage, Swap, arena_sizes
+from snuggrad.planning.plan import (
+    Home,
+    HostUpdate,
+    MemoryPlan,
+    Ordered,
+    Place,
+    Storage,
+    Swap,
+    arena_sizes,
+)
 from snuggrad.planning.timeline import clock_of, predicted
 
 SPILL_ALIGNMENT = 4096
 
 
 class Problem:
-    """An order of calls, in which those whose offloadable operands exceed `limit` are sliced."""
+    """An order of calls, in which those whose offloadable operands exceed `limit` are sliced.
+
+    The host's cores take `host_share` of the updates that they can.
+    """
 
     def __init__(
         self,
@@ -37,18 +52,28 @@ class Problem:
         offloading: Offloading,
         target: Target,
         limit: int,
+        host_share: float = 0,
     ) -> None:
+        self.with_host_share = functools.partial(
+            Problem, schedule, ordered, offloading, target, limit
+        )
         self.outputs, self.places = schedule.outputs, ordered.places
         self.offloading, self.target = offloading, target
         homes, rates = {*offloading.movable, *offloading.away}, offloading.rates
         for call in ordered.calls:  # a host step needs its buffers whole, while kernels run
             if is_host_step(call) and not fetches_rows(call):
                 homes -= {self.places.get(x) for x in (*call.reads, *call.writes)}
-        self.steps = sliced(ordered.calls, lambda node: self.places.get(node) in homes, limit)
-        self.is_sliced = len(self.steps) > len(ordered.calls)
+        calls, updates = ordered.calls, list[tuple[Call, int]]()
+        if host_share:
+            calls, updates = with_host_updates(ordered, offloading.movable, host_share)
+        parts = [sliced(call, lambda node: self.places.get(node) in homes, limit) for call in calls]
+        self.steps = [step for steps in parts for step in steps]
+        self.is_sliced = len(self.steps) > len(calls)
+        starts = [0, *itertools.accumulate(map(len, parts))]
+        self.updates = [HostUpdate(call, starts[count]) for call, count in updates]
         self.clock = clock_of((step.call for step in self.steps), rates)
         self.values = values_of(
-            self.steps, ordered.aliases, self.places, offloading, target.alignment
+            self.steps, self.updates, ordered.aliases, self.places, offloading, target.alignment
         )
         rate = rates.upload if Tier.HOST in offloading.rooms else rates.disk_read
         self.gaps = Gaps(self.values, self.clock, rate)
@@ -66,7 +91,16 @@ class Draft:
         self.tiers, self.overflow = self._assign_tiers()
         for move in self.moves:
             move.tier = self.tiers.get(move.value.home or move.value, next(iter(offloading.rooms)))
-        self.timing = predicted(problem.clock, self.moves, offloading.rates, problem.target)
+        sent = {
+            use.written: x.store
+            for x in self.stays
+            if x.store and x.value.is_sent
+            for use in x.uses
+            if use.written
+        }
+        self.timing = predicted(
+            problem.clock, self.moves, problem.updates, sent, offloading.rates, problem.target
+        )
 
     @property
     def rank(self) -> tuple[bool, float]:
@@ -79,8 +113,13 @@ class Draft:
         for move in self.moves:
             if move.value.home is None:
                 moves[move.value].append(move)
+        end = len(self.problem.steps)
         return {
-            x: Lifetime(own[0].start, own[-1].wait + 1, x.nbytes + -x.nbytes % SPILL_ALIGNMENT)
+            x: Lifetime(
+                own[0].start,
+                1 + (end if x.is_sent else own[-1].wait),
+                x.nbytes + -x.nbytes % SPILL_ALIGNMENT,
+            )
             for x, own in moves.items()
         }
 
@@ -100,6 +139,8 @@ class Draft:
             tier = next((x for x in rooms if rooms[x] >= nbytes), max(rooms))
             rooms[tier] -= nbytes
             tiers |= dict.fromkeys(keys, tier)
+        if self.problem.updates and Tier.DISK in tiers.values():  # which the host cannot update
+            return tiers, sum(self.homes.values())
         return tiers, max(-min(rooms.values()), 0)
 
     def packed(self) -> MemoryPlan:
@@ -139,6 +180,7 @@ class Draft:
             lower_bound(lifetimes),
             sum(x.size for x in lifetimes),
             swaps=tuple(swaps),
+            host_updates=tuple(problem.updates),
             offloaded=dict.fromkeys(problem.offloading.away)
             | {x: self.tiers[x] for x in self.homes},
             spill_bytes=spill_bytes,

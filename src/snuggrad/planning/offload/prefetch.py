@@ -46,7 +46,7 @@ class Stay:
 
     @property
     def upper(self) -> int:
-        return self.store.wait if self.store else self.uses[-1].step + 1
+        return max(self.store.wait if self.store else 0, self.uses[-1].step + 1)
 
 
 def timed_stays(
@@ -74,7 +74,10 @@ def _stays(value: Value, residency: Residency) -> list[Stay]:
         first, end = uses[0].step, uses[-1].step + 1
         is_needed = bool(following[0].read or following[0].must_leave) if following else value.home
         fetch = Move(value, True, first, first) if uses[0].read else None
-        is_stored = is_needed and any(use.written for use in uses)
+        writes = [use.step for use in uses if use.written]
+        is_stored = writes and (is_needed or value.is_sent)
+        if writes and value.is_sent:  # the host may need it long before the device is done with it
+            end = writes[-1] + 1
         stays.append(Stay(value, uses, fetch, Move(value, False, end, end) if is_stored else None))
     return stays
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from snuggrad.core.target import Target
+from snuggrad.core.tiers import Tier
 from snuggrad.fusion.fuse import fuse
 from snuggrad.fusion.prepare import prepare
 from snuggrad.graph.node import Node
@@ -26,6 +27,7 @@ from snuggrad.planning.schedule import low_peak_order
 
 RESERVES = (1 / 32, 1 / 8, 1 / 3)  # shares of the room for transfers in flight
 SLICE_SHARE = 1 / 8  # of the room, beyond which a call's offloadable operands are sliced
+HOST_SHARES = (0.25, 0.5, 0.75, 1)  # of the updates
 LEAP = 0.6  # an order is drafted when its peak is this share of the last one's that was
 LOW_PEAK = 1 / 4  # of the room. Temporaries within it need no recomputing or splitting.
 FRAGMENTATION = 0.03  # of the room, which a first draft leaves for the gaps of its packing
@@ -60,12 +62,29 @@ def fit_by_offloading(
     search = _Search(with_row_fetches(outputs, offloading, room), state, target, room, offloading)
     options = sorted(search.options(), key=lambda option: option.draft.rank)
     for option in options[:MAX_PACKED]:
-        if plan := search.packed_to_fit(option):
+        if plan := search.packed_to_fit(_with_best_host_share(option)):
             return plan
     # This must not depend on the room, so that a budget of the smallest plan's size is met.
     return _Search(
         with_row_fetches(outputs, offloading, 0), state, target, 0, offloading
     ).smallest()
+
+
+def _with_best_host_share(option: _Option) -> _Option:
+    best = option.draft
+    if Tier.HOST not in best.problem.offloading.rooms or best.rank <= (
+        False,
+        1.05 * best.timing.kernels,
+    ):
+        return option
+    for share in HOST_SHARES:
+        problem = best.problem.with_host_share(share)
+        if not problem.updates:
+            continue
+        if (draft := Draft(problem, best.capacity, best.reserve)).rank >= best.rank:
+            break
+        best = draft
+    return replace(option, draft=best)
 
 
 class _Search:

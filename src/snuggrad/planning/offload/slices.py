@@ -7,7 +7,7 @@ needs a part of each. No sum is cut, so the values stay the same.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,26 +26,23 @@ class Step(NamedTuple):
     windows: Mapping[int, int]
 
 
-def sliced(calls: Sequence[Call], may_stream: Callable[[Node], bool], limit: int) -> list[Step]:
-    """Slice each call whose operands that `may_stream` take more than `limit` bytes together."""
-    steps = []
-    for call in calls:
-        nodes = (*call.reads, *call.writes)
-        large = [n for n, x in enumerate(nodes) if x.nbytes * 8 > limit and may_stream(x)]
-        slices = large and not call.base and _slices(call.kernel, tuple(large), limit)
-        if not slices:
-            steps.append(Step(call, {}))
-            continue
-        # What is overwritten in place takes its new name only with the last slice.
-        overwritten = dict(call.kernel.in_place)
-        early = tuple(
-            x if n in slices[0][1] else nodes[overwritten.get(n, n)]
-            for n, x in enumerate(call.writes, len(call.reads))
-        )
-        for number, (kernel, windows) in enumerate(slices, 1):
-            writes = call.writes if number == len(slices) else early
-            steps.append(Step(Call(kernel, call.reads, writes, whole=call.kernel), windows))
-    return steps
+def sliced(call: Call, may_stream: Callable[[Node], bool], limit: int) -> list[Step]:
+    """In slices if its operands that `may_stream` take more than `limit` bytes together."""
+    nodes = (*call.reads, *call.writes)
+    large = [n for n, x in enumerate(nodes) if may_stream(x) and x.nbytes * 8 > limit]
+    if call.base or not (slices := large and _slices(call.kernel, tuple(large), limit)):
+        return [Step(call, {})]
+    # What is overwritten in place takes its new name only with the last slice.
+    overwritten = dict(call.kernel.in_place)
+    early = tuple(
+        x if n in slices[0][1] else nodes[overwritten.get(n, n)]
+        for n, x in enumerate(call.writes, len(call.reads))
+    )
+    writes = [early] * (len(slices) - 1) + [call.writes]
+    return [
+        Step(Call(kernel, call.reads, own, whole=call.kernel), windows)
+        for (kernel, windows), own in zip(slices, writes, strict=True)
+    ]
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ from snuggrad.graph.node import Node
 from snuggrad.planning.offload.request import Offloading
 from snuggrad.planning.offload.rows import fetches_rows
 from snuggrad.planning.offload.slices import Step
-from snuggrad.planning.plan import Place
+from snuggrad.planning.plan import HostUpdate, Place
 
 
 @dataclass(slots=True)
@@ -35,11 +35,13 @@ class Value:
     home: Place | None  # None for a temporary
     window: tuple[int, int] | None = None  # of a part: its first element, and its size
     may_reside: bool = False  # whether its home may be on the device
+    is_sent: bool = False  # whether it is a temporary that an update on the host reads
     uses: list[Use] = field(default_factory=list)
 
 
 def values_of(
     steps: Sequence[Step],
+    updates: Sequence[HostUpdate],
     aliases: Mapping[Node, Node],
     places: Mapping[Node, Place],
     offloading: Offloading,
@@ -90,6 +92,11 @@ def values_of(
                 found.read = node
         if isinstance(anchor := call.kernel.anchor, OnHost):
             in_flight = set() if anchor.is_wait else set(own)
+    for node in (x for call, _ in updates for x in (*call.reads, *call.writes)):
+        if node in places:
+            used_at_home[places[node]].append(len(steps))
+        else:
+            values[roots[node]].is_sent = True
     for home, nbytes in offloading.movable.items():
         value = values.setdefault(home, Value(nbytes, home))
         value.may_reside = home not in used_at_home
