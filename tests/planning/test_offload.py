@@ -92,7 +92,7 @@ def test_training_changes_no_bit_and_keeps_its_budget(offload, monkeypatch):
     expected = [plain.step(batch(n)).item() for n in range(3)], plain.weights()
     del plain
     make_hostile(monkeypatch, 1 << 14)
-    monkeypatch.setattr(search, "HOST_SHARES", ())
+    monkeypatch.setattr(search, "HOST_SHARES", (0,))
     with only_free(BUDGET + 200_000):
         trainer = Trainer(memory=BUDGET, offload=offload)
         plan = trainer.step.plan(batch(0))
@@ -113,7 +113,9 @@ def test_updates_run_on_the_host_where_the_bus_is_slow(compiled, monkeypatch, cl
     make_hostile(monkeypatch, 1 << 9)
     trainer = Trainer(clips, state_dtype, depth=2, memory="1.5MB", offload=True)
     assert trainer.step.plan(batch(0)).host_updates > 0
-    assert_close([trainer.step(batch(n)).item() for n in range(3)], np.float32(expected))
+    assert_close(
+        np.float32([trainer.step(batch(n)).item() for n in range(3)]), np.float32(expected)
+    )
     for ours, theirs in zip(trainer.weights(), plain.weights(), strict=True):
         assert_close(ours, theirs)
 

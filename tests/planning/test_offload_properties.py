@@ -16,6 +16,7 @@ import snuggrad as sg
 from snuggrad.core.errors import VerificationError
 from snuggrad.core.tiers import Tier
 from snuggrad.frontend.jit.parameters import VaryingFloats
+from snuggrad.planning import budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.offload import search
 from snuggrad.planning.plan import Home
@@ -35,7 +36,8 @@ def transfers(compiled, monkeypatch, tmp_path):
     Numbers stay constants, as they would in any case under the least budget for their capture.
     """
     monkeypatch.setattr(VaryingFloats, "generalised", lambda self, trace, *_: trace)
-    monkeypatch.setattr(search, "SPLITTINGS", ())
+    monkeypatch.setattr(search, "fuse_split", lambda *_: None)
+    monkeypatch.setattr(budget, "fuse_split", lambda *_: None)
     with sg.config(offload=tmp_path if compiled == "cpu" else True, deterministic=True):
         yield make_hostile(monkeypatch)
 
@@ -91,7 +93,8 @@ def planned():
         jitted = sg.jit(step, memory="1.4MB", offload=True)
         trace, arguments = jitted._trace((sg.asarray(sample(256, 256)),), {})
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(search, "lower_peaks", lambda liveness, order, *_: [(order, 0)])
+            patch.setattr(search, "CAPS", ())
+            patch.setattr(search, "HOST_SHARES", (0,))
             (part,) = jitted._planned(trace, arguments.tensors, 1_400_000, CUDA_TARGET)
     return part.memory, trace.graph.state.values()
 
@@ -121,7 +124,8 @@ def test_the_checker_misses_no_transfer_that_is_dropped_late_or_misplaced(planne
                 check_plan(each, state)
 
 
-def test_several_transfers_are_in_flight_both_ways_beside_the_kernels():
+def test_several_transfers_are_in_flight_both_ways_beside_the_kernels(monkeypatch):
+    monkeypatch.setattr(search, "HOST_SHARES", (0,))
     with sg.config(device="meta"):
         model = sg.nn.Sequential(*(sg.nn.Linear(2048, 2048) for _ in range(16)))
         optimizer = sg.optim.AdamW(model.parameters())

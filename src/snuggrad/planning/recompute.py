@@ -6,7 +6,7 @@ Random values come out the same, since they are pure functions of a counter.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from snuggrad.fusion.fuse import Schedule
@@ -14,28 +14,9 @@ from snuggrad.graph.node import Node
 from snuggrad.planning.eviction import Lookahead, order_within
 from snuggrad.planning.liveness import Liveness
 
-STEP = 0.8  # from one peak to the next
 PRECISION = 1.02  # of the lowest peak
 
 Found = tuple[list[int], int]  # an order and its peak
-
-
-def lower_peaks(
-    liveness: Liveness,
-    order: list[int],
-    times: Sequence[float],
-    state: Mapping[int, int] | None = None,
-) -> Iterator[Found]:
-    """Yield `order` and then orders with recomputation, each with its peak, which keeps falling.
-
-    With `state`, no call is repeated once the state that it reads has been overwritten.
-    """
-    yield order, (peak := liveness.peak(order))
-    lookahead = Lookahead(liveness, order, times, state or {})
-    while (found := within(lookahead, STEP * peak)) and found[1] < peak:
-        yield found
-        peak = found[1]
-    yield from lowest_peaks(lookahead, STEP * peak, peak)
 
 
 def lowest_peaks(lookahead: Lookahead, least: float, most: float) -> Iterator[Found]:

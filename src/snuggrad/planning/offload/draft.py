@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from snuggrad.core.target import Target
 from snuggrad.core.tiers import Tier
@@ -39,41 +39,43 @@ from snuggrad.planning.timeline import clock_of, predicted
 SPILL_ALIGNMENT = 4096
 
 
+@dataclass(eq=False)
 class Problem:
     """An order of calls, in which those whose offloadable operands exceed `limit` are sliced.
 
     The host's cores take `host_share` of the updates that they can.
     """
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        ordered: Ordered,
-        offloading: Offloading,
-        target: Target,
-        limit: int,
-        host_share: float = 0,
-    ) -> None:
-        self.with_host_share = functools.partial(
-            Problem, schedule, ordered, offloading, target, limit
-        )
-        self.outputs, self.places = schedule.outputs, ordered.places
-        self.offloading, self.target = offloading, target
+    schedule: Schedule
+    ordered: Ordered
+    offloading: Offloading
+    target: Target
+    limit: float
+    host_share: float = 0
+
+    def __post_init__(self) -> None:
+        ordered, offloading, self.places = self.ordered, self.offloading, self.ordered.places
         homes, rates = {*offloading.movable, *offloading.away}, offloading.rates
         for call in ordered.calls:  # a host step needs its buffers whole, while kernels run
             if is_host_step(call) and not fetches_rows(call):
                 homes -= {self.places.get(x) for x in (*call.reads, *call.writes)}
         calls, updates = ordered.calls, list[tuple[Call, int]]()
-        if host_share:
-            calls, updates = with_host_updates(ordered, offloading.movable, host_share)
-        parts = [sliced(call, lambda node: self.places.get(node) in homes, limit) for call in calls]
+        if self.host_share:
+            calls, updates = with_host_updates(ordered, offloading.movable, self.host_share)
+        parts = [
+            sliced(call, lambda node: self.places.get(node) in homes, self.limit) for call in calls
+        ]
         self.steps = [step for steps in parts for step in steps]
-        self.is_sliced = len(self.steps) > len(calls)
         starts = [0, *itertools.accumulate(map(len, parts))]
         self.updates = [HostUpdate(call, starts[count]) for call, count in updates]
         self.clock = clock_of((step.call for step in self.steps), rates)
         self.values = values_of(
-            self.steps, self.updates, ordered.aliases, self.places, offloading, target.alignment
+            self.steps,
+            self.updates,
+            ordered.aliases,
+            self.places,
+            offloading,
+            self.target.alignment,
         )
         rate = rates.upload if Tier.HOST in offloading.rooms else rates.disk_read
         self.gaps = Gaps(self.values, self.clock, rate)
@@ -105,6 +107,11 @@ class Draft:
     @property
     def rank(self) -> tuple[bool, float]:
         return self.overflow > 0, self.timing.seconds
+
+    @property
+    def is_possible(self) -> bool:
+        """The host's cores cannot update what is on disk."""
+        return not (self.problem.updates and Tier.DISK in self.tiers.values())
 
     @functools.cached_property
     def spills(self) -> dict[Value, Lifetime]:
@@ -139,8 +146,6 @@ class Draft:
             tier = next((x for x in rooms if rooms[x] >= nbytes), max(rooms))
             rooms[tier] -= nbytes
             tiers |= dict.fromkeys(keys, tier)
-        if self.problem.updates and Tier.DISK in tiers.values():  # which the host cannot update
-            return tiers, sum(self.homes.values())
         return tiers, max(-min(rooms.values()), 0)
 
     def packed(self) -> MemoryPlan:
@@ -173,7 +178,7 @@ class Draft:
         )
         return MemoryPlan(
             calls,
-            problem.outputs,
+            problem.schedule.outputs,
             places,
             tuple(storages),
             arena_sizes(storages),

@@ -1,13 +1,15 @@
 """Finds the fastest mix of keeping, recomputing, splitting and offloading that fits a budget.
 
-Each order of calls that rematerialisation yields is drafted with several reserves for transfers in
-flight, and each draft's time is predicted. Only the fastest are packed.
+A draft's time can be predicted quickly, so the search climbs one choice at a time: how much is
+recomputed, the reserve for transfers in flight, slicing, and the host's share of the updates. Only
+the fastest drafts are packed.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from snuggrad.core.target import Target
@@ -15,24 +17,31 @@ from snuggrad.core.tiers import Tier
 from snuggrad.fusion.fuse import fuse
 from snuggrad.fusion.prepare import prepare
 from snuggrad.graph.node import Node
-from snuggrad.planning.budget import SPLITTINGS, fuse_split
+from snuggrad.planning.budget import SPLITTINGS, fit_to_budget, fuse_split
 from snuggrad.planning.cost import seconds_of
+from snuggrad.planning.eviction import Lookahead
 from snuggrad.planning.liveness import Liveness
 from snuggrad.planning.offload.draft import Draft, Problem
 from snuggrad.planning.offload.request import Offloading
 from snuggrad.planning.offload.rows import with_row_fetches
 from snuggrad.planning.plan import MemoryPlan, in_order
-from snuggrad.planning.recompute import lower_peaks, unrolled
+from snuggrad.planning.recompute import unrolled, within
 from snuggrad.planning.schedule import low_peak_order
+from snuggrad.planning.timeline import timing_of
 
-RESERVES = (1 / 32, 1 / 8, 1 / 3)  # shares of the room for transfers in flight
-SLICE_SHARE = 1 / 8  # of the room, beyond which a call's offloadable operands are sliced
-HOST_SHARES = (0.25, 0.5, 0.75, 1)  # of the updates
-LEAP = 0.6  # an order is drafted when its peak is this share of the last one's that was
-LOW_PEAK = 1 / 4  # of the room. Temporaries within it need no recomputing or splitting.
-FRAGMENTATION = 0.03  # of the room, which a first draft leaves for the gaps of its packing
+# These are shares of the room.
+CAPS = (0.3, 0.45, 0.65, 1, 1.6, 3, math.inf)  # on temporaries, which recomputing keeps to
+USUAL_CAP = 2  # its position there
+RESERVES = (1 / 128, 1 / 32, 1 / 8, 1 / 3)  # for transfers in flight
+USUAL_RESERVE = 2
+SLICED = (1 / 32, 1 / 8, math.inf)  # a call whose offloadable operands take more is sliced
+USUAL_SLICED = 1
+SPLIT = 0.5  # the graph is split if one call's temporaries take more
+FRAGMENTATION = 0.02  # what a first draft leaves for the gaps of its packing
+
+HOST_SHARES = (0, 0.25, 0.5, 0.75, 1)  # of the updates
+WORTHWHILE = 0.995  # of the time so far, which a step of the search must beat
 REPACKS = 4
-MAX_PACKED = 3
 
 
 @dataclass(frozen=True)
@@ -45,12 +54,6 @@ class _Option:
         return replace(self.draft.packed(), repeats=self.repeats, slices=self.slices)
 
 
-def device_bytes(plan: MemoryPlan, offloading: Offloading) -> int:
-    """What the plan takes of its room."""
-    resident = (size for x, size in offloading.movable.items() if x not in plan.offloaded)
-    return plan.arena_bytes + sum(resident)
-
-
 def fit_by_offloading(
     outputs: Sequence[Node],
     state: Mapping[int, int],
@@ -59,32 +62,32 @@ def fit_by_offloading(
     offloading: Offloading,
 ) -> MemoryPlan:
     """A plan that fits in `room` bytes of the device, or else the smallest that was found."""
-    search = _Search(with_row_fetches(outputs, offloading, room), state, target, room, offloading)
+    search = _Search(outputs, state, target, room, offloading)
     options = sorted(search.options(), key=lambda option: option.draft.rank)
-    for option in options[:MAX_PACKED]:
-        if plan := search.packed_to_fit(_with_best_host_share(option)):
-            return plan
+    plans = [next(filter(None, map(search.packed_to_fit, options)), None)]
+    if not offloading.away and (spare := room - sum(offloading.movable.values())) >= 0:
+        plans.append(
+            plain if search.fits(plain := fit_to_budget(outputs, state, target, spare)) else None
+        )
+    if found := [*filter(None, plans[::-1])]:
+        return min(found, key=search.rank)
     # This must not depend on the room, so that a budget of the smallest plan's size is met.
-    return _Search(
-        with_row_fetches(outputs, offloading, 0), state, target, 0, offloading
-    ).smallest()
+    return _Search(outputs, state, target, 0, offloading).smallest()
 
 
-def _with_best_host_share(option: _Option) -> _Option:
-    best = option.draft
-    if Tier.HOST not in best.problem.offloading.rooms or best.rank <= (
-        False,
-        1.05 * best.timing.kernels,
-    ):
-        return option
-    for share in HOST_SHARES:
-        problem = best.problem.with_host_share(share)
-        if not problem.updates:
-            continue
-        if (draft := Draft(problem, best.capacity, best.reserve)).rank >= best.rank:
+def _climbed(count: int, start: int, option_at: Callable[[int], _Option | None]) -> _Option | None:
+    """The best of `count` choices, by steps each way from `start` for as long as they gain."""
+    best = option_at(start)
+    for numbers in (range(start + 1, count), range(start - 1, -1, -1)):
+        before = best
+        for option in filter(None, map(option_at, numbers)):
+            overflows, seconds = best.draft.rank if best else (True, math.inf)
+            if option.draft.rank >= (overflows, WORTHWHILE * seconds):
+                break
+            best = option
+        if before and best is not before:
             break
-        best = draft
-    return replace(option, draft=best)
+    return best
 
 
 class _Search:
@@ -96,24 +99,13 @@ class _Search:
         room: int,
         offloading: Offloading,
     ) -> None:
-        self.outputs, self.state, self.target = outputs, state, target
-        self.room, self.offloading = room, offloading
-        # What is left for temporaries if nothing is offloaded.
-        self.spare = room * (1 - FRAGMENTATION) - sum(offloading.movable.values())
-        self.best = True, float("inf")  # the rank of the best draft so far
+        self.outputs = with_row_fetches(outputs, offloading, room)
+        self.state, self.target, self.room, self.offloading = state, target, room, offloading
 
     def options(self) -> Iterator[_Option]:
         for liveness, slices in self._fusions():
-            times = [seconds_of(x, self.offloading.rates) for x in liveness.schedule.calls]
-            last = True, float("inf")
-            for order in self._orders(liveness, times):
-                if not (drafts := self._drafts(liveness, order)):
-                    continue
-                draft = min(drafts, key=lambda draft: draft.rank)
-                yield _Option(draft, len(order) - len(times), slices)
-                if draft.rank >= last and not draft.overflow:
-                    break
-                last, self.best = draft.rank, min(self.best, draft.rank)
+            if liveness.min_peak() <= self.room and (option := self._best(liveness, slices)):
+                yield option
 
     def _fusions(self) -> Iterator[tuple[Liveness, int]]:
         """The whole graph, and then ever finer splits while one call needs much of the room."""
@@ -121,66 +113,95 @@ class _Search:
         yield whole, 1
         prepared = functools.cache(lambda: prepare(self.outputs, replace(self.target, cores=1)))
         for splitting in SPLITTINGS:
-            if liveness.min_peak() <= LOW_PEAK * (self.spare if self.spare > 0 else self.room):
+            if liveness.min_peak() <= SPLIT * self.room:
                 return
             if found := fuse_split(prepared(), whole, splitting, self.target):
                 yield found
                 liveness = found[0]
 
-    def _orders(self, liveness: Liveness, times: Sequence[float]) -> Iterator[list[int]]:
-        """A sample of the orders, until recomputing alone takes longer than the best draft."""
-        if liveness.min_peak() > self.room:
-            return
-        spare, goal, skipped = self.spare, float("inf"), None
-        for order, peak in lower_peaks(
-            liveness, low_peak_order(liveness, self.state), times, self.state
-        ):
-            if (False, sum(map(times.__getitem__, order))) >= self.best:
-                return
-            skipped = order
-            if peak <= goal:
-                yield order
-                if peak <= max(spare, 0) or (spare < 0 and peak <= LOW_PEAK * self.room):
-                    return
-                goal, skipped = max(LEAP * peak, spare), None
-        if skipped:
-            yield skipped
+    def _best(self, liveness: Liveness, slices: int) -> _Option | None:
+        times = [seconds_of(call, self.offloading.rates) for call in liveness.schedule.calls]
+        plain = low_peak_order(liveness, self.state)
+        peak, lookahead = liveness.peak(plain), Lookahead(liveness, plain, times, self.state)
+        caps = [cap for share in CAPS if (cap := share * self.room) < peak]
 
-    def _drafts(self, liveness: Liveness, order: Sequence[int]) -> list[Draft]:
-        schedule = unrolled(liveness, order)
-        ordered, capacity = in_order(schedule, self.state), self.room * (1 - FRAGMENTATION)
-        problem = functools.partial(Problem, schedule, ordered, self.offloading, self.target)
-        problems = [problem(max(int(SLICE_SHARE * self.room), 1))]
-        if problems[0].is_sliced:  # which keeps the sliced operands off the device
-            problems.append(problem(1 << 62))
-        drafts = []
-        for each in problems:
-            for share in RESERVES if each.gaps.least_bytes <= capacity else ():
-                drafts.append(Draft(each, capacity, share * self.room))
-        return drafts
+        def recomputing(number: int) -> _Option | None:
+            found = within(lookahead, caps[number]) if number < len(caps) else (plain, peak)
+            if not found:
+                return None
+            schedule = unrolled(liveness, found[0])
+            ordered = in_order(schedule, self.state)
+            for share in SLICED[USUAL_SLICED::-1]:
+                problem = Problem(
+                    schedule, ordered, self.offloading, self.target, share * self.room
+                )
+                if problem.gaps.least_bytes <= self.room:
+                    capacity, reserve = self.room * (1 - FRAGMENTATION), RESERVES[USUAL_RESERVE]
+                    draft = Draft(problem, capacity, reserve * self.room)
+                    return _Option(draft, len(found[0]) - len(plain), slices)
+            return None
+
+        if not (best := _climbed(len(caps) + 1, min(USUAL_CAP, len(caps)), recomputing)):
+            return None
+        best = self._varied(best, "limit", [x * self.room for x in SLICED])
+        if Tier.HOST in self.offloading.rooms:
+            best = self._varied(best, "host_share", HOST_SHARES)
+        return self._varied(best, "reserve", [x * self.room for x in RESERVES])
+
+    def _varied(self, option: _Option, choice: str, values: Sequence[float]) -> _Option:
+        """The best that differs from `option` in this one choice, of its draft or its problem."""
+        draft = option.draft
+        start = values.index(getattr(draft if choice == "reserve" else draft.problem, choice))
+
+        def option_at(number: int) -> _Option | None:
+            if number == start:
+                return option
+            problem, reserve = draft.problem, values[number]
+            if choice != "reserve":
+                problem = replace(problem, **{choice: values[number]})  # type: ignore[arg-type]
+                reserve = draft.reserve
+                is_same = len(problem.steps) == len(draft.problem.steps)
+                if (is_same and not problem.updates) or problem.gaps.least_bytes > self.room:
+                    return None
+            varied = Draft(problem, draft.capacity, reserve)
+            return replace(option, draft=varied) if varied.is_possible else None
+
+        return _climbed(len(values), start, option_at) or option
 
     def packed_to_fit(self, option: _Option) -> MemoryPlan | None:
         """Each miss lowers the capacity by more than it missed."""
         for _ in range(REPACKS):
-            plan, draft = option.packed(), option.draft
-            if (excess := device_bytes(plan, self.offloading) - self.room) <= 0:
-                return plan if max(plan.arenas, default=0) <= self.target.max_buffer_bytes else None
+            if self.fits(plan := option.packed()):
+                return plan
+            draft, excess = option.draft, max(self._device_bytes(plan) - self.room, 0)
             capacity = draft.capacity - 1.25 * excess - 0.01 * self.room
-            option = replace(option, draft=Draft(draft.problem, capacity, draft.reserve))
+            if not (lower := Draft(draft.problem, capacity, draft.reserve)).is_possible:
+                lower = Draft(replace(draft.problem, host_share=0), capacity, draft.reserve)
+            option = replace(option, draft=lower)
         return None
+
+    def fits(self, plan: MemoryPlan) -> bool:
+        is_possible = max(plan.arenas, default=0) <= self.target.max_buffer_bytes
+        return is_possible and self._device_bytes(plan) <= self.room
+
+    def _device_bytes(self, plan: MemoryPlan) -> int:
+        movable = self.offloading.movable.items()
+        return plan.arena_bytes + sum(size for x, size in movable if x not in plan.offloaded)
+
+    def rank(self, plan: MemoryPlan) -> tuple[bool, float]:
+        movable, rooms = self.offloading.movable, self.offloading.rooms
+        taken = sum(movable.get(x, 0) for x in plan.offloaded) + sum(plan.spill_bytes.values())
+        timing = timing_of(plan, self.offloading.rates, self.target)
+        return taken > sum(rooms.values()), timing.seconds
 
     def smallest(self) -> MemoryPlan:
         """Nothing stays that need not, and no transfer is hidden."""
         options = []
         for liveness, slices in self._fusions():
             schedule = unrolled(liveness, low_peak_order(liveness, self.state))
-            largest = max((x.nbytes for x in (*liveness.writer, *_reads(liveness))), default=0)
-            limit = max(liveness.min_peak() // 4, largest // 16, 1)
+            used = (x for call in schedule.calls for x in (*call.reads, *call.writes))
+            limit = max((x.nbytes for x in used), default=0) / 16
             ordered = in_order(schedule, self.state)
             problem = Problem(schedule, ordered, self.offloading, self.target, limit)
             options.append(_Option(Draft(problem, 0, 0), 0, slices))
         return min(options, key=lambda x: x.draft.problem.gaps.least_bytes).packed()
-
-
-def _reads(liveness: Liveness) -> Iterator[Node]:
-    return (node for call in liveness.schedule.calls for node in call.reads)

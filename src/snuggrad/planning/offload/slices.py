@@ -7,6 +7,7 @@ needs a part of each. No sum is cut, so the values stay the same.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class Step(NamedTuple):
     windows: Mapping[int, int]
 
 
-def sliced(call: Call, may_stream: Callable[[Node], bool], limit: int) -> list[Step]:
+def sliced(call: Call, may_stream: Callable[[Node], bool], limit: float) -> list[Step]:
     """In slices if its operands that `may_stream` take more than `limit` bytes together."""
     nodes = (*call.reads, *call.writes)
     large = [n for n, x in enumerate(nodes) if may_stream(x) and x.nbytes * 8 > limit]
@@ -47,7 +48,7 @@ def sliced(call: Call, may_stream: Callable[[Node], bool], limit: int) -> list[S
 
 @functools.lru_cache(maxsize=256)
 def _slices(
-    kernel: Kernel, large: tuple[int, ...], limit: int
+    kernel: Kernel, large: tuple[int, ...], limit: float
 ) -> list[tuple[Kernel, dict[int, int]]]:
     def streamed(strides: Mapping[int, int]) -> int:
         operands = (kernel.operands[n] for n in strides.keys() - dict(kernel.in_place).keys())
@@ -61,7 +62,7 @@ def _slices(
     if axis is None or (nbytes := streamed(options[axis])) <= limit:
         return []
     strides, extent = options[axis], high(axis.extent)
-    length = -(-extent // min(-(-nbytes // limit), MAX_SLICES))
+    length = -(-extent // min(math.ceil(nbytes / max(limit, 1)), MAX_SLICES))
     unit = next((x for x in UNITS if 2 * x <= length), UNITS[-1])
     length += -length % unit
     starts = range(0, extent, length)
