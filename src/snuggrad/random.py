@@ -7,11 +7,13 @@ same bits.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +49,8 @@ _PERIOD = 1 << 64
 
 
 @dataclass(frozen=True)
-class _Stream:
-    """One device's state. Its tensors are updated in place, so captured programs see changes."""
+class Stream:
+    """A key and a counter. Both are updated in place, so captured programs see changes."""
 
     key: Tensor
     counter: Tensor
@@ -59,7 +61,8 @@ def _fresh_seed() -> int:
 
 
 _lock = fork_safe_lock()
-_streams: dict[str, _Stream] = {}
+_streams: dict[str, Stream] = {}
+_chosen: ContextVar[Stream | None] = ContextVar("stream", default=None)
 _seed = _fresh_seed()
 _is_seeded = False
 _starts: dict[str, int] = {}  # the counters from `set_state`, for devices that have yet to draw
@@ -199,17 +202,30 @@ def _bits(shape: Shape, device: str | None) -> Node:
     """64 random bits in each element, from counters that no other draw gets."""
     name, count = get_device(device).name, product(shape)
     with get_device(name).lock, _lock:  # a replay on another thread moves the counter too
-        stream = _streams.get(name) or _open(name)
+        stream = _chosen.get() or _streams.get(name) or _open(name)
         key, first = node_of(stream.key), node_of(stream.counter)
         point_at(stream.counter, _advanced(first, count))
     offsets = build.reshape(build.cast(build.arange(count, name), uint64), shape)
     return apply(Op.THREEFRY, key, apply(Op.ADD, offsets, first))
 
 
-def _open(name: str) -> _Stream:
+def new_stream(key: int, counter: int = 0, device: str | None = None) -> Stream:
     with switched(capture=None):  # the state outlives a capture that starts it
-        key, counter = (wrap(_number(x, name)) for x in (_seed, _starts.get(name, 0)))
-    return _streams.setdefault(name, _Stream(key, counter))
+        return Stream(*(wrap(_number(x, get_device(device).name)) for x in (key, counter)))
+
+
+@contextlib.contextmanager
+def drawing_from(stream: Stream | None) -> Iterator[None]:
+    """Draws inside it take their counters from `stream`, and leave the device's alone."""
+    token = _chosen.set(stream)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def _open(name: str) -> Stream:
+    return _streams.setdefault(name, new_stream(_seed, _starts.get(name, 0), name))
 
 
 def _advanced(counter: Node, count: Size) -> Node:

@@ -11,6 +11,7 @@ import numpy as np
 import snuggrad as sg
 from snuggrad.onnx.graph import OnnxGraph, OnnxNode
 from snuggrad.onnx.interpreter import run_node
+from snuggrad.onnx.table import find_rule
 from snuggrad.onnx.values import MAX_ON_HOST, Constant, Unread, stored
 
 _VIEWS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -59,7 +60,8 @@ def _constant_results(
 ) -> dict[str, Constant] | None:
     """`total` is the size of all the file's constants, which no chain of results may outgrow."""
     has_body = any(isinstance(x, OnnxGraph) for x in node.attributes.values())
-    if has_body or not all(name in constants for name in node.reads):
+    draws = (rule := find_rule(node.op, node.opset)) and rule.draws
+    if has_body or draws or not all(name in constants for name in node.reads):
         return None
     if node.op == "Identity":  # exporters name one weight twice where two are equal
         return {node.outputs[0]: constants[node.inputs[0]]}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from snuggrad.onnx import rules  # noqa: F401  (which fills the table)
 from snuggrad.onnx.file import read_tensor
 from snuggrad.onnx.table import UnsupportedError, dtype_of, find_rule
 from snuggrad.onnx.values import MAX_ON_HOST, Constant, stored
+from snuggrad.random import new_stream
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
 
@@ -139,6 +141,8 @@ class Reader:
         for name in attributes:
             if rule and name not in rule.parameters:
                 self.missing.add(f"The attribute {name} of {op} is not supported.")
+        if rule and rule.draws and "seed" in attributes:
+            attributes["seed"] = new_stream(int.from_bytes(struct.pack(">d", attributes["seed"])))
         if op == "Cast":
             dtype_of(attributes["to"])
         outputs = list(proto.output)

@@ -91,7 +91,7 @@ def _results(
     if bodies or node.op == "Constant":
         return rule.function(*values, **{**node.attributes, **bodies})  # type: ignore[no-any-return]
     is_known = not any(isinstance(x, sg.Tensor) for x in (*values, *node.attributes.values()))
-    if is_known and (folded := _on_host(node, rule, values)) is not None:
+    if is_known and not rule.draws and (folded := _on_host(node, rule, values)) is not None:
         return folded
     if rule.reads_values:
         require_values()

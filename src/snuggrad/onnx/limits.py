@@ -11,6 +11,7 @@ from snuggrad.core.errors import InputError, OutOfMemoryError
 
 MAX_ELEMENTS = 1 << 40  # of one value, even if it is never stored
 MAX_UNROLLED = 1 << 14
+MAX_SIGNAL = 1 << 24  # its tables are made on the host
 MAX_INLINED_NODES = 1 << 18
 MAX_INLINED_BYTES = 1 << 30
 MAX_CALL_DEPTH = 64
@@ -30,6 +31,11 @@ def check_size(what: str, shape: Sequence[Any]) -> None:
 def check_unrolled(count: int, what: str) -> None:
     if count > MAX_UNROLLED:
         raise InputError(f"It has {count:,} {what}, but at most {MAX_UNROLLED:,} are unrolled.")
+
+
+def check_signal(length: int) -> None:
+    if length > MAX_SIGNAL:
+        raise InputError(f"It needs a table of {length:,} numbers, but the limit is 2**24.")
 
 
 def check_inlining(model: Any) -> None:

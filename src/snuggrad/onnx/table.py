@@ -35,13 +35,19 @@ class Rule:
     parameters: tuple[str, ...]
     on_host: frozenset[int]  # the inputs that it takes as Python numbers or lists
     reads_values: bool  # the shape of its result depends on them
+    draws: bool  # its result is random, so it is never folded
 
 
 RULES: dict[str, list[Rule]] = {}
 
 
 def rule(
-    *names: str, since: int = 1, host: str = "", attributes: str = "", reads_values: bool = False
+    *names: str,
+    since: int = 1,
+    host: str = "",
+    attributes: str = "",
+    reads_values: bool = False,
+    draws: bool = False,
 ) -> Callable[[Function], Function]:
     """`host` names the parameters whose values must be known while the program is built.
 
@@ -53,7 +59,7 @@ def rule(
         on_host = frozenset(map(parameters.index, host.split()))
         for name in names:
             RULES.setdefault(name, []).append(
-                Rule(function, since, parameters, on_host, reads_values)
+                Rule(function, since, parameters, on_host, reads_values, draws)
             )
         return function
 

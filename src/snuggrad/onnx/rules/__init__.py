@@ -5,9 +5,11 @@ from snuggrad.onnx.rules import (  # noqa: F401
     elementwise,
     indexing,
     layers,
+    random,
     recurrent,
     reductions,
     resize,
     shapes,
+    signal,
     windows,
 )
