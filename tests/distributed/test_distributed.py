@@ -50,7 +50,8 @@ def assert_follows(losses, expected):
 
 def test_two_and_four_ranks_train_like_one_and_resume_each_other(alone, tmp_path):
     path = tmp_path / "run.safetensors"
-    two = reports(2, "kinds", "plain", "sharded", "variants", "memory", f"save={path}")
+    jobs = "kinds", "plain", "sharded", "variants", "memory", f"stage3_offloaded={tmp_path}"
+    two = reports(2, *jobs, f"save={path}")
     four = reports(
         4, "plain", "sharded", "memory", f"resume={path}", "stage3_jitted", "stage3_memory"
     )

@@ -1,6 +1,5 @@
 """`offload`: models that do not fit are made, trained, read, saved and resumed."""
 
-import contextlib
 import dataclasses
 import errno
 import gc
@@ -12,7 +11,7 @@ import signal
 
 import numpy as np
 import pytest
-from helpers import assert_close, run_python, sample
+from helpers import assert_close, only_free, run_python, sample
 from hostile_transfers import make_hostile
 
 import snuggrad as sg
@@ -33,18 +32,6 @@ BUDGET = 2_600_000  # state takes 4.7 MB, and the embedding's update alone would
 def offload(compiled, tmp_path):
     with sg.config(deterministic=True):
         yield tmp_path / "scratch" if compiled == "cpu" else True
-
-
-@contextlib.contextmanager
-def only_free(nbytes, device=None):
-    gc.collect()
-    sg.memory.release_cache(device)
-    before = sg.memory.stats(device)
-    sg.memory.set_limit(before.used_bytes + before.cached_bytes + nbytes, device)
-    try:
-        yield
-    finally:
-        sg.memory.set_limit(before.limit_bytes, device)
 
 
 class Trainer:

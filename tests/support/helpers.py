@@ -1,5 +1,7 @@
 """What several test files share."""
 
+import contextlib
+import gc
 import subprocess
 import sys
 import textwrap
@@ -96,3 +98,15 @@ def run_python(code, *arguments, timeout=120, check=True):
     result = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     assert not (check and result.returncode), result.stderr
     return result
+
+
+@contextlib.contextmanager
+def only_free(nbytes, device=None):
+    gc.collect()
+    sg.memory.release_cache(device)
+    before = sg.memory.stats(device)
+    sg.memory.set_limit(before.used_bytes + before.cached_bytes + nbytes, device)
+    try:
+        yield
+    finally:
+        sg.memory.set_limit(before.limit_bytes, device)

@@ -247,6 +247,28 @@ def stage3_jitted():
     report(jitted=Run("all").losses())
 
 
+def stage3_offloaded(folder):
+    """Only rank 0 offloads, and yet the collectives stay in step, and no bit changes."""
+
+    def trained(**options):
+        sg.random.seed(0)
+        model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(12)))
+        optimizer = dist.DataParallel(optim.Adam(model.parameters()), shard="all", bucket=1 << 16)
+        x = sg.asarray(np.full((4, 128), dist.rank() + 1, np.float32))
+
+        @sg.jit(**options)
+        def step():
+            model(x).sum().backward()
+            optimizer.step()
+
+        step(), step()
+        return step.plan().disk_bytes, [weight.numpy() for weight in model.parameters()]
+
+    away, weights = trained(**{} if dist.rank() else {"memory": "900kB", "offload": folder})
+    assert bool(away) == (dist.rank() == 0)
+    assert_array_equal(weights, trained()[1])
+
+
 def short_moments():
     """Sharding changes no bit of them, and a state dict holds them whole."""
     for dtype, state_dtype in ((sg.float32, "int8"), (sg.bfloat16, "bfloat16")):

@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 import snuggrad as sg
-from snuggrad.cli.options import OffloadFolder, UsesHost, offload_from
+from snuggrad.cli.options import OffloadFolder, UsesHost, offload_from, offloading
 from snuggrad.cli.progress import progress_bars
 from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError
@@ -109,8 +109,8 @@ def generate(
     times, shown = [], ""
     # Only the model's own jit tunes. A collection after the start-up would stall the second token.
     collector = contextlib.nullcontext() if seconds else without_collection()
-    offload = offload_from(uses_host, folder)
-    with sg.config(tune=0, offload=offload), collector, contextlib.ExitStack() as starting:
+    offload = offloading(offload_from(uses_host, folder), device)
+    with sg.config(tune=0), offload, collector, contextlib.ExitStack() as starting:
         starting.enter_context(progress_bars(f"Starting {model}"))
         chosen, checkpoint = get_device(device), Checkpoint(model, revision)
         if memory is not None:

@@ -17,7 +17,7 @@ import snuggrad as sg
 from snuggrad.cli.generate import Precision, Quantization, Revision
 from snuggrad.cli.model_job import ModelJob, Training
 from snuggrad.cli.onnx_file import Dims, is_onnx, onnx_planner
-from snuggrad.cli.options import OffloadFolder, UsesHost, offload_from
+from snuggrad.cli.options import OffloadFolder, UsesHost, offload_advice, offload_from
 from snuggrad.cli.progress import stage
 from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError, OutOfMemoryError
@@ -144,9 +144,7 @@ class _Place:
 
     @property
     def advice(self) -> str:
-        if self.is_host:
-            return "--offload-to FOLDER would help: it keeps what does not fit on disk."
-        return "--offload would help: it keeps what does not fit in the host's memory."
+        return offload_advice(self.is_host)
 
 
 def _require_room_for(state: Mapping[str, int], place: _Place, as_json: bool) -> None:

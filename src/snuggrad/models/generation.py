@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import snuggrad as sg
 from snuggrad.core.errors import InputError
+from snuggrad.core.settings import settings
 from snuggrad.frontend.base.context import promise_valid_indices
 
 if TYPE_CHECKING:
@@ -86,9 +87,10 @@ class Generator:
     def __init__(self, model: Decoder, tune: float = 0, length: int = 1) -> None:
         """It serves runs of `length` tokens at least, if the model does."""
         self.model = model
-        usual = OFFLOADED_CONTEXT if model.offloads else USUAL_CONTEXT
+        offloads = model.offloads or settings().offload
+        usual = OFFLOADED_CONTEXT if offloads else USUAL_CONTEXT
         self.context = min(max(usual, 1 << (length - 1).bit_length()), model.context)
-        self.ahead = 1 if model.device in ("cpu", "reference") or model.offloads else STEPS_AHEAD
+        self.ahead = 1 if model.device in ("cpu", "reference") or offloads else STEPS_AHEAD
         chunk = sg.Dim("chunk", min=1, max=min(CHUNK, self.context))
         dynamic: dict[str, Any] = {
             "position": sg.Dim("position", max=self.context - 1),

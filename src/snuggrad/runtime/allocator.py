@@ -281,5 +281,6 @@ class Allocator:
         return OutOfMemoryError(
             f"{self.name} cannot give {format_bytes(nbytes)}: {cause} (limit "
             f"{format_bytes(self.limit)}, in use {format_bytes(self._used)}, cache emptied). "
-            "Let go of tensors, or see what a step needs with `sg.jit(step).plan(...)`."
+            "Let go of tensors, allow `offload`, or see what a step needs with "
+            "`sg.jit(step).plan(...)`."
         )
