@@ -25,6 +25,7 @@ POINTS = {
 # With huge or infinite terms, a sum or a product depends on its order, and on its accumulator.
 ACCUMULATING = {"std", "var", "products", "products of vectors", "addr", "sum"}
 ACCUMULATING |= {"mean", "nansum", "conv_transpose3d", "layer norm", "adaptive pools", "distances"}
+ACCUMULATING |= {"3-D average pools", "diagonal"}
 
 
 class Calls(torch.nn.Module):

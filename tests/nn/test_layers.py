@@ -38,6 +38,11 @@ LAYERS = [
     ("ConvTranspose2d(4, 6, 3, stride=2, padding=1, output_padding=1, groups=2)", IMAGE),
     ("ConvTranspose2d(4, 2, (2, 3), stride=(3, 1), output_padding=(2, 1), dilation=2)", IMAGE),
     ("ConvTranspose1d(4, 2, 4, stride=2, padding=1)", SIGNAL),
+    ("ConvTranspose3d(2, 4, (2, 3, 2), (2, 1, 2), 1, (1, 0, 0), groups=2)", (1, 2, 3, 4, 3)),
+    ("MaxPool3d((2, 3, 3), 2, 1, ceil_mode=True)", sample(*IMAGE, dtype=sg.float64).round()),
+    ("AvgPool3d(2, (1, 2, 3), 1, count_include_pad=False)", (1, *IMAGE)),
+    ("AdaptiveAvgPool3d((2, 3, 1))", IMAGE),
+    ("AdaptiveMaxPool3d((3, 1, 3))", IMAGE),
     ("MaxPool2d(3, 2, 1)", IMAGE),
     ("MaxPool2d(3, 2, 1)", sample(*IMAGE, dtype=sg.float64).round()),  # with ties
     ("MaxPool2d(2, dilation=(1, 2), ceil_mode=True)", IMAGE),
@@ -72,6 +77,8 @@ LAYERS = [
     ("BCEWithLogitsLoss(pos_weight=tensor(CHANCES[0]))", ROWS, CHANCES),
     ("KLDivLoss(reduction='batchmean')", ROWS, CHANCES + 0.1),
     ("functional.normalize", ROWS),
+    ("functional.grid_sample, dict(align_corners=False)", IMAGE, (2, 3, 5, 2)),
+    ("functional.affine_grid, dict(size=(2, 1, 3, 4), align_corners=True)", (2, 2, 3)),
     ("functional.pad, dict(pad=(1, -2, 0, 3), value=2)", IMAGE),
     *[
         (f"functional.pad, dict(pad=(1, 2), mode={x!r})", SIGNAL)

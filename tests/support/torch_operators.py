@@ -59,6 +59,18 @@ CALLS = {
     "conv_transpose3d": lambda x, y: F.conv_transpose3d(
         x.view(1, 2, 2, 2, 3), y.tanh().view(2, 1, 2, 3, 2), None, 2, 1, 1
     ),
+    "3-D max pools": lambda x, y: (
+        F.max_pool3d(x.view(1, 2, 4, 3), 2, 1)
+        + F.adaptive_max_pool3d(y.view(1, 2, 4, 3), (1, 3, 2))
+    ),
+    "3-D average pools": lambda x, y: (
+        F.avg_pool3d(x.view(1, 2, 4, 3), 2, 1)
+        + F.adaptive_avg_pool3d(y.view(1, 2, 4, 3), (1, 3, 2))
+    ),
+    "diagonal": lambda x, y: (
+        x.diagonal(1) + y.view(2, 3, 4).diagonal(-1, 2, 1).sum() + x[:, :4].trace()
+    ),
+    "outer": lambda x, y: x[0].outer(y[0]),
     "pads": lambda x, y: F.pad(x, (2, 1), "reflect") + F.pad(y, (1, 2), "replicate"),
     "unfold and fold": lambda x, y: F.fold(F.unfold(x[None, None], 2), (4, 6), 2),
     "shuffles": lambda x, y: F.pixel_unshuffle(F.pixel_shuffle(x.view(4, 2, 3), 2).roll(1), 2),

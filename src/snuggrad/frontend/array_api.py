@@ -129,7 +129,7 @@ from snuggrad.frontend.ops.elementwise import (
     where,
 )
 from snuggrad.frontend.ops.gather_scatter import index_add, scatter_add, take, take_along_axis
-from snuggrad.frontend.ops.linear_algebra import matmul, tensordot, vecdot
+from snuggrad.frontend.ops.linear_algebra import diagonal, matmul, outer, tensordot, vecdot
 from snuggrad.frontend.ops.manipulation import (
     broadcast_arrays,
     broadcast_to,
@@ -150,6 +150,7 @@ from snuggrad.frontend.ops.manipulation import (
     tile,
     unstack,
 )
+from snuggrad.frontend.ops.norms import allclose, isclose, logsumexp, vector_norm
 from snuggrad.frontend.ops.padding import pad
 from snuggrad.frontend.ops.reductions import (
     all,
@@ -179,6 +180,7 @@ __all__ = [
     "acosh",
     "add",
     "all",
+    "allclose",
     "any",
     "arange",
     "argmax",
@@ -213,6 +215,7 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "diagonal",
     "diff",
     "divide",
     "e",
@@ -246,6 +249,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "isclose",
     "isdtype",
     "isfinite",
     "isinf",
@@ -262,6 +266,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "matmul",
     "matrix_transpose",
     "max",
@@ -280,6 +285,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "outer",
     "pad",
     "permute_dims",
     "pi",
@@ -333,6 +339,7 @@ __all__ = [
     "unstack",
     "var",
     "vecdot",
+    "vector_norm",
     "where",
     "zeros",
     "zeros_like",

@@ -38,6 +38,7 @@ from snuggrad.frontend.ops import (
     indexing,
     linear_algebra,
     manipulation,
+    norms,
     reductions,
     sorting,
 )
@@ -141,7 +142,8 @@ class Tensor(Handle):
         gather_scatter.scatter_add,
         gather_scatter.index_add,
     )
-    tril, triu = creation.tril, creation.triu
+    tril, triu, diagonal = creation.tril, creation.triu, linear_algebra.diagonal
+    logsumexp = norms.logsumexp
 
     @property
     def mT(self) -> Tensor:

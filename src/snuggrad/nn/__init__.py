@@ -1,6 +1,7 @@
 """Neural network layers, with PyTorch's names, defaults and state-dict keys."""
 
 from snuggrad.nn import functional, init, utils
+from snuggrad.nn.attention import MultiheadAttention
 from snuggrad.nn.containers import ModuleDict, ModuleList, Sequential
 from snuggrad.nn.layers import (
     Conv1d,
@@ -8,6 +9,7 @@ from snuggrad.nn.layers import (
     Conv3d,
     ConvTranspose1d,
     ConvTranspose2d,
+    ConvTranspose3d,
     Embedding,
     Linear,
 )
@@ -18,10 +20,13 @@ from snuggrad.nn.stateless import (
     GELU,
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
     AdaptiveMaxPool1d,
     AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
     AvgPool1d,
     AvgPool2d,
+    AvgPool3d,
     BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
@@ -40,6 +45,7 @@ from snuggrad.nn.stateless import (
     LogSoftmax,
     MaxPool1d,
     MaxPool2d,
+    MaxPool3d,
     Mish,
     MSELoss,
     NLLLoss,
@@ -59,10 +65,13 @@ __all__ = [
     "GELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
     "AdaptiveMaxPool1d",
     "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
     "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
@@ -73,6 +82,7 @@ __all__ = [
     "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
@@ -94,10 +104,12 @@ __all__ = [
     "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
     "Mish",
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "Parameter",
     "RMSNorm",

@@ -171,3 +171,7 @@ class ConvTranspose1d(_ConvTranspose):
 
 class ConvTranspose2d(_ConvTranspose):
     _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    _rank = 3

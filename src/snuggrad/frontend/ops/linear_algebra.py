@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, outer products and diagonals."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from snuggrad.core.dtypes import bool_
 from snuggrad.core.errors import DTypeError, ShapeError
+from snuggrad.core.index import minimum
 from snuggrad.core.shapes import product, with_size
 from snuggrad.frontend.base.context import product_dtype
-from snuggrad.frontend.base.handle import wrap
-from snuggrad.frontend.base.operands import Operand, converted, unconverted
+from snuggrad.frontend.base.handle import Handle, wrap
+from snuggrad.frontend.base.operands import Operand, converted, promoted, tensor_node, unconverted
 from snuggrad.frontend.base.sizes import as_axes, as_axis, as_integer
 from snuggrad.graph import build
 from snuggrad.graph.node import Node
@@ -93,3 +94,23 @@ def vecdot(x1: Operand, x2: Operand, /, axis: int = -1) -> Tensor:
     row = build.reshape(a, with_size(a.shape, len(a.shape) - 1, 1, a.shape[-1]))
     result = build.matmul(row, build.reshape(b, (*b.shape, 1)))
     return wrap(build.reshape(result, result.shape[:-2]))
+
+
+def outer(x1: Operand, x2: Operand, /) -> Tensor:
+    """The matrix of `x1[i] * x2[j]`, for two vectors."""
+    a, b = promoted([x1, x2])
+    if len(a.shape) != 1 or len(b.shape) != 1:
+        raise ShapeError(f"outer takes two vectors, not the shapes {a.shape} and {b.shape}.")
+    return wrap(build.reshape(a, (*a.shape, 1))) * wrap(b)
+
+
+def diagonal(x: Handle, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The elements at `i` along `axis1` and `i + offset` along `axis2`, as a new last axis."""
+    node, offset = tensor_node(x), as_integer(offset, "The offset")
+    axes = as_axes((axis1, axis2), len(node.shape))
+    starts = max(-offset, 0), max(offset, 0)
+    length = minimum(node.shape[axes[0]] - starts[0], node.shape[axes[1]] - starts[1])
+    indices = [build.arange(-minimum(-length, 0), node.device, start) for start in starts]
+    others = [axis for axis in range(len(node.shape)) if axis not in axes]
+    found = build.gather(build.permute(node, [*axes, *others]), indices)
+    return wrap(build.permute(found, [*range(1, len(found.shape)), 0]))

@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 Axes = int | Iterable[int] | None
 
 
-def _finish(kept: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+def finish(kept: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     shape = tuple(size for axis, size in enumerate(kept.shape) if keepdims or axis not in axes)
     return wrap(build.reshape(kept, shape))
 
 
 def _reduce(op: Op, x: Node, axis: Axes, keepdims: bool) -> Tensor:
     axes = as_axes(axis, len(x.shape))
-    return _finish(build.reduce(op, x, axes), axes, keepdims)
+    return finish(build.reduce(op, x, axes), axes, keepdims)
 
 
 def summable(x: Handle, dtype: DType | None) -> Node:
@@ -99,7 +99,7 @@ def mean(x: Handle, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     (node,) = promoted([x], to_float=True)
     axes = as_axes(axis, len(node.shape))
     result = _average(build.cast(node, node.dtype.computed_as), axes)
-    return _finish(build.cast(result, node.dtype), axes, keepdims)
+    return finish(build.cast(result, node.dtype), axes, keepdims)
 
 
 def _spread(x: Handle, axis: Axes, correction: float, keepdims: bool, is_root: bool) -> Tensor:
@@ -110,7 +110,7 @@ def _spread(x: Handle, axis: Axes, correction: float, keepdims: bool, is_root: b
     if is_root:  # the root has no slope at zero, where PyTorch's gradient is zero
         is_flat = apply(Op.EQUAL, result, 0)
         result = apply(Op.WHERE, is_flat, 0, apply(Op.SQRT, apply(Op.WHERE, is_flat, 1, result)))
-    return _finish(build.cast(result, node.dtype), axes, keepdims)
+    return finish(build.cast(result, node.dtype), axes, keepdims)
 
 
 def var(
@@ -137,7 +137,7 @@ def _position_of(name: str, op: Op, x: Handle, axis: int | None, keepdims: bool)
     places = build.cast(build.positions(node.shape, along, node.device), dtype)
     places = build.elementwise(Op.WHERE, is_best, places, build.filled_like(places, dtype.highest))
     first = build.cast(build.reduce(Op.MINIMUM, places, [along]), int64)
-    return _finish(build.reshape(first, kept), axes, keepdims)
+    return finish(build.reshape(first, kept), axes, keepdims)
 
 
 def argmax(x: Handle, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:

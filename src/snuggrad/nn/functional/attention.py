@@ -39,14 +39,21 @@ def scaled_dot_product_attention(
             xp.repeat(x, whole.shape[-3] // x.shape[-3], axis=-3) if x.ndim > 2 else x
             for x in (key, value)
         )
+    query, key, value = (x.astype(whole.dtype) for x in (query, key, value))
+    weights = attention_weights(query, key, attn_mask, is_causal, scale)
+    return dropout(weights, dropout_p).astype(whole.dtype) @ value
+
+
+def attention_weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None = None
+) -> Tensor:
+    """The softmax of the scores, in at least 32 bits."""
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-    scores = widened(query.astype(whole.dtype) @ key.astype(whole.dtype).mT) * scale
-    if attn_mask is not None:
-        is_bool = attn_mask.dtype is xp.bool
-        scores = xp.where(attn_mask, scores, -math.inf) if is_bool else scores + attn_mask
+    scores = widened(query @ key.mT) * scale
+    if mask is not None:
+        scores = xp.where(mask, scores, -math.inf) if mask.dtype is xp.bool else scores + mask
     if is_causal:
-        queries, keys = (xp.arange(n, device=whole.device) for n in scores.shape[-2:])
+        queries, keys = (xp.arange(n, device=query.device) for n in scores.shape[-2:])
         scores = xp.where(keys <= queries[:, None], scores, -math.inf)
     is_fully_masked = (scores == -math.inf).all(-1, keepdims=True)
-    weights = xp.where(is_fully_masked, 0, softmax(xp.where(is_fully_masked, 0, scores)))
-    return dropout(weights, dropout_p).astype(whole.dtype) @ value.astype(whole.dtype)
+    return xp.where(is_fully_masked, 0, softmax(xp.where(is_fully_masked, 0, scores)))

@@ -135,4 +135,4 @@ def transposed_convolution(rank: int) -> Callable[..., Tensor]:
 
 
 conv1d, conv2d, conv3d = map(convolution, (1, 2, 3))
-conv_transpose1d, conv_transpose2d = map(transposed_convolution, (1, 2))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(transposed_convolution, (1, 2, 3))

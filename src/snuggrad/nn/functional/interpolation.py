@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -80,6 +81,11 @@ def _nearest(x: Tensor, axis: int, count: int, step: float, offset: float) -> Te
     return xp.take(x, table(np.minimum(places.astype(np.int64), length - 1), x), axis=axis)
 
 
+def cubic_weight(d: Any, is_near: bool) -> Any:
+    """Keys' kernel with a = -0.75, for distances up to 1 if `is_near`, or else from 1 to 2."""
+    return (1.25 * d - 2.25) * d * d + 1 if is_near else ((3.75 - 0.75 * d) * d - 6) * d + 3
+
+
 def _blended(x: Tensor, axis: int, count: int, step: float, is_cubic: bool, aligns: bool) -> Tensor:
     last = x.shape[axis] - 1
     if count == last + 1 and step == 1:
@@ -87,7 +93,7 @@ def _blended(x: Tensor, axis: int, count: int, step: float, is_cubic: bool, alig
     at = np.linspace(0, last, count) if aligns else (np.arange(count) + 0.5) * step - 0.5
     places = np.floor(at) + np.array([-1, 0, 1, 2] if is_cubic else [0, 1])[:, None]
     d = np.abs(at - places)
-    cubic = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, ((3.75 - 0.75 * d) * d - 6) * d + 3)
+    cubic = np.where(d <= 1, cubic_weight(d, is_near=True), cubic_weight(d, is_near=False))
     terms = [
         xp.take(x, table(np.clip(tap, 0, last).astype(np.int64), x), axis=axis)
         * along(table(weights, x), axis, x)

@@ -128,16 +128,7 @@ def batch_norm(
 
 def normalize(input: Tensor, p: float = 2.0, axis: int = 1, eps: float = 1e-12) -> Tensor:
     """`input` divided by its `p`-norm along `axis`, or by `eps` if that is larger."""
-    x = widened(input)
-    return narrowed(x / xp.maximum(vector_norm(x, p, axis), eps), input)
-
-
-def vector_norm(x: Tensor, p: float, axis: int | None) -> Tensor:
-    """The axis is kept. At zero the gradient is zero."""
     if not p > 0:
         raise InputError(f"The order of a norm must be positive, not {p}.")
-    if p == math.inf:
-        return x.abs().max(axis, keepdims=True)
-    total = (x * x if p == 2 else x.abs() ** p).sum(axis, keepdims=True)
-    safe = xp.where(total == 0, 1, total)
-    return xp.where(total == 0, 0, safe.sqrt() if p == 2 else safe ** (1 / p))
+    x = widened(input)
+    return narrowed(x / xp.maximum(xp.vector_norm(x, axis, keepdims=True, ord=p), eps), input)

@@ -161,7 +161,12 @@ def _adaptive_pool(rank: int, takes_largest: bool) -> Callable[..., Tensor]:
     return adaptive_pool
 
 
-max_pool1d, max_pool2d = map(_max_pool, (1, 2))
-avg_pool1d, avg_pool2d = map(_avg_pool, (1, 2))
-adaptive_avg_pool1d, adaptive_avg_pool2d = (_adaptive_pool(rank, False) for rank in (1, 2))
-adaptive_max_pool1d, adaptive_max_pool2d = (_adaptive_pool(rank, True) for rank in (1, 2))
+_RANKS = 1, 2, 3
+max_pool1d, max_pool2d, max_pool3d = map(_max_pool, _RANKS)
+avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, _RANKS)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
+    _adaptive_pool(rank, False) for rank in _RANKS
+)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
+    _adaptive_pool(rank, True) for rank in _RANKS
+)

@@ -3,6 +3,7 @@
 from snuggrad.onnx.rules import (  # noqa: F401
     control,
     elementwise,
+    grids,
     indexing,
     layers,
     random,

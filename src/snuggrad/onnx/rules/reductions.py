@@ -31,12 +31,6 @@ def _real(x: Tensor) -> Tensor:
     return x if x.dtype.is_float else x.astype(sg.float64)
 
 
-def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    top = _extreme(x := _real(x), axes, True)
-    top = sg.where(sg.isfinite(top), top, 0)
-    return sg.log(_sum(sg.exp(x - top), axes)) + top
-
-
 def _reduction(name: str, combine: Callable[[Tensor, Axes], Tensor]) -> None:
     @rule(name, host="axes")
     def reduce(
@@ -56,7 +50,7 @@ _reduction("ReduceL1", lambda x, axes: _sum(sg.abs(x), axes))
 _reduction("ReduceL2", lambda x, axes: sg.sqrt(_sum(_real(x) ** 2, axes)))
 _reduction("ReduceSumSquare", lambda x, axes: _sum(x * x, axes))
 _reduction("ReduceLogSum", lambda x, axes: sg.log(_sum(_real(x), axes)))
-_reduction("ReduceLogSumExp", _log_sum_exp)
+_reduction("ReduceLogSumExp", lambda x, axes: sg.logsumexp(_real(x), axes, keepdims=True))
 
 
 def _position(name: str, find: Callable[..., Tensor]) -> None:

@@ -113,12 +113,12 @@ def conv_transpose(
     output_shape: Ints = (),
     **window: Any,
 ) -> Tensor:
-    require_among("rank", x.ndim, (3, 4))
+    require_among("rank", x.ndim, (3, 4, 5))
     require_among("auto_pad", auto_pad, _AUTO_PADS)
     window["kernel_shape"] = weight.shape[2:]
     windows = _windows(x, **window)
     steps, dilations = [w.step for w in windows], [w.dilation for w in windows]
-    function = (F.conv_transpose1d, F.conv_transpose2d)[x.ndim - 3]
+    function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[x.ndim - 3]
     y = function(x, weight, None, steps, 0, output_padding or 0, group, dilations)
     for w in windows:
         before, after, length = w.before, w.after, y.shape[w.axis]

@@ -6,7 +6,6 @@ import math
 import operator
 from typing import Any
 
-from snuggrad.nn.functional.convolution import transposed_convolution
 from snuggrad.nn.functional.dense import with_bias
 from snuggrad.nn.functional.precision import widened
 from snuggrad.pytorch.rules.common import (
@@ -38,7 +37,7 @@ def _convolution(
     rank = weight.ndim - 2
     stride, padding, dilation, extra = map(_sizes, (stride, padding, dilation, extra))
     if is_transposed:
-        transposed = transposed_convolution(rank)
+        transposed = getattr(F, f"conv_transpose{rank}d")
         return transposed(x, weight, bias, stride, padding, extra, groups, dilation)
     return getattr(F, f"conv{rank}d")(x, weight, bias, stride, padding, dilation, groups)
 
@@ -52,6 +51,17 @@ def _max_pool(pool: Rule) -> Rule:
     return lambda x, size, step, pad, dilation, ceil: pool(
         x, *map(_sizes, (size, step, pad, dilation)), ceil
     )
+
+
+def _avg_pool(pool: Rule) -> Rule:
+    return lambda x, size, step, pad, ceil, counts_pad: pool(
+        x, *map(_sizes, (size, step, pad)), ceil, counts_pad
+    )
+
+
+def _grid_sample(x: Any, grid: Any, mode: int, padding: int, aligns: bool) -> Any:
+    modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+    return F.grid_sample(x, grid, modes[mode], paddings[padding], aligns)
 
 
 def _upsample(mode: str) -> Rule:
@@ -110,9 +120,13 @@ RULES: dict[str, Rule] = {
     "max_pool2d_with_indices": lambda x, size, step, pad, dilation, ceil: [
         _max_pool(F.max_pool2d)(x, size, step, pad, dilation, ceil)
     ],
-    "avg_pool2d": lambda x, size, step, pad, ceil, counts_pad: F.avg_pool2d(
-        x, *map(_sizes, (size, step, pad)), ceil, counts_pad
-    ),
+    "max_pool3d": _max_pool(F.max_pool3d),
+    "max_pool3d_with_indices": lambda x, size, step, pad, dilation, ceil: [
+        _max_pool(F.max_pool3d)(x, size, step, pad, dilation, ceil)
+    ],
+    "avg_pool2d": _avg_pool(F.avg_pool2d),
+    "avg_pool3d": _avg_pool(F.avg_pool3d),
+    "adaptive_avg_pool3d _adaptive_avg_pool3d": binary(F.adaptive_avg_pool3d),
     "adaptive_avg_pool2d _adaptive_avg_pool2d": binary(F.adaptive_avg_pool2d),
     "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": (
         lambda x, size, factors: F.interpolate(x, size, factors)
@@ -122,6 +136,9 @@ RULES: dict[str, Rule] = {
     "upsample_bicubic2d.vec": _upsample("bicubic"),
     "upsample_trilinear3d.vec": _upsample("trilinear"),
     "adaptive_max_pool2d": lambda x, size: [F.adaptive_max_pool2d(x, size)],
+    "adaptive_max_pool3d": lambda x, size: [F.adaptive_max_pool3d(x, size)],
+    "grid_sampler grid_sampler_2d grid_sampler_3d": _grid_sample,
+    "affine_grid_generator": F.affine_grid,
     **{
         name: unary(getattr(F, name))
         for name in ("relu", "sigmoid", "silu", "mish", "hardswish", "hardsigmoid")
@@ -145,7 +162,9 @@ RESULTS = {
     "_native_batch_norm_legit_no_training": (0,),
     "_native_batch_norm_legit.no_stats": (0,),
     "adaptive_max_pool2d": (0,),
+    "adaptive_max_pool3d": (0,),
     "max_pool2d_with_indices": (0,),
+    "max_pool3d_with_indices": (0,),
     "native_dropout": (0,),
     "native_group_norm": (0,),
     "native_layer_norm": (0,),

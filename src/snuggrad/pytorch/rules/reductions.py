@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from snuggrad.nn.functional.precision import widened
+from snuggrad.frontend.ops.norms import root
 from snuggrad.pytorch.rules.common import (
     Rule,
     along_axis,
     differentiable,
     is_size,
-    power,
     widely,
     xp,
 )
@@ -65,26 +63,9 @@ def _sharing_ties(find: Rule) -> Rule:
 _max, _min = _sharing_ties(xp.max), _sharing_ties(xp.min)
 
 
-def _logsumexp_gradient(g: Any, result: Any, x: Any, axes: Any, keepdims: bool) -> Any:
-    return _with_axes(g, x, axes) * xp.exp(x - _with_axes(result, x, axes))
-
-
-@differentiable(_logsumexp_gradient)
-def _logsumexp(x: Any, axes: Any, keepdims: bool) -> Any:
-    top = 0 if is_size(x.size, 0) else xp.max(x, axes, keepdims=True)
-    top = top if isinstance(top, int) else xp.where(xp.isinf(top), 0, top)
-    result = xp.log(xp.sum(xp.exp(x - top), axes, keepdims=True)) + top
-    return result if keepdims else xp.sum(result, axes)
-
-
-def _root(x: Any, p: float) -> Any:
-    """The root has no slope at zero, where PyTorch's gradient is zero."""
-    return xp.where(x == 0, 0 if p > 0 else math.inf, xp.where(x == 0, 1, x) ** p)
-
-
 def _distances(a: Any, b: Any) -> Any:
     squares = (a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * (a @ b.mT)
-    return _root(xp.where(squares < 0, 0, squares), 0.5)
+    return root(xp.where(squares < 0, 0, squares), 0.5)
 
 
 def _extreme(find: Rule) -> Rule:
@@ -95,16 +76,6 @@ def _extreme(find: Rule) -> Rule:
         return [y if keep else y.squeeze(axis) for y in (xp.take_along_axis(x, where, axis), where)]
 
     return along_axis(rule)
-
-
-def _norm(x: Any, p: float, axes: Any, keep: bool) -> Any:
-    size = abs(widened(x))
-    if math.isinf(p):
-        return (_max if p > 0 else _min)(size, axes, keepdims=keep)
-    if p in (0, 1):
-        return xp.sum(size if p else size != 0, axes, keepdims=keep)
-    powers = _root(size, p) if p < 1 else power(size, p)
-    return _root(xp.sum(powers, axes, keepdims=keep), 1 / p)
 
 
 def _sort(x: Any, axis: int, descending: bool) -> Any:
@@ -127,12 +98,15 @@ RULES: dict[str, Rule] = {
     "min.dim": _extreme(xp.argmin),
     "var.correction": _variance,
     "std.correction": _deviation,
-    "logsumexp": lambda x, axes, keep: _logsumexp(widely(x), _axes(x, axes), keep),
+    "logsumexp": _reduction(xp.logsumexp),
+    "diagonal": xp.diagonal,
     "_euclidean_dist": _distances,
     "cumsum": along_axis(lambda x, axis, *, dtype: xp.cumulative_sum(x.astype(dtype), axis)),
     "cumprod": along_axis(lambda x, axis, *, dtype: xp.cumulative_prod(x.astype(dtype), axis)),
     "sort": along_axis(_sort),
     "sort.stable": along_axis(lambda x, *, dim, descending: _sort(x, dim, descending)),
     "topk": along_axis(lambda x, k, axis, largest: xp.topk(x, k, axis, largest=largest)),
-    "linalg_vector_norm": lambda x, p, axes, keep: _norm(x, p, _axes(x, axes), keep),
+    "linalg_vector_norm": lambda x, p, axes, keep: xp.vector_norm(
+        x, _axes(x, axes), keepdims=keep, ord=p
+    ),
 }
