@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import snuggrad as sg
 from snuggrad.cli.plan import plan
 from snuggrad.cli.run import run
-from snuggrad.core.errors import CaptureError, DTypeError, InputError, ShapeError
+from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.onnx import UnsupportedError, load
 
 
@@ -73,17 +73,6 @@ def test_a_model_nests_in_jit_and_serves_threads():
             np.testing.assert_allclose(got, y, atol=1e-5)
     doubled = sg.jit(lambda x: net(x=x)["y"] * 2)
     np.testing.assert_allclose(doubled(sg.asarray(xs[2])).numpy(), wanted[2] * 2, atol=1e-5)
-
-
-def test_shapes_may_depend_on_values_but_then_there_is_no_plan():
-    model = parsed("(float[6] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }")
-    net = load(model)
-    for shape in ([2, 3], [3, 2]):
-        assert_matches(net, model, x=normal(6), s=np.array(shape))
-    with pytest.raises(CaptureError, match=r"Reshape 'y'.*values"):
-        net.plan(normal(6), np.array([2, 3]))
-    with pytest.raises(CaptureError, match="budget"):
-        load(model, memory="1GB")(normal(6), np.array([2, 3]))
 
 
 def test_all_that_is_missing_is_listed_at_load():

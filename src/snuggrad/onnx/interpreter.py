@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -13,18 +12,18 @@ import numpy as np
 
 import snuggrad as sg
 from snuggrad.core.dtypes import DType
-from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError, SnuggradError
+from snuggrad.core.errors import InputError, OutOfMemoryError, SnuggradError
 from snuggrad.frontend.base.context import switched
 from snuggrad.onnx.graph import OnnxGraph, OnnxNode, expanded
 from snuggrad.onnx.limits import check_size
+from snuggrad.onnx.symbolic import computed, of_sizes
 from snuggrad.onnx.table import Rule, UnsupportedError, find_rule
 from snuggrad.onnx.values import (
     MAX_ON_HOST,
-    SYMBOLIC,
+    Counted,
     Value,
     as_python,
     as_tensor,
-    of_sizes,
     require_values,
 )
 
@@ -93,8 +92,6 @@ def _results(
     is_known = not any(isinstance(x, sg.Tensor) for x in (*values, *node.attributes.values()))
     if is_known and not rule.draws and (folded := _on_host(node, rule, values)) is not None:
         return folded
-    if rule.reads_values:
-        require_values()
     if half and node.op in PRODUCTS:
         tensors = [None if x is None else as_tensor(x) for x in values]
         if any(x is not None and x.dtype is sg.float32 for x in tensors):
@@ -106,11 +103,8 @@ def _results(
 def _on_host(node: OnnxNode, rule: Rule, values: list[Any]) -> list[Any] | None:
     """The results, if they are small. The reference device follows the same rule as the others."""
     if any(x is not None and x.dtype == object for x in values):
-        if node.op in SYMBOLIC:
-            with contextlib.suppress(CaptureError):  # the bounds do not settle a comparison
-                result = SYMBOLIC[node.op](*values, **node.attributes)
-                return None if result is NotImplemented else [of_sizes(result)]
-        return None
+        result = computed(node.op, values, node.attributes)
+        return None if result is None else [result]
     with switched(capture=None), sg.config(device="reference"):
         results = _apply(node, rule, values)
         if all(x.size <= MAX_ON_HOST for x in results):
@@ -129,4 +123,7 @@ def _apply(node: OnnxNode, rule: Rule, values: list[Any]) -> Sequence[sg.Tensor]
     if "like" in rule.parameters:
         keywords["like"] = as_tensor(values[0]).dtype
     results = rule.function(*arguments, **keywords)
+    while isinstance(results, Counted):
+        require_values(results, node)
+        results = results.finish(results.count.item(), *results.saved)
     return [results] if isinstance(results, sg.Tensor) else results

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,20 @@ import onnx.inliner
 import snuggrad as sg
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
+from snuggrad.core.index import Var
 from snuggrad.core.settings import offload_or_setting
+from snuggrad.core.shapes import Shape
 from snuggrad.core.target import Target
 from snuggrad.core.tiers import OffloadArgument
 from snuggrad.frontend.base.context import active
+from snuggrad.onnx.bounds import Bounds
 from snuggrad.onnx.file import read_model
 from snuggrad.onnx.folding import fold, pruned
 from snuggrad.onnx.graph import OLDEST_OPSET, OnnxGraph, Port, Reader, opset_of
 from snuggrad.onnx.interpreter import run_graph
 from snuggrad.onnx.limits import check_inlining, check_size
-from snuggrad.onnx.values import ValuesNeeded, as_tensor
+from snuggrad.onnx.stages import Source, Stages
+from snuggrad.onnx.values import as_tensor
 from snuggrad.onnx.weights import place
 from snuggrad.runtime.registry import get_device
 
@@ -35,70 +38,59 @@ class Model:
 
     def __init__(
         self,
-        function: Callable[..., list[sg.Tensor]],
+        source: Source,
         inputs: dict[str, Port],
         outputs: dict[str, Port],
         device: str,
         dims: Mapping[str, int],
-        memory: int | float | str | None,
-        tune: float | None,
-        offload: OffloadArgument = None,
     ) -> None:
         self.inputs, self.outputs, self.device = inputs, outputs, device
-        self._function, self._has_budget = function, memory is not None
-        self._bounds = {name: sg.Dim(name, min=1, max=most) for name, most in dims.items()}
-        # `jit` finds dynamic axes by parameter, and ONNX's names need not be identifiers.
-        function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-            [
-                inspect.Parameter(f"input_{n}", inspect.Parameter.POSITIONAL_ONLY)
-                for n in range(len(inputs))
-            ]
-        )
-        self._jit = functools.partial(sg.jit, function, memory=memory, tune=tune, offload=offload)
-        self._jitted = {frozenset[str](): self._jit(dynamic=self._dynamic_axes(()))}
-        self._reads_values = False
+        self._dims = {name: sg.Dim(name, min=1, max=most) for name, most in dims.items()}
+        self._source, self._bounds = source, Bounds(dict(dims))
+        self._stages = Stages(source, self._bounds)
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """The bound of each dynamic size, with those that calls and plans have come across."""
+        return dict(self._bounds.in_use)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, sg.Tensor]:
         """Inputs are tensors or NumPy arrays, in the order of `inputs` or by name."""
-        given, jitted = self._checked(args, kwargs)
+        given, shapes, sizes = self._checked(args, kwargs)
         with sg.config(device=self.device), sg.no_grad():
-            results = self._run(jitted, [sg.asarray(x) for x in given])
+            tensors = self._tensors(given)
+            if active.capture:
+                results = self._function(*tensors)
+            else:
+                results = self._stages.run(tensors, shapes, sizes)
         return dict(zip(self.outputs, results, strict=True))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> sg.Plan:
         """The kernels and memory of a call, as under `jit`. A `Spec` may stand for an input."""
         target = None if "target" in self.inputs else kwargs.pop("target", None)
-        given, jitted = self._checked(args, kwargs)
+        given, shapes, sizes = self._checked(args, kwargs)
         specs = [sg.Spec(x.shape, as_dtype(x.dtype), self.device) for x in given]
+        has_data = self.device != "meta" and not any(isinstance(x, sg.Spec) for x in given)
         with sg.config(device=self.device), sg.no_grad():
-            plan: sg.Plan = jitted.plan(*specs, target=target)
-        return plan
+            data = functools.partial(self._tensors, given) if has_data else None
+            return self._stages.plan(specs, shapes, sizes, target, data)
 
-    def _dynamic_axes(self, empty: Collection[str]) -> dict[str, Any]:
-        dynamic = {
-            f"input_{n}": {
-                axis: self._bounds[size]
-                for axis, size in enumerate(port.shape or ())
-                if isinstance(size, str) and size in self._bounds and size not in empty
-            }
-            for n, port in enumerate(self.inputs.values())
-        }
-        return {name: axes for name, axes in dynamic.items() if axes}
+    def _tensors(self, given: list[Any]) -> list[sg.Tensor]:
+        """One tensor may be given for two inputs, whose axes have different names."""
+        tensors = [sg.asarray(x) for x in given]
+        is_distinct = len(set(map(id, tensors))) == len(tensors)
+        return tensors if is_distinct else [x.copy() for x in tensors]
 
-    def _run(
-        self, jitted: Callable[..., list[sg.Tensor]], tensors: list[sg.Tensor]
-    ) -> list[sg.Tensor]:
-        if not self._reads_values:
-            try:
-                return jitted(*tensors)
-            except ValuesNeeded:
-                if self._has_budget or active.capture:
-                    raise
-                self._reads_values = True
-        return self._function(*tensors)
+    def _function(self, *inputs: sg.Tensor) -> list[sg.Tensor]:
+        """The whole graph at once, as a part of another function."""
+        with sg.autocast(enabled=False):  # the file says each value's dtype
+            source = self._source
+            return source.finished(run_graph(source.graph, {}, source.half, *inputs))
 
-    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-        """The inputs in order, and the function under `jit` that takes them."""
+    def _checked(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], list[Shape], dict[Var, int]]:
+        """The inputs in order, their shapes in terms of symbols, and the values of those."""
         known = f"The model's inputs are: {', '.join(self.inputs) or 'none'}."
         given = dict(zip(self.inputs, args, strict=False))
         if len(args) > len(self.inputs):
@@ -114,9 +106,19 @@ class Model:
         for name in self.inputs:
             self._check(name, given[name], sizes)
         # A size of 0, as of a KV cache at the first step, is fixed in a program of its own.
-        if (empty := frozenset(name for name in sizes if not sizes[name])) not in self._jitted:
-            self._jitted.setdefault(empty, self._jit(dynamic=self._dynamic_axes(empty)))
-        return [given[name] for name in self.inputs], self._jitted[empty]
+        symbols = {name: self._dims[name].symbol for name, size in sizes.items() if size}
+        shapes = [
+            tuple(
+                symbols[label] + 0 if label in symbols else size
+                for label, size in zip(port.shape or x.shape, x.shape, strict=True)
+            )
+            if symbols and not active.capture
+            else x.shape
+            for name, port in self.inputs.items()
+            for x in [given[name]]
+        ]
+        values = {symbol: sizes[name] for name, symbol in symbols.items()}
+        return [given[name] for name in self.inputs], shapes, values
 
     def _check(self, name: str, x: Any, sizes: dict[str, int]) -> None:
         port = self.inputs[name]
@@ -134,8 +136,8 @@ class Model:
             raise ShapeError(f"{name} must have the shape {port.shape}, not {tuple(x.shape)}.")
         # Exporters reuse a name for sizes that differ, so only a bound makes it one size.
         for label, size in pairs:
-            if isinstance(label, str) and label in self._bounds and isinstance(size, int):
-                if size > (most := self._bounds[label].max):
+            if isinstance(label, str) and label in self._dims and isinstance(size, int):
+                if size > (most := self._dims[label].max):
                     raise ShapeError(f"{label} is {size} in {name}, but goes from 0 to {most}.")
                 if sizes.setdefault(label, size) != size:
                     raise ShapeError(f"{label} is {size} in {name}, but {sizes[label]} elsewhere.")
@@ -154,8 +156,9 @@ def load(
     """Read a model from a file, or from an `onnx.ModelProto`.
 
     One program serves all sizes up to the bounds in `dims`, such as `{"batch": 8}`; any other named
-    size takes a program for each value. With a 16-bit `dtype`, matrix products and convolutions use
-    it, and their weights are kept in it. `memory`, `tune` and `offload` are those of `jit`.
+    size takes a program for each value. `dims` may also bound a size that the model computes, by
+    the name of its value. With a 16-bit `dtype`, matrix products and convolutions use it, and their
+    weights are kept in it. `memory`, `tune` and `offload` are those of `jit`.
     """
     return load_for(None, model, device, dims or {}, dtype, memory, tune, offload)
 
@@ -182,14 +185,17 @@ def load_for(
     with sg.config(device=device, offload=offload_or_setting(offload)), sg.no_grad():
         graph, inputs, outputs = _read(model)
         names = {n for x in inputs.values() for n in x.shape or () if isinstance(n, str)}
-        if unknown := set(dims) - names:
+        if unknown := set(dims) - names - set(_values(graph)):
             raise InputError(
-                f"dims names {', '.join(sorted(unknown))}, but the inputs' named sizes are: "
+                f"dims names {', '.join(sorted(unknown))}, but the model has no such value, "
+                "and the inputs' named sizes are: "
                 f"{', '.join(sorted(names)) or 'none'}."
             )
         graph = place(pruned(fold(graph)), half, target)
-    function = _as_function(graph, outputs, half)
-    return Model(function, inputs, outputs, device, dims, memory, tune, offload)
+    options: dict[str, Any] = {"memory": memory, "tune": tune, "offload": offload}
+    sg.jit(**options)  # which checks them
+    source = Source(graph, half, functools.partial(_results, outputs), options)
+    return Model(source, inputs, outputs, device, dims)
 
 
 def _read(model: Any) -> tuple[OnnxGraph, dict[str, Port], dict[str, Port]]:
@@ -218,15 +224,17 @@ def _inlined(model: Any) -> Any:
         raise InputError(f"The model's functions cannot be inlined: {cause}") from None
 
 
-def _as_function(
-    graph: OnnxGraph, outputs: Mapping[str, Port], half: DType | None
-) -> Callable[..., list[sg.Tensor]]:
-    def onnx_model(*inputs: sg.Tensor) -> list[sg.Tensor]:
-        with sg.autocast(enabled=False):  # the file says each value's dtype
-            results = [as_tensor(x) for x in run_graph(graph, {}, half, *inputs)]
-        for (name, port), x in zip(outputs.items(), results, strict=True):
-            if x.dtype is not port.dtype:
-                raise DTypeError(f"The output {name} is declared {port.dtype}, but is {x.dtype}.")
-        return [x.copy() for x in results]  # a write to one must not reach an input or a weight
+def _values(graph: OnnxGraph) -> Iterator[str]:
+    yield from graph.inputs
+    for node in graph.nodes:
+        yield from node.outputs
+        for body in node.attributes.values():
+            yield from _values(body) if isinstance(body, OnnxGraph) else ()
 
-    return onnx_model
+
+def _results(outputs: Mapping[str, Port], values: list[Any]) -> list[sg.Tensor]:
+    results = [as_tensor(x) for x in values]
+    for (name, port), x in zip(outputs.items(), results, strict=True):
+        if x.dtype is not port.dtype:
+            raise DTypeError(f"The output {name} is declared {port.dtype}, but is {x.dtype}.")
+    return [x.copy() for x in results]  # a write to one must not reach an input or a weight

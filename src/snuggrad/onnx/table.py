@@ -34,7 +34,6 @@ class Rule:
     since: int  # the first opset that it is for
     parameters: tuple[str, ...]
     on_host: frozenset[int]  # the inputs that it takes as Python numbers or lists
-    reads_values: bool  # the shape of its result depends on them
     draws: bool  # its result is random, so it is never folded
 
 
@@ -46,7 +45,6 @@ def rule(
     since: int = 1,
     host: str = "",
     attributes: str = "",
-    reads_values: bool = False,
     draws: bool = False,
 ) -> Callable[[Function], Function]:
     """`host` names the parameters whose values must be known while the program is built.
@@ -58,9 +56,7 @@ def rule(
         parameters = (*inspect.signature(function).parameters, *attributes.split())
         on_host = frozenset(map(parameters.index, host.split()))
         for name in names:
-            RULES.setdefault(name, []).append(
-                Rule(function, since, parameters, on_host, reads_values, draws)
-            )
+            RULES.setdefault(name, []).append(Rule(function, since, parameters, on_host, draws))
         return function
 
     return register

@@ -1,7 +1,6 @@
 """What a name in a graph stands for: a tensor, or a small array that is known on the host.
 
-Shapes are such arrays. One that holds a size that changes from call to call has the dtype `object`
-and stands for int64; `SYMBOLIC` is the arithmetic that keeps it on the host.
+Shapes are such arrays. `symbolic.py` has those that hold a size that changes from call to call.
 """
 
 from __future__ import annotations
@@ -13,13 +12,14 @@ from types import EllipsisType
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
 import snuggrad as sg
-from snuggrad.core.dtypes import as_dtype
+from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import CaptureError
 from snuggrad.frontend.base.context import active
+from snuggrad.frontend.base.sizes import shown
+from snuggrad.onnx.symbolic import Ratio, stands_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,78 +44,60 @@ Constant = Unread | NDArray[Any]  # of any size, while a model is loaded
 MAX_ON_HOST = 64  # elements: enough for any shape, and too few to be worth a kernel
 
 
+@dataclass(frozen=True)
+class Counted:
+    """What a rule gives if the size of its results depends on values.
+
+    `finish` takes the count, which may be dynamic, and `saved`. It gives the results, or another
+    `Counted`. It may run in a later program, so it must hold no tensor itself.
+    """
+
+    count: sg.Tensor
+    most: int
+    saved: tuple[sg.Tensor, ...]
+    finish: Callable[..., Any]
+    what: str = ""  # ends the name of a count that is not the size of the results
+
+
 class ValuesNeeded(CaptureError):
     """A shape or a branch depends on the values of a tensor, which `jit` cannot look at."""
 
+    counted: Counted | None = None
+    node: object = None  # whose rule gave `counted`
 
-def require_values() -> None:
+
+def require_values(counted: Counted | None = None, node: object = None) -> None:
     if active.capture:
-        raise ValuesNeeded(
+        error = ValuesNeeded(
             "It needs the values of a tensor to know a shape or a branch, so this model cannot be "
-            "planned, given a memory budget, or called under jit."
+            "called inside a function under jit."
         )
+        error.counted, error.node = counted, node
+        raise error
 
 
 def stored(array: NDArray[Any]) -> Value:
     return array if array.size <= MAX_ON_HOST else sg.asarray(array)
 
 
-def of_sizes(sizes: Any) -> NDArray[Any]:
-    array = np.array(sizes, object)
-    if all(isinstance(x, bool | np.bool) for x in array.flat) and array.size:
-        return array.astype(bool)
-    return (
-        array.astype(np.int64)
-        if all(isinstance(x, int | np.integer) for x in array.flat)
-        else array
-    )
-
-
 def as_tensor(value: Value) -> sg.Tensor:
     if isinstance(value, sg.Tensor):
         return value
     if value.dtype == object:
-        return sg.stack([sg.full((), n, dtype=sg.int64) for n in value.flat]).reshape(value.shape)
+        dtype = as_dtype(stands_for(value))
+        return sg.stack([_scalar(x, dtype) for x in value.flat]).reshape(value.shape)
     if value.size == 1:  # a literal in the kernel, so that `x ** 2` is a product
         return sg.full(value.shape, value.item(), dtype=as_dtype(value.dtype))
     return sg.asarray(value)
+
+
+def _scalar(x: Any, dtype: DType) -> sg.Tensor:
+    if isinstance(x, Ratio):
+        return sg.full((), shown(x.numerator), dtype=dtype) / x.denominator
+    return sg.full((), x, dtype=dtype)
 
 
 def as_python(value: Value) -> Any:
     if isinstance(value, sg.Tensor):
         require_values()
     return value.tolist()
-
-
-def _divided(a: Any, b: Any) -> Any:
-    """ONNX rounds toward zero, which is Python's way only for these signs."""
-    return a // b if np.all(a >= 0) and np.all(b > 0) else NotImplemented
-
-
-def _sliced(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    if x.ndim != 1 or (steps is not None and steps[0] < 0):
-        return NotImplemented
-    return x[starts[0] : ends[0] : None if steps is None else steps[0]]
-
-
-SYMBOLIC: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": _divided,
-    "Mod": lambda a, b, fmod=0: NotImplemented if fmod else a % b,
-    "Neg": np.negative,
-    "Equal": np.equal,
-    "Less": np.less,
-    "Greater": np.greater,
-    "Max": lambda *xs: np.maximum.reduce(np.broadcast_arrays(*xs)),
-    "Min": lambda *xs: np.minimum.reduce(np.broadcast_arrays(*xs)),
-    "Where": np.where,
-    "Cast": lambda x, to, **_: x if to == onnx.TensorProto.INT64 else NotImplemented,
-    "Concat": lambda *xs, axis: np.concatenate(xs, axis),
-    "Gather": lambda x, indices, axis=0: np.take(x, indices.astype(np.int64), axis),
-    "Reshape": lambda x, shape, **_: NotImplemented if 0 in shape else x.reshape(tuple(shape)),
-    "Slice": _sliced,
-    "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes) or None),
-    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes)),
-}

@@ -35,6 +35,21 @@ class Dim:
         return index.symbol(str(self.name), int(self.min), int(self.max))
 
 
+@dataclass(frozen=True)
+class DerivedDim(Dim):
+    """An axis whose size is an expression. Each symbol in it must also be an argument's own."""
+
+    size: Any = None
+
+    @classmethod
+    def of(cls, size: Expr) -> DerivedDim:
+        return cls(repr(size), size, min=max(size.low, 0), max=max(size.high, 0))
+
+    @functools.cached_property
+    def symbol(self) -> Any:
+        return self.size
+
+
 def _arithmetic(combine: Callable[[Size, Size], Size]) -> Callable[[Dynamic, Any], Any]:
     def method(self: Dynamic, other: Any) -> Any:
         if not isinstance(other, Dynamic | int):

@@ -8,7 +8,7 @@ import linecache
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, astuple, dataclass, field, fields
+from dataclasses import KW_ONLY, asdict, astuple, dataclass, field, fields, replace
 from typing import Any
 
 from snuggrad.core import files
@@ -192,6 +192,27 @@ def combined(parts: Sequence[Plan]) -> Plan:
         _parts=tuple(parts),
         _prediction=lambda: Timing(
             *map(sum, zip(*(astuple(x._timing()) for x in parts), strict=True))
+        ),
+    )
+
+
+def in_sequence(plans: Sequence[Plan]) -> Plan:
+    """For programs that run in turn on one device: all their kernels, and the highest peak."""
+    if len(plans) == 1:
+        return plans[0]
+    highest = max(range(len(plans)), key=lambda n: plans[n].peak_bytes)
+    top, start = plans[highest], sum(len(x.kernels) for x in plans[:highest])
+    return replace(
+        combined(plans),
+        **{
+            x.name: getattr(top, x.name)
+            for x in fields(Plan)
+            if x.name.endswith("_bytes") and x.name not in ("fetched_bytes", "stored_bytes")
+        },
+        device=top.device,
+        _parts=(),
+        _temporaries=tuple(
+            x._replace(lower=x.lower + start, upper=x.upper + start) for x in top._temporaries
         ),
     )
 

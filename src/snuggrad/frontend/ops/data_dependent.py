@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from snuggrad.core.dtypes import bool_, int32, int64
 from snuggrad.core.errors import CaptureError, InputError, ShapeError
-from snuggrad.core.index import high
+from snuggrad.core.index import Size, high
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import strides_of
 from snuggrad.engine.realize import realize
@@ -54,30 +54,39 @@ def _refuse_capture(what: str) -> None:
         )
 
 
-def _running_totals(counts: Node) -> tuple[Node, int]:
-    """The running sums of a vector, and their last: the number that is read from the device."""
-    ends = build.scan(Op.ADD, counts, 0)
+def _total(ends: Node) -> int:
+    """The last of some running sums: the number that is read from the device."""
     realize([ends])
-    return ends, int(wrap(build.narrow(ends, 0, ends.size - 1, 1)).item()) if ends.size else 0
+    return int(wrap(build.narrow(ends, 0, ends.size - 1, 1)).item()) if ends.size else 0
 
 
-def _expanded(ends: Node, total: int) -> Node:
+def _expanded(ends: Node, total: Size) -> Node:
     """Each position of a vector of counts, as many times as it says."""
     return bisected(ends, build.cast(build.arange(total, ends.device), ends.dtype), is_right=True)
+
+
+def running_counts(mask: Node) -> Node:
+    """How many elements of a vector of booleans are true, up to and with each."""
+    return build.scan(Op.ADD, build.cast(mask, int32 if high(mask.size) < 2**31 else int64), 0)
+
+
+def positions_of_true(ends: Node, total: Size) -> Node:
+    """Where a mask is true, from its `running_counts` and their last, which may be dynamic."""
+    # With many threads, a scatter is slow, since it applies its updates in order.
+    if not get_device(ends.device).target.capabilities.uses_thread_pool:
+        return _expanded(ends, total)
+    # A true position is the last with its count of those before it, so it is what stays there.
+    before = build.narrow(build.pad(ends, 0, 1, 0, 0), 0, 0, ends.size)
+    places = build.constant(0, (total + 1,), int64, ends.device)
+    places = build.scatter(Op.COPY, places, [before], build.arange(ends.size, ends.device))
+    return build.narrow(places, 0, 0, total)
 
 
 def true_positions(mask: Node, what: str) -> Node:
     """Where a vector of booleans is true."""
     _refuse_capture(what)
-    ends, total = _running_totals(build.cast(mask, int32 if high(mask.size) < 2**31 else int64))
-    # With many threads, a scatter is slow, since it applies its updates in order.
-    if not get_device(mask.device).target.capabilities.uses_thread_pool:
-        return _expanded(ends, total)
-    # A true position is the last with its count of those before it, so it is what stays there.
-    before = build.cast(apply(Op.SUBTRACT, ends, build.cast(mask, ends.dtype)), int64)
-    places = build.constant(0, (total + 1,), int64, mask.device)
-    places = build.scatter(Op.COPY, places, [before], build.arange(mask.size, mask.device))
-    return build.narrow(places, 0, 0, total)
+    ends = running_counts(mask)
+    return positions_of_true(ends, _total(ends))
 
 
 def nonzero(x: Handle, /) -> tuple[Tensor, ...]:
@@ -109,7 +118,8 @@ def repeat(x: Handle, repeats: int | Sequence[int] | Handle, /, axis: int | None
     if wrap(apply(Op.LESS, counts, 0)).any():
         raise InputError("Repeats must not be negative.")
     rows = tensor_node(moveaxis(wrap(node), axis, 0))
-    return moveaxis(wrap(build.gather(rows, [_expanded(*_running_totals(counts))])), 0, axis)
+    ends = build.scan(Op.ADD, counts, 0)
+    return moveaxis(wrap(build.gather(rows, [_expanded(ends, _total(ends))])), 0, axis)
 
 
 def _unique(x: Handle, name: str) -> UniqueAll:

@@ -2,6 +2,7 @@
 
 from snuggrad.onnx.rules import (  # noqa: F401
     control,
+    counted,
     elementwise,
     grids,
     indexing,

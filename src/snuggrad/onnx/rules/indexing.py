@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.frontend.base.sizes import as_axis
 from snuggrad.onnx.table import require_among, rule
 
 rule("Gather")(lambda x, indices, axis=0: sg.take(x, indices, axis=axis))
-rule("NonZero", reads_values=True)(lambda x: sg.stack(sg.nonzero(x)))
 
 
 def _places(indices: Tensor, axis: int) -> tuple[Tensor, ...]:
@@ -64,12 +61,6 @@ def one_hot(indices: Tensor, depth: Any, values: Tensor, *, axis: int = -1) -> T
     indices = indices.astype(sg.int64)
     is_hot = sg.where(indices < 0, indices + depth, indices)[..., None] == sg.arange(depth)
     return sg.moveaxis(sg.where(is_hot, values[1], values[0]), -1, axis)
-
-
-@rule("Compress", host="condition")
-def compress(x: Tensor, condition: list[bool], *, axis: int | None = None) -> Tensor:
-    chosen = sg.asarray(np.flatnonzero(condition))
-    return sg.take(x.reshape(-1) if axis is None else x, chosen, axis=axis or 0)
 
 
 @rule("ReverseSequence")

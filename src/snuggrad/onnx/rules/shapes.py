@@ -8,9 +8,23 @@ from typing import Any
 
 import snuggrad as sg
 from snuggrad import Tensor
-from snuggrad.core.errors import ShapeError
-from snuggrad.frontend.base.sizes import as_axes, as_axis
+from snuggrad.core.errors import InputError, ShapeError
+from snuggrad.core.index import (
+    Size,
+    ceil_divide,
+    exact_quotient,
+    high,
+    is_nonnegative,
+    low,
+    minimum,
+)
+from snuggrad.core.shapes import product, with_size
+from snuggrad.frontend.base.context import require
+from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.frontend.base.sizes import as_axes, as_axis, as_size, as_sizes, shown
+from snuggrad.graph import build
 from snuggrad.onnx.limits import check_unrolled
+from snuggrad.onnx.symbolic import Ratio, of_sizes
 from snuggrad.onnx.table import dtype_of, require_among, rule
 from snuggrad.onnx.values import as_tensor
 
@@ -26,9 +40,27 @@ rule("Expand", host="shape")(lambda x, shape: sg.broadcast_arrays(x, sg.empty(sh
 
 
 @rule("Reshape", host="shape")
-def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
-    copies = [not allowzero and isinstance(size, int) and size == 0 for size in shape]
-    return sg.reshape(x, [x.shape[n] if copies[n] else size for n, size in enumerate(shape)])
+def reshape(x: Tensor, shape: list[Any], *, allowzero: int = 0) -> Tensor:
+    def refusal() -> ShapeError:
+        return ShapeError(f"A tensor of shape {x.shape} cannot be reshaped to {tuple(shape)}.")
+
+    sizes, own = list(as_sizes(shape)), as_sizes(x.shape)
+    for n, size in enumerate(sizes):
+        if size == 0 and not allowzero:
+            sizes[n] = own[n]
+        elif not isinstance(size, int) and n < x.ndim and size != own[n] and not allowzero:
+            require(size - 1, refusal)  # a zero would copy the other size
+    if all(isinstance(size, int) for size in (*sizes, *own)):
+        return sg.reshape(x, map(shown, sizes))
+    if sizes.count(-1) == 1:
+        rest = -product(sizes)
+        quotient = exact_quotient(product(own), rest)
+        sizes[sizes.index(-1)] = product(own) // rest if quotient is None else quotient
+    if (total := product(sizes)) != product(own):  # they may still be equal in every call
+        require(total - product(own), refusal)
+        require(product(own) - total, refusal)
+        x = _window(x.reshape(-1), 0, 0, total)
+    return sg.reshape(x, map(shown, sizes))
 
 
 @rule("Flatten")
@@ -48,16 +80,39 @@ def along(x: Tensor, axis: int, part: slice) -> Tensor:
     return x[(*[slice(None)] * as_axis(axis, x.ndim), part)]
 
 
+def _window(x: Tensor, axis: int, start: Size, length: Size, step: int = 1) -> Tensor:
+    """A slice that the caller knows to be in range."""
+    node, axis = node_of(x), as_axis(axis, x.ndim)
+    starts, shape = with_size((0,) * x.ndim, axis, start), with_size(node.shape, axis, length)
+    steps = tuple(step if n == axis else 1 for n in range(x.ndim))
+    return wrap(build.strided_slice(node, starts, steps, shape))
+
+
+def _clamped(at: Size, size: Size, least: Size, most: Size) -> Size:
+    if high(at) < 0:
+        return -minimum(-at - size, -least)
+    require(at, lambda: ShapeError(f"The sign of {at} is not known."))
+    return most if low(at) >= high(most) else minimum(at, most)
+
+
 @rule("Slice", host="starts ends axes steps")
 def sliced(
     x: Tensor, starts: list[int], ends: list[int], axes: Any = None, steps: Any = None
 ) -> Tensor:
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        if step < 0 and start < -x.shape[axis]:  # ONNX starts at the first, where Python is empty
-            start = 0
+        size = as_size(x.shape[as_axis(axis, x.ndim)])
         is_open = isinstance(end, int) and end * step > 0 and abs(end) >= 2**62
-        x = along(x, axis, slice(start, None if is_open else end, step))
+        if step > 0 and isinstance(start, int) and isinstance(end, int):
+            x = along(x, axis, slice(start, None if is_open else end, step))
+            continue
+        if step == 0:
+            raise InputError("A step must not be zero.")
+        last = size - (step < 0)
+        first = _clamped(as_size(start), size, minimum(0, last), last)
+        stop = _clamped(as_size(end), size, -(step < 0), last)
+        length = ceil_divide(stop - first if step > 0 else first - stop, abs(step))
+        x = _window(x, axis, first, -minimum(-length, 0), step)
     return x
 
 
@@ -70,8 +125,11 @@ def split(
         count = num_outputs or outputs
         check_unrolled(count, "parts")
         split = [(length + count - 1) // count] * count
-    elif sum(split) != length:
-        raise ShapeError(f"The parts {split} do not add up to {length}.")
+    else:
+        for room in (sum(split) - length, length - sum(split)):
+            require(
+                as_size(room), lambda: ShapeError(f"The parts {split} do not add up to {length}.")
+            )
     edges = itertools.pairwise([0, *itertools.accumulate(split)])
     return [along(x, axis, slice(*pair)) for pair in edges]
 
@@ -81,17 +139,27 @@ def pad(
     x: Tensor, pads: list[int], value: Any = None, axes: Any = None, *, mode: str = "constant"
 ) -> Tensor:
     require_among("mode", mode, ("constant", "edge", "reflect", "wrap"))
-    widths, kept, half = [(0, 0)] * x.ndim, [slice(None)] * x.ndim, len(pads) // 2
+    widths, half = [(0, 0)] * x.ndim, len(pads) // 2
+    kept = []  # a negative pad is a slice
     for axis, before, after in zip(as_axes(axes, x.ndim), pads[:half], pads[half:], strict=True):
-        widths[axis] = max(before, 0), max(after, 0)
-        kept[axis] = slice(max(-before, 0), min(after, 0) or None)
-    if mode != "constant":
-        return sg.pad(x[tuple(kept)], widths, mode)
-    padded: Tensor = sg.pad(x, widths)
-    if value is not None:
+        if mode != "constant":
+            x = along(x, axis, slice(max(-before, 0), min(after, 0) or None))
+            widths[axis] = max(before, 0), max(after, 0)
+            continue
+        # A width that may have either sign is padded to its bound, and then cut.
+        widths[axis] = tuple(  # type: ignore[assignment]
+            n if is_nonnegative(as_size(n)) else max(high(as_size(n)), 0) for n in (before, after)
+        )
+        length = as_size(x.shape[axis] + before + after)
+        require(length, lambda: ShapeError(f"The pads {pads} take more than the shape {x.shape}."))  # noqa: B023
+        kept.append((axis, as_size(widths[axis][0] - before), length))
+    padded: Tensor = sg.pad(x, widths, mode)
+    if value is not None and mode == "constant":
         is_inside = sg.pad(sg.ones(x.shape, dtype=sg.bool), widths)
         padded = sg.where(is_inside, padded, value.reshape(()))
-    return padded[tuple(kept)]  # last, since a negative pad may take more than `x` has
+    for window in kept:  # last, since a negative pad may take more than `x` has
+        padded = _window(padded, *window)
+    return padded
 
 
 @rule("ConstantOfShape", host="shape")
@@ -106,8 +174,10 @@ def arange(start: Any, limit: Any, delta: Any, *, stash_type: int = 1, like: Any
     start, limit, delta = (x[0] if isinstance(x, list) else x for x in (start, limit, delta))
     if not like.is_float:
         return sg.arange(start, limit, delta, dtype=like)
-    count = max(math.ceil((limit - start) / delta), 0)
-    return sg.astype(sg.arange(count).astype(like.computed_as) * delta + start, like)
+    count = math.ceil((limit - start) / delta)
+    places = sg.arange(shown(count.numerator) if isinstance(count, Ratio) else count)
+    first = as_tensor(of_sizes(start, like.computed_as.numpy))
+    return sg.astype(places.astype(like.computed_as) * delta + first, like)
 
 
 @rule("EyeLike")
