@@ -16,6 +16,7 @@ from snuggrad.frontend.base.context import autocast, enable_grad, no_grad
 from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.base.spec import Spec
 from snuggrad.frontend.buffer import Buffer
+from snuggrad.frontend.control_flow import cond, scan, while_loop
 from snuggrad.frontend.dlpack import from_dlpack
 from snuggrad.frontend.jit.function import jit
 from snuggrad.frontend.jit.plan import Plan
@@ -35,6 +36,7 @@ __all__ = [
     "Target",
     "Tensor",
     "autocast",
+    "cond",
     "config",
     "counters",
     "custom_gradient",
@@ -51,8 +53,10 @@ __all__ = [
     "profile",
     "random",
     "save",
+    "scan",
     "set_defaults",
     "value_and_grad",
+    "while_loop",
 ]
 __all__ += _array_api.__all__
 

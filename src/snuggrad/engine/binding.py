@@ -14,6 +14,7 @@ from snuggrad.core.dtypes import DType, Number, int64
 from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Size, Var, evaluate, variables
 from snuggrad.core.settings import settings
+from snuggrad.engine.control import clipped, follow, runs_of
 from snuggrad.engine.debug import TIMES, show_launch
 from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import PlacedStep, Stages, finish, take_step
@@ -57,6 +58,8 @@ class Binding:
         cuts = (at for step in host_steps for at in (step.beside.start, step.beside.stop))
         spans = [range(*x) for x in itertools.pairwise([0, *cuts, len(program.steps)])]
         self._segments = spans if segments is None else segments
+        self._segment_scripts = [clipped(program.script, x) for x in self._segments]
+        self._call_sizes: Mapping[Var, int] = {}
         places = {x for step in program.steps for x in step.arguments}
         places |= {x for step in host_steps for x, _, _ in step.buffers}
         self._input_slots, self._output_slots = (
@@ -68,10 +71,10 @@ class Binding:
         self._numbers = {place: number for number, place in enumerate(in_use)}
         self._kernels = load_kernels(device, [step.source for step in program.steps])
         self._checks_indices = any(step.checks_indices for step in program.steps)
-        self._replays: dict[int, Replay] = {}  # of each segment that is not empty
+        self._replays: dict[range, Replay] = {}  # of each run of launches
         self._blocks: list[Block | None] = []
-        # For each block, the segment, launch, argument and offset of each use.
-        self._users: dict[int, list[tuple[int, int, int, Size]]] = {}
+        # For each block, the run, launch, argument and offset of each use.
+        self._users: dict[int, list[tuple[range, int, int, Size]]] = {}
         offsets = (x for step in program.steps for x in step.displacements.values())
         self._sizes = {symbol: -1 for x in offsets for symbol in variables(x)}  # as last bound
         self._outputs = [
@@ -110,7 +113,7 @@ class Binding:
     def _commit(
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
     ) -> list[Buffer]:
-        program, device = self.program, self.device
+        program, device, self._call_sizes = self.program, self.device, sizes
         outputs: list[Buffer] = []
         blocks: list[Block | None] = [inputs[slot].block for slot in self._input_slots]
         for slot, overwritten, size, dtype in self._outputs:
@@ -174,13 +177,21 @@ class Binding:
         return self.device.within(block.handle, offset)
 
     def _run_segment(self, number: int) -> None:
-        if not (segment := self._segments[number]):
-            return
+        follow(self._segment_scripts[number], self._call_sizes, self._launch, self._is_set)
+
+    def _launch(self, launches: range, times: int) -> None:
         if recordings or settings().debug >= TIMES:
-            self._run_timed(segment)
+            for _ in range(times):
+                self._run_timed(launches)
+        elif times == 1:
+            self._replays[launches].run()
         else:
-            self._replays[number].run()
-        totals.launches += len(segment)
+            self._replays[launches].repeat(times)
+        totals.launches += len(launches) * times
+
+    def _is_set(self, flag: Place) -> bool:
+        self.device.copy_out(Block(self._handle(flag), 1), value := np.empty(1, np.uint8))
+        return bool(value[0])
 
     def _run_timed(self, segment: range) -> None:
         """Run each launch once, by itself, and tell those who are watching."""
@@ -221,19 +232,18 @@ class Binding:
         if before:
             for number, block in enumerate(blocks):
                 if block and ((has_moved := block is not before[number]) or is_resized):
-                    for segment, launch, argument, offset in self._users.get(number, ()):
+                    for steps, launch, argument, offset in self._users.get(number, ()):
                         if has_moved or type(offset) is not int:
                             region = Region(block, evaluate(offset, sizes))
-                            self._replays[segment].rebind(launch, argument, region)
+                            self._replays[steps].rebind(launch, argument, region)
         else:
             self._replays, self._users = {}, {}
-            for segment, steps in enumerate(self._segments):
+            for steps in (x for script in self._segment_scripts for x in runs_of(script)):
                 for launch, step in enumerate(steps):
                     for argument, (number, offset) in enumerate(self._arguments(step)):
-                        user = segment, launch, argument, offset
+                        user = steps, launch, argument, offset
                         self._users.setdefault(number, []).append(user)
-                if steps:
-                    self._replays[segment] = self.device.record(self._launches(steps, blocks))
+                self._replays[steps] = self.device.record(self._launches(steps, blocks))
         self._blocks = blocks
 
     def _locate(self, place: Place) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from snuggrad.graph.node import Graph, Node
 from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological
 from snuggrad.planning.plan import MemoryPlan
+from snuggrad.planning.routine import inner_plans
 from snuggrad.runtime.disk_cache import PLANS, SOURCES
 
 if TYPE_CHECKING:
@@ -111,7 +112,8 @@ def _pickled(plan: MemoryPlan, nodes: Sequence[Node]) -> bytes:
     calls = [
         dataclasses.replace(x, kernel=kernels.setdefault(x.kernel, x.kernel)) for x in plan.calls
     ]
-    used = topological([*plan.outputs, *plan.places])
+    plans = plan, *inner_plans(plan.calls)
+    used = topological([x for own in plans for x in (*own.outputs, *own.places)])
     Writer(data := io.BytesIO()).dump((used, dataclasses.replace(plan, calls=tuple(calls))))
     return data.getvalue()
 

@@ -15,12 +15,14 @@ from snuggrad.core.errors import IndexingError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.tiers import Offload
 from snuggrad.engine.binding import Binding
+from snuggrad.engine.control import spliced
 from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import Stages, finish, take_step, without_host_steps
 from snuggrad.engine.offloading import in_place
 from snuggrad.engine.room import free_bytes
 from snuggrad.graph.custom import Custom
-from snuggrad.graph.evaluate import Array, evaluate_node
+from snuggrad.graph.evaluate import Array
+from snuggrad.graph.evaluate_regions import Evaluator
 from snuggrad.graph.host_step import HostStep
 from snuggrad.graph.node import Graph, Input, Node, Parameter
 from snuggrad.graph.walk import topological
@@ -66,10 +68,10 @@ def make_executable(
         return _Shapes(graph, device)
     from snuggrad.engine.pipeline import build_program, plan_graph
 
-    plan = plan or plan_graph(graph, device.target, _room(graph, device))
+    plan, script = spliced(plan or plan_graph(graph, device.target, _room(graph, device)))
     kernels, host_steps = without_host_steps(plan)
     marker = None if is_checked else FaultMarker(graph)
-    program = build_program(graph, kernels, device, tune)
+    program = build_program(graph, kernels, script, device, tune)
     if not (plan.swaps or plan.offloaded):
         return Binding(program, device, host_steps, marker)
     from snuggrad.engine.swapping import SwappingBinding
@@ -160,6 +162,7 @@ class _Interpreter(_Shapes):
         outputs: Sequence[Buffer],
     ) -> Stages:
         values: dict[Node, Array] = {}  # without those that a bad index has spoiled
+        compute = Evaluator(sizes)
         for node in topological(self.graph.outputs):
             shape = [evaluate(size, sizes) for size in node.shape]
             match node.op:
@@ -182,7 +185,7 @@ class _Interpreter(_Shapes):
                     values[node] = result.read().reshape(shape)
                 case _:
                     with contextlib.suppress(IndexingError):
-                        values[node] = evaluate_node(node, [values[x] for x in node.inputs], sizes)
+                        values[node] = compute(node, [values[x] for x in node.inputs])
         for buffer, node in zip(outputs, self.graph.outputs, strict=True):
             if node in values:
                 buffer.write(values[node])

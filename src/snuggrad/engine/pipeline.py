@@ -6,25 +6,29 @@ when a program is first built.
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from snuggrad.core.garbage import without_collection
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.engine.compile_cache import remembered_plan, remembered_source
+from snuggrad.engine.control import Script
 from snuggrad.engine.debug import show_program
 from snuggrad.engine.program import LaunchStep, Program
 from snuggrad.fusion.displace import with_displacements
 from snuggrad.fusion.fuse import fuse
 from snuggrad.graph.inspect import verify_graph
-from snuggrad.graph.node import Graph
+from snuggrad.graph.node import Graph, Node
 from snuggrad.planning.budget import fit_to_budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.cost import work_of
 from snuggrad.planning.offload.request import Offloading
 from snuggrad.planning.offload.search import fit_by_offloading
 from snuggrad.planning.plan import Home, MemoryPlan, Place, plan_memory
+from snuggrad.planning.regions import plan_with_regions
 from snuggrad.runtime.device import Device
 from snuggrad.search.choice import choose_configs
 
@@ -48,7 +52,16 @@ def plan_offloaded(graph: Graph, target: Target, room: int, offloading: Offloadi
 
     def make() -> MemoryPlan:
         verify_graph(graph.outputs)
-        plan = fit_by_offloading(graph.outputs, graph.state, target, room, offloading)
+        plan = plan_with_regions(
+            graph.outputs,
+            lambda outputs: fit_by_offloading(outputs, graph.state, target, room, offloading),
+            functools.partial(_plan_part, target=target),
+            lambda plan: (
+                plan.arena_bytes
+                - room
+                + sum(nbytes for x, nbytes in offloading.movable.items() if x not in plan.offloaded)
+            ),
+        )
         check_plan(plan, graph.state.values())
         return replace(plan, calls=with_displacements(plan.calls, target))
 
@@ -59,16 +72,37 @@ def _plan(graph: Graph, target: Target, room: float) -> MemoryPlan:
     from snuggrad.planning.opencl_images import with_images  # which imports the generators
 
     verify_graph(graph.outputs)
-    if settings().plan_memory:
-        plan = fit_to_budget(graph.outputs, graph.state, target, room)
-    else:
-        plan = plan_memory(fuse(graph.outputs, target), graph.state, target, reuse=False)
+    plan = plan_with_regions(
+        graph.outputs,
+        lambda outputs: _fitted(outputs, graph.state, target, room),
+        functools.partial(_plan_part, target=target),
+        lambda plan: plan.arena_bytes - room,
+    )
     check_plan(plan, graph.state.values())
     plan = with_images(plan, graph.state.values(), target, room)
     return replace(plan, calls=with_displacements(plan.calls, target))
 
 
-def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -> Program:
+def _plan_part(
+    outputs: Sequence[Node], state: Mapping[int, int], room: float, target: Target
+) -> MemoryPlan:
+    """Of a loop or a branch."""
+    verify_graph(outputs)
+    plan = _fitted(outputs, state, target, room)
+    return replace(plan, calls=with_displacements(plan.calls, target))
+
+
+def _fitted(
+    outputs: Sequence[Node], state: Mapping[int, int], target: Target, room: float
+) -> MemoryPlan:
+    if settings().plan_memory:
+        return fit_to_budget(outputs, state, target, room)
+    return plan_memory(fuse(outputs, target), state, target, reuse=False)
+
+
+def build_program(
+    graph: Graph, plan: MemoryPlan, script: Script, device: Device, tune: float
+) -> Program:
     """Choose how each kernel of a plan is built, searching for up to `tune` seconds."""
     kernels = [call.kernel for call in plan.calls]
     chosen = choose_configs(plan, device, tune)
@@ -76,8 +110,11 @@ def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -
     pairs = [built[kernel] for kernel in kernels]
     configs, sources = [config for config, _ in pairs], [source for _, source in pairs]
     show_program(graph.outputs, plan, configs, sources, device)
-    given = [[call.skews.get(x, x) for x in call.kernel.symbols] for call in plan.calls]
-    symbols = tuple(dict.fromkeys(symbol for own in given for symbol in own))
+    given = [
+        [call.counters.get(x) or call.skews.get(x, x) for x in call.kernel.symbols]
+        for call in plan.calls
+    ]
+    symbols = tuple(dict.fromkeys(x for own in given for x in own if not isinstance(x, Place)))
     slots = {
         symbol: Place(Home.PARAMETER, n) for n, symbol in enumerate(symbols, len(graph.parameters))
     }
@@ -86,7 +123,7 @@ def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -
             source,
             (
                 *(plan.places[x] for x in (*call.reads, *call.writes)),
-                *(slots[symbol] for symbol in own),
+                *(x if isinstance(x, Place) else slots[x] for x in own),
             ),
             {n: x * call.kernel.operands[n].dtype.itemsize for n, x in call.displacements.items()},
             bool(call.kernel.lookups),
@@ -95,4 +132,4 @@ def build_program(graph: Graph, plan: MemoryPlan, device: Device, tune: float) -
         for call, source, own in zip(plan.calls, sources, given, strict=True)
     )
     outputs = tuple((node.size, node.dtype) for node in graph.outputs)
-    return Program(steps, outputs, graph.state, graph.parameters, symbols, plan.arenas)
+    return Program(steps, script, outputs, graph.state, graph.parameters, symbols, plan.arenas)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, Var
+from snuggrad.engine.control import Script
 from snuggrad.generators.source import Source
 from snuggrad.planning.plan import Place
 
@@ -24,6 +25,7 @@ class LaunchStep:
 @dataclass(frozen=True)
 class Program:
     steps: tuple[LaunchStep, ...]
+    script: Script  # which of the steps repeat, and which depend on a flag
     outputs: tuple[tuple[Size, DType], ...]
     state: Mapping[int, int]
     parameters: tuple[DType, ...]  # in the parameter block, the symbols follow them

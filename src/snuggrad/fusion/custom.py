@@ -1,4 +1,4 @@
-"""Makes a call of a user's custom kernel, or of a host step. Nothing is fused into it."""
+"""Makes a call of a user's custom kernel, a host step or a region. Nothing is fused into it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from snuggrad.fusion import kernel as ir
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.buckets import is_fetch
-from snuggrad.graph.custom import Custom, Role, UserKernel
+from snuggrad.graph.custom import Custom, Region, Role, UserKernel
+from snuggrad.graph.host_step import HostStep
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import unreshaped
 
@@ -19,7 +20,9 @@ from snuggrad.graph.walk import unreshaped
 def operands_of(node: Node) -> list[Node]:
     """The inputs of a `Custom` node that must be in memory, once each."""
     assert isinstance(node.op, Custom)
-    if not isinstance(node.op.kernel, UserKernel):
+    if isinstance(node.op.kernel, Region):
+        return list(dict.fromkeys(map(unreshaped, node.inputs)))
+    if isinstance(node.op.kernel, HostStep):
         return list(dict.fromkeys(map(unreshaped, node.inputs[1:])))
     roles = (role for role in node.op.kernel.roles if role is not Role.WRITE)
     pairs = zip(roles, map(unreshaped, node.inputs), strict=True)
@@ -31,8 +34,10 @@ def with_real_operands(node: Node) -> Node:
     """A parameter is one number, so it is filled in where a `Custom` node reads a whole tensor."""
     assert isinstance(node.op, Custom)
     user, inputs = node.op.kernel, list(node.inputs)
-    roles = [Role.NUMBER, *[Role.READ] * (len(inputs) - 1)]
-    if isinstance(user, UserKernel):
+    roles = [Role.READ] * len(inputs)
+    if isinstance(user, HostStep):
+        roles[0] = Role.NUMBER
+    elif isinstance(user, UserKernel):
         roles = [role for role in user.roles if role is not Role.WRITE]
     for n, role in enumerate(roles):
         if role is Role.READ and isinstance(unreshaped(inputs[n]).op, ops.Parameter):
@@ -44,7 +49,7 @@ def with_real_operands(node: Node) -> Node:
 class CustomGroup:
     """Like a `Group`. Its members are all outputs of one launch, even those that nothing reads."""
 
-    anchor: ir.UserSource | ir.OnHost
+    anchor: ir.Opaque
     members: tuple[Node, ...]
 
     @classmethod
@@ -52,7 +57,7 @@ class CustomGroup:
         """The other outputs are taken from `pending`, where they are among it."""
         assert isinstance(node.op, Custom)
         user, reads = node.op.kernel, operands_of(node)
-        if not isinstance(user, UserKernel):
+        if isinstance(user, HostStep):
             given = tuple(reads.index(unreshaped(x)) for x in node.inputs[1:])
             return cls(ir.OnHost(user, given), (node,))
         found = {x.op: x for x in (*pending, node) if x.inputs == node.inputs}
@@ -60,6 +65,9 @@ class CustomGroup:
             found.get(op := Custom(user, n)) or Node(op, node.inputs, shape, dtype, node.device)
             for n, (shape, dtype) in enumerate(user.outputs)
         )
+        if isinstance(user, Region):
+            given = tuple(reads.index(unreshaped(x)) for x in node.inputs)
+            return cls(ir.Nested(user, given), members)
         inputs, outputs = map(unreshaped, node.inputs), iter(range(len(members)))
 
         def argument(role: Role) -> int | ir.Literal | ir.Load:

@@ -15,6 +15,8 @@ def kernel_name(kernel: Kernel) -> str:
         return kernel.anchor.user.name
     if isinstance(kernel.anchor, ir.OnHost):
         return ("wait for " if kernel.anchor.is_wait else "") + kernel.anchor.step.name
+    if isinstance(kernel.anchor, ir.Nested):
+        return str(kernel.anchor.region)
     extents = [str(axis.high + 1) for axis in kernel.axes if axis.high] or ["1"]
     return f"{type(kernel.anchor).__name__.lower()}_{'x'.join(extents)}"
 

@@ -17,7 +17,7 @@ from snuggrad.core.image import Image
 from snuggrad.core.index import Size, Var, high, variables
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import product
-from snuggrad.graph.custom import UserKernel
+from snuggrad.graph.custom import Region, UserKernel
 from snuggrad.graph.host_step import HostStep
 from snuggrad.graph.node import Node
 
@@ -208,7 +208,16 @@ class OnHost:
     is_wait: bool = False
 
 
-Anchor = OnHost | UserSource | Map | Rows | Contraction | Scatter | Scan | Merge | Attention
+@dataclass(frozen=True)
+class Nested:
+    """A loop or a branch, which has kernels and a memory plan of its own."""
+
+    region: Region
+    arguments: tuple[int, ...]  # the operands that the region is given
+
+
+Opaque = OnHost | UserSource | Nested
+Anchor = Opaque | Map | Rows | Contraction | Scatter | Scan | Merge | Attention
 
 
 @dataclass(frozen=True)
@@ -323,6 +332,10 @@ class Kernel:
         match self.anchor:
             case OnHost(step, arguments):
                 return step.in_place and loaded in arguments[:1] and loaded not in arguments[1:]
+            case Nested(region, arguments):
+                output = store.operand - self.stores[0].operand
+                is_once = arguments.count(loaded) == 1
+                return is_once and region.can_donate(arguments.index(loaded), output)
             case UserSource() | Scatter() | Merge() | Attention():
                 return False
             case Rows(column=column) if column not in variables(store.offset):
@@ -370,4 +383,13 @@ class Call:
     displacements: Mapping[int, Size] = field(default_factory=dict)  # in elements, by operand
     # Symbols whose values belong to this call.
     skews: Mapping[Var, int] = field(default_factory=dict)
+    # For the step of each loop around it, the place of that loop's counter.
+    counters: Mapping[Var, Any] = field(default_factory=dict)
     whole: Kernel | None = None  # the kernel of which this one is a slice
+
+
+def is_deterministic(call: Call) -> bool:
+    anchor = call.kernel.anchor
+    return (
+        anchor.region.is_deterministic if type(anchor) is Nested else not isinstance(anchor, Opaque)
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
@@ -11,7 +12,17 @@ from snuggrad.graph.buckets import refetcher
 from snuggrad.graph.gradients import gradients
 from snuggrad.graph.node import Node
 from snuggrad.graph.origin import stamp
-from snuggrad.graph.tape import Cut, GradientError, Leaf, Record, TapeEntry, Tracked, detached
+from snuggrad.graph.tape import (
+    Cut,
+    GradientError,
+    Joint,
+    Leaf,
+    Output,
+    Record,
+    TapeEntry,
+    Tracked,
+    detached,
+)
 
 End = TypeVar("End", bound=Record)
 
@@ -60,13 +71,22 @@ class Tape:
         seen = (lambda x: x) if is_recorded else detached
         saved = seen if is_recorded else refetcher(self.result, steps)
         totals: dict[object, Node] = {self.result.record: seen(g)}
+        of_outputs: defaultdict[object, dict[int, Node]] = defaultdict(dict)  # for each `Joint`
         for node in reversed(self.order):
             record = node.record
             if type(record) is not TapeEntry or record not in totals or record in ends:
                 continue
+            if isinstance(record.how, Output):
+                (joint,) = record.inputs
+                if isinstance(joint, Tracked) and joint in useful:
+                    totals[joint.record] = joint
+                    of_outputs[joint.record][record.how.number] = totals.pop(record)
+                continue
             g, inputs = totals.pop(record), tuple(map(saved, record.inputs))
             wanted = [x in useful for x in record.inputs]
-            if callable(record.how):
+            if isinstance(record.how, Joint):
+                parts = record.how.rule(of_outputs.pop(record), inputs, wanted)
+            elif callable(record.how):
                 parts = record.how(g, saved(node), inputs)
             else:
                 parts = gradients(record.how, g, saved(node), inputs, wanted)

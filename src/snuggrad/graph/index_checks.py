@@ -8,13 +8,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from snuggrad.core.dtypes import bool_, uint8, uint64
 from snuggrad.core.index import Size, high, is_nonnegative, low, minimum
 from snuggrad.core.operators import Op
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
+from snuggrad.graph.custom import Custom, Region
 from snuggrad.graph.node import Node
+from snuggrad.graph.regions import (
+    Body,
+    Branch,
+    ScanLoop,
+    WhileLoop,
+    outputs_of,
+    placeholders,
+    region_of,
+)
+from snuggrad.graph.walk import topological
 
 Interval = tuple[Size, Size]  # both ends are included
 Lookup = tuple[Node, Size]  # indices, and the length of the axis that they index
@@ -28,7 +40,11 @@ def fallible_lookups(order: Sequence[Node]) -> dict[Node, list[Lookup]]:
         if not node.dtype.is_float:
             intervals[node] = _interval(node, intervals)
     found = {
-        node: [(x, size) for x, size in own if not _is_inside(intervals[x], (0, size - 1))]
+        node: [
+            (x, size)
+            for x, size in own
+            if not (x in intervals and _is_inside(intervals[x], (0, size - 1)))
+        ]
         for node, own in found.items()
     }
     return {node: own for node, own in found.items() if own}
@@ -51,6 +67,70 @@ def _lookups(node: Node) -> Iterator[Lookup]:
     if isinstance(node.op, ops.Gather | ops.Scatter):
         indices = node.inputs[1 if isinstance(node.op, ops.Gather) else 2 :]
         yield from zip(indices, node.inputs[0].shape, strict=False)
+    elif (region := region_of(node)) and (watched := _watched(region, node.device)):
+        outputs = _watched_outputs(watched, node)
+        yield outputs[0 if isinstance(watched, WhileLoop) else -1], 1  # all must be zero
+
+
+def stopping_at_faults(node: Node) -> Node:
+    """A `WhileLoop` that went on after a bad index might never end, so it is made to stop there."""
+    region = region_of(node)
+    if isinstance(region, WhileLoop) and (watched := _watched(region, node.device)):
+        assert isinstance(node.op, Custom)
+        return _watched_outputs(watched, node)[1 + node.op.output]
+    return node
+
+
+def _watched_outputs(watched: Region, node: Node) -> list[Node]:
+    operands = node.inputs
+    if isinstance(watched, WhileLoop):
+        loop = region_of(node)
+        assert isinstance(loop, WhileLoop)
+        own = placeholders(loop.test.parameters, node.device)
+        test = Body.of(own, [_verdict(loop.test(own, node.device), node.device)])
+        operands = (*test(operands, node.device), *operands)
+    return outputs_of(watched, operands, node.device)
+
+
+@functools.lru_cache(maxsize=64)
+def _watched(region: Region, device: str) -> Region | None:
+    """The region with one more output, which is not zero if it meets a bad index.
+
+    That output comes last or, for a `WhileLoop`, first. There is none if no index can be bad.
+    """
+
+    def is_fallible(*bodies: Body) -> bool:
+        results = [
+            x for body in bodies for x in body(placeholders(body.parameters, device), device)
+        ]
+        return bool(fallible_lookups(topological(results)))
+
+    def with_verdict(body: Body) -> Body:
+        results = body(own := placeholders(body.parameters, device), device)
+        return Body.of(own, [*results, _verdict(results, device)])
+
+    match region:
+        case ScanLoop(body) if is_fallible(body):
+            return replace(region, body=with_verdict(body))
+        case Branch(bodies) if is_fallible(*bodies):
+            return Branch((with_verdict(bodies[0]), with_verdict(bodies[1])))
+        case WhileLoop(test, body) if is_fallible(test, body):
+            verdict, *own = parameters = placeholders([((1,), uint8), *body.parameters], device)
+            results, later = body(own, device), placeholders(test.parameters, device)
+            of_test = Body.of(later, [_verdict(test(later, device), device)])
+            (upcoming,) = of_test([*results, *own[len(results) :]], device)
+            found = build.elementwise(Op.MAXIMUM, _verdict(results, device), upcoming)
+            # This lookup reports the fault, even if nothing reads the value that had it.
+            goes_on = build.gather(build.reshape(test(own, device)[0], (1,)), [verdict])
+            is_sound = build.elementwise(Op.EQUAL, verdict, build.filled_like(verdict, 0))
+            flag = build.reshape(build.elementwise(Op.AND, goes_on, is_sound), ())
+            return WhileLoop(Body.of(parameters, [flag]), Body.of(parameters, [found, *results]))
+    return None
+
+
+def _verdict(results: Sequence[Node], device: str) -> Node:
+    lookups = [x for own in fallible_lookups(topological(results)).values() for x in own]
+    return any_out_of_range(lookups) if lookups else build.constant(0, (1,), uint8, device)
 
 
 def _is_inside(inner: Interval, outer: Interval) -> bool:

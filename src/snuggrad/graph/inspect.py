@@ -10,7 +10,7 @@ from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.shapes import with_size
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import window_count
-from snuggrad.graph.custom import Custom, UserKernel
+from snuggrad.graph.custom import Custom, Region, UserKernel
 from snuggrad.graph.node import Node
 from snuggrad.graph.walk import topological
 
@@ -33,6 +33,8 @@ def _format_operation(node: Node) -> str:
             return str(node.dtype.decode(bits))
         case ops.Reduce(op, axis):
             return f"reduce({op}, axis={axis})"
+        case Custom(Region() as region, output):
+            return f"{type(region).__name__.lower()}[{output}]"
     return repr(node.op).lower().removesuffix("()")
 
 
@@ -98,6 +100,8 @@ def _is_well_formed(node: Node) -> bool:
             return is_even and is_bias_fit and all(len(shape) == 4 for shape in shapes)
         case Custom(UserKernel(outputs=outputs), output):
             return (node.shape, node.dtype) == outputs[output]
+        case Custom(Region() as region, output):
+            return (node.shape, node.dtype) == region.outputs[output]
         case Custom():
             return bool(node.inputs) and all(x.nbytes for x in (node, *node.inputs))
     return not node.inputs

@@ -7,7 +7,7 @@ alive, and the compiler never sees it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from snuggrad.graph.node import Node, Operation, Reshape
 
 # From the gradient of a result, the result and its inputs, to the gradient of each input.
 Rule = Callable[[Node, Node, tuple[Node, ...]], Sequence[Node | None]]
+# From the gradients of some outputs, the inputs and which are wanted, to each input's gradient.
+JointRule = Callable[[Mapping[int, Node], tuple[Node, ...], Sequence[bool]], Sequence[Node | None]]
 
 
 class GradientError(SnuggradError, RuntimeError):
@@ -29,9 +31,26 @@ class Leaf:
     owner: Callable[[], Any]  # a weak reference to that tensor
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Joint:
+    """An operation with several outputs, whose gradients are taken together. It has no value."""
+
+    rule: JointRule
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """One output of the `Joint` that is its only input."""
+
+    number: int
+
+
+How = Operation | Rule | Joint | Output
+
+
 @dataclass(slots=True, eq=False)
 class TapeEntry:
-    how: Operation | Rule
+    how: How
     inputs: tuple[Node, ...]
 
 
@@ -60,7 +79,7 @@ def detached(node: Node) -> Node:
     return node.inputs[0] if type(node) is Tracked else node
 
 
-def recorded(value: Node, how: Operation | Rule, inputs: tuple[Node, ...]) -> Node:
+def recorded(value: Node, how: How, inputs: tuple[Node, ...]) -> Node:
     """`value`, with a note that it was made from `inputs` if a gradient could reach them."""
     cut = None
     if value.dtype.is_float:

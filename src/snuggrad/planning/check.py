@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 from collections import defaultdict, deque
 from collections.abc import Collection
 
 from snuggrad.core.errors import VerificationError
+from snuggrad.core.index import high
+from snuggrad.core.shapes import most_bytes
 from snuggrad.core.tiers import Tier
 from snuggrad.fusion.kernel import Call, OnHost
 from snuggrad.graph.node import Input, Node, Parameter
 from snuggrad.planning.offload.rows import fetches_rows
 from snuggrad.planning.plan import Home, MemoryPlan, Place, Swap
+from snuggrad.planning.routine import Routine, routine_of
 from snuggrad.planning.timeline import events
 
 _AREAS = Home.ARENA, Home.SPILL  # where a place is an offset
@@ -48,6 +52,27 @@ def check_plan(plan: MemoryPlan, state_slots: Collection[int]) -> None:
     _check_host_updates(plan, memory, state_slots)
     _require(all(memory.holds(x) for x in plan.outputs if x.nbytes), "an output is lost")
     _check_host_steps(plan)
+    for routine in set(filter(None, map(routine_of, plan.calls))):
+        _check_routine(routine)
+
+
+def _check_routine(routine: Routine) -> None:
+    """Its parts change only its outputs, and fit in its arenas, which the outer plan has placed."""
+    count = len(routine.outputs) - routine.arenas
+    arenas = [high(shape[0]) for shape, _ in routine.outputs[count:]]
+    for part, _ in routine.parts():
+        check_plan(part, range(count))
+        _require(len(part.arenas) <= len(arenas), "a body has an arena too many")
+        _require(all(map(operator.le, part.arenas, arenas)), "a body's arena is too small")
+        for node, (home, at, _) in part.places.items():
+            _require(home in (Home.INPUT, Home.ARENA, Home.PARAMETER), "a body leaves its memory")
+            if home is Home.INPUT and at < count:
+                _require(node.nbytes == most_bytes(*routine.outputs[at]), "a carry changes size")
+    for operand, output in routine.donations:
+        readers = [
+            x for x, _ in routine.parts() if (Home.INPUT, count + operand, 0) in x.places.values()
+        ]
+        _require(readers == [routine.entries[output]], "a loop overwrites what it still reads")
 
 
 def _check_host_steps(plan: MemoryPlan) -> None:

@@ -28,6 +28,7 @@ from snuggrad.fusion.kernel import (
     UserSource,
     Value,
 )
+from snuggrad.planning.routine import routine_of
 
 Sizes = Mapping[Var, int]  # a value for each dynamic size
 
@@ -49,6 +50,9 @@ _REFERENCE = 4096  # the side of the product whose rate is a GPU's
 
 def work_of(call: Call) -> tuple[int, int]:
     """The call's arithmetic operations, and the bytes of its operands."""
+    if routine := routine_of(call):
+        own = [(times, *work_of(x)) for part, times in routine.parts() for x in part.calls]
+        return sum(n * operations for n, operations, _ in own), sum(n * x for n, _, x in own)
     kernel = call.kernel
     match kernel.anchor:
         case Contraction():
@@ -72,6 +76,8 @@ def seconds_of(call: Call, rates: Rates) -> float:
     """The call's predicted time, with its dynamic sizes at their bounds."""
     if isinstance(call.kernel.anchor, OnHost):  # the kernels after it do not wait for its work
         return rates.launch_seconds
+    if routine := routine_of(call):
+        return sum(n * seconds_of(x, rates) for part, n in routine.parts() for x in part.calls)
     return _seconds_at_bounds(call.kernel, rates)
 
 

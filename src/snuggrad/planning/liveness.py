@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.fuse import Schedule
-from snuggrad.fusion.kernel import Call, OnHost, UserSource
+from snuggrad.fusion.kernel import Call, is_deterministic
 from snuggrad.graph.node import Node
 
 
@@ -107,7 +107,7 @@ class Liveness:
     def can_repeat(self, number: int) -> bool:
         """A user's kernel may not be deterministic, and an update needs a base of its own."""
         call = self.schedule.calls[number]
-        if isinstance(call.kernel.anchor, UserSource | OnHost):
+        if not is_deterministic(call):
             return False
         base = self.numbers.get(call.base) if call.base else None
         return not call.base or (base is not None and self.readers[base] == [number])

@@ -13,7 +13,7 @@ from snuggrad.core.dtypes import float32
 from snuggrad.core.image import IN_IMAGES, Image, image_for
 from snuggrad.core.index import high
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Call, Contraction, OnHost, UserSource
+from snuggrad.fusion.kernel import Call, Contraction, Opaque
 from snuggrad.generators.opencl_images import image_config
 from snuggrad.graph.node import Node
 from snuggrad.planning.check import check_plan
@@ -63,7 +63,7 @@ def _chosen(plan: MemoryPlan, target: Target) -> dict[Node, Image]:
         if isinstance(anchor, Contraction):
             factors = call.kernel.loads(anchor.left, anchor.right)
             wanted.update((call.reads[load.operand] for load in factors), call.writes)
-        if isinstance(anchor, UserSource | OnHost):
+        if isinstance(anchor, Opaque):
             barred.update(operands)
         if call.base:  # a kernel cannot both read and write an image
             barred.update((call.base, *call.writes))

@@ -56,6 +56,11 @@ class Replay(abc.ABC):
     def run(self) -> None:
         """Put them in the device's queue."""
 
+    def repeat(self, times: int) -> None:
+        """Put them in the queue this many times, as the steps of a loop."""
+        for _ in range(times):
+            self.run()
+
     @abc.abstractmethod
     def rebind(self, launch: int, argument: int, region: Region) -> None:
         """Move one argument. Runs that are already in the queue keep the old one."""

@@ -55,6 +55,14 @@ class Capture:
     gradients: dict[int, GradientSlot] = field(default_factory=dict)  # by the owner's id
     host_steps: list[Node] = field(default_factory=list)
     has_valid_indices: bool = False  # the function's promise, which spares a test before each run
+    is_region: bool = False
+    around: Capture | None = None  # for a loop or a branch, the capture that it lies in
+
+    def reaches(self, born: Capture | None) -> bool:
+        """Whether it can use a tensor that was made in `born`, other than its own."""
+        return born is None or (
+            self.around is not None and (born is self.around or self.around.reaches(born))
+        )
 
     def slot_of(self, tensor: Any, like: Node) -> Slot:
         if id(tensor) not in self.slots:

@@ -16,7 +16,7 @@ from snuggrad.core.errors import CaptureError, DTypeError
 from snuggrad.core.index import evaluate
 from snuggrad.engine import realize as engine
 from snuggrad.engine.external_memory import is_shared, snapshot, written_through
-from snuggrad.frontend.base.context import ACROSS_JIT, Capture, GradientSlot, Slot, active
+from snuggrad.frontend.base.context import ACROSS_JIT, Capture, GradientSlot, Slot, active, switched
 from snuggrad.frontend.base.sharded import Sharded, Sharding
 from snuggrad.frontend.base.sizes import shown
 from snuggrad.frontend.base.transaction import before_write, committed, journals
@@ -74,8 +74,9 @@ class Handle:
         """Compute the value, and copy it into a new array."""
         if active.capture:
             raise CaptureError(
-                "A tensor's values cannot be read inside jit: a replay does not run Python, so "
-                "they would be frozen. Return the tensor and read it outside, or use sg.where."
+                "A tensor's values cannot be read inside jit, a loop or a branch: a replay does "
+                "not run Python, so they would be frozen. Return the tensor and read it outside, "
+                "or use sg.where or sg.cond."
             )
         node = value_of(self)
         return engine.with_buffer(node, Buffer.read).reshape(
@@ -244,6 +245,9 @@ def gradient_of(tensor: Handle) -> Tensor | None:
     if (capture := _capture_keeping_gradient(tensor)) is None:
         own: Tensor | None = committed(tensor, "_grad") if journals else tensor._grad
         return own
+    if capture.is_region and id(tensor) not in capture.gradients:
+        with switched(capture=capture.around):
+            return gradient_of(tensor)
     if id(tensor) not in capture.gradients:
         like, stand_in = capture.slots[id(tensor)].initial, None
         if tensor._grad is not None:
@@ -362,9 +366,10 @@ def _with_value(node: Node, value: Node) -> Node:
 
 
 def _capture_reaching(tensor: Handle) -> Capture:
-    if tensor._born is not None or active.capture is None:
+    if active.capture is None or not active.capture.reaches(tensor._born):
         raise CaptureError(
-            "This tensor was made inside a function under jit, and has no value outside it. "
-            "Return it from the function, or write it into a tensor that exists already."
+            "This tensor was made inside a function under jit, a loop or a branch, and has no "
+            "value outside it. Return it from the function, or write it into a tensor that "
+            "exists already."
         )
     return active.capture

@@ -94,6 +94,9 @@ class _Table(Replay):
     def run(self) -> None:
         self.device.pool.run(self.address, len(self.code), self.threads)
 
+    def repeat(self, times: int) -> None:
+        self.device.pool.run(self.address, len(self.code), self.threads, times)
+
     def rebind(self, launch: int, argument: int, region: Region) -> None:
         self.buffers[self.starts[launch] + argument] = _address(region)
 

@@ -91,18 +91,23 @@ sleep:
   ret void
 }}
 
-define void @run(ptr %board, ptr %scratch, ptr %launches, i64 %count) {{
+define void @run(ptr %board, ptr %scratch, ptr %launches, i64 %count, i64 %times) {{
 entry:
   %launch.at = getelementptr i64, ptr %board, i64 1
   %done.at = getelementptr i64, ptr %board, i64 8
   %running.at = getelementptr i64, ptr %board, i64 16
   store atomic i64 1, ptr %running.at monotonic, align 8
-  br label %next
+  br label %round
+round:
+  %rounds = phi i64 [0, %entry], [%rounds.next, %next]
+  %rounds.next = add i64 %rounds, 1
+  %again = icmp slt i64 %rounds, %times
+  br i1 %again, label %next, label %end
 next:
-  %number = phi i64 [0, %entry], [%following, %alone], [%following, %join]
+  %number = phi i64 [0, %round], [%following, %alone], [%following, %join]
   %following = add i64 %number, 1
   %more = icmp ult i64 %number, %count
-  br i1 %more, label %fetch, label %end
+  br i1 %more, label %fetch, label %round
 fetch:
   %launch = getelementptr {{ptr, ptr, i64}}, ptr %launches, i64 %number
   %words = load {{ptr, ptr, i64}}, ptr %launch
@@ -146,7 +151,7 @@ class Pool:
     def __init__(self, linked: Linked) -> None:
         """Needs `SOURCE`, linked for the names `run` and `work`."""
         self.linked = linked
-        self._run: Callable[..., None] = ctypes.CFUNCTYPE(None, *[_WORD] * 4)(linked.addresses[0])
+        self._run: Callable[..., None] = ctypes.CFUNCTYPE(None, *[_WORD] * 5)(linked.addresses[0])
         self._work: Callable[..., None] = ctypes.CFUNCTYPE(None, *[_WORD] * 3)(linked.addresses[1])
         self._board, self._scratch = allocate_host(3 * 64), allocate_host(SCRATCH_BYTES)
         self._board[:] = np.uint8(0)
@@ -156,8 +161,8 @@ class Pool:
         self._core: int | None = None  # the caller's, when the workers were last moved
         atexit.register(self._close)
 
-    def run(self, launches: int, count: int, threads: int) -> None:
-        """Run `count` launches from the table at the address `launches`. One caller at a time."""
+    def run(self, launches: int, count: int, threads: int, times: int = 1) -> None:
+        """Run `count` launches of the table at `launches`, `times` over. One caller at a time."""
         while len(self._workers) < threads - 1 and not self._is_closed:
             bell = threading.Lock()
             worker = threading.Thread(
@@ -169,7 +174,7 @@ class Pool:
         if threads > 1:
             self._keep_apart()
             self._wake(threads - 1)
-        self._run(self._board_at, self._scratch_at, launches, count)
+        self._run(self._board_at, self._scratch_at, launches, count, times)
 
     def _keep_apart(self) -> None:
         """Keep the workers off the caller's core. They may use any other that the caller may.
