@@ -91,15 +91,20 @@ def peak_rss(name, path, threads, cache=None):
     """In a process that loads the model and calls it three times: ours, if a `cache` is given."""
     job = json.dumps([name, path, threads, bool(cache)])
     environment = os.environ | ({"SNUGGRAD_CACHE_DIR": cache} if cache else {})
-    return float(subprocess.check_output([sys.executable, __file__, "--job", job], env=environment))
+    command = [sys.executable, sys.argv[0], "--job", job]
+    return float(subprocess.check_output(command, env=environment))
 
 
 def measure_own_peak(name, path, threads, is_ours):
     run = ours(path, device="cpu") if is_ours else theirs(path, threads)
     for _ in range(3):
         run(inputs_of(name)[0])
-    # Unlike getrusage, this does not start from the peak of the parent.
-    print(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024)
+    print(own_peak_rss())
+
+
+def own_peak_rss():
+    """In MiB. Unlike getrusage, this does not start from the peak of the parent."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def compare_memory(report, name, path, threads):
