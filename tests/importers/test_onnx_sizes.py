@@ -190,3 +190,17 @@ def test_an_input_that_is_too_short_is_refused_in_the_terms_of_the_file():
     net(normal(1, 2, 5))
     with pytest.raises(ShapeError, match=r"Conv 'y'.*\(1, 2, 2\) is smaller.*Here n = 2"):
         net(normal(1, 2, 2))
+
+
+@pytest.mark.parametrize("is_centred", [0, 1])
+def test_any_number_of_boxes_is_suppressed_by_one_program(device, is_centred, traced):
+    if is_centred and device != "reference":
+        pytest.skip("It is only other arithmetic.")
+    text = f"""(float[2, n, 4] b, float[2, 3, n] s, float[1] t) => (int64[?, 3] y) {{
+        y = NonMaxSuppression<center_point_box={is_centred}>(b, s, most, overlap, t) }}"""
+    model = parsed(text, most=ints(5), overlap=np.float32([0.2]))
+    cases = [
+        {"b": abs(normal(2, n, 4)), "s": normal(2, 3, n), "t": np.float32([threshold])}
+        for n, threshold in [(20, 0), (30, 1.5), (7, 9), (1, -9), (12, -9)]
+    ]
+    assert_one_program(traced, model, cases, 3, dims={"n": 30})

@@ -63,7 +63,7 @@ class Bounds:
         else:
             most = max(self.largest(read) or 0, size)
         self.in_use[whole] = max(self.in_use.get(whole, 0), most) if not is_lone else most
-        own = symbol(unused(name, [x.text for x in known]), 0 if read.count else 1, most)
+        own = symbol(unused(name, [x.text for x in known]), read.least, most)
         known[own] = size
         signed: Size = own * (-1 if value < 0 else 1)
         return signed

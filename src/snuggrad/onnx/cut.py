@@ -60,6 +60,7 @@ class Read:
     is_size: bool
     most: int | None = None  # the natural bound of a size
     count: str = ""  # if it is the count of a `Counted`, the name of that size
+    least: int = 1
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,9 @@ class Tracer:
             size = next(filter(None, node.outputs)) + counted.what
             names = [self._new_name(size) for _ in range(1 + len(counted.saved))]
             self.scope |= zip(names, (counted.count, *counted.saved), strict=True)
-            self._reads[names[0]] = Read(names[0], node.label, True, counted.most, size)
+            self._reads[names[0]] = Read(
+                names[0], node.label, True, counted.most, size, counted.least
+            )
             self._counts[key] = OnnxNode(
                 "Finish", node.opset, tuple(names), (), {"finish": counted.finish}, ""
             )

@@ -57,6 +57,7 @@ class Counted:
     saved: tuple[sg.Tensor, ...]
     finish: Callable[..., Any]
     what: str = ""  # ends the name of a count that is not the size of the results
+    least: int = 0
 
 
 class ValuesNeeded(CaptureError):

@@ -13,5 +13,6 @@ from snuggrad.onnx.rules import (  # noqa: F401
     resize,
     shapes,
     signal,
+    suppression,
     windows,
 )
