@@ -23,6 +23,7 @@ from snuggrad.frontend.jit.plan import Plan
 from snuggrad.frontend.serialization import load, save
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.frontend.user_kernel import kernel
+from snuggrad.frontend.vmap import vmap
 
 __version__ = "0.1.0"
 
@@ -56,6 +57,7 @@ __all__ = [
     "scan",
     "set_defaults",
     "value_and_grad",
+    "vmap",
     "while_loop",
 ]
 __all__ += _array_api.__all__

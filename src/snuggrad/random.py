@@ -25,6 +25,7 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, product
 from snuggrad.frontend.base.context import active, switched
 from snuggrad.frontend.base.handle import Handle, node_of, point_at, wrap
+from snuggrad.frontend.base.mapping import MappedScope, innermost_vmap
 from snuggrad.frontend.base.operands import apply, filled, tensor_node
 from snuggrad.frontend.base.sizes import ShapeLike, SizeLike, as_axis, as_shape, shown
 from snuggrad.frontend.base.transaction import atomic, on_rollback
@@ -200,13 +201,28 @@ def permutation(x: SizeLike | Tensor, /, axis: int = 0, *, device: str | None = 
 
 def _bits(shape: Shape, device: str | None) -> Node:
     """64 random bits in each element, from counters that no other draw gets."""
-    name, count = get_device(device).name, product(shape)
+    name = get_device(device).name
     with get_device(name).lock, _lock:  # a replay on another thread moves the counter too
-        stream = _chosen.get() or _streams.get(name) or _open(name)
-        key, first = node_of(stream.key), node_of(stream.counter)
-        point_at(stream.counter, _advanced(first, count))
-    offsets = build.reshape(build.cast(build.arange(count, name), uint64), shape)
+        return _drawn(_chosen.get() or _streams.get(name) or _open(name), shape)
+
+
+def _drawn(stream: Stream, shape: Shape) -> Node:
+    if scope := innermost_vmap():
+        stream = scope.streams.get(id(stream)) or _split(stream, scope)
+    key, first, count = node_of(stream.key), node_of(stream.counter), product(shape)
+    point_at(stream.counter, _advanced(first, count))
+    offsets = build.reshape(build.cast(build.arange(count, key.device), uint64), shape)
     return apply(Op.THREEFRY, key, apply(Op.ADD, offsets, first))
+
+
+def _split(stream: Stream, scope: MappedScope) -> Stream:
+    """Under `vmap`, each example has a stream of its own, whose key is drawn from `stream`."""
+    with switched(capture=scope.around):
+        keys = _drawn(stream, (scope.size,))
+    with switched(capture=scope):
+        own = Stream(wrap(scope.example(keys)), wrap(filled(0, (), uint64, keys.device)))
+    scope.streams[id(stream)] = own
+    return own
 
 
 def new_stream(key: int, counter: int = 0, device: str | None = None) -> Stream:

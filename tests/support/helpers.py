@@ -110,3 +110,18 @@ def only_free(nbytes, device=None):
         yield
     finally:
         sg.memory.set_limit(before.limit_bytes, device)
+
+
+def looped(function, in_axes, out_axis=0):
+    """The meaning of `vmap`, for a function of tensors that gives a list of them."""
+
+    def mapped(*arguments):
+        pairs = list(zip(arguments, in_axes, strict=True))
+        (size,) = {x.shape[axis] for x, axis in pairs if axis is not None}
+        each = [
+            function(*(x if axis is None else sg.moveaxis(x, axis, 0)[n] for x, axis in pairs))
+            for n in range(size)
+        ]
+        return [sg.stack(same, axis=out_axis) for same in zip(*each, strict=True)]
+
+    return mapped

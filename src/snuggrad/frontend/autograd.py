@@ -24,6 +24,7 @@ from snuggrad.frontend.base.handle import (
     value_of,
     wrap,
 )
+from snuggrad.frontend.base.mapping import innermost_vmap
 from snuggrad.frontend.base.operands import as_node, tensor_node
 from snuggrad.frontend.base.transaction import atomic, on_rollback
 from snuggrad.graph import build
@@ -51,6 +52,11 @@ def backward(
 
     Outside `jit`, `x` and the gradients are computed now, in one program.
     """
+    if innermost_vmap():
+        raise GradientError(
+            "backward cannot run inside vmap, since all examples would share each `.grad`. Use "
+            "sg.grad inside it, or call backward on its result."
+        )
     with switched(is_recording=True, may_flush=False):
         result = node_of(x)
         if not isinstance(result, Tracked):
@@ -226,11 +232,16 @@ def custom_gradient(
             others = [None if isinstance(x, Handle) else x for x in args]
             inputs, autocast = tuple(tensor_node(args[n]) for n in places), active.autocast
 
-            def rule(g: Node, result: Node, inputs: tuple[Node, ...]) -> list[Node | None]:
+            # Keyword tensors are on the tape too, so that `vmap` and loops see what the rule reads.
+            named = {key: node_of(x) for key, x in kwargs.items() if isinstance(x, Handle)}
+
+            def rule(g: Node, result: Node, nodes: tuple[Node, ...]) -> list[Node | None]:
+                inputs = nodes[: len(places)]
                 given = dict(zip(places, map(wrap, inputs), strict=True))
+                keywords = kwargs | dict(zip(named, map(wrap, nodes[len(places) :]), strict=True))
                 values = [given.get(n, x) for n, x in enumerate(others)]
                 with switched(is_recording=True, autocast=autocast):
-                    parts = gradient(wrap(g), wrap(result), *values, **kwargs)
+                    parts = gradient(wrap(g), wrap(result), *values, **keywords)
                     parts = parts if isinstance(parts, tuple | list) else [parts]
                     if len(parts) != len(inputs):
                         raise GradientError(
@@ -239,11 +250,11 @@ def custom_gradient(
                     return [
                         None if part is None else _fitted(part, x, f"A gradient of {name}")
                         for part, x in zip(parts, inputs, strict=True)
-                    ]
+                    ] + [None] * len(named)
 
             with no_grad():
                 value = tensor_node(function(*args, **kwargs))
-            return wrap(recorded(value, rule, inputs))
+            return wrap(recorded(value, rule, (*inputs, *named.values())))
 
         return with_gradient
 

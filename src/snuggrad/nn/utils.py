@@ -1,20 +1,31 @@
-"""Gradient clipping."""
+"""Gradient clipping, and calling a module on other weights than its own."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from snuggrad.core.errors import InputError
+from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.base.context import no_grad, switched
-from snuggrad.frontend.base.handle import of_each_shard, shard_of, sharded
+from snuggrad.frontend.base.context import active, enable_grad, no_grad, switched
+from snuggrad.frontend.base.handle import (
+    node_of,
+    of_each_shard,
+    point_at,
+    shard_of,
+    sharded,
+    value_of,
+    wrap,
+)
+from snuggrad.frontend.base.operands import tensor_node
 from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
+from snuggrad.nn.module import Module
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "functional_call"]
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -67,3 +78,37 @@ def clip_grad_norm_(
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
     for g in map(shard_of, _gradients(parameters)):
         g[...] = g.clip(-clip_value, clip_value)
+
+
+def functional_call(
+    module: Module,
+    tensors: Mapping[str, Tensor],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Any:
+    """Call `module` with these `tensors` in place of the parameters and buffers of their names.
+
+    So `sg.grad` and `sg.vmap` can take weights as arguments. The module does not change, for other
+    threads either, and a tied weight is replaced under all its names. `args` is a tuple, or the one
+    argument. A write to a buffer goes to the tensor that replaces it.
+    """
+    own = dict(module.named_buffers()) | module._state()
+    if unknown := [name for name in tensors if name not in own]:
+        raise InputError(f"This {type(module).__name__} has no {', '.join(map(str, unknown))}.")
+    chosen: dict[int, Tensor] = {}
+    for name, x in tensors.items():
+        if sharded(own[name]):
+            raise InputError(f"{name} is sharded, so it cannot be replaced.")
+        if tensor_node(x).shape != own[name].shape:
+            raise ShapeError(f"{name} has the shape {own[name].shape}, not {x.shape}.")
+        if chosen.setdefault(id(own[name]), x) is not x:
+            raise InputError(f"{name} is tied to another of the tensors. Give only one of them.")
+    with enable_grad():
+        copies = {key: wrap(node_of(x)) for key, x in chosen.items()}
+    before = {key: value_of(x) for key, x in copies.items()}
+    with switched(substitutes={**(active.substitutes or {}), **copies}):
+        result = module(*(args if isinstance(args, tuple) else [args]), **(kwargs or {}))
+    for key, x in copies.items():
+        if value_of(x) is not before[key]:
+            point_at(chosen[key], node_of(x))
+    return result

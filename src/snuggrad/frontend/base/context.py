@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,8 @@ class Capture:
     host_steps: list[Node] = field(default_factory=list)
     has_valid_indices: bool = False  # the function's promise, which spares a test before each run
     is_region: bool = False
-    around: Capture | None = None  # for a loop or a branch, the capture that it lies in
+    is_eager: bool = False  # a `vmap` outside `jit`, whose graph is computed like any lazy one
+    around: Capture | None = None  # for a loop, a branch or `vmap`, the capture that it lies in
 
     def reaches(self, born: Capture | None) -> bool:
         """Whether it can use a tensor that was made in `born`, other than its own."""
@@ -77,6 +78,9 @@ class _Active(threading.local):
     is_recording = True  # false under `no_grad`
     autocast: DType | None = None
     differentiated: tuple[Record, ...] = ()  # the arguments of each `grad` that is under way
+    substitutes: Mapping[int, Any] | None = (
+        None  # by a tensor's id, what `functional_call` gives it
+    )
     may_flush = True  # whether a long chain of pending operations is computed at once
 
 

@@ -74,9 +74,9 @@ class Handle:
         """Compute the value, and copy it into a new array."""
         if active.capture:
             raise CaptureError(
-                "A tensor's values cannot be read inside jit, a loop or a branch: a replay does "
-                "not run Python, so they would be frozen. Return the tensor and read it outside, "
-                "or use sg.where or sg.cond."
+                "A tensor's values cannot be read inside jit, vmap, a loop or a branch: Python "
+                "runs only once there, so they would be frozen. Return the tensor and read it "
+                "outside, or use sg.where or sg.cond."
             )
         node = value_of(self)
         return engine.with_buffer(node, Buffer.read).reshape(
@@ -98,6 +98,8 @@ def traits(tensor: Handle) -> tuple[Any, ...]:
 
 def node_of(tensor: Handle) -> Node:
     """The value that `tensor` names at this point of the program, on the tape if it is wanted."""
+    if active.substitutes:
+        tensor = active.substitutes.get(id(tensor), tensor)
     node = tensor._node if tensor._born is active.capture and not journals else _current(tensor)
     if type(node) is Sharded:
         node = value_of(tensor)
@@ -113,6 +115,8 @@ def value_of(tensor: Handle) -> Node:
 
 
 def _current(tensor: Handle) -> Node:
+    if active.substitutes:
+        tensor = active.substitutes.get(id(tensor), tensor)
     if tensor._born is active.capture:
         node: Node = committed(tensor, "_node") if journals else tensor._node
         return node
@@ -171,6 +175,8 @@ def _rename(tensor: Handle, node: Node) -> None:
 
 def point_at(tensor: Handle, node: Node) -> None:
     """Write to `tensor`. Values that were made from it before are not affected."""
+    if active.substitutes:
+        tensor = active.substitutes.get(id(tensor), tensor)
     if tensor._leaf is not None:
         node = detached(node)
     if type(whole := tensor._node) is Sharded:
@@ -368,8 +374,8 @@ def _with_value(node: Node, value: Node) -> Node:
 def _capture_reaching(tensor: Handle) -> Capture:
     if active.capture is None or not active.capture.reaches(tensor._born):
         raise CaptureError(
-            "This tensor was made inside a function under jit, a loop or a branch, and has no "
-            "value outside it. Return it from the function, or write it into a tensor that "
+            "This tensor was made inside a function under jit, vmap, a loop or a branch, and has "
+            "no value outside it. Return it from the function, or write it into a tensor that "
             "exists already."
         )
     return active.capture

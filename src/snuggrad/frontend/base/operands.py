@@ -70,7 +70,7 @@ def filled(value: Number | Dynamic, shape: Shape, dtype: DType, device: str) -> 
     if not dtype.holds(value):
         raise DTypeError(f"{value} does not fit in {dtype}.")
     value = float(value) if dtype.is_float else int(value) if dtype.is_integer else bool(value)
-    if active.capture:
+    if active.capture and not active.capture.is_eager:
         return build.constant(value, shape, dtype, device)
     return Node(Scalar(value), (), shape, dtype, device)
 

@@ -177,6 +177,16 @@ def quick_key(values: tuple[Any, ...]) -> list[Any] | None:
     return key if len(values) < 2 or len(set(map(id, values))) == len(values) else None
 
 
+def with_tensors(values: Any) -> Any:
+    """`values` with a tensor for each NumPy array, as a function under `jit` gets them."""
+    leaves, structure = pytree.flatten(values)
+    if not any(isinstance(leaf, np.ndarray) for leaf in leaves):
+        return values
+    return pytree.unflatten(
+        structure, (asarray(x) if isinstance(x, np.ndarray) else x for x in leaves)
+    )
+
+
 def without_data(values: Any, function: Any) -> Any:
     """`values` with a lazy tensor for each `Spec` and NumPy array, so that nothing is allocated."""
     leaves, structure = pytree.flatten(values)

@@ -28,7 +28,13 @@ from snuggrad.frontend.base.context import active, ambient
 from snuggrad.frontend.base.floats import FloatTape
 from snuggrad.frontend.base.handle import Handle
 from snuggrad.frontend.base.sizes import Dim
-from snuggrad.frontend.jit.arguments import Arguments, DynamicSpec, quick_key, without_data
+from snuggrad.frontend.jit.arguments import (
+    Arguments,
+    DynamicSpec,
+    quick_key,
+    with_tensors,
+    without_data,
+)
 from snuggrad.frontend.jit.budget import (
     Budget,
     Memory,
@@ -89,7 +95,11 @@ class Jitted(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if active.capture:
             active.capture.watch(self._function, "the inner function")
-            return self._function(*args, **kwargs)
+            if not active.capture.is_eager:
+                return self._function(*args, **kwargs)
+        if active.capture or active.substitutes or (active.differentiated and active.is_recording):
+            args, kwargs = with_tensors((args, kwargs))
+            return self._function(*args, **kwargs)  # what is around it must see its operations
         key = None if kwargs else quick_key(args)
         if key is not None and (recent := self._recent) and recent[0] == (key, ambient()):
             tensors: list[Any] = list(args)

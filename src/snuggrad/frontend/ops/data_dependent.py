@@ -48,9 +48,9 @@ class UniqueInverse(NamedTuple):
 def _refuse_capture(what: str) -> None:
     if active.capture:
         raise CaptureError(
-            f"{what} cannot run inside jit: the size of its result depends on values, and a "
-            "program's memory is planned before it runs. Call it outside, or keep the shape with "
-            "sg.where(mask, a, b) or x[mask] = number."
+            f"{what} cannot run inside jit or vmap: the size of its result depends on values, "
+            "and a program's memory is planned before it runs. Call it outside, or keep the shape "
+            "with sg.where(mask, a, b) or x[mask] = number."
         )
 
 
