@@ -14,8 +14,8 @@ import ml_dtypes
 import numpy as np
 
 from snuggrad.core.operators import Op
-from snuggrad.engine import executable
 from snuggrad.frontend.ops import elementwise, linear_algebra
+from snuggrad.graph import evaluate_regions
 from snuggrad.graph import node as ops
 from snuggrad.graph.attention_gradient import attention_gradients
 from snuggrad.graph.evaluate import evaluate_node
@@ -84,7 +84,7 @@ def _reference(program, key=None):
         if key is None:
             return program.run("reference", is_oracle=True)
         evaluate = functools.partial(_evaluate_disturbed, key)
-        stack.enter_context(mock.patch.object(executable, "evaluate_node", evaluate))
+        stack.enter_context(mock.patch.object(evaluate_regions, "evaluate_node", evaluate))
         return program.run("reference", is_oracle=True, disturb=functools.partial(disturbed, key))
 
 
@@ -100,7 +100,7 @@ def _movements(program, expected, keys):
     for _ in range(MAX_RUNS):
         key = keys.getrandbits(64) | 1
         evaluate = functools.partial(_evaluate_disturbed, key)
-        with mock.patch.object(executable, "evaluate_node", evaluate):
+        with mock.patch.object(evaluate_regions, "evaluate_node", evaluate):
             moved = program.run("reference", disturb=functools.partial(disturbed, key))
         yield map(_distance, moved, fused)
 
