@@ -143,7 +143,6 @@ def test_a_gradient_never_ends_silently_at_jit():
     for mistake in (
         sg.jit(lambda: (curved.grad * curved).sum().backward()),
         lambda: (double(w) + w).sum().backward(),
-        lambda: sg.grad(lambda x: double(x).sum())(sg.ones(1)),
         lambda: inner(w * 3),
         lambda: (state * w).sum().backward(),
     ):

@@ -21,7 +21,7 @@ from snuggrad.graph.tape import Cut, Record, Tracked
 
 ACROSS_JIT = Cut(
     "A gradient cannot pass into or out of a function under jit. Put the whole step, with its "
-    "backward, under jit, or use .detach() on the tensor that crosses."
+    "backward, under jit, use sg.grad, or use .detach() on the tensor that crosses."
 )
 
 
