@@ -154,7 +154,7 @@ TOO_MUCH = {
         "unrolled",
     ),
     "folding": (single(f"{DOUBLED} y = Neg(c50)", c0=normal(2)), "Concat"),
-    "long Loop": (single(loop("n, , x"), n=np.int64(BIG)), "unrolled"),
+    "long Loop": (single(loop("n, , x"), n=np.int64(BIG)), "steps"),
     "endless Loop": (single(loop('"", "", x')), "never ends"),
     "recursion": (calling("y = own.f0(x)"), "f0 calls itself"),
     "mutual recursion": (calling("y = own.f1(x)", "y = own.f0(x)"), "calls itself"),
@@ -189,13 +189,14 @@ def test_an_attribute_counts_as_often_as_a_function_copies_it(monkeypatch):
 
 
 def test_nested_loops_share_one_limit(monkeypatch):
-    monkeypatch.setattr(control, "MAX_UNROLLED", 20)
+    monkeypatch.setattr(control, "MAX_STEPS", 20)
+    monkeypatch.setattr(limits, "MAX_STEPS", 20)
     body = loop("n, go, x", loop("n, go, a", name="z") + " b = Identity(z)")
 
     def run(turns):
         model = single(body, "float[1]", n=np.int64(turns), go=np.bool(True))
         return load(model, device="reference")(np.float32([3]))["y"].tolist()
 
-    with pytest.raises(sg.SnuggradError, match="does not end in the 20 iterations"):
+    with pytest.raises(sg.SnuggradError, match="takes 25 steps"):
         run(5)
     assert run(4) == [3]

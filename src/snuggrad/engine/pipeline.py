@@ -54,6 +54,7 @@ def plan_offloaded(graph: Graph, target: Target, room: int, offloading: Offloadi
         verify_graph(graph.outputs)
         plan = plan_with_regions(
             graph.outputs,
+            target,
             lambda outputs: fit_by_offloading(outputs, graph.state, target, room, offloading),
             functools.partial(_plan_part, target=target),
             lambda plan: (
@@ -74,6 +75,7 @@ def _plan(graph: Graph, target: Target, room: float) -> MemoryPlan:
     verify_graph(graph.outputs)
     plan = plan_with_regions(
         graph.outputs,
+        target,
         lambda outputs: _fitted(outputs, graph.state, target, room),
         functools.partial(_plan_part, target=target),
         lambda plan: plan.arena_bytes - room,

@@ -15,6 +15,7 @@ from snuggrad.nn.layers import (
 )
 from snuggrad.nn.module import Module, Parameter
 from snuggrad.nn.norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm
+from snuggrad.nn.recurrent import GRU, LSTM, RNN
 from snuggrad.nn.stateless import (
     ELU,
     GELU,
@@ -63,6 +64,9 @@ from snuggrad.nn.stateless import (
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool3d",

@@ -11,6 +11,7 @@ from snuggrad.core.errors import InputError, OutOfMemoryError
 
 MAX_ELEMENTS = 1 << 40  # of one value, even if it is never stored
 MAX_UNROLLED = 1 << 14
+MAX_STEPS = 1 << 30  # of a loop whose count is known, times those of the loops around it
 MAX_SIGNAL = 1 << 24  # its tables are made on the host
 MAX_INLINED_NODES = 1 << 18
 MAX_INLINED_BYTES = 1 << 30
@@ -31,6 +32,11 @@ def check_size(what: str, shape: Sequence[Any]) -> None:
 def check_unrolled(count: int, what: str) -> None:
     if count > MAX_UNROLLED:
         raise InputError(f"It has {count:,} {what}, but at most {MAX_UNROLLED:,} are unrolled.")
+
+
+def check_steps(count: int) -> None:
+    if count > MAX_STEPS:
+        raise InputError(f"It takes {count:,} steps, but the limit is 2**30.")
 
 
 def check_signal(length: int) -> None:

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 
 from snuggrad.core.dtypes import bool_, int64, uint8
 from snuggrad.core.operators import Op
+from snuggrad.core.target import Target
+from snuggrad.fusion.loop_weights import with_packed_weights
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.custom import Custom, Region, Type
@@ -40,6 +42,7 @@ Planner = Callable[[Sequence[Node], Mapping[int, int], float], MemoryPlan]
 
 def plan_with_regions(
     outputs: Sequence[Node],
+    target: Target,
     plan_outer: Callable[[Sequence[Node]], MemoryPlan],
     plan_part: Planner,
     excess: Callable[[MemoryPlan], float],
@@ -52,7 +55,7 @@ def plan_with_regions(
         return plan_outer(outputs)
     plans: list[MemoryPlan] = []
     for checkpoints, room in (False, math.inf), (True, math.inf), (True, 0):
-        plan = plan_outer(_Planning(plan_part, checkpoints, room).with_routines(outputs))
+        plan = plan_outer(_Planning(target, plan_part, checkpoints, room).with_routines(outputs))
         plans.append(_with_counts(plan, plans[0]) if plans else plan)
         if excess(plan) <= 0:
             break
@@ -69,6 +72,7 @@ def _with_counts(plan: MemoryPlan, plain: MemoryPlan) -> MemoryPlan:
 
 @dataclass(frozen=True)
 class _Planning:
+    target: Target
     plan_part: Planner
     checkpoints: bool
     room: float  # for each body
@@ -77,7 +81,9 @@ class _Planning:
     def with_routines(self, outputs: Sequence[Node]) -> list[Node]:
         if not any(map(region_of, topological(outputs))):
             return list(outputs)
-        outputs = simplify(rewrite(outputs, stopping_at_faults))
+        outputs = simplify(
+            rewrite(outputs, lambda x: with_packed_weights(stopping_at_faults(x), self.target))
+        )
         outputs = simplify(without_scans(outputs, self.depth, self.checkpoints))
         live, wanted = set(outputs), defaultdict[tuple[Region, tuple[Node, ...]], set[int]](set)
         for node in reversed(order := topological(outputs)):

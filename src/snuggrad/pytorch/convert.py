@@ -23,7 +23,7 @@ from snuggrad.pytorch.hooks import histories, tensor_hooks
 from snuggrad.pytorch.masks import simplify_masks
 from snuggrad.pytorch.module import Imported, WeightHolder
 from snuggrad.pytorch.names import Missing, name_of, origin_of
-from snuggrad.pytorch.program import ExportedGraph, OperatorCall, Value, by_name
+from snuggrad.pytorch.program import ExportedGraph, OperatorCall, Subgraph, Value, by_name
 from snuggrad.pytorch.promotion import with_promotion
 from snuggrad.pytorch.rules import RULES
 from snuggrad.pytorch.rules.layers import RESULTS
@@ -153,10 +153,16 @@ class _Translation:
         result = self.nest(self.exported.call_spec.out_spec, iter(results))
         self.refuse_missing()
         arguments = by_name(positional, args, kwargs)
-        checks = tuple(Value(node.name) for node in graph.nodes if _checks_values(node))
+        checks = _checks_of(graph)
         return ExportedGraph(
             positional, arguments, state, tuple(filter(None, steps)), updates, result, checks
         )
+
+    def subgraph(self, graph: Any) -> Subgraph:
+        names = [node.name for node in graph.find_nodes(op="placeholder")]
+        steps = [*filter(None, map(self.step, _needed(graph)))]
+        result = self.argument(graph.output_node().args[0], graph.output_node())
+        return Subgraph(names, steps, _checks_of(graph), result)
 
     def refuse_missing(self) -> None:
         places: dict[str, list[str]] = {}
@@ -206,6 +212,8 @@ class _Translation:
 
     def argument(self, x: Any, user: Any) -> Any:
         match x:
+            case torch.fx.Node(op="get_attr"):
+                return self.subgraph(getattr(x.graph.owning_module, x.target).graph)
             case torch.fx.Node():
                 return self.value(x)
             case tuple() | list():
@@ -264,6 +272,10 @@ def _needed(graph: Any) -> list[Any]:
         if node in needed or "_assert_scalar" in str(node.target) or _checks_values(node):
             needed.update([node, *node.all_input_nodes])
     return [node for node in graph.nodes if node in needed and node.op == "call_function"]
+
+
+def _checks_of(graph: Any) -> tuple[Value, ...]:
+    return tuple(Value(node.name) for node in graph.nodes if _checks_values(node))
 
 
 def _checks_values(node: Any) -> bool:

@@ -20,6 +20,7 @@ from snuggrad.pytorch.gradients import mark_gradients
 from snuggrad.pytorch.hooks import module_hooks, watching_autograd
 from snuggrad.pytorch.names import Missing, name_of
 from snuggrad.pytorch.program import by_name
+from snuggrad.pytorch.recurrent import WholeRecurrences
 from snuggrad.pytorch.rules import RULES
 from snuggrad.pytorch.second_call import checking_second_call
 from snuggrad.pytorch.tensors import to_torch
@@ -57,7 +58,11 @@ def export(
     args, kwargs = pytree.tree_map(lambda x: _example(x, device), (args, dict(kwargs)))
     shapes = _dynamic_shapes(by_name(positional_names(module), args, kwargs), dynamic)
     try:
-        with watching_autograd() as dropped, checking_second_call(module) as frozen:
+        with (
+            watching_autograd() as dropped,
+            checking_second_call(module) as frozen,
+            WholeRecurrences(),
+        ):
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
     except Exception as error:  # the model's own code runs here, and may raise anything
         hint = " Pass use_cache=False." if "Cache" in str(error) else ""

@@ -50,6 +50,8 @@ class _Marker:
                 is_switch = node.target is torch.ops.higher_order.wrap_with_set_grad_enabled
                 self.walk(*region, node.args[0] if is_switch else is_enabled, is_root=False)
             elif node.op == "call_function":
+                for body, given in _branches(node):
+                    self.walk(body, given, is_enabled, is_root=True)
                 self.visit(node, is_enabled)
         module.recompile()
 
@@ -114,6 +116,13 @@ def _region(node: Any) -> tuple[Any, Sequence[Any]] | None:
         return None
     at = next(n for n, x in enumerate(node.args) if isinstance(x, torch.fx.Node))
     return getattr(node.graph.owning_module, node.args[at].target), node.args[at + 1 :]
+
+
+def _branches(node: Any) -> list[tuple[Any, Sequence[Any]]]:
+    """Each body of a `torch.cond`, with its operands."""
+    if node.target is not torch.ops.higher_order.cond:
+        return []
+    return [(getattr(node.graph.owning_module, x.target), node.args[3]) for x in node.args[1:3]]
 
 
 def _is_float(node: Any) -> bool:

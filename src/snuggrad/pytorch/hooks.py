@@ -54,7 +54,8 @@ def watching_autograd() -> Iterator[Missing]:
     enter, leave = inference.__enter__, inference.__exit__
 
     def note_function(context: Any) -> None:  # every `apply` makes a context
-        if threading.get_ident() == tracer and torch.is_grad_enabled():
+        is_control_flow = context._forward_cls.__module__.startswith("torch._higher_order_ops")
+        if threading.get_ident() == tracer and torch.is_grad_enabled() and not is_control_flow:
             lost.append(("a torch.autograd.Function", context._forward_cls.__name__))
 
     def enter_as_no_grad(self: Any) -> None:

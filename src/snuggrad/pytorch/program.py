@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,19 +70,42 @@ class ExportedGraph:
 
     def run(self, values: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
         """The result, and the new value of each buffer that changes."""
-        for step in self.steps:
-            args, kwargs = _filled((step.args, step.kwargs), values)
-            try:
-                values[step.result.name] = _conformed(step.rule(*args, **kwargs), step.result)
-            except SnuggradError as error:
-                error.add_note(f"In {step.origin}.")
-                raise
-        if self.checks:
-            is_valid = functools.reduce(operator.and_, (values[x.name] for x in self.checks))
-            leaves = pytree.flatten((self.result, self.updates))[0]
-            for name in {x.name for x in leaves if type(x) is Value and x.dtype}:
-                values[name] = checked(values[name], is_valid)
-        return _filled(self.result, values), _filled(self.updates, values)
+        result, updates = _run(self.steps, self.checks, (self.result, self.updates), values)
+        return result, updates
+
+
+class Subgraph:
+    """A branch or the body of a loop, as a function."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        steps: Sequence[OperatorCall],
+        checks: Sequence[Value],
+        result: Any,
+    ) -> None:
+        self._names, self._steps, self._checks, self._result = names, steps, checks, result
+
+    def __call__(self, *operands: Any) -> Any:
+        values = dict(zip(self._names, operands, strict=True))
+        return _run(self._steps, self._checks, self._result, values)
+
+
+def _run(
+    steps: Sequence[OperatorCall], checks: Sequence[Value], result: Any, values: dict[str, Any]
+) -> Any:
+    for step in steps:
+        args, kwargs = _filled((step.args, step.kwargs), values)
+        try:
+            values[step.result.name] = _conformed(step.rule(*args, **kwargs), step.result)
+        except SnuggradError as error:
+            error.add_note(f"In {step.origin}.")
+            raise
+    if checks:
+        is_valid = functools.reduce(operator.and_, (values[x.name] for x in checks))
+        for name in {x.name for x in pytree.flatten(result)[0] if type(x) is Value and x.dtype}:
+            values[name] = checked(values[name], is_valid)
+    return _filled(result, values)
 
 
 def by_name(

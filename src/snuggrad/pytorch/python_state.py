@@ -25,6 +25,7 @@ _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 _OPAQUE = type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger
 # PyTorch's own tables. Those of submodules, parameters and buffers are walked as attributes.
 _SKIPPED = {*vars(torch.nn.Module())} - {"training"}
+_SKIPPED |= {"_flat_weights", "_flat_weight_refs"}  # a recurrent layer's cache of its parameters
 
 
 class Snapshot:

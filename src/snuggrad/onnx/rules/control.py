@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,14 +12,18 @@ import numpy as np
 
 import snuggrad as sg
 from snuggrad import Tensor
-from snuggrad.core.errors import InputError
-from snuggrad.onnx.limits import MAX_UNROLLED, check_unrolled
+from snuggrad.core.errors import IndexingError, InputError, ShapeError, SnuggradError
+from snuggrad.core.index import high
+from snuggrad.frontend.base.context import active
+from snuggrad.frontend.base.sizes import as_size
+from snuggrad.onnx.limits import MAX_STEPS, MAX_UNROLLED, check_steps, check_unrolled
 from snuggrad.onnx.table import rule
-from snuggrad.onnx.values import as_python, as_tensor, stored
+from snuggrad.onnx.values import ValuesNeeded, as_python, as_tensor, stored
 
 Body = Callable[..., list[Any]]
 
-_turns: ContextVar[Iterator[int]] = ContextVar("turns")
+# Within a loop: a count of the bodies that were traced, and the steps of the loops around.
+_loops: ContextVar[tuple[Iterator[int], int]] = ContextVar("loops")
 
 
 @rule("Constant")
@@ -45,19 +49,46 @@ def _single(value: Any) -> Any:
     return as_python(value.reshape(()))
 
 
+def _as_region(build: Callable[[], list[Any]]) -> list[Any] | None:
+    """None if the bodies need values or change a shape, and so must be followed step by step."""
+    required = active.capture.requirements if active.capture else {}
+    before = dict(required)
+    with contextlib.suppress(ValuesNeeded, ShapeError, IndexingError, _Varies):
+        return build()
+    required.clear()
+    required.update(before)
+    return None
+
+
+class _Varies(Exception):
+    """A loop is not of the kind that it was traced as."""
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    return [as_tensor(x) for x in values]
+
+
 @rule("If")
 def branch(condition: Any, *, then_branch: Body, else_branch: Body) -> list[Any]:
-    return then_branch() if _single(condition) else else_branch()
+    def region() -> list[Any]:
+        try:
+            return [
+                *sg.cond(
+                    condition, lambda: _tensors(then_branch()), lambda: _tensors(else_branch())
+                )
+            ]
+        except SnuggradError:  # which may be in the branch that is not taken
+            raise _Varies from None
 
-
-def _stacked(iterations: list[list[Any]]) -> list[Tensor]:
-    return [sg.stack([as_tensor(x) for x in column]) for column in zip(*iterations, strict=True)]
+    results = _as_region(region) if isinstance(condition, Tensor) and active.capture else None
+    return results or (then_branch() if _single(condition) else else_branch())
 
 
 @contextlib.contextmanager
-def _counted(body: Body) -> Iterator[Body]:
-    """A loop and the loops inside it share one limit."""
-    token = _turns.set(turns := _turns.get(itertools.count(1)))
+def _counted(body: Body, steps: Any) -> Iterator[Body]:
+    """A loop and the loops inside it share the limits, on their steps and on those unrolled."""
+    turns, around = _loops.get((itertools.count(1), 1))
+    token = _loops.set((turns, total := around * max(high(as_size(steps)), 1)))
 
     def counted_body(*inputs: Any) -> list[Any]:
         if next(turns) > MAX_UNROLLED:
@@ -67,36 +98,114 @@ def _counted(body: Body) -> Iterator[Body]:
         return body(*inputs)
 
     try:
+        check_steps(total)
         yield counted_body
     finally:
-        _turns.reset(token)
+        _loops.reset(token)
+
+
+def _scanned(body: Body, state: Sequence[Any], rows: Sequence[Tensor]) -> list[Any]:
+    """`body` maps the state and a row of each sequence to the next state and rows of its own."""
+
+    def step(state: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        results = _tensors(counted_body(*state, *row))
+        return results[: len(state)], results[len(state) :]
+
+    with _counted(body, rows[0].shape[0]) as counted_body:
+        last, stacks = sg.scan(step, _tensors(state), list(rows))
+    return [*last, *stacks]
+
+
+def _unrolled(body: Body, state: Sequence[Any], rows: Iterable[Sequence[Any]]) -> list[Any]:
+    iterations = []
+    with _counted(body, 1) as step:
+        for row in rows:
+            results = step(*state, *row)
+            state = results[: len(state)]
+            iterations.append(results[len(state) :])
+    return [*state, *(sg.stack(_tensors(column)) for column in zip(*iterations, strict=True))]
 
 
 @rule("Loop")
 def loop(most: Any, condition: Any, *state: Any, body: Body) -> list[Any]:
-    """The loop is unrolled."""
-    if condition is None:
-        if most is None:
-            raise InputError("It has no trip count and no condition, so it never ends.")
-        check_unrolled(int(_single(most)), "iterations")
-    going, iterations = np.array(True) if condition is None else condition, []
-    with _counted(body) as step:
+    """It is a scan if its count is known beforehand, and else a while loop if it stacks nothing."""
+    going = np.array(True) if condition is None else condition
+
+    def is_sure(value: Any) -> bool:
+        return condition is None or (not isinstance(value, Tensor) and _single(value) is True)
+
+    def counted_step(*inputs: Any) -> list[Any]:
+        goes_on, *results = body(inputs[-1], going, *inputs[:-1])
+        if not is_sure(goes_on):
+            raise _Varies
+        return results
+
+    def counted() -> list[Any]:
+        if not is_sure(going):
+            raise _Varies
+        if most is None or high(as_size(count := _single(most))) > MAX_STEPS:
+            _scanned(counted_step, state, [sg.arange(1)])  # raises if the body may end it
+            if most is None:
+                raise InputError("It has no trip count and no condition, so it never ends.")
+            check_steps(high(as_size(count)))
+        return _scanned(counted_step, state, [sg.arange(count)])
+
+    def test(own: list[Tensor]) -> Tensor:
+        return own[1] if most is None else own[1] & (own[0] < as_tensor(most).reshape(()))
+
+    def step(own: list[Tensor]) -> list[Tensor]:
+        goes_on, *results = _tensors(body(own[0], own[1].reshape(going.shape), *own[2:]))
+        if len(results) > len(state):
+            raise _Varies
+        return [own[0] + 1, own[1] if condition is None else goes_on.reshape(()), *results]
+
+    def conditional() -> list[Any]:
+        return [*sg.while_loop(test, step, [0, as_tensor(going).reshape(()), *_tensors(state)])[2:]]
+
+    def turns() -> Iterator[list[Any]]:
         for turn in itertools.count() if most is None else range(_single(most)):
             if condition is not None and not _single(going):
-                break
-            going, *results = step(np.array(turn, np.int64), going, *state)
-            state = tuple(results[: len(state)])
-            iterations.append(results[len(state) :])
-    return [*state, *_stacked(iterations)]
+                return
+            yield [np.array(turn, np.int64)]
+
+    def unrolled_step(*inputs: Any) -> list[Any]:
+        nonlocal going
+        going, *results = body(inputs[-1], going, *inputs[:-1])
+        return results
+
+    results = _as_region(counted) or _as_region(conditional)
+    return results or _unrolled(unrolled_step, state, turns())
 
 
 @rule("Scan")
-def scan(*inputs: Any, body: Body, num_scan_inputs: int) -> list[Any]:
-    state, scanned, iterations = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:], []
-    check_unrolled(max(int(x.shape[0]) for x in scanned), "iterations")
-    with _counted(body) as step:
-        for row in zip(*(sg.unstack(as_tensor(x)) for x in scanned), strict=True):
-            results = step(*state, *row)
-            state = results[: len(state)]
-            iterations.append(results[len(state) :])
-    return [*state, *_stacked(iterations)]
+def scan(
+    *inputs: Any,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Any]:
+    state, given = inputs[:-num_scan_inputs], _tensors(inputs[-num_scan_inputs:])
+    rows = [
+        _directed(sg.moveaxis(x, axis, 0), is_reverse)
+        for x, axis, is_reverse in _with_options(given, scan_input_axes, scan_input_directions)
+    ]
+    results = _as_region(lambda: _scanned(body, state, rows))
+    if results is None:
+        check_unrolled(max(int(x.shape[0]) for x in rows), "iterations")
+        results = _unrolled(body, state, zip(*map(sg.unstack, rows), strict=True))
+    stacks = _with_options(results[len(state) :], scan_output_axes, scan_output_directions)
+    moved = (sg.moveaxis(_directed(x, is_reverse), 0, axis) for x, axis, is_reverse in stacks)
+    return [*results[: len(state)], *moved]
+
+
+def _with_options(
+    tensors: Sequence[Tensor], axes: Sequence[int], directions: Sequence[int]
+) -> Iterator[tuple[Tensor, int, int]]:
+    return zip(tensors, axes or [0] * len(tensors), directions or [0] * len(tensors), strict=True)
+
+
+def _directed(x: Tensor, is_reverse: int) -> Tensor:
+    return sg.flip(x, axis=0) if is_reverse else x

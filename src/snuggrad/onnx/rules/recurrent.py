@@ -1,4 +1,4 @@
-"""Recurrent layers with their usual activations, unrolled over time."""
+"""Recurrent layers with their usual activations. ONNX orders the gates in its own way."""
 
 from __future__ import annotations
 
@@ -8,15 +8,12 @@ from typing import Any
 
 import snuggrad as sg
 from snuggrad import Tensor
-from snuggrad.nn.functional import sigmoid
-from snuggrad.onnx.limits import check_unrolled
+from snuggrad.nn.functional import linear, sigmoid
+from snuggrad.nn.recurrent import Cell, Weights, over_time, rnn_cell
 from snuggrad.onnx.table import require_among, rule
 
-# From the input's contribution to the gates, the state's weights and bias, and the state.
-Cell = Callable[..., list[Tensor]]
 
-
-def _unrolled(
+def _directions(
     cell: Cell,
     inputs: Sequence[Any],
     initial: Sequence[Tensor | None],
@@ -25,33 +22,21 @@ def _unrolled(
 ) -> list[Tensor]:
     require_among("direction", direction, ("forward", "reverse", "bidirectional"))
     x, w, r, bias, lengths, *others = inputs
+    require_among("num_directions", r.shape[0], (1, 2))
     x = sg.swapaxes(x, 0, 1) if layout else x
-    check_unrolled(int(x.shape[0]), "time steps")
     zeros = sg.zeros((r.shape[0], x.shape[1], r.shape[2]), dtype=x.dtype)
     starts = [zeros if s is None else sg.swapaxes(s, 0, 1) if layout else s for s in initial]
-    bias = sg.zeros((r.shape[0], 2 * r.shape[1]), dtype=x.dtype) if bias is None else bias
-    require_among("num_directions", r.shape[0], (1, 2))
     histories, ends = [], []
     for way in range(r.shape[0]):
-        w_bias, r_bias = sg.chunk(bias[way], 2)
-        gates, state, history = x @ w[way].mT + w_bias, [s[way] for s in starts], {}
-        for t in range(x.shape[0])[:: -1 if way or direction == "reverse" else 1]:
-            new = cell(gates[t], r[way], r_bias, *state, *(y[way] for y in others))
-            history[t] = new[0]
-            if lengths is not None:
-                is_live = (t < lengths)[:, None]
-                history[t] = sg.where(is_live, new[0], 0)
-                new = [sg.where(is_live, a, b) for a, b in zip(new, state, strict=True)]
-            state = new
-        histories.append(sg.stack([history[t] for t in sorted(history)]))
-        ends.append(state)
+        weights = Weights(w[way], r[way], *(() if bias is None else sg.chunk(bias[way], 2)))
+        own = functools.partial(cell, peepholes=others[0][way]) if others else cell
+        is_reverse = way == 1 or direction == "reverse"
+        history, end = over_time(own, weights, x, [s[way] for s in starts], is_reverse, lengths)
+        histories.append(history)
+        ends.append(end)
     y = sg.stack(histories, axis=1)
     last = [sg.stack(parts, axis=layout) for parts in zip(*ends, strict=True)]
     return [y.permute(2, 0, 1, 3) if layout else y, *last]
-
-
-def _require_usual(activations: list[str] | None, *usual: str) -> None:
-    require_among("activations", activations, (None, [*usual], [*usual] * 2))
 
 
 def _layer(name: str, *usual: str, states: int = 1, options: str = "") -> Callable[[Cell], Cell]:
@@ -75,43 +60,39 @@ def _layer(name: str, *usual: str, states: int = 1, options: str = "") -> Callab
             require_among("activations", activations, (None, [*usual], [*usual] * 2))
             initial = [*rest, *[None] * states][:states]
             inputs = x, w, r, bias, lengths, *(y for y in rest[states:] if y is not None)
-            return _unrolled(functools.partial(cell, **given), inputs, initial, direction, layout)
+            return _directions(functools.partial(cell, **given), inputs, initial, direction, layout)
 
         return cell
 
     return register
 
 
-@_layer("RNN", "Tanh")
-def rnn(gates: Tensor, r: Tensor, bias: Tensor, h: Tensor) -> list[Tensor]:
-    return [sg.tanh(gates + h @ r.mT + bias)]
+_layer("RNN", "Tanh")(rnn_cell)
 
 
 @_layer("GRU", "Sigmoid", "Tanh", options="linear_before_reset")
-def gru(
-    gates: Tensor, r: Tensor, bias: Tensor, h: Tensor, linear_before_reset: int = 0
-) -> list[Tensor]:
+def gru(w: Weights, gates: Tensor, h: Tensor, linear_before_reset: int = 0) -> list[Tensor]:
+    def recurrent(x: Tensor, rows: slice) -> Tensor:
+        return linear(x, w.weight_hh[rows], None if w.bias_hh is None else w.bias_hh[rows])
+
     n = 2 * h.shape[1]
-    update, reset = sg.chunk(sigmoid(gates[:, :n] + h @ r[:n].mT + bias[:n]), 2, axis=1)
-    if linear_before_reset:
-        kept = reset * (h @ r[n:].mT + bias[n:])
-    else:
-        kept = (reset * h) @ r[n:].mT + bias[n:]
+    own = recurrent(h, slice(None if linear_before_reset else n))
+    update, reset = sg.chunk(sigmoid(gates[:, :n] + own[:, :n]), 2, axis=1)
+    kept = reset * own[:, n:] if linear_before_reset else recurrent(reset * h, slice(n, None))
     return [(1 - update) * sg.tanh(gates[:, n:] + kept) + update * h]
 
 
 @_layer("LSTM", "Sigmoid", "Tanh", "Tanh", states=2, options="input_forget")
 def lstm(
+    w: Weights,
     gates: Tensor,
-    r: Tensor,
-    bias: Tensor,
     h: Tensor,
     c: Tensor,
     peepholes: Tensor | None = None,
     input_forget: int = 0,
 ) -> list[Tensor]:
     require_among("input_forget", input_forget, [0])
-    i, o, f, candidate = sg.chunk(gates + h @ r.mT + bias, 4, axis=1)
+    i, o, f, candidate = sg.chunk(gates + linear(h, w.weight_hh, w.bias_hh), 4, axis=1)
     if peeps := peepholes is not None and sg.chunk(peepholes, 3):
         i, f = i + peeps[0] * c, f + peeps[2] * c
     c = sigmoid(f) * c + sigmoid(i) * sg.tanh(candidate)

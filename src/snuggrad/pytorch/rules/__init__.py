@@ -10,6 +10,7 @@ from snuggrad.pytorch.rules import (
     indexing,
     layers,
     losses,
+    recurrent,
     reductions,
     shapes,
     special,
@@ -18,7 +19,7 @@ from snuggrad.pytorch.rules import (
 # A key of the subjects' tables may name several operators.
 RULES = {
     name: rule
-    for subject in (elementwise, indexing, layers, losses, reductions, shapes, special)
+    for subject in (elementwise, indexing, layers, losses, recurrent, reductions, shapes, special)
     for names, rule in subject.RULES.items()
     for name in names.split()
 }
