@@ -13,7 +13,7 @@ from fuzz import fuzz
 from fuzz_faults import FAULTS, die_at_odd_seeds, small_programs
 from helpers import run_python, sample
 from hypothesis import strategies
-from programs import random_dynamic_program, random_inputs, random_program
+from programs import Unrolled, random_dynamic_program, random_inputs, random_program, region_steps
 from rounding import wrong_value
 
 import snuggrad as sg
@@ -52,6 +52,20 @@ def test_lazy_programs(compiled):
     for_seeds(
         2 if compiled == "opencl" else 40, lambda seed: check_seed(seed, compiled, lambda f: f)
     )
+
+
+def test_programs_with_regions(compiled):
+    def run(seed, control, wrapper):
+        program = functools.partial(random_program, seed, steps=4, more=region_steps(control) * 3)
+        return wrapper(lambda *inputs: program(*inputs))(*map(sg.asarray, random_inputs(seed)))
+
+    for seed in range(1 if compiled == "opencl" else 8):
+        with sg.config(device="reference"):
+            expected = run(seed, Unrolled, lambda f: f)
+        for ours, theirs in zip(
+            run(seed, sg, sg.jit if seed % 4 else lambda f: f), expected, strict=True
+        ):
+            np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), f"seed {seed}", strict=True)
 
 
 def test_programs_without_planning():

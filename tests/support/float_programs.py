@@ -5,7 +5,7 @@ import math
 import random
 
 import numpy as np
-from float_steps import STEPS, image_layers
+from float_steps import STEPS, image_layers, in_cond, in_scan
 
 import snuggrad as sg
 
@@ -100,6 +100,8 @@ class FloatProgram:
         steps = [x for x in STEPS if x is not image_layers or self.dynamic_axis != 1]
         self.steps = rng.choices(steps, k=rng.randint(1, [4, 3, 2][self.order]))
         self.calls = 3 if self.has_updates or self.dynamic_axis is not None else 1
+        self.region = rng.choice([None] * 9 + [in_scan, in_scan, in_cond])  # around one step
+        self._enclosed = rng.randrange(len(self.steps))
         self.specs = []
         with sg.config(device="meta"):
             self._forward(sg.zeros(self.shape, dtype=self.dtype), None, 1.0, 0, True)
@@ -110,6 +112,7 @@ class FloatProgram:
             f"dynamic axis {self.dynamic_axis}": self.dynamic_axis is not None,
             "budget": self.has_budget,
             "updates": self.has_updates,
+            f"step {self._enclosed} {getattr(self.region, '__name__', '')}": self.region,
             "lazy": not self.is_jitted,
         }
         names = [x.__name__ for x in self.steps] + [name for name, on in features.items() if on]
@@ -118,7 +121,9 @@ class FloatProgram:
     def _forward(self, x, operands, gain, position, is_oracle):
         """The result, an earlier value, and weights for the result that make a loss of it."""
         draw, values = Draw(self, operands, gain, position, is_oracle), [x]
-        for step in self.steps:
+        for number, step in enumerate(self.steps):
+            if self.region and number == self._enclosed:
+                step = functools.partial(self.region, step)
             values.append(step(draw, values[-1]))
         earlier = [draw.choice(values[1:])] if draw.chance(0.3) else []
         weights = draw.like(values[-1], [0, 1, 2]) if self.order else None

@@ -256,6 +256,25 @@ def normalise_image(draw, x):
     return F.batch_norm(x, *running, weight, bias, training=True, eps=1e-2)
 
 
+def in_scan(step, draw, x):
+    """Long enough, at times, for a budget to checkpoint it and for its weights to be packed."""
+
+    def body(carry, gain):
+        return (carry + gain * x) / 2, step(draw, carry)
+
+    gains = draw.operand((draw.choice([1, 2, 3, 10]),), x.dtype)
+    return sg.scan(body, x, gains, reverse=draw.chance(0.5))[1].mean(0)
+
+
+def in_cond(step, draw, x):
+    def taken():
+        results.append(step(draw, x))
+        return results[0]
+
+    results = []
+    return sg.cond(draw.indices((), 4), taken, lambda: sg.ones_like(results[0]))
+
+
 STEPS = [
     *[activation, combine, linear, attention, image_layers] * 3,
     *[normalise, cut, scale_by_argument] * 2,

@@ -118,6 +118,69 @@ STEPS = [
 ]
 
 
+class Unrolled:
+    """Control flow in Python, as the oracle of that in the graph."""
+
+    @staticmethod
+    def scan(f, carry, xs, reverse):
+        ys = {}
+        for t in range(len(xs))[:: -1 if reverse else 1]:
+            carry, ys[t] = f(carry, xs[t])
+        return carry, sg.stack([ys[t] for t in sorted(ys)])
+
+    @staticmethod
+    def while_loop(test, body, value):
+        while test(value):
+            value = body(value)
+        return value
+
+    @staticmethod
+    def cond(predicate, if_true, if_false, *operands):
+        return (if_true if predicate else if_false)(*operands)
+
+
+def region_steps(control, depth=2):
+    """For `more`: loops and branches of `control`, whose bodies are random programs themselves."""
+
+    def body_of(rng, outside):
+        seed, more = rng.random(), region_steps(control, depth - 1) if depth > 1 else ()
+
+        def body(*given):
+            """Like each of `given`. It may also write to the tensor from outside."""
+            results = random_program(seed, outside, *(x.copy() for x in given), steps=3, more=more)
+            own = random.Random(seed)
+            return [sg.broadcast_to(_like(own, x.shape, results), x.shape).copy() for x in given]
+
+        return body
+
+    def scan(rng, x, values):
+        body = body_of(rng, outside := rng.choice(values).copy())
+
+        def step(carry, row):
+            *carry, y = body(*carry, row)
+            return carry, y
+
+        start = [rng.choice(values), rng.choice(values)]
+        last, ys = control.scan(step, start, x[:3], reverse=rng.random() < 0.5)
+        values += [outside, *last]
+        return ys
+
+    def while_loop(rng, x, values):
+        body, count = body_of(rng, outside := rng.choice(values).copy()), x.max() % 4
+        start = [sg.zeros((), dtype=sg.int32), x, x]
+        last = control.while_loop(
+            lambda v: v[0] < count, lambda v: [v[0] + 1, *body(*v[:0:-1])], start
+        )
+        values += [outside, last[1].copy()]
+        return last[2].copy()
+
+    def cond(rng, x, values):
+        values.append(outside := rng.choice(values).copy())
+        return control.cond(x.min() % 2, body_of(rng, outside), body_of(rng, outside), x)[0]
+
+    return [scan, scan, while_loop, cond]
+
+
 def random_dynamic_program(seed, x, count):
     """On a matrix of any number of rows and five columns, and on an integer up to four."""
     rng, values = random.Random(seed), [x]
@@ -135,6 +198,8 @@ def _overwrite(x, y, count):
 
 DYNAMIC_STEPS = [
     _overwrite,
+    lambda x, y, count: sg.scan(lambda c, row: (c * 3 + row, c), y.sum(0, dtype=sg.int32), x)[1],
+    lambda x, y, count: sg.scan(lambda c, _: (c[::-1] + count, None), x, length=count)[0],
     lambda x, y, count: sg.concat([x, y]),
     lambda x, y, count: sg.concat([x[:, count:], x[:, :count]], axis=1),
     lambda x, y, count: x.T.reshape(-1, 5) + count,

@@ -29,6 +29,11 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else Dynamo would give up on `torch.cond`, for the rest of the process."""
+        return True
+
     def __init__(self) -> None:
         super().__init__()
         self._known: dict[int, _Contents] = {}
@@ -72,7 +77,8 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         result = func(*args, **(kwargs or {}))
         if not (made := _tensors(result)) and not func.__name__.split(".")[0].endswith("_"):
             return result
-        given = pytree.tree_leaves((args, kwargs))
+        # The branches of a `torch.cond` are traced anew in each call.
+        given = [x for x in pytree.tree_leaves((args, kwargs)) if not callable(x)]
         inputs = _tensors(given)
         sources = frozenset().union(*(self._contents(x).sources for x in inputs))
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):

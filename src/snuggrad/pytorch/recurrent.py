@@ -30,7 +30,7 @@ def _stand_in(name: str) -> Any:
 _STAND_INS = {getattr(torch, x): _stand_in(x) for x in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
-class WholeRecurrences(torch.overrides.TorchFunctionMode):
+class WholeRecurrences(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
