@@ -41,6 +41,16 @@ def test_what_shares_a_kernel(function, count, anchors, target):
     assert [type(call.kernel.anchor).__name__ for call in plan.calls] == anchors
 
 
+def test_a_term_of_a_sum_is_finished_by_its_own_product():
+    def branches(x, w):
+        a, b = x @ w[0], x @ w[1]
+        return (a @ w[2] + a) + (b @ w[3] + b)
+
+    plan = plan_of(branches, sg.zeros((32, 32)), sg.zeros((4, 32, 32)))
+    assert len(plan.calls) == 4
+    assert len(plan.calls[-1].reads) == 3  # b, the weights and the first term, but not a
+
+
 def test_a_gather_reads_only_its_rows():
     plan = plan_of(
         lambda table, ids: (table * 2)[ids], sg.zeros((10**6, 8)), sample(100, dtype=sg.int64)

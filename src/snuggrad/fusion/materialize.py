@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.operators import C_FUNCTIONS, Op
@@ -88,11 +88,15 @@ def choose_materialized(
     uses, repeated = _uses(order, materialized)
     most_loads = max((target.max_operands - 8) // (2 * CONCAT_INPUTS), 1)
     inlined: dict[Node, Expression] = {}
+    positions = {node: n for n, node in enumerate(order)}
     for node in order:
         if isinstance(node.op, ops.Update | ops.Scatter):
             # What is written into a value must not be read from it at the same time.
             base = unreshaped(node.inputs[0])
             materialized |= {unreshaped(x) for x in node.inputs[1:] if base in inlined[x].loads}
+        for x in _finished_early(node, inlined, positions):
+            materialized.add(x)
+            inlined[x] = Expression(loads=frozenset({x}))
         own = _expression(node, [inlined[x] for x in node.inputs])
         is_large = (
             len(own.nodes) > MAX_INLINED or len(own.loads) > most_loads or own.shifts > MAX_SHIFTS
@@ -111,6 +115,26 @@ def choose_materialized(
             materialized.add(node)
         inlined[node] = Expression(loads=frozenset({node})) if node in materialized else own
     return materialized
+
+
+def _finished_early(
+    node: Node, inlined: Mapping[Node, Expression], positions: Mapping[Node, int]
+) -> Iterator[Node]:
+    """The terms of a sum that a GEMM's epilogue can finish, while the others wait for a later GEMM.
+
+    Inlined, such a term would keep several values alive until then, as parallel residual blocks do.
+    """
+    if node.op != ops.Elementwise(Op.ADD):
+        return
+    for x, other in (node.inputs, node.inputs[::-1]):
+        held = [y for y in inlined[x].loads if y.size == x.size and not isinstance(y.op, ops.Input)]
+        if len(held) > 1 and isinstance(x.op, ops.Elementwise):
+            last = max(held, key=positions.__getitem__)
+            later = (y for y in inlined[other].loads if positions[y] > positions[last])
+            if isinstance(last.op, ops.Contract) and any(
+                isinstance(y.op, ops.Contract) for y in later
+            ):
+                yield x
 
 
 def _uses(order: Sequence[Node], materialized: set[Node]) -> tuple[Counter[Node], set[Node]]:
