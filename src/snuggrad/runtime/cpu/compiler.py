@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from snuggrad.core.errors import CompileError
 from snuggrad.core.forks import free_in_child
-from snuggrad.runtime.cpu.library_pages import release_pages
+from snuggrad.runtime.cpu.library_pages import release_pages, trim_heap
 
 LLVM_LOCK = free_in_child(llvm.ffi.lib._lock._lock)  # llvmlite holds it during each of its calls
 LINKS_PER_LINKER = 64  # a linker keeps 9 kB of each library, until all of its libraries are gone
@@ -51,6 +51,7 @@ class Compiler:
         if self._is_resident:
             self._is_resident = False
             release_pages("libllvmlite")
+            trim_heap()
 
     def compile(self, text: str) -> bytes:
         return bytes(self._emit(text, self._machine.emit_object))

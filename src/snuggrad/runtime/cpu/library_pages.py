@@ -1,6 +1,6 @@
-"""Drops a shared library's code pages from the process's resident set (RSS), on Linux.
+"""Drops a shared library's code pages, and free heap, from the resident set (RSS), on Linux.
 
-The pages stay in the system's page cache, so code that runs again costs a few minor faults.
+The code pages stay in the system's page cache, so code that runs again costs a few minor faults.
 """
 
 from __future__ import annotations
@@ -19,6 +19,12 @@ def release_pages(library: str) -> None:
     for start, end in _unchanged_ranges(library):
         address, length = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
         ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """glibc keeps what was freed below its heap's top, such as a compiler's working memory."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @functools.cache
