@@ -163,6 +163,8 @@ HALVED = "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) d = Ceil(h) t = Cast<t
         'y = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(x, , , fixed)',
         f'{HALVED} y = Resize<mode="linear">(x, , , t)',
         "c = Conv<pads=[2, 1], strides=[2], dilations=[2]>(x, w) y = Relu(c)",
+        'y = Conv<auto_pad="SAME_UPPER", strides=[2]>(x, w)',
+        "y = MaxPool<kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1>(x)",
         "y = ConvTranspose<pads=[1, 1], strides=[2], output_padding=[1]>(x, w)",
         'y = Pad<mode="reflect">(x, pads)',
         "c = Conv<pads=[1, 1], strides=[2]>(x, w) u = Resize(c, , up) y = Concat<axis=1>(x, u)",

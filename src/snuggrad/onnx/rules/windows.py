@@ -9,9 +9,12 @@ from typing import Any
 
 import snuggrad as sg
 from snuggrad import Tensor
+from snuggrad.core.index import low
+from snuggrad.frontend.base.sizes import as_size
 from snuggrad.nn import functional as F
 from snuggrad.onnx.limits import check_unrolled
 from snuggrad.onnx.rules.shapes import along
+from snuggrad.onnx.symbolic import greatest, least
 from snuggrad.onnx.table import require_among, rule
 
 Ints = Sequence[int]
@@ -35,8 +38,8 @@ class _Window:
     def count(self, length: int, ceil_mode: int) -> int:
         room = length + self.before + self.after - self.reach
         count = (room + (self.step - 1) * ceil_mode) // self.step + 1
-        if ceil_mode and (count - 1) * self.step >= length + self.before:
-            count -= 1  # none may start in the padding
+        if ceil_mode:  # the last may not start in the padding
+            count = greatest(count - 1, least(count, -(-(length + self.before) // self.step)))
         return count
 
     def taps(self, x: Tensor, ceil_mode: int, fill: Any, margin: Any = None) -> list[Tensor]:
@@ -51,7 +54,7 @@ class _Window:
 
 def _padded(x: Tensor, axis: int, before: int, after: int, fill: Any = 0) -> Tensor:
     widths = [(before, after) if n == axis else (0, 0) for n in range(x.ndim)]
-    return sg.pad(x, widths, constant_values=fill) if before or after else x
+    return sg.pad(x, widths, constant_values=fill)
 
 
 def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
@@ -81,7 +84,7 @@ def _windows(
     ):
         if auto_pad.startswith("SAME"):
             last = (x.shape[axis] - 1) % step + 1  # what is left for the last window to cover
-            before, after = _split_padding(max((size - 1) * dilation + 1 - last, 0), auto_pad)
+            before, after = _split_padding(greatest((size - 1) * dilation + 1 - last, 0), auto_pad)
         found.append(_Window(axis, size, step, dilation, before, after))
     return found
 
@@ -94,7 +97,7 @@ def conv(
     window["kernel_shape"] = weight.shape[2:]
     windows, margins = _windows(x, **window), []
     for w in windows:
-        margins.append(both := min(w.before, w.after))
+        margins.append(both := low(as_size(least(w.before, w.after))))
         x = _padded(x, w.axis, w.before - both, w.after - both)
     steps, dilations = [w.step for w in windows], [w.dilation for w in windows]
     function = (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3]
