@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from snuggrad.core.units import parse_bytes
 from snuggrad.runtime.allocator import MemoryStats
+from snuggrad.runtime.offloaded import release_spills
 from snuggrad.runtime.registry import get_device
 
 __all__ = ["MemoryStats", "release_cache", "reset_peak", "set_cache_limit", "set_limit", "stats"]
@@ -40,11 +41,12 @@ def set_cache_limit(limit: int | str | None, device: str | None = None) -> None:
 
 
 def release_cache(device: str | None = None) -> None:
-    """Give cached blocks, and the arena, back to the driver."""
+    """Give back cached blocks, the arena, and the room for offloaded temporaries."""
     chosen = get_device(device)
     with chosen.lock:
         chosen.release_arenas()
         chosen.allocator.trim()
+        release_spills(chosen)
 
 
 def reset_peak(device: str | None = None) -> None:

@@ -1,13 +1,18 @@
 """`offload`: models that do not fit are made, trained, read, saved and resumed."""
 
+import contextlib
 import dataclasses
 import errno
+import functools
 import gc
 import json
 import os
 import pickle
 import re
 import signal
+import threading
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,11 +21,15 @@ from hostile_transfers import make_hostile
 
 import snuggrad as sg
 from snuggrad import nn, optim
+from snuggrad.core import signals
 from snuggrad.core.errors import DeviceError, IndexingError, InputError
 from snuggrad.core.rates import nominal_rates
+from snuggrad.core.settings import settings
+from snuggrad.engine import offloading
 from snuggrad.engine.realize import buffer_of
 from snuggrad.nn import functional as F
 from snuggrad.planning.offload import search
+from snuggrad.runtime import extents
 from snuggrad.runtime.offloaded import Offloaded
 from snuggrad.runtime.registry import get_device
 
@@ -275,6 +284,110 @@ def test_a_disk_that_fails_in_a_step_raises_and_leaves_no_wrong_value(tmp_path, 
             use()
     nn.module.overwrite(zip(weights, before, strict=True))
     assert np.isfinite(step(x).numpy()).all()
+
+
+def test_a_failed_store_spoils_state_that_a_region_wrote(tmp_path, monkeypatch):
+    weights, _, _ = products()
+
+    @sg.jit(memory="300kB", offload=tmp_path)
+    def step(flag):
+        for weight in weights:
+            weight[...] = sg.cond(flag, lambda x: x + 1, lambda x: x * 2, weight)
+
+    step(flag := sg.asarray(True))
+    monkeypatch.setattr(os, "pwritev", mock.Mock(side_effect=OSError(errno.EIO, "I/O error")))
+    with pytest.raises(DeviceError, match="cannot be written"):
+        step(flag)
+    with pytest.raises(DeviceError, match="stopped halfway"):
+        weights[0].numpy()
+
+
+@pytest.mark.parametrize("seems_stuck", [False, True])
+def test_repeated_signals_never_see_half_a_step(tmp_path, monkeypatch, seems_stuck):
+    weights, step, x = products(memory="300kB", offload=tmp_path)
+    step(x)
+    seen, write, has_stored = [], os.pwritev, threading.Event()
+
+    def signalling(*arguments):
+        if not has_stored.is_set():
+            has_stored.set()
+            for _ in range(4):
+                os.kill(os.getpid(), signal.SIGUSR1)
+                time.sleep(0.02)
+        return write(*arguments)
+
+    def save(*_):
+        with contextlib.suppress(DeviceError):
+            seen.append([weight.numpy() for weight in weights])
+
+    monkeypatch.setattr(signals, "PATIENCE", 0)
+    monkeypatch.setattr(signals, "LONG_PATIENCE", 0 if seems_stuck else 600)
+    monkeypatch.setattr(os, "pwritev", signalling)
+    before = signal.signal(signal.SIGUSR1, save)
+    try:
+        step(x)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen or seems_stuck
+    for values in seen:
+        assert_same(values, [weight.numpy() for weight in weights])
+
+
+def test_programs_share_their_room_on_disk_and_a_new_batch_keeps_the_arena(tmp_path, monkeypatch):
+    weights, _, _ = products(4)
+    gradients = sg.jit(sg.grad(chain_sum), memory="500kB", offload=tmp_path)
+    plans = []
+    for rows in (254, 255, 256):
+        gradients(weights, x := sg.asarray(sample(rows, WIDTH)))
+        plans.append(gradients.plan(weights, x))
+    assert extents._scratch_in(tmp_path)._end <= 1.2 * max(plan.disk_bytes for plan in plans)
+    monkeypatch.setattr(get_device(), "release_arenas", release := mock.Mock())
+    gradients(weights, x := sg.asarray(sample(256, WIDTH)))
+    assert is_offloaded(x) and not release.called
+
+
+def chain_sum(weights, x):
+    return functools.reduce(lambda x, weight: sg.tanh(x @ weight), weights, x).sum()
+
+
+def test_the_host_gives_no_more_than_other_processes_have_left(compiled, monkeypatch):
+    if compiled == "cpu":
+        pytest.skip("its memory is the host's")
+    for module, message in ((extents, "has only 100.* available"), (offloading, "which has left")):
+        monkeypatch.setattr(module, "available_bytes", lambda: 100_000)
+        _, step, x = products(memory="300kB", offload=True)
+        with pytest.raises(sg.OutOfMemoryError, match=message):
+            step(x)
+
+
+def test_a_thread_and_an_exit_handler_go_on_after_the_main_thread(tmp_path):
+    code = """
+        import atexit, sys, threading
+        atexit.register(lambda: print(sum(x.numpy().mean() for x in weights)))
+        import snuggrad as sg
+        weights = [sg.zeros((128, 128)) for _ in range(8)]
+
+        @sg.jit(memory="200kB", offload=sys.argv[1])
+        def step():
+            for weight in weights:
+                weight += 1
+
+        step()
+        threading.Thread(target=lambda: (threading.main_thread().join(), step())).start()
+    """
+    assert run_python(code, tmp_path).stdout == "16.0\n"
+
+
+def test_settings_and_profiles(tmp_path):
+    weights, step, x = products(memory="300kB", offload=tmp_path)
+    with sg.profile(path := tmp_path / "trace.json"):
+        step(x)
+    fetches = [x for x in json.loads(path.read_text())["traceEvents"] if x["name"] == "fetch"]
+    assert sum(x["args"]["bytes"] for x in fetches) == step.plan(x).fetched_bytes
+    away = next(filter(is_offloaded, weights))
+    with sg.config(offload="on"):  # which must not hide the tensor's folder
+        assert settings().offload is True
+        assert_same([(away * 2).numpy()], [away.numpy() * 2])
 
 
 def test_scratch_files_go_with_a_killed_process_and_are_refused_to_a_forked_one(tmp_path):

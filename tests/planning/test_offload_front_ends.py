@@ -29,7 +29,8 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_a_language_model_reads_its_own_file_and_notices_a_change(folder):
+def test_a_language_model_reads_its_own_file_and_notices_a_change(folder, monkeypatch):
+    monkeypatch.setattr("snuggrad.engine.offloading.free_disk_bytes", lambda _: 200_000)
     expected = sg.models.load(folder).generate([1, 2, 3], 4)
     with only_free(LIMIT):
         with pytest.raises(sg.OutOfMemoryError):

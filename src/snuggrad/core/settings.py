@@ -38,7 +38,8 @@ class Settings:
         return hash(self.device)  # every eager operation asks, and few settings are ever in use
 
 
-_FLAGS = {"1": True, "true": True, "0": False, "false": False}
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True)
+_FLAGS |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 def _flag(value: Any) -> bool:

@@ -12,8 +12,30 @@ from typing import Any, TypeVar, TypeVarTuple
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 PATIENCE = 1.0  # seconds after which a repeated signal gets through, since the work may be stuck
+LONG_PATIENCE = 30.0  # the same for `LongWork`, from the end of its last part
 _NAMES = "SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK"
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+
+
+class LongWork:
+    """A block of many parts. While they keep ending, it is not stuck, and signals keep waiting."""
+
+    current: LongWork | None = None  # on the main thread
+
+    def __init__(self, before_break: Callable[[], None]) -> None:
+        """`before_break` is called before a handler that runs in the block's midst after all."""
+        self.before_break, self.last_part = before_break, time.monotonic()
+
+    def advance(self) -> None:
+        self.last_part = time.monotonic()
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._outer, LongWork.current = LongWork.current, self
+
+    def __exit__(self, *_: object) -> None:
+        if LongWork.current is self:
+            LongWork.current = self._outer
 
 
 class _Hold:
@@ -27,10 +49,15 @@ class _Hold:
         self.is_over = False
 
     def __call__(self, number: int, frame: Any) -> None:
-        _, since = self.held.setdefault(number, (frame, time.monotonic()))
-        if self.is_over or time.monotonic() - since > PATIENCE:
-            del self.held[number]
-            self.handlers[number](number, frame)
+        _, since = self.held.setdefault(number, (frame, now := time.monotonic()))
+        if not self.is_over:
+            work = LongWork.current
+            if now - since <= PATIENCE or (work and now - work.last_part <= LONG_PATIENCE):
+                return
+            if work:
+                work.before_break()
+        del self.held[number]
+        self.handlers[number](number, frame)
 
     def deliver(self) -> None:
         """Run the handler of each signal that was held, also if an earlier one raises."""

@@ -23,5 +23,10 @@ def tiers_below(offload: Offload, is_host: bool) -> list[Tier]:
     return [Tier.HOST] * bool(offload and not is_host) + [Tier.DISK] * isinstance(offload, Path)
 
 
+def widest(*allowed: Offload) -> Offload:
+    """The first folder, since a folder also allows all that True does."""
+    return next((x for x in allowed if isinstance(x, Path)), any(allowed))
+
+
 def is_worth_offloading(nbytes: int) -> bool:
     return nbytes >= MIN_OFFLOADED_BYTES

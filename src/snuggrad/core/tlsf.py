@@ -56,6 +56,10 @@ class Tlsf:
         self._insert(start, end - start)
         return range(start, end)
 
+    def free_below(self, end: int) -> int:
+        """The size of the hole that ends at `end`, or 0."""
+        return end - self._starts.get(end, end)
+
     def remove(self, start: int) -> int:
         """Withdraw the whole hole that begins at `start`, and give its size."""
         number = _bin(size := self._holes[start])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,9 +14,10 @@ from snuggrad.graph.node import Node
 from snuggrad.planning.offload.request import Offloading
 from snuggrad.planning.plan import Home, Place
 from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.cpu.machine import available_bytes
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.extents import free_disk_bytes
-from snuggrad.runtime.offloaded import Offloaded, is_crowded, may_offload, tiers_of
+from snuggrad.runtime.offloaded import Offloaded, is_crowded, may_offload, spill_bytes, tiers_of
 from snuggrad.runtime.registry import get_device
 
 USABLE = 0.9  # of what a tier has left, since the rest of the machine needs some too
@@ -36,13 +37,23 @@ def rates_for(
     return replace(rates, disk_read=rates.cached_read, disk_write=rates.cached_write)
 
 
-def tier_rooms(device: Device, offload: Offload, own: Iterable[Buffer] = ()) -> dict[Tier, int]:
-    """What each tier has left for a program, with what its `own` buffers take there now."""
-    extents = [x.extent for x in own if isinstance(x, Offloaded) and x.extent.is_writable]
+def tier_rooms(
+    device: Device, offload: Offload, own: Iterable[Buffer] = (), written: Container[Buffer] = ()
+) -> dict[Tier, int]:
+    """What each tier has left for a program, with what its `own` buffers take there now.
+
+    One that lies in a checkpoint stays there, unless it is `written`.
+    """
+    away = [x for x in own if isinstance(x, Offloaded)]
+    extents = [x.extent for x in away if x.extent.is_writable or x not in written]
     rooms = {}
     for tier in tiers_of(device, offload):
-        free = free_bytes(get_device("cpu")) if tier is Tier.HOST else free_disk_bytes(offload)
-        room = int(USABLE * free) + sum(x.nbytes for x in extents if x.tier is tier)
+        if tier is Tier.HOST:
+            free = min(free_bytes(get_device("cpu")), available_bytes())
+        else:
+            free = free_disk_bytes(offload)
+        room = int(USABLE * (free + spill_bytes(device, tier, offload)))
+        room += sum(x.nbytes for x in extents if x.tier is tier)
         rooms[tier] = room >> (shift := max(room.bit_length() - 5, 0)) << shift  # so plans recur
     return rooms
 

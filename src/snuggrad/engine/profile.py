@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +30,10 @@ class Recording:
     def add_host_step(self, device: Device, name: str, seconds: float) -> None:
         """It has just ended. Kernels ran beside it, so it has a track of its own."""
         self._add(device, name, "X", {}, seconds).update(tid=0)
+
+    def add_transfer(self, device: Device, name: str, seconds: float, nbytes: int) -> None:
+        """It has just ended on this thread, which has a track of its own."""
+        self._add(device, name, "X", {"bytes": nbytes}, seconds)["tid"] = threading.get_native_id()
 
     def add_memory(self, device: Device) -> None:
         stats = device.allocator.stats()

@@ -73,7 +73,7 @@ def _compute(wanted: list[Node], device: Device) -> None:
         elif isinstance(op, ops.Input):
             raise CaptureError("This value depends on the arguments of a function under jit.")
     options = settings()
-    offload = options.offload or offload_of(buffers)
+    offload = offload_of(buffers, options.offload)
     away = off_device(buffers, outputs, device, offload) if offload else ()
     key = device, options, structure_of(order, outputs, masks), offload, away
     if (executable := _executables.get(key)) is None:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
+from snuggrad.core.background import Workers
 from snuggrad.core.dtypes import DType, Number
 from snuggrad.core.errors import OutOfMemoryError
 from snuggrad.core.index import Var, evaluate
-from snuggrad.core.signals import uninterrupted
+from snuggrad.core.signals import LongWork, uninterrupted
 from snuggrad.core.tiers import Offload, Tier
 from snuggrad.engine.binding import Binding
 from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import PlacedStep, Stages, finish, under_way
+from snuggrad.engine.profile import recordings
 from snuggrad.engine.program import Program
 from snuggrad.fusion.custom import is_host_step
 from snuggrad.fusion.kernel import Call
@@ -27,8 +30,8 @@ from snuggrad.planning.timeline import events
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device
-from snuggrad.runtime.extents import Extent
-from snuggrad.runtime.offloaded import Offloaded, move_out, new_extent
+from snuggrad.runtime.extents import Extent, reserve_relays
+from snuggrad.runtime.offloaded import Offloaded, move_out, new_extent, spill_area
 
 THREADS = 2  # each way, so that one transfer is queued while the other runs
 
@@ -36,8 +39,8 @@ Events = list[tuple[bool, Swap | HostUpdate]]  # at one step: whether each is a 
 
 
 @functools.cache
-def _threads(device: Device, job: str) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1 if job == "update" else THREADS, f"snuggrad-{job}")
+def _threads(device: Device, job: str) -> Workers:
+    return Workers(1 if job == "update" else THREADS, f"snuggrad-{job}")
 
 
 os.register_at_fork(after_in_child=_threads.cache_clear)
@@ -67,8 +70,10 @@ class SwappingBinding(Binding):
         segments, self._scripts = _cut(plan)
         super().__init__(program, device, host_steps, marker, segments, plan.offloaded)
         self._first_write = _first_write(plan, segments)
-        self._spills: dict[Tier, Extent] = {}
+        self._uses_disk = any(swap.tier is Tier.DISK for swap in plan.swaps)
         # These belong to the call that is under way.
+        self._spills: dict[Tier, Extent] = {}
+        self._work = LongWork(lambda: None)
         self._extents: dict[Place, Extent] = {}
         self._in_flight: dict[Swap | HostUpdate, Future[None]] = {}
         self._all_sizes: Mapping[Var, int] = {}
@@ -90,27 +95,30 @@ class SwappingBinding(Binding):
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]
     ) -> tuple[list[Buffer], Stages]:
         extents = self._settle(inputs)
-        for tier in self._spill_bytes.keys() - self._spills.keys():
-            nbytes = self._spill_bytes[tier]
-            self._spills[tier] = new_extent(self.device, nbytes, self._offload, tier)
+        spills = {
+            tier: spill_area(self.device, nbytes, self._offload, tier)
+            for tier, nbytes in self._spill_bytes.items()
+        }
+        reserve_relays(self.device, 2 * THREADS * self._uses_disk)
         outputs, stages = super().commit(inputs, numbers, sizes)
         for place in self._offloaded.keys() - extents.keys():
             extents[place] = _extent_of(outputs[place.at])
         state = [inputs[slot] for slot in self.program.state.values()]
-        return outputs, self._guarded(stages, extents, sizes, state)
+        return outputs, self._guarded(stages, extents, spills, sizes, state)
 
     def _settle(self, inputs: Sequence[Buffer]) -> dict[Place, Extent]:
         """Move inputs out, to disk first. `Binding` then brings in the others, by using them."""
         leaving = {x: tier for x, tier in self._offloaded.items() if x.home is Home.INPUT}
-        written, has_moved = set(self.program.state.values()), not self._replays
+        written, moved = set(self.program.state.values()), 0
         for place, tier in sorted(leaving.items(), key=lambda x: x[1] is not Tier.DISK):
             if (buffer := inputs[place.at]).is_fixed:  # the caller plans again
                 raise OutOfMemoryError(
                     "A tensor that is shared through DLPack cannot be offloaded."
                 )
-            has_moved |= type(buffer) is not Offloaded
+            moved += buffer.nbytes * (type(buffer) is not Offloaded)
             move_out(buffer, tier, self._offload, is_written=place.at in written)
-        if has_moved or any(type(inputs[slot]) is Offloaded for slot in self._input_slots):
+        returns = any(type(inputs[slot]) is Offloaded for slot in self._input_slots)
+        if returns or not self._replays or moved > sum(self.program.arenas):  # more than a batch
             self.device.release_arenas()
             self.device.allocator.trim()
         return {place: _extent_of(inputs[place.at]) for place in leaving}
@@ -126,22 +134,28 @@ class SwappingBinding(Binding):
         self,
         stages: Stages,
         extents: dict[Place, Extent],
+        spills: dict[Tier, Extent],
         sizes: Mapping[Var, int],
         state: Sequence[Buffer],
     ) -> Stages:
         """If the run stops after it has begun to write, its state raises from then on."""
-        self._extents, self._all_sizes, self._has_written = extents, sizes, False
-        try:
-            with under_way("A transfer"):
-                yield from stages
-        except BaseException as error:
+
+        def spoil(cause: str) -> None:
             if self._has_written and state:
-                cause = str(error) or type(error).__name__
                 faults = self.device.faults.certain(
-                    f"This value was lost when a step stopped halfway ({cause}). Load a checkpoint."
+                    f"This value was lost when a step stopped halfway ({cause}). Load a "
+                    "checkpoint, and set the random state if the step draws numbers."
                 )
                 for buffer in state:
                     buffer.faults = faults
+
+        self._extents, self._spills, self._all_sizes = extents, spills, sizes
+        self._has_written, self._work = False, LongWork(lambda: spoil("a repeated signal"))
+        try:
+            with self._work, under_way("A transfer"):
+                yield from stages
+        except BaseException as error:
+            spoil(str(error) or type(error).__name__)
             raise
         finally:
             uninterrupted(self._drain)
@@ -149,7 +163,8 @@ class SwappingBinding(Binding):
     def _drain(self) -> None:
         """The arenas are about to be reused, so nothing may stay in flight."""
         futures.wait([x for x in self._in_flight.values() if not x.cancel()])
-        self._in_flight, self._extents = {}, {}
+        self._in_flight, self._extents, self._spills = {}, {}, {}
+        self._work = LongWork(lambda: None)  # the last one holds the state
 
     def _run_span(self, number: int) -> None:
         for item in self._scripts[number]:
@@ -158,6 +173,7 @@ class SwappingBinding(Binding):
                 self._run_segment(item)
             else:
                 uninterrupted(self._swap, item)
+            self._work.advance()
 
     def _swap(self, due: Events) -> None:
         mark = functools.cache(self.device.mark)
@@ -166,6 +182,7 @@ class SwappingBinding(Binding):
                 self._in_flight[job].result()
                 del self._in_flight[job]
             elif isinstance(job, Swap):
+                self._has_written |= not job.is_fetch and self._places[job.value].home is Home.INPUT
                 self._in_flight[job] = self._start(job, mark())
             else:
                 self._has_written = True
@@ -197,12 +214,14 @@ class SwappingBinding(Binding):
 
         def transfer() -> None:
             wait_for_kernels()
+            began, move = time.perf_counter(), extent.fetch if swap.is_fetch else extent.store
             if nbytes:
-                (extent.fetch if swap.is_fetch else extent.store)(
-                    start + swap.offset, device, block
-                )
+                move(start + swap.offset, device, block)
+            self._work.advance()
+            for recording in recordings[:]:
+                recording.add_transfer(device, job, time.perf_counter() - began, nbytes)
 
-        return _threads(device, "fetch" if swap.is_fetch else "store").submit(transfer)
+        return _threads(device, job := "fetch" if swap.is_fetch else "store").submit(transfer)
 
     def _view(self, place: Place, size: int, dtype: DType) -> Buffer:
         if place in self._offloaded:  # a table whose rows are fetched
@@ -243,11 +262,10 @@ def _end(segments: Sequence[range]) -> int:
 
 
 def _first_write(plan: MemoryPlan, segments: Sequence[range]) -> int:
-    """The first segment that may change state, in place or through a store."""
-    stored = {x.copy for x in plan.swaps if plan.places[x.value].home is Home.INPUT}
+    """The first segment that may change resident state."""
     launch = 0
     for call in plan.calls:
-        if any(x in stored or plan.places[x].home is Home.INPUT for x in call.writes):
+        if any(plan.places[x].home is Home.INPUT for x in call.writes):
             break
         launch += not is_host_step(call)
-    return next((n for n, x in enumerate(segments) if x.stop > launch), len(segments) - 1)
+    return next((n for n, x in enumerate(segments) if x.stop > launch), len(segments))

@@ -8,9 +8,8 @@ import mmap
 import os
 import shutil
 import tempfile
-import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -21,15 +20,18 @@ from numpy.typing import NDArray
 
 from snuggrad.core.errors import DeviceError, InputError, OutOfMemoryError
 from snuggrad.core.forks import fork_safe_lock
+from snuggrad.core.signals import uninterrupted
 from snuggrad.core.tiers import Offload, Tier
 from snuggrad.core.tlsf import Tlsf
 from snuggrad.core.units import format_bytes
 from snuggrad.runtime.allocator import Block
+from snuggrad.runtime.cpu.machine import available_bytes
 from snuggrad.runtime.device import Bytes, Device
 from snuggrad.runtime.host import HostDevice, host_bytes
 from snuggrad.runtime.registry import get_device
 
-RELAY_BYTES = 8 << 20  # between a file and a driver, each thread holds this much at a time
+RELAY_BYTES = 8 << 20  # between a file and a driver, each transfer holds this much at a time
+HOST_MARGIN = 256 << 20  # what pinning leaves of the machine's memory
 
 
 class Extent(abc.ABC):
@@ -87,24 +89,30 @@ class Part(Extent):
         self._whole.fetch(self._start + start, device, block)
 
 
-class _Relays(threading.local):
-    def __init__(self) -> None:
-        self.by_device: dict[Device, Bytes] = {}
+_idle_relays: defaultdict[Device, list[Bytes]] = defaultdict(list)
 
 
-_relays = _Relays()
+def reserve_relays(device: Device, count: int) -> None:
+    """Pin what `count` transfers at once between files and the device need, while none runs."""
+    while not isinstance(device, HostDevice) and len(_idle_relays[device]) < count:
+        _idle_relays[device].append(_pinned(device, RELAY_BYTES))
 
 
 def _relayed(device: Device, block: Block) -> Iterator[tuple[int, Block, Bytes]]:
-    if (relay := _relays.by_device.get(device)) is None:
-        relay = _relays.by_device[device] = _pinned(device, RELAY_BYTES)
+    try:
+        relay = _idle_relays[device].pop()
+    except IndexError:
+        relay = _pinned(device, RELAY_BYTES)
     for offset in range(0, block.nbytes, RELAY_BYTES):
         piece = relay[: block.nbytes - offset]
         yield offset, Block(device.within(block.handle, offset), len(piece)), piece
+    _idle_relays[device].append(relay)
 
 
 def _pinned(device: Device, nbytes: int) -> Bytes:
     try:
+        if nbytes > (available := available_bytes()) - HOST_MARGIN:  # Linux would kill a process
+            raise MemoryError(f"The machine has only {format_bytes(int(available))} available.")
         return device.allocate_pinned(nbytes)
     except (MemoryError, DeviceError) as error:
         raise OutOfMemoryError(
@@ -149,7 +157,7 @@ class _File(abc.ABC):
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self.descriptor, self.name = file.fileno(), name
-        weakref.finalize(self, file.close)
+        weakref.finalize(self, file.close).atexit = False  # an exit handler may save a model
 
     @abc.abstractmethod
     def require_intact(self) -> None: ...
@@ -216,7 +224,7 @@ class _Scratch(_File):
         nbytes += -nbytes % mmap.PAGESIZE
         self.spare_bytes()
         if (start := self._space.allocate(nbytes)) is None:
-            self._grow(nbytes)
+            self._grow(max(nbytes - self._space.free_below(self._end), mmap.PAGESIZE))
             return self.take(nbytes)
         self._sizes[start] = nbytes
         return start
@@ -248,7 +256,7 @@ def _scratch_in(folder: Path) -> _Scratch:
 def free_disk_bytes(folder: Offload) -> int:
     assert isinstance(folder, Path)
     with _lock:
-        return _scratch_in(folder).spare_bytes() + shutil.disk_usage(folder).free
+        return uninterrupted(_scratch_in(folder).spare_bytes) + shutil.disk_usage(folder).free
 
 
 class FileExtent(Extent):
@@ -271,6 +279,8 @@ class ScratchExtent(FileExtent):
 
     def __init__(self, folder: Path, nbytes: int) -> None:
         with _lock:
-            scratch = _scratch_in(folder)
-            super().__init__(scratch, scratch.take(nbytes), nbytes)
+            uninterrupted(self._claim, _scratch_in(folder), nbytes)
+
+    def _claim(self, scratch: _Scratch, nbytes: int) -> None:
+        super().__init__(scratch, scratch.take(nbytes), nbytes)
         self.__del__: Any = partial(scratch.freed.append, self._start)

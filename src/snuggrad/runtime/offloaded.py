@@ -6,6 +6,7 @@ A buffer moves in place, by changing its class, so every tensor and program that
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType
+from snuggrad.core.errors import OutOfMemoryError
 from snuggrad.core.settings import settings
 from snuggrad.core.signals import uninterrupted
-from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below
+from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below, widest
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Buffer, relayed
 from snuggrad.runtime.device import Bytes, Device
@@ -85,9 +87,12 @@ def tiers_of(device: Device, offload: Offload) -> list[Tier]:
     )
 
 
-def offload_of(buffers: Iterable[Buffer]) -> Offload:
+def offload_of(buffers: Iterable[Buffer], allowed: Offload = False) -> Offload:
     """What reads an offloaded buffer may offload as that one did, whatever the setting says."""
-    return next((x.offload for x in buffers if type(x) is Offloaded), False)
+    for buffer in buffers:
+        if type(buffer) is Offloaded:
+            allowed = widest(allowed, buffer.offload)
+    return allowed
 
 
 def new_extent(device: Device, nbytes: int, offload: Offload, tier: Tier | None = None) -> Extent:
@@ -95,10 +100,39 @@ def new_extent(device: Device, nbytes: int, offload: Offload, tier: Tier | None 
     if tier is None:
         tier, *others = tiers_of(device, offload)
         tier = others[0] if others and is_crowded(get_device("cpu"), nbytes) else tier
-    if tier is Tier.HOST:
-        return PinnedExtent(device, nbytes)
-    assert isinstance(offload, Path)
-    return ScratchExtent(offload, nbytes)
+    try:
+        if tier is Tier.HOST:
+            return PinnedExtent(device, nbytes)
+        assert isinstance(offload, Path)
+        return ScratchExtent(offload, nbytes)
+    except OutOfMemoryError:
+        if not spill_bytes(device, tier, offload):
+            raise
+    release_spills(device)
+    return new_extent(device, nbytes, offload, tier)
+
+
+# Where temporaries go that leave a device. Like the arenas, all its programs share these.
+_spills: defaultdict[Device, dict[Offload, Extent]] = defaultdict(dict)
+
+
+def spill_area(device: Device, nbytes: int, offload: Offload, tier: Tier) -> Extent:
+    """Needs the device's lock, for as long as it is used."""
+    areas, place = _spills[device], tier is Tier.HOST or offload
+    if (area := areas.get(place)) is None or area.nbytes < nbytes:
+        area = None
+        areas.pop(place, None)
+        area = areas[place] = new_extent(device, nbytes, offload, tier)
+    return area
+
+
+def spill_bytes(device: Device, tier: Tier, offload: Offload) -> int:
+    area = _spills[device].get(tier is Tier.HOST or offload)
+    return area.nbytes if area else 0
+
+
+def release_spills(device: Device) -> None:
+    _spills[device].clear()
 
 
 def is_crowded(device: Device, nbytes: int) -> bool:
@@ -113,9 +147,9 @@ def may_offload(device: Device, nbytes: int, offload: Offload) -> bool:
 
 def new_buffer(device: Device, size: int, dtype: DType, offload: Offload = False) -> Buffer:
     """For a tensor. If offloading is on and the device is crowded, it starts in a lower tier."""
-    if not (offload := offload or settings().offload):
+    if not (offload or settings().offload):
         return Buffer(device, size, dtype)
-    nbytes = size * dtype.itemsize
+    nbytes, offload = size * dtype.itemsize, widest(offload, settings().offload)
     if may_offload(device, nbytes, offload) and is_crowded(device, nbytes - device.arena_bytes):
         return Offloaded(device, size, dtype, new_extent(device, nbytes, offload), offload)
     buffer = Buffer(device, size, dtype)

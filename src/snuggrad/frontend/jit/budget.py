@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.rates import nominal_rates
 from snuggrad.core.target import Target
-from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below
+from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below, widest
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.engine.offloading import rates_for, tier_rooms
 from snuggrad.engine.partition import Part
@@ -33,6 +33,7 @@ Budget = int | Mapping[str, int] | None  # for every device, or for each that is
 
 TIER_NAMES = {Tier.HOST: "cpu", Tier.DISK: "disk"}  # in a budget
 UNLIMITED = 1 << 60
+BATCH_SHARE = 1 / 256  # of a function's tensors, up to which its arguments are never offloaded
 
 
 def as_budget(memory: Memory) -> Budget:
@@ -67,11 +68,8 @@ class Planned:
 
 def allowed_offload(trace: Trace, arguments: list[Handle], offload: Offload) -> Offload:
     """A function may also offload as any of its tensors was allowed to when it was made."""
-    allowed = [
-        offload,
-        *(getattr(x, "offload", False) for x in _buffers(trace, arguments).values()),
-    ]
-    return next((x for x in allowed if isinstance(x, Path)), any(allowed))
+    buffers = _buffers(trace, arguments).values()
+    return widest(offload, *(getattr(x, "offload", False) for x in buffers))
 
 
 def plan_trace(
@@ -103,7 +101,7 @@ def plan_trace(
             rates = functools.partial(nominal_rates, target)
             site = Site(target.name, target, target.memory_bytes, 0, rates, rooms)
         else:
-            site = _site_of(part.device, trace, set(buffers.values()), offload, own, was_refused)
+            site = _site_of(part.device, trace, buffers, offload, own, was_refused)
         allowed = {x: named.get(TIER_NAMES[x], UNLIMITED) for x in site.rooms}
         planned.append(_plan_part(trace, part, len(arguments), fixed, site, own, allowed))
     return planned
@@ -118,19 +116,21 @@ def _buffers(trace: Trace, arguments: list[Handle]) -> dict[int, Buffer]:
 def _site_of(
     name: str,
     trace: Trace,
-    buffers: set[Buffer],
+    buffers: Mapping[int, Buffer],
     offload: Offload,
     budget: int | None,
     was_refused: bool,
 ) -> Site:
     """A function on `meta` is planned for the default device."""
     device = next(x for x in map(get_device, (name, None, "cpu")) if x.name != "meta")
-    own = [x for x in buffers if x.device is device]
+    own = {x for x in buffers.values() if x.device is device}
+    written = {buffers[slot] for slot in trace.graph.state.values() if slot in buffers}
     resident = sum(x.block.nbytes for x in own if not isinstance(x, Offloaded))
     limit, nbytes = device.allocator.limit, sum(x.nbytes for x in trace.inputs)
     rates = functools.partial(rates_for, device, offload, budget, nbytes)
     other = max(limit - free_bytes(device, was_refused) - resident, 0)
-    return Site(device.name, device.target, limit, other, rates, tier_rooms(device, offload, own))
+    rooms = tier_rooms(device, offload, own, written)
+    return Site(device.name, device.target, limit, other, rates, rooms)
 
 
 def _plan_part(
@@ -151,6 +151,7 @@ def _plan_part(
     free = site.limit_bytes - site.other_bytes
     room = int(min(free, math.inf if budget is None else budget)) - sum(sizes.values())
     if site.rooms:
+        fixed = fixed | _small_arguments(sizes, arguments)
         movable = {x: n for x, n in sizes.items() if is_worth_offloading(n) and x not in fixed}
         rooms = {x: min(site.rooms[x], tier_budgets[x]) for x in site.rooms}
         memory = plan_resident(graph, target, room) or plan_offloaded(
@@ -164,6 +165,15 @@ def _plan_part(
         raise _refusal(plan, site, f"a budget of {format_bytes(budget)}{where}", budget)
     _require_tiers(plan, tier_budgets, "has a budget of")
     return Planned(memory, plan, site)
+
+
+def _small_arguments(sizes: Mapping[Place, int], arguments: int) -> set[Place]:
+    """A batch is new in each call, so to offload it would move it out only to fetch it again."""
+    own = sorted(
+        (x for x in sizes if x.home is Home.INPUT and x.at < arguments), key=sizes.__getitem__
+    )
+    totals, most = itertools.accumulate(sizes[x] for x in own), BATCH_SHARE * sum(sizes.values())
+    return {x for x, total in zip(own, totals, strict=True) if total <= most}
 
 
 def _require_tiers(plan: Plan, rooms: Mapping[Tier, int], having: str) -> None:

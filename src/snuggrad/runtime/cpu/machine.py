@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +28,13 @@ def usable_cores(root: Path = ROOT) -> int:
 def memory_limits(root: Path = ROOT) -> list[int]:
     folders = _control_groups(root, "memory")
     return [n for x in folders for n in _numbers(x, "memory.max", "memory.limit_in_bytes")]
+
+
+def available_bytes(root: Path = ROOT) -> float:
+    """What all processes together can still take without swapping."""
+    file = root / "proc/meminfo"
+    found = file.exists() and re.search(r"MemAvailable: *(\d+) kB", file.read_text())
+    return 1024 * int(found[1]) if found else math.inf
 
 
 def cache_bytes(root: Path = ROOT) -> tuple[int, int]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
+from snuggrad.core.background import in_background
 from snuggrad.runtime.cpu.machine import usable_cores
 from snuggrad.runtime.cuda.driver import checked, destroy_with
 from snuggrad.runtime.device import Bytes
@@ -88,8 +90,10 @@ def pinned(nbytes: int, context: Any) -> Bytes:
     """Registering huge pages that all cores have touched is far faster than `cuMemHostAlloc`."""
     memory = np.frombuffer(pages := mapped(nbytes), np.uint8)
     parts = np.array_split(memory, min(-(-nbytes // TOUCHED_BYTES), usable_cores()))
-    with ThreadPoolExecutor(len(parts)) as threads:
-        list(threads.map(lambda part: part[:: mmap.PAGESIZE].fill(0), parts))
+    with contextlib.suppress(AttributeError):  # or a fork would copy them all
+        pages.madvise(mmap.MADV_DONTFORK)
+    for touched in [in_background(partial(x[:: mmap.PAGESIZE].fill, 0)) for x in parts]:
+        touched.result()
     checked(cu.cuMemHostRegister(address := memory.ctypes.data, nbytes, 0))
     # The finaliser holds the pages, so that they are unmapped only after this.
     destroy_with(memory, lambda _: cu.cuMemHostUnregister(address), pages, context)
