@@ -69,7 +69,7 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     outputs = prepare(outputs, target)
     order = topological(outputs)
     early = _small_input_work(order)
-    order = [*early, *(node for node in order if node not in early)]
+    order = [*early, *_vectors_first([node for node in order if node not in early])]
     materialized = choose_materialized(order, outputs, target)
     customs = [node for node in order if isinstance(node.op, Custom)]
     lowering = Lowering(materialized)
@@ -167,6 +167,23 @@ def _small_input_work(order: Sequence[Node]) -> dict[Node, None]:
         if is_small and all(source in early for source in node.inputs):
             early[node] = None
     return early
+
+
+def _vectors_first(order: list[Node]) -> list[Node]:
+    """Move the small operands of a product's epilogue, such as its scales, before the product.
+
+    Otherwise one of them would be the epilogue's latest producer.
+    """
+    places: dict[Node, tuple[int, int]] = {}
+    last, columns = -1, 0  # of the latest product
+    for number, node in enumerate(order):
+        places[node] = number, 0
+        if isinstance(node.op, ops.Contract):
+            last, columns = number, high(node.shape[2])
+        elif high(node.size) <= columns and not isinstance(node.op, ANCHORED):
+            is_ready = all(places.get(x, (-1, 0)) < (last, 0) for x in node.inputs)
+            places[node] = (last, -1) if is_ready else places[node]
+    return sorted(order, key=places.__getitem__)
 
 
 def copy_call(source: Node) -> Call:
