@@ -36,6 +36,9 @@ class Capabilities:
     # Arithmetic. For these float32 functions, `loops/vector_math.py` replaces the library's.
     inlined_math: frozenset[Op] = frozenset()
 
+    # A product of uint8 by int8 takes four neighbours along K at once, with `ByteDot`.
+    has_byte_dot: bool = False
+
     # Groups of the intrinsics in `loops/intrinsics.py`
     has_math_intrinsics: bool = False  # approximate exp2 and reciprocal, and fmax
     has_mma: bool = False  # mma.sync, ldmatrix and cp.async
@@ -59,6 +62,7 @@ def _llvm(architecture: str) -> Capabilities:
         has_private_cache=True,
         has_indirect_gemm=True,
         operand_alignment=1,
+        has_byte_dot=True,
         inlined_math=frozenset(Op),  # the C library works on one lane at a time
         operations_per_byte=4,
         launch_cost=40e3,

@@ -35,6 +35,7 @@ class Target:
     alignment: int = 64
     has_float64: bool = True
     has_bfloat16: bool = False  # an instruction that rounds to it
+    has_vnni: bool = False  # x86's dot product of four bytes, at the full width of its vectors
     allows_tf32: bool = False  # the user lets tensor cores round float32 factors to 11 bits
     image_channel_bytes: int = 0  # 4 or 2 if matrices are kept in images, of float32 or float16
     image_width: int = 0  # the limit, in texels

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snuggrad.core.dtypes import DType
+from snuggrad.core.dtypes import DType, int8
 from snuggrad.core.settings import config
 from snuggrad.core.target import Target
 from snuggrad.frontend.base.handle import Handle, point_at, value_of, wrap
 from snuggrad.frontend.base.transaction import atomic
-from snuggrad.fusion.weight_packing import panel_width
+from snuggrad.fusion.weight_packing import WORD, panel_width
 from snuggrad.graph import build
 from snuggrad.graph.node import Data, Node
 from snuggrad.runtime.offloaded import new_buffer
@@ -40,6 +40,7 @@ class WeightLayout:
     shape: tuple[int, ...]  # the weight's, with any groups as an axis of their own
     order: tuple[int, ...]  # of those axes: the groups, those of K, the columns
     width: int  # of the panels that the columns are cut into
+    word: int = 1  # neighbours along K that stay side by side
 
     @property
     def permuted(self) -> tuple[int, ...]:
@@ -48,24 +49,31 @@ class WeightLayout:
     @property
     def stored(self) -> tuple[int, ...]:
         groups, *depth, columns = self.permuted
-        return groups, -(-columns // self.width), math.prod(depth), self.width
+        words = -(-math.prod(depth) // self.word)
+        return groups, -(-columns // self.width), words, self.width * self.word
 
     def panels(self, weight: NDArray[Any]) -> Iterable[NDArray[Any]]:
-        _, count, _, width = self.stored
+        (_, count, words, _), width = self.stored, self.width
         matrices = weight.reshape(self.shape).transpose(self.order)
-        if count == 1:
+        if count == 1 and (self.word, width) == (1, matrices.shape[-1]):
             yield matrices
             return
         for matrix, start in itertools.product(matrices, range(0, count * width, width)):
             panel = matrix[..., start : start + width]
-            yield np.pad(panel, [(0, 0)] * (panel.ndim - 1) + [(0, width - panel.shape[-1])])
+            panel = panel.reshape(-1, panel.shape[-1])
+            panel = np.pad(panel, [(0, -len(panel) % self.word), (0, width - panel.shape[1])])
+            yield panel.reshape(words, self.word, width).mT
 
     def restored(self, shape: tuple[int, ...], stored: Node) -> Node:
         """The view of the `stored` panels that is the original weight."""
-        groups, count, depth, width = self.stored
-        matrices = build.reshape(
-            build.permute(stored, (0, 2, 1, 3)), (groups, depth, count * width)
-        )
+        groups, count, words, _ = self.stored
+        if self.word == 1:
+            matrices = build.permute(stored, (0, 2, 1, 3))
+        else:
+            matrices = build.reshape(stored, (groups, count, words, self.width, self.word))
+            matrices = build.permute(matrices, (0, 2, 4, 1, 3))
+        matrices = build.reshape(matrices, (groups, words * self.word, count * self.width))
+        matrices = build.narrow(matrices, 1, 0, math.prod(self.permuted[1:-1]))
         matrices = build.reshape(build.narrow(matrices, 2, 0, self.permuted[-1]), self.permuted)
         return build.reshape(build.permute(matrices, np.argsort(self.order).tolist()), shape)
 
@@ -97,6 +105,8 @@ def _in_panels(
     shape: tuple[int, ...], order: tuple[int, ...], dtype: DType, target: Target
 ) -> WeightLayout | None:
     width = panel_width(columns := shape[order[-1]], dtype, target)
+    if width and dtype is int8 and target.capabilities.has_byte_dot:
+        return WeightLayout(shape, order, width, WORD)
     # Padding a few columns to a whole panel would cost more memory than it saves time.
     return WeightLayout(shape, order, min(width, columns)) if width else None
 

@@ -16,6 +16,7 @@ from snuggrad.core.shapes import Shape, product, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.im2col import RUN
 from snuggrad.fusion.layout import ALIGNED, MIN_SIDE, is_contiguous_along
+from snuggrad.fusion.weight_packing import bytes_behind
 from snuggrad.graph import build
 from snuggrad.graph.build import narrow, permute, reshape
 from snuggrad.graph.decompose import slice_along, spaced
@@ -28,7 +29,9 @@ MANY_PIXELS = 4096
 
 
 def convolve(image: Node, weights: Node, geometry: Geometry, target: Target) -> Node:
-    outputs, *taps, _ = weights.shape
+    dtype, (outputs, *taps, _) = image.dtype, weights.shape
+    if (narrow_image := bytes_behind(image)) and (narrow_weights := bytes_behind(weights)):
+        image, weights = narrow_image, narrow_weights  # so that any copy is of bytes
     groups, k_axis = geometry.groups, _KAxis.of(image, weights.shape, geometry, target)
     patches = k_axis.patches(image)
     shape = (*patches.shape[: len(taps) + 1], outputs)
@@ -36,12 +39,16 @@ def convolve(image: Node, weights: Node, geometry: Geometry, target: Target) -> 
     if _is_depthwise(weights.shape, groups):
         weights = permute(reshape(weights, (groups, each, product(taps))), (2, 0, 1))
         patches = reshape(patches, (pixels, product(taps), groups, 1))
-        return reshape(_summed_products(patches, _contiguous_along(weights, 1), axis=1), shape)
+        patches, weights = (build.cast(x, dtype) for x in (patches, _contiguous_along(weights, 1)))
+        return reshape(_summed_products(patches, weights, axis=1), shape)
     left = permute(reshape(patches, (pixels, k_axis.runs, groups, k_axis.run)), (2, 0, 1, 3))
     right = reshape(k_axis.padded(weights), (groups, each, k_axis.runs * k_axis.run))
-    if not is_contiguous_along(right, 1):
+    if right.dtype is dtype and not is_contiguous_along(right, 1):
         right = _contiguous_along(right, 2)
-    left = reshape(left, (groups, pixels, right.shape[2]))
+    left, right = (
+        build.cast(reshape(left, (groups, pixels, right.shape[2])), dtype),
+        build.cast(right, dtype),
+    )
     return reshape(permute(build.matmul(left, permute(right, (0, 2, 1))), (1, 0, 2)), shape)
 
 

@@ -20,6 +20,7 @@ from snuggrad.fusion.layout import (
     with_layout,
 )
 from snuggrad.fusion.scan_sort import merge_sort, split_scan
+from snuggrad.fusion.weight_packing import bytes_behind
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.custom import Custom
@@ -33,7 +34,7 @@ def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     """Needs a verified graph. Gives outputs that are distinct, and each computed by a kernel."""
     outputs = with_channels_last(simplify(outputs), target)
     outputs = _rewritten(outputs, lambda node: _decomposed(node, target))
-    outputs = _rewritten(outputs, _without_vector_products)
+    outputs = _rewritten(outputs, lambda node: _without_vector_products(node, target))
     outputs = _rewritten(outputs, lambda node: _fitted_to_gpu(node, target))
     outputs = rewrite(outputs, lambda node: _split_if_long(_with_real_base(node), target))
     distinct: dict[Node, None] = {}
@@ -63,11 +64,17 @@ def _decomposed(node: Node, target: Target) -> Node:
     return node
 
 
-def _without_vector_products(node: Node) -> Node:
+def _without_vector_products(node: Node, target: Target) -> Node:
     """A GEMV becomes a reduction, along the last axis if the matrix is contiguous along K."""
     if not isinstance(node.op, ops.Contract) or 1 not in node.shape[1:]:
         return node
     left, right = node.inputs
+    if (
+        target.capabilities.has_byte_dot
+        and node.shape[2] != 1
+        and all(map(bytes_behind, node.inputs))
+    ):
+        return node  # its weights are packed in words, which only the GEMM reads well
     stride = _stride_in_memory(left, 2) if node.shape[2] == 1 else _stride_in_memory(right, 1)
     return decompose_contract(node, depth_last=stride == 1 or node.shape[1:] == (1, 1))
 

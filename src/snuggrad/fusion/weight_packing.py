@@ -2,13 +2,27 @@
 
 A matrix of (K, columns) is padded to whole panels and stored as (panels, K, width). The graph sees
 an ordinary view of that: the first two axes swapped, the last two merged, the padding cut off. Any
-kernel can read the view, and the GEMM finds from its strides that it is packed.
+kernel can read the view, and the GEMM finds from its strides that it is packed. For a product of
+bytes, each element of that layout is a word: four neighbours along K.
 """
 
 from __future__ import annotations
 
-from snuggrad.core.dtypes import DType
+from snuggrad.core.dtypes import DType, int8, int32, uint8
 from snuggrad.core.target import Target
+from snuggrad.graph.node import Cast, Node, View
+
+WORD = 4  # bytes
+
+
+def bytes_behind(x: Node) -> Node | None:
+    """`x` in the 8-bit integers that it was widened from, if it is a view of such a conversion."""
+    if isinstance(x.op, Cast):
+        is_widened = x.dtype is int32 and x.inputs[0].dtype in (int8, uint8)
+        return x.inputs[0] if is_widened else None
+    if isinstance(x.op, View) and x.dtype is int32 and (source := bytes_behind(x.inputs[0])):
+        return Node(x.op, (source,), x.shape, source.dtype, x.device)
+    return None
 
 
 def sum_lanes(columns: int, dtype: DType, target: Target) -> int:

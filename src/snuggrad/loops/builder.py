@@ -210,6 +210,11 @@ class Builder:
         """`a * b + c`, with one rounding. Nothing else is ever fused."""
         return self.apply(Op.FMA, a, b, c) if a.dtype.is_float else self.add(self.multiply(a, b), c)
 
+    def byte_dot(self, unsigned: Value, signed: Value, total: Value) -> Value:
+        unsigned, signed = (self.splat(x, total.lanes) for x in (unsigned, signed))
+        dot = ir.ByteDot(total, unsigned, signed, self.target.has_vnni)
+        return self._define(dot, total.dtype, total.lanes)
+
     def less(self, a: Operand, b: Operand) -> Value:
         return self.apply(Op.LESS, a, b)
 
@@ -249,6 +254,11 @@ class Builder:
         if value.dtype is dtype:
             return value
         return self._define(ir.Reinterpret(value), dtype, value.lanes)
+
+    def regroup(self, value: Value, dtype: DType) -> Value:
+        """The bytes of a vector, as lanes of a wider dtype."""
+        lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
+        return self._define(ir.Reinterpret(value), dtype, lanes)
 
     def shuffle(self, values: Sequence[Value], picks: Iterable[int]) -> Value:
         shuffle = ir.Shuffle(tuple(values), tuple(picks))

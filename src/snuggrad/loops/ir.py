@@ -132,6 +132,8 @@ class Convert:
 
 @dataclass(frozen=True)
 class Reinterpret:
+    """With native vectors, the result may have wider lanes and fewer of them."""
+
     argument: Value
 
 
@@ -202,6 +204,16 @@ class Lanewise:
     attributes: Attributes
 
 
+@dataclass(frozen=True)
+class ByteDot:
+    """CPUs only: `total` plus the dot product of the four bytes in each lane of two values."""
+
+    total: Value
+    unsigned: Value
+    signed: Value
+    uses_vnni: bool
+
+
 Expression = (
     Literal
     | Operation
@@ -216,6 +228,7 @@ Expression = (
     | Shuffle
     | Exchange
     | Lanewise
+    | ByteDot
 )
 
 # Statements

@@ -345,9 +345,36 @@ class _Printer:
                 both = f"{self.typed(arguments[0])}, {self.typed(arguments[-1])}"
                 order = ", ".join(f"i32 {pick}" for pick in picks)
                 return self.let(f"shufflevector {both}, <{lanes} x i32> <{order}>")
+            case ir.ByteDot():
+                return self.byte_dot(expression)
             case ir.Lanewise(intrinsic):
                 raise ir.missing_intrinsic(intrinsic, self.function, "LLVM IR")
         raise AssertionError(f"A CPU has no {expression}")
+
+    def byte_dot(self, dot: ir.ByteDot) -> str:
+        kind, lanes, total = _type(dot.total), dot.total.lanes, self.values[dot.total]
+        if dot.uses_vnni:
+            arguments = ((kind, self.values[x]) for x in (dot.total, dot.unsigned, dot.signed))
+            return self.call(kind, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", *arguments)
+        # The even bytes, then the odd ones, as 16-bit pairs. LLVM makes `pmaddwd` or `smlal` of
+        # that. `pmaddubsw` would be faster, but it saturates.
+        halves, wide, eight = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>", "splat (i16 8)"
+        for up in (eight, "zeroinitializer"):
+            factors = []
+            for value, shift in ((dot.unsigned, "lshr"), (dot.signed, "ashr")):
+                x = self.let(f"bitcast {self.typed(value)} to {halves}")
+                x = self.let(f"{shift} {halves} {self.let(f'shl {halves} {x}, {up}')}, {eight}")
+                factors.append(self.let(f"sext {halves} {x} to {wide}"))
+            products, pair = self.let(f"mul nsw {wide} {', '.join(factors)}"), []
+            for first in (0, 1):
+                picks = ", ".join(f"i32 {n}" for n in range(first, 2 * lanes, 2))
+                pair.append(
+                    self.let(f"shufflevector {wide} {products}, {wide} poison, {kind} <{picks}>")
+                )
+            # `freeze` keeps the pair's sum whole, which the instruction's pattern needs.
+            summed = self.let(f"freeze {kind} {self.let(f'add {kind} {pair[0]}, {pair[1]}')}")
+            total = self.let(f"add {kind} {total}, {summed}")
+        return total
 
     def operation(self, op: Op, arguments: tuple[ir.Value, ...]) -> str:
         last = arguments[-1]

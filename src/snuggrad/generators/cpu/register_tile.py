@@ -28,12 +28,14 @@ def add_products(
     rights: Factors,
     k_size: Size,
     unroll: int,
+    in_words: bool = False,
 ) -> None:
     """The GEMM micro-kernel. `sums` are indexed by row and vector.
 
     An element of the left operand is a scalar, which is broadcast, and one of the right is a
-    vector.
+    vector. With `in_words`, each holds four bytes.
     """
+    step = code.byte_dot if in_words else code.multiply_add
     rows, vectors = (max(places) + 1 for places in zip(*sums, strict=True))
     with code.loop(k_size, unroll=unroll) as k:
         across = [rights(vector, k) for vector in range(vectors)]
@@ -41,7 +43,7 @@ def add_products(
             left = lefts(row, k)
             for vector, right in enumerate(across):
                 total = sums[row, vector]
-                code.assign(total, code.multiply_add(left, right, code.read(total)))
+                code.assign(total, step(left, right, code.read(total)))
 
 
 def transposed(code: Builder, square: list[Value]) -> list[Value]:

@@ -18,8 +18,15 @@ from snuggrad.generators.cpu.register_tile import add_products, registers_for
 from snuggrad.generators.cpu.strides import plain_load, runs_of, step_within
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul import cpu_packing as operands
+from snuggrad.generators.matmul.cpu_bytes import (
+    PrepackedWords,
+    byte_factors,
+    is_prepacked,
+    sides_in_space,
+    space_of,
+)
 from snuggrad.generators.matmul.cpu_packing import KTile, Reader, Sizes
-from snuggrad.generators.matmul.operands import finish, sides_of, sum_dtype
+from snuggrad.generators.matmul.operands import finish, sum_dtype
 from snuggrad.loops.ir import lane
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
@@ -74,7 +81,9 @@ class PackedMatmul(Config):
         vectors = width // lanes
         rows = min(tile_rows(vectors, target), 8)
         block_k, packs_right = 32 * lanes, not _is_in_panels(kernel, width)
-        if packs_right and m <= 6 * rows and _is_right_streamed(kernel, width):
+        if byte_factors(kernel, target):
+            packs_right = not is_prepacked(kernel, target, width)
+        elif packs_right and m <= 6 * rows and _is_right_streamed(kernel, width):
             # So few row panels cannot repay packing. Memory is read fastest as a few long streams.
             block_k, packs_right = 16, False
         is_large = length_of(anchor.batch) * m * n * dtype.itemsize > target.core_cache_bytes // 4
@@ -102,7 +111,7 @@ class PackedMatmul(Config):
 
     def _cost(self, kernel: Kernel, target: Target, rows: int) -> float:
         """The time that the busiest core takes for each element along K, in vector operations."""
-        anchor, sizes = kernel.anchor_as(Contraction), self.sizes(kernel, target)
+        anchor, sizes = space_of(kernel, target), self.sizes(kernel, target)
         n, row_panels = length_of(anchor.column), -(-rows // self.rows)
         cuts = high(self.cuts(row_panels, sizes))
         height = -(-row_panels // cuts) * self.rows
@@ -124,11 +133,11 @@ class PackedMatmul(Config):
         return minimum(self.row_blocks, ceil_divide(row_panels, least))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
-        anchor = kernel.anchor_as(Contraction)
+        anchor = space_of(kernel, target)
         if not self.packs_left and not _is_left_plain(kernel):
             return False
         sizes = self.sizes(kernel, target)
-        local = [reader.elements(sizes) for reader in self.readers(kernel, sizes.lanes)]
+        local = [reader.elements(sizes) for reader in self.readers(kernel, target, sizes)]
         local.append(_kept_tiles(anchor, sizes) * self.rows * sizes.width)
         return (
             registers_for(self.rows, self.vectors) <= target.vector_registers
@@ -138,7 +147,7 @@ class PackedMatmul(Config):
 
     def sizes(self, kernel: Kernel, target: Target) -> Sizes:
         """K tiles are of equal size, and made of pieces that lie within the left operand's runs."""
-        anchor = kernel.anchor_as(Contraction)
+        anchor = space_of(kernel, target)
         lanes = sum_lanes(length_of(anchor.column), sum_dtype(kernel), target)
         load = None if self.packs_left else plain_load(kernel, anchor.left)
         run = runs_of(load, anchor.k).length if load else anchor.k.extent
@@ -151,13 +160,20 @@ class PackedMatmul(Config):
         piece = block_k if is_whole else unit
         return Sizes(lanes, self.rows, self.vectors, row_panels, self.panels, block_k, piece)
 
-    def readers(self, kernel: Kernel, lanes: int) -> tuple[type[Reader], type[Reader]]:
+    def readers(
+        self, kernel: Kernel, target: Target, sizes: Sizes
+    ) -> tuple[type[Reader], type[Reader]]:
         left: type[Reader] = operands.LeftInPlace
         if self.packs_left:
             left = (
-                operands.LeftBlock if _is_left_transposed(kernel, lanes) else operands.LeftRowPanel
+                operands.LeftBlock
+                if _is_left_transposed(kernel, sizes.lanes)
+                else operands.LeftRowPanel
             )
-        return left, operands.RightPanels if self.packs_right else operands.RightInPlace
+        if self.packs_right:
+            return left, operands.RightPanels
+        has_words = is_prepacked(kernel, target, sizes.width)
+        return left, PrepackedWords if has_words else operands.RightInPlace
 
     def build(self, frame: Frame) -> None:
         _Blocks(self, frame).run()
@@ -209,15 +225,16 @@ class _Blocks:
     def __init__(self, knobs: PackedMatmul, frame: Frame) -> None:
         kernel, code = frame.kernel, frame.code
         self.knobs, self.frame, self.code = knobs, frame, code
-        self.anchor, self.dtype = kernel.anchor_as(Contraction), sum_dtype(kernel)
+        self.anchor, self.dtype = space_of(kernel, code.target), sum_dtype(kernel)
         self.sizes = sizes = knobs.sizes(kernel, code.target)
         self.lane, self.tile = lane(sizes.lanes), sizes.rows * sizes.width
         self.left, self.right = (
             reader(side, sizes)
             for reader, side in zip(
-                knobs.readers(kernel, sizes.lanes), sides_of(frame), strict=True
+                knobs.readers(kernel, code.target, sizes), sides_in_space(frame), strict=True
             )
         )
+        self.in_words = bool(byte_factors(kernel, code.target))
         self.sums = code.local(self.dtype, _kept_tiles(self.anchor, sizes) * self.tile)
 
     def run(self) -> None:
@@ -275,7 +292,7 @@ class _Blocks:
             lefts = self.left.factors(row, piece * sizes.piece)
             rights = self.right.factors(panel, piece * sizes.piece)
             k_size = k_tile.k_size if is_whole else sizes.piece
-            add_products(code, sums, lefts, rights, k_size, self.knobs.unroll)
+            add_products(code, sums, lefts, rights, k_size, self.knobs.unroll, self.in_words)
         with code.when(k_tile.start - 1):
             for place, total in sums.items():
                 earlier = code.load(self.sums, self.sum_offset(kept, *place))

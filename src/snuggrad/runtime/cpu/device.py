@@ -133,4 +133,5 @@ def _describe(compiler: Compiler) -> Target:
         local_bytes=pool.SCRATCH_BYTES,
         vector_bytes=vector_bytes,
         vector_registers=16 if "+sse2" in features and vector_bytes < 64 else 32,
+        has_vnni=("+avx512vnni" if vector_bytes == 64 else "+avxvnni") in features,
     )
