@@ -1,6 +1,7 @@
 """ONNX files beside ONNX Runtime on the CPU: agreement, speed, and the peak of resident memory.
 
-All but MiniLM are exported from transformers on first use, into `--folder`.
+MiniLM comes from the Hub, in float32 and as int8. On first use, its other variants are made by ONNX
+Runtime's tools, and the other models are exported from transformers, into `--folder`.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import Report, in_turns, seconds
+from onnx_variants import HUB_FILES, VARIANTS, cut_at_roundings, make_variant
 
 TOLERANCE = 1e-3
 # The model, its class in transformers, and the shape of its input.
@@ -22,17 +24,22 @@ EXPORTS = {
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification", (1, 3, 224, 224)),
     "whisper": ("openai/whisper-tiny", "WhisperModel", (1, 80, 3000)),
 }
+MODELS = [*HUB_FILES, *VARIANTS, *EXPORTS]
 MINILM_SHAPES = [(8, 128), (1, 16), (3, 37), (1, 1)]  # the first is timed
 
 
 def path_of(name, folder):
-    if name == "minilm":
+    if name in HUB_FILES:
         from huggingface_hub import hf_hub_download
 
-        return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+        return hf_hub_download("Xenova/all-MiniLM-L6-v2", HUB_FILES[name])
     if not (path := folder / f"{name}.onnx").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        export(name, draft := path.with_suffix(".part"))
+        draft = path.with_suffix(".part.onnx")
+        if name in VARIANTS:
+            make_variant(name, path_of(VARIANTS[name][0], folder), draft, inputs_of(name))
+        else:
+            export(name, draft)
         draft.replace(path)
     return str(path)
 
@@ -72,11 +79,13 @@ def ours(path, **options):
     return lambda inputs: [x.numpy() for x in net(**inputs).values()]
 
 
-def theirs(path, threads):
+def theirs(path, threads, is_exact=False):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if is_exact:  # or it rounds the activations of a 4-bit product to int8
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     session = onnxruntime.InferenceSession(path, options)
     return lambda inputs: session.run(None, inputs)
 
@@ -116,10 +125,39 @@ def compare_memory(report, name, path, threads):
             report.add(f"{name}: peak RSS, {state} cache", *figures)
 
 
+def stepwise_difference(path, cases, options):
+    """The largest difference of any float that is about to be rounded, or of the result.
+
+    A difference in the last bit can move a quantised value by a step, and that grows from layer to
+    layer. So here each rounding of ours is given ONNX Runtime's input. None if nothing rounds.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        exposed, cut = (str(Path(folder, f"{x}.onnx")) for x in ("exposed", "cut"))
+        if not (fed := cut_at_roundings(path, exposed, cut)):
+            return None
+        peer, run, errors = theirs(exposed, options.threads), ours(cut, device=options.device), []
+        for x in cases:
+            wanted = peer(x)
+            for a, b in zip(run(x | dict(zip(fed, wanted[1:], strict=True))), wanted, strict=True):
+                errors.append(np.abs(a - b).max())
+        return max(errors)
+
+
 def compare_calls(report, name, path, options):
     runs = ours(path, device=options.device, tune=options.tune), theirs(path, options.threads)
     cases = inputs_of(name)[: 1 if options.what == "speed" else None]
-    error = max(np.abs(runs[0](x)[0] - runs[1](x)[0]).max() for x in cases)
+    peer = theirs(path, options.threads, is_exact=True)
+    results = [(runs[0](x)[0], peer(x)[0]) for x in cases]
+    error = max(np.abs(a - b).max() for a, b in results)
+    if name not in EXPORTS and (stepwise := stepwise_difference(path, cases, options)) is not None:
+        exact = theirs(path_of("minilm", options.folder), options.threads)(cases[0])[0]
+        (a, b), error = results[0], stepwise
+        for what, x in (
+            ("ours to ONNX Runtime", a - b),
+            ("ours to float32", a - exact),
+            ("ONNX Runtime to float32", b - exact),
+        ):
+            report.add(f"{name}: RMS distance, {what}", f"{np.sqrt(np.mean(x**2)):.1e}")
     if not error <= TOLERANCE:
         sys.exit(f"{name} differs from ONNX Runtime by {error:.1e}")
     report.add(f"{name}: largest difference", f"{error:.1e}")
@@ -131,7 +169,7 @@ def compare_calls(report, name, path, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", nargs="?", choices=["speed", "memory", "match"], default="speed")
-    parser.add_argument("--models", nargs="+", choices=["minilm", *EXPORTS])
+    parser.add_argument("--models", nargs="+", choices=MODELS)
     parser.add_argument("--device", default="cpu", help="ours, for speed and match")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--tune", type=float, help="seconds of search for each model")
@@ -142,7 +180,7 @@ def main():
     if options.job:
         return measure_own_peak(*options.job)
     report = Report(f"ONNX files on {options.device}, with {options.threads} threads")
-    for name in options.models or ["minilm", *EXPORTS]:
+    for name in options.models or MODELS:
         path = path_of(name, options.folder)
         if options.what == "memory":
             compare_memory(report, name, path, options.threads)

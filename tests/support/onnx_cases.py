@@ -36,6 +36,8 @@ def check(case, device):
             rtol = case.rtol
             if wanted.dtype.name == "bfloat16":
                 got, wanted, rtol = got.astype("f"), wanted.astype("f"), max(rtol, 2**-6)
+            elif wanted.dtype.kind == "V" or wanted.dtype.name.startswith("float8"):
+                got, wanted = got.astype("f"), wanted.astype("f")
             np.testing.assert_allclose(got, wanted, rtol=rtol, atol=case.atol)
 
 

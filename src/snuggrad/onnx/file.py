@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from numpy.typing import NDArray
 
 from snuggrad.core.errors import InputError
+from snuggrad.onnx.narrow import NARROW
 from snuggrad.onnx.table import dtype_of
 from snuggrad.onnx.values import Unread
 
@@ -135,6 +136,17 @@ def read_tensor(tensor: Any, path: Path | None) -> Unread | NDArray[Any]:
     except (ValueError, OSError) as error:
         raise unreadable(error) from None
     return Unread(shape, dtype.numpy, read)
+
+
+def read_packed(tensor: Any, path: Path | None) -> Unread | NDArray[Any]:
+    """The bytes of a tensor of a narrow type."""
+    size = -(-math.prod(tensor.dims) * NARROW[tensor.data_type].bits // 8)
+    if min(tensor.dims, default=0) < 0:
+        raise InputError(f"The tensor {tensor.name!r} has the shape {tuple(tensor.dims)}.")
+    packed = onnx.TensorProto()
+    packed.CopyFrom(tensor)
+    packed.data_type, packed.dims[:] = onnx.TensorProto.UINT8, [size]
+    return read_tensor(packed, path)
 
 
 def _located(entries: Mapping[str, str], nbytes: int, path: Path | None) -> tuple[Path, int]:

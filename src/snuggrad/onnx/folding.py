@@ -11,10 +11,11 @@ import numpy as np
 import snuggrad as sg
 from snuggrad.onnx.graph import OnnxGraph, OnnxNode
 from snuggrad.onnx.interpreter import run_node
-from snuggrad.onnx.table import find_rule
+from snuggrad.onnx.table import DEQUANTIZERS, OWN, find_rule
 from snuggrad.onnx.values import MAX_ON_HOST, Constant, Unread, stored
 
 _VIEWS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_UNPACKING = (*DEQUANTIZERS, OWN + "Unpack")
 
 
 def fold(graph: OnnxGraph) -> OnnxGraph:
@@ -65,6 +66,8 @@ def _constant_results(
         return None
     if node.op == "Identity":  # exporters name one weight twice where two are equal
         return {node.outputs[0]: constants[node.inputs[0]]}
+    if node.op in _UNPACKING and _is_quantized_weight(constants[node.inputs[0]]):
+        return None
     # A view of a weight that stays, as of tied embeddings, must not become a second copy.
     is_shared = any(uses[x] > 1 and constants[x].size > MAX_ON_HOST for x in node.reads)
     if is_shared and node.op in _VIEWS:
@@ -76,6 +79,10 @@ def _constant_results(
     if node.op != "Constant" and any(x.size > room for x in results.values()):
         return None
     return {name: x.numpy() if isinstance(x, sg.Tensor) else x for name, x in results.items()}
+
+
+def _is_quantized_weight(x: Constant) -> bool:
+    return x.size > MAX_ON_HOST and x.dtype.itemsize < 4
 
 
 def _can_merge(conv: OnnxNode, norm: OnnxNode, constants: dict[str, Any]) -> bool:

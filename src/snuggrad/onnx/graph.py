@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,12 +15,16 @@ import onnx
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.onnx import rules  # noqa: F401  (which fills the table)
-from snuggrad.onnx.file import read_tensor
-from snuggrad.onnx.table import UnsupportedError, dtype_of, find_rule
+from snuggrad.onnx.file import read_packed, read_tensor
+from snuggrad.onnx.narrow import NARROW
+from snuggrad.onnx.narrow_types import NarrowTypes
+from snuggrad.onnx.table import OWN, Rule, UnsupportedError, find_rule, holder_of
 from snuggrad.onnx.values import MAX_ON_HOST, Constant, stored
 from snuggrad.random import new_stream
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
+# ONNX Runtime adds these to the standard domain, in any opset.
+_ADDED = ("LayerNormalization", "SimplifiedLayerNormalization")
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,7 @@ class Reader:
     opset: int
     path: Path | None = None
     missing: set[str] = field(default_factory=set)
+    narrow: NarrowTypes = field(default_factory=NarrowTypes)
 
     def require_supported(self) -> None:
         if self.missing:
@@ -86,7 +92,7 @@ class Reader:
                     raise UnsupportedError(f"The {kind} of {info.name!r} is not supported.")
                 tensor = info.type.tensor_type
                 shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-                found[info.name] = Port(shape, dtype_of(tensor.elem_type))
+                found[info.name] = Port(shape, holder_of(tensor.elem_type))
         return found
 
     def graph(self, proto: Any) -> OnnxGraph:
@@ -101,12 +107,26 @@ class Reader:
                 case _:
                     others.append(node)
         constants: dict[str, Constant] = {}
+        unpacking = []
+        for info in proto.input:
+            self.narrow.note(info.name, info.type.tensor_type.elem_type)
         for name, tensor in tensors.items():
+            self.narrow.note(name, tensor.data_type)
             with self._noting():
-                x = read_tensor(tensor, self.path)
+                if tensor.data_type in NARROW:
+                    unpacking.append(self._unpacking(name, tensor))
+                    name, x = unpacking[-1].inputs[0], read_packed(tensor, self.path)
+                else:
+                    x = read_tensor(tensor, self.path)
                 constants[name] = x if x.size > MAX_ON_HOST else x[...]
-        inputs = tuple(x.name for x in proto.input if x.name not in constants)
-        return OnnxGraph(inputs, tuple(x.name for x in proto.output), self.nodes(others), constants)
+        inputs = tuple(x.name for x in proto.input if x.name not in tensors)
+        nodes = (*unpacking, *self.nodes(others))
+        return OnnxGraph(inputs, tuple(x.name for x in proto.output), nodes, constants)
+
+    def _unpacking(self, name: str, tensor: Any) -> OnnxNode:
+        attributes = {"code": tensor.data_type, "shape": tuple(tensor.dims)}
+        packed, label = f"{name}\0packed", f"The tensor {name!r}"
+        return OnnxNode(OWN + "Unpack", self.opset, (packed,), (name,), attributes, label)
 
     def nodes(self, protos: Sequence[Any]) -> tuple[OnnxNode, ...]:
         found = []
@@ -123,12 +143,22 @@ class Reader:
             self.missing.add(str(error))
 
     def _node(self, proto: Any) -> OnnxNode:
-        op, schema = proto.op_type, self._schema(proto)
-        rule = find_rule(op, self.opset)
-        if rule is None and not (schema.has_function or schema.has_context_dependent_function):
+        is_standard = proto.domain in ("", "ai.onnx")
+        op = proto.op_type if is_standard else f"{proto.domain}.{proto.op_type}"
+        rule = None if op.startswith(OWN) else find_rule(op, self.opset)
+        is_foreign = not is_standard or (op in _ADDED and not onnx.defs.has(op, self.opset))
+        schema = None if rule and is_foreign else self._schema(proto)
+        if (
+            rule is None
+            and schema
+            and not (schema.has_function or schema.has_context_dependent_function)
+        ):
             raise UnsupportedError(f"The operator {op} is not supported.")
         label = f"{op} {proto.name or next(iter(proto.output), '')!r}"
-        if not any(x.HasField("g") for x in proto.attribute):  # their nodes are checked in turn
+        inputs = list(proto.input)
+        if rule and not schema:
+            inputs = _checked_inputs(rule, proto, label)
+        elif not any(x.HasField("g") for x in proto.attribute):  # their nodes are checked in turn
             context = onnx.checker.C.CheckerContext()
             context.ir_version = onnx.IR_VERSION
             context.opset_imports = {proto.domain: self.opset}
@@ -144,14 +174,13 @@ class Reader:
         if rule and rule.draws and "seed" in attributes:
             attributes["seed"] = new_stream(int.from_bytes(struct.pack(">d", attributes["seed"])))
         if op == "Cast":
-            dtype_of(attributes["to"])
+            holder_of(attributes["to"])
+        self.narrow.follow(op, proto.input, proto.output, attributes)
         outputs = list(proto.output)
         while outputs and not outputs[-1]:
             outputs.pop()
         source = None if rule else proto.SerializeToString()
-        return OnnxNode(
-            op, self.opset, tuple(proto.input), tuple(outputs), attributes, label, source
-        )
+        return OnnxNode(op, self.opset, tuple(inputs), tuple(outputs), attributes, label, source)
 
     def _schema(self, proto: Any) -> Any:
         op = proto.op_type
@@ -177,9 +206,29 @@ class Reader:
                 return stored(read_tensor(value, self.path)[...])
             case onnx.GraphProto():
                 body = self.graph(value)
+                self.narrow.refuse(body.outputs, "the results of a subgraph")
                 body.constants.update({name: stored(x[...]) for name, x in body.constants.items()})
                 return body
         return value
+
+
+def _checked_inputs(rule: Rule, proto: Any, label: str) -> list[str]:
+    """In place of a schema: the node has what the rule needs, and no input that it would ignore."""
+    given = {x.name for x in proto.attribute} | {"outputs"}
+    inputs = dict(enumerate(proto.input))
+    for n, x in enumerate(inspect.signature(rule.function).parameters.values()):
+        is_needed = x.default is x.empty
+        if x.kind is x.VAR_POSITIONAL:
+            inputs.clear()
+        elif x.kind is x.POSITIONAL_OR_KEYWORD and x.name != "sums":
+            name = inputs.pop(n, None)
+            if is_needed and (name is None or (not name and x.annotation == "Tensor")):
+                raise InputError(f"{label} is malformed: its input {n + 1} is missing.")
+        elif x.kind is x.KEYWORD_ONLY and is_needed and x.name not in given:
+            raise InputError(f"{label} is malformed: its attribute {x.name} is missing.")
+    if extra := [n for n, name in inputs.items() if name]:
+        raise UnsupportedError(f"Input {extra[0] + 1} of {label.split()[0]} is not supported.")
+    return list(proto.input[: len(proto.input) - len(inputs)])
 
 
 def _size(dim: Any) -> int | str | None:

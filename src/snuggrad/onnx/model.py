@@ -27,6 +27,7 @@ from snuggrad.onnx.folding import fold, pruned
 from snuggrad.onnx.graph import OLDEST_OPSET, OnnxGraph, Port, Reader, opset_of
 from snuggrad.onnx.interpreter import run_graph
 from snuggrad.onnx.limits import check_inlining, check_size
+from snuggrad.onnx.quantized_graph import with_integer_products
 from snuggrad.onnx.stages import Source, Stages
 from snuggrad.onnx.values import as_tensor
 from snuggrad.onnx.weights import place
@@ -191,7 +192,7 @@ def load_for(
                 "and the inputs' named sizes are: "
                 f"{', '.join(sorted(names)) or 'none'}."
             )
-        graph = place(pruned(fold(graph)), half, target)
+        graph = place(pruned(with_integer_products(fold(graph))), half, target)
     options: dict[str, Any] = {"memory": memory, "tune": tune, "offload": offload}
     sg.jit(**options)  # which checks them
     source = Source(graph, half, functools.partial(_results, outputs), options)

@@ -16,8 +16,13 @@ import onnx
 
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import SnuggradError
+from snuggrad.onnx.narrow import NARROW
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# An operator of another domain has that as a prefix. No file may use those of `OWN`.
+MICROSOFT, OWN = "com.microsoft.", "snuggrad:"
+DEQUANTIZERS = ("DequantizeLinear", MICROSOFT + "DequantizeLinear")
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _DTYPES = {name.upper(): name for name in ("bool", "float16", "bfloat16", *_INTEGERS)}
@@ -73,6 +78,11 @@ def dtype_of(code: int) -> DType:
     if name not in _DTYPES:
         raise UnsupportedError(f"The dtype {name} is not supported.")
     return as_dtype(_DTYPES[name])
+
+
+def holder_of(code: int) -> DType:
+    """The dtype of the tensors that hold values of this type."""
+    return NARROW[code].holder if code in NARROW else dtype_of(code)
 
 
 def require_among(name: str, value: object, supported: Collection[object]) -> None:

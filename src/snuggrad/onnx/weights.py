@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -20,7 +19,13 @@ from snuggrad.frontend.weight_layout import (
 )
 from snuggrad.onnx.graph import OnnxGraph, OnnxNode
 from snuggrad.onnx.interpreter import PRODUCTS
+from snuggrad.onnx.quantized_graph import is_convolution, weight_of
+from snuggrad.onnx.table import MICROSOFT
 from snuggrad.onnx.values import MAX_ON_HOST
+
+# Their second input is the right operand of a product of floats.
+_FUSED = ("Attention", "FusedConv", "FusedGemm", "FusedMatMul", "GemmFastGelu")
+_READ_IN_PANELS = ("Conv", "Gemm", "MatMul", *(MICROSOFT + op for op in _FUSED))
 
 
 def place(graph: OnnxGraph, half: DType | None, target: Target) -> OnnxGraph:
@@ -60,10 +65,9 @@ def _restored(layout: WeightLayout, shape: tuple[int, ...], stored: sg.Tensor) -
 def _layout(
     node: OnnxNode, name: str, shape: tuple[int, ...], dtype: DType, target: Target
 ) -> WeightLayout | None:
-    if node.inputs[1:2] != (name,) or node.inputs.count(name) > 1 or not math.prod(shape):
+    at = 1 if node.op in _READ_IN_PANELS else weight_of(node)
+    if at is None or [n for n, x in enumerate(node.inputs) if x == name] != [at] or 0 in shape:
         return None
-    if node.op in ("MatMul", "Gemm"):
-        return product_layout(shape, bool(node.attributes.get("transB")), dtype, target)
-    if node.op == "Conv":
+    if is_convolution(node):
         return convolution_layout(shape, node.attributes.get("group", 1), dtype, target)
-    return None
+    return product_layout(shape, bool(node.attributes.get("transB")), dtype, target)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import snuggrad as sg
 from snuggrad import Tensor
+from snuggrad.core.errors import DTypeError
 from snuggrad.nn import functional as F
+from snuggrad.onnx.narrow import NARROW, reinterpreted
 from snuggrad.onnx.table import UnsupportedError, dtype_of, require_among, rule
 
 _PLAIN: dict[str, Callable[..., Tensor]] = {
@@ -41,9 +44,25 @@ rule("Selu")(lambda x, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma
 rule("Gelu")(lambda x, approximate="none": F.gelu(x, approximate))
 rule("HardSigmoid")(lambda x, alpha=0.2, beta=0.5: sg.clip(alpha * x + beta, 0, 1))
 rule("ThresholdedRelu")(lambda x, alpha=1.0: sg.where(x > alpha, x, 0))
-# `saturate` and `round_mode` are only for 8-bit floats, which are refused.
-rule("Cast")(lambda x, to, saturate=1, round_mode="up": x.astype(dtype_of(to)))
-rule("CastLike")(lambda x, y, saturate=1, round_mode="up": x.astype(y.dtype))
+
+
+@rule("Cast")
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    require_among("round_mode", round_mode, ("up", "down", "nearest"))
+    return NARROW[to].converted(x, saturate, round_mode) if to in NARROW else x.astype(dtype_of(to))
+
+
+@rule("CastLike", attributes="saturate round_mode")
+def cast_like(x: Tensor, y: Tensor, *, to: int = 0, **rounding: Any) -> Tensor:
+    """It is given `to` if the type of `y` is a narrow one."""
+    return cast(x, to=to, **rounding) if to else x.astype(y.dtype)
+
+
+@rule("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    if (dtype := dtype_of(to)).itemsize != x.dtype.itemsize:
+        raise DTypeError(f"{x.dtype} and {dtype} differ in width.")
+    return x.astype(dtype) if sg.bool in (x.dtype, dtype) else reinterpreted(x, dtype)
 
 
 def _truncated_remainder(a: Tensor, b: Tensor) -> Tensor:

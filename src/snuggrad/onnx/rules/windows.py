@@ -19,7 +19,7 @@ from snuggrad.onnx.table import require_among, rule
 
 Ints = Sequence[int]
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-_WINDOW = "auto_pad dilations kernel_shape pads strides"  # the attributes that `_windows` takes
+WINDOW = "auto_pad dilations kernel_shape pads strides"  # the attributes that `windows_of` takes
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     return before, total - before
 
 
-def _windows(
+def windows_of(
     x: Tensor,
     kernel_shape: Ints,
     strides: Ints = (),
@@ -89,13 +89,13 @@ def _windows(
     return found
 
 
-@rule("Conv", attributes=_WINDOW)
+@rule("Conv", attributes=WINDOW)
 def conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any
 ) -> Tensor:
     require_among("rank", x.ndim, (3, 4, 5))
     window["kernel_shape"] = weight.shape[2:]
-    windows, margins = _windows(x, **window), []
+    windows, margins = windows_of(x, **window), []
     for w in windows:
         margins.append(both := low(as_size(least(w.before, w.after))))
         x = _padded(x, w.axis, w.before - both, w.after - both)
@@ -104,7 +104,7 @@ def conv(
     return function(x, weight, bias, steps, margins, dilations, group)
 
 
-@rule("ConvTranspose", attributes=_WINDOW)
+@rule("ConvTranspose", attributes=WINDOW)
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -119,7 +119,7 @@ def conv_transpose(
     require_among("rank", x.ndim, (3, 4, 5))
     require_among("auto_pad", auto_pad, _AUTO_PADS)
     window["kernel_shape"] = weight.shape[2:]
-    windows = _windows(x, **window)
+    windows = windows_of(x, **window)
     steps, dilations = [w.step for w in windows], [w.dilation for w in windows]
     function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[x.ndim - 3]
     y = function(x, weight, None, steps, 0, output_padding or 0, group, dilations)
@@ -134,30 +134,30 @@ def conv_transpose(
     return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
-@rule("MaxPool", attributes=_WINDOW)
+@rule("MaxPool", attributes=WINDOW)
 def max_pool(x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, **window: Any) -> Tensor:
     """`storage_order` is that of the second output, which is refused."""
-    for w in _windows(x, **window):
+    for w in windows_of(x, **window):
         x = functools.reduce(sg.maximum, w.taps(x, ceil_mode, x.dtype.lowest))
     return x
 
 
-@rule("AveragePool", attributes=_WINDOW)
+@rule("AveragePool", attributes=WINDOW)
 def average_pool(
     x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Tensor:
     y = x.astype(x.dtype.computed_as)
-    for w in _windows(x, **window):
+    for w in windows_of(x, **window):
         ones = sg.ones([n if a == w.axis else 1 for a, n in enumerate(y.shape)], dtype=y.dtype)
         count = functools.reduce(sg.add, w.taps(ones, ceil_mode, 0, count_include_pad))
         y = functools.reduce(sg.add, w.taps(y, ceil_mode, 0)) / count
     return y.astype(x.dtype)
 
 
-@rule("LpPool", attributes=_WINDOW)
+@rule("LpPool", attributes=WINDOW)
 def lp_pool(x: Tensor, *, ceil_mode: int = 0, p: int = 2, **window: Any) -> Tensor:
     y = sg.abs(x.astype(x.dtype.computed_as)) ** p
-    for w in _windows(x, **window):
+    for w in windows_of(x, **window):
         y = functools.reduce(sg.add, w.taps(y, ceil_mode, 0))
     return (y ** (1 / p)).astype(x.dtype)
 

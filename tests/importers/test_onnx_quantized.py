@@ -1,0 +1,166 @@
+"""Quantised ONNX models: their results, and that their weights stay as small as in the file."""
+
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+from helpers import plan_of
+from onnx_texts import assert_matches, integers, normal, parsed
+
+import snuggrad as sg
+from snuggrad.fusion.kernel import Product
+from snuggrad.onnx import Backend, UnsupportedError, load
+from snuggrad.onnx.narrow import NARROW, NarrowFloat
+
+BYTES = np.uint8, np.int8
+
+
+def scales(*shape):
+    return np.array(abs(normal(*shape)) / 100 + 0.01, np.float32)
+
+
+def narrow_dtype(name):
+    return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name))
+
+
+def devices_for(left, right, device):
+    """Every pair of dtypes becomes the same kernels, so one pair is enough where they compile."""
+    if device != "reference" and (left, right) != (np.int8, np.uint8):
+        pytest.skip("the reference device takes this pair")
+
+
+@pytest.mark.parametrize(("left", "right"), list(itertools.product(BYTES, BYTES)))
+def test_integer_products_are_exact(device, left, right):
+    devices_for(left, right, device)
+    a, b = (np.dtype(x).name for x in (left, right))
+    w = integers(right, 70, 37)
+    model = parsed(
+        f"""({a}[n, 70] x, {a} zero, {b}[70, 37] v) => (int32[n, 37] y, int32[n, 37] z) {{
+        y = MatMulInteger(x, w, zero, zeros) z = MatMulInteger(x, v, zero) }}""",
+        w=w,
+        zeros=integers(right, 37),
+    )
+    net = load(model, dims={} if device == "opencl" else {"n": 9})
+    for n in [9] if device == "opencl" else [1, 9]:
+        assert_matches(net, model, 0, x=integers(left, n, 70), zero=integers(left), v=w)
+
+
+@pytest.mark.parametrize(
+    ("filters", "attributes"),
+    [
+        ((12, 6, 3, 3), "pads=[1, 0, 2, 1], strides=[2, 1]"),
+        ((12, 3, 3, 2), "group=2, dilations=[2, 1], pads=[1, 1, 1, 1]"),
+        ((12, 1, 3, 3), "group=6, pads=[1, 1, 1, 1]"),
+        ((20, 6, 1, 1), "group=1"),
+    ],
+)
+def test_integer_convolutions_are_exact(device, filters, attributes):
+    if device == "opencl" and filters[1] != 3:
+        pytest.skip("one case is enough for a slow compiler")
+    model = parsed(
+        f"""(int8[2, 6, 9, 8] x) => (int32[] y) {{
+        y = ConvInteger<{attributes}>(x, w, zero, w_zero) }}""",
+        w=integers(np.uint8, *filters),
+        zero=np.int8(-7),
+        w_zero=np.uint8(100),
+    )
+    assert_matches(load(model), model, 0, x=integers(np.int8, 2, 6, 9, 8))
+
+
+@pytest.mark.parametrize(
+    ("call", "shape", "weight", "axis", "is_integer"),
+    [
+        ("MatMul(a, b)", (2, 5, 96), (96, 64), 1, True),
+        ("MatMul(a, b)", (2, 5, 64), (64, 64), 0, False),  # scales along K cannot leave the sum
+        ("Gemm<transB=1, alpha=0.5>(a, b, bias)", (5, 96), (64, 96), 0, True),
+        ("Conv<pads=[1, 1, 1, 1]>(a, b, bias)", (1, 16, 5, 5), (64, 16, 3, 3), 0, True),
+    ],
+)
+def test_qdq_groups(call, shape, weight, axis, is_integer):
+    model = parsed(
+        f"""(float[] x) => (float[] y) {{
+        q = QuantizeLinear(x, scale, zero) a = DequantizeLinear(q, scale, zero)
+        b = DequantizeLinear<axis={axis}>(w, scales, zeros) y = {call} }}""",
+        21,
+        w=integers(np.int8, *weight),
+        scale=scales(),
+        zero=np.uint8(120),
+        scales=scales(64),
+        zeros=integers(np.int8, 64) // 16,
+        bias=normal(64),
+    )
+    net, x = load(model, device="cpu"), normal(*shape)
+    assert_matches(net, model, x=x)
+    assert net.plan(x).state_bytes < 1.5 * np.prod(weight)
+    values = (
+        v
+        for call in plan_of(lambda x: net(x), sg.asarray(x, device="cpu")).calls
+        for v in call.kernel.values
+    )
+    assert [v.dtype is sg.int32 for v in values if isinstance(v, Product)] == [is_integer]
+
+
+def test_a_dynamic_product_has_its_scales_in_its_epilogue():
+    model = parsed(
+        """(float[32, 96] x) => (float[32, 640] y) {
+        q, scale, zero = DynamicQuantizeLinear(x) sums = MatMulInteger(q, w, zero)
+        both = Mul(scale, scales) real = Cast<to=1>(sums) y = Mul(real, both) }""",
+        w=integers(np.int8, 96, 640),
+        scales=scales(640),
+    )
+    net, x = load(model, device="cpu"), normal(32, 96)
+    assert_matches(net, model, x=x)
+    assert net.plan(x).arena_bytes < 32 * 640
+
+
+@pytest.mark.parametrize("name", ["INT4", "UINT4", "FLOAT4E2M1", "FLOAT8E4M3FN"])
+def test_narrow_weights_stay_packed(device, name, tmp_path):
+    if device == "opencl" and name != "INT4":
+        pytest.skip("one case is enough for a slow compiler")
+    bits = 8 if "8" in name else 4
+    model = parsed(
+        """(float[3, 250] x) => (float[3, 129] y) {
+        b = DequantizeLinear<axis=0, block_size=64>(w, scales) y = MatMul(x, b) }""",
+        23,
+        w=(integers(np.uint8, 250, 129) % (16 if bits == 4 else 80)).view(narrow_dtype(name)),
+        scales=scales(4, 129),
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    net, x = load(tmp_path / "model.onnx"), normal(3, 250)
+    assert_matches(net, model, x=x)
+    plan = net.plan(x)
+    assert plan.state_bytes < 250 * 129 * bits / 8 + 4000
+    assert plan.arena_bytes == 0 or bits == 8
+
+
+@pytest.mark.parametrize("code", [n for n, x in NARROW.items() if isinstance(x, NarrowFloat)])
+def test_narrow_floats_round_at_every_boundary(code):
+    narrow, dtype = NARROW[code], onnx.helper.tensor_dtype_to_np_dtype(code)
+    exact = np.arange(1 << narrow.bits, dtype=np.uint8).view(dtype).astype(np.float32)
+    exact = np.unique(exact[np.isfinite(exact)])
+    ties = exact[1:] / 2 + exact[:-1] / 2
+    x = np.concatenate([exact, ties, np.nextafter(ties, 1e30), np.nextafter(ties, -1e30)])
+    x = x if narrow.mantissa else exact  # those have a rounding mode of their own
+    text = f"(float[n] x) => (float[n] y) {{ small = Cast<to={code}>(x) y = Cast<to=1>(small) }}"
+    (y,) = Backend.run_model(parsed(text, 24), [x], "reference")
+    np.testing.assert_array_equal(y, x.astype(dtype).astype(np.float32))
+
+
+def test_what_does_not_fit_is_refused():
+    def loaded(call, inputs="float[2, 4] x", opset=21):
+        text = f"({inputs}) => (float[] y) {{ {call} }}"
+        return load(parsed(text, opset, s=scales(3), w=integers(np.int8, 4, 4)), device="reference")
+
+    with pytest.raises(sg.SnuggradError, match=r"must be \(4,\), not \(3,\)"):
+        loaded("y = QuantizeLinear(x, s)")(normal(2, 4))
+    with pytest.raises(UnsupportedError, match="INT4 is not supported in BitCast"):
+        loaded("q = Cast<to=22>(x) y = BitCast<to=21>(q)", opset=26)
+    with pytest.raises(sg.SnuggradError, match="its attribute K is missing"):
+        loaded("y = com.microsoft.MatMulNBits(x, w, s)")
+    with pytest.raises(sg.SnuggradError, match="its input 3 is missing"):
+        loaded("y = com.microsoft.DynamicQuantizeMatMul(x, w)")
+    with pytest.raises(UnsupportedError, match="Input 6 of"):
+        loaded("y = com.microsoft.DynamicQuantizeMatMul(x, w, s, , , s)")
+    with pytest.raises(UnsupportedError, match=r"com\.microsoft\.MoE is not supported"):
+        loaded("y = com.microsoft.MoE(x)")
