@@ -82,8 +82,8 @@ def test_all_that_is_missing_is_listed_at_load():
         load(parsed(text))
     for name in ("Det", "com.example.Magic", "STRING", "clip of RNN"):
         assert name in str(caught.value)
-    with pytest.raises(UnsupportedError, match="Clip of opset 9"):
-        load(parsed("(float[2] x) => (float[2] y) { y = Clip(x) }", opset=9))
+    with pytest.raises(UnsupportedError, match="Pad of opset 1 "):
+        load(parsed("(float[2] x) => (float[2] y) { y = Pad<paddings=[0, 0]>(x) }", opset=1))
 
 
 @pytest.mark.parametrize(

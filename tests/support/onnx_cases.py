@@ -20,25 +20,32 @@ def cases():
         return {case.name: case for case in load_model_tests(kind="node")}
 
 
-def _arrays(values):
-    return [
-        onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
-        for x in values
-    ]
+def _arrays(x):
+    if x is None or isinstance(x, list | tuple):
+        return x and [_arrays(each) for each in x]
+    return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
+def _compare(got, wanted, case):
+    """With the tolerances of ONNX's own runner."""
+    if wanted is None:
+        assert got is None
+    elif isinstance(wanted, list):
+        assert isinstance(got, list | tuple)
+        for pair in zip(got, wanted, strict=True):
+            _compare(*pair, case)
+    else:
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+        if wanted.dtype.type.__module__ == "ml_dtypes":
+            got, wanted = got.astype("f"), wanted.astype("f")
+        np.testing.assert_allclose(got, wanted, rtol=rtol, atol=case.atol)
 
 
 def check(case, device):
-    """With the tolerances of ONNX's own runner."""
     prepared = Backend.prepare(case.model, device)
     for inputs, outputs in case.data_sets:
-        for got, wanted in zip(prepared.run(_arrays(inputs)), _arrays(outputs), strict=True):
-            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-            rtol = case.rtol
-            if wanted.dtype.name == "bfloat16":
-                got, wanted, rtol = got.astype("f"), wanted.astype("f"), max(rtol, 2**-6)
-            elif wanted.dtype.kind == "V" or wanted.dtype.name.startswith("float8"):
-                got, wanted = got.astype("f"), wanted.astype("f")
-            np.testing.assert_allclose(got, wanted, rtol=rtol, atol=case.atol)
+        _compare(prepared.run(_arrays(inputs)), _arrays(outputs), case)
 
 
 def sweep(names, device):

@@ -44,7 +44,13 @@ def _importer() -> ModuleType:
 
 def load_onnx(path: str | Path, **options: Any) -> Model:
     """Takes the options of `sg.onnx.load`."""
-    net: Model = _importer().load(path, **options)
+    return _of_tensors(_importer().load(path, **options))
+
+
+def _of_tensors(net: Model) -> Model:
+    for name, port in (net.inputs | net.outputs).items():
+        if port.is_sequence or port.is_optional:
+            raise InputError(f"{name} is a sequence or an optional, so use sg.onnx.load in Python.")
     return net
 
 
@@ -85,8 +91,7 @@ def onnx_planner(
 
     @functools.cache
     def loaded(budget: int | None) -> Model:
-        net: Model = _importer().load_for(target, path, "meta", {}, dtype, budget)
-        return net
+        return _of_tensors(_importer().load_for(target, path, "meta", {}, dtype, budget))
 
     sizes = _sizes(loaded(None), dims)
     firsts = {port.shape[0] for port in loaded(None).inputs.values() if port.shape}

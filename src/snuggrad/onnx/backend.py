@@ -42,6 +42,8 @@ def _held(x: Any) -> Any:
 
 
 def _array(x: Any, code: int) -> Any:
+    if x is None or isinstance(x, list):
+        return x and [each.numpy() for each in x]
     return x.numpy().astype(tensor_dtype_to_np_dtype(code)) if code in NARROW else x.numpy()
 
 

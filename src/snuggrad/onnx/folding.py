@@ -61,8 +61,9 @@ def _constant_results(
 ) -> dict[str, Constant] | None:
     """`total` is the size of all the file's constants, which no chain of results may outgrow."""
     has_body = any(isinstance(x, OnnxGraph) for x in node.attributes.values())
-    draws = (rule := find_rule(node.op, node.opset)) and rule.draws
-    if has_body or draws or not all(name in constants for name in node.reads):
+    rule = find_rule(node.op, node.opset)
+    stays = rule and (rule.draws or (rule.is_raw and node.op != "Constant"))
+    if has_body or stays or not all(name in constants for name in node.reads):
         return None
     if node.op == "Identity":  # exporters name one weight twice where two are equal
         return {node.outputs[0]: constants[node.inputs[0]]}

@@ -18,7 +18,7 @@ from snuggrad.onnx import rules  # noqa: F401  (which fills the table)
 from snuggrad.onnx.file import read_packed, read_tensor
 from snuggrad.onnx.narrow import NARROW
 from snuggrad.onnx.narrow_types import NarrowTypes
-from snuggrad.onnx.table import OWN, Rule, UnsupportedError, find_rule, holder_of
+from snuggrad.onnx.table import OWN, Rule, UnsupportedError, dtype_of, find_rule, holder_of
 from snuggrad.onnx.values import MAX_ON_HOST, Constant, stored
 from snuggrad.random import new_stream
 
@@ -33,6 +33,8 @@ class Port:
 
     shape: tuple[int | str | None, ...] | None
     dtype: DType
+    is_sequence: bool = False  # a list of tensors, each of that shape and dtype
+    is_optional: bool = False  # it may be None
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,17 @@ class Reader:
         found = {}
         for info in infos:
             with self._noting():
-                if (kind := info.type.WhichOneof("value")) != "tensor_type":
+                inner = info.type
+                if is_optional := inner.HasField("optional_type"):
+                    inner = inner.optional_type.elem_type
+                if is_sequence := inner.HasField("sequence_type"):
+                    inner = inner.sequence_type.elem_type
+                if (kind := inner.WhichOneof("value")) != "tensor_type":
                     raise UnsupportedError(f"The {kind} of {info.name!r} is not supported.")
-                tensor = info.type.tensor_type
+                tensor = inner.tensor_type
                 shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-                found[info.name] = Port(shape, holder_of(tensor.elem_type))
+                dtype = (dtype_of if is_sequence or is_optional else holder_of)(tensor.elem_type)
+                found[info.name] = Port(shape, dtype, is_sequence, is_optional)
         return found
 
     def graph(self, proto: Any) -> OnnxGraph:
@@ -188,13 +196,7 @@ class Reader:
             raise UnsupportedError(f"The operator {proto.domain}.{op} is not supported.")
         if not onnx.defs.has(op, self.opset):
             raise UnsupportedError(f"The operator {op} is not supported in opset {self.opset}.")
-        # An older opset will do for an operator that had not changed by the oldest one we have.
-        schema = onnx.defs.get_schema(op, max(self.opset, OLDEST_OPSET))
-        if schema.since_version > self.opset:
-            raise UnsupportedError(
-                f"{op} of opset {self.opset} is not supported: convert to {OLDEST_OPSET} or later."
-            )
-        return schema
+        return onnx.defs.get_schema(op, self.opset)
 
     def _attribute(self, proto: Any) -> Any:
         match value := onnx.helper.get_attribute_value(proto):

@@ -55,7 +55,7 @@ def run_node(node: OnnxNode, scope: Mapping[str, Any], half: DType | None) -> di
         if len(results) < len(node.outputs):
             raise UnsupportedError(f"Output {len(results) + 1} is not supported.")
         for x in results:
-            check_size("Its result", () if x is None else x.shape)
+            check_size("Its result", getattr(x, "shape", ()))
     except SnuggradError as error:
         error.args = (f"{node.label}: {error}",)
         raise
@@ -69,6 +69,16 @@ def run_node(node: OnnxNode, scope: Mapping[str, Any], half: DType | None) -> di
 def _results(
     node: OnnxNode, values: list[Any], scope: Mapping[str, Any], half: DType | None
 ) -> Sequence[Any]:
+    rule = find_rule(node.op, node.opset)
+    bodies = {
+        name: functools.partial(run_graph, x, scope, half)
+        for name, x in node.attributes.items()
+        if isinstance(x, OnnxGraph)
+    }
+    if rule and (bodies or rule.is_raw):
+        return rule.function(*values, **_keywords(node, rule) | bodies)  # type: ignore[no-any-return]
+    if node.op != "Identity" and any(isinstance(x, list) for x in values):
+        raise InputError("It takes tensors, not sequences.")
     match node.op:  # these need no values, or keep them where they are
         case "Identity":
             return values
@@ -79,16 +89,9 @@ def _results(
             return [of_sizes(math.prod(values[0].shape))]
         case "CastLike" if values[1].dtype != object:
             values = [values[0], np.zeros((), getattr(values[1].dtype, "numpy", values[1].dtype))]
-    if (rule := find_rule(node.op, node.opset)) is None:
+    if rule is None:
         body = expanded(node, [None if x is None else as_tensor(x) for x in values])
         return run_graph(body, {}, half, *values)
-    bodies = {
-        name: functools.partial(run_graph, x, scope, half)
-        for name, x in node.attributes.items()
-        if isinstance(x, OnnxGraph)
-    }
-    if bodies or node.op == "Constant":
-        return rule.function(*values, **{**node.attributes, **bodies})  # type: ignore[no-any-return]
     is_known = not any(isinstance(x, sg.Tensor) for x in (*values, *node.attributes.values()))
     if is_known and not rule.draws and (folded := _on_host(node, rule, values)) is not None:
         return folded
@@ -112,14 +115,18 @@ def _on_host(node: OnnxNode, rule: Rule, values: list[Any]) -> list[Any] | None:
     return None
 
 
+def _keywords(node: OnnxNode, rule: Rule) -> dict[str, Any]:
+    return {**node.attributes} | (
+        {"outputs": len(node.outputs)} if "outputs" in rule.parameters else {}
+    )
+
+
 def _apply(node: OnnxNode, rule: Rule, values: list[Any]) -> Sequence[sg.Tensor]:
     arguments = [
         None if x is None else as_python(x) if n in rule.on_host else as_tensor(x)
         for n, x in enumerate(values)
     ]
-    keywords = dict(node.attributes)
-    if "outputs" in rule.parameters:
-        keywords["outputs"] = len(node.outputs)
+    keywords = _keywords(node, rule)
     if "like" in rule.parameters:
         keywords["like"] = as_tensor(values[0]).dtype
     results = rule.function(*arguments, **keywords)

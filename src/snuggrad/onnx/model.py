@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Mapping
@@ -16,19 +17,22 @@ import snuggrad as sg
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.index import Var
+from snuggrad.core.lru import Lru
 from snuggrad.core.settings import offload_or_setting
 from snuggrad.core.shapes import Shape
 from snuggrad.core.target import Target
 from snuggrad.core.tiers import OffloadArgument
 from snuggrad.frontend.base.context import active
 from snuggrad.onnx.bounds import Bounds
+from snuggrad.onnx.containers import Lengths, flattened, lengths_of, tensors_in
 from snuggrad.onnx.file import read_model
 from snuggrad.onnx.folding import fold, pruned
 from snuggrad.onnx.graph import OLDEST_OPSET, OnnxGraph, Port, Reader, opset_of
 from snuggrad.onnx.interpreter import run_graph
 from snuggrad.onnx.limits import check_inlining, check_size
 from snuggrad.onnx.quantized_graph import with_integer_products
-from snuggrad.onnx.stages import Source, Stages
+from snuggrad.onnx.stages import MAX_VARIANTS, Source, Stages
+from snuggrad.onnx.upgrade import upgraded
 from snuggrad.onnx.values import as_tensor
 from snuggrad.onnx.weights import place
 from snuggrad.runtime.registry import get_device
@@ -48,33 +52,42 @@ class Model:
         self.inputs, self.outputs, self.device = inputs, outputs, device
         self._dims = {name: sg.Dim(name, min=1, max=most) for name, most in dims.items()}
         self._source, self._bounds = source, Bounds(dict(dims))
-        self._stages = Stages(source, self._bounds)
+        self._stages: Lru[Lengths, Stages] = Lru(MAX_VARIANTS)
 
     @property
     def dims(self) -> dict[str, int]:
         """The bound of each dynamic size, with those that calls and plans have come across."""
         return dict(self._bounds.in_use)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, sg.Tensor]:
-        """Inputs are tensors or NumPy arrays, in the order of `inputs` or by name."""
-        given, shapes, sizes = self._checked(args, kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Inputs are tensors or NumPy arrays, in the order of `inputs` or by name.
+
+        A sequence is a list of those, and an empty optional is None.
+        """
+        given, lengths, shapes, sizes = self._checked(args, kwargs)
         with sg.config(device=self.device), sg.no_grad():
             tensors = self._tensors(given)
             if active.capture:
-                results = self._function(*tensors)
+                results = self._function(lengths, tensors)
             else:
-                results = self._stages.run(tensors, shapes, sizes)
+                results = self._stages_for(lengths).run(tensors, shapes, sizes)
         return dict(zip(self.outputs, results, strict=True))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> sg.Plan:
         """The kernels and memory of a call, as under `jit`. A `Spec` may stand for an input."""
         target = None if "target" in self.inputs else kwargs.pop("target", None)
-        given, shapes, sizes = self._checked(args, kwargs)
+        given, lengths, shapes, sizes = self._checked(args, kwargs)
         specs = [sg.Spec(x.shape, as_dtype(x.dtype), self.device) for x in given]
         has_data = self.device != "meta" and not any(isinstance(x, sg.Spec) for x in given)
         with sg.config(device=self.device), sg.no_grad():
             data = functools.partial(self._tensors, given) if has_data else None
-            return self._stages.plan(specs, shapes, sizes, target, data)
+            return self._stages_for(lengths).plan(specs, shapes, sizes, target, data)
+
+    def _stages_for(self, lengths: Lengths) -> Stages:
+        if stages := self._stages.get(lengths):
+            return stages
+        source = dataclasses.replace(self._source, graph=flattened(self._source.graph, lengths))
+        return self._stages.put(lengths, Stages(source, self._bounds))
 
     def _tensors(self, given: list[Any]) -> list[sg.Tensor]:
         """One tensor may be given for two inputs, whose axes have different names."""
@@ -82,16 +95,16 @@ class Model:
         is_distinct = len(set(map(id, tensors))) == len(tensors)
         return tensors if is_distinct else [x.copy() for x in tensors]
 
-    def _function(self, *inputs: sg.Tensor) -> list[sg.Tensor]:
+    def _function(self, lengths: Lengths, inputs: list[sg.Tensor]) -> list[Any]:
         """The whole graph at once, as a part of another function."""
         with sg.autocast(enabled=False):  # the file says each value's dtype
-            source = self._source
-            return source.finished(run_graph(source.graph, {}, source.half, *inputs))
+            source, graph = self._source, flattened(self._source.graph, lengths)
+            return source.finished(run_graph(graph, {}, source.half, *inputs))
 
     def _checked(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[list[Any], list[Shape], dict[Var, int]]:
-        """The inputs in order, their shapes in terms of symbols, and the values of those."""
+    ) -> tuple[list[Any], Lengths, list[Shape], dict[Var, int]]:
+        """The input tensors in order, their shapes in terms of symbols, and the values of those."""
         known = f"The model's inputs are: {', '.join(self.inputs) or 'none'}."
         given = dict(zip(self.inputs, args, strict=False))
         if len(args) > len(self.inputs):
@@ -101,11 +114,14 @@ class Model:
                 fault = "is given twice" if name in given else "is not an input"
                 raise InputError(f"{name!r} {fault}. {known}")
         given |= kwargs
-        if absent := [name for name in self.inputs if name not in given]:
+        if absent := [
+            name for name, x in self.inputs.items() if not (name in given or x.is_optional)
+        ]:
             raise InputError(f"No value is given for {', '.join(absent)}. {known}")
         sizes: dict[str, int] = {}
-        for name in self.inputs:
-            self._check(name, given[name], sizes)
+        lengths, tensors = lengths_of(self.inputs, given), list(tensors_in(self.inputs, given))
+        for name, port, x in tensors:
+            self._check(name, port, x, sizes)
         # A size of 0, as of a KV cache at the first step, is fixed in a program of its own.
         symbols = {name: self._dims[name].symbol for name, size in sizes.items() if size}
         shapes = [
@@ -115,14 +131,12 @@ class Model:
             )
             if symbols and not active.capture
             else x.shape
-            for name, port in self.inputs.items()
-            for x in [given[name]]
+            for _, port, x in tensors
         ]
         values = {symbol: sizes[name] for name, symbol in symbols.items()}
-        return [given[name] for name in self.inputs], shapes, values
+        return [x for *_, x in tensors], lengths, shapes, values
 
-    def _check(self, name: str, x: Any, sizes: dict[str, int]) -> None:
-        port = self.inputs[name]
+    def _check(self, name: str, port: Port, x: Any, sizes: dict[str, int]) -> None:
         if not isinstance(x, sg.Tensor | sg.Spec | np.ndarray | np.generic):
             raise DTypeError(f"{name} must be a tensor or an array, not {type(x).__name__}.")
         if x.dtype is not port.dtype and str(x.dtype) != port.dtype.name:
@@ -206,6 +220,7 @@ def _read(model: Any) -> tuple[OnnxGraph, dict[str, Port], dict[str, Port]]:
         raise InputError(f"{path or 'The model'} is damaged: it has no outputs or no opset.")
     if model.functions:
         model = _inlined(model)
+    model = upgraded(model)
     reader = Reader(opset_of(model.opset_import, OLDEST_OPSET), path)
     graph = reader.graph(model.graph)
     inputs = reader.ports([x for x in model.graph.input if x.name in graph.inputs])
@@ -233,9 +248,17 @@ def _values(graph: OnnxGraph) -> Iterator[str]:
             yield from _values(body) if isinstance(body, OnnxGraph) else ()
 
 
-def _results(outputs: Mapping[str, Port], values: list[Any]) -> list[sg.Tensor]:
-    results = [as_tensor(x) for x in values]
-    for (name, port), x in zip(outputs.items(), results, strict=True):
-        if x.dtype is not port.dtype:
-            raise DTypeError(f"The output {name} is declared {port.dtype}, but is {x.dtype}.")
-    return [x.copy() for x in results]  # a write to one must not reach an input or a weight
+def _results(outputs: Mapping[str, Port], values: list[Any]) -> list[Any]:
+    def checked(name: str, value: Any) -> sg.Tensor:
+        if (x := as_tensor(value)).dtype is not (declared := outputs[name].dtype):
+            raise DTypeError(f"The output {name} is declared {declared}, but is {x.dtype}.")
+        return x.copy()  # a write to one must not reach an input or a weight
+
+    def result(name: str, value: Any) -> Any:
+        if value is None and outputs[name].is_optional:
+            return None
+        if outputs[name].is_sequence and isinstance(value, list):
+            return [checked(name, x) for x in value]
+        return checked(name, value)
+
+    return [result(name, value) for name, value in zip(outputs, values, strict=True)]

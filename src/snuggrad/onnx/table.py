@@ -40,6 +40,7 @@ class Rule:
     parameters: tuple[str, ...]
     on_host: frozenset[int]  # the inputs that it takes as Python numbers or lists
     draws: bool  # its result is random, so it is never folded
+    is_raw: bool  # it takes values as they are, sequences too, and gives a list of such
 
 
 RULES: dict[str, list[Rule]] = {}
@@ -51,6 +52,7 @@ def rule(
     host: str = "",
     attributes: str = "",
     draws: bool = False,
+    is_raw: bool = False,
 ) -> Callable[[Function], Function]:
     """`host` names the parameters whose values must be known while the program is built.
 
@@ -61,7 +63,9 @@ def rule(
         parameters = (*inspect.signature(function).parameters, *attributes.split())
         on_host = frozenset(map(parameters.index, host.split()))
         for name in names:
-            RULES.setdefault(name, []).append(Rule(function, since, parameters, on_host, draws))
+            RULES.setdefault(name, []).append(
+                Rule(function, since, parameters, on_host, draws, is_raw)
+            )
         return function
 
     return register

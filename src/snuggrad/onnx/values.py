@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 import snuggrad as sg
 from snuggrad.core.dtypes import DType, as_dtype
-from snuggrad.core.errors import CaptureError
+from snuggrad.core.errors import CaptureError, ShapeError
 from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.sizes import shown
 from snuggrad.onnx.symbolic import Ratio, stands_for
@@ -84,6 +84,8 @@ def stored(array: NDArray[Any]) -> Value:
 def as_tensor(value: Value) -> sg.Tensor:
     if isinstance(value, sg.Tensor):
         return value
+    if not isinstance(value, np.ndarray | np.generic):
+        raise ShapeError("It takes a tensor, not a sequence or an empty optional.")
     if value.dtype == object:
         dtype = as_dtype(stands_for(value))
         return sg.stack([_scalar(x, dtype) for x in value.flat]).reshape(value.shape)

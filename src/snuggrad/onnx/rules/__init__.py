@@ -15,6 +15,8 @@ from snuggrad.onnx.rules import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    roi_align,
+    sequences,
     shapes,
     signal,
     suppression,

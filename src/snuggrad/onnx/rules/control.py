@@ -26,7 +26,7 @@ Body = Callable[..., list[Any]]
 _loops: ContextVar[tuple[Iterator[int], int]] = ContextVar("loops")
 
 
-@rule("Constant")
+@rule("Constant", is_raw=True)
 def constant(
     value: Any = None,
     value_float: Any = None,

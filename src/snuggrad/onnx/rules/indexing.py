@@ -6,8 +6,14 @@ from typing import Any
 
 import snuggrad as sg
 from snuggrad import Tensor
+from snuggrad.core.errors import ShapeError
+from snuggrad.core.operators import Op
+from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.frontend.base.sizes import as_axis
+from snuggrad.graph import build
 from snuggrad.onnx.table import require_among, rule
+
+_REDUCTIONS = {"add": Op.ADD, "mul": Op.MULTIPLY, "max": Op.MAXIMUM, "min": Op.MINIMUM}
 
 rule("Gather")(lambda x, indices, axis=0: sg.take(x, indices, axis=axis))
 
@@ -34,13 +40,23 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 
 def _scattered(x: Tensor, places: tuple[Tensor, ...], updates: Tensor, reduction: str) -> Tensor:
-    require_among("reduction", reduction, ("none", "add"))
-    if reduction == "add":
-        flat = sg.arange(x.size).reshape(x.shape)[places].reshape(-1)
-        return sg.index_add(x.reshape(-1), 0, flat, updates.reshape(-1)).reshape(x.shape)
-    x = x.copy()
-    x[places] = updates
-    return x
+    require_among("reduction", reduction, ("none", "mean", *_REDUCTIONS))
+    if reduction == "none":
+        x = x.copy()
+        x[places] = updates
+        return x
+    if reduction == "mean":  # of an element and its updates
+        wide = sg.float64 if x.dtype is sg.float64 else sg.float32 if x.dtype.is_float else sg.int64
+        total = _scattered(x.astype(wide), places, updates.astype(wide), "add")
+        count = _scattered(sg.ones_like(total), places, sg.ones_like(updates, dtype=wide), "add")
+        return (total / count if wide.is_float else total // count).astype(x.dtype)
+    flat = sg.arange(x.size).reshape(x.shape)[places]
+    wide = sg.int32 if x.dtype is sg.bool else x.dtype.computed_as
+    base, values = (node_of(a.astype(wide).reshape(-1)) for a in (x, updates))
+    if flat.shape != updates.shape:
+        raise ShapeError(f"The updates must have the shape {flat.shape}, not {updates.shape}.")
+    combined = build.scatter(_REDUCTIONS[reduction], base, [node_of(flat.reshape(-1))], values)
+    return wrap(combined).reshape(x.shape).astype(x.dtype)
 
 
 @rule("ScatterElements")
@@ -53,6 +69,23 @@ def scatter_elements(
 @rule("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     return _scattered(x, sg.unstack(indices, axis=-1), updates, reduction)
+
+
+@rule("TensorScatter")
+def update_cache(
+    cache: Tensor,
+    new: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    require_among("mode", mode, ("linear", "circular"))
+    cache, new = sg.moveaxis(cache, axis, 1), sg.moveaxis(new, axis, 1)
+    places = sg.arange(new.shape[1]) + (0 if starts is None else starts[:, None])
+    places = places % cache.shape[1] if mode == "circular" else places
+    rows = sg.arange(cache.shape[0])[:, None]
+    return sg.moveaxis(_scattered(cache, (rows, places), new, "none"), 1, axis)
 
 
 @rule("OneHot", host="depth")

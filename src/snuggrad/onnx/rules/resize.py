@@ -147,7 +147,7 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
     require_among("mode", mode, ("nearest", "linear", "cubic") if x.dtype.is_float else ["nearest"])
-    require_among("nearest_mode", nearest_mode, _ROUNDINGS)
+    require_among("nearest_mode", nearest_mode, (*_ROUNDINGS, "simple"))
     _sources(coordinate_transformation_mode, np.zeros(1), 1, 1.0)  # refused even if unused
     axes, y = as_axes(axes, x.ndim), x.astype(x.dtype.computed_as)
     lengths = [x.shape[axis] for axis in axes]
@@ -178,7 +178,10 @@ def resize(
             at = _sources(coordinate_transformation_mode, steps, length, scale)
         if mode == "nearest":
             whole = _library(at).floor(at)
-            y = _taken(y, axis, whole + _ROUNDINGS[nearest_mode](at - whole))
+            rounding = nearest_mode
+            if rounding == "simple":  # that of opset 10
+                rounding = "ceil" if scale < 1 else "floor"
+            y = _taken(y, axis, whole + _ROUNDINGS[rounding](at - whole))
             continue
         stretch = max(1 / float(scale), 1) if antialias else 1
         places, weights = _taps(at, cubic_coeff_a if mode == "cubic" else None, stretch)
