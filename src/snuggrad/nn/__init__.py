@@ -16,6 +16,7 @@ from snuggrad.nn.layers import (
 from snuggrad.nn.module import Module, Parameter
 from snuggrad.nn.norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm
 from snuggrad.nn.recurrent import GRU, LSTM, RNN
+from snuggrad.nn.repeated import Repeated
 from snuggrad.nn.stateless import (
     ELU,
     GELU,
@@ -119,6 +120,7 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "ReLU6",
+    "Repeated",
     "Sequential",
     "SiLU",
     "Sigmoid",

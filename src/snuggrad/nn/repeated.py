@@ -1,0 +1,104 @@
+"""Identical layers as one `scan`, so that depth adds nothing to the time that compiling takes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from snuggrad.core.errors import InputError
+from snuggrad.frontend import array_api as xp
+from snuggrad.frontend.base.handle import value_of, write_later
+from snuggrad.frontend.control_flow import scan
+from snuggrad.frontend.tensor import Tensor
+from snuggrad.nn.module import Module, Parameter
+
+
+class Repeated(Module):
+    """Like `Sequential`, for layers that differ only in their parameters and buffers.
+
+    `layer` is a copy of the first, in which each of those has a leading axis for the layers. One
+    that all layers share stays as it is. Further arguments of a call go to every layer.
+    """
+
+    def __init__(self, layers: Iterable[Module]) -> None:
+        layers = list(layers)
+        if not layers or not all(isinstance(x, Module) for x in layers):
+            raise InputError("Repeated takes an iterable of modules, with at least one.")
+        for number, layer in enumerate(layers):
+            if _outline(layer) != _outline(layers[0]):
+                raise InputError(
+                    f"Layer {number} differs from layer 0 in more than the values of its "
+                    "parameters and buffers. Use nn.Sequential for it."
+                )
+        states = [{**dict(x.named_parameters()), **dict(x.named_buffers())} for x in layers]
+        columns = {name: [state[name] for state in states] for name in states[0]}
+        self.count = len(layers)
+        self._stacked = tuple(name for name, own in columns.items() if not _is_shared(name, own))
+        stacks = [_stacked(columns[name]) for name in self._stacked]
+        xp.realize([x for x in stacks if x.device != "meta"])
+        self.layer = _with_tensors(layers[0], self._stacked, stacks)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def forward(self, input: Any, *args: Any, **kwargs: Any) -> Any:
+        def step(x: Any, rows: list[Tensor]) -> tuple[Any, list[Tensor | None]]:
+            before = [*map(value_of, rows)]
+            x = _with_tensors(self.layer, self._stacked, rows)(x, *args, **kwargs)
+            return x, [None if value_of(a) is b else a for a, b in zip(rows, before, strict=True)]
+
+        own = _tensors_of(self.layer)
+        stacks = [own[name] for name in self._stacked]
+        output, written = scan(step, input, stacks, self.count)
+        for stack, new in zip(stacks, written, strict=True):  # such as running statistics
+            if new is not None:
+                write_later(stack, value_of(new))
+        return output
+
+
+def _tensors_of(layer: Module) -> dict[str, Tensor]:
+    return dict(layer._named(lambda module: module._members(Tensor)))
+
+
+def _with_tensors(layer: Module, names: Sequence[str], tensors: Sequence[Tensor]) -> Module:
+    """A copy with other tensors under these names. It shares the rest."""
+    own = _tensors_of(layer)
+    known = {id(x): x for x in own.values()}
+    known |= {id(own[name]): x for name, x in zip(names, tensors, strict=True)}
+    return copy.deepcopy(layer, known)
+
+
+def _outline(layer: Module) -> list[object]:
+    """Its modules with their settings, and its tensors with their types and ties."""
+    state, firsts = {*map(id, layer.parameters()), *map(id, layer.buffers())}, dict[int, str]()
+    settings = [
+        (name, type(module), [(key, x) for key, x in vars(module).items() if _is_setting(x)])
+        for name, module in layer.named_modules()
+    ]
+    tensors = [
+        (name, firsts.setdefault(id(x), name), x.shape, x.dtype, x.device, x.requires_grad)
+        if id(x) in state
+        else (name, id(x))
+        for name, x in _tensors_of(layer).items()
+    ]
+    return [*settings, *tensors]
+
+
+def _is_setting(value: Any) -> bool:
+    """Anything that holds no tensor and no module. It must be equal in all layers."""
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, Tensor | Module)
+
+
+def _is_shared(name: str, tensors: Sequence[Tensor]) -> bool:
+    if 1 < (count := len(set(map(id, tensors)))) < len(tensors):
+        raise InputError(f"Only some of the layers share {name}. All must, or none.")
+    return count < len(tensors)
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    stack = xp.stack([x.detach() for x in tensors])
+    is_parameter = isinstance(tensors[0], Parameter)
+    return Parameter(stack, tensors[0].requires_grad) if is_parameter else stack
