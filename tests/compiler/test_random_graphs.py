@@ -54,12 +54,12 @@ def test_lazy_programs(compiled):
     )
 
 
-def test_programs_with_regions(compiled):
+def test_programs_with_regions(fast_device):
     def run(seed, control, wrapper):
         program = functools.partial(random_program, seed, steps=4, more=region_steps(control) * 3)
         return wrapper(lambda *inputs: program(*inputs))(*map(sg.asarray, random_inputs(seed)))
 
-    for seed in range(1 if compiled == "opencl" else 8):
+    for seed in range(8):
         with sg.config(device="reference"):
             expected = run(seed, Unrolled, lambda f: f)
         for ours, theirs in zip(

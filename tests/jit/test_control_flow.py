@@ -59,7 +59,7 @@ def up_to(steps):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_scan_and_its_gradient_compile_once_for_every_length(device, reverse):
+def test_a_scan_and_its_gradient_compile_once_for_every_length(fast_device, reverse):
     function = sg.jit(with_gradients(recurrence(sg.scan, reverse)), dynamic=up_to(5000))
     h, _, ys, _, of_w, _ = function(*map(sg.asarray, arrays := inputs(0)))
     assert (h.numpy() == arrays[2]).all() and ys.shape == (0, 3, 8) and not of_w.numpy().any()
@@ -70,7 +70,15 @@ def test_a_scan_and_its_gradient_compile_once_for_every_length(device, reverse):
         assert sg.counters().compiles == before
 
 
-def test_a_scan_takes_containers_numbers_and_a_length(device):
+def test_a_scan_reads_and_writes_the_rows_of_its_step(compiled):
+    sums = sg.jit(
+        lambda xs: sg.scan(lambda c, x: (c + x, c), 0, xs, reverse=True)[1], dynamic=up_to(9)
+    )
+    assert sums(sg.asarray([1, 2, 3, 4])).tolist() == [9, 7, 4, 0]
+    assert sums(sg.asarray([5, 6])).tolist() == [6, 0]
+
+
+def test_a_scan_takes_containers_numbers_and_a_length(fast_device):
     @dataclasses.dataclass
     class Pair:
         low: sg.Tensor
@@ -88,7 +96,7 @@ def test_a_scan_takes_containers_numbers_and_a_length(device):
     assert (last["pair"].high.item(), last["count"].item()) == (34, 8.0)
 
 
-def test_parameters_get_gradients_through_nested_regions(device):
+def test_parameters_get_gradients_through_nested_regions(fast_device):
     def gradients(scan, cond):
         layer, xs = nn.Linear(4, 4), sg.asarray(sample(3, 5, 4))
         layer.load_state_dict({"weight": sg.asarray(sample(4, 4)), "bias": sg.asarray(sample(4))})
@@ -146,7 +154,7 @@ def test_a_while_loop_and_a_branch_follow_their_values(device):
     assert sg.counters().compiles == before
 
 
-def test_a_float_that_changes_reaches_the_body_without_a_compile(device):
+def test_a_float_that_changes_reaches_the_body_without_a_compile(fast_device):
     power = sg.jit(lambda x, rate: sg.scan(lambda c, _: (c * rate, None), x, length=3)[0])
     assert [power(sg.ones(()), rate).item() for rate in (2.0, 3.0)] == [8, 27]
     before = sg.counters().compiles
@@ -155,7 +163,7 @@ def test_a_float_that_changes_reaches_the_body_without_a_compile(device):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, sg.jit], ids=["eager", "jit"])
-def test_writes_and_random_numbers_are_carried_as_in_python(device, wrap):
+def test_writes_and_random_numbers_are_carried_as_in_python(fast_device, wrap):
     def run(scan, cond, wrap):
         total, hits = sg.zeros(2), sg.zeros(())
 
@@ -174,7 +182,7 @@ def test_writes_and_random_numbers_are_carried_as_in_python(device, wrap):
     assert_all_close(run(sg.scan, sg.cond, wrap), expected)
 
 
-def test_a_bad_index_in_a_body_changes_no_state(device):
+def test_a_bad_index_in_a_body_changes_no_state(fast_device):
     table, total = sg.asarray([1.0, 2.0, 3.0]), sg.zeros(())
 
     def add(ids, is_on):
@@ -201,7 +209,7 @@ def test_a_while_loop_stops_at_a_bad_index(device):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_budget_checkpoints_a_long_scan(compiled, reverse):
+def test_a_budget_checkpoints_a_long_scan(reverse):
     def function(xs, w, h):
         def loss(w):
             return sg.scan(lambda h, x: (sg.tanh(h @ w + x[0]), None), h, xs, reverse=reverse)[
@@ -237,7 +245,7 @@ def test_the_plan_holds_the_body_and_is_checked_with_it(compiled):
         check_plan(plan, ())
 
 
-def test_a_loop_runs_between_transfers_of_offloaded_weights(compiled, tmp_path):
+def test_a_loop_runs_between_transfers_of_offloaded_weights(tmp_path):
     weights = [sg.asarray(sample(512, 512, seed=n) / 23) for n in range(4)]
 
     def function(x):

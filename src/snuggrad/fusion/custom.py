@@ -65,6 +65,8 @@ class CustomGroup:
             found.get(op := Custom(user, n)) or Node(op, node.inputs, shape, dtype, node.device)
             for n, (shape, dtype) in enumerate(user.outputs)
         )
+        for member in members:
+            member.origin = member.origin or node.origin
         if isinstance(user, Region):
             given = tuple(reads.index(unreshaped(x)) for x in node.inputs)
             return cls(ir.Nested(user, given), members)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -64,15 +65,16 @@ def workloads_of(plans: Iterable[MemoryPlan], target: Target) -> dict[Kernel, Wo
                 since = footprint if is_slice else min(clock - last_use[place], footprint)
                 misses[kernel][number] += since > target.cache_bytes
             last_use.update(dict.fromkeys(own, clock))
+    launches = Counter[Kernel]()
+    for _, _, call in steps:  # a loop is taken to run for half of its bound
+        launches[call.kernel] += math.prod(step.high // 2 + 1 for step in call.counters)
     return {
         kernel: Workload(
-            launches,
+            launches[kernel],
             _operations(calls[kernel]),
-            tuple(
-                x if 2 * misses[kernel][n] >= launches else 0 for n, x in enumerate(moved[kernel])
-            ),
+            tuple(x if 2 * misses[kernel][n] >= count else 0 for n, x in enumerate(moved[kernel])),
         )
-        for kernel, launches in Counter(call.kernel for _, _, call in steps).items()
+        for kernel, count in Counter(call.kernel for _, _, call in steps).items()
         if is_searchable(kernel)
     }
 

@@ -51,7 +51,7 @@ class Scope(Capture):
             yield
         writes = {key: x.current for key, x in self.slots.items() if x.current is not x.initial}
         if self.gradients:
-            raise self._refusal("sets a `.grad` from outside. Use sg.grad in place of backward")
+            raise self._refusal("sets or clears a `.grad` from outside. Use sg.grad there")
         if self.host_steps:
             raise self._refusal("exchanges data between ranks. Do that before or after it")
         if writes and not may_write:
