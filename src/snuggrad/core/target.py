@@ -35,12 +35,12 @@ class Target:
     alignment: int = 64
     has_float64: bool = True
     has_bfloat16: bool = False  # an instruction that rounds to it
-    has_vnni: bool = False  # x86's dot product of four bytes, at the full width of its vectors
     allows_tf32: bool = False  # the user lets tensor cores round float32 factors to 11 bits
     image_channel_bytes: int = 0  # 4 or 2 if matrices are kept in images, of float32 or float16
     image_width: int = 0  # the limit, in texels
     image_height: int = 0
     image_pitch: int = 1  # a row of an image takes a multiple of this many bytes
+    has_vnni: bool = False  # x86's dot product of four bytes, at the full width of its vectors
 
     @property
     def backend(self) -> str:
