@@ -46,7 +46,7 @@ def release_cache(device: str | None = None) -> None:
     with chosen.lock:
         chosen.release_arenas()
         chosen.allocator.trim()
-        release_spills(chosen)
+    release_spills()
 
 
 def reset_peak(device: str | None = None) -> None:

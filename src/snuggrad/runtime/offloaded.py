@@ -108,7 +108,7 @@ def new_extent(device: Device, nbytes: int, offload: Offload, tier: Tier | None 
     except OutOfMemoryError:
         if not spill_bytes(device, tier, offload):
             raise
-    release_spills(device)
+    release_spills()
     return new_extent(device, nbytes, offload, tier)
 
 
@@ -131,8 +131,9 @@ def spill_bytes(device: Device, tier: Tier, offload: Offload) -> int:
     return area.nbytes if area else 0
 
 
-def release_spills(device: Device) -> None:
-    _spills[device].clear()
+def release_spills() -> None:
+    """Of every device, since they take the same host and disks. A running call keeps its own."""
+    _spills.clear()
 
 
 def is_crowded(device: Device, nbytes: int) -> bool:
