@@ -2,6 +2,10 @@
 
 The length of the audio depends on predicted durations. Sentences are seeded phonemes, Piper's noise
 is zero, and Kokoro's style is a seeded vector.
+
+Kokoro's vocoder takes the phase of an STFT that is in places only rounding error, so ONNX Runtime's
+own audio changes by a third when an input moves by one float. Its audio is therefore compared with
+that phase taken from ONNX Runtime, and its STFT is compared as complex numbers.
 """
 
 import argparse
@@ -24,6 +28,8 @@ MODELS = {
     "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", {"sequence_length": 512}),
 }
 LENGTHS = {"piper": [101, 41, 170], "kokoro": [24, 12]}  # the first is timed
+STFT, PHASE = (f"/decoder/decoder/generator/{x}_output_0" for x in ("STFT", "Where_1"))
+TOLERANCES = {"piper": 1e-3, "kokoro": 1e-2}  # Kokoro takes sines of 10,000 radians in float32
 
 
 def sentence(name, length):
@@ -36,23 +42,43 @@ def sentence(name, length):
     return {"input_ids": ids, "style": style, "speed": np.ones(1, np.float32)}
 
 
-def difference(audio, wanted):
-    if audio.shape != wanted.shape:
-        sys.exit(f"The audio has the shape {audio.shape}, and not {wanted.shape}.")
-    return np.linalg.norm(audio - wanted) / np.linalg.norm(wanted)
+def difference(got, wanted):
+    if got.shape != wanted.shape:
+        sys.exit(f"A result has the shape {got.shape}, and not {wanted.shape}.")
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
 
 
-def compare_audio(report, name, runs):
+def with_shared_phase(path, options):
+    """A function that gives both sides' audio and STFT, where ours is given their phase."""
+    import onnx
+
+    model = onnx.load(path)
+    stft, phase = (onnx.helper.make_tensor_value_info(x, 1, None) for x in (STFT, PHASE))
+    model.graph.output.extend([stft, phase])
+    peer = theirs(model.SerializeToString(), options.threads)
+    model.graph.output.pop()
+    model.graph.node.remove(next(x for x in model.graph.node if PHASE in x.output))
+    model.graph.input.append(onnx.helper.make_tensor_value_info(PHASE, 1, [1, 11, "steps"]))
+    run = ours(model, device=options.device, dims=MODELS["kokoro"][2] | {"steps": 1 << 17})
+
+    def both(inputs):
+        *wanted, given = peer(inputs)
+        return run(inputs | {PHASE: given}), wanted
+
+    return both
+
+
+def compare_audio(report, name, both, tolerance):
     import snuggrad as sg
 
-    for number, length in enumerate(LENGTHS[name]):
+    for number, length in enumerate(LENGTHS[name.split()[0]]):
         before = sg.counters().compiles
-        audio, wanted = (run(sentence(name, length))[0] for run in runs)
-        compiles, error = sg.counters().compiles - before, difference(audio, wanted)
-        if not error <= 1e-3 or (number and compiles):
+        got, wanted = both(sentence(name, length))
+        compiles, error = sg.counters().compiles - before, max(map(difference, got, wanted))
+        if error > tolerance or np.isnan(error) or (number and compiles):
             sys.exit(f"{name} differs from ONNX Runtime by {error:.1e}, with {compiles} compiles")
         figures = f"relative error {error:.1e}, {compiles} compiles"
-        report.add(f"{name}: {length} phonemes, {audio.size} samples", figures)
+        report.add(f"{name}: {length} phonemes, {got[0].size} samples", figures)
 
 
 def compare_speed(report, name, runs, clock):
@@ -96,7 +122,12 @@ def main():
             compare_memory(report, name, path, options.threads)
             continue
         runs = ours(path, device=options.device, dims=dims), theirs(path, options.threads)
-        compare_audio(report, name, runs)
+        is_exact = name != "kokoro"
+        if not is_exact:
+            shared = with_shared_phase(path, options)
+            compare_audio(report, f"{name} with their phase", shared, TOLERANCES[name])
+        limit = TOLERANCES[name] if is_exact else np.inf
+        compare_audio(report, name, lambda x, runs=runs: [run(x) for run in runs], limit)
         if options.what == "speed":
             clock = time.process_time if options.cpu_time else time.perf_counter
             compare_speed(report, name, runs, clock)

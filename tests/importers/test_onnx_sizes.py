@@ -1,10 +1,17 @@
 """Sizes that depend on values, and dynamic sizes through the operators that change lengths."""
 
+import json
+
 import numpy as np
+import onnx
 import pytest
+import typer
 from onnx_texts import assert_matches, normal, parsed
+from typer.testing import CliRunner
 
 import snuggrad as sg
+from snuggrad.cli.plan import plan
+from snuggrad.cli.run import run
 from snuggrad.core.errors import CaptureError, InputError, ShapeError
 from snuggrad.onnx import load, stages
 
@@ -61,10 +68,38 @@ def test_dims_bounds_a_computed_size_for_plans_and_budgets():
     assert "Peak" in str(plan)
     with pytest.raises(ShapeError, match=r"'ones'.*'frames' is 6000, but dims bounds it by 5000"):
         net(np.full(2, 3000, np.float32))
-    with pytest.raises(sg.OutOfMemoryError):
+    with pytest.raises(sg.OutOfMemoryError, match="which dims sets: 'frames': 5000"):
         load(durations(), dims={"frames": 5000}, memory=plan.peak_bytes // 2)(normal(3) ** 2)
     with pytest.raises(InputError, match="dims names frame, but"):
         load(durations(), dims={"frame": 5})
+
+
+@pytest.mark.parametrize("command", [plan, run])
+def test_the_commands_take_a_bound(command, tmp_path):
+    onnx.save(durations(), path := str(tmp_path / "m.onnx"))
+    (app := typer.Typer()).command()(command)
+    arguments = [path, "--json", "--bound", "frames=5000"]
+    output = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    assert 2 * 5000 * 4 <= json.loads(output)["peak_bytes"] < 3 * 5000 * 4
+
+
+@pytest.mark.parametrize("memory", [None, "1GB"])
+def test_the_plan_of_several_stages_is_the_peak_of_a_call(memory):
+    text = f"""(float[{(n := 1 << 19)}] x) => (float[?] y) {{
+        a = Mul(x, w) m = Greater(a, w) p = Compress(a, m) y = Softmax(p) }}"""
+    net = load(parsed(text, w=normal(n)), device="cpu", memory=memory)
+    x = sg.asarray(1 + np.sign(normal(n)), device="cpu")  # which keeps every element
+    planned = net.plan(sg.Spec((n,))).peak_bytes
+    sg.memory.release_cache("cpu")
+    others = sg.memory.stats("cpu").used_bytes - 2 * 4 * n
+    sg.memory.set_cache_limit(0, "cpu")
+    try:
+        sg.memory.reset_peak("cpu")
+        shapes = [net(x)["y"].shape for _ in range(2)]
+    finally:
+        sg.memory.set_cache_limit(None, "cpu")
+    assert shapes == [(n,), (n,)]
+    assert sg.memory.stats("cpu").peak_bytes - others == pytest.approx(planned, rel=0.02)
 
 
 def test_a_budget_takes_the_margin_off_a_bound_that_grows():
@@ -152,6 +187,17 @@ def test_a_loop_that_counts_runs_between_stages():
         load(model, memory="1GB")(normal(4))
 
 
+def test_a_trip_count_is_a_size(traced):
+    text = """(int64 n, float[2] x) => (float[?, 2] y) { z, y = Loop(n, , x) <
+        body = b (int64 i, bool c, float[2] v) => (bool d, float[2] w, float[2] u) {
+            d = Identity(c) w = Add(v, v) u = Neg(w) }> }"""
+    net = load(parsed(text))
+    for n in (3, 7):
+        wanted = -normal(2) * 2 ** np.arange(1, n + 1)[:, None]
+        np.testing.assert_allclose(net(np.array(n), normal(2))["y"].numpy(), wanted)
+    assert len(traced) == 2
+
+
 HALVED = "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) d = Ceil(h) t = Cast<to=7>(d)"
 
 
@@ -206,3 +252,51 @@ def test_any_number_of_boxes_is_suppressed_by_one_program(device, is_centred, tr
         for n, threshold in [(20, 0), (30, 1.5), (7, 9), (1, -9), (12, -9)]
     ]
     assert_one_program(traced, model, cases, 3, dims={"n": 30})
+
+
+def assert_matches_onnx_runtime(net, model, cases, traced):
+    session = pytest.importorskip("onnxruntime").InferenceSession(model)
+    counts, shapes = set(), set()
+    for inputs in cases:
+        for got, wanted in zip(net(**inputs).values(), session.run(None, inputs), strict=True):
+            np.testing.assert_allclose(got.numpy(), wanted, atol=1e-3, strict=True)
+        counts.add((len(traced), sg.counters().compiles))
+        shapes.add(wanted.shape)
+    assert len(counts) == 1 and len(shapes) == len(cases)
+
+
+@pytest.mark.peers
+def test_a_detector_matches_onnx_runtime(traced):
+    """A small YOLO, whose head gives a centred box and three scores for each cell."""
+    text = """(float[1, 3, h, w] image) => (float[?, 4] boxes, int64[?] labels) {
+        a = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(image, w1) b = Relu(a)
+        c = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(b, w2) d = Relu(c) u = Resize(d, , up)
+        e = Concat<axis=1>(b, u) f = Conv(e, w3) g = Sigmoid(f) cells = Reshape(g, flat)
+        places, scores = Split<axis=1>(cells, parts) all = Transpose<perm=[0, 2, 1]>(places)
+        kept = NonMaxSuppression<center_point_box=1>(all, scores, most, overlap, least)
+        labels = Gather<axis=1>(kept, one) which = Gather<axis=1>(kept, two)
+        own = Gather(all, zero) boxes = Gather(own, which) }"""
+    given = {
+        "w1": normal(8, 3, 3, 3) / 4,
+        "w2": normal(9, 8, 3, 3) / 4,
+        "w3": normal(7, 17, 1, 1) / 4,
+    }
+    given |= {"up": np.float32([1, 1, 2, 2]), "flat": ints(1, 7, -1), "parts": ints(4, 3)}
+    given |= {"most": ints(100), "overlap": np.float32([0.45]), "least": np.float32([0.6])}
+    model = parsed(text, **given, zero=np.array(0), one=np.array(1), two=np.array(2))
+    cases = [{"image": normal(1, 3, *space)} for space in [(32, 48), (64, 64), (8, 12)]]
+    net = load(model, device="cpu", dims={"h": 64, "w": 64})
+    assert_matches_onnx_runtime(net, model.SerializeToString(), cases, traced)
+
+
+@pytest.mark.peers
+def test_piper_matches_onnx_runtime(traced):
+    from huggingface_hub import hf_hub_download
+
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    path, quiet = hf_hub_download("rhasspy/piper-voices", voice), np.float32([0, 1, 0])
+    sentences = [np.random.default_rng(n).integers(1, 60, (1, n)) for n in (20, 45, 5)]
+    cases = [{"input": x, "input_lengths": ints(x.size), "scales": quiet} for x in sentences]
+    assert_matches_onnx_runtime(
+        load(path, device="cpu", dims={"phonemes": 512}), path, cases, traced
+    )

@@ -26,6 +26,12 @@ Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=SIZE", help="A named size of an ONNX file, else 1."),
 ]
+Bounds = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--bound", metavar="NAME=SIZE", help="The most that a size of an ONNX file can be."
+    ),
+]
 
 
 def is_onnx(model: str) -> bool:
@@ -64,6 +70,15 @@ def named_values(option: str, texts: list[str] | None) -> dict[str, str]:
     return found
 
 
+def bounds_from(texts: list[str] | None) -> dict[str, int]:
+    """As `dims` takes them."""
+    given = named_values("--bound", texts)
+    for name, size in given.items():
+        if not size.isdecimal():
+            raise InputError(f"--bound {name}={size} must give a number.")
+    return {name: int(size) for name, size in given.items()}
+
+
 def random_inputs(net: Model, dims: list[str] | None) -> dict[str, NDArray[Any]]:
     random, arrays = np.random.default_rng(0), {}
     for name, spec in _specs(net, _sizes(net, dims)).items():
@@ -83,6 +98,7 @@ def onnx_planner(
     dims: list[str] | None,
     dtype: DType | None,
     target: Target | None,
+    bounds: list[str] | None = None,
 ) -> tuple[Callable[[int, int | None], sg.Plan], bool]:
     """A function of the batch and the budget, and whether the model takes any batch but 1.
 
@@ -91,7 +107,8 @@ def onnx_planner(
 
     @functools.cache
     def loaded(budget: int | None) -> Model:
-        return _of_tensors(_importer().load_for(target, path, "meta", {}, dtype, budget))
+        net = _importer().load_for(target, path, "meta", bounds_from(bounds), dtype, budget)
+        return _of_tensors(net)
 
     sizes = _sizes(loaded(None), dims)
     firsts = {port.shape[0] for port in loaded(None).inputs.values() if port.shape}

@@ -16,7 +16,7 @@ import typer
 import snuggrad as sg
 from snuggrad.cli.generate import Precision, Quantization, Revision
 from snuggrad.cli.model_job import ModelJob, Training
-from snuggrad.cli.onnx_file import Dims, is_onnx, onnx_planner
+from snuggrad.cli.onnx_file import Bounds, Dims, is_onnx, onnx_planner
 from snuggrad.cli.options import OffloadFolder, UsesHost, offload_advice, offload_from
 from snuggrad.cli.progress import stage
 from snuggrad.core.dtypes import as_dtype
@@ -62,6 +62,7 @@ def plan(
         int | None, typer.Option(min=1, help="In each sequence; by default the whole context.")
     ] = None,
     dims: Dims = None,
+    bounds: Bounds = None,
     dtype: Annotated[
         Precision | None,
         typer.Option(help="By default the model's. Weights that train stay in float32."),
@@ -96,9 +97,11 @@ def plan(
                     "An ONNX file takes no --train, --lora, --state-dtype, --tokens or --quantize. "
                     "Use --dim."
                 )
-            plan_for, has_batch = onnx_planner(model, dims, precision, machine)
-        elif dims:
-            raise InputError("--dim is for ONNX files. Use --batch and --tokens.")
+            plan_for, has_batch = onnx_planner(model, dims, precision, machine, bounds)
+        elif dims or bounds:
+            raise InputError(
+                "--dim is for ONNX files, and so is --bound. Use --batch and --tokens."
+            )
         else:
             job = ModelJob(model, revision, tokens, precision, quantize, training)
             if training and quantize and not lora:

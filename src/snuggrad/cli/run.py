@@ -13,7 +13,7 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from snuggrad.cli.onnx_file import Dims, load_onnx, named_values, random_inputs
+from snuggrad.cli.onnx_file import Bounds, Dims, bounds_from, load_onnx, named_values, random_inputs
 from snuggrad.cli.options import OffloadFolder, UsesHost, offload_from
 from snuggrad.core import files
 from snuggrad.core.errors import InputError
@@ -34,6 +34,7 @@ def run(
     ] = None,
     output: Annotated[Path | None, typer.Option(help="Write the outputs as an .npz file.")] = None,
     dims: Dims = None,
+    bounds: Bounds = None,
     device: Annotated[str | None, typer.Option(help="Such as cpu, opencl or cuda.")] = None,
     tune: Annotated[float | None, typer.Option(min=0, help="Seconds of kernel search.")] = None,
     memory: Annotated[str | None, typer.Option(help="A budget, such as 3GB.")] = None,
@@ -46,7 +47,9 @@ def run(
         raise InputError("--dim is for random inputs, so it cannot go with --input.")
     arrays = {name: _read(file) for name, file in named_values("--input", inputs).items()}
     offload = offload_from(uses_host, folder)
-    net = load_onnx(model, device=device, tune=tune, memory=memory, offload=offload)
+    net = load_onnx(
+        model, device=device, dims=bounds_from(bounds), tune=tune, memory=memory, offload=offload
+    )
     arrays = arrays or random_inputs(net, dims)
     results, first = _timed(net, arrays)
     if output:
@@ -112,7 +115,7 @@ def _report(
     print(f"First call on {device}: {first_call_seconds:.2f} s")
     print(f"Latency: {latency_seconds * 1e3:.2f} ms (the median of {TIMED_CALLS} calls)")
     if peak_bytes is None:
-        print("Peak memory: not planned, since shapes or branches depend on the inputs' values")
+        print("Peak memory: not planned, since a loop's shapes depend on the inputs' values")
     else:
         weights = format_bytes(state_bytes)
         print(f"Peak memory: {format_bytes(peak_bytes)}, of which weights take {weights}")

@@ -172,6 +172,8 @@ class Tracer:
             self._order.append(node)
             if node.op == "If":
                 self._ask(Read(node.inputs[0], node.label, is_size=False))
+            elif node.op == "Loop" and isinstance(self.scope.get(node.inputs[0]), sg.Tensor):
+                self._ask(Read(node.inputs[0], node.label, is_size=True))  # its trip count
             else:
                 self._eager.append(node)
 

@@ -49,6 +49,7 @@ class Source:
 
 class _Stage:
     def __init__(self, source: Source, start: Remainder, sizes: Sizes) -> None:
+        self.is_first = start.nodes is source.graph.nodes
         self.guards, self._symbols = Guards(dict(sizes)), tuple(sizes)
         self.cut: Cut | None = None  # which the last stage does not have
         self.forks: Lru[Hashable, _Fork] = Lru(MAX_VARIANTS)
@@ -105,12 +106,15 @@ class _Fork:
 class Stages:
     def __init__(self, source: Source, bounds: Bounds) -> None:
         self._source, self._bounds = source, bounds
+        self._has_budget = source.options["memory"] is not None
         self._forks: Lru[Hashable, _Fork] = Lru(MAX_VARIANTS)
 
     def run(self, inputs: list[Any], shapes: Sequence[Shape], sizes: Sizes) -> list[sg.Tensor]:
         """`shapes` are those of the inputs, in terms of `sizes`."""
 
         def call(stage: _Stage, arguments: list[Any]) -> list[sg.Tensor]:
+            if self._has_budget and (stage.cut or not stage.is_first):
+                sg.memory.release_cache()  # another stage's arena is not in this one's budget
             return stage.jitted(*arguments)
 
         try:
@@ -142,7 +146,7 @@ class Stages:
             return stage.jitted(*arguments)
 
         self._walk(specs, shapes, sizes, call, has_data=data is not None)
-        return in_sequence(plans)
+        return in_sequence(plans, keeps_arena=not self._has_budget)
 
     def _walk(
         self,
@@ -156,6 +160,12 @@ class Stages:
         if not (fork := self._forks.get(key := tuple(shapes))):
             scope = {name: Slot(n) for n, name in enumerate(graph.inputs)}
             types = tuple(zip(shapes, [x.dtype for x in tensors], strict=True))
+            if len(self._forks) == MAX_VARIANTS - 1:
+                warnings.warn(
+                    f"The model has had {MAX_VARIANTS} shapes of inputs, and takes a program for "
+                    "each. Give the sizes that change a bound, with dims=.",
+                    stacklevel=4,
+                )
             fork = self._forks.put(key, _Fork(Remainder(graph.nodes, scope, types)))
         guessed: list[Read] = []
         while True:
@@ -164,12 +174,7 @@ class Stages:
             try:
                 tensors = call(stage, stage.arguments(tensors, sizes))
             except SnuggradError as error:
-                if guessed and not isinstance(error, OutOfMemoryError | ValuesNeeded):
-                    names = ", ".join(repr(x.count or x.name) for x in guessed)
-                    error.args = (
-                        f"{error} Without data, a plan takes {names} to be at their bounds. Set "
-                        "those in dims, or plan with real inputs.",
-                    )
+                error.args = (f"{error}{self._advice(error, sizes, guessed)}",)
                 raise
             if not known:
                 fork.add(stage)
@@ -185,6 +190,19 @@ class Stages:
                 ]
                 guessed += cut.reads
             fork, tensors = self._after(stage, cut, tensors, arrays, sizes)
+
+    def _advice(self, error: SnuggradError, sizes: Sizes, guessed: Sequence[Read]) -> str:
+        if isinstance(error, OutOfMemoryError):
+            largest = sorted(sizes, key=lambda x: -x.high)[:4]
+            bounds = ", ".join(f"{x.text!r}: {x.high}" for x in largest)
+            return bounds and f" Sizes count at their bounds, which dims sets: {bounds}."
+        if not guessed or isinstance(error, ValuesNeeded):
+            return ""
+        names = ", ".join(repr(x.count or x.name) for x in guessed)
+        return (
+            f" Without data, a plan takes {names} to be at their bounds. Set those in dims, or "
+            "plan with real inputs."
+        )
 
     def _guess(self, read: Read, like: sg.Spec) -> NDArray[Any]:
         if not read.is_size or np.prod(like.shape) != 1:
@@ -225,7 +243,7 @@ class Stages:
         self, cut: Cut, tensors: list[Any], sizes: Sizes
     ) -> Iterator[tuple[str, Any]]:
         for node in cut.eager:
-            if self._source.options["memory"] is not None:
+            if self._has_budget:
                 raise _refusal(node.label, "given a memory budget")
             scope = cut.remainder.filled(self._source.graph, tensors)
             for name in filter(lambda name: is_symbolic(scope[name]), node.reads):

@@ -196,7 +196,7 @@ def computed(op: str, values: Sequence[Any], attributes: Mapping[str, Any]) -> N
     if op == "Cast":
         dtype = onnx.helper.tensor_dtype_to_np_dtype(attributes["to"])
     # The bounds may not settle a comparison, and a `Ratio` lacks what would round.
-    with contextlib.suppress(CaptureError, TypeError, ArithmeticError):
+    with contextlib.suppress(CaptureError, TypeError, ValueError, ArithmeticError):
         if (result := _OPERATORS[op](*values, **attributes)) is not NotImplemented:
             return of_sizes(result, dtype)
     return None

@@ -24,6 +24,9 @@ from snuggrad.planning.plan import Home, MemoryPlan, Place
 from snuggrad.planning.timeline import Timing, timing_of
 
 LARGEST_SHOWN = 8
+_OF_ALL_PROGRAMS = (
+    "kernels", "fits", "recomputed", "slices", "fetched_bytes", "stored_bytes", "_prediction"
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -196,24 +199,25 @@ def combined(parts: Sequence[Plan]) -> Plan:
     )
 
 
-def in_sequence(plans: Sequence[Plan]) -> Plan:
-    """For programs that run in turn on one device: all their kernels, and the highest peak."""
+def in_sequence(plans: Sequence[Plan], keeps_arena: bool) -> Plan:
+    """For programs that run in turn on one device: all their kernels, and the highest peak.
+
+    With `keeps_arena`, the largest arena stays allocated while the other programs run.
+    """
     if len(plans) == 1:
         return plans[0]
-    highest = max(range(len(plans)), key=lambda n: plans[n].peak_bytes)
-    top, start = plans[highest], sum(len(x.kernels) for x in plans[:highest])
+    fullest = max(plans, key=lambda x: x.resident_bytes if keeps_arena else x.peak_bytes)
+    top = max(plans, key=lambda x: x.arena_bytes) if keeps_arena else fullest
+    start = sum(len(x.kernels) for x in itertools.takewhile(lambda x: x is not top, plans))
+    whole = combined(plans)
     return replace(
-        combined(plans),
-        **{
-            x.name: getattr(top, x.name)
-            for x in fields(Plan)
-            if x.name.endswith("_bytes") and x.name not in ("fetched_bytes", "stored_bytes")
-        },
-        device=top.device,
-        _parts=(),
+        fullest,
+        **{x: getattr(top, x) for x in ("arena_bytes", "lower_bound_bytes", "unshared_bytes")},
+        **{x: getattr(whole, x) for x in _OF_ALL_PROGRAMS},
         _temporaries=tuple(
             x._replace(lower=x.lower + start, upper=x.upper + start) for x in top._temporaries
         ),
+        _transfers=(),
     )
 
 
