@@ -198,6 +198,14 @@ def test_a_trip_count_is_a_size(traced):
     assert len(traced) == 2
 
 
+def test_a_position_in_a_sequence_is_read_between_stages():
+    model = parsed("""(float[3] x, int64 at) => (float[3] y) {
+        a = Neg(x) s = SequenceConstruct(x, a) y = SequenceAt(s, at) }""")
+    net = load(model, memory="1MB")
+    for at in (1, 0):
+        assert_matches(net, model, x=normal(3), at=np.array(at))
+
+
 HALVED = "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) d = Ceil(h) t = Cast<to=7>(d)"
 
 

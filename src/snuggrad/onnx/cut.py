@@ -18,6 +18,7 @@ from snuggrad.core.index import high
 from snuggrad.core.shapes import Shape
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.handle import node_of
+from snuggrad.graph.walk import unreshaped
 from snuggrad.onnx.graph import OnnxGraph, OnnxNode
 from snuggrad.onnx.guards import Guards
 from snuggrad.onnx.table import find_rule
@@ -163,8 +164,8 @@ class Tracer:
             self._reads[read.name] = read
 
     def _wait(self, node: OnnxNode, needed: ValuesNeeded) -> None:
-        if needed.counted and needed.node is node:
-            self._queue.appendleft(self._finish(node, needed.counted))
+        if isinstance(needed.of, Counted) and needed.node is node:
+            self._queue.appendleft(self._finish(node, needed.of))
         elif node.op == "If" and not isinstance(condition := self.scope[node.inputs[0]], sg.Tensor):
             taken = "then_branch" if condition.item() else "else_branch"
             self._splice(node, node.attributes[taken])
@@ -174,6 +175,8 @@ class Tracer:
                 self._ask(Read(node.inputs[0], node.label, is_size=False))
             elif node.op == "Loop" and isinstance(self.scope.get(node.inputs[0]), sg.Tensor):
                 self._ask(Read(node.inputs[0], node.label, is_size=True))  # its trip count
+            elif own := [x for x in node.inputs if x and _is_same(self.scope[x], needed.of)]:
+                self._ask(Read(own[0], node.label, is_size=False))
             else:
                 self._eager.append(node)
 
@@ -213,6 +216,12 @@ class Tracer:
 
 def _holds(value: Any, kind: type) -> bool:
     return any(isinstance(x, kind) for x in pytree.flatten(value)[0])
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Whether both are one tensor, up to its shape."""
+    are_tensors = isinstance(a, sg.Tensor) and isinstance(b, sg.Tensor)
+    return are_tensors and unreshaped(a._node) is unreshaped(b._node)
 
 
 def _is_sizes(x: sg.Tensor) -> bool:

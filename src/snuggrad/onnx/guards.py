@@ -52,7 +52,7 @@ class Guards:
                     return results
             except ValuesNeeded as needed:
                 self._assume(node, equal)
-                self.conditions.update(required if needed.counted else ())
+                self.conditions.update(required if needed.node is node else ())
                 raise
             except (SnuggradError, TypeError) as failure:  # as when a size is hashed
                 error = failure

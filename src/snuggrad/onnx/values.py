@@ -63,17 +63,17 @@ class Counted:
 class ValuesNeeded(CaptureError):
     """A shape or a branch depends on the values of a tensor, which `jit` cannot look at."""
 
-    counted: Counted | None = None
-    node: object = None  # whose rule gave `counted`
+    of: Counted | sg.Tensor | None = None
+    node: object = None  # whose rule gave the `Counted`
 
 
-def require_values(counted: Counted | None = None, node: object = None) -> None:
+def require_values(of: Counted | sg.Tensor | None = None, node: object = None) -> None:
     if active.capture:
         error = ValuesNeeded(
             "It needs the values of a tensor to know a shape or a branch, so this model cannot be "
             "called inside a function under jit."
         )
-        error.counted, error.node = counted, node
+        error.of, error.node = of, node
         raise error
 
 
@@ -102,5 +102,5 @@ def _scalar(x: Any, dtype: DType) -> sg.Tensor:
 
 def as_python(value: Value) -> Any:
     if isinstance(value, sg.Tensor):
-        require_values()
+        require_values(value)
     return value.tolist()
