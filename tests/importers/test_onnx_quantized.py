@@ -53,19 +53,20 @@ def test_integer_products_are_exact(device, left, right):
         ((12, 3, 3, 2), "group=2, dilations=[2, 1], pads=[1, 1, 1, 1]"),
         ((12, 1, 3, 3), "group=6, pads=[1, 1, 1, 1]"),
         ((20, 6, 1, 1), "group=1"),
+        ((5, 24, 3, 3), "group=1"),
     ],
 )
 def test_integer_convolutions_are_exact(device, filters, attributes):
     if device == "opencl" and filters[1] != 3:
         pytest.skip("one case is enough for a slow compiler")
     model = parsed(
-        f"""(int8[2, 6, 9, 8] x) => (int32[] y) {{
+        f"""(int8[] x) => (int32[] y) {{
         y = ConvInteger<{attributes}>(x, w, zero, w_zero) }}""",
         w=integers(np.uint8, *filters),
         zero=np.int8(-7),
         w_zero=np.uint8(100),
     )
-    assert_matches(load(model), model, 0, x=integers(np.int8, 2, 6, 9, 8))
+    assert_matches(load(model), model, 0, x=integers(np.int8, 2, max(filters[1], 6), 9, 8))
 
 
 @pytest.mark.parametrize(
@@ -121,8 +122,9 @@ def test_narrow_weights_stay_packed(device, name, tmp_path):
     bits = 8 if "8" in name else 4
     model = parsed(
         """(float[3, 250] x) => (float[3, 129] y) {
-        b = DequantizeLinear<axis=0, block_size=64>(w, scales) y = MatMul(x, b) }""",
+        b = DequantizeLinear<axis=0, block_size=64>(w, scales, zeros) y = MatMul(x, b) }""",
         23,
+        zeros=(integers(np.uint8, 4, 129) % (16 if "INT" in name else 1)).view(narrow_dtype(name)),
         w=(integers(np.uint8, 250, 129) % (16 if bits == 4 else 80)).view(narrow_dtype(name)),
         scales=scales(4, 129),
     )
@@ -130,7 +132,7 @@ def test_narrow_weights_stay_packed(device, name, tmp_path):
     net, x = load(tmp_path / "model.onnx"), normal(3, 250)
     assert_matches(net, model, x=x)
     plan = net.plan(x)
-    assert plan.state_bytes < 250 * 129 * bits / 8 + 4000
+    assert plan.state_bytes < 250 * 129 * bits / 8 + 6000
     assert plan.arena_bytes == 0 or bits == 8
 
 

@@ -78,7 +78,7 @@ class NarrowFloat:
     def decoded(self, packed: Tensor) -> Tensor:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(self.code)
         table = np.arange(1 << self.bits, dtype=np.uint8).view(dtype).astype(np.float32)
-        return sg.take(sg.asarray(table), unpacked(packed, self.bits, sg.uint8), axis=0)
+        return sg.take(sg.asarray(table), unpacked(packed, self.bits), axis=0)
 
 
 Narrow = NarrowInteger | NarrowFloat
@@ -115,12 +115,12 @@ def _binade(x: Tensor) -> Tensor:
 
 
 def unpacked(packed: Tensor, bits: int, dtype: DType = sg.uint8) -> Tensor:
-    """The codes in each byte along the last axis, the low bits first, as int8 or uint8.
+    """The codes in each byte along the last axis, the low bits first, signed if `dtype` is int8.
 
     It takes few operations, so that fusion repeats them in a product, and stores no result.
     """
     if bits == 8:
-        return packed
+        return packed.astype(dtype)
     words, starts = packed.astype(sg.int32)[..., None], np.arange(0, 8, bits, dtype=np.int32)
     if dtype is sg.int8:
         codes = words << sg.asarray(32 - bits - starts) >> 32 - bits

@@ -12,7 +12,10 @@ from typing import Any
 
 import numpy as np
 
+import snuggrad as sg
 from snuggrad.onnx.graph import OnnxGraph, OnnxNode
+from snuggrad.onnx.narrow import NARROW
+from snuggrad.onnx.rules.quantization import unpack
 from snuggrad.onnx.table import DEQUANTIZERS, MICROSOFT, OWN, find_rule
 from snuggrad.onnx.values import Constant, Unread
 
@@ -23,8 +26,24 @@ _BLOCK = 1 << 20  # elements that are read at a time
 def with_integer_products(graph: OnnxGraph) -> OnnxGraph:
     """It adds to `graph.constants`, and leaves nodes and constants that nothing needs."""
     makers = {name: node for node in graph.nodes for name in node.outputs}
-    nodes = (_from_qdq(node, makers, graph.constants) or node for node in graph.nodes)
+    zeros = {name for x in graph.nodes if x.op in DEQUANTIZERS for name in x.inputs[2:]}
+    nodes = []
+    for node in graph.nodes:
+        if node.op == OWN + "Unpack" and node.outputs[0] in zeros and node.attributes["shape"]:
+            graph.constants[node.outputs[0]] = _unpacked(node, graph.constants[node.inputs[0]])
+        else:
+            nodes.append(_from_qdq(node, makers, graph.constants) or node)
     return dataclasses.replace(graph, nodes=tuple(_prepared(x, graph.constants) for x in nodes))
+
+
+def _unpacked(node: OnnxNode, packed: Constant) -> Unread:
+    """Zero points are few, and a product that also had to unpack them would store its weights."""
+
+    def read(rows: slice) -> Any:
+        with sg.config(device="reference"):
+            return unpack(sg.asarray(packed[...]), **node.attributes).numpy()[rows]
+
+    return Unread(node.attributes["shape"], NARROW[node.attributes["code"]].holder.numpy, read)
 
 
 def _from_qdq(

@@ -7,6 +7,7 @@ any product, with a K that is a quarter as long, and a step is a dot product of 
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 from snuggrad.core.dtypes import int8, int32, uint8
@@ -16,6 +17,7 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Convert, Kernel, Load, Ref
 from snuggrad.fusion.weight_packing import WORD
 from snuggrad.generators.cpu.register_tile import Factors
+from snuggrad.generators.cpu.strides import plain_load, runs_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul.cpu_packing import Reader
 from snuggrad.generators.matmul.operands import Side, sides_of
@@ -111,12 +113,27 @@ class WordSide(Side):
         code = self.frame.code
         if (lanes := code.lanes_of(k)) > 1:
             first = substitute(k, {lane(lanes): 0}) * WORD
-            return code.regroup(self._load(batch, outer, first + lane(lanes * WORD)), int32)
+            width = self._contiguous(lanes * WORD)
+            parts = [
+                self._load(batch, outer, first + at + lane(width))
+                for at in range(0, lanes * WORD, width)
+            ]
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [code.shuffle(pair, range(2 * parts[0].lanes)) for pair in pairs]
+            return code.regroup(parts[0], int32)
         parts = []
         for byte in range(WORD):
             part = code.reinterpret(self._load(batch, outer, k * WORD + byte), uint8)
             parts.append(code.apply(Op.SHIFT_LEFT, code.convert(part, int32), 8 * byte))
         return functools.reduce(functools.partial(code.apply, Op.OR), parts)
+
+    def _contiguous(self, most: int) -> int:
+        """The bytes to load at once: in a window, no more than lie in one pixel."""
+        k, load = self._bytes.anchor.k, plain_load(self.frame.kernel, self.ref)
+        run = runs_of(load, k).length if load else k.extent
+        width = math.gcd(run, most) if isinstance(run, int) and run != k.extent else most
+        return width if width >= WORD else most
 
     def _load(self, batch: Size, outer: Size, k: Size) -> Value:
         """Bytes. Past the end of K, they are zero."""

@@ -19,6 +19,8 @@ from snuggrad.core.index import (
     substitute,
     within,
 )
+from snuggrad.fusion.kernel import Contraction
+from snuggrad.fusion.layout import runs_along
 from snuggrad.generators.cpu.register_tile import Factors, transposed
 from snuggrad.generators.cpu.strides import plain_load, runs_of
 from snuggrad.generators.matmul.operands import Side, sum_dtype
@@ -188,7 +190,7 @@ class RightPanels(Reader):
     def begin_k_tile(self, k_tile: KTile, first: Size, count: Size) -> None:
         super().begin_k_tile(k_tile, first, count)
         code, lanes, width = self.code, self.sizes.lanes, self.sizes.width
-        if not self.side.is_k_contiguous:
+        if not (self.side.is_k_contiguous or _has_codes_along_k(self.side)):
             with code.loop(k_tile.k_size) as k, code.loop(count) as panel:
                 for n in range(self.sizes.vectors):
                     column = first + panel * width + n * lanes + self.lane
@@ -218,6 +220,13 @@ class RightPanels(Reader):
     def factors(self, outer: Size, start: Size) -> Factors:
         code = self.code
         return lambda vector, k: code.load(self.memory, self._offset(outer, start + k, vector))
+
+
+def _has_codes_along_k(side: Side) -> bool:
+    """Whether it reads bytes that each hold two or four neighbours along K."""
+    kernel, k = side.frame.kernel, side.frame.kernel.anchor_as(Contraction).k
+    codes = (load for load in kernel.loads(side.ref) if load.dtype.itemsize == 1)
+    return any(runs_along(substitute(x.offset, {k: k * n}), k) for x in codes for n in (2, 4))
 
 
 def _pitch(sizes: Sizes) -> int:

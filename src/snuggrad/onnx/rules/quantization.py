@@ -96,13 +96,15 @@ def _blocks(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, coun
     """Rows of `count` blocks. Zero points are floats, or packed like the codes, or the middle."""
     *rows, length = codes.shape
     codes, wide = codes.reshape(*rows, count, length // count), scales.dtype.computed_as
-    if zeros is None and bits == 8:
-        centred = codes.astype(wide) - 128
-    elif zeros is None:  # as a signed byte, which `generators/reduce/dequantize.py` recognises
-        centred = (codes - (1 << bits - 1)).astype(sg.int8).astype(wide)
-    else:
-        zeros = zeros if zeros.dtype.is_float else unpacked(zeros, bits)[..., :count]
-        centred = codes.astype(wide) - zeros[..., None].astype(wide)
+    zero: Any = 1 << bits - 1
+    if zeros is not None:
+        zero = (zeros if zeros.dtype.is_float else unpacked(zeros, bits, sg.int32))[
+            ..., :count, None
+        ]
+    if bits == 8 or (zeros is not None and zeros.dtype.is_float):
+        centred: Tensor = codes.astype(wide) - zero
+    else:  # as a signed byte, which `generators/reduce/dequantize.py` recognises
+        centred = (codes - zero).astype(sg.int8).astype(wide)
     return (centred * scales[..., None].astype(wide)).astype(scales.dtype).reshape(*rows, length)
 
 
@@ -125,7 +127,7 @@ def matmul_n_bits(
     require_among("bits", bits, (2, 4, 8))
     require_among("g_idx", None if g_idx is None else "an input", [None])
     count = -(-K // block_size)
-    codes = unpacked(codes.reshape(N, count * block_size * bits // 8), bits)
+    codes = unpacked(codes.reshape(N, count * block_size * bits // 8), bits, sg.int32)
     zeros = None if zeros is None else zeros.reshape(N, -1)
     y = x @ _blocks(codes, scales.reshape(N, count), zeros, bits, count)[:, :K].mT
     return y if bias is None else y + bias
