@@ -35,7 +35,8 @@ def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     outputs = with_channels_last(simplify(outputs), target)
     outputs = _rewritten(outputs, lambda node: _decomposed(node, target))
     outputs = _rewritten(outputs, lambda node: _without_vector_products(node, target))
-    outputs = _rewritten(outputs, lambda node: _fitted_to_gpu(node, target))
+    if not target.capabilities.uses_thread_pool:
+        outputs = _rewritten(outputs, lambda node: _fitted_to_gpu(node, target))
     outputs = rewrite(outputs, lambda node: _split_if_long(_with_real_base(node), target))
     distinct: dict[Node, None] = {}
     for node in map(unreshaped, outputs):
@@ -87,7 +88,7 @@ def _stride_in_memory(node: Node, axis: int) -> Size | None:
 
 
 def _fitted_to_gpu(node: Node, target: Target) -> Node:
-    if target.capabilities.uses_thread_pool or not isinstance(node.op, ops.Contract):
+    if not isinstance(node.op, ops.Contract):
         return node
     if uses_tensor_cores(node, target):
         node = node.with_inputs(tuple(with_layout(x, target) for x in node.inputs))

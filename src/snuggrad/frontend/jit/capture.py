@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from snuggrad.core.errors import CaptureError
+from snuggrad.core.garbage import without_collection
 from snuggrad.core.shapes import Shape
 from snuggrad.engine.partition import parts_of
 from snuggrad.frontend.base import pytree
@@ -38,6 +39,7 @@ from snuggrad.graph.walk import rewrite
 from snuggrad.runtime.registry import get_device
 
 
+@without_collection()
 def capture(
     run: Callable[[list[Handle]], Any], arguments: Sequence[tuple[Handle, Shape]], guards: Guards
 ) -> Trace:

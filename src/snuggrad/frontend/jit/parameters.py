@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from snuggrad.core.garbage import without_collection
 from snuggrad.core.lru import Lru
 from snuggrad.frontend.base.context import ambient
 from snuggrad.frontend.base.floats import FloatTape, changed_floats
@@ -35,6 +36,7 @@ class Families:
     def __init__(self, capacity: int) -> None:
         self._families: Lru[Hashable, _Family] = Lru(capacity)
 
+    @without_collection()
     def adopt(self, trace: Trace) -> Trace:
         """`trace` with parameters, and with the program of an earlier one if that serves."""
         key, numbers = _without_numbers(trace)
