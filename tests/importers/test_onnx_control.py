@@ -58,3 +58,14 @@ def test_a_scan_takes_other_axes_and_directions():
             sum = Add(a, row) out = Identity(sum) }> }"""
     y = load(parsed(text, start=np.zeros(2, "f")))(x := normal(2, 5))["y"]
     np.testing.assert_allclose(y.numpy(), x[:, ::-1].cumsum(1)[:, ::-1], atol=1e-5)
+
+
+def test_a_loop_that_stacks_until_a_condition_is_unrolled_within_a_limit(monkeypatch):
+    text = """(float x) => (float last, float[] y) { last, y = Loop("", yes, x) <
+        body = b (int64 i, bool c, float a) => (bool d, float next, float out) {
+            next = Add(a, a) out = Identity(a) d = Less(next, ten) }> }"""
+    net = load(parsed(text, yes=np.array(True), ten=np.float32(10)), device="reference")
+    assert net(np.array(1, "f"))["y"].tolist() == [1, 2, 4, 8]
+    monkeypatch.setattr("snuggrad.onnx.rules.control.MAX_UNROLLED", 20)
+    with pytest.raises(sg.SnuggradError, match="does not end in the 20 iterations"):
+        net(np.array(0, "f"))
