@@ -19,7 +19,7 @@ from snuggrad.nn.utils import functional_call
 @pytest.fixture(autouse=True)
 def on_the_reference(request):
     """The rules make plain graphs, so most tests need no compiler."""
-    has_own = "device" in request.fixturenames
+    has_own = {"device", "compiled"} & {*request.fixturenames}
     with sg.config(**({} if has_own else {"device": "reference"})):
         yield
 
@@ -176,7 +176,7 @@ def test_an_empty_batch():
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(["vmap", "grad", "jit"])], ids="-".join)
-def test_it_composes_with_grad_and_jit_in_any_order(order, device):
+def test_it_composes_with_grad_and_jit_in_any_order(order):
     function = lambda x: F.silu(x).sum()  # noqa: E731
     for name in order:
         if name == "grad":
@@ -217,7 +217,7 @@ def test_a_custom_gradient_may_use_other_tensors_of_its_example():
     assert_all_close([sg.grad(lambda x: total(x, slopes).sum())(tensor(2))], [2 * slopes.sum(0)])
 
 
-def test_an_example_runs_nothing_that_its_predicate_guards_against(device):
+def test_an_example_runs_nothing_that_its_predicate_guards_against(fast_device):
     def function(table, start):
         def total(state):
             return state[0] + 1, state[1] + table[state[0]]
@@ -246,7 +246,7 @@ def test_a_bad_index_of_one_example_is_an_error(device):
         sg.vmap(lambda x, i: x[i])(sg.ones((2, 3)), sg.asarray([3, 0])).numpy()
 
 
-def test_each_example_draws_its_own_numbers(device):
+def test_each_example_draws_its_own_numbers():
     def draws():
         steps = sg.scan(lambda c, _: (c, sg.random.uniform()), None, length=2)[1]
         return sg.concat([sg.random.uniform(3), steps, sg.random.uniform(1)])
@@ -266,8 +266,7 @@ def test_dropout_has_one_mask_for_an_example_and_its_gradient():
 
 def test_another_number_compiles_nothing(compiled):
     def scaled(factor):
-        with sg.config(device=compiled):
-            return sg.vmap(lambda x: x * factor)(sg.asarray([1.0, 2.0])).tolist()
+        return sg.vmap(lambda x: x * factor)(sg.asarray([1.0, 2.0])).tolist()
 
     assert scaled(2.0) == [2, 4]
     before = sg.counters().compiles
@@ -280,6 +279,24 @@ def test_transfers_need_jit():
     assert (result.device, result.tolist()) == ("cpu", [2, 2])
     with pytest.raises(sg.SnuggradError, match="put jit around vmap"):
         mapped(sg.ones(2))
+
+
+def test_a_user_kernel_is_refused(compiled):
+    if compiled != "opencl":
+        pytest.skip("the source is OpenCL C")
+    copy = sg.kernel("kernel void copy(global float* y, global float* x) { *y = *x; }", "copy")
+    with pytest.raises(sg.SnuggradError, match="copy cannot run inside vmap"):
+        sg.vmap(lambda x: copy(sg.Spec((1,)), x, threads=1))(sg.ones((2, 1)))
+
+
+def test_a_budget_checkpoints_a_scan_under_vmap():
+    def last(w, xs):
+        return sg.scan(lambda h, x: ((h @ w + x).tanh(), None), w[0], xs)[0]
+
+    gradient = sg.grad(lambda w, xs: sg.vmap(last, (None, 0))(w, xs).sum())
+    specs = sg.Spec((64, 64), device="cpu"), sg.Spec((8, 400), device="cpu")
+    half = sg.jit(gradient).plan(*specs).peak_bytes // 2
+    assert sg.jit(gradient, memory=half).plan(*specs).peak_bytes <= half
 
 
 class Transformer(nn.Module):

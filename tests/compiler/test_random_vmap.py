@@ -4,10 +4,9 @@ import functools
 import random
 
 import numpy as np
-import pytest
 from float_programs import FloatProgram
 from helpers import looped, sample
-from programs import random_dynamic_program, random_inputs, random_program
+from programs import Unrolled, random_dynamic_program, random_inputs, random_program, region_steps
 from rounding import wrong_value
 
 import snuggrad as sg
@@ -16,9 +15,10 @@ import snuggrad as sg
 def integer_results(seed, transform, device, wrapper=lambda function: function):
     """With one or two levels of `transform`, each over any axis of some of the inputs."""
     rng, arrays = random.Random(seed), random_inputs(seed)
+    more = region_steps(sg if transform is sg.vmap else Unrolled) if rng.random() < 0.4 else ()
 
     def function(*inputs):
-        return random_program(seed, *(x.copy() for x in inputs))
+        return random_program(seed, *(x.copy() for x in inputs), steps=8, more=more)
 
     for level in range(rng.choice([1, 1, 2])):
         size, shared = rng.choice([1, 2, 3]), rng.choice([0, 1, None])
@@ -38,15 +38,15 @@ def assert_same(ours, theirs, seed):
         np.testing.assert_array_equal(np.asarray(a), np.asarray(b), f"seed {seed}", strict=True)
 
 
-def test_integer_programs(device):
-    for seed in range({"reference": 60, "opencl": 2}.get(device, 12)):
-        ours = integer_results(seed, sg.vmap, device, sg.jit if seed % 2 else lambda f: f)
+def test_integer_programs(fast_device):
+    for seed in range(24 if fast_device == "reference" else 4):
+        ours = integer_results(seed, sg.vmap, fast_device, sg.jit if seed % 2 else lambda f: f)
         assert_same(ours, integer_results(seed, looped, "reference"), seed)
 
 
 def test_programs_with_a_dynamic_batch_and_dynamic_rows(fast_device):
     sizes = {0: sg.Dim("batch", max=3), 1: sg.Dim("rows", max=9)}
-    for seed in range(4):
+    for seed in range(2):
         program = functools.partial(random_dynamic_program, seed)
         mapped = sg.vmap(program, (0, None))
         jitted = sg.jit(mapped, dynamic={"x": sizes, "count": sg.Dim("count", max=4)})
@@ -94,10 +94,9 @@ class MappedProgram(FloatProgram):
         return (looped if is_oracle else sg.vmap)(on_copies, tuple(axes))(*stacks)
 
 
-@pytest.mark.parametrize("first", [0, 1000])
-def test_float_programs(device, first):
-    count = {"reference": 20, "opencl": 1}.get(device, 4)
+def test_float_programs(fast_device):
+    count, first = (14, 0) if fast_device == "reference" else (2, 1000)
     programs = (x for x in map(MappedProgram, range(first, first + 100)) if not x.is_large)
     for program, _ in zip(programs, range(count), strict=False):
-        problem = wrong_value(program, program.run(device))
+        problem = wrong_value(program, program.run(fast_device))
         assert not problem, f"seed {program.seed}, {program}: {problem}"

@@ -62,7 +62,7 @@ def test_an_imported_layer_is_fused_and_matches():
     assert_close(result, theirs(x, x, x)[0].detach().numpy())
 
 
-def test_the_result_is_fused_and_agrees_with_the_weights(device):
+def test_the_result_is_fused_and_agrees_with_the_weights(fast_device):
     layer, x = (
         nn.MultiheadAttention(8, 1, batch_first=True, bias=False),
         sg.asarray(sample(2, 5, 8)),

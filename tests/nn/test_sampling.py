@@ -51,7 +51,7 @@ def test_values_and_gradients_match_pytorch(space):
 
 @pytest.mark.parametrize(
     ("space", "options"),
-    [((5, 4), ("bicubic", "reflection", True)), ((3, 5, 4), ("nearest", "border", False))],
+    [((5,), ("bicubic", "reflection", True)), ((3, 5, 4), ("nearest", "border", False))],
     ids=str,
 )
 def test_devices_match_the_reference(space, options, fast_device):
@@ -73,7 +73,7 @@ def test_the_identity_grid_gives_the_image(mode, aligns):
         assert_close(F.grid_sample(image, grid, mode, align_corners=aligns), image.numpy())
 
 
-def test_places_that_are_not_finite_read_nothing_outside(device):
+def test_places_that_are_not_finite_read_nothing_outside(fast_device):
     image = sg.full((1, 1, 2, 2), np.inf)
     grid = sg.asarray([[[[np.inf, 0], [0, -1e30], [np.nan, 0]]]])
     result = F.grid_sample(image, grid)
