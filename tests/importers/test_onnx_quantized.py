@@ -102,6 +102,18 @@ def test_qdq_groups(call, shape, weight, axis, is_integer):
     assert [v.dtype is sg.int32 for v in values if isinstance(v, Product)] == [is_integer]
 
 
+def test_a_qdq_sum_that_could_overflow_stays_in_floats():
+    model = parsed(
+        """(uint8[1, 40000] x) => (float[1, 2] y) {
+        a = DequantizeLinear(x, one, zero) b = DequantizeLinear(w, one) y = MatMul(a, b) }""",
+        w=np.full((40000, 2), 255, np.uint8),
+        one=np.float32(1),
+        zero=np.uint8(0),
+    )
+    y = load(model, device="reference")(np.full((1, 40000), 255, np.uint8))["y"]
+    np.testing.assert_allclose(y.numpy(), 40000 * 255**2, rtol=1e-3)
+
+
 def test_a_dynamic_product_has_its_scales_in_its_epilogue():
     model = parsed(
         """(float[32, 96] x) => (float[32, 640] y) {
@@ -162,7 +174,28 @@ def test_what_does_not_fit_is_refused():
         loaded("y = com.microsoft.MatMulNBits(x, w, s)")
     with pytest.raises(sg.SnuggradError, match="its input 3 is missing"):
         loaded("y = com.microsoft.DynamicQuantizeMatMul(x, w)")
+    with pytest.raises(sg.SnuggradError, match="alpha has the wrong type"):
+        loaded('y = com.microsoft.QuickGelu<alpha="one">(x)')
     with pytest.raises(UnsupportedError, match="Input 6 of"):
         loaded("y = com.microsoft.DynamicQuantizeMatMul(x, w, s, , , s)")
     with pytest.raises(UnsupportedError, match=r"com\.microsoft\.MoE is not supported"):
         loaded("y = com.microsoft.MoE(x)")
+
+
+@pytest.mark.peers
+def test_int8_minilm_is_as_near_to_float32_as_in_onnx_runtime():
+    """A value at a tie may round either way, and that spreads, so the two need not be equal."""
+    runtime = pytest.importorskip("onnxruntime")
+    from huggingface_hub import hf_hub_download
+
+    ids = np.random.default_rng(0).integers(0, 30000, (2, 24))
+    inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids % 2}
+    paths = [
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
+        for name in ("model", "model_quantized")
+    ]
+    exact, theirs = (runtime.InferenceSession(path).run(None, inputs)[0] for path in paths)
+    net = load(paths[1], device="cpu")
+    ours = net(**inputs)["last_hidden_state"].numpy()
+    assert np.linalg.norm(ours - exact) < 1.2 * np.linalg.norm(theirs - exact)
+    assert net.plan(**inputs).state_bytes < 23.5e6

@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from onnx_texts import integers, normal
+from onnx_texts import integers, normal, parsed
 
+import snuggrad as sg
 from snuggrad.onnx import load
 from snuggrad.onnx.narrow import NARROW
 from snuggrad.onnx.table import MICROSOFT, RULES
@@ -250,3 +251,33 @@ def test_every_operator_has_a_case():
     elsewhere = {"BiasAdd", "BiasSplitGelu", "GemmFastGelu", "QLinearReduceMean"}
     known = {name.removeprefix(MICROSOFT) for name in RULES if name.startswith(MICROSOFT)}
     assert known - {case[0] for case in CASES} == elsewhere
+
+
+@pytest.mark.filterwarnings("error")  # a size that had to be fixed would warn
+def test_decoding_with_a_cache_that_grows_compiles_once():
+    runtime = pytest.importorskip("onnxruntime")
+    cache = "float[1, 2, past, 16]"
+    model = parsed(
+        f"""(float[1, n, 128] x, int64[1, total] mask, {cache} keys, {cache} values)
+        => (float[1, n, 64] y, float[] new_keys, float[] new_values) {{
+        seen = ReduceSum<keepdims=0>(mask, axes) less = Sub(seen, one) last = Cast<to=6>(less)
+        shape = Shape(mask) length = Gather(shape, one) total = Cast<to=6>(length)
+        y, new_keys, new_values = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2,
+        do_rotary=1>(x, , , keys, values, last, total, cos, sin) }}""",
+        axes=np.array([1]),
+        one=np.array(1),
+        cos=COS,
+        sin=SIN,
+    )
+    net = load(model, device="cpu", dims={"n": 8, "past": 15, "total": 16})
+    session = runtime.InferenceSession(model.SerializeToString())
+    keys = values = normal(1, 2, 0, 16)
+    compiled = []
+    for n in 5, 1, 1, 3:
+        mask = np.ones((1, keys.shape[2] + n), np.int64)
+        inputs = {"x": normal(1, n, 128), "mask": mask, "keys": keys, "values": values}
+        _, keys, values = wanted = session.run(None, inputs)
+        for got, y in zip(net(**inputs).values(), wanted, strict=True):
+            np.testing.assert_allclose(got.numpy(), y, atol=1e-4, strict=True)
+        compiled.append(sg.counters().compiles)
+    assert compiled[1] == compiled[-1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,15 +15,14 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.onnx import rules  # noqa: F401  (which fills the table)
 from snuggrad.onnx.file import read_packed, read_tensor
+from snuggrad.onnx.foreign import ADDED, checked_inputs
 from snuggrad.onnx.narrow import NARROW
 from snuggrad.onnx.narrow_types import NarrowTypes
-from snuggrad.onnx.table import OWN, Rule, UnsupportedError, dtype_of, find_rule, holder_of
+from snuggrad.onnx.table import OWN, UnsupportedError, dtype_of, find_rule, holder_of
 from snuggrad.onnx.values import MAX_ON_HOST, Constant, stored
 from snuggrad.random import new_stream
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
-# ONNX Runtime adds these to the standard domain, in any opset.
-_ADDED = ("LayerNormalization", "SimplifiedLayerNormalization")
 
 
 @dataclass(frozen=True)
@@ -154,7 +152,7 @@ class Reader:
         is_standard = proto.domain in ("", "ai.onnx")
         op = proto.op_type if is_standard else f"{proto.domain}.{proto.op_type}"
         rule = None if op.startswith(OWN) else find_rule(op, self.opset)
-        is_foreign = not is_standard or (op in _ADDED and not onnx.defs.has(op, self.opset))
+        is_foreign = not is_standard or (op in ADDED and not onnx.defs.has(op, self.opset))
         schema = None if rule and is_foreign else self._schema(proto)
         if (
             rule is None
@@ -165,7 +163,7 @@ class Reader:
         label = f"{op} {proto.name or next(iter(proto.output), '')!r}"
         inputs = list(proto.input)
         if rule and not schema:
-            inputs = _checked_inputs(rule, proto, label)
+            inputs = checked_inputs(rule, proto, label)
         elif not any(x.HasField("g") for x in proto.attribute):  # their nodes are checked in turn
             context = onnx.checker.C.CheckerContext()
             context.ir_version = onnx.IR_VERSION
@@ -212,25 +210,6 @@ class Reader:
                 body.constants.update({name: stored(x[...]) for name, x in body.constants.items()})
                 return body
         return value
-
-
-def _checked_inputs(rule: Rule, proto: Any, label: str) -> list[str]:
-    """In place of a schema: the node has what the rule needs, and no input that it would ignore."""
-    given = {x.name for x in proto.attribute} | {"outputs"}
-    inputs = dict(enumerate(proto.input))
-    for n, x in enumerate(inspect.signature(rule.function).parameters.values()):
-        is_needed = x.default is x.empty
-        if x.kind is x.VAR_POSITIONAL:
-            inputs.clear()
-        elif x.kind is x.POSITIONAL_OR_KEYWORD and x.name != "sums":
-            name = inputs.pop(n, None)
-            if is_needed and (name is None or (not name and x.annotation == "Tensor")):
-                raise InputError(f"{label} is malformed: its input {n + 1} is missing.")
-        elif x.kind is x.KEYWORD_ONLY and is_needed and x.name not in given:
-            raise InputError(f"{label} is malformed: its attribute {x.name} is missing.")
-    if extra := [n for n, name in inputs.items() if name]:
-        raise UnsupportedError(f"Input {extra[0] + 1} of {label.split()[0]} is not supported.")
-    return list(proto.input[: len(proto.input) - len(inputs)])
 
 
 def _size(dim: Any) -> int | str | None:

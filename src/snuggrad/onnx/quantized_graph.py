@@ -7,6 +7,7 @@ weight of an integer product becomes int8, and the sums of its columns become a 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from snuggrad.onnx.table import DEQUANTIZERS, MICROSOFT, OWN, find_rule
 from snuggrad.onnx.values import Constant, Unread
 
 _BYTES = np.dtype(np.int8), np.dtype(np.uint8)
+_DEEPEST = 2**31 // 255**2  # the longest sum that cannot overflow
 _BLOCK = 1 << 20  # elements that are read at a time
 
 
@@ -57,6 +59,10 @@ def _from_qdq(
     right = _quantized(node.inputs[1], columns, makers, constants)
     if not (left and right) or attributes.pop("beta", 1) != 1:
         return None
+    if (weight := constants.get(right[0])) is not None and len(weight.shape) > 1:
+        depth = math.prod(weight.shape[1:]) if columns == 0 else weight.shape[-2]
+        if depth > _DEEPEST:
+            return None
     bias = node.inputs[2:]
     match node.op:
         case "MatMul":

@@ -233,6 +233,8 @@ rule(MICROSOFT + "QLinearMul")(_binary(sg.multiply))
 
 @rule(MICROSOFT + "QLinearWhere")
 def where(condition: Tensor, *others: Tensor) -> Tensor:
+    if len(others) != 8:
+        raise InputError(f"It takes 9 inputs, not {len(others) + 1}.")
     return _binary(lambda a, b: sg.where(condition, a, b))(*others)
 
 
