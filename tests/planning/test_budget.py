@@ -214,7 +214,7 @@ def test_a_model_on_meta_is_planned_for_an_absent_device(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (None, "not one of h100"),
+        (None, "not one of .*h100"),
         ("{", "JSON"),
         ("[]", "does not describe a device"),
         ('{"name": "x"}', "does not describe a device"),
