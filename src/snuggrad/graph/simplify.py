@@ -31,7 +31,7 @@ def _simpler(node: Node) -> Node:
     if not node.inputs:
         return node
     first = node.inputs[0]
-    if high(node.size) == 0:
+    if 0 in map(high, node.shape):
         return build.filled_like(node, 0)
     match node.op, first.op:
         case view, fill if isinstance(view, ops.View) and isinstance(fill, ops.Fill):

@@ -39,6 +39,7 @@ class Splitting:
 # Two micro-batches can at best halve the arena, so they are tried only where that is enough.
 HALVING = Splitting(3, 2, 1.1, is_deep=True)
 SPLITTINGS = (Splitting(2, 8, 1.1), Splitting(8, 16, 1.3))
+ROOMY = 0.25  # a finer split would gain little where no call needs more than this share of the room
 TRIES = 4  # caps for one order, each lowered by as much as the last one's plan was too large
 
 
@@ -65,7 +66,9 @@ def fit_to_budget(
     while attempts or splittings:
         best = min(attempts, key=lambda attempt: attempt.time, default=None)
         if splittings and (not best or best.time >= splittings[0].slowdown * sum(whole.times)):
-            if candidate := candidate_for(splittings.pop(0)):
+            splitting = splittings.pop(0)
+            is_roomy = best and best.candidate.min_peak <= ROOMY * room and not splitting.is_deep
+            if not is_roomy and (candidate := candidate_for(splitting)):
                 attempts += candidate.attempts(room)
         elif best:
             if _footprint(plan := best.plan(), target) <= (False, room):
@@ -172,13 +175,13 @@ class _Attempt:
     """An order whose peak is within the room. Packing is slow, so only the fastest is packed."""
 
     def __init__(self, candidate: _Candidate, lookahead: Lookahead, room: float) -> None:
-        self._candidate, self._lookahead, self._tries = candidate, lookahead, TRIES
+        self.candidate, self._lookahead, self._tries = candidate, lookahead, TRIES
         self._cap = self._peak = room
         self._order: list[int] = []
         self.time = math.inf
 
     def plan(self) -> MemoryPlan:
-        return self._candidate.plan(self._order)
+        return self.candidate.plan(self._order)
 
     def lower(self, excess: float) -> bool:
         """Find an order whose peak is lower by `excess`. Returns whether there is one."""
@@ -188,7 +191,7 @@ class _Attempt:
             self._tries -= 1
             self._order, self._peak = found
             if self._peak <= goal:
-                self.time = sum(map(self._candidate.times.__getitem__, self._order))
+                self.time = sum(map(self.candidate.times.__getitem__, self._order))
                 return True
             self._cap -= 2 * (self._peak - goal)
         return False

@@ -2,7 +2,7 @@
 
 Clipping and loss scaling make every update wait for one number, which needs every gradient. So all
 gradients are live at once in any order without repeats. Nothing here knows of gradients: it looks
-for a barrier, a call with a tiny result that large values both lead to and wait for.
+for a barrier, a call with a scalar result that large values both lead to and wait for.
 """
 
 from __future__ import annotations
@@ -95,18 +95,19 @@ class _Dependencies:
                 self.descendants[source] |= self.descendants[call]
 
     def last_barrier(self, least: int) -> tuple[int, list[int]]:
-        """The last call with a tiny result across which `least` bytes are live in every order."""
+        """The last call with a scalar result across which `least` bytes are live in every order."""
         liveness, calls = self.liveness, self.liveness.schedule.calls
-        largest = (max(x.nbytes for x in call.writes) for call in calls)
-        tiny = sum(1 << n for n, size in enumerate(largest) if size <= TINY_BYTES)
-        crossed: dict[int, int] = {}  # for each value, the tiny calls between two of its readers
+        scalar = sum(
+            1 << n for n, call in enumerate(calls) if all(x.size == 1 for x in call.writes)
+        )
+        crossed: dict[int, int] = {}  # for each value, such calls between two of its readers
         for value, readers in enumerate(liveness.readers):
             if len(readers) > 1 and liveness.sizes[value] > TINY_BYTES:
                 after = before = 0
                 for reader in readers:
                     after |= self.descendants[reader]
                     before |= self.ancestors[reader] ^ 1 << reader
-                if mask := tiny & after & before:
+                if mask := scalar & after & before:
                     crossed[value] = mask
         for call in reversed([*_bits(functools.reduce(operator.or_, crossed.values(), 0))]):
             held = [value for value, mask in crossed.items() if mask >> call & 1]
