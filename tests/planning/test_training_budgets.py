@@ -128,6 +128,18 @@ def test_a_budget_for_qlora_costs_less_than_one_more_forward_pass():
     assert 0 < plan.recomputed < len(plan.kernels) / 4
 
 
+def test_an_adapter_is_updated_before_the_backward_pass_goes_on():
+    """Its gradient is large beside the gradient that it waits for, but its input is far larger."""
+    model = sg.models.blank(LLAMA_8B | {"num_hidden_layers": 3}, sg.bfloat16, device="meta")
+    adapters = sg.models.add_lora(model, 16, targets="down_proj").values()
+    ids = sg.Spec((2, 2048), sg.int64, "meta")
+    step = training(adapters, model.loss, kind=optim.AdamW)
+    kernels = sg.jit(step).plan(ids, ids, target="h100").kernels
+    last_attention = max(n for n, name in enumerate(kernels) if name.startswith("attention"))
+    gradients = [n for n, name in enumerate(kernels) if name == "contraction_14336x16x4096"]
+    assert [n < last_attention for n in gradients] == [True, True, False]
+
+
 def test_the_gradient_of_a_strided_slice_is_recomputed_through():
     """It is an update of zeros, which every layer would share if nothing told them apart."""
     x, w = sg.asarray(sample(64, 32)), sg.asarray(sample(16, 32) / 4)

@@ -38,9 +38,11 @@ class Lookahead:
     ) -> None:
         self.liveness, self.order, self.times = liveness, order, times
         self.first_steps = {call: step for step, call in reversed(list(enumerate(order)))}
-        # The latest first, since it tends to have the longest chain behind it.
-        born = [self.first_steps.get(producer, 0) for producer in liveness.producers]
-        self.operands = [sorted(x, key=born.__getitem__, reverse=True) for x in liveness.reads]
+        # The deepest first, so that no other is pinned while its long chain is recomputed.
+        depths: list[int] = []
+        for producer in liveness.producers:
+            depths.append(1 + max((depths[x] for x in liveness.reads[producer]), default=0))
+        self.operands = [sorted(x, key=depths.__getitem__, reverse=True) for x in liveness.reads]
         self.deadlines = self._deadlines(state)
         # For each step, the values that it touches, each with the step that next reads it.
         self.next_reads: list[list[tuple[int, int]]] = []

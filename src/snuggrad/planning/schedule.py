@@ -15,7 +15,7 @@ from snuggrad.graph.node import Input
 from snuggrad.planning.liveness import Liveness, needed_by
 
 MAX_HOISTED = 24  # calls that may be moved earlier as one group
-MAX_TRANSIENT_RATIO = 3  # a group may briefly allocate this many times the value that it frees
+MAX_TRANSIENT_RATIO = 3  # a group may briefly allocate this many times the largest value it frees
 
 
 def low_peak_order(liveness: Liveness, state: Mapping[int, int]) -> list[int]:
@@ -31,12 +31,10 @@ class _LowPeakScheduler:
     def __init__(self, liveness: Liveness, state: Mapping[int, int]) -> None:
         self.liveness, calls = liveness, liveness.schedule.calls
         self.done: dict[int, None] = {}
-        self.readers: list[set[int]] = [set() for _ in liveness.sizes]  # not yet scheduled
+        self.readers: list[set[int]] = [*map(set, liveness.readers)]  # not yet scheduled
         self.allocated = [sum(liveness.sizes[x] for x in writes) for writes in liveness.writes]
         input_readers = defaultdict(list)
         for number, call in enumerate(calls):
-            for value in liveness.reads[number]:
-                self.readers[value].add(number)
             for node in call.reads:
                 if isinstance(node.op, Input):
                     input_readers[node.op.slot].append(number)
@@ -61,13 +59,17 @@ class _LowPeakScheduler:
             # The smallest group first, so side branches finish before the main chain.
             while touched:
                 touched |= self._emit(self._ready_host_step())
-                groups = {
-                    value: calls
-                    for value in sorted(touched)
-                    if (calls := self._group_freeing(value))
-                }
-                touched = {*groups, *self._emit(min(groups.values(), key=len, default=[]))}
+                touched = self._emit_smallest_group(touched)
         return list(self.done)
+
+    def _emit_smallest_group(self, values: set[int]) -> set[int]:
+        """Schedule a group that frees one of the values. Returns the values to look at next."""
+        groups = {value: found for value in sorted(values) if (found := self._group_freeing(value))}
+        for value in sorted(groups, key=lambda value: len(groups[value])):
+            calls, transient = self._order_group(chosen := groups.pop(value))
+            if transient <= MAX_TRANSIENT_RATIO * max(self._freed_by(chosen)):
+                return {*groups, *self._emit(calls)}
+        return set()
 
     def _emit(self, calls: list[int]) -> set[int]:
         """Schedule the calls, and return the temporaries that they read or write."""
@@ -92,20 +94,26 @@ class _LowPeakScheduler:
         made = sum(liveness.sizes[x] for call in chosen - {step} for x in liveness.writes[call])
         return sorted(chosen) if made <= own else []
 
-    def _group_freeing(self, value: int) -> list[int]:
+    def _group_freeing(self, value: int) -> set[int]:
         """A small group of calls that ends the live range of `value` and frees memory overall."""
         liveness, chosen = self.liveness, set[int]()
-        max_transient = MAX_TRANSIENT_RATIO * liveness.sizes[value]
         while self.readers[value] and self._extend(chosen, self.readers[value]):
             made = {x for call in chosen for x in liveness.writes[call]}
-            read = {x for call in chosen for x in liveness.reads[call]}
             left = [x for x in sorted(made) if not self.readers[x] <= chosen]
-            freed = sum(liveness.sizes[x] for x in read - made if self.readers[x] <= chosen)
-            if freed > sum(liveness.sizes[x] for x in left):
-                calls, transient = self._order_group(chosen)
-                return calls if transient <= max_transient else []
+            if sum(self._freed_by(chosen)) > sum(liveness.sizes[x] for x in left):
+                return chosen
             value = max(left, key=liveness.sizes.__getitem__)
-        return []
+        return set()
+
+    def _freed_by(self, chosen: set[int]) -> list[int]:
+        """The sizes of the live values that a group is the last to read."""
+        liveness = self.liveness
+        read = {x for call in chosen for x in liveness.reads[call]}
+        return [
+            liveness.sizes[x]
+            for x in read
+            if liveness.producers[x] not in chosen and self.readers[x] <= chosen
+        ]
 
     def _order_group(self, chosen: set[int]) -> tuple[list[int], int]:
         """Order a group, calls that free memory first. Also return its transient peak."""
