@@ -54,7 +54,8 @@ def lengths(report):
 
 
 def lstm(report):
-    for sizes in (200, 1, 64, 128), (200, 1, 256, 256), (200, 4, 256, 256), (100, 32, 256, 256):
+    small = [(steps, 1, 64, 128) for steps in (200, BOUND)]
+    for sizes in *small, (200, 1, 256, 256), (200, 4, 256, 256), (100, 32, 256, 256):
         work = "LSTM, {} steps, batch {}, {} to {}".format(*sizes)
         report.add_times(work, *lstm_times(*sizes), "ONNX Runtime")
 

@@ -78,6 +78,14 @@ def test_a_scan_reads_and_writes_the_rows_of_its_step(compiled):
     assert sums(sg.asarray([5, 6])).tolist() == [6, 0]
 
 
+@pytest.mark.parametrize(("batch", "width"), [(1, 128), (1, 24), (3, 72)])
+def test_a_scan_reads_packed_weights(batch, width):
+    arrays = inputs(9, width, batch)
+    arrays[1][...] /= 4
+    expected = on_reference(recurrence(python_scan), *arrays)
+    assert_all_close(sg.jit(recurrence(sg.scan))(*map(sg.asarray, arrays)), expected)
+
+
 def test_a_scan_takes_containers_numbers_and_a_length(fast_device):
     @dataclasses.dataclass
     class Pair:

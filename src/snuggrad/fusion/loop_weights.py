@@ -8,7 +8,7 @@ from dataclasses import replace
 from snuggrad.core.index import high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
-from snuggrad.fusion.weight_packing import panel_width
+from snuggrad.fusion.weight_packing import panel_width, sum_lanes
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.custom import Custom
@@ -53,6 +53,8 @@ def _packed(loop: ScanLoop, target: Target, device: str) -> tuple[ScanLoop, Body
         stored = build.permute(build.reshape(padded, (depth, panels, width)), (1, 0, 2))
         copies.append(build.elementwise(Op.COPY, stored))
         parameters.append(Node(ops.Input(len(parameters)), (), stored.shape, stored.dtype, device))
+        if node.shape[1] == 1:  # a product for each panel, whose sums then stay in registers
+            return build.reshape(build.matmul(node.inputs[0], parameters[-1]), node.shape)
         view = build.reshape(build.permute(parameters[-1], (1, 0, 2)), padded.shape)
         return node.with_inputs((node.inputs[0], build.narrow(view, 2, 0, columns)))
 
@@ -68,7 +70,9 @@ def _width(product: Node, target: Target) -> int | None:
         return None
     if not 0 < weights.nbytes <= MAX_BYTES or columns == 1:
         return None
-    if product.shape[1] == 1:  # one panel needs no horizontal sums, which count within the cache
-        return columns if weights.nbytes <= target.core_cache_bytes else None
+    if product.shape[1] == 1:  # panels save the horizontal sums, which count within the cache
+        lanes = sum_lanes(columns, weights.dtype, target)
+        widths = (lanes * n for n in range(8, 3, -1) if columns % (lanes * n) == 0)
+        return next(widths, None) if weights.nbytes <= target.core_cache_bytes else None
     width = panel_width(columns, weights.dtype, target)
     return width and min(width, columns)
