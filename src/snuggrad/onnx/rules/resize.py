@@ -173,6 +173,8 @@ def resize(
             places = np.arange(count, dtype=np.float32 if mode == "nearest" else np.float64)
             at = _sources(coordinate_transformation_mode, places, length, places.dtype.type(scale))
             at = at.astype(np.float64)
+        elif (mode, coordinate_transformation_mode) == ("nearest", "half_pixel_symmetric"):
+            raise CaptureError("Its ties are decided in float64, so it needs fixed lengths.")
         else:
             steps = sg.arange(count).astype(sg.float32)
             at = _sources(coordinate_transformation_mode, steps, length, scale)
