@@ -328,7 +328,7 @@ def divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
     return _divide(numerator, divisor)
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=1 << 13)
 def _divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
     if divisor == 0:
         return 0, 0
@@ -404,7 +404,7 @@ def _extreme(size: Size, largest: bool) -> Size:
     return total
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=1 << 13)
 def _multiplied(left: Expr, right: Size) -> Size:
     return _from_terms(
         tuple(
@@ -415,7 +415,7 @@ def _multiplied(left: Expr, right: Size) -> Size:
     )
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=1 << 13)
 def _from_terms(terms: Terms) -> Size:
     merged: dict[Monomial, int] = {}
     for atoms, factor in terms:
