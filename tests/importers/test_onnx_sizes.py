@@ -249,8 +249,8 @@ def test_an_input_that_is_too_short_is_refused_in_the_terms_of_the_file():
 
 
 @pytest.mark.parametrize("is_centred", [0, 1])
-def test_any_number_of_boxes_is_suppressed_by_one_program(device, is_centred, traced):
-    if is_centred and device != "reference":
+def test_any_number_of_boxes_is_suppressed_by_one_program(fast_device, is_centred, traced):
+    if is_centred and fast_device != "reference":
         pytest.skip("It is only other arithmetic.")
     text = f"""(float[2, n, 4] b, float[2, 3, n] s, float[1] t) => (int64[?, 3] y) {{
         y = NonMaxSuppression<center_point_box={is_centred}>(b, s, most, overlap, t) }}"""
