@@ -78,6 +78,7 @@ FUNCTIONS = {
     "attention": (F.scaled_dot_product_attention, (2, 3, 4), (1, 5, 4), (1, 5, 2), (3, 5)),
     "gather": (lambda x, i: x[positions(i, 4), positions(i, 3)], (4, 3, 2), (2, 5)),
     "assignment": (assigned, (4, 2), (6, 2), (6,)),
+    "strided": (lambda x, y: sg.concat([x[::2], y]), (5, 2), (1, 2)),
     "sort and scan": (lambda x: sg.sort(x, 0).cumprod(1) + x.argmax(), (4, 3)),
     "pooling": (lambda x: F.max_pool2d(x, 3, 2, 1), (1, 5, 4)),
     "norms": (lambda x, w: F.layer_norm(F.gelu(x), 4, w).logsumexp(0), (3, 4), (4,)),
@@ -117,7 +118,7 @@ def test_every_operation_that_a_function_can_make_is_tested():
 
     seen = set().union(*(kinds(*case) for case in FUNCTIONS.values()))
     leaves = {ops.Input, ops.Parameter}
-    elsewhere = {ops.Merge, ops.Attend, ops.Transfer, ops.Update}  # fusion's, and tested below
+    elsewhere = {ops.Merge, ops.Attend, ops.Transfer}  # only fusion makes the first two
     assert set(typing.get_args(ops.Operation)) - seen <= leaves | elsewhere
 
 

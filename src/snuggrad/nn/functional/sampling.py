@@ -109,7 +109,8 @@ def _padded(at: Tensor, size: Tensor, padding_mode: str, aligns: bool) -> Tensor
 def _looked_up(image: Tensor, batch: Tensor, places: Sequence[Tensor], zeroes: bool) -> Tensor:
     """The channels at whole positions. The indices are clamped, so `jit` needs no check."""
     pairs = [(at, size - 1) for at, size in zip(places, image.shape[1:], strict=False)]
-    values = image[batch, *(at.astype(xp.int32).clip(0, last) for at, last in pairs)]
+    indices = (xp.minimum(xp.maximum(at.astype(xp.int32), 0), last) for at, last in pairs)
+    values = image[batch, *indices]
     if not zeroes:
         return values
     is_inside = functools.reduce(operator.and_, [(at >= 0) & (at <= last) for at, last in pairs])
