@@ -130,6 +130,20 @@ def test_a_saved_state_resumes_exactly_or_is_converted(reference, tmp_path, save
     assert_allclose(found, expected, rtol=0, atol=0 if saved_as == loaded_as else 0.005)
 
 
+@short
+@pytest.mark.parametrize("dtype", [sg.bfloat16, sg.float16], ids=str)
+def test_half_weights_take_no_more_state_and_small_updates_add_up(state_dtype, dtype):
+    w = nn.Parameter(sg.asarray(start := np.linspace(1.1, 1.9, 512).astype(dtype.numpy)))
+    optimizer = optim.Adam(
+        [w], lr=(rate := float(sg.finfo(dtype).eps) / 400), state_dtype=state_dtype
+    )
+    step = sg.jit(lambda: (w.sum().backward(), optimizer.step()))
+    for _ in range(1200):
+        step()
+    assert optimizer.state[w]["residual"].dtype == sg.bfloat16
+    assert_allclose(np.float64(start) - np.float64(w.numpy()), 1200 * rate, rtol=1e-3)
+
+
 def test_errors(reference):
     for wrong in (sg.float16, "8bit", 8):
         with pytest.raises(sg.SnuggradError, match="float32, bfloat16 or int8"):

@@ -211,8 +211,10 @@ class Optimizer(Stateful):
         # 16 bits are too coarse for small updates, so the rounding error is kept as a residual.
         value = widened(part)
         if x.dtype.is_half:  # one that no longer rounds away belongs to a weight that was replaced
-            whole = value + new["residual"]
-            value = xp.where(whole.astype(x.dtype) == part, whole, value)
+            tested = whole = value + new["residual"]
+            if state["residual"].dtype.is_half:  # it may have been rounded up to a tie
+                tested = value + new["residual"] * (1 - 2**-8)
+            value = xp.where(tested.astype(x.dtype) == part, whole, value)
         value = self.update(value, widened(gradient), new, group)
         rounded = value.astype(x.dtype)
         if x.dtype.is_half:

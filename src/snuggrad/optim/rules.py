@@ -9,7 +9,7 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.tensor import Tensor
-from snuggrad.optim.formats import MOMENTS, Format, State, moment_format
+from snuggrad.optim.formats import MOMENTS, Bfloat16, Format, State, moment_format
 from snuggrad.optim.optimizer import Group, Optimizer
 
 
@@ -88,6 +88,8 @@ class Adam(Optimizer):
         return [*names, "max_exp_avg_sq"] if group["amsgrad"] else names
 
     def _format(self, name: str, group: Group) -> Format:
+        if name == "residual" and group.state_dtype != "float32":
+            return Bfloat16(name)
         return moment_format(name, group.state_dtype) if name in MOMENTS else Format(name)
 
     def update(self, value: Tensor, gradient: Tensor, state: State, group: Group) -> Tensor:
