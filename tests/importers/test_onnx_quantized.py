@@ -24,15 +24,10 @@ def narrow_dtype(name):
     return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name))
 
 
-def devices_for(left, right, device):
-    """Every pair of dtypes becomes the same kernels, so one pair is enough where they compile."""
-    if device != "reference" and (left, right) != (np.int8, np.uint8):
-        pytest.skip("the reference device takes this pair")
-
-
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(BYTES, BYTES)))
-def test_integer_products_are_exact(device, left, right):
-    devices_for(left, right, device)
+def test_integer_products_are_exact(fast_device, left, right):
+    if fast_device != "reference" and (left, right) != (np.int8, np.uint8):
+        pytest.skip("every pair of dtypes becomes the same product")
     a, b = (np.dtype(x).name for x in (left, right))
     w = integers(right, 70, 37)
     model = parsed(
@@ -41,8 +36,8 @@ def test_integer_products_are_exact(device, left, right):
         w=w,
         zeros=integers(right, 37),
     )
-    net = load(model, dims={} if device == "opencl" else {"n": 9})
-    for n in [9] if device == "opencl" else [1, 9]:
+    net = load(model, dims={"n": 9})
+    for n in 1, 9:
         assert_matches(net, model, 0, x=integers(left, n, 70), zero=integers(left), v=w)
 
 
@@ -128,9 +123,7 @@ def test_a_dynamic_product_has_its_scales_in_its_epilogue():
 
 
 @pytest.mark.parametrize("name", ["INT4", "UINT4", "FLOAT4E2M1", "FLOAT8E4M3FN"])
-def test_narrow_weights_stay_packed(device, name, tmp_path):
-    if device == "opencl" and name != "INT4":
-        pytest.skip("one case is enough for a slow compiler")
+def test_narrow_weights_stay_packed(fast_device, name, tmp_path):
     bits = 8 if "8" in name else 4
     model = parsed(
         """(float[3, 250] x) => (float[3, 129] y) {

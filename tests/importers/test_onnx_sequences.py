@@ -59,9 +59,7 @@ def test_a_misused_sequence_is_a_clear_error(calls, message):
 
 
 @pytest.mark.parametrize(("mode", "ratio"), [("avg", 0), ("max", 0), ("avg", 2)])
-def test_roi_align(device, mode, ratio):
-    if device == "opencl" and (mode, ratio) != ("avg", 0):
-        pytest.skip("one case is enough for a slow compiler")
+def test_roi_align(fast_device, mode, ratio):
     model = parsed(
         f"""(float[2, 3, 9, 8] x, float[3, 4] boxes, int64[3] images) => (float[3, 3, 2, 3] y) {{
         y = RoiAlign<mode="{mode}", sampling_ratio={ratio}, output_height=2, output_width=3,
@@ -74,7 +72,7 @@ def test_roi_align(device, mode, ratio):
 
 
 @pytest.mark.parametrize("reduction", ["mul", "max", "min"])
-def test_scatters_that_reduce(device, reduction):
+def test_scatters_that_reduce(fast_device, reduction):
     call = f'y = ScatterND<reduction="{reduction}">(x, at, new)'
     model = parsed(
         f"(float[4, 5] x, int64[3, 1] at, float[3, 5] new) => (float[4, 5] y) {{ {call} }}", 18

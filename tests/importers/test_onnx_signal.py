@@ -8,7 +8,7 @@ import snuggrad as sg
 from snuggrad.onnx import load
 
 
-def test_random_numbers_are_new_on_each_call_and_follow_their_seed(device):
+def test_random_numbers_are_new_on_each_call_and_follow_their_seed(fast_device):
     model = parsed("""() => (float[3] free, float[3] seeded) {
         free = RandomNormal<shape=[3]>() seeded = RandomUniform<shape=[3], seed=1.5>() }""")
 
@@ -55,7 +55,7 @@ def test_transforms_of_any_length(n):
     np.testing.assert_allclose(back, x, atol=1e-5)
 
 
-def test_one_program_transforms_signals_of_any_length(device):
+def test_one_program_transforms_signals_of_any_length(fast_device):
     model = parsed(
         """(float[1, n, 1] x) => (float[1, f, 11, 2] y) {
         padded = Pad(x, pads) window = HannWindow(size) y = STFT(padded, step, window) }""",
