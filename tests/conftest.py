@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import gc
 import os
 import sys
@@ -52,15 +51,13 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
-def without_earlier_garbage(request):
-    """What an earlier test left in a cycle must not be freed while this one counts bytes."""
-    if _counts_bytes(request.path):
-        gc.collect()
+def without_earlier_garbage():
+    """What an earlier test left in a cycle must not be freed while this one counts bytes.
 
-
-@functools.cache
-def _counts_bytes(path):
-    return "memory.stats" in path.read_text("utf-8")
+    The survivors are frozen, since a collection of the whole heap soon takes a second.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def _as_default(request):
