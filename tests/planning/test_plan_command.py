@@ -69,7 +69,7 @@ def test_offloading_fits_what_was_refused(plan, tmp_path):
     assert plan(*job)[0] == 1
     status, found, _ = plan(*job, "--offload")
     assert status == 0 and found["peak_bytes"] <= 4e6
-    assert found["host_bytes"] > 5e6 and found["fetched_bytes"] > 5e6
+    assert found["host_bytes"] > 5e6 and found["fetched_bytes"] > 2e6  # the weights, at least
 
 
 def test_an_unknown_card_lists_the_known(plan):

@@ -32,7 +32,8 @@ from snuggrad.graph.walk import rewrite, unreshaped
 
 def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     """Needs a verified graph. Gives outputs that are distinct, and each computed by a kernel."""
-    outputs = with_channels_last(simplify(outputs), target)
+    outputs = simplify(outputs)
+    outputs = _simplified_if_new(with_channels_last(outputs, target), outputs)
     outputs = _rewritten(outputs, lambda node: _decomposed(node, target))
     outputs = _rewritten(outputs, lambda node: _without_vector_products(node, target))
     if not target.capabilities.uses_thread_pool:
@@ -46,8 +47,11 @@ def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
 
 
 def _rewritten(outputs: list[Node], rule: Callable[[Node], Node]) -> list[Node]:
-    changed = rewrite(outputs, rule)
-    return outputs if changed == outputs else simplify(changed)
+    return _simplified_if_new(rewrite(outputs, rule), outputs)
+
+
+def _simplified_if_new(outputs: list[Node], simple: list[Node]) -> list[Node]:
+    return simple if outputs == simple else simplify(outputs)
 
 
 def _decomposed(node: Node, target: Target) -> Node:

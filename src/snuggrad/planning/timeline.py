@@ -140,5 +140,5 @@ class _Bus:
         rate = min(rate, rates.duplex) if is_shared else rate
         if transfer.tier is Tier.DISK:
             disk = rates.disk_read if transfer.is_fetch else rates.disk_write
-            rate = disk if self._target.is_cpu else min(rate, disk)
+            rate = disk if self._target.capabilities.uses_thread_pool else min(rate, disk)
         return TRANSFER_SECONDS + transfer.nbytes / rate
