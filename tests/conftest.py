@@ -19,6 +19,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the broad sweeps on PoCL too")
+    parser.addoption("--long", action="store_true", help="also run the tests that take longest")
     parser.addoption(
         "--peers", action="store_true", help="also run tests that download models or need PyTorch"
     )
@@ -39,6 +40,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("peers") and not config.getoption("--peers"):
             item.add_marker(pytest.mark.skip(reason="needs --peers"))
+        long = item.get_closest_marker("long")
+        if long and not config.getoption("--long") and all(x in item.name for x in long.args):
+            item.add_marker(pytest.mark.skip(reason="needs --long"))
 
 
 def pytest_generate_tests(metafunc):

@@ -44,6 +44,7 @@ def for_seeds(count, test):
     limits(hypothesis.given(SEEDS)(test))()
 
 
+@pytest.mark.long("opencl")
 def test_jitted_programs(compiled):
     for_seeds(8 if compiled == "opencl" else 120, lambda seed: check_seed(seed, compiled, sg.jit))
 
@@ -112,6 +113,7 @@ def test_one_wrong_element_of_middling_size_is_seen(dtype, error):
     assert "result 0 is wrong in 1 of" in wrong_value(program, results)
 
 
+@pytest.mark.long
 def test_faults_in_the_compiler_are_found(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     code = """
@@ -122,6 +124,7 @@ def test_faults_in_the_compiler_are_found(monkeypatch):
     assert len(run_python(code).stdout.split()) == len(FAULTS)
 
 
+@pytest.mark.long
 def test_the_long_mode_outlives_a_worker(capsys):
     counts = fuzz("cpu", range(3), jobs=1, seconds=100, timeout=100, target=die_at_odd_seeds)
     assert counts == {"right": 2, "crashed": 1}

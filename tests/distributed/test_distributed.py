@@ -48,6 +48,7 @@ def assert_follows(losses, expected):
     np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.long
 def test_two_and_four_ranks_train_like_one_and_resume_each_other(alone, tmp_path):
     path = tmp_path / "run.safetensors"
     jobs = "kinds", "plain", "sharded", "variants", "memory", f"stage3_offloaded={tmp_path}"
@@ -93,6 +94,7 @@ def test_three_ranks_on_the_reference_device():
     )
 
 
+@pytest.mark.long("opencl")
 def test_two_ranks_on_each_device(compiled, alone):
     found = reports(2, "collectives", "sharded", device=compiled)
     assert_follows(found["sharded"], alone)

@@ -23,6 +23,7 @@ DIFFERENT = (
 REVISED = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
 
 
+@pytest.mark.long
 def test_every_case_passes_or_is_refused():
     names = cases().keys() - (REVISED if Version(onnx.__version__) < Version("1.24") else set())
     known = [name for name in LISTED if name in names]  # another release has other cases

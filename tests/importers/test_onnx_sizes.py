@@ -91,7 +91,8 @@ def test_the_plan_of_several_stages_is_the_peak_of_a_call(memory):
     x = sg.asarray(1 + np.sign(normal(n)), device="cpu")  # which keeps every element
     planned = net.plan(sg.Spec((n,))).peak_bytes
     sg.memory.release_cache("cpu")
-    others = sg.memory.stats("cpu").used_bytes - 2 * 4 * n
+    before = sg.memory.stats("cpu")
+    others = before.used_bytes + before.cached_bytes - 2 * 4 * n
     sg.memory.set_cache_limit(0, "cpu")
     try:
         sg.memory.reset_peak("cpu")

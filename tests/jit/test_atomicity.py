@@ -121,6 +121,7 @@ def refusal_at(point):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in finalisers
 @pytest.mark.parametrize("failure", [interrupt_at, refusal_at])
 @pytest.mark.parametrize("kind", ["eager", "jitted", "accumulating", "loss-scaled"])
+@pytest.mark.long("opencl")
 def test_a_failed_call_leaves_all_old_or_all_new_and_can_be_repeated(compiled, kind, failure):
     run, expected, points = Run(kind), [], []
     for prepare in run.calls * 8:

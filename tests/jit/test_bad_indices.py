@@ -62,6 +62,7 @@ def test_another_thread_is_not_blamed(device):
 @pytest.mark.parametrize(
     ("ids", "labels"), [([0, 1], [99, 0]), ([5, 1], [1, 0]), ([0, 1], [-1, 0])]
 )
+@pytest.mark.long("opencl")
 def test_a_refused_step_trains_nothing(device, tmp_path, wrapper, ids, labels):
     model = nn.Sequential(nn.Embedding(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
     optimizer = optim.AdamW(model.parameters(), lr=0.1)

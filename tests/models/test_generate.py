@@ -51,6 +51,7 @@ def folder(tmp_path):
     return write_tiny_gpt2(tmp_path)
 
 
+@pytest.mark.long("opencl")
 def test_logits_and_tokens_match_numpy_and_no_token_compiles(device, folder, monkeypatch):
     monkeypatch.setattr(generation, "CHUNK", 4)
     generator, prompt = (

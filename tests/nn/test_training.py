@@ -52,6 +52,7 @@ def assert_same_state(a, b, tolerance=None):
         assert_close(x, y.numpy(), tolerance)
 
 
+@pytest.mark.long("opencl")
 def test_a_jitted_step_equals_the_plain_one(device):
     models = [model := network(), copy.deepcopy(model)]
     losses = []
@@ -195,6 +196,7 @@ def test_a_resumed_run_continues_bit_for_bit(jit, tmp_path):
         assert go_on(parts, step) == expected
 
 
+@pytest.mark.long
 def test_a_plain_loop_keeps_memory_flat():
     model, total, used, objects = network(), sg.asarray(0.0), [], []
     step = stepper(model, optim.SGD(model.parameters(), 0.01, momentum=0.9))

@@ -172,6 +172,7 @@ MEASURE = """
 
 
 @pytest.mark.parametrize("work", ["infer", "train"])
+@pytest.mark.long("opencl")
 def test_the_allocator_measures_the_planned_peak(compiled, work):
     planned, measured, later = map(int, run_python(MEASURE, compiled, work).stdout.split())
     assert planned == later == pytest.approx(measured, rel=0.01)
@@ -310,6 +311,7 @@ def run_command(*arguments):
     return subprocess.run(line, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.long
 def test_the_command_answers_from_a_config_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "gpt2"}))
     (machine := tmp_path / "machine.json").write_text(run_command("devices", "--json").stdout)

@@ -99,6 +99,7 @@ def test_logits_are_split_whatever_their_rows(fast_device, shape, dynamic, lengt
         assert_close(ours, theirs)
 
 
+@pytest.mark.long
 def test_qlora_with_a_dynamic_length_trains_the_same_under_a_budget():
     tokens = sg.arange(2 * 65).reshape(2, 65) * 7 % 1024
     x, y = tokens[:, :-1], tokens[:, 1:]

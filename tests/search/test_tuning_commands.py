@@ -47,6 +47,7 @@ def first_only(gain):
     return lambda self, search: gain(self, search) * (search is next(iter(self.searches.values())))
 
 
+@pytest.mark.long
 def test_a_language_model_is_tuned_once_for_generate_too(run, folder, short):
     options = "--seconds", 400, "--width", 1
     before = sg.counters().candidates_timed

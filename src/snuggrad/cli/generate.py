@@ -109,8 +109,8 @@ def generate(
     times, shown = [], ""
     # Only the model's own jit tunes. A collection after the start-up would stall the second token.
     collector = contextlib.nullcontext() if seconds else without_collection()
-    offload = offloading(offload_from(uses_host, folder), device)
-    with sg.config(tune=0), offload, collector, contextlib.ExitStack() as starting:
+    tiers = offloading(offload := offload_from(uses_host, folder), device)
+    with sg.config(tune=0), tiers, collector, contextlib.ExitStack() as starting:
         starting.enter_context(progress_bars(f"Starting {model}"))
         chosen, checkpoint = get_device(device), Checkpoint(model, revision)
         if memory is not None:
