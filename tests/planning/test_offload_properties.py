@@ -15,7 +15,7 @@ from programs import random_inputs, random_program
 import snuggrad as sg
 from snuggrad.core.errors import VerificationError
 from snuggrad.core.tiers import Tier
-from snuggrad.frontend.jit.parameters import VaryingFloats
+from snuggrad.frontend.jit.parameters import Families, VaryingFloats
 from snuggrad.planning import budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.offload import search
@@ -36,6 +36,7 @@ def transfers(compiled, monkeypatch, tmp_path):
     Numbers stay constants, as they would in any case under the least budget for their capture.
     """
     monkeypatch.setattr(VaryingFloats, "generalised", lambda self, trace, *_: trace)
+    monkeypatch.setattr(Families, "adopt", lambda self, trace: trace)
     monkeypatch.setattr(search, "fuse_split", lambda *_: None)
     monkeypatch.setattr(budget, "fuse_split", lambda *_: None)
     with sg.config(offload=tmp_path if compiled == "cpu" else True, deterministic=True):
