@@ -44,6 +44,7 @@ QX, QW, COS, SIN = (
 QIMAGE, PAST = [u8(2, 4, 6, 6), S, ZERO], [normal(2, 2, 3, 16), normal(2, 2, 3, 16)[::-1]]
 HEADS, GROUPS = {"num_heads": 2}, {"num_heads": 4, "kv_num_heads": 2}
 BITS = {"K": 32, "N": 6, "block_size": 16}
+PLACES, PROMPT = IDS.astype(np.int64), [normal(2, 5, 64), Y, Z, None, None]
 BIG = [np.array(2.0, "f"), ZERO]
 
 # An operator, its inputs, its attributes, and how many outputs it has.
@@ -117,18 +118,33 @@ CASES = [
     ("MultiHeadAttention", [X, Y, Z], HEADS | {"unidirectional": 1}, 1),
     ("MultiHeadAttention", [X, *PAST, B], HEADS, 1),
     ("MultiHeadAttention", [X, Y, Z, None, None, None, *PAST], HEADS | {"unidirectional": 1}, 3),
-    ("RotaryEmbedding", [X, IDS.astype(np.int64), COS, SIN], {}, 1),
+    ("MultiHeadAttention", [X[:, :3], Y, Z], HEADS | {"unidirectional": 1}, 1),
+    ("MultiHeadAttention", [X, Y[:, :3], Z[:, :3]], HEADS | {"unidirectional": 1}, 1),
+    ("MultiHeadAttention", [X[:, :2], Y, Z, *[None] * 3, *PAST], HEADS | {"unidirectional": 1}, 3),
+    ("RotaryEmbedding", [X, PLACES, COS, SIN], {}, 1),
     ("RotaryEmbedding", [X, np.array([3]), COS, SIN], {"interleaved": 1}, 1),
     (
         "RotaryEmbedding",
-        [X, IDS.astype(np.int64), COS[:, :4], SIN[:, :4]],
+        [X, PLACES, COS[:, :4], SIN[:, :4]],
         HEADS | {"rotary_embedding_dim": 8},
         1,
     ),
     (
         "GroupQueryAttention",
-        [normal(2, 5, 64), Y, Z, None, None, i32(4, 4), np.int32(5)],
+        [*PROMPT, i32(2, 4), np.int32(5)],
         GROUPS | {"local_window_size": 2},
+        3,
+    ),
+    (
+        "GroupQueryAttention",
+        [*PROMPT, i32(4, 4), np.int32(5), COS, SIN, PLACES],
+        GROUPS | {"do_rotary": 1},
+        3,
+    ),
+    (
+        "GroupQueryAttention",
+        [normal(2, 1, 128), None, None, *PAST, i32(3, 1), np.int32(4), COS, SIN, PLACES[:, :1]],
+        GROUPS | {"do_rotary": 1},
         3,
     ),
     (
@@ -204,6 +220,12 @@ CASES = [
     ("QLinearSoftmax", [*QX, np.array(1 / 256, "f"), np.uint8(0)], {"opset": 13, "axis": 1}, 1),
     ("QLinearSoftmax", [*QX, np.array(1 / 256, "f"), np.uint8(0)], {"opset": 11, "axis": 1}, 1),
     ("QLinearAveragePool", [*QIMAGE, *OUT], {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}, 1),
+    (
+        "QLinearAveragePool",
+        [*QIMAGE, *OUT],
+        {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
+        1,
+    ),
     ("QLinearGlobalAveragePool", [*QIMAGE, *OUT], {"channels_last": 1}, 1),
 ]
 
@@ -246,11 +268,60 @@ def test_an_operator_matches(case):
             assert got.shape == y.shape and apart.max() <= 1 and apart.mean() < 0.02
 
 
+# ONNX Runtime has no kernel for these on a CPU, so it runs what they stand for.
+SPELLED_OUT = {
+    "BiasAdd": ([X, BETA, Y], "y = Sum(x0, x1, x2)"),
+    "BiasSplitGelu": (
+        [X, BETA],
+        "s = Add(x0, x1) a, b = Split<axis=-1, num_outputs=2>(s) g = Gelu(b) y = Mul(a, g)",
+    ),
+    "GemmFastGelu": (
+        [X, W, B],
+        'p = MatMul(x0, x1) s = Add(p, x2) y = Gelu<approximate="tanh">(s)',
+    ),
+}
+
+
+@pytest.mark.parametrize("op", SPELLED_OUT)
+def test_an_operator_for_gpus_matches_its_definition(op):
+    inputs, nodes = SPELLED_OUT[op]
+    weights = {f"x{n}": x for n, x in enumerate(inputs) if n}
+    plain = parsed(f"(float[2, 5, 32] x0) => (float[2, 5, n] y) {{ {nodes} }}", 21, **weights)
+    model, x = model_of(op, inputs, {}, 1)
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    session = pytest.importorskip("onnxruntime").InferenceSession(plain.SerializeToString())
+    got = load(model, device="reference")(**x)["a"].numpy()
+    np.testing.assert_allclose(got, session.run(None, x)[0], atol=1e-5, strict=True)
+
+
+STEP = [normal(2, 1, 128), None, None, *PAST]
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "message"),
+    [
+        ("MultiHeadAttention", [X, Y, Z, None, None, None, PAST[0]], HEADS, "both past keys"),
+        ("GroupQueryAttention", [*STEP, i32(5, 5), np.int32(6)], GROUPS, "not a total of 6"),
+        ("GroupQueryAttention", [*STEP, i32(3, 4), np.int32(4)], GROUPS, "out of range"),
+        ("GroupQueryAttention", [*STEP, i32(3, -2), np.int32(4)], GROUPS, "out of range"),
+        ("RotaryEmbedding", [X, -PLACES, COS, SIN], {}, "out of range"),
+        ("RotaryEmbedding", [X, PLACES[:, :1], COS, SIN], {}, "do not fit a sequence of 5"),
+        ("RotaryEmbedding", [X, PLACES, COS, SIN], HEADS | {"rotary_embedding_dim": 8}, "table"),
+        ("QGemm", [u8(5, 32), S, ZERO, QW, S, None, None, S], {}, "a scale and a zero point"),
+        ("QLinearConcat", [*OUT, *QX, QX[0]], {"axis": 1}, "a scale and a zero point"),
+        ("QEmbedLayerNormalization", [IDS, None, u8(10, 32)], {}, "needs its tables"),
+    ],
+)
+def test_inputs_that_do_not_fit_are_refused(op, inputs, attributes, message):
+    model, x = model_of(op, inputs, attributes, 1)
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    with pytest.raises(sg.SnuggradError, match=message):
+        load(model, device="reference")(**x)["a"].numpy()
+
+
 def test_every_operator_has_a_case():
-    # ONNX Runtime has no kernel for these on a CPU.
-    elsewhere = {"BiasAdd", "BiasSplitGelu", "GemmFastGelu", "QLinearReduceMean"}
     known = {name.removeprefix(MICROSOFT) for name in RULES if name.startswith(MICROSOFT)}
-    assert known - {case[0] for case in CASES} == elsewhere
+    assert known - {case[0] for case in CASES} == SPELLED_OUT.keys()
 
 
 @pytest.mark.filterwarnings("error")  # a size that had to be fixed would warn

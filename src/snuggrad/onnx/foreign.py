@@ -18,7 +18,7 @@ _TYPES = {
     AttributeProto.FLOAT: "alpha beta epsilon mask_filter_value scale softcap "
     "activation_alpha activation_beta activation_gamma",
     AttributeProto.FLOATS: "activation_params",
-    AttributeProto.INTS: "axes dilations kernel_shape pads qkv_hidden_sizes strides",
+    AttributeProto.INTS: "dilations kernel_shape pads qkv_hidden_sizes strides",
     AttributeProto.STRING: "activation auto_pad",
 }
 _TYPE_OF = {name: kind for kind, names in _TYPES.items() for name in names.split()}

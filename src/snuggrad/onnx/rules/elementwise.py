@@ -36,7 +36,6 @@ rule("Min")(lambda *xs: functools.reduce(sg.minimum, xs))
 rule("Sum")(lambda *xs: functools.reduce(sg.add, xs))
 rule("Mean")(lambda *xs: functools.reduce(sg.add, xs) / len(xs))
 rule("Softsign")(lambda x: x / (1 + sg.abs(x)))
-rule("LeakyRelu")(lambda x, alpha=0.01: sg.where(x < 0, x * alpha, x))
 rule("PRelu")(lambda x, slope: sg.where(x < 0, x * slope, x))
 rule("Elu")(lambda x, alpha=1.0: F.elu(x, alpha))
 rule("Celu")(lambda x, alpha=1.0: sg.where(x > 0, x, alpha * sg.expm1(x / alpha)))
@@ -44,6 +43,11 @@ rule("Selu")(lambda x, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma
 rule("Gelu")(lambda x, approximate="none": F.gelu(x, approximate))
 rule("HardSigmoid")(lambda x, alpha=0.2, beta=0.5: sg.clip(alpha * x + beta, 0, 1))
 rule("ThresholdedRelu")(lambda x, alpha=1.0: sg.where(x > alpha, x, 0))
+
+
+@rule("LeakyRelu")
+def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
+    return sg.where(x < 0, x * alpha, x)
 
 
 @rule("Cast")

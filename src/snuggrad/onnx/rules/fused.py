@@ -7,6 +7,7 @@ from typing import Any
 
 import snuggrad as sg
 from snuggrad import Tensor
+from snuggrad.core.errors import InputError
 from snuggrad.frontend.base.sizes import as_axis
 from snuggrad.nn import functional as F
 from snuggrad.onnx.rules import layers, windows
@@ -68,8 +69,10 @@ def matmul(
 
 def _activated(x: Tensor, name: str, parameters: Sequence[float | None]) -> Tensor:
     require_among("activation", name, ("", *_ACTIVATIONS))
-    found, given = find_rule(name, 13), [p for p in parameters if p is not None]
-    y: Tensor = found.function(x, *given[: _ACTIVATIONS[name]]) if found else x
+    if not (found := find_rule(name, 13)):
+        return x
+    given = zip(found.parameters[1 : 1 + _ACTIVATIONS[name]], parameters, strict=False)
+    y: Tensor = found.function(x, **{key: value for key, value in given if value is not None})
     return y
 
 
@@ -167,6 +170,8 @@ def quantized_embed(
     ids: Tensor, segment_ids: Maybe, *inputs: Any, epsilon: float = 1e-12
 ) -> tuple[Tensor, Tensor]:
     """The inputs are the five tables of `embed`, its mask, their scales and their zero points."""
+    if len(inputs) != 16 or any(x is None for x in (*inputs[:2], *inputs[3:5])):
+        raise InputError("It needs its tables, their scales and their zero points.")
     parts = zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
     tables: list[Any] = [None if x is None else dequantize(x, *rest) for x, *rest in parts]
     return embed(ids, segment_ids, *[*tables, inputs[5]], epsilon=epsilon)[:2]

@@ -12,6 +12,8 @@ from typing import Any
 import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.core.errors import InputError, ShapeError
+from snuggrad.frontend.base.context import require
+from snuggrad.frontend.base.sizes import as_size
 from snuggrad.nn import functional as F
 from snuggrad.onnx.rules.fused import plus
 from snuggrad.onnx.rules.integer_products import matmul_to_float
@@ -53,17 +55,22 @@ def _attended(
     value: Tensor,
     mask: Maybe,
     bias: Maybe,
+    past: Any,
     unidirectional: int = 0,
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
 ) -> Tensor:
+    """The first `past` keys are from a cache, and the queries stand just after those."""
     (batch, _, queries, _), keys = query.shape, key.shape[2]
     if mask is not None:
         hidden = sg.full((), mask_filter_value, dtype=query.dtype.computed_as)
         bias = plus(sg.where(_is_unmasked(mask, batch, keys), 0, hidden), bias)
-    is_causal = bool(unidirectional) and queries == keys
-    if unidirectional and not is_causal:  # the queries are the last positions
-        is_seen = sg.arange(keys) <= sg.arange(keys - queries, keys)[:, None]
+    is_causal = bool(unidirectional) and as_size(past) == 0 and as_size(queries - keys) == 0
+    if unidirectional and not is_causal:
+        places = sg.arange(past, past + queries)[:, None]
+        is_seen = sg.arange(keys) <= places
+        if as_size(past + queries - keys) != 0:  # in ONNX Runtime the last query sees every key
+            is_seen = is_seen | (places == places[-1:])
         bias = is_seen if bias is None else sg.where(is_seen, bias, -math.inf)
     return _joined(
         F.scaled_dot_product_attention(
@@ -91,7 +98,7 @@ def _self_attention(
     query, key, value = (_heads(x, num_heads) for x in _cut(projected, sizes))
     if past is not None:
         key, value = sg.concat([past[0], key], axis=2), sg.concat([past[1], value], axis=2)
-    y = _attended(query, key, value, mask, bias, **options)
+    y = _attended(query, key, value, mask, bias, key.shape[2] - query.shape[2], **options)
     return [y, sg.stack([key, value])] if outputs > 1 else [y]
 
 
@@ -135,6 +142,12 @@ def quantized_attention(
     return _self_attention(projected, mask, past, None, num_heads=num_heads, **options)
 
 
+def _past_length(keys: Maybe, values: Maybe) -> Any:
+    if (keys is None) != (values is None):
+        raise InputError("It needs both past keys and past values, or neither.")
+    return 0 if keys is None else keys.shape[2]
+
+
 @rule(MICROSOFT + "MultiHeadAttention", attributes=_OPTIONS)
 def multi_head_attention(
     query: Tensor,
@@ -162,14 +175,22 @@ def multi_head_attention(
         # Keys and values that come in heads are from a cache, and have had theirs.
         for n in range(1 if key is not None and key.ndim == 4 else 3):
             parts[n] = parts[n] + biases[n].reshape(num_heads, 1, -1)
-    query, key, value = parts
+    (query, key, value), past = parts, _past_length(past_key, past_value)
     if past_key is not None and past_value is not None:
         key, value = sg.concat([past_key, key], axis=2), sg.concat([past_value, value], axis=2)
-    return [_attended(query, key, value, mask, attention_bias, **options), key, value]
+    return [_attended(query, key, value, mask, attention_bias, past, **options), key, value]
+
+
+def _below(places: Tensor, length: Any) -> Tensor:
+    """As indices that fail if they are negative, and do not count from the end."""
+    return sg.where(places < 0, sg.full((), length, dtype=places.dtype), places)
 
 
 def _rotated(x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """`places` is (batch, position). The tables' width says how many features turn."""
+    if places.ndim != 2 or as_size(places.shape[1] - x.shape[2]) != 0:
+        raise ShapeError(f"Positions of {places.shape} do not fit a sequence of {x.shape[2]}.")
+    places = _below(places, cos.shape[0])
     half, wide = cos.shape[1], x.astype(x.dtype.computed_as)
     cos, sin = (sg.take(table, places, axis=0)[:, None].astype(wide.dtype) for table in (cos, sin))
     turning, axis = wide[..., : 2 * half], -1 if interleaved else -2
@@ -197,8 +218,9 @@ def rotary(
     heads = x if x.ndim == 4 else _heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     if places.ndim < 2:  # only the first position is given
         places = places.reshape(1, 1) + sg.arange(heads.shape[2])
-    half = rotary_embedding_dim // 2 or cos.shape[1]
-    y = _rotated(heads, places, cos[:, :half], sin[:, :half], interleaved)
+    if rotary_embedding_dim not in (0, 2 * cos.shape[1]):
+        raise ShapeError(f"To turn {rotary_embedding_dim} features, a table cannot be {cos.shape}.")
+    y = _rotated(heads, places, cos, sin, interleaved)
     return y if x.ndim == 4 else _joined(y)
 
 
@@ -250,21 +272,29 @@ def group_query_attention(
     if key is None or value is None:
         query, key, value = _cut(query, [query.shape[2] // sum(counts) * n for n in counts])
     query, key, value = map(_heads, (query, key, value), counts)
-    last = last_places.reshape(-1, 1).astype(sg.int64)
-    starts = sg.maximum(last + 1 - sg.full((), query.shape[2], dtype=sg.int64), 0)
+    past, new = _past_length(past_key, past_value), sg.full((), query.shape[2], dtype=sg.int64)
+    shortfall = f"{past} past and {key.shape[2]} new keys are not a total of {total}."
+    require(as_size(past + key.shape[2] - total), lambda: ShapeError(shortfall))
+    # The lookup fails for a row that is longer than `total`.
+    last = sg.arange(total)[_below(last_places.reshape(-1, 1), total)]
+    starts = sg.maximum(last + 1 - new, 0)
     places = starts + sg.arange(query.shape[2])
     if do_rotary:
         if cos is None or sin is None:
             raise InputError("do_rotary needs the tables of cosines and sines.")
-        turns = places if position_ids is None else position_ids
+        turns = places
+        if position_ids is not None:  # of which a first prompt uses only the first
+            is_first = new == sg.full((), total, dtype=sg.int64)
+            counted = position_ids[0, 0] + sg.arange(position_ids.shape[1])
+            turns = sg.where(is_first, counted, position_ids)
         query, key = (_rotated(x, turns, cos, sin, rotary_interleaved) for x in (query, key))
-    length = total if past_key is None else greatest(total, past_key.shape[2])
+    length = greatest(total, past)
     key, value = (
         _appended(past_key, key, starts, length),
         _appended(past_value, value, starts, length),
     )
-    keys, own = sg.arange(total), sg.minimum(places, last)[:, None, :, None]
-    mask = keys <= own
+    keys, own = sg.arange(total), places[:, None, :, None]
+    mask = keys <= sg.minimum(own, last[:, None, None])
     mask = mask & (keys > own - local_window_size) if local_window_size >= 0 else mask
     if attention_bias is not None:
         mask = sg.where(mask, attention_bias[..., :total], -math.inf)

@@ -12,7 +12,7 @@ from typing import Any
 
 import snuggrad as sg
 from snuggrad import Tensor
-from snuggrad.core.errors import DTypeError, ShapeError
+from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.graph import build
 from snuggrad.graph.node import Geometry
@@ -146,6 +146,8 @@ def _finished(
 ) -> Tensor:
     if bias is not None and not bias.dtype.is_float:
         total, bias = total + bias, None
+    if (y_scale is None) != (y_zero is None):
+        raise InputError("Its result needs both a scale and a zero point, or neither.")
     if y_scale is not None and y_zero is not None:
         return _requantized(total, scale, weight_scale, y_scale.reshape(()), y_zero)
     wide = scale.dtype.computed_as

@@ -12,7 +12,9 @@ from snuggrad.core.errors import InputError
 from snuggrad.frontend.base.sizes import as_axis
 from snuggrad.nn import functional as F
 from snuggrad.onnx.narrow import NARROW, NarrowFloat, unpacked
-from snuggrad.onnx.table import MICROSOFT, OWN, dtype_of, find_rule, require_among, rule
+from snuggrad.onnx.rules import windows
+from snuggrad.onnx.rules.elementwise import leaky_relu
+from snuggrad.onnx.table import MICROSOFT, OWN, dtype_of, require_among, rule
 
 
 @rule(OWN + "Unpack")
@@ -157,8 +159,13 @@ def gather_blocks(
     return sg.take(table, indices, axis=gather_axis)
 
 
-def _between(op: str, opset: int = 19) -> Callable[..., Tensor]:
-    """The float operator `op`, for one quantised input."""
+def _average(x: Tensor, *, count_include_pad: int = 0, ceil_mode: int = 0, **window: Any) -> Tensor:
+    """Unlike `AveragePool`, it also counts what `ceil_mode` adds beyond the padding."""
+    return windows.averaged(x, ceil_mode, count_include_pad, count_include_pad, **window)
+
+
+def _between(plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A float operator, for one quantised input."""
 
     def quantized(
         x: Tensor,
@@ -170,10 +177,8 @@ def _between(op: str, opset: int = 19) -> Callable[..., Tensor]:
         channels_last: int = 0,
         **attributes: Any,
     ) -> Tensor:
-        plain = find_rule(op, opset)
-        assert plain
         real = dequantize(sg.moveaxis(x, -1, 1) if channels_last else x, scale, zero)
-        y = _like(x, plain.function(real, **attributes), y_scale, y_zero)
+        y = _like(x, plain(real, **attributes), y_scale, y_zero)
         return sg.moveaxis(y, 1, -1) if channels_last else y
 
     return quantized
@@ -183,14 +188,11 @@ def _like(x: Tensor, real: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor
     return quantize(real, scale, sg.zeros((), dtype=x.dtype) if zero is None else zero)
 
 
-for _op, _attributes in {
-    "AveragePool": "auto_pad ceil_mode count_include_pad kernel_shape pads strides",
-    "GlobalAveragePool": "",
-    "LeakyRelu": "alpha",
-    "ReduceMean": "axes keepdims",
-    "Sigmoid": "",
-}.items():
-    rule(f"{MICROSOFT}QLinear{_op}", attributes=_attributes)(_between(_op))
+_POOL = "auto_pad ceil_mode count_include_pad kernel_shape pads strides"
+rule(MICROSOFT + "QLinearAveragePool", attributes=_POOL)(_between(_average))
+rule(MICROSOFT + "QLinearGlobalAveragePool")(_between(windows.global_average_pool))
+rule(MICROSOFT + "QLinearLeakyRelu", attributes="alpha")(_between(leaky_relu))
+rule(MICROSOFT + "QLinearSigmoid")(_between(F.sigmoid))
 
 
 @rule(MICROSOFT + "QLinearSoftmax")
@@ -233,12 +235,14 @@ rule(MICROSOFT + "QLinearMul")(_binary(sg.multiply))
 
 @rule(MICROSOFT + "QLinearWhere")
 def where(condition: Tensor, *others: Tensor) -> Tensor:
-    if len(others) != 8:
-        raise InputError(f"It takes 9 inputs, not {len(others) + 1}.")
+    if len(others) != 8 or any(x is None for x in others):
+        raise InputError("It takes 9 inputs.")
     return _binary(lambda a, b: sg.where(condition, a, b))(*others)
 
 
 @rule(MICROSOFT + "QLinearConcat")
 def concat(scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
+    if len(triples) % 3 or any(x is None for x in triples):
+        raise InputError("Each of its tensors needs a scale and a zero point.")
     parts = zip(triples[::3], triples[1::3], triples[2::3], strict=True)
     return quantize(sg.concat([dequantize(*part) for part in parts], axis=axis), scale, zero)

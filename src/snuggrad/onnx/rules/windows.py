@@ -146,10 +146,15 @@ def max_pool(x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, **window:
 def average_pool(
     x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Tensor:
+    return averaged(x, ceil_mode, count_include_pad, 0, **window)
+
+
+def averaged(x: Tensor, ceil_mode: int, padding: int, overhang: int, **window: Any) -> Tensor:
+    """A place counts for `padding` in the padding, and for `overhang` beyond it."""
     y = x.astype(x.dtype.computed_as)
     for w in windows_of(x, **window):
         ones = sg.ones([n if a == w.axis else 1 for a, n in enumerate(y.shape)], dtype=y.dtype)
-        count = functools.reduce(sg.add, w.taps(ones, ceil_mode, 0, count_include_pad))
+        count = functools.reduce(sg.add, w.taps(ones, ceil_mode, overhang, padding))
         y = functools.reduce(sg.add, w.taps(y, ceil_mode, 0)) / count
     return y.astype(x.dtype)
 
@@ -166,7 +171,11 @@ def _space(x: Tensor) -> tuple[int, ...]:
     return tuple(range(2, x.ndim))
 
 
-rule("GlobalAveragePool")(lambda x: sg.mean(x, _space(x), keepdims=True))
+@rule("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return sg.mean(x, _space(x), keepdims=True)
+
+
 rule("GlobalMaxPool")(lambda x: sg.max(x, _space(x), keepdims=True))
 
 
