@@ -69,3 +69,32 @@ def test_a_loop_that_stacks_until_a_condition_is_unrolled_within_a_limit(monkeyp
     monkeypatch.setattr("snuggrad.onnx.rules.control.MAX_UNROLLED", 20)
     with pytest.raises(sg.SnuggradError, match="does not end in the 20 iterations"):
         net(np.array(0, "f"))
+
+
+@pytest.mark.parametrize(("declared", "shape"), [("[2, k]", (0, 2, 0)), ("[2, 3]", (0, 2, 3))])
+def test_a_loop_that_runs_no_step_stacks_nothing(declared, shape):
+    text = f"""(float[2, 3] x, bool go) => (float[] y) {{ y = Loop("", go) <
+        body = b (int64 i, bool c) => (bool d, float{declared} z) {{ d = Not(c) z = Neg(x) }}> }}"""
+    assert load(parsed(text), device="reference")(normal(2, 3), np.array(False))["y"].shape == shape
+
+
+def test_a_size_that_a_loop_computes_is_known_inside_jit():
+    text = """(float[6] x) => (float[] y) { doubled, end = Loop(two, yes, x, one) <
+        body = b (int64 i, bool c, float[6] a, int64[1] n) => (bool d, float[6] e, int64[1] m) {
+            d = Identity(c) e = Add(a, a) m = Add(n, one) }> y = Slice(doubled, one, end) }"""
+    net = load(parsed(text, two=np.array(2), yes=np.array(True), one=np.array([1])))
+    assert sg.jit(lambda x: net(x)["y"])(sg.ones(6)).tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("node", ["Loop(x) <body", "Scan(x) <body", "If(x) <then_branch"])
+def test_a_node_with_a_body_is_checked_at_load(node):
+    with pytest.raises(sg.SnuggradError, match="is malformed"):
+        load(parsed(f"(bool x) => (bool y) {{ y = {node} = b () => (bool z) {{ z = Not(x) }}> }}"))
+
+
+def test_an_empty_sequence_ends_in_a_state_of_zeros():
+    text = """(float[2, 2, 3] x, int32[2] n) => (float[] y, float[] last) {
+        y, last = RNN<hidden_size=4>(x, w, r, , n, h) }"""
+    model = parsed(text, w=normal(1, 4, 3), r=normal(1, 4, 4), h=normal(1, 2, 4))
+    y, last = load(model, device="reference")(normal(2, 2, 3), np.int32([0, 1])).values()
+    assert last.tolist() == [[[0] * 4, y[0, 0, 1].tolist()]]

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from snuggrad.core.errors import DTypeError
-from snuggrad.onnx.graph import NEWEST_OPSET, OnnxGraph, OnnxNode, Port
+from snuggrad.onnx.graph import NEWEST_OPSET, OnnxGraph, OnnxNode
 from snuggrad.onnx.limits import check_unrolled
+from snuggrad.onnx.values import Port
 
 # For each sequence its length, and for each optional that is empty, None.
 Lengths = tuple[tuple[str, int | None], ...]

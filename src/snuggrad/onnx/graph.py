@@ -11,7 +11,6 @@ from typing import Any
 
 import onnx
 
-from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.onnx import rules  # noqa: F401  (which fills the table)
 from snuggrad.onnx.file import read_packed, read_tensor
@@ -19,20 +18,10 @@ from snuggrad.onnx.foreign import ADDED, checked_inputs
 from snuggrad.onnx.narrow import NARROW
 from snuggrad.onnx.narrow_types import NarrowTypes
 from snuggrad.onnx.table import OWN, UnsupportedError, dtype_of, find_rule, holder_of
-from snuggrad.onnx.values import MAX_ON_HOST, Constant, stored
+from snuggrad.onnx.values import MAX_ON_HOST, Constant, Port, stored
 from snuggrad.random import new_stream
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or output. A size is a number, a name, or None where the file does not say."""
-
-    shape: tuple[int | str | None, ...] | None
-    dtype: DType
-    is_sequence: bool = False  # a list of tensors, each of that shape and dtype
-    is_optional: bool = False  # it may be None
 
 
 @dataclass(frozen=True)
@@ -164,13 +153,13 @@ class Reader:
         inputs = list(proto.input)
         if rule and not schema:
             inputs = checked_inputs(rule, proto, label)
-        elif not any(x.HasField("g") for x in proto.attribute):  # their nodes are checked in turn
+        else:
             context = onnx.checker.C.CheckerContext()
             context.ir_version = onnx.IR_VERSION
             context.opset_imports = {proto.domain: self.opset}
             try:
                 if op != "Constant":  # the checker would look for its external data
-                    onnx.checker.check_node(proto, context)
+                    onnx.checker.check_node(_without_bodies(proto), context)
             except onnx.checker.ValidationError as error:
                 raise InputError(f"{label} is malformed: {str(error).splitlines()[0]}") from None
         attributes = {x.name: self._attribute(x) for x in proto.attribute}
@@ -179,6 +168,10 @@ class Reader:
                 self.missing.add(f"The attribute {name} of {op} is not supported.")
         if rule and rule.draws and "seed" in attributes:
             attributes["seed"] = new_stream(int.from_bytes(struct.pack(">d", attributes["seed"])))
+        if op in ("Loop", "Scan"):
+            body = next(x.g for x in proto.attribute if x.name == "body")
+            ports = Reader(self.opset).ports(body.output)  # a type may be left out here
+            attributes["declared"] = tuple(ports.get(x.name) for x in body.output)
         if op == "Cast":
             holder_of(attributes["to"])
         self.narrow.follow(op, proto.input, proto.output, attributes)
@@ -210,6 +203,19 @@ class Reader:
                 body.constants.update({name: stored(x[...]) for name, x in body.constants.items()})
                 return body
         return value
+
+
+def _without_bodies(proto: Any) -> Any:
+    """Their nodes are checked in turn, with the names around them."""
+    if not any(x.HasField("g") for x in proto.attribute):
+        return proto
+    empty = onnx.GraphProto(name="body")
+    attributes = [
+        onnx.helper.make_attribute(x.name, empty) if x.HasField("g") else x for x in proto.attribute
+    ]
+    node = onnx.helper.make_node(proto.op_type, proto.input, proto.output, domain=proto.domain)
+    node.attribute.extend(attributes)
+    return node
 
 
 def _size(dim: Any) -> int | str | None:

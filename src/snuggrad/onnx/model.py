@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -27,13 +28,14 @@ from snuggrad.onnx.bounds import Bounds
 from snuggrad.onnx.containers import Lengths, flattened, lengths_of, tensors_in
 from snuggrad.onnx.file import read_model
 from snuggrad.onnx.folding import fold, pruned
-from snuggrad.onnx.graph import OLDEST_OPSET, OnnxGraph, Port, Reader, opset_of
+from snuggrad.onnx.graph import OLDEST_OPSET, OnnxGraph, Reader, opset_of
 from snuggrad.onnx.interpreter import run_graph
 from snuggrad.onnx.limits import check_inlining, check_size
 from snuggrad.onnx.quantized_graph import with_integer_products
+from snuggrad.onnx.rules.control import keeping_sizes
 from snuggrad.onnx.stages import MAX_VARIANTS, Source, Stages
 from snuggrad.onnx.upgrade import upgraded
-from snuggrad.onnx.values import as_tensor
+from snuggrad.onnx.values import Port, ValuesNeeded, as_tensor
 from snuggrad.onnx.weights import place
 from snuggrad.runtime.registry import get_device
 
@@ -99,7 +101,10 @@ class Model:
         """The whole graph at once, as a part of another function."""
         with sg.autocast(enabled=False):  # the file says each value's dtype
             source, graph = self._source, flattened(self._source.graph, lengths)
-            return source.finished(run_graph(graph, {}, source.half, *inputs))
+            with contextlib.suppress(ValuesNeeded):
+                return source.finished(run_graph(graph, {}, source.half, *inputs))
+            with keeping_sizes():  # there are no stages here, to read a size that a loop computes
+                return source.finished(run_graph(graph, {}, source.half, *inputs))
 
     def _checked(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

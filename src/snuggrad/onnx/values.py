@@ -38,6 +38,16 @@ class Unread:
         return self.read(rows if isinstance(rows, slice) else slice(None))
 
 
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A size is a number, a name, or None where the file does not say."""
+
+    shape: tuple[int | str | None, ...] | None
+    dtype: DType
+    is_sequence: bool = False  # a list of tensors, each of that shape and dtype
+    is_optional: bool = False  # it may be None
+
+
 Value = sg.Tensor | NDArray[Any]
 Constant = Unread | NDArray[Any]  # of any size, while a model is loaded
 

@@ -18,12 +18,29 @@ from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.sizes import as_size
 from snuggrad.onnx.limits import MAX_STEPS, MAX_UNROLLED, check_steps, check_unrolled
 from snuggrad.onnx.table import rule
-from snuggrad.onnx.values import ValuesNeeded, as_python, as_tensor, stored
+from snuggrad.onnx.values import Port, ValuesNeeded, as_python, as_tensor, stored
 
 Body = Callable[..., list[Any]]
+Declared = Sequence[Port | None]  # the types of a body's results, where the file gives them
 
 # Within a loop: a count of the bodies that were traced, and the steps of the loops around.
 _loops: ContextVar[tuple[Iterator[int], int]] = ContextVar("loops")
+_keeps_sizes = ContextVar("keeps_sizes", default=False)
+
+
+@contextlib.contextmanager
+def keeping_sizes() -> Iterator[None]:
+    """Unroll the loops that carry integers from the host. A region would make tensors of those."""
+    token = _keeps_sizes.set(True)
+    try:
+        yield
+    finally:
+        _keeps_sizes.reset(token)
+
+
+def _must_unroll(state: Sequence[Any]) -> bool:
+    on_host = (x for x in state if isinstance(x, np.ndarray))
+    return _keeps_sizes.get() and any(x.dtype.kind in "iO" for x in on_host)
 
 
 @rule("Constant", is_raw=True)
@@ -116,18 +133,30 @@ def _scanned(body: Body, state: Sequence[Any], rows: Sequence[Tensor]) -> list[A
     return [*last, *stacks]
 
 
-def _unrolled(body: Body, state: Sequence[Any], rows: Iterable[Sequence[Any]]) -> list[Any]:
+def _no_rows(port: Port | None) -> Tensor:
+    """What a loop stacks if it never runs. A size that its body does not declare is 0."""
+    if port is None:
+        raise InputError("It runs no step, and its body does not declare the type of its results.")
+    shape = [n if isinstance(n, int) else 0 for n in port.shape or ()]
+    return sg.zeros((0, *shape), dtype=port.dtype)
+
+
+def _unrolled(
+    body: Body, state: Sequence[Any], rows: Iterable[Sequence[Any]], stacked: Declared
+) -> list[Any]:
     iterations = []
     with _counted(body, 1) as step:
         for row in rows:
             results = step(*state, *row)
             state = results[: len(state)]
             iterations.append(results[len(state) :])
+    if not iterations:
+        return [*state, *map(_no_rows, stacked)]
     return [*state, *(sg.stack(_tensors(column)) for column in zip(*iterations, strict=True))]
 
 
 @rule("Loop")
-def loop(most: Any, condition: Any, *state: Any, body: Body) -> list[Any]:
+def loop(most: Any, condition: Any, *state: Any, body: Body, declared: Declared) -> list[Any]:
     """It is a scan if its count is known beforehand, and else a while loop if it stacks nothing."""
     going = np.array(True) if condition is None else condition
 
@@ -173,14 +202,15 @@ def loop(most: Any, condition: Any, *state: Any, body: Body) -> list[Any]:
         going, *results = body(inputs[-1], going, *inputs[:-1])
         return results
 
-    results = _as_region(counted) or _as_region(conditional)
-    return results or _unrolled(unrolled_step, state, turns())
+    results = None if _must_unroll(state) else _as_region(counted) or _as_region(conditional)
+    return results or _unrolled(unrolled_step, state, turns(), declared[1 + len(state) :])
 
 
 @rule("Scan")
 def scan(
     *inputs: Any,
     body: Body,
+    declared: Declared,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
@@ -192,10 +222,11 @@ def scan(
         _directed(sg.moveaxis(x, axis, 0), is_reverse)
         for x, axis, is_reverse in _with_options(given, scan_input_axes, scan_input_directions)
     ]
-    results = _as_region(lambda: _scanned(body, state, rows))
+    results = None if _must_unroll(state) else _as_region(lambda: _scanned(body, state, rows))
     if results is None:
         check_unrolled(max(int(x.shape[0]) for x in rows), "iterations")
-        results = _unrolled(body, state, zip(*map(sg.unstack, rows), strict=True))
+        steps = zip(*map(sg.unstack, rows), strict=True)
+        results = _unrolled(body, state, steps, declared[len(state) :])
     stacks = _with_options(results[len(state) :], scan_output_axes, scan_output_directions)
     moved = (sg.moveaxis(_directed(x, is_reverse), 0, axis) for x, axis, is_reverse in stacks)
     return [*results[: len(state)], *moved]

@@ -32,6 +32,8 @@ def _directions(
         own = functools.partial(cell, peepholes=others[0][way]) if others else cell
         is_reverse = way == 1 or direction == "reverse"
         history, end = over_time(own, weights, x, [s[way] for s in starts], is_reverse, lengths)
+        if lengths is not None:  # as in ONNX Runtime, an empty sequence has no last state
+            end = [sg.where(lengths[:, None] > 0, state, 0) for state in end]
         histories.append(history)
         ends.append(end)
     y = sg.stack(histories, axis=1)
