@@ -66,3 +66,12 @@ def test_one_program_transforms_signals_of_any_length(fast_device):
     net = load(model, dims={"n": 100})
     for n in 3, 64:
         assert_matches(net, model, x=normal(1, n, 1))
+
+
+def test_a_negative_real_bin_has_the_phase_pi_as_pytorch_exports_it(fast_device):
+    text = "(float[1, n, 1] x) => (float[1, f, 11, 2] y) { y = STFT(x, step, , size) }"
+    net = load(parsed(text, size=np.array(20), step=np.array(5)), dims={"n": 100})
+    real, imag = net(normal(1, 100, 1))["y"].numpy()[0, :, [0, 10]].T
+    assert (real < 0).any() and ((imag > 0) == (real < 0)).all() and abs(imag).max() < 1e-10
+    with pytest.raises(sg.SnuggradError, match="do not fit a signal of 19"):
+        net(normal(1, 19, 1))

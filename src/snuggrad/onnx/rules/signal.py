@@ -15,7 +15,8 @@ import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
-from snuggrad.frontend.base.sizes import as_axis
+from snuggrad.frontend.base.context import require
+from snuggrad.frontend.base.sizes import as_axis, as_size
 from snuggrad.onnx.limits import check_signal
 from snuggrad.onnx.table import dtype_of, rule
 
@@ -135,6 +136,17 @@ def dft_by_attribute(
     return dft(x, dft_length, axis, inverse=inverse, onesided=onesided)
 
 
+def _off_the_real_axis(spectrum: Tensor, n: int) -> Tensor:
+    """Turn the DC and Nyquist bins by far less than a rounding error, so that none has phase -pi.
+
+    PyTorch exports `atan2` in a form that gives -pi for an imaginary part of 0, though its own
+    gives pi. ONNX Runtime's DC bin is off the axis in this way, unless `n` is a power of two.
+    """
+    real, imag = sg.unstack(spectrum, axis=-1)
+    is_real = 2 * sg.arange(real.shape[-1]) % n == 0
+    return sg.stack([real, sg.where(is_real, real * -(2.0**-40), imag)], axis=-1)
+
+
 @rule("STFT", host="frame_step frame_length")
 def stft(
     signal: Tensor,
@@ -148,12 +160,18 @@ def stft(
     step, total = _scalar(frame_step), signal.shape[1]
     n = total if window is None else window.shape[0]
     n = n if frame_length is None else _scalar(frame_length)
-    if step < 1 or (isinstance(total, int) and not 0 < n <= total):
-        raise InputError(f"Frames of {n} samples, {step} apart, do not fit a signal of {total}.")
+    misfit = InputError(f"Frames of {n} samples, {step} apart, do not fit a signal of {total}.")
+    for room in (step - 1, n - 1, total - n):
+        require(as_size(room), lambda: misfit)
+    if window is not None and window.shape != (n,):
+        raise InputError(f"A window of {window.shape} does not fit frames of {n} samples.")
     places = sg.arange((total - n) // step + 1)[:, None] * step + sg.arange(n)
     frames = sg.take(signal, places, axis=1).astype(signal.dtype.computed_as)
     frames = frames if window is None else frames * window[:, None]
-    return dft(frames, onesided=onesided).astype(signal.dtype)
+    spectrum = dft(frames, onesided=onesided)
+    if signal.shape[-1] == 1 and isinstance(n, int) and n & (n - 1):
+        spectrum = _off_the_real_axis(spectrum, n)
+    return spectrum.astype(signal.dtype)
 
 
 @rule("MelWeightMatrix", host="bands dft_length rate low high")
