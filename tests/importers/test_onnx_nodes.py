@@ -11,11 +11,9 @@ LISTED = PASSES.read_text().split()
 
 # Neither passed nor refused. docs/onnx.md says why.
 DIFFERENT = (
-    "test_attention_4d_causal_fp16",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     "test_bernoulli",
     "test_dft_inverse",
-    "test_logsoftmax_small_log_probability",
 )
 
 

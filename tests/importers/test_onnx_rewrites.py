@@ -172,3 +172,18 @@ def test_a_file_is_read_in_pieces_and_loading_compiles_nothing(tmp_path):
     onnx.save(model, path)
     with pytest.raises(InputError, match=r"'table' cannot be read: it has \d+ bytes"):
         load(path)
+
+
+@pytest.mark.parametrize(("axis", "other"), [(1, "x"), (0, "x"), (1, "half")])
+def test_only_a_true_log_softmax_is_recognised(axis, other):
+    text = f"""(float[2, 2] x) => (float[2, 2] y) {{ half = Mul(x, scale)
+        top = ReduceMax<axes=[{axis}]>({other}) s = Sub(x, top) e = Exp(s)
+        total = ReduceSum(e, axes) log = Log(total) y = Sub(s, log) }}"""
+    model, x = (
+        parsed(text, axes=np.array([1]), scale=np.float32(0.5)),
+        np.float32([[0, -18], [1, 2]]),
+    )
+    net = load(model, device="reference")
+    assert_matches(net, model, x=x)
+    if (axis, other) == (1, "x"):
+        assert net(x)["y"][0, 0].item() == pytest.approx(-np.exp(-18), rel=1e-4)

@@ -1,4 +1,4 @@
-"""Constant folding, and folding batch norm into convolution. It runs on the host, at load."""
+"""Folds constants, batch norms after convolutions, and a spelled-out log-softmax, at load."""
 
 from __future__ import annotations
 
@@ -41,6 +41,8 @@ def fold(graph: OnnxGraph) -> OnnxGraph:
             if not uses[name]:
                 constants.pop(name, None)
     sg.memory.release_cache("reference")
+    by_name = {name: node for node in nodes for name in node.outputs}
+    nodes = [_as_log_softmax(node, by_name, constants) or node for node in nodes]
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
@@ -84,6 +86,31 @@ def _constant_results(
 
 def _is_quantized_weight(x: Constant) -> bool:
     return x.size > MAX_ON_HOST and x.dtype.itemsize < 4
+
+
+def _as_log_softmax(
+    node: OnnxNode, makers: dict[str, OnnxNode], constants: dict[str, Any]
+) -> OnnxNode | None:
+    """`s - log(sum(exp(s)))` for `s = x - max(x)`, whose sum would lose a small probability."""
+
+    def source(user: OnnxNode | None, n: int, op: str) -> OnnxNode | None:
+        maker = makers.get(user.inputs[n]) if user else None
+        return maker if maker and maker.op == op else None
+
+    def axes(reduction: OnnxNode) -> list[int]:
+        given = constants.get((*reduction.inputs, "")[1])
+        found = reduction.attributes.get("axes", []) if given is None else given[...].flat
+        return [*map(int, found)] if reduction.attributes.get("keepdims", 1) else []
+
+    shifted = source(node, 0, "Sub") if node.op == "Sub" else None
+    total = shifted and source(source(node, 1, "Log"), 0, "ReduceSum")
+    powers, top = source(total, 0, "Exp"), source(shifted, 1, "ReduceMax")
+    if not (shifted and total and powers and top) or powers.inputs != shifted.outputs:
+        return None
+    if top.inputs[0] != shifted.inputs[0] or len(axes(top)) != 1 or axes(top) != axes(total):
+        return None
+    attributes, opset = {"axis": axes(top)[0]}, max(node.opset, 13)
+    return OnnxNode("LogSoftmax", opset, top.inputs[:1], node.outputs, attributes, node.label)
 
 
 def _can_merge(conv: OnnxNode, norm: OnnxNode, constants: dict[str, Any]) -> bool:
