@@ -4,11 +4,13 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import assert_close, plan_of, sample
+from helpers import CUDA_TARGET, assert_close, plan_of, sample
 
 import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import VerificationError
+from snuggrad.engine.control import spliced
+from snuggrad.generators.families import default_configs, generate
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.routine import routine_of
 
@@ -102,6 +104,55 @@ def test_a_scan_takes_containers_numbers_and_a_length(fast_device):
     last, (lows, nothing) = sg.scan(step, {"pair": Pair(0, 1), "count": 0.0}, length=8)
     assert lows.tolist() == [0, 1, 1, 2, 3, 5, 8, 13] and nothing is None
     assert (last["pair"].high.item(), last["count"].item()) == (34, 8.0)
+
+
+def test_dicts_are_matched_by_their_keys_at_any_depth():
+    def step(carry, _):
+        return ({"b": carry[0]["b"] + 10, "a": carry[0]["a"] + 1},), None
+
+    with sg.config(device="reference"):
+        (last,), _ = sg.scan(step, ({"a": 0, "b": 100},), length=1)
+        (other,) = sg.cond(sg.asarray(False), lambda: [last], lambda: [{"b": 110, "a": 1}])
+    for found in last, other:
+        assert {key: x.item() for key, x in found.items()} == {"a": 1, "b": 110}
+
+
+def test_a_custom_gradient_in_a_body_takes_a_keyword_that_needs_none():
+    scaled = sg.custom_gradient(lambda g, result, x, by: 2 * g * by)(lambda x, by: x * by)
+
+    def twice(x, by):
+        return sg.scan(lambda c, _: (scaled(c, by=by), None), x, length=2)[0]
+
+    with sg.config(device="reference"):
+        assert sg.grad(twice)(sg.ones(()), sg.asarray(3.0)).item() == 36
+        with pytest.raises(sg.SnuggradError, match="by position"):
+            sg.grad(twice, 1)(sg.ones(()), sg.asarray(3.0))
+
+
+def test_a_scan_packs_no_weights_if_the_budget_has_no_room():
+    def function(x, w):
+        return sg.scan(lambda h, _: (sg.tanh(h @ w), None), x, length=10)[0]
+
+    specs = sg.Spec((4, 512), sg.float32, "cpu"), sg.Spec((512, 512), sg.float32, "cpu")
+    assert sg.jit(function, memory="1.3MB").plan(*specs).fits
+
+
+def test_a_loop_compiles_for_hopper():
+    """The weights move with the step, so no tensor map may describe them."""
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from snuggrad.runtime.cuda.compiler import compile_cuda
+
+    def function(x, weights):
+        return sg.scan(lambda h, w: (h @ w, None), x, weights)[0]
+
+    arguments = (sg.ones(shape, dtype=sg.bfloat16) for shape in [(256, 256), (3, 256, 256)])
+    plan, _ = spliced(plan_of(function, *arguments, target=CUDA_TARGET))
+    moving = [call.kernel for call in plan.calls if call.kernel.symbols]
+    assert moving
+    for kernel in moving:
+        source = generate(kernel, default_configs(kernel, CUDA_TARGET)[0], CUDA_TARGET)
+        assert not source.tensor_maps
+        assert compile_cuda(source.text, "sm_90").startswith(b"\x7fELF")
 
 
 def test_parameters_get_gradients_through_nested_regions(fast_device):

@@ -45,6 +45,38 @@ def test_it_trains_like_a_sequential_and_depth_adds_no_kernels():
     assert kernels[0] == kernels[1]
 
 
+class Layer(nn.Module):
+    def __init__(self, offset=1.0):
+        self.linear, self.offsets = nn.Linear(4, 4), np.full(4, offset, np.float32)
+
+    def forward(self, x):
+        return self.linear(x + self.offsets + sum(p.mean() for p in self.parameters()))
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_layer_may_list_its_parameters_hold_arrays_and_run_under_autocast(is_mixed):
+    with sg.config(device="reference"), sg.autocast(enabled=is_mixed), sg.no_grad():
+        own, x = [Layer(), Layer()], sg.asarray(sample(2, 4))
+        assert_close(nn.Repeated(own)(x), nn.Sequential(*own)(x))
+
+
+def test_a_buffer_that_is_assigned_anew_is_not_lost_in_silence():
+    class Counting(nn.Module):
+        def __init__(self):
+            self.register_buffer("count", sg.zeros(()))
+
+        def forward(self, x):
+            self.count = self.count + 1
+            return x
+
+    with pytest.raises(sg.SnuggradError, match="new tensor to count"):
+        nn.Repeated([Counting(), Counting()])(sg.ones(2))
+    module = Counting()
+    with pytest.raises(sg.SnuggradError, match="new tensor to count"):
+        nn.utils.functional_call(module, {"count": sg.ones(())}, sg.ones(2))
+    assert module.count.item() == 0
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -52,6 +84,7 @@ def test_it_trains_like_a_sequential_and_depth_adds_no_kernels():
         lambda: [nn.Linear(2, 2), nn.Linear(2, 2, bias=False)],
         lambda: [nn.Dropout(0.1), nn.Dropout(0.2)],
         lambda: [nn.Tanh(), nn.ReLU()],
+        lambda: [Layer(1.0), Layer(2.0)],
         lambda: [tied := nn.Linear(2, 2), tied, nn.Linear(2, 2)],
     ],
 )

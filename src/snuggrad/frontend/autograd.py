@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec
 
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.operators import Op
@@ -225,22 +225,20 @@ def custom_gradient(
         def with_gradient(*args: P.args, **kwargs: P.kwargs) -> Tensor:
             if active.capture:
                 active.capture.watch((function, gradient), name)
-            for key, value in kwargs.items():
-                if isinstance(value, Handle) and isinstance(node_of(value), Tracked):
-                    raise InputError(f"Pass {key} to {name} by position, to get its gradient.")
             places = [n for n, x in enumerate(args) if isinstance(x, Handle)]
             others = [None if isinstance(x, Handle) else x for x in args]
-            inputs, autocast = tuple(tensor_node(args[n]) for n in places), active.autocast
+            inputs = tuple(tensor_node(args[n]) for n in places)
+            context = {"autocast": active.autocast, "substitutes": active.substitutes}
 
             # Keyword tensors are on the tape too, so that `vmap` and loops see what the rule reads.
-            named = {key: node_of(x) for key, x in kwargs.items() if isinstance(x, Handle)}
+            named = {k: _keyword(x, k, name) for k, x in kwargs.items() if isinstance(x, Handle)}
 
             def rule(g: Node, result: Node, nodes: tuple[Node, ...]) -> list[Node | None]:
                 inputs = nodes[: len(places)]
                 given = dict(zip(places, map(wrap, inputs), strict=True))
                 keywords = kwargs | dict(zip(named, map(wrap, nodes[len(places) :]), strict=True))
                 values = [given.get(n, x) for n, x in enumerate(others)]
-                with switched(is_recording=True, autocast=autocast):
+                with switched(is_recording=True, **context):
                     parts = gradient(wrap(g), wrap(result), *values, **keywords)
                     parts = parts if isinstance(parts, tuple | list) else [parts]
                     if len(parts) != len(inputs):
@@ -250,7 +248,7 @@ def custom_gradient(
                     return [
                         None if part is None else _fitted(part, x, f"A gradient of {name}")
                         for part, x in zip(parts, inputs, strict=True)
-                    ] + [None] * len(named)
+                    ] + [build.filled_like(x, 0) for x in nodes[len(places) :]]
 
             with no_grad():
                 value = tensor_node(function(*args, **kwargs))
@@ -259,3 +257,16 @@ def custom_gradient(
         return with_gradient
 
     return decorate
+
+
+def _keyword(x: Handle, key: str, function: str) -> Node:
+    """It gets no gradient. In a loop or a branch, only the backward pass knows if it needs one."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise InputError(f"Pass {key} to {function} by position, to get its gradient.")
+
+    if isinstance(node := node_of(x), Tracked) and not (
+        active.capture and active.capture.is_region
+    ):
+        refuse()
+    return recorded(detached(node), refuse, (node,)) if isinstance(node, Tracked) else node

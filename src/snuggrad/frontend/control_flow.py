@@ -117,14 +117,14 @@ class _Tree:
     def like(self, value: Any, own: Sequence[Node], what: str) -> list[Node]:
         """The nodes of `value`, which must have this structure and the types of `own`."""
         other = _Tree(value)
-        if type(value) is dict and self._structure and {*value} == {*(self._structure[1] or ())}:
-            other = _Tree({key: value[key] for key in self._structure[1]})
-        if other._outline() != self._outline():
+        places, found = self._by_path(), other._by_path()  # a dict may list its keys in any order
+        if found.keys() != places.keys():
             raise InputError(
                 f"{what} must keep its structure, but is {self._outline()} and then "
                 f"{other._outline()}."
             )
-        nodes = [_node(x, like.device, like) for x, like in zip(other.leaves, own, strict=True)]
+        leaves = [found[path] for path in places]
+        nodes = [_node(x, like.device, like) for x, like in zip(leaves, own, strict=True)]
         for number, (x, like) in enumerate(zip(nodes, own, strict=True)):
             if (x.shape, x.dtype) != (like.shape, like.dtype):
                 raise (DTypeError if x.shape == like.shape else ShapeError)(
@@ -132,6 +132,10 @@ class _Tree:
                     f"{like.dtype}{list(like.shape)} and then {x.dtype}{list(x.shape)}."
                 )
         return nodes
+
+    def _by_path(self) -> dict[Any, Any]:
+        pairs = zip(pytree.paths(self._structure), self._all, strict=True)
+        return {path: x for path, x in pairs if x is not None}
 
     def _outline(self) -> Any:
         return pytree.unflatten(

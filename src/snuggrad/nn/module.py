@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -222,6 +223,28 @@ class Module(Stateful):
     def __repr__(self) -> str:
         lines = [f"\n({name}): {x!r}".replace("\n", "\n  ") for name, x in self._members(Module)]
         return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
+
+
+@contextlib.contextmanager
+def keeping_tensors(module: Module) -> Iterator[None]:
+    """A block in which the tensors of `module` stand for others, so that none may be reassigned."""
+    held = [
+        (prefix + name, owner, name, x)
+        for prefix, owner in module._walk()
+        for name, x in vars(owner).items()
+        if isinstance(x, Tensor)
+    ]
+    try:
+        yield
+    finally:
+        lost = [(path, at, name, x) for path, at, name, x in held if vars(at).get(name) is not x]
+        for _, owner, name, x in lost:
+            vars(owner)[name] = x
+    if lost:
+        raise CaptureError(
+            f"{type(module).__name__} assigns a new tensor to {lost[0][0]}, which would be lost "
+            "under functional_call or Repeated. Write to it: `x += y`, or `x[...] = y`."
+        )
 
 
 @atomic

@@ -6,12 +6,16 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
+from snuggrad.core.dtypes import DType, float32
 from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
-from snuggrad.frontend.base.handle import value_of, write_later
+from snuggrad.frontend.base.context import active
+from snuggrad.frontend.base.handle import initialise, node_of, value_of, write_later
 from snuggrad.frontend.control_flow import scan
 from snuggrad.frontend.tensor import Tensor
-from snuggrad.nn.module import Module, Parameter
+from snuggrad.nn.module import Module, Parameter, keeping_tensors
 
 
 class Repeated(Module):
@@ -43,18 +47,35 @@ class Repeated(Module):
         return self.count
 
     def forward(self, input: Any, *args: Any, **kwargs: Any) -> Any:
-        def step(x: Any, rows: list[Tensor]) -> tuple[Any, list[Tensor | None]]:
-            before = [*map(value_of, rows)]
-            x = _with_tensors(self.layer, self._stacked, rows)(x, *args, **kwargs)
-            return x, [None if value_of(a) is b else a for a, b in zip(rows, before, strict=True)]
-
-        own = _tensors_of(self.layer)
+        own, dtypes = _tensors_of(self.layer), list[DType]()
         stacks = [own[name] for name in self._stacked]
+
+        def step(x: Any, rows: list[Tensor]) -> tuple[Any, list[Tensor | None]]:
+            before, rows = [*map(value_of, rows)], [*map(_of_kind, stacks, rows)]
+            with keeping_tensors(layer := _with_tensors(self.layer, self._stacked, rows)):
+                y = layer(x, *args, **kwargs)
+            if _is_narrowed(x, y):
+                dtypes.append(y.dtype)
+                y = y.astype(x.dtype)
+            return y, [None if value_of(a) is b else a for a, b in zip(rows, before, strict=True)]
+
         output, written = scan(step, input, stacks, self.count)
         for stack, new in zip(stacks, written, strict=True):  # such as running statistics
             if new is not None:
                 write_later(stack, value_of(new))
-        return output
+        return output.astype(dtypes[0]) if dtypes else output
+
+
+def _is_narrowed(x: Any, y: Any) -> bool:
+    """Whether autocast made a layer's result a 16-bit float. The carry keeps its own dtype then."""
+    are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
+    return are_tensors and x.dtype is float32 and y.dtype is active.autocast
+
+
+def _of_kind(like: Tensor, row: Tensor) -> Tensor:
+    """A row of a parameter is a `Parameter` too, so that its layer lists it."""
+    own: Tensor = initialise(object.__new__(type(like)), node_of(row))
+    return own
 
 
 def _tensors_of(layer: Module) -> dict[str, Tensor]:
@@ -73,8 +94,9 @@ def _outline(layer: Module) -> list[object]:
     """Its modules with their settings, and its tensors with their types and ties."""
     state, firsts = {*map(id, layer.parameters()), *map(id, layer.buffers())}, dict[int, str]()
     settings = [
-        (name, type(module), [(key, x) for key, x in vars(module).items() if _is_setting(x)])
+        (name, type(module), key, _comparable(x))
         for name, module in layer.named_modules()
+        for key, x in vars(module).items()
     ]
     tensors = [
         (name, firsts.setdefault(id(x), name), x.shape, x.dtype, x.device, x.requires_grad)
@@ -85,11 +107,15 @@ def _outline(layer: Module) -> list[object]:
     return [*settings, *tensors]
 
 
-def _is_setting(value: Any) -> bool:
-    """Anything that holds no tensor and no module. It must be equal in all layers."""
-    if isinstance(value, list | tuple | dict):
-        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, Tensor | Module)
+def _comparable(value: Any) -> object:
+    """An attribute without its tensors and modules. The rest must be equal in all layers."""
+    if isinstance(value, list | tuple):
+        return [*map(_comparable, value)]
+    if isinstance(value, dict):
+        return {key: _comparable(x) for key, x in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    return type(value) if isinstance(value, Tensor | Module) else value
 
 
 def _is_shared(name: str, tensors: Sequence[Tensor]) -> bool:

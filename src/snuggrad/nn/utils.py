@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.frontend import array_api as xp
+from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, enable_grad, no_grad, switched
 from snuggrad.frontend.base.handle import (
     node_of,
@@ -23,7 +24,7 @@ from snuggrad.frontend.base.operands import tensor_node
 from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.precision import widened
-from snuggrad.nn.module import Module
+from snuggrad.nn.module import Module, keeping_tensors
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_", "functional_call"]
 
@@ -88,9 +89,9 @@ def functional_call(
 ) -> Any:
     """Call `module` with these `tensors` in place of the parameters and buffers of their names.
 
-    So `sg.grad` and `sg.vmap` can take weights as arguments. The module does not change, for other
-    threads either, and a tied weight is replaced under all its names. `args` is a tuple, or the one
-    argument. A write to a buffer goes to the tensor that replaces it.
+    So `sg.grad` and `sg.vmap` can take weights as arguments. The module's own do not change, for
+    other threads either, and a tied weight is replaced under all its names. `args` is a tuple, or
+    the one argument. A write to a buffer goes to the tensor that replaces it.
     """
     own = dict(module.named_buffers()) | module._state()
     if unknown := [name for name in tensors if name not in own]:
@@ -105,10 +106,21 @@ def functional_call(
             raise InputError(f"{name} is tied to another of the tensors. Give only one of them.")
     with enable_grad():
         copies = {key: wrap(node_of(x)) for key, x in chosen.items()}
+        args, kwargs = _unreplaced((args if isinstance(args, tuple) else (args,), kwargs), chosen)
     before = {key: value_of(x) for key, x in copies.items()}
-    with switched(substitutes={**(active.substitutes or {}), **copies}):
-        result = module(*(args if isinstance(args, tuple) else [args]), **(kwargs or {}))
+    with switched(substitutes={**(active.substitutes or {}), **copies}), keeping_tensors(module):
+        result = module(*args, **(kwargs or {}))
     for key, x in copies.items():
         if value_of(x) is not before[key]:
             point_at(chosen[key], node_of(x))
     return result
+
+
+def _unreplaced(arguments: Any, replaced: Container[int]) -> Any:
+    """An argument keeps its value, even if it is one of the module's own tensors."""
+    leaves, structure = pytree.flatten(arguments, dataclass_too=True)
+    if not any(id(x) in replaced for x in leaves):
+        return arguments
+    return pytree.unflatten(
+        structure, (wrap(node_of(x)) if id(x) in replaced else x for x in leaves)
+    )

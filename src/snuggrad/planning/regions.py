@@ -49,7 +49,8 @@ def plan_with_regions(
 ) -> MemoryPlan:
     """The first plan with no `excess`, or else the one with the least.
 
-    The second try checkpoints the scans, and the third also gives each body its smallest plan.
+    The second try checkpoints the scans, and the third also gives each body its smallest plan, and
+    packs no weights.
     """
     if not any(map(region_of, topological(outputs))):
         return plan_outer(outputs)
@@ -81,10 +82,10 @@ class _Planning:
     def with_routines(self, outputs: Sequence[Node]) -> list[Node]:
         if not any(map(region_of, topological(outputs))):
             return list(outputs)
-        outputs = simplify(
-            rewrite(outputs, lambda x: with_packed_weights(stopping_at_faults(x), self.target))
-        )
-        outputs = simplify(without_scans(outputs, self.depth, self.checkpoints))
+        outputs = rewrite(outputs, stopping_at_faults)
+        if self.room:
+            outputs = rewrite(outputs, lambda x: with_packed_weights(x, self.target))
+        outputs = simplify(without_scans(simplify(outputs), self.depth, self.checkpoints))
         live, wanted = set(outputs), defaultdict[tuple[Region, tuple[Node, ...]], set[int]](set)
         for node in reversed(order := topological(outputs)):
             if node in live:

@@ -78,9 +78,7 @@ class _Active(threading.local):
     is_recording = True  # false under `no_grad`
     autocast: DType | None = None
     differentiated: tuple[Record, ...] = ()  # the arguments of each `grad` that is under way
-    substitutes: Mapping[int, Any] | None = (
-        None  # by a tensor's id, what `functional_call` gives it
-    )
+    substitutes: Mapping[int, Any] | None = None  # from `functional_call`, by a tensor's id
     may_flush = True  # whether a long chain of pending operations is computed at once
 
 

@@ -31,6 +31,15 @@ def _take_apart(value: Any, leaves: list[Any], dataclass_too: bool) -> Structure
     return kind, keys, tuple([_take_apart(child, leaves, dataclass_too) for child in children])
 
 
+def paths(structure: Structure) -> list[tuple[Any, ...]]:
+    """For each leaf, the keys and positions that lead to it."""
+    if structure is None:
+        return [()]
+    _, keys, parts = structure
+    pairs = enumerate(parts) if keys is None else zip(keys, parts, strict=True)
+    return [(key, *path) for key, part in pairs for path in paths(part)]
+
+
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     return _put_together(structure, iter(leaves))
 
