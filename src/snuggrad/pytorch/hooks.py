@@ -120,10 +120,12 @@ def _is_model(frame: Any) -> bool:
 
 
 def _caller() -> Any:
-    """The innermost frame that is neither PyTorch's nor this file's."""
+    """The innermost frame that is not PyTorch's, this file's or a function mode's."""
     frame: Any = sys._getframe()
     while frame.f_globals.get("__name__", "").startswith("torch.") or (
-        frame.f_globals is globals() or frame.f_globals is vars(contextlib)
+        frame.f_globals is globals()
+        or frame.f_globals is vars(contextlib)
+        or frame.f_code.co_name == "__torch_function__"
     ):
         frame = frame.f_back
     return frame
