@@ -68,6 +68,30 @@ def test_an_imported_layer_and_branch_take_any_length():
         assert_same_step(ours, theirs, x)
 
 
+@pytest.mark.peers
+def test_an_imported_loop_follows_its_values_and_keeps_its_no_grad_block():
+    torch = pytest.importorskip("torch")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(3, 3)
+
+        def forward(self, x):
+            def step(count, y):
+                return count + 1, self.linear(y).tanh()
+
+            with torch.no_grad():
+                start = self.linear(x)
+                _, y = torch.while_loop(lambda n, _: n < x.sum(), step, (torch.tensor(0), start))
+            return self.linear(y) * start
+
+    with sg.config(device="reference"):
+        ours = sg.from_torch(theirs := Model(), (sample(2, 3),))
+        for x in np.abs(sample(2, 3)), -np.abs(sample(2, 3)):
+            assert_same_step(ours, theirs, x)
+
+
 def test_an_lstm_trains_on_any_length_with_one_program():
     sg.random.seed(0)
     lstm = nn.LSTM(1, 8)

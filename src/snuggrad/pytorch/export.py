@@ -16,7 +16,7 @@ from snuggrad.core.errors import InputError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.tensor import Tensor
-from snuggrad.pytorch.gradients import mark_gradients
+from snuggrad.pytorch.gradients import mark_gradients, noting_no_grad
 from snuggrad.pytorch.hooks import module_hooks, watching_autograd
 from snuggrad.pytorch.names import Missing, name_of
 from snuggrad.pytorch.program import by_name
@@ -61,6 +61,7 @@ def export(
         with (
             watching_autograd() as dropped,
             checking_second_call(module) as frozen,
+            noting_no_grad(),
             WholeRecurrences(),
         ):
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)

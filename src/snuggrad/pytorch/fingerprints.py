@@ -15,6 +15,7 @@ from snuggrad.pytorch.tensors import address_of
 
 ONE_CALL = "<one call>"  # the source of what holds for one call only: arguments and random draws
 _LIFTS = torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default
+_CLONE = torch.ops.aten.clone.default
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class _Contents:
     tensor: Any  # keeps the storage alive, so that its address is not used again
     digest: int
     sources: frozenset[str] = frozenset()
+    original: object = None  # for a clone, the fingerprint of what it equals
 
 
 class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
@@ -77,13 +79,17 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
         result = func(*args, **(kwargs or {}))
         if not (made := _tensors(result)) and not func.__name__.split(".")[0].endswith("_"):
             return result
-        # The branches of a `torch.cond` are traced anew in each call.
-        given = [x for x in pytree.tree_leaves((args, kwargs)) if not callable(x)]
-        inputs = _tensors(given)
+        inputs = _tensors(given := pytree.tree_leaves((args, kwargs)))
         sources = frozenset().union(*(self._contents(x).sources for x in inputs))
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             sources |= {ONE_CALL}
-        digest = hash(("constant" if func in _LIFTS else func, *map(self.of, given)))
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            # Its bodies are traced anew in each call. Only a traced call clones the carries of a
+            # loop, and makes symbols of its integers.
+            digest = hash((func, *map(self._before_cloning, inputs)))
+        else:
+            digest = hash(("constant" if func in _LIFTS else func, *map(self.of, given)))
+        original = self._before_cloning(args[0]) if func is _CLONE and inputs else None
         shared = {address_of(x) for x in inputs}
         made = [x for x in made if address_of(x) not in shared]
         if hasattr(func, "_schema") and torch.Tag.inplace_view not in func.tags:
@@ -91,8 +97,12 @@ class Fingerprints(TorchDispatchMode):  # type: ignore[misc]
             made += _tensors([x for argument, x in pairs if argument.is_write])
             made += _tensors((kwargs or {}).get("out"))
         for n, x in enumerate(made):
-            self._known[address_of(x)] = _Contents(x, hash((digest, n)), sources)
+            self._known[address_of(x)] = _Contents(x, hash((digest, n)), sources, original)
         return result
+
+    def _before_cloning(self, x: Any) -> object:
+        contents = self._contents(x)
+        return (contents.tensor is x and contents.original) or self.of(x)
 
 
 def _tensors(nest: Any) -> list[Any]:

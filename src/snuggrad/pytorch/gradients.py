@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._export.passes import replace_set_grad_with_hop_pass as grad_blocks
 
 from snuggrad.pytorch.names import Missing, arguments_of, origin_of, written_by
 from snuggrad.pytorch.tensors import address_of
 
 aten = torch.ops.aten
+_NO_GRAD = "snuggrad_no_grad"  # a key of a node's `meta`
 
 _library = torch.library.Library("snuggrad", "DEF")
 _library.define("stop_gradient(Tensor x) -> Tensor")
@@ -24,6 +28,24 @@ _library.impl("overwritten", lambda old, new: new.clone(), "CompositeExplicitAut
 _MAY_RETURN_SELF = {"to", "type_as", "contiguous", "positive", "resolve_conj", "resolve_neg"}
 _MAY_RETURN_SELF |= {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 _MAY_RETURN_SELF |= {"conj", "real", "atleast_1d", "atleast_2d", "atleast_3d", "flatten"}
+
+
+@contextlib.contextmanager
+def noting_no_grad() -> Iterator[None]:
+    """Export drops a `no_grad` block that holds a loop or a branch, so its nodes get a note."""
+    split = grad_blocks.sequential_split
+
+    def noted(module: Any, *args: Any) -> Any:
+        is_enabled = True
+        for node in module.graph.nodes:
+            if node.target is torch._C._set_grad_enabled:
+                is_enabled = node.args[0]
+            elif not is_enabled:
+                node.meta[_NO_GRAD] = True
+        return split(module, *args)
+
+    with mock.patch.object(grad_blocks, "sequential_split", noted):
+        yield
 
 
 def mark_gradients(module: Any) -> Missing:
@@ -50,9 +72,10 @@ class _Marker:
                 is_switch = node.target is torch.ops.higher_order.wrap_with_set_grad_enabled
                 self.walk(*region, node.args[0] if is_switch else is_enabled, is_root=False)
             elif node.op == "call_function":
+                own = is_enabled and _NO_GRAD not in node.meta
                 for body, given in _branches(node):
-                    self.walk(body, given, is_enabled, is_root=True)
-                self.visit(node, is_enabled)
+                    self.walk(body, given, own, is_root=True)
+                self.visit(node, own)
         module.recompile()
 
     def visit(self, node: Any, is_enabled: bool) -> None:
@@ -119,10 +142,14 @@ def _region(node: Any) -> tuple[Any, Sequence[Any]] | None:
 
 
 def _branches(node: Any) -> list[tuple[Any, Sequence[Any]]]:
-    """Each body of a `torch.cond`, with its operands."""
-    if node.target is not torch.ops.higher_order.cond:
+    """Each body of a `torch.cond` or a `torch.while_loop`, with its operands."""
+    if node.target is torch.ops.higher_order.cond:
+        bodies, operands = node.args[1:3], node.args[3]
+    elif node.target is torch.ops.higher_order.while_loop:  # its carries are new in each step
+        bodies, operands = node.args[:2], [*(None for _ in node.args[2]), *node.args[3]]
+    else:
         return []
-    return [(getattr(node.graph.owning_module, x.target), node.args[3]) for x in node.args[1:3]]
+    return [(getattr(node.graph.owning_module, x.target), operands) for x in bodies]
 
 
 def _is_float(node: Any) -> bool:
