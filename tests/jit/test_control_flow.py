@@ -267,6 +267,26 @@ def test_a_while_loop_stops_at_a_bad_index(device):
         find(sg.asarray([4, 5, 6])).item()
 
 
+def test_a_bad_index_before_a_while_loop_does_not_make_it_endless(fast_device):
+    strides, total = sg.asarray([0, 2, 0]), sg.asarray(0)
+
+    def climb(stride):
+        return sg.while_loop(lambda n: n < 7, lambda n: n + stride, sg.asarray(0))
+
+    def add(i):
+        total[...] = total + sg.asarray([*range(9)])[climb(strides[i])]
+
+    good, bad = sg.asarray(1), sg.asarray(9)
+    sg.realize(spoiled := strides[bad])
+    for endless in lambda: climb(strides[bad]).item(), lambda: climb(spoiled).item():
+        with pytest.raises(IndexError):
+            endless()
+    with pytest.raises(IndexError):
+        (step := sg.jit(add))(bad)
+    step(good)
+    assert total.item() == 8
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_budget_checkpoints_a_long_scan(reverse):
     def function(xs, w, h):

@@ -14,7 +14,7 @@ from snuggrad.core.dtypes import DType, Number, int64
 from snuggrad.core.errors import CaptureError
 from snuggrad.core.index import Size, Var, evaluate, variables
 from snuggrad.core.settings import settings
-from snuggrad.engine.control import clipped, follow, runs_of
+from snuggrad.engine.control import clipped, follow, has_while, runs_of
 from snuggrad.engine.debug import TIMES, show_launch
 from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import PlacedStep, Stages, finish, take_step
@@ -24,7 +24,10 @@ from snuggrad.planning.plan import Home, Place
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Borrowed, Buffer
 from snuggrad.runtime.device import Device, Launch, Region, Replay
+from snuggrad.runtime.faults import Fault, error_of
 from snuggrad.runtime.kernels import load_kernels
+
+FLAGS_PER_CHECK = 1024  # after so many, a run that a bad index may have made endless is given up
 
 
 def _one_to_a_word(dtypes: Sequence[DType]) -> np.dtype[Any]:
@@ -71,6 +74,10 @@ class Binding:
         self._numbers = {place: number for number, place in enumerate(in_use)}
         self._kernels = load_kernels(device, [step.source for step in program.steps])
         self._checks_indices = any(step.checks_indices for step in program.steps)
+        # A program that writes state has had its indices tested before it runs.
+        self._may_spin = has_while(program.script) and not program.state
+        self._suspects: list[Fault] = []  # of such a run and of its inputs
+        self._flags_read = 0
         self._replays: dict[range, Replay] = {}  # of each run of launches
         self._blocks: list[Block | None] = []
         # For each block, the run, launch, argument and offset of each use.
@@ -126,6 +133,9 @@ class Binding:
             blocks.append(outputs[slot].block)
         if not (program.steps or self._host_steps):
             return outputs
+        if self._may_spin:
+            self._suspects = [fault for x in inputs if x.is_faulty() for fault in x.faults]
+            self._flags_read = 0
         is_plain = device.faults.is_clean and not self._checks_indices
         word = None if is_plain else self._mark_faults(inputs, outputs)
         blocks.append(self._parameter_block(numbers, sizes) if self._has_parameters else None)
@@ -147,8 +157,10 @@ class Binding:
         """Gives the word in which this run's kernels report a bad index, if they look any up."""
         marker, faults = self._marker, self.device.faults
         fault, word = None, faults.spare_word() if self._checks_indices else None
-        if word and marker and marker.is_fallible:
+        if word and (self._may_spin or (marker and marker.is_fallible)):
             fault, word = faults.open()
+            if self._may_spin:
+                self._suspects.append(fault)
         if marker and not faults.is_clean:
             marker.mark(inputs, outputs, fault)
         return word
@@ -190,6 +202,10 @@ class Binding:
         totals.launches += len(launches) * times
 
     def _is_set(self, flag: Place) -> bool:
+        self._flags_read += 1
+        due = () if self._flags_read % FLAGS_PER_CHECK else self._suspects
+        if happened := [*filter(self.device.faults.has_happened_yet, due)]:
+            raise error_of(happened)
         self.device.copy_out(Block(self._handle(flag), 1), value := np.empty(1, np.uint8))
         return bool(value[0])
 

@@ -80,6 +80,16 @@ def runs_of(script: Script) -> Iterator[range]:
                 yield from runs_of((*bodies[0], *bodies[1]))
 
 
+def has_while(script: Script) -> bool:
+    """Whether values, and not only sizes, say how long it runs."""
+    return any(
+        type(x) is RepeatWhile
+        or (type(x) is Repeat and has_while(x.body))
+        or (type(x) is Choose and any(map(has_while, x.bodies)))
+        for x in script
+    )
+
+
 def clipped(script: Script, segment: range) -> Script:
     """The part of `script` for a segment of its launches, which cuts through no routine."""
     items = (

@@ -76,6 +76,12 @@ class FaultLog:
             self._collect()
         return any(fault.happened for fault in faults)
 
+    def has_happened_yet(self, fault: Fault) -> bool:
+        """In the midst of its run, whose later kernels may still set the word."""
+        if fault not in self._pending:
+            return bool(fault.happened)
+        return bool(self._device.read_fault_words()[1 + self._pending.index(fault)])
+
     def _collect(self) -> None:
         """An interrupt may stop it anywhere, and the next call then finishes the work."""
         words = self._device.read_fault_words()
