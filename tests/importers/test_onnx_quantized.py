@@ -192,3 +192,22 @@ def test_int8_minilm_is_as_near_to_float32_as_in_onnx_runtime():
     ours = net(**inputs)["last_hidden_state"].numpy()
     assert np.linalg.norm(ours - exact) < 1.2 * np.linalg.norm(theirs - exact)
     assert net.plan(**inputs).state_bytes < 23.5e6
+
+
+@pytest.mark.parametrize("call", ["MatMul(d, t)", "Gemm<transB=1>(d, d)"])
+def test_a_long_sum_of_two_activations_does_not_overflow(call):
+    text = f"""(uint8[1, n] x) => (float[1, 1] y) {{ d = DequantizeLinear(x, scale, zero)
+        q = Transpose(x) t = DequantizeLinear(q, scale, zero) y = {call} }}"""
+    model = parsed(text, 21, scale=np.float32(1), zero=np.uint8(1))
+    y = load(model, device="reference")(np.full((1, 40000), 255, np.uint8))["y"]
+    assert y.item() == pytest.approx(254**2 * 40000, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("error")  # a size that had to be fixed would warn
+def test_an_integer_convolution_pads_a_dynamic_length():
+    text = """(uint8[1, 4, n] x) => (int32[1, 6, m] y) {
+        y = ConvInteger<auto_pad="SAME_UPPER", strides=[2]>(x, w, zero) }"""
+    model = parsed(text, w=integers(np.int8, 6, 4, 3), zero=np.uint8(9))
+    nets = [load(model, device="reference", dims=dims) for dims in ({"n": 9}, {})]
+    for x in (integers(np.uint8, 1, 4, n) for n in (7, 8, 1)):
+        assert nets[0](x)["y"].tolist() == nets[1](x)["y"].tolist()

@@ -16,12 +16,12 @@ import numpy as np
 import snuggrad as sg
 from snuggrad.onnx.graph import OnnxGraph, OnnxNode
 from snuggrad.onnx.narrow import NARROW
+from snuggrad.onnx.rules.integer_products import DEEPEST
 from snuggrad.onnx.rules.quantization import unpack
 from snuggrad.onnx.table import DEQUANTIZERS, MICROSOFT, OWN, find_rule
 from snuggrad.onnx.values import Constant, Unread
 
 _BYTES = np.dtype(np.int8), np.dtype(np.uint8)
-_DEEPEST = 2**31 // 255**2  # the longest sum that cannot overflow
 _BLOCK = 1 << 20  # elements that are read at a time
 
 
@@ -61,8 +61,10 @@ def _from_qdq(
         return None
     if (weight := constants.get(right[0])) is not None and len(weight.shape) > 1:
         depth = math.prod(weight.shape[1:]) if columns == 0 else weight.shape[-2]
-        if depth > _DEEPEST:
+        if depth > DEEPEST:
             return None
+    elif node.op != "MatMul":  # whose rule looks at the depth itself
+        return None
     bias = node.inputs[2:]
     match node.op:
         case "MatMul":

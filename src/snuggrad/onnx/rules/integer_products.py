@@ -13,7 +13,9 @@ from typing import Any
 import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
+from snuggrad.core.index import high
 from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.frontend.base.sizes import as_size, as_sizes
 from snuggrad.graph import build
 from snuggrad.graph.node import Geometry
 from snuggrad.nn.functional.convolution import require_room
@@ -22,6 +24,8 @@ from snuggrad.onnx.rules.windows import WINDOW, windows_of
 from snuggrad.onnx.table import MICROSOFT, OWN, UnsupportedError, rule
 
 Maybe = Tensor | None
+
+DEEPEST = 2**31 // 255**2  # the longest sum that cannot overflow
 
 
 def _as(dtype: Any, x: Tensor, zero: Maybe) -> tuple[Tensor, Maybe]:
@@ -78,7 +82,11 @@ def matmul_to_float(
     sums: Maybe = None,
 ) -> Tensor:
     wide = scale.dtype.computed_as
-    y = matmul(x, weight, zero, weight_zero, sums).astype(wide)
+    if x.ndim and high(as_size(x.shape[-1])) > DEEPEST:
+        left = x.astype(wide) - (0 if zero is None else _by_row(zero).astype(wide))
+        y = left @ (weight.astype(wide) - (0 if weight_zero is None else weight_zero.astype(wide)))
+    else:
+        y = matmul(x, weight, zero, weight_zero, sums).astype(wide)
     y = y * (_by_column(scale).astype(wide) * _by_column(weight_scale).astype(wide))
     return (y if bias is None else y + bias).astype(scale.dtype)
 
@@ -180,7 +188,7 @@ def conv(
     window["kernel_shape"] = weight.shape[2:]
     windows = windows_of(x, **window)
     margins = [(0, 0), (0, 0), *((w.before, w.after) for w in windows)]
-    if any(margin != (0, 0) for margin in margins):
+    if any(as_sizes(margin) != (0, 0) for margin in margins):
         inside = sg.pad(sg.ones((1, 1, *x.shape[2:]), dtype=sg.bool), margins)
         fill = 0 if zero is None else zero.reshape(()).astype(sg.uint8)
         x = sg.where(inside, sg.pad(x, margins), fill)
