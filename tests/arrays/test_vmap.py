@@ -364,7 +364,7 @@ def test_functional_call_writes_the_buffers_that_it_is_given(wrapper):
     assert (mean.item(), norm.running_mean.item()) == (3, 0)
 
 
-def test_functional_call_replaces_a_weight_in_gradient_rules_but_not_in_arguments():
+def test_functional_call_replaces_a_weight_in_gradient_rules_and_results_but_not_in_arguments():
     class Scale(nn.Module):
         def __init__(self):
             self.by = nn.Parameter(sg.asarray(2.0))
@@ -374,6 +374,8 @@ def test_functional_call_replaces_a_weight_in_gradient_rules_but_not_in_argument
 
     with sg.config(device="reference"):
         module, weights = Scale(), {"by": sg.asarray(3.0)}
+        (holder := Scale()).forward = lambda: [holder.by]
+        assert functional_call(holder, weights)[0].item() == 3
         assert functional_call(module, weights, module.by).item() == 6
         assert sg.grad(lambda x: functional_call(module, weights, x))(sg.ones(())).item() == 3
 

@@ -60,6 +60,13 @@ def test_a_layer_may_list_its_parameters_hold_arrays_and_run_under_autocast(is_m
         assert_close(nn.Repeated(own)(x), nn.Sequential(*own)(x))
 
 
+def test_a_layer_may_widen_its_input_under_autocast():
+    with sg.config(device="reference"), sg.autocast(), sg.no_grad():
+        own = [nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)) for _ in range(2)]
+        x = sg.asarray(sample(2, 4, dtype=sg.bfloat16))
+        assert_close(nn.Repeated(own)(x), nn.Sequential(*own)(x))
+
+
 def test_a_buffer_that_is_assigned_anew_is_not_lost_in_silence():
     class Counting(nn.Module):
         def __init__(self):

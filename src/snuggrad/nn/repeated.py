@@ -54,20 +54,29 @@ class Repeated(Module):
             before, rows = [*map(value_of, rows)], [*map(_of_kind, stacks, rows)]
             with keeping_tensors(layer := _with_tensors(self.layer, self._stacked, rows)):
                 y = layer(x, *args, **kwargs)
+            if _is_narrowed(y, x):
+                raise _NarrowInput
             if _is_narrowed(x, y):
                 dtypes.append(y.dtype)
                 y = y.astype(x.dtype)
             return y, [None if value_of(a) is b else a for a, b in zip(rows, before, strict=True)]
 
-        output, written = scan(step, input, stacks, self.count)
+        try:
+            output, written = scan(step, input, stacks, self.count)
+        except _NarrowInput:
+            output, written = scan(step, input.astype(float32), stacks, self.count)
         for stack, new in zip(stacks, written, strict=True):  # such as running statistics
             if new is not None:
                 write_later(stack, value_of(new))
         return output.astype(dtypes[0]) if dtypes else output
 
 
+class _NarrowInput(Exception):
+    """The layer gives float32 for an input in autocast's dtype, so the scan must start again."""
+
+
 def _is_narrowed(x: Any, y: Any) -> bool:
-    """Whether autocast made a layer's result a 16-bit float. The carry keeps its own dtype then."""
+    """Whether `y` has autocast's dtype where `x` has float32. The carry is then the wider one."""
     are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
     return are_tensors and x.dtype is float32 and y.dtype is active.autocast
 

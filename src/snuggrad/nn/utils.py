@@ -106,21 +106,21 @@ def functional_call(
             raise InputError(f"{name} is tied to another of the tensors. Give only one of them.")
     with enable_grad():
         copies = {key: wrap(node_of(x)) for key, x in chosen.items()}
-        args, kwargs = _unreplaced((args if isinstance(args, tuple) else (args,), kwargs), chosen)
+        args, kwargs = _pinned((args if isinstance(args, tuple) else (args,), kwargs), chosen)
     before = {key: value_of(x) for key, x in copies.items()}
     with switched(substitutes={**(active.substitutes or {}), **copies}), keeping_tensors(module):
-        result = module(*args, **(kwargs or {}))
+        result = _pinned(module(*args, **(kwargs or {})), chosen)
     for key, x in copies.items():
         if value_of(x) is not before[key]:
             point_at(chosen[key], node_of(x))
     return result
 
 
-def _unreplaced(arguments: Any, replaced: Container[int]) -> Any:
-    """An argument keeps its value, even if it is one of the module's own tensors."""
-    leaves, structure = pytree.flatten(arguments, dataclass_too=True)
+def _pinned(value: Any, replaced: Container[int]) -> Any:
+    """Arguments or results, in which the module's own tensors keep their present meaning."""
+    leaves, structure = pytree.flatten(value, dataclass_too=True)
     if not any(id(x) in replaced for x in leaves):
-        return arguments
-    return pytree.unflatten(
-        structure, (wrap(node_of(x)) if id(x) in replaced else x for x in leaves)
-    )
+        return value
+    with enable_grad():
+        leaves = [wrap(node_of(x)) if id(x) in replaced else x for x in leaves]
+    return pytree.unflatten(structure, leaves)
