@@ -309,3 +309,10 @@ def test_piper_matches_onnx_runtime(traced):
     assert_matches_onnx_runtime(
         load(path, device="cpu", dims={"phonemes": 512}), path, cases, traced
     )
+
+
+def test_grad_through_a_model_is_refused_and_beside_it_works():
+    net = load(parsed("(float[2] x) => (float[2] y) { y = Neg(x) }"))
+    with pytest.raises(sg.SnuggradError, match="has no gradient"):
+        sg.grad(lambda x: net(x * 2)["y"].sum())(sg.ones(2))
+    assert sg.grad(lambda x: (x * net(x.detach())["y"]).sum())(sg.ones(2)).tolist() == [-1, -1]

@@ -158,18 +158,24 @@ def value_and_grad(
 
 
 def refuse_reading(x: Handle) -> None:
-    """Raise if `x` depends on an argument of a `grad` that is under way."""
+    if is_differentiated(x):
+        raise GradientError(
+            "This tensor is being differentiated, and no gradient passes through a Python "
+            "number or a NumPy array. Use snuggrad's functions in place of math's and "
+            "NumPy's, or read x.detach() if the value is meant as a constant."
+        )
+
+
+def is_differentiated(x: Handle) -> bool:
+    """Whether `x` depends on an argument of a `grad` that is under way."""
     wanted, pending, seen = set(active.differentiated), [node_of(x)], set()
     for node in pending:
         if isinstance(node, Tracked) and node.record not in seen:
             if node.record in wanted:
-                raise GradientError(
-                    "This tensor is being differentiated, and no gradient passes through a Python "
-                    "number or a NumPy array. Use snuggrad's functions in place of math's and "
-                    "NumPy's, or read x.detach() if the value is meant as a constant."
-                )
+                return True
             seen.add(node.record)
             pending += node.record.inputs if isinstance(node.record, TapeEntry) else ()
+    return False
 
 
 def _marked(x: Any) -> Tracked:

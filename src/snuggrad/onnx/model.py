@@ -23,7 +23,9 @@ from snuggrad.core.settings import offload_or_setting
 from snuggrad.core.shapes import Shape
 from snuggrad.core.target import Target
 from snuggrad.core.tiers import OffloadArgument
+from snuggrad.frontend.autograd import is_differentiated
 from snuggrad.frontend.base.context import active
+from snuggrad.graph.tape import GradientError
 from snuggrad.onnx.bounds import Bounds
 from snuggrad.onnx.containers import Lengths, flattened, lengths_of, tensors_in
 from snuggrad.onnx.file import read_model
@@ -67,6 +69,8 @@ class Model:
         A sequence is a list of those, and an empty optional is None.
         """
         given, lengths, shapes, sizes = self._checked(args, kwargs)
+        if active.differentiated and active.is_recording:
+            _refuse_gradients(given)
         with sg.config(device=self.device), sg.no_grad():
             tensors = self._tensors(given)
             if active.capture:
@@ -161,6 +165,14 @@ class Model:
                     raise ShapeError(f"{label} is {size} in {name}, but goes from 0 to {most}.")
                 if sizes.setdefault(label, size) != size:
                     raise ShapeError(f"{label} is {size} in {name}, but {sizes[label]} elsewhere.")
+
+
+def _refuse_gradients(inputs: list[Any]) -> None:
+    if any(isinstance(x, sg.Tensor) and is_differentiated(x) for x in inputs):
+        raise GradientError(
+            "An ONNX model has no gradient, but `sg.grad` is differentiating one of its inputs. "
+            "Pass x.detach() if the model's result is meant as a constant."
+        )
 
 
 def load(

@@ -27,7 +27,7 @@ class CpuDevice(HostDevice):
     compiles_in_parallel = False  # llvmlite takes one call at a time
 
     def __init__(self) -> None:
-        self._compiler = Compiler()
+        self._compiler, self._growth = Compiler(), 0
         super().__init__("cpu", _describe(self._compiler), self._compiler.identity)
 
     @property
@@ -46,7 +46,9 @@ class CpuDevice(HostDevice):
         return pool.Pool(self._compiler.link(binary, "run", "work"))
 
     def allocate(self, nbytes: int) -> int:
-        if nbytes >= 4 << 20:  # drop LLVM's pages before the process grows
+        self._growth += nbytes
+        if self._growth >= 4 << 20:  # drop LLVM's pages before the process grows
+            self._growth = 0
             self._compiler.release_pages()
         return super().allocate(nbytes)
 
