@@ -90,6 +90,7 @@ def test_programs_with_dynamic_sizes(compiled):
 
 
 @pytest.mark.parametrize("first", [0, 1000])
+@pytest.mark.long("1000")
 def test_float_programs(compiled, first):
     count = {"cpu": 25, "opencl": 1}.get(compiled, 10)
     for program in map(FloatProgram, range(first, first + count)):

@@ -88,6 +88,7 @@ def test_sharded_weights_accumulate_resume_and_act_like_tensors(alone, tmp_path)
         assert_follows(losses, alone[-len(losses) :])
 
 
+@pytest.mark.long
 def test_three_ranks_on_the_reference_device():
     reports(
         3, "collectives", "kinds", "gradients", "unsent", "changing", "halves", device="reference"

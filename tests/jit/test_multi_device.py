@@ -192,6 +192,7 @@ def across(x, there):
     return (y @ y).sum(0), x + 1
 
 
+@pytest.mark.long("opencl")
 def test_each_device_has_its_own_plan_and_budget(compiled, tmp_path):
     here, there = partner_of(compiled), get_device(compiled).name
     x = sg.asarray(sample(300, 4) / 4, device=here)

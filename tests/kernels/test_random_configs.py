@@ -31,6 +31,7 @@ def cases_for(family, target, rng):
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+@pytest.mark.long("opencl")
 def test_random_configs_match_the_reference(compiled, family, monkeypatch, request):
     rng, used, choose = random.Random(family.__name__), [], pipeline.choose_configs
 

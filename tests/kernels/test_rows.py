@@ -54,6 +54,7 @@ def rows_kernel(function, inputs, target=None):
     return [call.kernel for call in calls if isinstance(call.kernel.anchor, Rows)][-1]
 
 
+@pytest.mark.long("opencl")
 def test_each_knob_agrees_with_the_plainest_config(compiled):
     device = get_device()
     target = device.target

@@ -78,6 +78,7 @@ def test_another_error_is_no_absence(hub, name):
     assert result.returncode == 1 and f"{name} could not be downloaded" in result.stderr
 
 
+@pytest.mark.long
 def test_a_template_that_cannot_be_asked_for_is_not_dropped_from_a_cached_model(hub, tmp_path):
     assert hub.generate().returncode == 0
     for mark in tmp_path.parent.glob("hub*/**/.no_exist/*/chat_template.jinja"):
@@ -87,6 +88,7 @@ def test_a_template_that_cannot_be_asked_for_is_not_dropped_from_a_cached_model(
     assert hub.generate("--no-chat").stdout.startswith("hi")
 
 
+@pytest.mark.long
 def test_a_revision_has_its_own_files(hub):
     settings = json.dumps({"chat_template": TEMPLATE}).encode()
     hub.revisions["chat"] = hub.revisions["main"] | {"tokenizer_config.json": settings}
@@ -95,6 +97,7 @@ def test_a_revision_has_its_own_files(hub):
     assert "Unknown model 'some/tiny at v9'" in hub.generate("--revision", "v9").stderr
 
 
+@pytest.mark.long
 def test_all_files_are_of_one_commit_though_the_branch_moves(hub):
     first, hub.commits["main"] = "a" * 40, "a" * 40
     hub.failures["model.safetensors"] = 403

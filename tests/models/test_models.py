@@ -116,6 +116,7 @@ def stepwise(generator, tokens, known):
     return np.stack([logits.numpy() for logits, _ in steps])
 
 
+@pytest.mark.long("opencl")
 def test_tokens_match_numpy_and_a_new_length_compiles_nothing(device, folder, monkeypatch):
     monkeypatch.setattr(generation, "CHUNK", 4)
     model, prompt = sg.models.load(folder), list(range(30, 41))
@@ -360,6 +361,7 @@ def test_a_nan_in_the_weights_gives_no_text(folder, quantize, temperature):
         )
 
 
+@pytest.mark.long
 def test_the_lora_example_learns_over_packed_weights(folder, monkeypatch, capsys):
     write(folder, "config.json", CONFIG | {"max_position_embeddings": 64})
     with_template(folder)

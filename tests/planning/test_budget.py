@@ -83,6 +83,7 @@ def test_logits_and_their_gradient_never_exist_whole(fast_device):
         assert_close(ours, theirs)
 
 
+@pytest.mark.long
 def test_a_transformer_trains_the_same_in_the_least_memory(fast_device):
     """On an H100 this slices the fused attention and the tensor-core products."""
 

@@ -83,6 +83,7 @@ def assert_same(ours, theirs):
         np.testing.assert_array_equal(x, y)
 
 
+@pytest.mark.long("opencl")
 def test_training_changes_no_bit_and_keeps_its_budget(offload, monkeypatch):
     plain = Trainer()
     expected = [plain.step(batch(n)).item() for n in range(3)], plain.weights()
@@ -99,6 +100,7 @@ def test_training_changes_no_bit_and_keeps_its_budget(offload, monkeypatch):
 
 
 @pytest.mark.parametrize(("clips", "state_dtype"), [(True, None), (False, "int8")])
+@pytest.mark.long("int8")
 def test_updates_run_on_the_host_where_the_bus_is_slow(compiled, monkeypatch, clips, state_dtype):
     if compiled == "cpu":
         pytest.skip("it has no bus")

@@ -64,6 +64,7 @@ def test_random_integer_programs_with_writes(compiled, transfers):
     assert {"fetch", "store"} == set(transfers)
 
 
+@pytest.mark.long("opencl")
 def test_random_float_programs_with_gradients_and_dynamic_sizes(compiled, transfers):
     for seed in seeds(compiled):
         program = FloatProgram(seed)

@@ -180,6 +180,7 @@ def test_a_bad_row_is_named_by_its_line(text, message, tmp_path):
         read_problem(path)
 
 
+@pytest.mark.long
 def test_unusable_files_get_one_line(tmp_path):
     (tmp_path / "long.csv").write_text(ROWS + "x,0,1,1\n" * MAX_ROWS)
     (tmp_path / "binary.csv").write_bytes(bytes(range(256)))

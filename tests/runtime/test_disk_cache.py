@@ -26,6 +26,7 @@ PROGRAM = """
 COMPILED, LOADED = "[1.0, 4.0] 1\n", "[1.0, 4.0] 0\n"
 
 
+@pytest.mark.long("opencl")
 def test_binaries_are_reloaded_and_rebuilt_if_the_driver_rejects_them(compiled, disk_cache):
     assert run_python(PROGRAM, compiled).stdout == COMPILED
     assert run_python(PROGRAM, compiled).stdout == LOADED
@@ -78,6 +79,7 @@ def test_a_cache_that_is_off_is_neither_read_nor_written(disk_cache, monkeypatch
     assert {x: x.stat().st_mtime_ns for x in disk_cache.glob("*/*")} == before
 
 
+@pytest.mark.long
 def test_eight_processes_share_a_cache_and_one_is_killed_as_it_writes(disk_cache):
     code = """
         import os, sys

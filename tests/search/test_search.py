@@ -48,6 +48,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.long("opencl")
 def test_a_search_spares_state_and_the_next_process_reuses_it(compiled, disk_cache):
     first, second = (run_python(SCRIPT, compiled).stdout.split() for _ in range(2))
     assert first[0] == "started"
