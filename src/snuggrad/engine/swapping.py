@@ -125,8 +125,8 @@ class SwappingBinding(Binding):
 
     def _new_output(self, slot: int, size: int, dtype: DType) -> Buffer:
         if (place := Place(Home.OUTPUT, slot)) not in self._offloaded:
-            return Buffer(self.device, size, dtype)
-        nbytes, tier = max(size * dtype.itemsize, 1), self._offloaded[place]
+            return super()._new_output(slot, size, dtype)
+        nbytes, tier = size * dtype.itemsize, self._offloaded[place]
         extent = new_extent(self.device, nbytes, self._offload, tier)
         return Offloaded(self.device, size, dtype, extent, self._offload)
 

@@ -97,6 +97,7 @@ def offload_of(buffers: Iterable[Buffer], allowed: Offload = False) -> Offload:
 
 def new_extent(device: Device, nbytes: int, offload: Offload, tier: Tier | None = None) -> Extent:
     """With no `tier`, it is on the host until that is crowded."""
+    nbytes = max(nbytes, 1)  # an empty tensor still needs a place
     if tier is None:
         tier, *others = tiers_of(device, offload)
         tier = others[0] if others and is_crowded(get_device("cpu"), nbytes) else tier
@@ -181,11 +182,11 @@ def move_out(buffer: Buffer, tier: Tier | None, offload: Offload, is_written: bo
     device = buffer.device
     if isinstance(buffer, Offloaded):
         if tier not in (None, buffer.extent.tier) or (is_written and not buffer.extent.is_writable):
-            extent = new_extent(device, max(buffer.nbytes, 1), offload, tier)
+            extent = new_extent(device, buffer.nbytes, offload, tier)
             Offloaded(device, buffer.size, buffer.dtype, extent, offload).receive(buffer.reader())
             buffer.extent = extent
         return
-    extent = new_extent(device, max(buffer.nbytes, 1), offload, tier)
+    extent = new_extent(device, buffer.nbytes, offload, tier)
     device.synchronize()
     if buffer.nbytes:
         extent.store(0, device, Block(buffer.block.handle, buffer.nbytes))
