@@ -1,6 +1,7 @@
 """Writes a sample of each format in which users keep their training.
 
 When a format changes, run `python tests/formats/write.py NAME`. The old folders stay for ever.
+A release also copies tests/public_names.txt into its folder.
 """
 
 import sys

@@ -22,6 +22,23 @@ def dense():
     return parsed(text, w=normal(16, 32))
 
 
+def test_a_model_is_made_from_any_function_and_the_ports_of_another(device):
+    ports = load(dense())
+    traces = []
+
+    def doubled(x):
+        traces.append(x.shape)
+        return [sg.concat([x, x], axis=1)]
+
+    model = sg.onnx.Model(doubled, ports.inputs, ports.outputs, ports.device, {"batch": 4}, None, 0)
+    for x in normal(2, 16), normal(3, 16):
+        assert (model(x=x)["y"].numpy() == np.tile(x, 2)).all()
+    assert len(traces) == 1
+    assert model.plan(normal(2, 16)).output_bytes >= 4 * 32 * 4
+    with pytest.raises(ShapeError, match="batch is 5"):
+        model(normal(5, 16))
+
+
 def test_one_program_serves_every_size_within_the_bounds(device):
     model = parsed("""(float[batch, length, 4] x) => (float[batch, ?] y) {
         zero = Constant<value_int=0>() one = Constant<value_int=1>()

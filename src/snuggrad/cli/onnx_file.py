@@ -42,10 +42,10 @@ def is_onnx(model: str) -> bool:
 
 def _importer() -> ModuleType:
     try:
-        from snuggrad.onnx import model
+        from snuggrad.onnx import loading
     except ModuleNotFoundError as error:
         raise InputError(str(error)) from None
-    return model
+    return loading
 
 
 def load_onnx(path: str | Path, **options: Any) -> Model:

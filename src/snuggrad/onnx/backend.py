@@ -11,7 +11,8 @@ from onnx.backend import base
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from snuggrad.core.errors import SnuggradError
-from snuggrad.onnx.model import Model, load
+from snuggrad.onnx.loading import load
+from snuggrad.onnx.model import Model
 from snuggrad.onnx.narrow import NARROW
 from snuggrad.runtime.registry import get_device
 

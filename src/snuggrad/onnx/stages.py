@@ -25,6 +25,7 @@ from snuggrad.core.shapes import Shape
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.handle import node_of
 from snuggrad.frontend.base.sizes import DerivedDim, shown
+from snuggrad.frontend.jit.function import Jitted
 from snuggrad.frontend.jit.plan import in_sequence
 from snuggrad.onnx.bounds import Bounds
 from snuggrad.onnx.cut import Cut, Read, Remainder, Slot, Tracer
@@ -47,6 +48,21 @@ class Source:
     options: Mapping[str, Any]  # of `jit`
 
 
+def jit_by_position(
+    function: Callable[..., list[sg.Tensor]], dynamic: Sequence[Any], options: Mapping[str, Any]
+) -> Jitted[..., list[sg.Tensor]]:
+    """`jit` finds dynamic axes by parameter, and ONNX's names need not be identifiers."""
+    specs = {f"_{n}": x for n, x in enumerate(dynamic)}
+
+    def onnx_model(*arguments: Any) -> list[sg.Tensor]:
+        return function(*arguments)
+
+    onnx_model.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in specs]
+    )
+    return sg.jit(onnx_model, dynamic={name: x for name, x in specs.items() if x}, **options)
+
+
 class _Stage:
     def __init__(self, source: Source, start: Remainder, sizes: Sizes) -> None:
         self.is_first = start.nodes is source.graph.nodes
@@ -54,7 +70,7 @@ class _Stage:
         self.cut: Cut | None = None  # which the last stage does not have
         self.forks: Lru[Hashable, _Fork] = Lru(MAX_VARIANTS)
 
-        def onnx_model(*arguments: Any) -> list[sg.Tensor]:
+        def traced(*arguments: Any) -> list[sg.Tensor]:
             tensors, guards = arguments[: len(start.types)], Guards(self.guards.sizes)
             for x in source.graph.constants.values():  # each stage's plan counts all the weights
                 if isinstance(x, sg.Tensor):
@@ -72,12 +88,8 @@ class _Stage:
             {axis: DerivedDim.of(n) for axis, n in enumerate(shape) if isinstance(n, Expr)}
             for shape, _ in start.types
         ]
-        specs = {f"_{n}": x for n, x in enumerate([*axes, *map(DerivedDim.of, sizes)])}
-        onnx_model.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in specs]
-        )
-        dynamic: dict[str, Any] = {name: x for name, x in specs.items() if x}
-        self.jitted = sg.jit(onnx_model, dynamic=dynamic, **source.options)
+        dynamic = [*axes, *map(DerivedDim.of, sizes)]
+        self.jitted = jit_by_position(traced, dynamic, source.options)
 
     def arguments(self, tensors: Sequence[Any], sizes: Sizes) -> list[Any]:
         return [*tensors, *[sizes[x] for x in self._symbols]]
