@@ -28,6 +28,16 @@ def test_a_recurrent_layer_takes_any_length(layer, gates):
     assert_one_program(model, [{"x": normal(n, 2, 3)} for n in (5, 1, 40)], dims={"time": 20000})
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_recurrent_layer_reads_its_weights_where_loading_packed_them(batch):
+    layer = 'LSTM<hidden_size=104, direction="bidirectional">(x, w, r)'
+    weights = {"w": normal(2, 416, 5), "r": normal(2, 416, 104) / 16}
+    model = parsed(f"(float[9, {batch}, 5] x) => (float[] y) {{ y = {layer} }}", **weights)
+    net = load(model, device="cpu")
+    assert_matches(net, model, x=(x := normal(9, batch, 5)))
+    assert net.plan(x).arena_bytes < weights["r"][0].nbytes
+
+
 def test_a_loop_over_a_dynamic_axis_stacks_its_rows():
     text = """(float[n, 3] x) => (float[] total, float[] y) {
         s = Shape(x) count = Gather(s, zero)

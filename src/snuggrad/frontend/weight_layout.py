@@ -87,6 +87,11 @@ def product_layout(
     return _in_panels((1, *shape), (0, 2, 1) if is_transposed else (0, 1, 2), dtype, target)
 
 
+def stacked_layout(shape: tuple[int, ...], dtype: DType, target: Target) -> WeightLayout | None:
+    """For the matrices of several linear layers, as (layers, outputs, inputs)."""
+    return _in_panels(shape, (0, 2, 1), dtype, target) if len(shape) == 3 else None
+
+
 def convolution_layout(
     shape: tuple[int, ...], groups: int, dtype: DType, target: Target
 ) -> WeightLayout | None:

@@ -76,6 +76,12 @@ def is_contiguous_along(x: Node, axis: int) -> bool:
     return x.shape[axis] == 1 or runs_along(offset, axes[axis])
 
 
+def contiguous_source(x: Node) -> Node:
+    """The node behind the views of `x` if they only cut a range out of it, and otherwise `x`."""
+    source, offset, axes = _traced(x)
+    return source if isinstance(offset - flatten(axes, x.shape), int) else x
+
+
 def _traced(matrices: Node) -> tuple[Node, Size, list[Var]]:
     axes = [counter(f"axis{n}", size) for n, size in enumerate(matrices.shape)]
     return *behind_views(matrices, flatten(axes, matrices.shape)), axes

@@ -8,7 +8,8 @@ from dataclasses import replace
 from snuggrad.core.index import high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
-from snuggrad.fusion.weight_packing import panel_width, sum_lanes
+from snuggrad.fusion.layout import contiguous_source
+from snuggrad.fusion.weight_packing import panel_width
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.custom import Custom
@@ -28,9 +29,16 @@ def with_packed_weights(node: Node, target: Target) -> Node:
     if high(loop.length) < MIN_STEPS or not target.capabilities.has_simd_registers:
         return node
     packed, packing = _packed(loop, target, node.device)
-    inputs = *node.inputs, *packing(node.inputs[loop.carries + loop.sequences :], node.device)
+    panels = packing(node.inputs[loop.carries + loop.sequences :], node.device)
+    inputs = *node.inputs, *map(_stored, panels)
     own = Node(Custom(packed, node.op.output), inputs, node.shape, node.dtype, node.device)
     return own if packing.results else node
+
+
+def _stored(panels: Node) -> Node:
+    """A copy of that view, unless the weight was pre-packed in just that layout."""
+    is_in_place = isinstance(contiguous_source(panels).op, ops.Input)
+    return panels if is_in_place else build.elementwise(Op.COPY, panels)
 
 
 @functools.lru_cache(maxsize=16)  # each output asks
@@ -51,10 +59,13 @@ def _packed(loop: ScanLoop, target: Target, device: str) -> tuple[ScanLoop, Body
         panels = -(-columns // width)
         padded = build.pad(weights, 2, 0, panels * width - columns, 0)
         stored = build.permute(build.reshape(padded, (depth, panels, width)), (1, 0, 2))
-        copies.append(build.elementwise(Op.COPY, stored))
+        copies.append(stored)
         parameters.append(Node(ops.Input(len(parameters)), (), stored.shape, stored.dtype, device))
         if node.shape[1] == 1:  # a product for each panel, whose sums then stay in registers
-            return build.reshape(build.matmul(node.inputs[0], parameters[-1]), node.shape)
+            sums = build.reshape(
+                build.matmul(node.inputs[0], parameters[-1]), (1, 1, panels * width)
+            )
+            return build.narrow(sums, 2, 0, columns)
         view = build.reshape(build.permute(parameters[-1], (1, 0, 2)), padded.shape)
         return node.with_inputs((node.inputs[0], build.narrow(view, 2, 0, columns)))
 
@@ -70,9 +81,8 @@ def _width(product: Node, target: Target) -> int | None:
         return None
     if not 0 < weights.nbytes <= MAX_BYTES or columns == 1:
         return None
-    if product.shape[1] == 1:  # panels save the horizontal sums, which count within the cache
-        lanes = sum_lanes(columns, weights.dtype, target)
-        widths = (lanes * n for n in range(8, 3, -1) if columns % (lanes * n) == 0)
-        return next(widths, None) if weights.nbytes <= target.core_cache_bytes else None
+    # For one row, panels save the horizontal sums, which count only within the cache.
+    if product.shape[1] == 1 and weights.nbytes > target.core_cache_bytes:
+        return None
     width = panel_width(columns, weights.dtype, target)
     return width and min(width, columns)

@@ -135,7 +135,8 @@ class Model:
     def _check(self, name: str, port: Port, x: Any, sizes: dict[str, int]) -> None:
         if not isinstance(x, sg.Tensor | sg.Spec | np.ndarray | np.generic):
             raise DTypeError(f"{name} must be a tensor or an array, not {type(x).__name__}.")
-        if x.dtype is not port.dtype and str(x.dtype) != port.dtype.name:
+        is_right = x.dtype is port.dtype or x.dtype is port.dtype.numpy  # str is slow
+        if not is_right and str(x.dtype) != port.dtype.name:
             raise DTypeError(f"{name} must be {port.dtype}, not {x.dtype}.")
         if isinstance(x, sg.Tensor) and x.device != self.device:
             raise InputError(f"{name} is on {x.device}, but the model is on {self.device}.")

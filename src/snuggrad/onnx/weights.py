@@ -15,6 +15,7 @@ from snuggrad.frontend.weight_layout import (
     WeightLayout,
     convolution_layout,
     product_layout,
+    stacked_layout,
     uploaded,
 )
 from snuggrad.onnx.graph import OnnxGraph, OnnxNode
@@ -25,6 +26,7 @@ from snuggrad.onnx.values import MAX_ON_HOST
 
 # Their second input is the right operand of a product of floats.
 _FUSED = ("Attention", "FusedConv", "FusedGemm", "FusedMatMul", "GemmFastGelu")
+_RECURRENT = ("GRU", "LSTM", "RNN")
 _READ_IN_PANELS = ("Conv", "Gemm", "MatMul", *(MICROSOFT + op for op in _FUSED))
 
 
@@ -65,6 +67,8 @@ def _restored(layout: WeightLayout, shape: tuple[int, ...], stored: sg.Tensor) -
 def _layout(
     node: OnnxNode, name: str, shape: tuple[int, ...], dtype: DType, target: Target
 ) -> WeightLayout | None:
+    if node.op in _RECURRENT and name in node.inputs[1:3] and node.inputs.count(name) == 1:
+        return stacked_layout(shape, dtype, target) if 0 not in shape else None
     at = 1 if node.op in _READ_IN_PANELS else weight_of(node)
     if at is None or [n for n, x in enumerate(node.inputs) if x == name] != [at] or 0 in shape:
         return None
