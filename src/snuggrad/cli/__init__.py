@@ -16,6 +16,7 @@ from snuggrad.cli.plan import plan
 from snuggrad.cli.run import run
 from snuggrad.cli.tune import tune
 from snuggrad.core.errors import SnuggradError
+from snuggrad.core.system import prepare_streams
 
 app = typer.Typer(
     help="A lazy tensor compiler that plans its memory and tunes its own kernels.",
@@ -47,7 +48,8 @@ def _options(
 
 
 def main() -> None:
+    prepare_streams()
     try:
-        app(prog_name="snuggrad")
+        app(prog_name="snuggrad", windows_expand_args=False)  # or `*` and `%x%` in a prompt expand
     except SnuggradError as error:
         sys.exit(f"snuggrad: {error}")

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 import snuggrad as sg
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
+from snuggrad.core.system import physical_memory
 from snuggrad.core.target import Target
-from snuggrad.runtime.host import physical_memory
 
 if TYPE_CHECKING:
     from snuggrad.onnx import Model

@@ -28,7 +28,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", newline="\n")
 
 
 def require_writable(path: str | os.PathLike[str]) -> None:
@@ -52,6 +52,8 @@ def _draft_of(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
         try:
             yield draft, target
         finally:
+            with contextlib.suppress(OSError):
+                draft.chmod(0o600)  # Windows does not delete a read-only file
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror or error}.") from None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import faulthandler
 import os
-import signal
 import sys
 from types import TracebackType
 from typing import Any
 
+from snuggrad.core.system import KILL_SIGNAL
 from snuggrad.distributed.channel import DistributedError
 
 # Launchers tell each process how many there are, or at least that it is one of several.
@@ -33,7 +33,7 @@ def end_loudly_before_mpi() -> None:
         if "mpi4py.MPI" not in sys.modules and os.getpid() == process:
             sys.stdout.flush()
             sys.stderr.flush()
-            os.kill(process, signal.SIGKILL)
+            os.kill(process, KILL_SIGNAL)
 
     sys.excepthook = hook
 

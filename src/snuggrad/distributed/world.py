@@ -8,6 +8,7 @@ from typing import Any
 
 from snuggrad.core.errors import CaptureError, InputError
 from snuggrad.core.settings import set_defaults, settings
+from snuggrad.core.system import allowed_cores
 from snuggrad.distributed import launcher
 from snuggrad.distributed.channel import Channel, DistributedError
 from snuggrad.distributed.transport import Mpi, Transport
@@ -66,7 +67,7 @@ def init(*, timeout: float = 1800) -> None:
 
 def _share_cores(machine: Any) -> None:
     """Divide the cores among ranks that the launcher has not bound, to avoid oversubscription."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    allowed = allowed_cores()
     sharers = sum(not allowed.isdisjoint(theirs) for theirs in machine.allgather(allowed))
     if sharers > 1 and not settings().threads:
         set_defaults(threads=max(get_device("cpu").target.cores // sharers, 1))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 
+from snuggrad.core.forks import at_fork
 from snuggrad.engine.compile_cache import remembered_source
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.runtime.allocator import Block
@@ -20,7 +20,7 @@ def _cores_for(device: Device) -> CpuDevice:
     return CpuDevice()
 
 
-os.register_at_fork(after_in_child=_cores_for.cache_clear)
+at_fork(after_in_child=_cores_for.cache_clear)
 
 
 def host_launcher(kernel: Kernel, device: Device) -> Callable[[Sequence[int]], None]:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from snuggrad.core.rates import Rates
+from snuggrad.core.system import available_bytes
 from snuggrad.core.tiers import Offload, Tier
 from snuggrad.engine.room import free_bytes
 from snuggrad.graph.node import Node
 from snuggrad.planning.offload.request import Offloading
 from snuggrad.planning.plan import Home, Place
 from snuggrad.runtime.buffer import Buffer
-from snuggrad.runtime.cpu.machine import available_bytes
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.extents import free_disk_bytes
 from snuggrad.runtime.offloaded import Offloaded, is_crowded, may_offload, spill_bytes, tiers_of

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 from snuggrad.core.background import Workers
 from snuggrad.core.dtypes import DType, Number
 from snuggrad.core.errors import OutOfMemoryError
+from snuggrad.core.forks import at_fork
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.signals import LongWork, uninterrupted
 from snuggrad.core.tiers import Offload, Tier
@@ -43,7 +43,7 @@ def _threads(device: Device, job: str) -> Workers:
     return Workers(1 if job == "update" else THREADS, f"snuggrad-{job}")
 
 
-os.register_at_fork(after_in_child=_threads.cache_clear)
+at_fork(after_in_child=_threads.cache_clear)
 
 
 class SwappingBinding(Binding):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from snuggrad.core.forks import at_fork
 from snuggrad.graph.host_step import HostStep
 from snuggrad.runtime.buffer import Buffer, copy_aside
 
@@ -50,7 +50,7 @@ def _copy(destination: _End, source: _End) -> None:
 
 
 _link = _Link()
-os.register_at_fork(after_in_child=_link.after_fork)
+at_fork(after_in_child=_link.after_fork)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,19 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from snuggrad.core import index
-from snuggrad.core.dtypes import DType, Number, bfloat16, bool_, float32, int64, uint16, uint32
+from snuggrad.core.dtypes import (
+    DType,
+    Number,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    int64,
+)
 from snuggrad.core.index import Size, Var, counter, high, is_nonnegative, low, substitute, variables
 from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.target import Target
-from snuggrad.loops import ir
+from snuggrad.loops import half_floats, ir
 from snuggrad.loops.ir import Conditions, Memory, Register, Value
 
 Operand = Value | Number  # a number takes the type of the values beside it
@@ -207,8 +215,9 @@ class Builder:
         return self.apply(Op.MULTIPLY, a, b)
 
     def multiply_add(self, a: Value, b: Operand, c: Operand) -> Value:
-        """`a * b + c`, with one rounding. Nothing else is ever fused."""
-        return self.apply(Op.FMA, a, b, c) if a.dtype.is_float else self.add(self.multiply(a, b), c)
+        """`a * b + c`, with one rounding if the target has FMA. Nothing else is ever fused."""
+        is_fused = a.dtype.is_float and self.target.has_fma
+        return self.apply(Op.FMA, a, b, c) if is_fused else self.add(self.multiply(a, b), c)
 
     def byte_dot(self, unsigned: Value, signed: Value, total: Value) -> Value:
         unsigned, signed = (self.splat(x, total.lanes) for x in (unsigned, signed))
@@ -236,19 +245,14 @@ class Builder:
         if dtype is bool_:
             return self.apply(Op.NOT_EQUAL, value, 0)
         if value.dtype is bfloat16:
-            bits = self.convert(self.reinterpret(value, uint16), uint32)
-            return self.reinterpret(self.apply(Op.SHIFT_LEFT, bits, 16), float32)
+            return half_floats.from_bfloat16(self, value)
         if dtype is bfloat16 and not self.target.has_bfloat16:
-            return self._rounded_to_bfloat16(value)
+            return half_floats.to_bfloat16(self, value)
+        if value.dtype is float16 and not self.target.converts_float16:
+            return half_floats.from_float16(self, value)
+        if dtype is float16 and not self.target.converts_float16:
+            return half_floats.to_float16(self, value)
         return self._define(ir.Convert(value), dtype, value.lanes)
-
-    def _rounded_to_bfloat16(self, value: Value) -> Value:
-        """To nearest, ties to even. A NaN could carry into an infinity, so it is replaced."""
-        bits = self.reinterpret(value, uint32)
-        is_odd = self.apply(Op.AND, self.apply(Op.SHIFT_RIGHT, bits, 16), 1)
-        rounded = self.apply(Op.SHIFT_RIGHT, self.add(self.add(bits, 0x7FFF), is_odd), 16)
-        rounded = self.select(self.equal(value, value), rounded, 0x7FC0)
-        return self.reinterpret(self.convert(rounded, uint16), bfloat16)
 
     def reinterpret(self, value: Value, dtype: DType) -> Value:
         if value.dtype is dtype:

@@ -165,9 +165,7 @@ def _circular(op: Op, code: Builder, x: Value) -> Value:
     """Sine, cosine or tangent. The rare vector with a huge angle in it also asks the C library."""
     size = code.apply(Op.ABS, x)
     n, quarters = _nearest_integer(code, size, 2 / math.pi)
-    r = size
-    for part in _HALF_PI:
-        r = code.multiply_add(n, -part, r)
+    r = _reduced_angle(code, size, n)
     square = code.multiply(r, r)
     sine = code.multiply_add(code.multiply(r, square), _polynomial(code, square, _SIN), r)
     cosine = code.multiply_add(square, _polynomial(code, square, _COS), 1)
@@ -186,6 +184,15 @@ def _circular(op: Op, code: Builder, x: Value) -> Value:
     with code.when_true(_any_lane(code, is_huge)):
         code.assign(final, code.select(is_huge, code.apply(op, x), result))
     return code.read(final)
+
+
+def _reduced_angle(code: Builder, angle: Value, quarters: Value) -> Value:
+    """`angle - quarters * pi / 2`. The products must be exact: by FMA, or else in float64."""
+    dtype = float32 if code.target.has_fma else float64
+    rest, quarters = code.convert(angle, dtype), code.convert(quarters, dtype)
+    for part in _HALF_PI:
+        rest = code.multiply_add(quarters, -part, rest)
+    return code.convert(rest, float32)
 
 
 def _times_sign(code: Builder, x: Value, bits: Value) -> Value:

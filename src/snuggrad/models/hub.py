@@ -42,7 +42,8 @@ class Repository:
             if not (folder / name).is_file():
                 raise MissingFile(f"The folder {self.name} has no {name}.")
             return folder / name
-        if os.path.exists(folder) or self.name.startswith((".", "/", "~")):
+        is_path = self.name.startswith((".", "~")) or folder.anchor or "\\" in self.name
+        if is_path or os.path.exists(folder):
             raise InputError(
                 f"{self.name} is not a folder. Name a model's folder, or its id on the Hub."
             )

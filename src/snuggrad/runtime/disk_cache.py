@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,7 @@ _left: dict[tuple[Path, int], tuple[int, int]] = {}  # bytes and entries until t
 
 
 def cache_root() -> Path:
-    return settings().cache_dir or platformdirs.user_cache_path("snuggrad")
+    return settings().cache_dir or platformdirs.user_cache_path("snuggrad", appauthor=False)
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,15 @@ class DiskCache:
         """Like `put`, but raises OSError on failure."""
         path = self._path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(content := _checksum(path, data) + data)
-        os.replace(file.name, path)
+        # On Windows, `tempfile` would try names without end in a folder that refuses them.
+        draft = path.with_name(f"tmp{os.urandom(4).hex()}")
+        draft.touch(0o600, exist_ok=False)
+        try:
+            draft.write_bytes(content := _checksum(path, data) + data)
+            draft.replace(path)
+        except OSError:  # the disk is full, or on Windows another process has the entry open
+            draft.unlink(missing_ok=True)
+            raise
         if (most := self.most_bytes) is not None:
             nbytes, count = _left.get((path.parent, most), (0, 0))
             left = nbytes - len(content), count - 1
@@ -91,7 +96,8 @@ class DiskCache:
         if total > most_bytes or len(files) > MAX_ENTRIES:
             while total > 0.9 * most_bytes or len(files) > 0.9 * MAX_ENTRIES:
                 path, status = files.pop()
-                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # it is gone, or on Windows it is open
+                    path.unlink()
                 total -= status.st_size
         # Only a part of what is free, since other processes write too.
         return min(most_bytes - total, most_bytes // 10), min(MAX_ENTRIES - len(files), 1000)

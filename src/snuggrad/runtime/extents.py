@@ -7,13 +7,13 @@ import contextlib
 import mmap
 import os
 import shutil
-import tempfile
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
+from io import FileIO
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 from snuggrad.core.errors import DeviceError, InputError, OutOfMemoryError
 from snuggrad.core.forks import fork_safe_lock
 from snuggrad.core.signals import uninterrupted
+from snuggrad.core.system import available_bytes, claim_space, move_at, nameless_file
 from snuggrad.core.tiers import Offload, Tier
 from snuggrad.core.tlsf import Tlsf
 from snuggrad.core.units import format_bytes
 from snuggrad.runtime.allocator import Block
-from snuggrad.runtime.cpu.machine import available_bytes
 from snuggrad.runtime.device import Bytes, Device
 from snuggrad.runtime.host import HostDevice, host_bytes
 from snuggrad.runtime.registry import get_device
@@ -155,8 +155,8 @@ class PinnedExtent(Extent):
 class _File(abc.ABC):
     """An open file, read and written at offsets, so that threads can share it."""
 
-    def __init__(self, file: IO[bytes], name: str) -> None:
-        self.descriptor, self.name = file.fileno(), name
+    def __init__(self, file: FileIO, name: str) -> None:
+        self.file, self.name = file, name
         weakref.finalize(self, file.close).atexit = False  # an exit handler may save a model
 
     @abc.abstractmethod
@@ -167,7 +167,7 @@ class _File(abc.ABC):
         rest = data.data
         try:
             while rest:
-                count = (os.pwritev if is_write else os.preadv)(self.descriptor, [rest], start)
+                count = move_at(self.file, start, rest, is_write)
                 if not count:
                     raise OSError(0, "it ends too soon")
                 rest, start = rest[count:], start + count
@@ -177,14 +177,14 @@ class _File(abc.ABC):
 
 
 class SourceFile(_File):
-    """A user's file of weights, which is only read. It may be renamed or deleted meanwhile."""
+    """A user's file of weights, which is only read. It stays open, so its name may go."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(open(path, "rb", buffering=0), str(path))  # noqa: SIM115
+        super().__init__(FileIO(path), str(path))
         self._stamp = self._current_stamp()
 
     def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.descriptor)
+        status = os.fstat(self.file.fileno())
         return status.st_size, status.st_mtime_ns
 
     def require_intact(self) -> None:
@@ -200,7 +200,7 @@ class _Scratch(_File):
     def __init__(self, folder: Path) -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+            file = nameless_file(folder)
         except OSError as error:
             raise InputError(f"Cannot offload to {folder}: {error.strerror}.") from None
         super().__init__(file, f"The scratch file in {folder}")
@@ -232,11 +232,10 @@ class _Scratch(_File):
     def _grow(self, nbytes: int) -> None:
         """The space is claimed now, so that a full disk is found before a step starts."""
         try:
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self.descriptor, self._end, nbytes)
+            claim_space(self.file, self._end, nbytes)
         except OSError as error:
             with contextlib.suppress(OSError):
-                os.ftruncate(self.descriptor, self._end)
+                self.file.truncate(self._end)
             raise OutOfMemoryError(
                 f"The disk of {self.folder} cannot give {format_bytes(nbytes)}: {error.strerror}."
             ) from None

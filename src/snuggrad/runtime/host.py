@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-import os
 from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from snuggrad.core.errors import DeviceError
+from snuggrad.core.system import map_pages, physical_memory
 from snuggrad.core.target import Target
 from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Block
@@ -23,13 +23,9 @@ SHARING = range(MAPPED_FROM // 2, 16 << 20)  # sizes whose ends would often miss
 SHARED_MAPPING = 512 << 20
 
 
-def physical_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 def mapped(nbytes: int) -> mmap.mmap:
     try:
-        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        pages = map_pages(nbytes)
     except (OSError, OverflowError) as error:
         raise MemoryError from error
     with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional

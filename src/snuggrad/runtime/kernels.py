@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +10,7 @@ from snuggrad.core.activity import report_progress, totals
 from snuggrad.core.errors import CompileError
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
+from snuggrad.core.system import usable_cores
 from snuggrad.generators.source import Source
 from snuggrad.runtime.device import Device, Loaded
 from snuggrad.runtime.disk_cache import BINARIES as BINARIES
@@ -21,8 +21,9 @@ _loaded: Lru[tuple[Device, Source], Loaded] = Lru(1024)
 def load_kernels(device: Device, sources: Sequence[Source]) -> list[Loaded]:
     found = {source: loaded for source in set(sources) if (loaded := _cached(device, source))}
     missing = [source for source in dict.fromkeys(sources) if source not in found]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        each = pool.map if device.compiles_in_parallel and len(missing) > 1 else map
+    is_parallel = device.compiles_in_parallel and len(missing) > 1
+    with ThreadPoolExecutor(usable_cores() if is_parallel else 1) as pool:
+        each = pool.map if is_parallel else map
         for done, loaded in enumerate(each(device.compile, missing)):
             totals.compiles += 1
             found[missing[done]] = _loaded.put((device, missing[done]), loaded)

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.errors import CompileError, OutOfMemoryError
+from snuggrad.core.system import usable_cores
 from snuggrad.generators.source import Source
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Loaded, Region, Replay
@@ -57,7 +57,7 @@ class Bench:
         self._count, self._share, self._warms_up, self._flushes = 0, 1.0, False, False
 
     def compile(self, sources: Sequence[Source]) -> None:
-        with ThreadPoolExecutor(os.cpu_count() if self.device.compiles_in_parallel else 1) as pool:
+        with ThreadPoolExecutor(usable_cores() if self.device.compiles_in_parallel else 1) as pool:
             list(pool.map(self.load, sources))
 
     def load(self, source: Source, binary: bytes | None = None) -> bool:

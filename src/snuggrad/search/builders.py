@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import os
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.errors import SnuggradError
+from snuggrad.core.system import usable_cores
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
@@ -68,8 +68,7 @@ def _compiler(target: Target) -> Callable[[str], bytes | None]:
 class Builders:
     def __init__(self, target: Target, shares_cores: bool) -> None:
         """Where kernels run on a GPU, one core is left to feed it."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        cores = min(cores or 1, target.cores) if shares_cores else (cores or 1) - 1
+        cores = min(usable_cores(), target.cores) if shares_cores else usable_cores() - 1
         # An OpenCL driver does its own compiling, and a few workers keep up with it.
         self.count = max(min(cores, 4 if target.language == "opencl" else MAX_BUILDERS), 1)
         self.target, self.shares_cores = target, shares_cores

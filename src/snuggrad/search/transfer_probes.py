@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+from snuggrad.core.system import nameless_file
 from snuggrad.runtime.device import Device
 from snuggrad.search.sampling import MIB, least_seconds, scratch, wall_seconds
 
@@ -41,7 +41,7 @@ def measure_disk(folder: Path, nbytes: int) -> dict[str, float]:
     """The rates of the page cache, and of the disk behind it. Raises OSError."""
     piece = np.random.default_rng(0).integers(0, 256, PIECE_BYTES, np.uint8).data  # incompressible
     count = nbytes // PIECE_BYTES
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+    with nameless_file(folder) as file:
 
         def each(move: Callable[[memoryview], object]) -> float:
             file.seek(0)

@@ -8,14 +8,15 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Pipe, wait
 from typing import Any
+
+from snuggrad.core.system import inherited_connection, start_process
 
 START_SECONDS = 120  # the timeout for an interpreter to start
 
@@ -39,18 +40,19 @@ class Worker:
     def start(self) -> None:
         if self._process:
             return
-        ours, theirs = socket.socketpair()
+        # The lifeline is not the standard input: on Windows, reading that blocks imports of DLLs.
+        (self._connection, calls), (self._lifeline, lifeline) = Pipe(), Pipe()
+        handles = calls.fileno(), lifeline.fileno()
         settings = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        with ours, theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
+        with calls, lifeline:
+            self._process = start_process(
+                [sys.executable, "-P", "-m", __name__, *map(str, handles)],
+                handles,
+                stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
                 env=os.environ | settings | {"OPENBLAS_NUM_THREADS": "1"},
             )
-            self._connection: Connection[Any, Any] = Connection(ours.detach())
 
     def send(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> None:
         """The call may take `seconds` from when the worker begins it."""
@@ -73,7 +75,8 @@ class Worker:
             self._process = None
             process.kill()
             self._connection.close()
-            process.communicate()
+            self._lifeline.close()
+            process.wait()
 
     def _listen(self) -> None:
         try:
@@ -99,14 +102,14 @@ def answered(workers: Sequence[Worker], deadline: float) -> list[Worker]:
         wait([x._connection for x in workers], min(max(until - time.monotonic(), 0), 3600))
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)  # the pipe closes when the parent dies, however it dies
+def _end_with_parent(lifeline: int) -> None:
+    wait([inherited_connection(lifeline)])  # the pipe closes when the parent dies, however it dies
     os._exit(0)
 
 
-def _serve(descriptor: int) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    connection: Connection[Any, Any] = Connection(descriptor)
+def _serve(calls: int, lifeline: int) -> None:
+    threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
+    connection = inherited_connection(calls)
     while True:
         function, arguments = connection.recv()
         connection.send(None)
@@ -117,4 +120,4 @@ def _serve(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(*map(int, sys.argv[1:]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +11,12 @@ import llvmlite.binding as llvm
 
 from snuggrad.core.errors import CompileError
 from snuggrad.core.forks import free_in_child
-from snuggrad.runtime.cpu.library_pages import release_pages, trim_heap
+from snuggrad.core.operators import C_FUNCTIONS
+from snuggrad.core.system import HAS_JITLINK, c_symbols, release_library_pages
 
 LLVM_LOCK = free_in_child(llvm.ffi.lib._lock._lock)  # llvmlite holds it during each of its calls
 LINKS_PER_LINKER = 64  # a linker keeps 9 kB of each library, until all of its libraries are gone
+_C_NAMES = [op.value + suffix for op in C_FUNCTIONS for suffix in ("", "f")]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Linked:
 
 
 def _new_linker() -> Any:
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=HAS_JITLINK, suppress_errors=True)
 
 
 class Compiler:
@@ -36,13 +37,15 @@ class Compiler:
         llvm.initialize_native_asmprinter()
         self.cpu: str = llvm.get_host_cpu_name()
         self.features: str = llvm.get_host_cpu_features().flatten()
-        self.identity = (
-            f"LLVM {llvm.llvm_version_info} {platform.system()} {self.cpu} {self.features}"
+        self.triple: str = llvm.get_process_triple()
+        self.identity = f"LLVM {llvm.llvm_version_info} {self.triple} {self.cpu} {self.features}"
+        # The older linker may put sections over 2 GB apart, and aborts on a COFF object if it does.
+        # With "jitdefault", objects are ELF and addresses take 64 bits.
+        reloc, model = ("pic", "small") if HAS_JITLINK else ("static", "jitdefault")
+        self._machine = llvm.Target.from_triple(self.triple).create_target_machine(
+            cpu=self.cpu, features=self.features, opt=2, reloc=reloc, codemodel=model
         )
-        self._machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=self.cpu, features=self.features, opt=2, reloc="pic", codemodel="small"
-        )
-        self._linker = _new_linker()
+        self._linker, self._symbols = _new_linker(), c_symbols(_C_NAMES)
         self._numbers = itertools.count(1)
         self._is_resident = True
 
@@ -50,8 +53,7 @@ class Compiler:
         """LLVM's own code takes 35 to 60 MB of resident memory once it has run."""
         if self._is_resident:
             self._is_resident = False
-            release_pages("libllvmlite")
-            trim_heap()
+            release_library_pages("libllvmlite")
 
     def compile(self, text: str) -> bytes:
         return bytes(self._emit(text, self._machine.emit_object))
@@ -84,6 +86,8 @@ class Compiler:
     def link(self, binary: bytes, *names: str) -> Linked:
         self._is_resident = True
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        for name, address in self._symbols.items():
+            builder.import_symbol(name, address)
         for name in names:
             builder.export_symbol(name)
         if (number := next(self._numbers)) % LINKS_PER_LINKER == 0:

@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from snuggrad.core import system
 from snuggrad.core.errors import CompileError
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.source import Source
-from snuggrad.runtime.cpu import machine, pool
+from snuggrad.runtime.cpu import pool
 from snuggrad.runtime.cpu.compiler import LLVM_LOCK, Compiler
 from snuggrad.runtime.device import Launch, Loaded, Region, Replay
-from snuggrad.runtime.host import HostDevice, physical_memory
+from snuggrad.runtime.host import HostDevice
 from snuggrad.runtime.kernels import BINARIES
 
 
@@ -38,11 +39,11 @@ class CpuDevice(HostDevice):
 
     @functools.cached_property
     def pool(self) -> pool.Pool:
-        key = self.compiler + pool.SOURCE
+        key = self.compiler + (source := pool.source_for(self._compiler.triple))
         if binary := BINARIES.get(key):
             with contextlib.suppress(CompileError):  # a binary that cannot be linked is a miss
                 return pool.Pool(self._compiler.link(binary, "run", "work"))
-        BINARIES.put(key, binary := self._compiler.compile(pool.SOURCE))
+        BINARIES.put(key, binary := self._compiler.compile(source))
         return pool.Pool(self._compiler.link(binary, "run", "work"))
 
     def allocate(self, nbytes: int) -> int:
@@ -120,20 +121,23 @@ def _with_cores(target: Target, cores: int) -> Target:
 
 def _describe(compiler: Compiler) -> Target:
     features = compiler.features.split(",")
+    is_x86 = "+sse2" in features
     vector_bytes = 64 if "+avx512vl" in features else 32 if "+avx" in features else 16
-    core_cache, last_cache = machine.cache_bytes()
-    memory = min([physical_memory(), *machine.memory_limits()])
+    core_cache, last_cache = system.cache_bytes()
+    memory = system.usable_memory()
     return Target(
         language="llvm",
         name=compiler.cpu,
         architecture=compiler.cpu,
-        cores=machine.usable_cores(),
+        cores=system.usable_cores(),
         memory_bytes=memory,
         max_buffer_bytes=memory,
         cache_bytes=last_cache,
         core_cache_bytes=core_cache,
         local_bytes=pool.SCRATCH_BYTES,
         vector_bytes=vector_bytes,
-        vector_registers=16 if "+sse2" in features and vector_bytes < 64 else 32,
+        vector_registers=16 if is_x86 and vector_bytes < 64 else 32,
         has_vnni=("+avx512vnni" if vector_bytes == 64 else "+avxvnni") in features,
+        has_fma=not is_x86 or "+fma" in features or "+fma4" in features,
+        converts_float16=not is_x86 or "+f16c" in features,
     )

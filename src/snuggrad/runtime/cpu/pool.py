@@ -10,25 +10,31 @@ import atexit
 import contextlib
 import ctypes
 import os
-import platform
 import threading
 from collections.abc import Callable
 
 import numpy as np
 
+from snuggrad.core.system import current_core
 from snuggrad.runtime.cpu.compiler import Linked
 from snuggrad.runtime.host import allocate_host
 
 SCRATCH_BYTES = 4 << 20  # for each thread; pages that no kernel touches cost nothing
-_PAUSE = "llvm.x86.sse2.pause" if platform.machine() == "x86_64" else "llvm.donothing"
+# What a spinning thread does between two looks. Arm's own hint, `yield`, takes no time at all.
+_PAUSES = {"x86_64": "llvm.x86.sse2.pause()", "aarch64": "llvm.aarch64.isb(i32 15)"}
+_PAUSES["arm64"] = _PAUSES["aarch64"]
 
-# The board has one cache line each for: tasks unclaimed and the launch; tasks done; whether a call
-# is running. A launch is three words: its function, its buffers, and its number of tasks.
-SOURCE = f"""
-declare void @{_PAUSE}()
+# The board has 128 bytes, Apple's cache line, for each of: tasks unclaimed and the launch; tasks
+# done; whether a call is running. A launch is three words: its function, its buffers, and its
+# number of tasks.
+#
+# Arm reorders loads and stores, so two edges carry all data between threads. The caller releases
+# the count of unclaimed tasks, which a claim acquires; only then is the launch read. Each task
+# releases the count of those done, which the caller acquires before it publishes the next launch.
+_SOURCE = """
 declare i32 @sched_yield()
 
-define internal void @wait(i64 %spins) {{
+define internal void @wait(i64 %spins) {
   %low = and i64 %spins, 127
   %polite = icmp eq i64 %low, 127
   br i1 %polite, label %yield, label %pause
@@ -36,12 +42,12 @@ yield:
   call i32 @sched_yield()
   ret void
 pause:
-  call void @{_PAUSE}()
+  call void @PAUSE
   ret void
-}}
+}
 
 ; Run one task, unless all are claimed. A launch cannot end while a task of it is claimed.
-define internal i1 @help(ptr %board, ptr %scratch) {{
+define internal i1 @help(ptr %board, ptr %scratch) {
   br label %look
 look:
   %left = load atomic i64, ptr %board monotonic, align 8
@@ -50,28 +56,28 @@ look:
 claim:
   %fewer = sub i64 %left, 1
   %swap = cmpxchg ptr %board, i64 %left, i64 %fewer acquire monotonic
-  %won = extractvalue {{i64, i1}} %swap, 1
+  %won = extractvalue {i64, i1} %swap, 1
   br i1 %won, label %work, label %look
 work:
   %launch.at = getelementptr i64, ptr %board, i64 1
   %launch = load ptr, ptr %launch.at
-  %words = load {{ptr, ptr, i64}}, ptr %launch
-  %function = extractvalue {{ptr, ptr, i64}} %words, 0
-  %buffers = extractvalue {{ptr, ptr, i64}} %words, 1
-  %tasks = extractvalue {{ptr, ptr, i64}} %words, 2
+  %words = load {ptr, ptr, i64}, ptr %launch
+  %function = extractvalue {ptr, ptr, i64} %words, 0
+  %buffers = extractvalue {ptr, ptr, i64} %words, 1
+  %tasks = extractvalue {ptr, ptr, i64} %words, 2
   %task = sub i64 %tasks, %left
   call void %function(ptr %buffers, i64 %task, ptr %scratch)
-  %done.at = getelementptr i64, ptr %board, i64 8
+  %done.at = getelementptr i64, ptr %board, i64 16
   atomicrmw add ptr %done.at, i64 1 release
   ret i1 true
 idle:
   ret i1 false
-}}
+}
 
 ; Help until no call has been running for this many spins.
-define void @work(ptr %board, ptr %scratch, i64 %patience) {{
+define void @work(ptr %board, ptr %scratch, i64 %patience) {
 entry:
-  %running.at = getelementptr i64, ptr %board, i64 16
+  %running.at = getelementptr i64, ptr %board, i64 32
   br label %try
 try:
   %spins = phi i64 [0, %entry], [0, %try], [%spins.next, %idle]
@@ -89,13 +95,13 @@ idle:
   br i1 %stay, label %try, label %sleep
 sleep:
   ret void
-}}
+}
 
-define void @run(ptr %board, ptr %scratch, ptr %launches, i64 %count, i64 %times) {{
+define void @run(ptr %board, ptr %scratch, ptr %launches, i64 %count, i64 %times) {
 entry:
   %launch.at = getelementptr i64, ptr %board, i64 1
-  %done.at = getelementptr i64, ptr %board, i64 8
-  %running.at = getelementptr i64, ptr %board, i64 16
+  %done.at = getelementptr i64, ptr %board, i64 16
+  %running.at = getelementptr i64, ptr %board, i64 32
   store atomic i64 1, ptr %running.at monotonic, align 8
   br label %round
 round:
@@ -109,14 +115,14 @@ next:
   %more = icmp ult i64 %number, %count
   br i1 %more, label %fetch, label %round
 fetch:
-  %launch = getelementptr {{ptr, ptr, i64}}, ptr %launches, i64 %number
-  %words = load {{ptr, ptr, i64}}, ptr %launch
-  %tasks = extractvalue {{ptr, ptr, i64}} %words, 2
+  %launch = getelementptr {ptr, ptr, i64}, ptr %launches, i64 %number
+  %words = load {ptr, ptr, i64}, ptr %launch
+  %tasks = extractvalue {ptr, ptr, i64} %words, 2
   %single = icmp eq i64 %tasks, 1
   br i1 %single, label %alone, label %publish
 alone:
-  %function = extractvalue {{ptr, ptr, i64}} %words, 0
-  %buffers = extractvalue {{ptr, ptr, i64}} %words, 1
+  %function = extractvalue {ptr, ptr, i64} %words, 0
+  %buffers = extractvalue {ptr, ptr, i64} %words, 1
   call void %function(ptr %buffers, i64 0, ptr %scratch)
   br label %next
 publish:
@@ -139,21 +145,25 @@ linger:
 end:
   store atomic i64 0, ptr %running.at monotonic, align 8
   ret void
-}}
+}
 """
 PATIENCE = 20_000  # spins, or roughly half a millisecond
 
 _WORD = ctypes.c_int64
-_current_core = ctypes.PyDLL(None).sched_getcpu if platform.system() == "Linux" else None
+
+
+def source_for(triple: str) -> str:
+    """The pool's LLVM IR. Its parser declares intrinsics by itself."""
+    return _SOURCE.replace("PAUSE", _PAUSES.get(triple.partition("-")[0], "llvm.donothing()"))
 
 
 class Pool:
     def __init__(self, linked: Linked) -> None:
-        """Needs `SOURCE`, linked for the names `run` and `work`."""
+        """Needs the code of `source_for`, linked for the names `run` and `work`."""
         self.linked = linked
         self._run: Callable[..., None] = ctypes.CFUNCTYPE(None, *[_WORD] * 5)(linked.addresses[0])
         self._work: Callable[..., None] = ctypes.CFUNCTYPE(None, *[_WORD] * 3)(linked.addresses[1])
-        self._board, self._scratch = allocate_host(3 * 64), allocate_host(SCRATCH_BYTES)
+        self._board, self._scratch = allocate_host(3 * 128), allocate_host(SCRATCH_BYTES)
         self._board[:] = np.uint8(0)
         self._board_at, self._scratch_at = self._board.ctypes.data, self._scratch.ctypes.data
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
@@ -182,7 +192,7 @@ class Pool:
         When no core is idle, Linux wakes a thread on the core of its waker, and may never migrate
         it.
         """
-        if _current_core is None or (core := _current_core()) == self._core:
+        if current_core is None or (core := current_core()) == self._core:
             return
         self._core, allowed = core, os.sched_getaffinity(0)
         with contextlib.suppress(OSError):  # a sandbox may forbid it, which only costs time

@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from snuggrad.core.background import in_background
-from snuggrad.runtime.cpu.machine import usable_cores
+from snuggrad.core.system import usable_cores
 from snuggrad.runtime.cuda.driver import checked, destroy_with
 from snuggrad.runtime.device import Bytes
 from snuggrad.runtime.host import mapped

@@ -1,23 +1,37 @@
-"""What Linux says about the cores, caches and memory that this process may use.
+"""Linux: the cores, caches and memory that this process may use.
 
-`root` stands for `/`. On other systems its files are missing, which means that there is no limit.
+`root` stands for `/`. A file that is missing there means that there is no limit.
 """
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
+import mmap
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from io import FileIO
 from pathlib import Path
 
+from snuggrad.core.system.posix import physical_memory
+
 ROOT = Path("/")
+# A mapping that cannot be written, and of which no page was changed when the library was loaded.
+_UNCHANGED = r"^(\w+)-(\w+) r-.p .*/{}.*\n(?:[A-Z]\w+:.*\n)*?Anonymous: +0 kB"
+
+# The core that the calling thread is on. It is None on systems that spread threads well unaided.
+current_core: Callable[[], int] | None = ctypes.PyDLL(None).sched_getcpu
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0)
 
 
 def usable_cores(root: Path = ROOT) -> int:
     """The cores of the affinity mask, or fewer under a cgroup's CPU quota."""
-    has_mask = hasattr(os, "sched_getaffinity")
-    counts = [len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1]
+    counts = [len(allowed_cores())]
     for folder in _control_groups(root, "cpu"):
         match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period]:
@@ -25,9 +39,11 @@ def usable_cores(root: Path = ROOT) -> int:
     return min(counts)
 
 
-def memory_limits(root: Path = ROOT) -> list[int]:
+def usable_memory(root: Path = ROOT) -> int:
+    """The machine's, or less under a cgroup's limit."""
     folders = _control_groups(root, "memory")
-    return [n for x in folders for n in _numbers(x, "memory.max", "memory.limit_in_bytes")]
+    limits = [n for x in folders for n in _numbers(x, "memory.max", "memory.limit_in_bytes")]
+    return min([physical_memory(), *limits])
 
 
 def available_bytes(root: Path = ROOT) -> float:
@@ -47,6 +63,33 @@ def cache_bytes(root: Path = ROOT) -> tuple[int, int]:
             sharers = (file.parent / "shared_cpu_map").read_text().replace(",", "")
             own = size // max(int(sharers, 16).bit_count(), 1)
     return own, last or 8 << 20
+
+
+def claim_space(file: FileIO, start: int, nbytes: int) -> None:
+    """Lengthen a file, so that writes to the new part cannot find the disk full."""
+    os.posix_fallocate(file.fileno(), start, nbytes)
+
+
+def release_library_pages(library: str) -> None:
+    """Drop a shared library's code, and free heap, from the resident set (RSS).
+
+    The code stays in the page cache, so what runs again costs a few minor faults.
+    """
+    libc = ctypes.CDLL(None)
+    for start, end in _unchanged_ranges(library):
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+    if hasattr(libc, "malloc_trim"):  # glibc keeps what was freed below the top of its heap
+        libc.malloc_trim(0)
+
+
+@functools.cache
+def _unchanged_ranges(library: str) -> list[tuple[int, int]]:
+    try:
+        mappings = Path("/proc/self/smaps").read_text(errors="replace")
+    except OSError:
+        return []
+    found = re.findall(_UNCHANGED.format(re.escape(library)), mappings, re.MULTILINE)
+    return [(int(start, 16), int(end, 16)) for start, end in found]
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
