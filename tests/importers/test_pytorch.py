@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 
 import numpy as np
 import pytest
@@ -146,8 +147,64 @@ def test_dynamic_sizes(torch, models):
         inputs = models.tokens(*sizes)
         assert_close(jitted(**arrays(inputs)).logits, peer(**inputs).logits.detach(), 1e-4)
     assert_close(model(**arrays(inputs)).loss, peer(**inputs).loss.detach(), 1e-4)
-    with pytest.raises(sg.SnuggradError, match=r"cannot take \(5, 6\)"):
-        model(**arrays(models.tokens(5, 6)))
+    assert model._graph_for._exports == 1
+
+
+def test_a_script_trains_and_evaluates_on_batches_of_any_size(torch, models):
+    peer, _ = models.gpt2()
+    peer.config.use_cache = True
+    original = copy.deepcopy(peer)
+    model = sg.from_torch(original, device="cpu", release=True)
+    assert all(x.is_meta for x in original.parameters())
+    assert original.lm_head.weight is original.transformer.wte.weight
+    axes = {0: sg.Dim("batch", min=1, max=4), 1: sg.Dim("length", min=2, max=12)}
+    step = sg.jit(lambda **batch: model(**batch), dynamic=dict.fromkeys(models.tokens(), axes))
+    for sizes in [(1, 5), (4, 12)]:
+        batch = models.tokens(*sizes)
+        assert_close(step(**batch).loss, peer(**batch).loss.detach(), 1e-4)
+    assert model._graph_for._exports == 1
+    del batch["labels"], original
+    assert_close(step(**batch).logits, peer(**batch).logits.detach(), 1e-4)
+    model.train()
+    assert (step(**batch).logits.numpy() != step(**batch).logits.numpy()).any()
+
+
+def test_a_module_is_followed_without_keeping_its_weights(torch):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.norm = torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)
+            self.biases = [self.linear.bias]
+
+        def forward(self, x, power=1):
+            return (
+                self.norm(self.linear(x)) ** power * torch.tensor([1.0, power, 3]) + self.biases[0]
+            )
+
+    peer = copy.deepcopy(original := Model())
+    model, weight = sg.from_torch(original, device="reference"), weakref.ref(original.linear.weight)
+    del original
+    assert weight() is None
+    for x, power, is_training in [(4, 1, True), (5, 2, True), (4, 1, False), (4, 1, True)]:
+        x = torch.randn(x, 3)
+        model.norm.train(is_training), peer.norm.train(is_training)
+        results = model(x, power=power), peer(x, power)
+        assert_close(results[0], results[1].detach(), 1e-4)
+        for result in results:
+            result.sum().backward()
+    assert_close(model.linear.bias.grad, peer.linear.bias.grad, 1e-4)
+    assert_close(model.norm.running_mean, peer.norm.running_mean)
+    assert model._graph_for._exports == 3
+
+
+def test_jit_takes_torch_tensors(torch):
+    double = sg.jit(lambda x: x * 2)
+    x = torch.arange(6.0).reshape(2, 3).bfloat16().T
+    assert double.plan(x.to("meta")).peak_bytes
+    for y in x, x + 1:
+        assert (double(y).dtype, double(y).tolist()) == (sg.bfloat16, (y * 2).tolist())
+    with pytest.raises(sg.SnuggradError, match="requires a gradient"):
+        double(x.requires_grad_())
 
 
 def test_a_meta_model_is_planned_and_its_causal_mask_is_found(torch, models):
@@ -157,7 +214,8 @@ def test_a_meta_model_is_planned_and_its_causal_mask_is_found(torch, models):
     model = sg.from_torch(peer, (np.zeros((2, 64), np.int64),))
     plan = sg.jit(lambda x: model(x).logits).plan(sg.Spec((2, 64), sg.int64, "meta"))
     assert plan.state_bytes == pytest.approx(sum(x.nbytes for x in peer.parameters()), rel=1e-3)
-    (attention,) = (x for x in model._program.steps if "scaled_dot" in x.origin)
+    graph = model._graph_for(model, (np.zeros((2, 64), np.int64),), {})
+    (attention,) = (x for x in graph.steps if "scaled_dot" in x.origin)
     assert attention.args[3:] == (None, 0.0, True)
 
 
@@ -282,17 +340,19 @@ def test_an_exported_program_updates_its_buffers(torch, is_decomposed):
         assert_close(model(x.numpy()), peer(x).detach())
     for name, value in peer.state_dict().items():
         assert_close(model.torch_state_dict()[name], value)
+    with pytest.raises(sg.SnuggradError, match="exported in training mode"):
+        model.eval()
 
 
-def test_dropout_draws_anew_and_the_mode_is_fixed(torch):
+def test_dropout_draws_anew_and_follows_the_mode(torch):
     x = np.ones(4000, np.float32)
     model = sg.from_torch(torch.nn.Dropout(0.25), (x,)).train()
     step = sg.jit(lambda x: model(x))
     first, second = step(x).numpy(), step(x).numpy()
     assert (first != second).any() and first.mean() == pytest.approx(1, abs=0.05)
     assert (first == 0).mean() == pytest.approx(0.25, abs=0.04)
-    with pytest.raises(sg.SnuggradError, match="exported in training mode"):
-        model.eval()
+    model.eval()
+    assert (step(x).numpy() == 1).all()
 
 
 def test_bfloat16_weights_go_both_ways(torch):
@@ -300,8 +360,7 @@ def test_bfloat16_weights_go_both_ways(torch):
     model = sg.from_torch(peer, (x,))
     assert model(x).dtype is sg.bfloat16
     assert torch.equal(model.torch_state_dict()["weight"], peer.weight)
-    with pytest.raises(sg.SnuggradError, match="exported as bfloat16"):
-        model.to(sg.float32)(x)
+    assert_close(model.to(sg.float32)(torch.ones(1, 3)), peer.float()(torch.ones(1, 3)).detach())
 
 
 def test_one_example_may_stand_for_two_arguments(torch):
@@ -332,13 +391,13 @@ def test_all_that_is_unsupported_is_listed_at_once(torch):
         assert line in str(error.value)
 
 
-def test_arguments_must_be_like_the_examples(torch):
+def test_the_arguments_of_a_program_must_be_like_its_examples(torch):
     class Scale(torch.nn.Module):
         def forward(self, x, factor=1):
             return x * factor
 
     x = np.ones((2, 3), np.float32)
-    model = sg.from_torch(Scale(), (x, 2))
+    model = sg.from_torch(torch.export.export(Scale(), (torch.ones(2, 3), 2)))
     assert_close(model(factor=2, x=x), x * 2)
     for args, message in [
         ((x, 3), "exported with 2 in factor"),
@@ -350,7 +409,7 @@ def test_arguments_must_be_like_the_examples(torch):
             model(*args)
     with pytest.raises(sg.SnuggradError, match="must be a tuple"):
         sg.from_torch(Scale(), x)
-    with pytest.raises(sg.SnuggradError, match="no tensor among the examples"):
+    with pytest.raises(sg.SnuggradError, match="names 'y'"):
         sg.from_torch(Scale(), (x,), dynamic={"y": {0: sg.Dim("n", max=4)}})
     with pytest.raises(sg.SnuggradError, match="cannot trace"):
         sg.from_torch(module_of(torch, lambda _, x: x if x.sum() > 0 else -x), (x,))

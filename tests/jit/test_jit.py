@@ -222,6 +222,21 @@ def test_containers_keywords_and_nesting():
         assert (result.total.item(), result.label) == (n + 12, "sum")
 
 
+def test_dynamic_reaches_into_dicts_and_keywords():
+    n, m = sg.Dim("n", max=9), sg.Dim("m", max=9)
+
+    @sg.jit(dynamic={"batch": {"x": {0: n, 1: m}, "y": {0: n}}, "z": {0: m}, "more": {"k": n}})
+    def step(batch, **more):
+        return batch["x"].sum() + batch["y"].sum() + more["z"].sum() + more["k"]
+
+    for a, b in (2, 3), (5, 4):
+        assert (
+            step({"x": sg.ones((a, b)), "y": sg.ones(a)}, z=sg.ones(b), k=a).item()
+            == a * b + 2 * a + b
+        )
+    assert step._captures == 1
+
+
 def test_one_program_serves_every_dynamic_size(device):
     def function(xp, x, table, count):
         scores = x @ table[:count].T

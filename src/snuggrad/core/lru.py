@@ -34,3 +34,9 @@ class Lru(Generic[K, V]):
             if len(self._entries) > self.capacity:
                 self._entries.popitem(last=False)
             return value
+
+    def copy(self) -> Lru[K, V]:
+        other: Lru[K, V] = Lru(self.capacity)
+        with self._lock:
+            other._entries.update(self._entries)
+        return other

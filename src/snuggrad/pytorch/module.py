@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 from snuggrad.core.errors import DTypeError, InputError
@@ -17,19 +18,10 @@ from snuggrad.pytorch.program import ExportedGraph
 
 
 class WeightHolder(Module):
-    """Holds the weights of one of PyTorch's modules, in the mode that export has fixed."""
+    """Holds the weights and the mode of one of PyTorch's modules."""
 
     def __init__(self, training: bool) -> None:
         self.training = training
-
-    def train(self, mode: bool = True) -> Self:
-        if mode != self.training:
-            now, call = ("training", "eval") if self.training else ("evaluation", "train")
-            raise InputError(
-                f"This model was exported in {now} mode, which is part of its graph. Call "
-                f".{call}() on the PyTorch model, and import that."
-            )
-        return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise InputError("An imported model runs only as a whole. Import this part on its own.")
@@ -40,23 +32,24 @@ class WeightHolder(Module):
 
 
 class Imported(WeightHolder):
-    def __init__(self, program: ExportedGraph, training: bool) -> None:
+    def __init__(self, graph_for: Callable[..., ExportedGraph], training: bool) -> None:
         super().__init__(training)
-        self._program = program
+        self._graph_for = graph_for
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        state = {value: self._at(path) for value, path in self._program.state.items()}
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        graph = self._graph_for(self, args, kwargs)
+        state = {value: member(self, path) for value, path in graph.state.items()}
         for value, x in state.items():
             if x.dtype is not value.dtype:
                 raise DTypeError(
-                    f"{self._program.state[value]} was exported as {value.dtype}, and is now "
+                    f"{graph.state[value]} was exported as {value.dtype}, and is now "
                     f"{x.dtype}. Convert the PyTorch model before importing it, or use autocast."
                 )
         tensors = [*state.values(), *pytree.flatten((args, kwargs))[0]]
         device = next((x.device for x in tensors if isinstance(x, Tensor)), None)
         with config(**({"device": device} if device else {})):  # for what the graph creates
-            values = self._program.bind(args, kwargs)
-            result, updates = self._program.run(values | {k.name: x for k, x in state.items()})
+            values = graph.bind(args, kwargs)
+            result, updates = graph.run(values | {k.name: x for k, x in state.items()})
         if updates:
             self._write(updates)
         return result
@@ -64,7 +57,7 @@ class Imported(WeightHolder):
     @atomic
     def _write(self, updates: dict[str, Any]) -> None:
         for path, value in updates.items():
-            own = self._at(path)
+            own = member(self, path)
             write_later(own, value_of(asarray(value, dtype=own.dtype, device=own.device)))
 
     def torch_state_dict(self) -> dict[str, Any]:
@@ -73,7 +66,22 @@ class Imported(WeightHolder):
 
         return {name: to_torch(x) for name, x in self.state_dict().items()}
 
-    def _at(self, path: str) -> Tensor:
-        found: Any = functools.reduce(getattr, path.split("."), self)
-        tensor: Tensor = found
-        return tensor
+
+class Frozen(Imported):
+    """An `ExportedProgram`, which is one graph in one mode."""
+
+    def __init__(self, graph: ExportedGraph, training: bool) -> None:
+        super().__init__(lambda *_: graph, training)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:
+            now = "training" if self.training else "evaluation"
+            raise InputError(
+                f"This program was exported in {now} mode, which is part of its graph. Pass "
+                "from_torch the module."
+            )
+        return self
+
+
+def member(root: Any, path: str) -> Any:
+    return functools.reduce(getattr, filter(None, path.split(".")), root)

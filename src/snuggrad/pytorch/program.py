@@ -20,6 +20,7 @@ from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, require
 from snuggrad.frontend.base.sizes import Dim, as_size
+from snuggrad.frontend.jit.foreign import copy_of, is_array
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.pytorch.rules.common import checked
 
@@ -64,7 +65,7 @@ class ExportedGraph:
         sizes: dict[Dim, Any] = {}
         for name, nest in self.arguments.items():
             for value, x in _paired(name, nest, given[name]):
-                values[value.name] = tensor = xp.asarray(x)
+                values[value.name] = tensor = xp.asarray(copy_of(x, name) if is_array(x) else x)
                 _check_argument(name, value, tensor, sizes)
         return values
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from snuggrad.core.dtypes import Number, as_dtype
+from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import CaptureError, InputError, ShapeError
 from snuggrad.core.index import Size, Var
 from snuggrad.core.shapes import Shape
@@ -17,13 +17,12 @@ from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.handle import Handle, value_of, wrap
 from snuggrad.frontend.base.sizes import Dim, as_axis, shown
 from snuggrad.frontend.base.spec import Spec
+from snuggrad.frontend.jit.dynamic import DynamicSpec, for_leaves
+from snuggrad.frontend.jit.foreign import copy_of, dtype_of, is_array
 from snuggrad.frontend.jit.guards import Guards
 from snuggrad.frontend.jit.snapshots import plain_key
-from snuggrad.frontend.ops.creation import asarray
 from snuggrad.graph import build
 from snuggrad.runtime.registry import get_device
-
-DynamicSpec = Mapping[str, Dim | Mapping[int, Dim]]
 
 
 class Arguments:
@@ -36,10 +35,10 @@ class Arguments:
         self._resized = resized
         self.tensors: list[Handle] = []
         self._slots: dict[int, int] = {}  # by the tensor's id
-        self._bound: dict[tuple[str, Shape], Shape] = {}  # a cache's tensors all have one shape
+        self._bound: dict[tuple[int, Shape], Shape] = {}  # a cache's tensors all have one shape
         self.shapes: list[Shape] = []
         self.sizes: dict[Var, int] = {}
-        self.arrays: dict[int, str] = {}  # which of the tensors are copies of NumPy arguments
+        self.arrays: dict[int, str] = {}  # which of the tensors are copies of arrays
         self.objects: list[tuple[Any, str]] = []  # known by their identity
         self.floats: list[float] = []  # `key` leaves their values out
         self._trees: list[tuple[list[Any], pytree.Structure]] = []
@@ -47,14 +46,8 @@ class Arguments:
         for name, value in named:
             leaves, structure = pytree.flatten(value)
             self._trees.append((leaves, structure))
-            spec = dynamic.get(name)
-            keys.append(
-                (
-                    name,
-                    structure,
-                    *[self._key_of(leaves, n, name, spec) for n in range(len(leaves))],
-                )
-            )
+            specs = enumerate(for_leaves(dynamic.get(name), structure, len(leaves)))
+            keys.append((name, structure, *[self._key_of(leaves, n, name, x) for n, x in specs]))
         self.key = tuple(keys)
         self.numbers: Sequence[Number] = ()  # the parameters, once a capture has been found
 
@@ -88,18 +81,18 @@ class Arguments:
     def refuse_writes_to_arrays(self, written: Iterable[int]) -> None:
         for slot in self.arrays.keys() & written:
             raise CaptureError(
-                f"The function writes to {self.arrays[slot]}, a NumPy array of which it has only a "
-                "copy. Pass a tensor."
+                f"The function writes to {self.arrays[slot]} of which it has only a copy. "
+                "Pass a tensor."
             )
 
     def _key_of(self, leaves: list[Any], n: int, name: str, spec: Any) -> Hashable:
-        if isinstance(leaves[n], np.ndarray):
-            leaves[n] = asarray(leaves[n])
-            self.arrays[len(self.tensors)] = name
-            return np.ndarray, self._tensor_key(leaves[n], name, spec)
-        leaf = leaves[n]
-        if isinstance(leaf, Handle):
+        if isinstance(leaf := leaves[n], Handle):
             return self._tensor_key(leaf, name, spec)
+        if is_array(leaf):
+            leaves[n] = copy_of(leaf, name)
+            kind = "a NumPy array" if isinstance(leaf, np.ndarray) else "another library's array"
+            self.arrays[len(self.tensors)] = f"{name}, {kind}"
+            return np.ndarray, self._tensor_key(leaves[n], name, spec)
         if isinstance(leaf, Spec):
             raise InputError(f"{name} is a Spec, which has no data. It is for `.plan(...)` only.")
         if isinstance(spec, Dim):
@@ -110,11 +103,6 @@ class Arguments:
         if type(leaf) is float:
             self.floats.append(leaf)
             return float
-        if hasattr(leaf, "__dlpack__") and hasattr(leaf, "shape"):
-            raise InputError(
-                f"{name} is another library's array, whose values a replay would not read again. "
-                "Pass sg.asarray of it."
-            )
         if (key := plain_key(leaf)) is None:
             self.objects.append((leaf, name))
         return key or id(leaf)
@@ -125,7 +113,7 @@ class Arguments:
         if isinstance(spec, Dim):
             raise InputError(f"{name} is a tensor, so name its dynamic axes: {{0: Dim(...)}}.")
         if spec:
-            shape = self._bound.get((name, shape)) or self._bind_axes(shape, name, spec)
+            shape = self._bound.get((id(spec), shape)) or self._bind_axes(shape, name, spec)
         slot = self._slots.setdefault(id(tensor), len(self.tensors))
         if slot == len(self.tensors):
             self.tensors.append(tensor)
@@ -142,7 +130,7 @@ class Arguments:
         for axis, dim in spec.items():
             value = sizes[as_axis(axis, len(shape))]
             sizes[axis] = self._bind(dim, value, f"Axis {axis} of {name}")
-        return self._bound.setdefault((name, shape), tuple(sizes))
+        return self._bound.setdefault((id(spec), shape), tuple(sizes))
 
     def _bind(self, dim: Dim, value: int, what: str) -> Size:
         if self._resized and self._resized.name == dim.name:
@@ -178,19 +166,17 @@ def quick_key(values: tuple[Any, ...]) -> list[Any] | None:
 
 
 def with_tensors(values: Any) -> Any:
-    """`values` with a tensor for each NumPy array, as a function under `jit` gets them."""
+    """`values` with a tensor for each array, as a function under `jit` gets them."""
     leaves, structure = pytree.flatten(values)
-    if not any(isinstance(leaf, np.ndarray) for leaf in leaves):
+    if not any(map(is_array, leaves)):
         return values
-    return pytree.unflatten(
-        structure, (asarray(x) if isinstance(x, np.ndarray) else x for x in leaves)
-    )
+    return pytree.unflatten(structure, (copy_of(x) if is_array(x) else x for x in leaves))
 
 
 def without_data(values: Any, function: Any) -> Any:
-    """`values` with a lazy tensor for each `Spec` and NumPy array, so that nothing is allocated."""
+    """`values` with a lazy tensor for each `Spec` and array, so that nothing is allocated."""
     leaves, structure = pytree.flatten(values)
-    if not any(isinstance(leaf, Spec | np.ndarray) for leaf in leaves):
+    if not any(isinstance(leaf, Spec) or is_array(leaf) for leaf in leaves):
         return values
     guards = Guards()
     for value in (*leaves, function):
@@ -198,9 +184,9 @@ def without_data(values: Any, function: Any) -> Any:
     usual = next((x.device for x in guards.tensors()), None)
 
     def stand_in(leaf: Any) -> Any:
-        if not isinstance(leaf, Spec | np.ndarray):
+        if not (isinstance(leaf, Spec) or is_array(leaf)):
             return leaf
         device = get_device((leaf.device or usual) if isinstance(leaf, Spec) else None)
-        return wrap(build.constant(0, tuple(leaf.shape), as_dtype(leaf.dtype), device.name))
+        return wrap(build.constant(0, tuple(leaf.shape), dtype_of(leaf), device.name))
 
     return pytree.unflatten(structure, map(stand_in, leaves))

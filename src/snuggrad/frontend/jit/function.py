@@ -9,7 +9,7 @@ import itertools
 import os
 import types
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from snuggrad.core.dtypes import Number
@@ -30,7 +30,6 @@ from snuggrad.frontend.base.handle import Handle
 from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.jit.arguments import (
     Arguments,
-    DynamicSpec,
     quick_key,
     with_tensors,
     without_data,
@@ -46,6 +45,7 @@ from snuggrad.frontend.jit.budget import (
 from snuggrad.frontend.jit.build import compile_trace
 from snuggrad.frontend.jit.capture import capture
 from snuggrad.frontend.jit.check import require_same
+from snuggrad.frontend.jit.dynamic import DynamicSpec, by_argument, dims_in
 from snuggrad.frontend.jit.guards import Guards
 from snuggrad.frontend.jit.largest import largest_fitting
 from snuggrad.frontend.jit.parameters import Families, VaryingFloats
@@ -90,7 +90,7 @@ class Jitted(Generic[P, R]):
         self._captures = 0
         self._last_key: Any = ()
         self._recent: tuple[Any, Trace] | None = None  # the last call that had a `quick_key`
-        self._check_dynamic()
+        self._dynamic = by_argument(options.dynamic, self._signature)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if active.capture:
@@ -146,7 +146,7 @@ class Jitted(Generic[P, R]):
 
         It takes `target=` as `plan` does, and `memory=` in place of the function's own budget.
         """
-        dims = {dim.name: dim for dim in _dims(self._options.dynamic)}
+        dims = {dim.name: dim for dim in dims_in(self._dynamic)}
         if name not in dims:
             known = ", ".join(map(repr, dims)) or "none"
             raise InputError(f"`dynamic` has no Dim called {name!r}. It has {known}.")
@@ -225,7 +225,7 @@ class Jitted(Generic[P, R]):
             self._names, (f"argument {n}" for n in itertools.count(len(self._names)))
         )
         named = [*zip(names, args, strict=False), *kwargs.items()]
-        return Arguments(named, self._options.dynamic, resized)
+        return Arguments(named, self._dynamic, resized)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Arguments]:
         arguments = self._arguments(args, kwargs)
@@ -310,26 +310,11 @@ class Jitted(Generic[P, R]):
             )
         self._last_key = key
 
-    def _check_dynamic(self) -> None:
-        for name, spec in self._options.dynamic.items():
-            if name not in self._signature.parameters:
-                known = ", ".join(self._signature.parameters)
-                raise InputError(
-                    f"`dynamic` names {name!r}, but the function's arguments are: {known}."
-                )
-            if not all(isinstance(x, Dim) for x in _dims({name: spec})):
-                raise InputError(f"dynamic[{name!r}] must be a Dim, or a dict from axes to Dims.")
-
 
 def _replay_offloading(trace: Trace, *call: Any) -> Any:
     """Lazy inputs, and the copies that keep old values, may be offloaded too."""
     with config(offload=trace.offload):
         return trace.replay(*call)
-
-
-def _dims(dynamic: DynamicSpec) -> Iterator[Dim]:
-    for spec in dynamic.values():
-        yield from spec.values() if isinstance(spec, Mapping) else [spec]
 
 
 def _take_target(kwargs: dict[str, Any]) -> Target | None:
@@ -389,7 +374,8 @@ def jit(
     each device that it uses; `{"cuda": "3GB"}` bounds only those that it names. By default the
     bound is what the device has left. `tune` is the seconds of search for each program.
     `dynamic` names integer arguments, as in `{"position": Dim(...)}`, and axes of tensors, as in
-    `{"x": {0: Dim(...)}}`, whose values may change without a new program. With `check`, each call
+    `{"x": {0: Dim(...)}}`, whose values may change without a new program. It reaches into
+    dicts by their keys, as in `{"batch": {"x": {0: Dim(...)}}}`. With `check`, each call
     runs the function's Python again, and raises if the replay would not do the same.
     `offload=True` lets the planner keep what does not fit in the host's memory, and a folder also
     lets it use disk. `memory` may then name `"cpu"` and `"disk"` too.
