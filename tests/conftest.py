@@ -24,6 +24,9 @@ def pytest_addoption(parser):
         "--peers", action="store_true", help="also run tests that download models or need PyTorch"
     )
     parser.addoption(
+        "--as-shipped", action="store_true", help="do not disguise a CPU's OpenCL driver as a GPU"
+    )
+    parser.addoption(
         "--devices", help="comma-separated devices to test, instead of all that are present"
     )
 
@@ -76,9 +79,7 @@ def _as_default(request):
         pytest.skip(str(error))
     with sg.config(device=request.param), pytest.MonkeyPatch.context() as patch:
         device = get_device()
-        if (
-            device.target.is_cpu_driver
-        ):  # it stands in for a GPU; test_cpu_driver.py has it as it is
+        if device.target.is_cpu_driver and not request.config.getoption("--as-shipped"):
             gpu = dataclasses.replace(device.target, vector_bytes=16, vector_registers=0)
             patch.setattr(device, "_target", gpu)
         yield request.param

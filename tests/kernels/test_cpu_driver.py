@@ -1,4 +1,4 @@
-"""OpenCL on a CPU, with the kernels that suit it. In all other tests it stands in for a GPU."""
+"""OpenCL on a CPU, with the kernels that suit it. Other tests need --as-shipped for that."""
 
 import dataclasses
 
@@ -12,11 +12,12 @@ from snuggrad.generators.matmul.cpu import PackedMatmul
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:pyopencl")
+pytestmark = pytest.mark.filterwarnings("error:(?s).*warning:UserWarning:pyopencl")
 
 CASES = {
     "matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 45, 300), (2, 300, 67), (67,)]),
     "matmul transposed": (lambda a, b: a.T @ b.T, [(130, 37), (48, 130)]),
+    "one panel": (sg.matmul, [(16, 768), (768, 768)]),  # which keeps no sums in local memory
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), [(2, 16, 7, 5), (24, 16, 3, 3)]),
     "vector products": (lambda x, w: F.softmax(x @ w, -1) @ w.T, [(1, 70), (70, 96)]),
     "transpose": (lambda x, y: x.T + y, [(203, 72), (72, 203)]),
@@ -29,7 +30,8 @@ CASES = {
 
 
 @pytest.fixture
-def driver(request):
+def driver(request, monkeypatch):
+    monkeypatch.setenv("PYOPENCL_COMPILER_OUTPUT", "1")  # so that a warning holds the build's log
     if "opencl" not in (request.config.getoption("--devices") or "opencl"):
         pytest.skip("not among --devices")
     try:

@@ -40,7 +40,7 @@ def test_names_that_are_not_devices(compiled):
 
 def test_opencl_lists_each_device_once_with_gpus_first(monkeypatch):
     cl = pytest.importorskip("pyopencl")
-    from snuggrad.runtime.opencl.device import _all_devices
+    from snuggrad.runtime.opencl.discovery import all_devices
 
     def platform(*devices):
         return SimpleNamespace(get_devices=lambda: devices or cl.Context([]))  # raises if empty
@@ -49,7 +49,7 @@ def test_opencl_lists_each_device_once_with_gpus_first(monkeypatch):
     gpus = [SimpleNamespace(int_ptr=n, type=cl.device_type.GPU) for n in (2, 3)]
     platforms = [platform(cpu), platform(), platform(*gpus), platform(*gpus)]
     monkeypatch.setattr(cl, "get_platforms", lambda: platforms)
-    assert _all_devices.__wrapped__() == [*gpus, cpu]
+    assert all_devices.__wrapped__() == [*gpus, cpu]
 
 
 def test_a_failed_build_shows_the_log_and_the_source(compiled):

@@ -16,6 +16,7 @@ from snuggrad.core.index import Size, Var, evaluate, variables
 from snuggrad.core.settings import settings
 from snuggrad.engine.control import clipped, follow, has_while, runs_of
 from snuggrad.engine.debug import TIMES, show_launch
+from snuggrad.engine.fallback import LoadedKernels
 from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import PlacedStep, Stages, finish, take_step
 from snuggrad.engine.profile import recordings
@@ -25,7 +26,6 @@ from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Borrowed, Buffer
 from snuggrad.runtime.device import Device, Launch, Region, Replay
 from snuggrad.runtime.faults import Fault, error_of
-from snuggrad.runtime.kernels import load_kernels
 
 FLAGS_PER_CHECK = 1024  # after so many, a run that a bad index may have made endless is given up
 
@@ -72,7 +72,7 @@ class Binding:
         in_use = [Place(Home.INPUT, x) for x in self._input_slots]
         in_use += [Place(Home.OUTPUT, x) for x in self._output_slots]
         self._numbers = {place: number for number, place in enumerate(in_use)}
-        self._kernels = load_kernels(device, [step.source for step in program.steps])
+        self._kernels = LoadedKernels(program.steps, device)
         self._checks_indices = any(step.checks_indices for step in program.steps)
         # A program that writes state has had its indices tested before it runs.
         self._may_spin = has_while(program.script) and not program.state
@@ -280,9 +280,8 @@ class Binding:
 
     def _launches(self, segment: range, blocks: Sequence[Any]) -> list[Launch]:
         return [
-            Launch(
+            self._kernels.launch(
                 self.program.steps[step].source,
-                self._kernels[step],
                 [Region(blocks[n], evaluate(at, self._sizes)) for n, at in self._arguments(step)],
             )
             for step in segment

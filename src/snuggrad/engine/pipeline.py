@@ -123,6 +123,7 @@ def build_program(
     steps = tuple(
         LaunchStep(
             source,
+            call.kernel,
             (
                 *(plan.places[x] for x in (*call.reads, *call.writes)),
                 *(x if isinstance(x, Place) else slots[x] for x in own),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, Var
 from snuggrad.engine.control import Script
+from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.source import Source
 from snuggrad.planning.plan import Place
 
@@ -15,6 +16,7 @@ from snuggrad.planning.plan import Place
 @dataclass(frozen=True)
 class LaunchStep:
     source: Source
+    kernel: Kernel  # from which a smaller source is made, should the driver refuse this one
     arguments: tuple[Place, ...]
     displacements: Mapping[int, Size]  # the bytes by which some arguments lie past their place
     checks_indices: bool  # then the device's fault flag is one more argument

@@ -5,12 +5,14 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
+from snuggrad.core.errors import CompileError
 from snuggrad.core.index import Size, Var, high, within
 from snuggrad.core.target import Target
+from snuggrad.fusion.inspect import kernel_name
 from snuggrad.fusion.kernel import Kernel, Load
 from snuggrad.fusion.layout import runs_along
 from snuggrad.generators.frame import Frame
@@ -21,6 +23,7 @@ def powers_of_two(least: int, most: int) -> tuple[int, ...]:
     return tuple(1 << n for n in range(least.bit_length() - 1, most.bit_length()))
 
 
+C = TypeVar("C", bound="Config")
 TASKS = powers_of_two(1, 1024)
 
 
@@ -67,6 +70,16 @@ class Config(abc.ABC):
         for knob, values in self.CHOICES.items():
             changed = (dataclasses.replace(self, **{knob: value}) for value in values)
             yield from (c for c in changed if c != self and c.fits(kernel, target))
+
+
+def first_fitting(configs: Iterable[C], kernel: Kernel, target: Target) -> C:
+    for config in configs:
+        if config.fits(kernel, target):
+            return config
+    raise CompileError(
+        f"{kernel_name(kernel)} has no config for work-groups of {target.max_threads} threads "
+        f"with {target.local_bytes} bytes of local memory."
+    )
 
 
 def round_up_power(size: int) -> int:

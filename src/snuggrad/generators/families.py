@@ -90,4 +90,5 @@ def generate(kernel: Kernel, config: Config | AsWritten, target: Target) -> Sour
         function.tensor_maps,
         images=tuple(function.images.items()),
         is_dependent_launch=function.is_dependent_launch,
+        subgroup=function.subgroup,
     )

@@ -14,6 +14,14 @@ MAX_TRIED = 8
 WIDTHS = ("lanes", "thread_columns")  # the knobs that set the width of a thread's stores
 
 
+def usable_defaults(kernel: Kernel, target: Target) -> list[Config]:
+    """Like `default_configs`, for a kernel that may use images."""
+    if not kernel.images:
+        return default_configs(kernel, target)
+    config = image_config(kernel, target)
+    return [config] if config else []
+
+
 @functools.lru_cache(maxsize=512)
 def image_config(kernel: Kernel, target: Target) -> Config | None:
     """The default, or the nearest to it with wider stores. None if there is no such config."""

@@ -24,6 +24,7 @@ class Source:
     axes: tuple[tuple[int, int], ...] = ()  # groups and threads along each, for users' kernels
     images: tuple[tuple[int, Image], ...] = ()  # the arguments that are images, not buffers
     is_dependent_launch: bool = False  # programmatic dependent launch
+    subgroup: int = 1  # if it shuffles, the driver's subgroups must be a multiple of this
 
     @property
     def grid(self) -> tuple[tuple[int, int], ...]:

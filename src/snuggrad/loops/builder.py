@@ -34,7 +34,7 @@ class Builder:
         self._parameters: list[Memory] = []
         self._locals: list[Memory] = []
         self._maps: list[ir.TensorMap] = []
-        self._local_bytes, self._placement = 0, (0, 1)
+        self._local_bytes, self._placement, self._subgroup = 0, (0, 1), 1
         self._blocks: list[list[ir.Statement]] = [[]]
         self._known: ChainMap[Any, Value] = ChainMap()
         self._widths: dict[Var, int] = {}  # of the variables that are bound to vectors
@@ -50,6 +50,7 @@ class Builder:
             self._blocks[0],
             tuple(self._maps),
             *self._placement,
+            subgroup=self._subgroup,
         )
 
     def launch(
@@ -273,6 +274,7 @@ class Builder:
         return value if value.lanes == lanes else self.shuffle([value], [0] * lanes)
 
     def exchange(self, value: Value, distance: int) -> Value:
+        self._subgroup = self.target.subgroup
         return self._define(ir.Exchange(value, distance), value.dtype, value.lanes, is_pure=False)
 
     def lanewise(

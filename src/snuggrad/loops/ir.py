@@ -335,6 +335,7 @@ class Function:
     # one ends, it only prefetches so many bytes of these parameters.
     is_dependent_launch: bool = False
     prefetched_bytes: Mapping[int, int] = field(default_factory=dict)
+    subgroup: int = 1  # the threads among which it exchanges registers
 
 
 def missing_intrinsic(intrinsic: Intrinsic, function: Function, language: str) -> CompileError:

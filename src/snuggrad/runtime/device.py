@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from snuggrad.core.errors import DeviceError, OutOfMemoryError
+from snuggrad.core.errors import CompileError, DeviceError, OutOfMemoryError
 from snuggrad.core.image import Image
 from snuggrad.core.settings import bytes_variable
 from snuggrad.core.target import Target
@@ -27,6 +27,14 @@ T = TypeVar("T")
 Bytes = NDArray[np.uint8]
 MIN_PARAMETER_BYTES = 4096
 IDLE_IMAGE_BYTES = 64 << 20  # kept for other programs when one needs a new image
+
+
+class NoDevice(DeviceError):
+    """A back end is not installed, or this machine has no device of its kind."""
+
+
+class KernelRefused(CompileError, DeviceError):
+    """A driver would not build or launch a kernel. It may take a smaller one."""
 
 
 class Region(NamedTuple):
@@ -47,6 +55,8 @@ class Launch:
     source: Source
     loaded: Loaded
     arguments: Sequence[Region]
+    # Given a source that the driver would not launch, it gives another, or raises the refusal.
+    smaller: Callable[[Source, KernelRefused], tuple[Source, Loaded]] | None = None
 
 
 class Replay(abc.ABC):
@@ -99,6 +109,11 @@ class Device(abc.ABC):
         """The device's largest work-group. The target's limit is one that any kernel can use."""
         return self._target.max_threads
 
+    @property
+    def max_group_sizes(self) -> tuple[int, ...]:
+        """The most threads of a work-group along each of three axes."""
+        return (self.max_group,) * 3
+
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Any:
         """A handle to new memory. Raises MemoryError if the driver has none. Needs no lock."""
@@ -147,6 +162,9 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def synchronize(self) -> None: ...
+
+    def check_limits(self, source: Source, loaded: Loaded) -> None:  # noqa: B027
+        """Raises KernelRefused if the driver allows this kernel less than its launch needs."""
 
     def assembly(self, source: Source) -> str:
         """The kernel's assembly, for debugging."""

@@ -66,6 +66,7 @@ class Bench:
             device = self.device
             try:
                 loaded = device.load(source, binary) if binary else device.compile(source)
+                device.check_limits(source, loaded)
             except CompileError:
                 loaded = None
             self._loaded[source] = loaded

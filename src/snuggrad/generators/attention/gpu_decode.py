@@ -32,6 +32,7 @@ from snuggrad.generators.attention.operands import (
 )
 from snuggrad.generators.config import (
     Config,
+    first_fitting,
     length_of,
     powers_of_two,
     round_down_power,
@@ -91,7 +92,7 @@ class GpuDecoding(Config):
                 configs.append(cls(threads, 4, heads, cluster))
         if target.capabilities.serializes_threads:  # each further thread only adds to the merge
             configs.sort(key=lambda config: config.threads)
-        return next(config for config in configs if config.fits(kernel, target))
+        return first_fitting(configs, kernel, target)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         team, lanes = _team(kernel), _lanes(kernel)

@@ -20,7 +20,7 @@ from snuggrad.generators.attention.gpu_common import (
 )
 from snuggrad.generators.attention.operands import at_least, is_backward, is_whole
 from snuggrad.generators.attention.warp import WarpAttention
-from snuggrad.generators.config import Config, length_of, round_up_power, unless_idle
+from snuggrad.generators.config import Config, first_fitting, length_of, round_up_power, unless_idle
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.group_reduce import GroupReducer
 from snuggrad.loops.ir import Memory, Register, Value, lane
@@ -76,7 +76,7 @@ class TiledAttention(Config):
         shapes += [(16, 16, 2, 2), (8, 8, 4, 2), (8, 8, 2, 2), (8, 16, 2, 1), (4, 8, 2, 1)]
         fitting = [c for shape in shapes if (c := cls(*shape)).fits(kernel, target)]
         smallish = (c for c in fitting if c.down * c.thread_rows <= 16)
-        return next(itertools.chain(filter(is_good, fitting), smallish))
+        return first_fitting(itertools.chain(filter(is_good, fitting), smallish), kernel, target)
 
     def width(self, kernel: Kernel) -> int:
         step = RUN * self.across

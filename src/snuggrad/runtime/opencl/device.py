@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import warnings
@@ -14,14 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from snuggrad.core.errors import CompileError, DeviceError
+from snuggrad.core.errors import DeviceError
 from snuggrad.core.image import Image
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Block
-from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Region, Replay
+from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Replay
 from snuggrad.runtime.host import allocate_host
+from snuggrad.runtime.opencl.compiler import Compiler
+from snuggrad.runtime.opencl.discovery import all_devices, describe, is_gpu, obstacle
+from snuggrad.runtime.opencl.replay import BoundKernels
 
 STAGED_BYTES = 16 << 20  # uploads are copied on the host and need not wait, up to this much
 STAGED_UPLOADS = 64
@@ -32,9 +34,6 @@ NO_MEMORY = {
     cl.status_code.INVALID_BUFFER_SIZE,
 }
 
-# Drivers write build logs even on success, and pyopencl turns each into a warning.
-warnings.filterwarnings("ignore", category=cl.CompilerWarning)
-
 
 class Memory(NamedTuple):
     """Sub-buffers can neither nest nor overlap, so a handle is a whole buffer and an offset."""
@@ -43,73 +42,22 @@ class Memory(NamedTuple):
     offset: int
 
 
-def _is_gpu(device: Any) -> bool:
-    return bool(device.type & cl.device_type.GPU)
-
-
-def _listed(query: Any) -> list[Any]:
-    """OpenCL reports an empty list of platforms or devices as an error."""
-    try:
-        return list(query())
-    except cl.Error:
-        return []
-
-
-@functools.cache
-def _all_devices() -> list[Any]:
-    # A driver that is registered twice is listed twice, with the same handles for its devices.
-    platforms = _listed(cl.get_platforms)
-    devices = list({d.int_ptr: d for p in platforms for d in _listed(p.get_devices)}.values())
-    if not devices:
-        raise DeviceError(
-            "opencl has no device. Install your GPU's OpenCL driver, "
-            "or the `pocl` extra for the CPU."
-        )
-    return sorted(devices, key=lambda device: not _is_gpu(device))
-
-
 def find() -> list[bool]:
-    return [_is_gpu(device) for device in _all_devices()]
+    return [is_gpu(device) for device in all_devices()]
+
+
+def identify(index: int) -> str:
+    device = all_devices()[index]
+    if reason := obstacle(device):
+        raise DeviceError(f"opencl:{index} ({device.name.strip()}) cannot be used: {reason}.")
+    return " ".join([device.platform.version, device.name, device.version, device.driver_version])
 
 
 def open_device(index: int) -> Device:
-    return OpenClDevice(f"opencl:{index}", _all_devices()[index])
-
-
-@functools.cache
-def tick_seconds(platform: str) -> float:
-    """Profiling events count nanoseconds, except Apple's, which count the ticks of its clock."""
-    if platform != "Apple":
-        return 1e-9
-    ratio = (ctypes.c_uint32 * 2)()
-    ctypes.CDLL(None).mach_timebase_info(ratio)
-    return 1e-9 * float(ratio[0] / ratio[1])
-
-
-def _describe(device: Any) -> Target:
-    target = Target(
-        language="opencl",
-        name=device.name.strip(),
-        architecture=device.version.strip(),
-        cores=device.max_compute_units,
-        memory_bytes=device.global_mem_size,
-        max_buffer_bytes=device.max_mem_alloc_size,
-        cache_bytes=device.global_mem_cache_size,
-        local_bytes=min(device.local_mem_size, 64 << 10) - 64,  # drivers keep a few bytes
-        # A driver may allow a kernel fewer threads than the device has, but rarely under 256.
-        max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0], 256),
-        max_operands=min(device.max_parameter_size // 16, 48),
-        alignment=max(device.mem_base_addr_align // 8, 64),
-        image_width=device.image2d_max_width if device.image_support else 0,
-        image_height=device.image2d_max_height if device.image_support else 0,
-        has_float64="cl_khr_fp64" in device.extensions,
-    )
-    if not device.type & cl.device_type.CPU:
-        return target
-    # What a CPU's driver says of its vectors is not what it compiles for. AVX2 and NEON have these.
-    return dataclasses.replace(
-        target, vector_bytes=32, vector_registers=16, core_cache_bytes=1 << 19
-    )
+    try:
+        return OpenClDevice(f"opencl:{index}", all_devices()[index], identify(index))
+    except cl.Error as error:
+        raise DeviceError(f"opencl:{index} could not be opened: {error}.") from None
 
 
 @functools.cache
@@ -118,7 +66,7 @@ def _with_images(target: Target, channel_bytes: int, pitch: int) -> Target:
 
 
 class OpenClDevice(DriverDevice):
-    def __init__(self, name: str, device: Any) -> None:
+    def __init__(self, name: str, device: Any, identity: str) -> None:
         if "PoCL 5." in device.platform.version:
             warnings.warn(
                 f"{name} runs on PoCL 5, which miscompiles some convolutions and so gives wrong "
@@ -127,16 +75,18 @@ class OpenClDevice(DriverDevice):
             )
         self.device, self.context = device, cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
-        is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self.options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if is_exact else []
+        self._compiler = Compiler(name, self.context, device)
         self._uploads: deque[tuple[Any, int]] = deque()  # events keep the staged copies alive
         self._staged_bytes = 0
-        identity = [device.platform.version, device.name, device.version, device.driver_version]
-        super().__init__(name, _describe(device), " ".join(identity + self.options))
+        super().__init__(name, describe(device), " ".join([identity, *self._compiler.options]))
 
     @property
     def max_group(self) -> int:
         return int(self.device.max_work_group_size)
+
+    @property
+    def max_group_sizes(self) -> tuple[int, ...]:
+        return tuple(self.device.max_work_item_sizes)
 
     @functools.cached_property
     def timed_queue(self) -> Any:
@@ -232,7 +182,7 @@ class OpenClDevice(DriverDevice):
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
         """Drivers pin a buffer that they allocate on the host. The array keeps it mapped."""
-        if not _is_gpu(self.device) or nbytes > self._target.max_buffer_bytes:
+        if not is_gpu(self.device) or nbytes > self._target.max_buffer_bytes:
             return allocate_host(nbytes)
         with self._allocating():
             buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
@@ -241,18 +191,13 @@ class OpenClDevice(DriverDevice):
         return memory
 
     def compile(self, source: Source) -> Loaded:
-        try:
-            program = cl.Program(self.context, source.text).build(self.options, cache_dir=False)
-        except cl.Error as error:
-            raise CompileError(f"{self.name} refused a kernel: {error}\n{source.text}") from None
-        return Loaded(program, lambda: bytes(program.binaries[0]))
+        return self._compiler.compile(source)
 
     def load(self, source: Source, binary: bytes) -> Loaded:
-        try:
-            program = cl.Program(self.context, [self.device], [binary]).build(self.options)
-        except cl.Error as error:
-            raise CompileError(f"{self.name} refused a binary of {source.name}: {error}") from None
-        return Loaded(program, lambda: binary)
+        return self._compiler.load(source, binary)
+
+    def check_limits(self, source: Source, loaded: Loaded) -> None:
+        self._compiler.check_limits(source, loaded.handle)
 
     def assembly(self, source: Source) -> str:
         if "NVIDIA" in self.device.platform.name:  # whose binaries are PTX
@@ -260,54 +205,7 @@ class OpenClDevice(DriverDevice):
         return super().assembly(source)
 
     def record(self, launches: Sequence[Launch]) -> Replay:
-        return _BoundKernels(self, launches)
+        return BoundKernels(self, launches)
 
     def synchronize(self) -> None:
         self.queue.finish()
-
-
-def _group_of(source: Source) -> tuple[int, ...] | None:
-    """The work-group size. None lets the driver choose, for one thread with no local memory."""
-    if source.threads == 1 and not source.local_bytes and not source.axes:
-        return None
-    return tuple(threads for _, threads in source.grid)
-
-
-class _BoundKernels(Replay):
-    """One kernel object for each launch, so that arguments are set only when they move."""
-
-    def __init__(self, device: OpenClDevice, launches: Sequence[Launch]) -> None:
-        self.device = device
-        self.launches = [
-            (
-                cl.Kernel(x.loaded.handle, x.source.name),
-                tuple(groups * threads for groups, threads in x.source.grid),
-                _group_of(x.source),
-            )
-            for x in launches
-        ]
-        for number, launch in enumerate(launches):
-            for argument, region in enumerate(launch.arguments):
-                self.rebind(number, argument, region)
-
-    def run(self) -> None:
-        self._enqueue(self.device.queue)
-        self.device.queue.flush()
-
-    def rebind(self, launch: int, argument: int, region: Region) -> None:
-        kernel, (buffer, offset) = self.launches[launch][0], region.block.handle
-        kernel.set_arg(2 * argument, buffer)
-        kernel.set_arg(2 * argument + 1, np.uint64(offset + region.offset))
-
-    def time(self) -> float:
-        self.device.synchronize()
-        events = self._enqueue(self.device.timed_queue)
-        self.device.timed_queue.finish()
-        ticks = sum(event.profile.end - event.profile.start for event in events)
-        return float(ticks) * tick_seconds(self.device.device.platform.name)
-
-    def _enqueue(self, queue: Any) -> list[Any]:
-        try:
-            return [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self.launches]
-        except cl.Error as error:
-            raise DeviceError(f"{self.device.name} could not launch a kernel: {error}") from None
