@@ -98,6 +98,10 @@ def _is_well_formed(node: Node) -> bool:
             is_bias_fit &= set(dtypes[factors + 1 :]) <= {bool_}
             is_even = set(dtypes[:factors]) == {node.dtype}
             return is_even and is_bias_fit and all(len(shape) == 4 for shape in shapes)
+        case ops.Attend():
+            return all(len(shape) == 3 for shape in (node.shape, *shapes))
+        case ops.Merge():
+            return same_shape and dtypes[1] is node.dtype
         case Custom(UserKernel(outputs=outputs), output):
             return (node.shape, node.dtype) == outputs[output]
         case Custom(Region() as region, output):

@@ -1,0 +1,89 @@
+"""Runs a planned pass on the memory of PyTorch's tensors, in the order of PyTorch's stream."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from snuggrad.core.dtypes import uint8
+from snuggrad.core.errors import IndexingError, OutOfMemoryError
+from snuggrad.core.index import Var
+from snuggrad.core.settings import settings
+from snuggrad.engine.external_binding import ExternalBinding
+from snuggrad.pytorch.backend.passes import Pass
+from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.faults import BAD_INDEX
+from snuggrad.runtime.host import host_bytes
+from snuggrad.runtime.registry import get_device
+
+
+class Launcher:
+    def __init__(self, work: Pass, place: Any, checks_indices: bool) -> None:
+        """`place` is PyTorch's device."""
+        self._place, self._device = place, get_device(str(place))
+        with torch.inference_mode(False):
+            self._fault = torch.zeros((), dtype=torch.int32, device=place)
+        with self._device.lock:
+            self._binding = ExternalBinding(
+                work.graph, work.plan, self._device, settings().tune, self._fault.data_ptr()
+            )
+        self._checks_indices = checks_indices and self._binding.is_fallible
+        stream = self._device.stream()
+        self._stream = None if stream is None else torch.cuda.ExternalStream(stream, place)
+
+    def run(self, inputs: list[int], outputs: list[int], sizes: Mapping[Var, int]) -> None:
+        """`inputs` and `outputs` are addresses."""
+        with self._device.lock:
+            if self._stream is None:
+                self._binding.run_at(inputs, outputs, sizes)
+                if self._checks_indices and self._fault.item():
+                    self._fault.zero_()
+                    raise IndexingError(BAD_INDEX)
+            else:
+                self._run_in_stream_order(inputs, outputs, sizes)
+
+    def _run_in_stream_order(
+        self, inputs: list[int], outputs: list[int], sizes: Mapping[Var, int]
+    ) -> None:
+        """The host never waits. A bad index is a device-side assertion, as it is in PyTorch."""
+        assert self._stream is not None
+        with torch.cuda.device(self._place):  # which puts back the caller's device
+            theirs = torch.cuda.current_stream()
+            self._stream.wait_stream(theirs)
+            try:
+                self._binding.run_at(inputs, outputs, sizes)
+            except OutOfMemoryError:  # nothing has run
+                torch.cuda.empty_cache()
+                self._binding.run_at(inputs, outputs, sizes)
+            finally:
+                theirs.wait_stream(self._stream)
+            if self._checks_indices:
+                torch._assert_async(self._fault == 0, BAD_INDEX)
+
+
+def saved_memory(nbytes: int, place: Any) -> Any:
+    """PyTorch caches no memory on the CPU, so each step would fault in all these pages anew."""
+    if place.type != "cpu" or not nbytes:
+        return torch.empty(nbytes, dtype=torch.uint8, device=place)
+    buffer = Buffer(get_device("cpu"), nbytes, uint8)
+    return torch.from_numpy(host_bytes(buffer.block.handle, nbytes, buffer))
+
+
+def overlap(tensors: Sequence[Any], written: Container[int]) -> bool:
+    """Whether one of the `written` tensors may share an element with another."""
+    spans = sorted((x.data_ptr(), _span(x), n) for n, x in enumerate(tensors) if x.numel())
+    end = written_end = 0
+    for start, nbytes, number in spans:
+        is_written = number in written
+        if start < (end if is_written else written_end):
+            return True
+        end = max(end, start + nbytes)
+        written_end = start + nbytes if is_written else written_end
+    return False
+
+
+def _span(x: Any) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return int((last + 1) * x.element_size())

@@ -1,0 +1,156 @@
+"""A part of Dynamo's graph as a function of PyTorch's tensors. It finds the programs for a call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snuggrad.core.errors import SnuggradError
+from snuggrad.core.index import Var, evaluate, symbol
+from snuggrad.core.lru import Lru
+from snuggrad.frontend.base.sizes import shown
+from snuggrad.pytorch.backend.joint import Joint, joint_of
+from snuggrad.pytorch.backend.launcher import overlap
+from snuggrad.pytorch.backend.options import Options, Unsupported
+from snuggrad.pytorch.backend.programs import Call, Programs
+from snuggrad.pytorch.backend.recording import Recording, Returned
+from snuggrad.pytorch.backend.sizes import Formula, Values, evaluated
+
+MAX_VARIANTS = 64
+MAX_CALLS = 256  # sets of sizes whose layouts are kept
+
+_shape, _dtype, _requires_grad = map(operator.attrgetter, ("shape", "dtype", "requires_grad"))
+
+
+@dataclass(eq=False)
+class _Variant:
+    """The graph for symbols within bounds, or with fixed values."""
+
+    symbols: dict[str, Any]  # each a `Var`, or a number
+    wanted: tuple[bool, ...]
+    joint: Joint
+    programs: Programs | None = None
+
+    def sizes_for(self, values: Values) -> dict[Var, int] | None:
+        sizes = {}
+        for name, own in self.symbols.items():
+            if isinstance(own, Var) and own.low <= values[name] <= own.high:
+                sizes[own] = values[name]
+            elif isinstance(own, Var) or own != values[name]:
+                return None
+        is_valid = all(evaluate(x, sizes) >= 0 for x in self.joint.requirements)
+        return sizes if is_valid else None
+
+
+class Part:
+    """It is called with the values of `symbols`, and then with its tensors."""
+
+    __name__ = "part"  # for FX
+
+    def __init__(
+        self,
+        recording: Recording,
+        symbols: Sequence[str],
+        in_pytorch: Callable[[Values, Sequence[Any]], Any],
+        options: Options,
+    ) -> None:
+        self._recording, self._symbols, self._options = recording, symbols, options
+        self._in_pytorch = in_pytorch
+        self._written = {x.input for x in recording.writes.values()}
+        self._variants: list[_Variant] = []
+        self._calls: Lru[Any, Call] = Lru(MAX_CALLS)
+        self._apart: list[Any] = []  # the addresses and strides that were last found not to overlap
+
+    def __call__(self, *args: Any) -> Any:
+        recording, given = self._recording, args[len(self._symbols) :]
+        values = dict(zip(self._symbols, args, strict=False))
+        tensors = [*given, *self._made(values)] if recording.made else given
+        wanted = tuple(map(_requires_grad, given)) if recording.is_differentiated else ()
+        key = wanted, *map(values.__getitem__, recording.symbols)
+        try:
+            call = self._calls.get(key) or self._calls.put(key, self._new_call(values, wanted))
+            self._check(call, tensors)
+        except Unsupported as error:
+            self._options.leave_to_pytorch([error.what])
+            return self._in_pytorch(values, given)
+        results = call(tensors)
+        for n, write in recording.writes.items():
+            if results[n] is not None:
+                with torch.enable_grad():
+                    tensors[write.input].copy_(results[n])
+        found = functools.partial(_returned, tensors, results, values)
+        return torch.fx.node.map_aggregate(recording.returned, found)
+
+    def variant_for(self, values: Values, wanted: tuple[bool, ...]) -> _Variant:
+        """Raises `Unsupported` if a rule refuses these sizes."""
+        for variant in self._variants:
+            if variant.wanted == wanted and variant.sizes_for(values) is not None:
+                return variant
+        exact = {name: values[name] for name in self._recording.symbols}
+        bounded = {name: _bounded(name, x) for name, x in exact.items()}
+        found = None
+        if any(isinstance(x, Var) for x in bounded.values()):
+            # A rule or a formula may need to know a size, and then each gets its own programs.
+            with contextlib.suppress(SnuggradError, TypeError, AssertionError):
+                found = self._lowered(bounded, wanted)
+        if found is None or found.sizes_for(values) is None:
+            found = self._lowered(exact, wanted)
+        self._variants = [*self._variants[1 - MAX_VARIANTS :], found]
+        return found
+
+    def _lowered(self, symbols: dict[str, Any], wanted: tuple[bool, ...]) -> _Variant:
+        values = {name: shown(x + 0) if isinstance(x, Var) else x for name, x in symbols.items()}
+        joint = self._options.applied(joint_of, self._recording, values, wanted)
+        return _Variant(symbols, wanted, joint)
+
+    def _new_call(self, values: Values, wanted: tuple[bool, ...]) -> Call:
+        variant, options = self.variant_for(values, wanted), self._options
+        if variant.programs is None:
+            variant.programs = options.applied(Programs, self._recording, variant.joint, options)
+        return Call(variant.programs, values, variant.sizes_for(values) or {})
+
+    def _made(self, values: Values) -> list[Any]:
+        made, layouts = self._recording.made, self._recording.inputs
+        return [
+            x
+            if torch.is_tensor(x)
+            else torch.full((), evaluated(x, values), dtype=own.dtype, device=own.device)
+            for x, own in zip(made, layouts[-len(made) :], strict=True)
+        ]
+
+    def _check(self, call: Call, tensors: Sequence[Any]) -> None:
+        if [*map(_shape, tensors)] != call.shapes or [*map(_dtype, tensors)] != call.dtypes:
+            raise Unsupported("a graph whose tensors are not as Dynamo expected")
+        if self._written:
+            places = [
+                call,
+                *map(torch.Tensor.data_ptr, tensors),
+                *map(torch.Tensor.stride, tensors),
+            ]
+            if places != self._apart and overlap(tensors, self._written):
+                raise Unsupported("a graph that writes to inputs that share memory")
+            self._apart = places
+
+
+def _bounded(name: str, value: Any) -> Any:
+    """A size may grow to the next power of two before it needs new programs."""
+    if type(value) is not int or value < 2:
+        return value
+    return symbol(name, 2, max(1 << (value - 1).bit_length(), 4))
+
+
+def _returned(tensors: Sequence[Any], results: Sequence[Any], values: Values, x: Any) -> Any:
+    if type(x) is not Returned:
+        return evaluated(x, values) if type(x) is Formula else x
+    tensor = (tensors if x.is_input else results)[x.number]
+    for view in x.views:
+        args, kwargs = evaluated((view.args, view.kwargs), values)
+        with torch.set_grad_enabled(not view.no_grad):
+            tensor = view.op(tensor, *args, **kwargs)
+    return tensor
