@@ -17,6 +17,7 @@ from snuggrad.pytorch.names import Missing, name_of
 from snuggrad.pytorch.recurrent import WholeRecurrences
 from snuggrad.pytorch.rules import RULES
 from snuggrad.pytorch.second_call import checking_second_call
+from snuggrad.pytorch.stand_ins import StandIns
 from snuggrad.pytorch.tensors import TORCH_DTYPES, without_memory
 
 _library = torch.library.Library("snuggrad", "FRAGMENT")
@@ -57,6 +58,7 @@ def export(module: Any, call: Call, device: Any) -> tuple[Any, Missing]:
             checking_second_call(module) as frozen,
             noting_no_grad(),
             WholeRecurrences(),
+            StandIns(),
         ):
             program = torch.export.export(
                 module, args, kwargs, dynamic_shapes=shapes if dims else None, strict=False

@@ -27,6 +27,7 @@ from snuggrad.pytorch.masks import simplify_masks
 from snuggrad.pytorch.module import WeightHolder, member
 from snuggrad.pytorch.names import Missing
 from snuggrad.pytorch.program import ExportedGraph
+from snuggrad.pytorch.rewrites import rewrite_operators
 from snuggrad.pytorch.source import Source
 from snuggrad.pytorch.tensors import DTYPES, identity_of
 from snuggrad.pytorch.translate import Translation
@@ -134,5 +135,6 @@ def translated(
         refuse_shared_writes(exported, state, ties_too=True)
         raise
     simplify_masks(core.graph)
+    rewrite_operators(core.graph_module)
     graph = Translation(missing + lost, core.range_constraints).program(core, positional)
     return graph, {path: x for path, x in core.constants.items() if torch.is_tensor(x)}

@@ -15,6 +15,11 @@ _SCALINGS = {"mul.Tensor", "div.Tensor", "div.Tensor_mode"}
 _OTHERS = {"add.Tensor", "sub.Tensor", "remainder.Tensor", "fmod.Tensor", "pow.Tensor_Tensor"}
 _OTHERS |= {"atan2", "maximum", "minimum", "clamp.Tensor", "where.self", "xlogy.Tensor"}
 _OTHERS |= {"bitwise_and.Tensor", "bitwise_or.Tensor", "bitwise_xor.Tensor", "special_xlog1py"}
+_OTHERS |= {"fmax", "fmin", "hypot", "copysign.Tensor", "nextafter", "gcd", "lcm"}
+_OTHERS |= {
+    f"{name}.Tensor"
+    for name in ("bitwise_left_shift", "bitwise_right_shift", "__lshift__", "__rshift__")
+}
 
 
 def with_promotion(rule: Rule, node: Any) -> Rule:

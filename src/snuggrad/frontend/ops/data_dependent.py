@@ -60,6 +60,12 @@ def _total(ends: Node) -> int:
     return int(wrap(build.narrow(ends, 0, ends.size - 1, 1)).item()) if ends.size else 0
 
 
+def counted(size: Handle, what: str) -> int:
+    """A size that the device has computed."""
+    _refuse_capture(what)
+    return _total(build.reshape(tensor_node(size), (1,)))
+
+
 def _expanded(ends: Node, total: Size) -> Node:
     """Each position of a vector of counts, as many times as it says."""
     return bisected(ends, build.cast(build.arange(total, ends.device), ends.dtype), is_right=True)

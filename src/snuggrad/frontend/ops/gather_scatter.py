@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from snuggrad.core.dtypes import promote
+from snuggrad.core.dtypes import bool_, int32, promote
 from snuggrad.core.errors import DTypeError, ShapeError
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, with_size
@@ -70,6 +71,15 @@ def index_add(x: Handle, /, axis: int, index: Handle, source: Operand) -> Tensor
     return moveaxis(
         _added(build.permute(node, order), [rows], build.permute(values, order)), 0, axis
     )
+
+
+def combined(op: Op, x: Handle, indices: Sequence[Handle], values: Handle) -> Tensor:
+    """`x` with `values` combined by `op` into `x[*indices]`. Only a sum has a gradient."""
+    node = tensor_node(x)
+    wide = int32 if node.dtype is bool_ else node.dtype.computed_as
+    base, given = (build.cast(tensor_node(y), wide) for y in (x, values))
+    result = build.scatter(op, base, list(map(tensor_node, indices)), given)
+    return wrap(build.cast(result, node.dtype))
 
 
 def gathered_along(x: Node, positions: Node, axis: int) -> Node:

@@ -19,6 +19,7 @@ from snuggrad.nn.functional.activations import (
     tanh,
 )
 from snuggrad.nn.functional.attention import scaled_dot_product_attention
+from snuggrad.nn.functional.bags import embedding_bag
 from snuggrad.nn.functional.convolution import (
     conv1d,
     conv2d,
@@ -27,6 +28,7 @@ from snuggrad.nn.functional.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from snuggrad.nn.functional.ctc import ctc_loss
 from snuggrad.nn.functional.dense import dropout, dropout2d, embedding, linear, one_hot
 from snuggrad.nn.functional.interpolation import interpolate
 from snuggrad.nn.functional.losses import (
@@ -85,10 +87,12 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout2d",
     "elu",
     "embedding",
+    "embedding_bag",
     "gelu",
     "grid_sample",
     "group_norm",

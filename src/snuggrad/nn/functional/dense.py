@@ -71,5 +71,11 @@ def _dropped(input: Tensor, p: float, training: bool, shape: tuple[int, ...]) ->
         raise InputError(f"The probability of dropout must be from 0 to 1, not {p}.")
     if not training or p == 0:
         return input
+    return with_dropout(input, p, shape)[0]
+
+
+def with_dropout(input: Tensor, p: float, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The result, and a mask of this `shape` that says what is kept."""
     is_kept = random.uniform(shape, device=input.device) >= p
-    return xp.where(is_kept, widened(input) * (1 / (1 - p) if p < 1 else 0), 0).astype(input.dtype)
+    scaled = widened(input) * (1 / (1 - p) if p < 1 else 0)
+    return xp.where(is_kept, scaled, 0).astype(input.dtype), is_kept

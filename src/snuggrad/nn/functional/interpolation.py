@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from snuggrad.core.errors import InputError, ShapeError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.convolution import Sizes, per_axis
-from snuggrad.nn.functional.pooling import adapted, along, table
+from snuggrad.nn.functional.pooling import along, averaged, table
 from snuggrad.nn.functional.precision import widened
 
 _SMOOTH_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
@@ -25,6 +26,8 @@ def interpolate(
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
+    *,
+    antialias: bool = False,
 ) -> Tensor:
     """Resize the axes after (batch, channels), to a `size` or by a `scale_factor`."""
     rank = input.ndim - 2
@@ -34,14 +37,31 @@ def interpolate(
         raise ShapeError(f"The mode {mode!r} cannot take the shape {input.shape}.")
     if align_corners is not None and mode not in _SMOOTH_RANKS:
         raise InputError(f"align_corners has no meaning in the mode {mode!r}.")
+    if antialias and mode not in ("bilinear", "bicubic"):
+        raise InputError(f"antialias needs the mode 'bilinear' or 'bicubic', not {mode!r}.")
+    counts, steps = zip(*_resizing(input.shape[2:], size, scale_factor), strict=True)
+    return resized(input, counts, steps, mode, align_corners, antialias)
+
+
+def resized(
+    input: Tensor,
+    counts: Sequence[int],
+    steps: Sequence[float | None],
+    mode: str,
+    align_corners: bool | None,
+    antialias: bool,
+) -> Tensor:
+    """Without a step, the new elements of an axis span it exactly."""
     x = input if mode.startswith("nearest") else widened(input)
-    resizing = _resizing(input.shape[2:], size, scale_factor)
-    exact_ratios = _exact_ratios(mode, [count for count, _ in resizing])
-    for axis, (count, step) in enumerate(resizing, 2):
+    exact_ratios = _exact_ratios(mode, counts)
+    for axis, (count, given) in enumerate(zip(counts, steps, strict=True), 2):
+        step = given or int(x.shape[axis]) / count
         if (ratio := count / int(x.shape[axis])) in exact_ratios:
             step = 1 / ratio
         if mode == "area":
-            x = adapted(x, axis, count, takes_largest=False)
+            x = averaged(x, axis, count)
+        elif antialias:
+            x = _filtered(x, axis, count, step, mode == "bicubic", bool(align_corners))
         elif mode in _SMOOTH_RANKS:
             x = _blended(x, axis, count, step, mode == "bicubic", bool(align_corners))
         else:
@@ -51,11 +71,10 @@ def interpolate(
 
 def _resizing(
     space: tuple[int, ...], size: Sizes | None, factor: float | Sequence[float] | None
-) -> list[tuple[int, float]]:
+) -> list[tuple[int, float | None]]:
     """For each axis, the new length, and how far apart its elements lie in the input."""
     if size is not None and factor is None:
-        counts = per_axis(size, len(space), "size")
-        return [(count, int(old) / count) for old, count in zip(space, counts, strict=True)]
+        return [(count, None) for count in per_axis(size, len(space), "size")]
     if size is not None or factor is None:
         raise InputError("interpolate takes either a size or a scale_factor.")
     factors = factor if isinstance(factor, Sequence) else [factor] * len(space)
@@ -65,7 +84,7 @@ def _resizing(
     return [(count, 1 / f) for count, f in zip(counts, factors, strict=True)]
 
 
-def _exact_ratios(mode: str, counts: list[int]) -> tuple[int, ...]:
+def _exact_ratios(mode: str, counts: Sequence[int]) -> tuple[int, ...]:
     """The ratios of a new length to the old at which PyTorch's CPU kernels ignore the factor."""
     if mode == "nearest" and len(counts) == 2 and sum(counts) <= 128:  # its kernel for small images
         return 1, 2
@@ -94,9 +113,33 @@ def _blended(x: Tensor, axis: int, count: int, step: float, is_cubic: bool, alig
     places = np.floor(at) + np.array([-1, 0, 1, 2] if is_cubic else [0, 1])[:, None]
     d = np.abs(at - places)
     cubic = np.where(d <= 1, cubic_weight(d, is_near=True), cubic_weight(d, is_near=False))
+    return _weighted_taps(x, axis, places, cubic if is_cubic else 1 - d)
+
+
+def _filtered(
+    x: Tensor, axis: int, count: int, step: float, is_cubic: bool, aligns: bool
+) -> Tensor:
+    """As in Pillow, the filter widens with the step, and only its part within the image counts."""
+    length = int(x.shape[axis])
+    if count == length:
+        return x
+    if aligns:
+        step = (length - 1) / (count - 1) if count > 1 else 0
+    centres, width = (np.arange(count) + 0.5) * step, max(step, 1)
+    radius = width * (2 if is_cubic else 1)
+    places = np.floor(centres - radius + 0.5) + np.arange(math.ceil(2 * radius) + 1)[:, None]
+    d = np.abs(places + 0.5 - centres) / width
+    cubic = np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2)
+    weights = cubic * (d < 2) if is_cubic else np.maximum(1 - d, 0)
+    weights *= (places >= 0) & (places < length)
+    return _weighted_taps(x, axis, places, weights / weights.sum(0))
+
+
+def _weighted_taps(x: Tensor, axis: int, places: NDArray[Any], weights: NDArray[Any]) -> Tensor:
+    """Both tables are (taps, new length)."""
     terms = [
-        xp.take(x, table(np.clip(tap, 0, last).astype(np.int64), x), axis=axis)
-        * along(table(weights, x), axis, x)
-        for tap, weights in zip(places, cubic if is_cubic else 1 - d, strict=True)
+        xp.take(x, table(np.clip(tap, 0, x.shape[axis] - 1).astype(np.int64), x), axis=axis)
+        * along(table(weight, x), axis, x)
+        for tap, weight in zip(places, weights, strict=True)
     ]
     return sum(terms[1:], terms[0])

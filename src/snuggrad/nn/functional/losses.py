@@ -15,7 +15,7 @@ from snuggrad.nn.functional.dense import check_ids, checked_ids
 from snuggrad.nn.functional.precision import behind_barrier, narrowed, widened
 
 
-def _reduced(losses: Tensor, reduction: str, like: Tensor, count: Tensor | None = None) -> Tensor:
+def reduced(losses: Tensor, reduction: str, like: Tensor, count: Tensor | None = None) -> Tensor:
     match reduction:
         case "none":
             return narrowed(losses, like)
@@ -114,12 +114,12 @@ def cross_entropy(
             probabilities * (1 - label_smoothing)
             + xp.full_like(probabilities, label_smoothing) / classes
         )
-        return _reduced(-(probabilities * weighted_logs()).sum(-1), reduction, input)
+        return reduced(-(probabilities * weighted_logs()).sum(-1), reduction, input)
     losses, count, is_ignored = _weighted(_negative_log_likelihood, x, target, weight, ignore_index)
     if label_smoothing:
         uniform = xp.where(is_ignored, 0, -weighted_logs().mean(-1))
         losses = (1 - label_smoothing) * losses + label_smoothing * uniform
-    return _reduced(losses, reduction, input, count)
+    return reduced(losses, reduction, input, count)
 
 
 def nll_loss(
@@ -132,17 +132,17 @@ def nll_loss(
 ) -> Tensor:
     x = _classes_last(input, weight)
     losses, count, _ = _weighted(_picked, -x, target, weight, ignore_index)
-    return _reduced(losses, reduction, input, count)
+    return reduced(losses, reduction, input, count)
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     x, y = _pair(input, target)
-    return _reduced((x - y) ** 2, reduction, input)
+    return reduced((x - y) ** 2, reduction, input)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     x, y = _pair(input, target)
-    return _reduced((x - y).abs(), reduction, input)
+    return reduced((x - y).abs(), reduction, input)
 
 
 def _huber(input: Tensor, target: Tensor, delta: float) -> Tensor:
@@ -157,7 +157,7 @@ def _huber(input: Tensor, target: Tensor, delta: float) -> Tensor:
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
-    return _reduced(_huber(input, target, delta), reduction, input)
+    return reduced(_huber(input, target, delta), reduction, input)
 
 
 def smooth_l1_loss(
@@ -165,7 +165,7 @@ def smooth_l1_loss(
 ) -> Tensor:
     if beta == 0:
         return l1_loss(input, target, reduction=reduction)
-    return _reduced(_huber(input, target, beta) / beta, reduction, input)
+    return reduced(_huber(input, target, beta) / beta, reduction, input)
 
 
 def _floored_logs(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -188,7 +188,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """For probabilities. As in PyTorch, a logarithm is never less than -100."""
     losses = _binary(*_pair(input, target))
-    return _reduced(losses if weight is None else losses * weight, reduction, input)
+    return reduced(losses if weight is None else losses * weight, reduction, input)
 
 
 def binary_cross_entropy_with_logits(
@@ -202,7 +202,7 @@ def binary_cross_entropy_with_logits(
     x, y = _pair(input, target)
     positive = y if pos_weight is None else y * pos_weight
     losses = (y - 1) * logsigmoid(-x) - positive * logsigmoid(x)
-    return _reduced(losses if weight is None else losses * weight, reduction, input)
+    return reduced(losses if weight is None else losses * weight, reduction, input)
 
 
 def kl_div(
@@ -213,4 +213,4 @@ def kl_div(
     losses = y.exp() * (y - x) if log_target else y * (xp.where(y == 0, 1, y).log() - x)
     if reduction == "batchmean":
         return narrowed(losses.sum() / (x.shape[0] if x.ndim else 1), input)
-    return _reduced(losses, reduction, input)
+    return reduced(losses, reduction, input)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,8 @@ from snuggrad.frontend.tensor import Tensor
 from snuggrad.graph import build
 from snuggrad.nn.functional.convolution import Sizes, per_axis, require_room
 from snuggrad.nn.functional.precision import widened
+
+_NOWHERE = 2**62  # the position of padding
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,29 @@ def _largest(x: Tensor, axis: int) -> Tensor:
     return x.max(axis)
 
 
-def _max_pool(rank: int) -> Callable[..., Tensor]:
+Cells = tuple[int, Callable[[Tensor, float], Tensor]]  # an axis, and its windows for some padding
+
+
+def largest_in(input: Tensor, steps: Sequence[Cells], return_indices: bool) -> Any:
+    """The largest of each window and, if that is asked for, its flat position in its image."""
+    x, keys = input, _keys(input, len(steps)) if return_indices else None
+    for axis, cells_of in steps:
+        cells = cells_of(x, x.dtype.lowest)
+        x = _largest(cells, axis + 1)
+        if keys is not None:
+            is_best = (cells == xp.expand_dims(x, axis + 1)) | xp.isnan(cells)
+            keys = xp.where(is_best, cells_of(keys, _NOWHERE), _NOWHERE).min(axis + 1)
+    return x if keys is None else (x, xp.where(keys < 0, -1 - keys, keys))
+
+
+def _keys(x: Tensor, rank: int) -> Tensor:
+    """The least key wins. As in PyTorch, that is the last NaN, or else the first of the largest."""
+    space = x.shape[-rank:]
+    places = xp.arange(math.prod(space), device=x.device).reshape(space)
+    return xp.where(x != x, -1 - places, places)
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
     def max_pool(
         input: Tensor,
         kernel_size: Sizes,
@@ -99,10 +125,10 @@ def _max_pool(rank: int) -> Callable[..., Tensor]:
         padding: Sizes = 0,
         dilation: Sizes = 1,
         ceil_mode: bool = False,
-    ) -> Tensor:
-        for window in _windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode):
-            input = _largest(window.over(input, input.dtype.lowest), window.axis + 1)
-        return input
+        return_indices: bool = False,
+    ) -> Any:
+        windows = _windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
+        return largest_in(input, [(x.axis, x.over) for x in windows], return_indices)
 
     return max_pool
 
@@ -115,12 +141,17 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         padding: Sizes = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
+        divisor_override: int | None = None,
     ) -> Tensor:
+        if divisor_override == 0:
+            raise InputError("divisor_override must not be zero.")
         x = widened(input)
         for window in _windows(input, rank, kernel_size, stride, padding, 1, ceil_mode):
             axis, counted = window.axis, window.margin if count_include_pad else 0
             count: Any = window.size
-            if ceil_mode or counted != window.margin:
+            if divisor_override:
+                count = divisor_override if axis == x.ndim - 1 else 1
+            elif ceil_mode or counted != window.margin:
                 shape = (*[1] * axis, x.shape[axis] + 2 * counted)
                 ones = xp.ones(shape, dtype=x.dtype, device=x.device)
                 count = along(window.over(ones, 0, window.margin - counted).sum(axis + 1), 0, x)
@@ -136,27 +167,53 @@ def table(values: NDArray[Any], like: Tensor) -> Tensor:
     return xp.asarray(values, dtype=dtype, device=like.device)
 
 
-def adapted(x: Tensor, axis: int, count: int, takes_largest: bool) -> Tensor:
+def _adaptive_cells(axis: int, count: int, x: Tensor, fill: float) -> Tensor:
+    """The axis becomes (count, size). The shorter cells end with `fill`."""
     if count == 1 or x.shape[axis] % count == 0:
         require_room(node_of(x).shape[axis], x)
-        cells = x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
-        return _largest(cells, axis + 1) if takes_largest else cells.mean(axis + 1)
-    edges = np.arange(count + 1)[:, None] * int(x.shape[axis])
-    starts, ends = edges[:-1] // count, -(-edges[1:] // count)
+        return x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+    starts, ends = _adaptive_bounds(int(x.shape[axis]), count)
     places = starts + np.arange((ends - starts).max())
     cells = xp.take(x, table(np.minimum(places, ends - 1), x), axis=axis)
-    if takes_largest:
-        return _largest(cells, axis + 1)
-    total = xp.where(along(table(places < ends, x), axis, cells), cells, 0).sum(axis + 1)
-    return total / along(table((ends - starts)[:, 0] * 1.0, x), axis, x)
+    padding = xp.full((), fill, dtype=x.dtype, device=x.device)
+    return xp.where(along(table(places < ends, x), axis, cells), cells, padding)
 
 
-def _adaptive_pool(rank: int, takes_largest: bool) -> Callable[..., Tensor]:
+def _adaptive_bounds(length: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    edges = np.arange(count + 1)[:, None] * length
+    return edges[:-1] // count, -(-edges[1:] // count)
+
+
+def averaged(x: Tensor, axis: int, count: int) -> Tensor:
+    cells = _adaptive_cells(axis, count, x, 0)
+    if count == 1 or x.shape[axis] % count == 0:
+        return cells.mean(axis + 1)
+    starts, ends = _adaptive_bounds(int(x.shape[axis]), count)
+    return cells.sum(axis + 1) / along(table((ends - starts)[:, 0] * 1.0, x), axis, x)
+
+
+def _adaptive_counts(input: Tensor, rank: int, output_size: Sizes) -> list[tuple[int, int]]:
+    counts = per_axis(output_size, rank, "output_size")
+    return [*zip(_spatial_axes(input, rank), counts, strict=True)][::-1]
+
+
+def _adaptive_avg_pool(rank: int) -> Callable[..., Tensor]:
     def adaptive_pool(input: Tensor, output_size: Sizes) -> Tensor:
-        x, counts = widened(input), per_axis(output_size, rank, "output_size")
-        for axis, count in [*zip(_spatial_axes(input, rank), counts, strict=True)][::-1]:
-            x = adapted(x, axis, count, takes_largest)
+        x = widened(input)
+        for axis, count in _adaptive_counts(input, rank, output_size):
+            x = averaged(x, axis, count)
         return x.astype(input.dtype)
+
+    return adaptive_pool
+
+
+def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
+    def adaptive_pool(input: Tensor, output_size: Sizes, return_indices: bool = False) -> Any:
+        steps: list[Cells] = [
+            (axis, functools.partial(_adaptive_cells, axis, count))
+            for axis, count in _adaptive_counts(input, rank, output_size)
+        ]
+        return largest_in(input, steps, return_indices)
 
     return adaptive_pool
 
@@ -164,9 +221,5 @@ def _adaptive_pool(rank: int, takes_largest: bool) -> Callable[..., Tensor]:
 _RANKS = 1, 2, 3
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, _RANKS)
 avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, _RANKS)
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
-    _adaptive_pool(rank, False) for rank in _RANKS
-)
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
-    _adaptive_pool(rank, True) for rank in _RANKS
-)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, _RANKS)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, _RANKS)

@@ -5,21 +5,33 @@ It may leave out the last: a model that gives one of those is refused. `dtype` i
 result, and the caller converts the result to it.
 """
 
+from typing import Any
+
 from snuggrad.pytorch.rules import (
+    counted,
+    draws,
     elementwise,
+    images,
     indexing,
     layers,
     losses,
+    norms,
+    order,
     recurrent,
     reductions,
+    scatters,
     shapes,
     special,
+    transcendental,
 )
+
+_SUBJECTS: tuple[Any, ...] = counted, draws, elementwise, images, indexing, layers, losses, norms
+_SUBJECTS += order, recurrent, reductions, scatters, shapes, special, transcendental
 
 # A key of the subjects' tables may name several operators.
 RULES = {
     name: rule
-    for subject in (elementwise, indexing, layers, losses, recurrent, reductions, shapes, special)
+    for subject in _SUBJECTS
     for names, rule in subject.RULES.items()
     for name in names.split()
 }

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from snuggrad.core.settings import config
 from snuggrad.frontend import array_api
 from snuggrad.frontend.autograd import custom_gradient
 from snuggrad.nn import functional
@@ -16,7 +17,16 @@ from snuggrad.nn.functional.precision import widened
 xp: Any = array_api
 F: Any = functional
 Rule = Callable[..., Any]
-differentiable: Callable[[Rule], Callable[[Rule], Rule]] = custom_gradient
+
+
+def differentiable(gradient: Rule) -> Callable[[Rule], Rule]:
+    """`custom_gradient`. As in a rule, what the gradient creates lies on the operands' device."""
+
+    def on_device(g: Any, *args: Any, **kwargs: Any) -> Any:
+        with config(device=g.device):
+            return gradient(g, *args, **kwargs)
+
+    return custom_gradient(on_device)
 
 
 def unary(function: Rule) -> Rule:

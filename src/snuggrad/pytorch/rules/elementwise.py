@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
 from snuggrad.core.operators import Op
 from snuggrad.frontend.base.handle import wrap
 from snuggrad.frontend.base.operands import promoted
+from snuggrad.frontend.control_flow import while_loop
 from snuggrad.graph import build
 from snuggrad.pytorch.rules.common import (
     Rule,
@@ -17,11 +19,12 @@ from snuggrad.pytorch.rules.common import (
     power,
     scaled,
     unary,
+    widely,
     xp,
 )
 
 _UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor isinf isnan log
-log10 log1p log2 reciprocal round sin sinh sqrt tan tanh trunc"""
+log10 log1p log2 reciprocal round signbit sin sinh sqrt tan tanh trunc"""
 
 
 def _add(a: Any, b: Any, *, alpha: Any) -> Any:
@@ -51,6 +54,52 @@ def _fmod(a: Any, b: Any) -> Any:
         return wrap(build.elementwise(Op.FMOD, *operands))
     rest = abs(a) % abs(b)
     return xp.where(a < 0, -rest, rest)
+
+
+def _round(x: Any, *, decimals: int) -> Any:
+    if not x.dtype.is_float:
+        return x.copy()
+    x, scale = widely(x), 10.0 ** abs(decimals)
+    return xp.round(x / scale) * scale if decimals < 0 else xp.round(x * scale) / scale
+
+
+def _ignoring_nan(is_better: Rule) -> Rule:
+    return lambda a, b: xp.where(is_better(a, b) | (b != b), a, b)
+
+
+def _ldexp(x: Any, exponent: Any) -> Any:
+    """In two steps, since the power alone may be out of range."""
+    exponent = exponent.astype(xp.result_type(widely(x), widely(exponent)))
+    half = xp.trunc(xp.clip(exponent.detach(), -4096, 4096) / 2)
+    return widely(x) * 2.0**half * 2.0 ** (exponent - half)
+
+
+def _frexp(x: Any) -> Any:
+    is_plain = xp.isfinite(x) & (x != 0)
+    size = xp.where(is_plain, abs(widely(x.detach())), 0.5)
+    exponent = xp.floor(xp.log2(size))  # which rounding may put off by one
+    rest = _ldexp(size, -exponent)
+    exponent = exponent + (rest >= 1) + (rest >= 2)
+    return _ldexp(x, -exponent), exponent
+
+
+def _gcd(a: Any, b: Any) -> Any:
+    """Euclid's algorithm, until every element is done."""
+    pair = tuple(abs(x) for x in xp.broadcast_arrays(a, b))
+
+    def step(pair: Any) -> Any:
+        a, b = pair
+        return xp.where(b == 0, a, b), xp.where(b == 0, b, a % b)
+
+    return while_loop(lambda pair: xp.any(pair[1] != 0), step, pair)[0]
+
+
+def _lcm(a: Any, b: Any) -> Any:
+    return abs(a // xp.maximum(_gcd(a, b), 1) * b)
+
+
+def _shifts(name: str, short: str) -> str:
+    return f"{name}.Tensor {name}.Tensor_Scalar {name}.Scalar_Tensor {short}.Tensor {short}.Scalar"
 
 
 RULES: dict[str, Rule] = {
@@ -91,4 +140,20 @@ RULES: dict[str, Rule] = {
     "copy": lambda x, source: xp.broadcast_to(source, x.shape).astype(x.dtype),
     "snuggrad.stop_gradient": lambda x: x.detach(),
     "snuggrad.overwritten": differentiable(lambda g, *_: (g, None))(lambda old, new: new.copy()),
+    "round.decimals": _round,
+    "exp2": lambda x: 2.0 ** widely(x),
+    "angle": lambda x: xp.where(
+        x != x, widely(x).detach(), xp.where(x < 0, xp.full_like(widely(x), math.pi), 0)
+    ),
+    "fmax": _ignoring_nan(operator.ge),
+    "fmin": _ignoring_nan(operator.le),
+    "hypot": binary(xp.hypot),
+    "copysign.Tensor copysign.Scalar": binary(xp.copysign),
+    "nextafter": binary(xp.nextafter),
+    "ldexp.Tensor": _ldexp,
+    "frexp.Tensor": _frexp,
+    "gcd": _gcd,
+    "lcm": _lcm,
+    _shifts("bitwise_left_shift", "__lshift__"): binary(operator.lshift),
+    _shifts("bitwise_right_shift", "__rshift__"): binary(operator.rshift),
 }

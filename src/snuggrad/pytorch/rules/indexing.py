@@ -9,6 +9,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from snuggrad.core.operators import Op
+from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.frontend.ops.gather_scatter import combined
+from snuggrad.frontend.ops.indexing import from_start
 from snuggrad.pytorch.rules.common import (
     F,
     Rule,
@@ -48,12 +52,17 @@ def _put(x: Any, key: tuple[Any, ...], values: Any) -> Any:
 def _index_put(x: Any, indices: Any, values: Any, accumulate: bool) -> Any:
     if not accumulate:
         return _put(x, _key(indices), values)
+    if all(index is not None and index.dtype is not xp.bool for index in indices):
+        rows = [
+            wrap(from_start(node_of(i), size))
+            for i, size in zip(indices, node_of(x).shape, strict=False)
+        ]
+        return combined(Op.ADD, x, rows, values)
     places = xp.arange(x.size).reshape(x.shape)[_key(indices)]
-    addends = xp.broadcast_to(values, places.shape).reshape(-1)
-    return xp.index_add(x.reshape(-1), 0, places.reshape(-1), addends).reshape(x.shape)
+    return combined(Op.ADD, x.reshape(-1), [places], values).reshape(x.shape)
 
 
-def _coordinates(axis: int, index: Any) -> tuple[Any, ...]:
+def coordinates(axis: int, index: Any) -> tuple[Any, ...]:
     return tuple(
         unsigned(index)
         if n == axis % index.ndim
@@ -62,7 +71,7 @@ def _coordinates(axis: int, index: Any) -> tuple[Any, ...]:
     )
 
 
-def _cropped(x: Any, like: Any) -> Any:
+def cropped(x: Any, like: Any) -> Any:
     return as_vector(x)[tuple(slice(size) for size in like.shape)]
 
 
@@ -73,10 +82,10 @@ def _is_empty(index: Any) -> bool:
 def _gather(x: Any, axis: int, index: Any) -> Any:
     if _is_empty(index):
         return x.reshape(-1)[:0].reshape(index.shape)
-    return as_vector(x)[_coordinates(axis, as_vector(index))].reshape(index.shape)
+    return as_vector(x)[coordinates(axis, as_vector(index))].reshape(index.shape)
 
 
-def _writing(function: Rule) -> Rule:
+def writing(function: Rule) -> Rule:
     """PyTorch takes a tensor without axes for a vector, and an empty index of any shape."""
 
     def rule(x: Any, axis: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
@@ -98,8 +107,32 @@ def _index_fill(x: Any, axis: int, index: Any, value: Any) -> Any:
 def _max_unpool(x: Any, index: Any, sizes: Any, _stride: Any = None, _padding: Any = None) -> Any:
     outer = x.shape[: -len(sizes)]
     zeros = xp.zeros((*outer, math.prod(sizes)), dtype=x.dtype)
-    key = _coordinates(-1, index.reshape(*outer, -1))
+    key = coordinates(-1, index.reshape(*outer, -1))
     return _put(zeros, key, x.reshape(*outer, -1)).reshape(*outer, *sizes)
+
+
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    """The true places take the elements of `source` in turn. Too few are a bad index."""
+    x, mask = xp.broadcast_arrays(x, mask)
+    turns = xp.cumulative_sum(mask.reshape(-1)).reshape(mask.shape)
+    return xp.where(mask, xp.pad(source.reshape(-1), (1, 0))[xp.where(mask, turns, 0)], x)
+
+
+def _put_flat(x: Any, index: Any, values: Any, accumulate: bool) -> Any:
+    flat = _index_put(x.reshape(-1), [index.reshape(-1)], values.reshape(-1), accumulate)
+    return flat.reshape(x.shape)
+
+
+def _diagonal_scatter(x: Any, values: Any, offset: int, first: int, second: int) -> Any:
+    places = xp.arange(values.shape[-1])
+    key = ..., places + max(-offset, 0), places + max(offset, 0)
+    matrices = xp.moveaxis(x, (first, second), (-2, -1))
+    return xp.moveaxis(written(matrices, key, values), (-2, -1), (first, second))
+
+
+def _narrow(x: Any, axis: int, start: Any, length: Any) -> Any:
+    start = xp.where(start < 0, start + x.shape[axis], start)
+    return xp.take(x, unsigned(start + xp.arange(length)), axis)
 
 
 RULES: dict[str, Rule] = {
@@ -112,16 +145,20 @@ RULES: dict[str, Rule] = {
         else x[None][unsigned(index.reshape(()))]
     ),
     "gather": _gather,
-    "scatter.value": _writing(lambda x, axis, index, y: written(x, _coordinates(axis, index), y)),
-    "scatter.src": _writing(
-        lambda x, axis, index, y: _put(x, _coordinates(axis, index), _cropped(y, index))
+    "scatter.value": writing(lambda x, axis, index, y: written(x, coordinates(axis, index), y)),
+    "scatter.src": writing(
+        lambda x, axis, index, y: _put(x, coordinates(axis, index), cropped(y, index))
     ),
-    "scatter_add": _writing(
-        lambda x, axis, index, y: xp.scatter_add(x, axis, unsigned(index), _cropped(y, index))
+    "scatter_add": writing(
+        lambda x, axis, index, y: xp.scatter_add(x, axis, unsigned(index), cropped(y, index))
     ),
-    "index_add": _writing(lambda x, axis, index, y: xp.index_add(x, axis, unsigned(index), y)),
-    "index_copy": _writing(lambda x, axis, index, y: _put(x, at(x, axis, unsigned(index)), y)),
-    "index_fill.int_Scalar index_fill.int_Tensor": _writing(_index_fill),
+    "index_add": writing(lambda x, axis, index, y: xp.index_add(x, axis, unsigned(index), y)),
+    "index_copy": writing(lambda x, axis, index, y: _put(x, at(x, axis, unsigned(index)), y)),
+    "index_fill.int_Scalar index_fill.int_Tensor": writing(_index_fill),
     "max_unpool2d max_unpool3d": _max_unpool,
     "one_hot": lambda x, classes: F.one_hot(x, classes),
+    "masked_scatter": _masked_scatter,
+    "put": _put_flat,
+    "diagonal_scatter": _diagonal_scatter,
+    "narrow.Tensor snuggrad.narrow": _narrow,
 }

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from snuggrad.nn.functional.ctc import as_lengths
 from snuggrad.nn.functional.dense import checked_ids
-from snuggrad.pytorch.rules.common import F, Rule, checked, unsigned, widely, xp
+from snuggrad.pytorch.rules.common import F, Rule, checked, differentiable, unsigned, widely, xp
 
 _REDUCTIONS = "none", "mean", "sum"
 
@@ -22,7 +24,11 @@ def _cross_entropy(x: Any, y: Any, weight: Any, how: int, ignored: int, smoothin
 
 def _nll(x: Any, y: Any, weight: Any, how: int, ignored: int) -> Any:
     y = y.reshape(()) if x.ndim == 1 else y
-    return [F.nll_loss(x, y, weight, ignore_index=ignored, reduction=_REDUCTIONS[how])]
+    loss = F.nll_loss(x, y, weight, ignore_index=ignored, reduction=_REDUCTIONS[how])
+    if how == 0 and x.ndim > 1:
+        return loss, xp.zeros(())
+    weights = 1.0 if weight is None else widely(weight)[xp.where(y == ignored, 0, y)]
+    return loss, xp.where(y == ignored, 0.0, weights).sum()
 
 
 def _binary(x: Any, y: Any, weight: Any, how: int) -> Any:
@@ -63,6 +69,24 @@ def _multilabel_margin(x: Any, y: Any, how: int) -> Any:
     return _reduced(losses if x.ndim == 2 else losses.reshape(()), how)
 
 
+def _ctc_gradient(g: Any, _: Any, x: Any, is_counted: Any) -> Any:
+    return xp.where(is_counted[..., None], g[:, None] * xp.exp(x), 0), None
+
+
+def _ctc(x: Any, y: Any, frames: Any, lengths: Any, blank: int, how: int, zeroes: bool) -> Any:
+    """PyTorch adds the probabilities to the gradient, which a `log_softmax` takes off again."""
+    whole = widely(x if x.ndim == 3 else x[:, None])
+    frames, lengths = as_lengths(frames, whole), as_lengths(lengths, whole)
+    losses = F.ctc_loss(whole, y, frames, lengths, blank, "none")
+    is_counted = (xp.arange(x.shape[0])[:, None] < frames) & (losses != math.inf)
+    losses = losses + differentiable(_ctc_gradient)(lambda *_: xp.zeros_like(losses))(
+        whole, is_counted
+    )
+    losses = xp.where(losses == math.inf, 0, losses) if zeroes else losses
+    losses = losses / xp.maximum(lengths, 1) if _REDUCTIONS[how] == "mean" else losses
+    return _reduced(losses.reshape(x.shape[1:-1]), how)
+
+
 RULES: dict[str, Rule] = {
     "cross_entropy_loss": _cross_entropy,
     "nll_loss_forward nll_loss2d_forward": _nll,
@@ -80,4 +104,5 @@ RULES: dict[str, Rule] = {
     ),
     "snuggrad.multi_margin_loss": _multi_margin,
     "snuggrad.multilabel_margin_loss": _multilabel_margin,
+    "ctc_loss.IntList ctc_loss.Tensor snuggrad.ctc_loss": _ctc,
 }

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import numpy as np
+
+from snuggrad.core.index import high
+from snuggrad.frontend.base.sizes import as_size
 from snuggrad.frontend.ops.norms import root
 from snuggrad.pytorch.rules.common import (
     Rule,
     along_axis,
+    at,
     differentiable,
     is_size,
     widely,
@@ -68,19 +74,37 @@ def _distances(a: Any, b: Any) -> Any:
     return root(xp.where(squares < 0, 0, squares), 0.5)
 
 
-def _extreme(find: Rule) -> Rule:
-    """The value is looked up, so that among equals only one gets the gradient."""
-
-    def rule(x: Any, axis: int, keep: bool) -> Any:
-        where = find(x, axis, keepdims=True)
-        return [y if keep else y.squeeze(axis) for y in (xp.take_along_axis(x, where, axis), where)]
-
-    return along_axis(rule)
+def _with_mean(spread: Rule) -> Rule:
+    return lambda x, axes, *, correction, keepdim: (
+        spread(x, axes, correction=correction, keepdim=keepdim),
+        xp.mean(x, _axes(x, axes), keepdims=keepdim),
+    )
 
 
-def _sort(x: Any, axis: int, descending: bool) -> Any:
-    order = xp.argsort(x, axis, descending=descending)
-    return xp.take_along_axis(x, order, axis), order
+def _running_logsumexp(x: Any, axis: int) -> Any:
+    """Each round doubles the number of elements that a place has seen."""
+    x, length = widely(x), x.shape[axis]
+    for level in range(max(high(as_size(length)) - 1, 0).bit_length()):
+        widths = [(1 << level if n == axis % x.ndim else 0, 0) for n in range(x.ndim)]
+        earlier = xp.pad(x, widths, constant_values=-math.inf)[at(x, axis, slice(length))]
+        x = xp.where(earlier == -math.inf, x, xp.logaddexp(x, earlier))
+    return x
+
+
+def _farthest_gradient(g: Any, result: Any, x: Any) -> Any:
+    """Unlike in a norm, equals each get all of it."""
+    return xp.where(abs(x) == result[..., None], g[..., None] * xp.sign(x), 0)
+
+
+def _distance(gaps: Any, p: float) -> Any:
+    if p == math.inf and not is_size(gaps.shape[-1], 0):
+        return differentiable(_farthest_gradient)(lambda x: abs(x).max(-1))(gaps)
+    return xp.vector_norm(gaps, -1, ord=1 if p == math.inf else p)
+
+
+def _pair_distances(x: Any, p: float) -> Any:
+    first, second = map(xp.asarray, np.triu_indices(x.shape[0], 1))
+    return _distance(x[first] - x[second], p)
 
 
 RULES: dict[str, Rule] = {
@@ -94,8 +118,6 @@ RULES: dict[str, Rule] = {
     "any any.dim any.dims": lambda x, axes=None, keep=False: xp.any(
         x, axes if x.ndim else None, keepdims=keep
     ),
-    "max.dim": _extreme(xp.argmax),
-    "min.dim": _extreme(xp.argmin),
     "var.correction": _variance,
     "std.correction": _deviation,
     "logsumexp": _reduction(xp.logsumexp),
@@ -103,10 +125,13 @@ RULES: dict[str, Rule] = {
     "_euclidean_dist": _distances,
     "cumsum": along_axis(lambda x, axis, *, dtype: xp.cumulative_sum(x.astype(dtype), axis)),
     "cumprod": along_axis(lambda x, axis, *, dtype: xp.cumulative_prod(x.astype(dtype), axis)),
-    "sort": along_axis(_sort),
-    "sort.stable": along_axis(lambda x, *, dim, descending: _sort(x, dim, descending)),
-    "topk": along_axis(lambda x, k, axis, largest: xp.topk(x, k, axis, largest=largest)),
     "linalg_vector_norm": lambda x, p, axes, keep: xp.vector_norm(
         x, _axes(x, axes), keepdims=keep, ord=p
     ),
+    "var_mean.correction": _with_mean(_variance),
+    "std_mean.correction": _with_mean(_deviation),
+    "logcumsumexp": along_axis(_running_logsumexp),
+    "dist": lambda a, b, p: xp.vector_norm(a - b, ord=p),
+    "_cdist_forward": lambda a, b, p, _mode: _distance(a[..., None, :] - b[..., None, :, :], p),
+    "_pdist_forward": _pair_distances,
 }

@@ -6,18 +6,22 @@ import math
 import operator
 from typing import Any
 
-from snuggrad import random
 from snuggrad.core.errors import ShapeError
+from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.frontend.base.sizes import as_size
+from snuggrad.graph import build
 from snuggrad.pytorch.rules.common import (
     F,
     Rule,
     at,
     is_bool,
     is_size,
+    unsigned,
     written,
     xp,
 )
 
+_UNSIGNED = {x.itemsize: x for x in (xp.uint8, xp.uint16, xp.uint32, xp.uint64)}
 _NO_END = 2**62  # a slice that is open at its end stops beyond this
 _ON_SIZES = "add sub mul floordiv mod neg truediv pow eq ne lt le gt ge and_ or_ getitem"
 
@@ -60,6 +64,45 @@ def _concat(tensors: Any, axis: int) -> Any:
     return xp.concat([x for x in tensors if x.ndim > 1 or not is_size(x.size, 0)] or tensors, axis)
 
 
+def _unfold(x: Any, axis: int, size: int, step: int) -> Any:
+    if not x.ndim:
+        return x[None][:size]
+    axis %= x.ndim
+    return xp.moveaxis(wrap(build.windows(node_of(x), axis, as_size(size), step)), axis + 1, -1)
+
+
+def _narrow(x: Any, axis: int, start: Any, length: Any) -> Any:
+    return x[at(x, axis, slice(start, None))][at(x, axis, slice(length))]
+
+
+def _reinterpreted(x: Any, dtype: Any) -> Any:
+    """The same bytes, with the lowest first, as another dtype."""
+    own, wanted = x.dtype.itemsize, dtype.itemsize
+    bits = _bitcast(x.detach(), _UNSIGNED[own])
+    if own > wanted:
+        shifts = xp.arange(0, 8 * own, 8 * wanted, dtype=bits.dtype)
+        bits = (bits[..., None] >> shifts).reshape(*x.shape[:-1], x.shape[-1] * own // wanted)
+    elif own < wanted:
+        shifts = xp.arange(0, 8 * wanted, 8 * own, dtype=_UNSIGNED[wanted])
+        parts = bits.reshape(*x.shape[:-1], x.shape[-1] * own // wanted, wanted // own)
+        bits = xp.sum(parts.astype(shifts.dtype) << shifts, -1)
+    return _bitcast(bits.astype(_UNSIGNED[wanted]), dtype)
+
+
+def _bitcast(x: Any, dtype: Any) -> Any:
+    return (
+        x.astype(dtype) if xp.bool in (x.dtype, dtype) else wrap(build.bitcast(node_of(x), dtype))
+    )
+
+
+def _strided(x: Any, order: Any, shape: Any, strides: Any, offset: Any) -> Any:
+    """`order` lists the axes of `x` as they lie in memory."""
+    memory, places = xp.permute_dims(x, order), xp.full((), offset)
+    for size, stride in zip(shape, strides, strict=True):
+        places = places[..., None] + xp.arange(size) * stride
+    return memory.reshape(-1)[unsigned(places)]
+
+
 RULES: dict[str, Rule] = {
     # Sizes
     **{f"python.{name}": getattr(operator, name) for name in _ON_SIZES.split()},
@@ -76,12 +119,6 @@ RULES: dict[str, Rule] = {
     "empty.memory_format": lambda shape, *, dtype: xp.empty(shape, dtype=dtype),
     "empty_permuted empty_strided": lambda shape, _, *, dtype: xp.empty(shape, dtype=dtype),
     "arange.start_step": lambda a, b, step, *, dtype: xp.arange(a, b, step, dtype=dtype),
-    "rand": lambda shape, *, dtype: random.uniform(shape, dtype=dtype),
-    "randn": lambda shape, *, dtype: random.normal(shape, dtype=dtype),
-    "rand_like": lambda x, *, dtype: random.uniform(x.shape, dtype=dtype),
-    "randn_like": lambda x, *, dtype: random.normal(x.shape, dtype=dtype),
-    "bernoulli.p": lambda x, p: random.uniform(x.shape) < p,
-    "bernoulli": lambda p: random.uniform(p.shape) < p,
     # Shapes and indices
     "view _unsafe_view": lambda x, shape: xp.reshape(x, shape),
     "permute": lambda x, axes: xp.permute_dims(x, axes),
@@ -99,4 +136,12 @@ RULES: dict[str, Rule] = {
     "slice.Tensor": lambda x, axis, a, b, step: x[at(x, axis, _span(a, b, step))],
     "select_scatter": lambda x, y, axis, n: written(x, at(x, axis, n), y),
     "slice_scatter": lambda x, y, axis, a, b, step: written(x, at(x, axis, _span(a, b, step)), y),
+    "unfold unfold_copy": _unfold,
+    "narrow_copy": _narrow,
+    "view_copy": lambda x, shape: xp.reshape(x, shape),
+    "permute_copy": lambda x, axes: xp.permute_dims(x, axes),
+    "unbind_copy.int": lambda x, axis: xp.unstack(x, axis),
+    "view.dtype view_copy.dtype": _reinterpreted,
+    "snuggrad.strided": _strided,
+    "new_empty_strided": lambda _like, shape, _strides, *, dtype: xp.empty(shape, dtype=dtype),
 }

@@ -1,0 +1,85 @@
+"""Operators of our own for functions whose shapes PyTorch can only find from values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+_library = torch.library.Library("snuggrad", "FRAGMENT")
+
+
+def declared(schema: str, shapes: Any) -> Any:
+    """An operator that only stands in graphs. `shapes` makes a tensor like its result."""
+    name = _library.define(schema)
+    torch.library.register_fake(f"snuggrad::{name}", shapes, lib=_library)
+    return getattr(torch.ops.snuggrad, name).default
+
+
+def _ctc_shape(x: Any, *options: Any) -> Any:
+    return x.new_empty(() if options[4] else x.shape[1:-1])
+
+
+def _narrow_shape(x: Any, axis: int, _start: Any, length: Any) -> Any:
+    return x.new_empty([length if n == axis % x.ndim else size for n, size in enumerate(x.shape)])
+
+
+CTC_LOSS = declared(
+    "ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, "
+    "int blank, int reduction, bool zero_infinity) -> Tensor",
+    _ctc_shape,
+)
+_NARROW = declared(
+    "narrow(Tensor x, int dim, Tensor start, SymInt length) -> Tensor", _narrow_shape
+)
+
+
+def _ctc_loss(
+    log_probs: Any,
+    targets: Any,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: int | str = "mean",
+    zero_infinity: bool = False,
+) -> Any:
+    how = reduction if isinstance(reduction, int) else functional._Reduction.get_enum(reduction)
+    lengths = map(_as_tensor, (input_lengths, target_lengths))
+    return CTC_LOSS(log_probs, targets, *lengths, blank, how, zero_infinity)
+
+
+def _as_tensor(lengths: Any) -> Any:
+    """`torch.tensor` would fix a dynamic size among them."""
+    if torch.is_tensor(lengths):
+        return lengths
+    parts = (x if torch.is_tensor(x) else torch.full((), x, dtype=torch.int64) for x in lengths)
+    return torch.stack([*parts])
+
+
+def _narrow(input: Any, dim: int, start: Any, length: Any) -> Any:
+    if not torch.is_tensor(start):
+        return torch.narrow(input, dim, start, length)
+    return _NARROW(input, dim, start, length)
+
+
+def _masked_select(input: Any, mask: Any, **options: Any) -> Any:
+    """Export bounds the result by the size of `input`, even if the mask is larger."""
+    return torch.masked_select(*torch.broadcast_tensors(input, mask), **options)
+
+
+_STAND_INS: dict[Any, Any] = {
+    torch.masked_select: _masked_select,
+    torch.Tensor.masked_select: _masked_select,
+    functional.ctc_loss: _ctc_loss,
+    torch.ctc_loss: _ctc_loss,
+    torch.narrow: _narrow,
+    torch.Tensor.narrow: _narrow,
+}
+
+
+class StandIns(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return _STAND_INS.get(func, func)(*args, **(kwargs or {}))

@@ -1,0 +1,240 @@
+"""Runs PyTorch's own samples of its operators through `from_torch`, for values and gradients.
+
+    python tests/support/operator_sweep.py results.json [--dtype bfloat16] [--most 20] [NAME ...]
+
+The file keeps each operator's verdict, so a run goes on where the last one stopped. Operators that
+are named, by a pattern such as 'scatter*', or that have a verdict in `--again`, are run anew.
+"""
+
+import argparse
+import collections
+import fnmatch
+import functools
+import json
+import pathlib
+import random
+import re
+import warnings
+from unittest import mock
+
+import numpy as np
+import torch
+import torch._export.utils
+from torch.testing._internal import common_methods_invocations as invocations
+from torch.utils import _pytree as pytree
+
+import snuggrad as sg
+from snuggrad.core.errors import InputError
+from snuggrad.pytorch.tensors import from_tensor, to_torch
+
+OPERATORS = {op.full_name: op for op in invocations.op_db}
+# From best to worst. An operator gets the worst verdict of its samples.
+VERDICTS = (
+    "no samples",  # that PyTorch can run on a CPU
+    "right",
+    "random",  # so only its shapes and dtypes are compared
+    "refused",  # by from_torch
+    "failed",  # with an error at a later time, or of another kind
+    "wrong",
+)
+TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+SAMPLES_PER_EXPORT = 48
+MOST_REFUSALS = 4  # each costs several exports
+
+
+class Sample:
+    """One call, with PyTorch's results and gradients for it."""
+
+    def __init__(self, op, sample):
+        self.op, self.text = op, sample.summary()[:300]
+        self.leaves, self.structure = pytree.tree_flatten(
+            (sample.input, sample.args, sample.kwargs), is_leaf=lambda x: type(x) is torch.Size
+        )
+        self.tensors = [x for x in self.leaves if torch.is_tensor(x)]
+        before = torch.get_rng_state()
+        self.results, self.gradients = self.expected(lambda x: x)
+        self.is_random = op.has_nondeterministic_output or not before.equal(torch.get_rng_state())
+
+    def expected(self, convert):
+        inputs = [convert(x.detach().clone()).requires_grad_(x.requires_grad) for x in self.tensors]
+        results = self(inputs)
+        if tracked := [y for y in results if torch.is_tensor(y) and y.requires_grad]:
+            sum((y.to_dense() * _weights(y)).sum() for y in tracked).backward()
+        return results, [
+            torch.zeros(x.shape, dtype=x.dtype) if x.grad is None else x.grad for x in inputs
+        ]
+
+    @functools.cached_property
+    def exact(self):
+        """The same in float64, for where PyTorch's own rounding exceeds the tolerance."""
+        try:
+            return self.expected(lambda x: x.double() if x.is_floating_point() else x)
+        except RuntimeError:
+            return self.results, self.gradients
+
+    def __call__(self, tensors):
+        given = iter(tensors)
+        leaves = [next(given) if torch.is_tensor(x) else x for x in self.leaves]
+        first, args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        with mock.patch.object(invocations, "wrapper_set_seed", _unseeded):
+            return pytree.tree_leaves(self.op(first, *args, **kwargs))
+
+    def arguments(self, device):
+        return [from_tensor(x, "", device).requires_grad_(x.requires_grad) for x in self.tensors]
+
+    def verdict(self, inputs, results):
+        kinds = [[*map(_kind, map(_as_torch, xs))] for xs in (results, self.results)]
+        if kinds[0] != kinds[1]:
+            return "wrong", "{} for {}".format(*kinds)
+        if self.is_random:
+            return "random", ""
+        terms = [
+            (y * sg.asarray(_weights(theirs).numpy(), device=y.device)).sum()
+            for y, theirs in zip(results, self.results, strict=True)
+            if torch.is_tensor(theirs) and theirs.requires_grad and y.requires_grad
+        ]
+        if terms:
+            sum(terms).backward()
+        gradients = [sg.zeros_like(x) if x.grad is None else x.grad for x in inputs]
+        parts = ("result", results, self.results), ("gradient", gradients, self.gradients)
+        for part, (what, found, expected) in enumerate(parts):
+            for n, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+                ours, theirs = _as_torch(ours), _as_torch(theirs)
+                is_wrong = _differ(ours, theirs)
+                if what == "gradient":  # where there is none, a NaN is an accident of the formula
+                    is_wrong &= ~theirs.isnan()
+                if is_wrong.any():
+                    is_wrong &= _differ(ours, _as_torch(self.exact[part][n]))
+                if is_wrong.any():
+                    return "wrong", f"{what} {n}: {ours[is_wrong][:3]} for {theirs[is_wrong][:3]}"
+        return "right", ""
+
+
+def _unseeded(op, *args, **kwargs):
+    return op(*args, **kwargs)
+
+
+def _weights(result):
+    """Eighths, which every dtype holds exactly."""
+    return torch.randint(4, 13, result.shape, generator=torch.Generator().manual_seed(0)) / 8
+
+
+def _as_torch(x):
+    return to_torch(x) if isinstance(x, sg.Tensor) else torch.as_tensor(x).detach().to_dense()
+
+
+def _kind(x):
+    return f"{x.dtype}{[*x.shape]}"
+
+
+def _differ(ours, theirs):
+    """The tolerance is relative to each element, and to the typical one."""
+    if not ours.is_floating_point():
+        return ours != theirs
+    tolerance, a, b = TOLERANCES[ours.dtype], ours.double(), theirs.double()
+    typical = b[b.isfinite()].abs().median().nan_to_num().clamp(0.1, 100).item()
+    return ~torch.isclose(a, b, tolerance, tolerance * typical, equal_nan=True)
+
+
+class Call(torch.nn.Module):
+    def __init__(self, sample):
+        super().__init__()
+        self.forward = lambda tensors: sample(tensors)
+
+
+class Calls(torch.nn.ModuleList):
+    def forward(self, inputs):
+        return [call(tensors) for call, tensors in zip(self, inputs, strict=True)]
+
+
+def samples_of(op, dtype, most=None):
+    """At most so many, drawn evenly."""
+    if dtype not in op.supported_dtypes("cpu"):
+        return []
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    given = list(op.sample_inputs_func(op, "cpu", dtype, has_gradient))
+    order = torch.randperm(len(given), generator=torch.Generator().manual_seed(0))
+    samples = []
+    for n in sorted(order[:most].tolist()):
+        try:
+            samples.append(Sample(op, given[n]))
+        except (RuntimeError, AssertionError):  # PyTorch itself cannot run it here
+            continue
+    return samples
+
+
+def _places(line):
+    """To how many samples a line of a refusal applies."""
+    more = re.search(r"\(Call\) and (\d+) more$", line)
+    return max(line.count("(Call)") + (int(more[1]) if more else 0), 1)
+
+
+def verdicts(samples, device):
+    """Those of samples that share one export. If that fails, each half gets its own."""
+    model = None
+    try:
+        model = sg.from_torch(
+            Calls(map(Call, samples)), ([x.tensors for x in samples],), device=device
+        )
+        inputs = [x.arguments(device) for x in samples]
+        with sg.config(device=device):
+            results = model(inputs)
+        found = [x.verdict(*own) for x, *own in zip(samples, inputs, results, strict=True)]
+    except Exception as error:
+        if len(samples) > max(_places(line) for line in [*str(error).splitlines(), ""]):
+            yield from verdicts(samples[: len(samples) // 2], device)
+            yield from verdicts(samples[len(samples) // 2 :], device)
+            return
+        verdict = "refused" if model is None and isinstance(error, InputError) else "failed"
+        found = [(verdict, f"{type(error).__name__}: {str(error)[:400]}")] * len(samples)
+    for (verdict, text), sample in zip(found, samples, strict=True):
+        yield verdict, text and f"{text}\n    {sample.text}"
+
+
+# Each export lists all of PyTorch's operators anew, which takes most of a small one's time.
+@mock.patch.object(
+    torch._export.utils,
+    "_materialize_cpp_cia_ops",
+    functools.cache(torch._export.utils._materialize_cpp_cia_ops),
+)
+def judge(name, dtype=torch.float32, device="reference", most=None):
+    """An operator's verdict, the reason for it, and the number of samples that were run."""
+    samples, found = samples_of(OPERATORS[name], dtype, most), []
+    batches = (
+        samples[at : at + SAMPLES_PER_EXPORT] for at in range(0, len(samples), SAMPLES_PER_EXPORT)
+    )
+    for pair in (pair for batch in batches for pair in verdicts(batch, device)):
+        found.append(pair)
+        if sum(verdict in VERDICTS[-3:] for verdict, _ in found) == MOST_REFUSALS:
+            break
+    worst = max(found, key=lambda pair: VERDICTS.index(pair[0]), default=(VERDICTS[0], ""))
+    return *worst, len(found)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=pathlib.Path)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--device", default="reference")
+    parser.add_argument("--most", type=int, help="samples of each operator")
+    parser.add_argument("--again", nargs="+", default=(), choices=VERDICTS)
+    options = parser.parse_intermixed_args()
+    warnings.simplefilter("ignore")
+    known = json.loads(options.file.read_text()) if options.file.exists() else {}
+    for name in OPERATORS:
+        is_due = name not in known or known[name][0] in options.again
+        if any(fnmatch.fnmatch(name, x) for x in options.names) if options.names else is_due:
+            known[name] = judge(name, getattr(torch, options.dtype), options.device, options.most)
+            options.file.write_text(json.dumps(known, indent=1))
+            if known[name][0] in VERDICTS[-3:]:
+                print(f"{name}: {known[name][0]}: {known[name][1]}", flush=True)
+    print(dict(collections.Counter(verdict for verdict, *_ in known.values())))
+    raise SystemExit(any(verdict in VERDICTS[-2:] for verdict, *_ in known.values()))
+
+
+if __name__ == "__main__":
+    main()
