@@ -375,15 +375,15 @@ def test_all_that_is_unsupported_is_listed_at_once(torch):
         backward = staticmethod(lambda context, gradient: -gradient)
 
     peer = torch.nn.Sequential(
-        module_of(torch, lambda _, x: Reversed.apply(x.add_(1)).lgamma()),
-        torch.nn.AvgPool2d(2, divisor_override=3),
+        module_of(torch, lambda _, x: Reversed.apply(x.add_(1)).det()),
+        module_of(torch, lambda _, x: torch.special.airy_ai(x)),
         module_of(torch, lambda _, x: torch.fft.fft(x).real),
     )
     with pytest.raises(sg.SnuggradError) as error:
         sg.from_torch(peer, (torch.ones(1, 4, 4),))
     for line in [
-        "aten.lgamma.default, in 0 (Model)",
-        "divisor_override=3, in 1 (AvgPool2d)",
+        "aten._linalg_det.default, in 0 (Model)",
+        "aten.special_airy_ai.default, in 1 (Model)",
         "aten._fft_r2c.default, in 2 (Model)",
         "autograd.Function, in Reversed",
         "user input mutation",
