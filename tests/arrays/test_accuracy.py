@@ -11,7 +11,7 @@ import pytest
 import snuggrad as sg
 from snuggrad.core.operators import C_FUNCTIONS
 
-PAGE = (Path(__file__).parents[2] / "docs" / "arrays.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "arrays.md").read_text("utf-8")
 BOUNDS = {
     name: [float(bound) for bound in bounds.split("|")]
     for names, bounds in re.findall(r"^\| (`.*`) \| ([0-9. |]+) \|$", PAGE.split("## Acc")[1], re.M)

@@ -55,10 +55,11 @@ def test_other_programs_share_the_format(path):
 def test_load_and_save_to_the_same_path(path):
     sg.save({"x": sg.arange(1000)}, path)
     path.chmod(0o640)
+    mode = path.stat().st_mode
     first = sg.load(path)
     sg.save({"x": first["x"] + 1}, path)
     assert (first["x"][-1].item(), sg.load(path)["x"][-1].item()) == (999, 1000)
-    assert path.stat().st_mode & 0o777 == 0o640
+    assert path.stat().st_mode == mode
 
 
 def test_a_failed_save_leaves_the_old_file(path, monkeypatch):

@@ -91,7 +91,15 @@ def test_sharded_weights_accumulate_resume_and_act_like_tensors(alone, tmp_path)
 @pytest.mark.long
 def test_three_ranks_on_the_reference_device():
     reports(
-        3, "collectives", "kinds", "gradients", "unsent", "changing", "halves", device="reference"
+        3,
+        "collectives",
+        "in_pieces",
+        "kinds",
+        "gradients",
+        "unsent",
+        "changing",
+        "halves",
+        device="reference",
     )
 
 

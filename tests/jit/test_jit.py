@@ -8,7 +8,7 @@ import types
 
 import numpy as np
 import pytest
-from helpers import assert_close, run_python, sample
+from helpers import assert_close, needs_fork, run_python, sample
 
 import snuggrad as sg
 from snuggrad.nn import functional as F
@@ -333,6 +333,7 @@ def test_threads_share_a_function(device):
         assert_close(results[seed], [(x @ x).sum(0)] * 20)
 
 
+@needs_fork
 def test_a_forked_child_works_or_raises_at_once(compiled):
     code = """
         import os, sys, numpy as np, snuggrad as sg

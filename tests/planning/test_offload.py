@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import assert_close, only_free, run_python, sample
+from helpers import assert_close, needs_fork, only_free, run_python, sample
 from hostile_transfers import make_hostile
 
 import snuggrad as sg
@@ -25,6 +25,7 @@ from snuggrad.core import signals
 from snuggrad.core.errors import DeviceError, IndexingError, InputError
 from snuggrad.core.rates import nominal_rates
 from snuggrad.core.settings import settings
+from snuggrad.core.system import KILL_SIGNAL
 from snuggrad.engine import offloading
 from snuggrad.engine.realize import buffer_of
 from snuggrad.nn import functional as F
@@ -279,7 +280,7 @@ def test_a_disk_that_fails_in_a_step_raises_and_leaves_no_wrong_value(tmp_path, 
         step(x)
     assert_same([weight.numpy() for weight in weights], before)  # nothing had been written yet
     with monkeypatch.context() as patch, pytest.raises(DeviceError, match="No space left"):
-        patch.setattr(os, "pwritev", fail)
+        patch.setattr(extents, "move_at", fail)
         step(x)
     for use in (*(weight.numpy for weight in weights), (weights[0] + 1).numpy, lambda: step(x)):
         with pytest.raises(DeviceError, match="stopped halfway"):
@@ -297,7 +298,7 @@ def test_a_failed_store_spoils_state_that_a_region_wrote(tmp_path, monkeypatch):
             weight[...] = sg.cond(flag, lambda x: x + 1, lambda x: x * 2, weight)
 
     step(flag := sg.asarray(True))
-    monkeypatch.setattr(os, "pwritev", mock.Mock(side_effect=OSError(errno.EIO, "I/O error")))
+    monkeypatch.setattr(extents, "move_at", mock.Mock(side_effect=OSError(errno.EIO, "I/O error")))
     with pytest.raises(DeviceError, match="cannot be written"):
         step(flag)
     with pytest.raises(DeviceError, match="stopped halfway"):
@@ -308,13 +309,13 @@ def test_a_failed_store_spoils_state_that_a_region_wrote(tmp_path, monkeypatch):
 def test_repeated_signals_never_see_half_a_step(tmp_path, monkeypatch, seems_stuck):
     weights, step, x = products(memory="300kB", offload=tmp_path)
     step(x)
-    seen, write, has_stored = [], os.pwritev, threading.Event()
+    seen, write, has_stored = [], extents.move_at, threading.Event()
 
     def signalling(*arguments):
-        if not has_stored.is_set():
+        if arguments[-1] and not has_stored.is_set():
             has_stored.set()
             for _ in range(4):
-                os.kill(os.getpid(), signal.SIGUSR1)
+                signal.raise_signal(signal.SIGTERM)
                 time.sleep(0.02)
         return write(*arguments)
 
@@ -324,12 +325,12 @@ def test_repeated_signals_never_see_half_a_step(tmp_path, monkeypatch, seems_stu
 
     monkeypatch.setattr(signals, "PATIENCE", 0)
     monkeypatch.setattr(signals, "LONG_PATIENCE", 0 if seems_stuck else 600)
-    monkeypatch.setattr(os, "pwritev", signalling)
-    before = signal.signal(signal.SIGUSR1, save)
+    monkeypatch.setattr(extents, "move_at", signalling)
+    before = signal.signal(signal.SIGTERM, save)
     try:
         step(x)
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGTERM, before)
     assert seen or seems_stuck
     for values in seen:
         assert_same(values, [weight.numpy() for weight in weights])
@@ -392,12 +393,27 @@ def test_settings_and_profiles(tmp_path):
         assert_same([(away * 2).numpy()], [away.numpy() * 2])
 
 
-def test_scratch_files_go_with_a_killed_process_and_are_refused_to_a_forked_one(tmp_path):
-    code = """
-        import os, signal, sys, numpy as np, snuggrad as sg
+ON_DISK = """
+        import os, sys, numpy as np, snuggrad as sg
         sg.memory.set_limit("1MB")
         with sg.config(offload=sys.argv[1]):
             x = sg.asarray(np.ones(1 << 20, np.float32))
+"""
+
+
+def test_scratch_files_go_with_a_killed_process(tmp_path):
+    code = """
+        print(int(x.numpy().sum()), flush=True)
+        os.kill(os.getpid(), sg.core.system.KILL_SIGNAL)
+    """
+    result = run_python(ON_DISK + code, tmp_path, check=False)
+    assert result.stdout == "1048576\n" and abs(result.returncode) == KILL_SIGNAL
+    assert not list(tmp_path.iterdir())
+
+
+@needs_fork
+def test_scratch_files_are_refused_to_a_forked_process(tmp_path):
+    code = """
         if not os.fork():
             try:
                 x.numpy()
@@ -405,12 +421,10 @@ def test_scratch_files_go_with_a_killed_process_and_are_refused_to_a_forked_one(
                 print(error, flush=True)
             os._exit(0)
         os.wait()
-        print(int(x.numpy().sum()), flush=True)
-        os.kill(os.getpid(), signal.SIGKILL)
+        print(int(x.numpy().sum()))
     """
-    result = run_python(code, tmp_path, check=False)
+    result = run_python(ON_DISK + code, tmp_path)
     assert "after a fork" in result.stdout and "1048576" in result.stdout
-    assert result.returncode == -signal.SIGKILL and not list(tmp_path.iterdir())
 
 
 def test_a_folder_that_cannot_be_used_is_named(tmp_path):
@@ -445,5 +459,5 @@ def test_the_plan_says_what_moves_and_how_long_that_takes(tmp_path):
     assert re.search(r"GB on the host.*\n.*ms, limited by its fetches", str(plan))
     assert pickle.loads(pickle.dumps(plan)).seconds == plan.seconds
     plan.save(page := tmp_path / "plan.html")
-    (section,) = json.loads(re.search(r'id="plan">(.*?)</script', page.read_text())[1])
+    (section,) = json.loads(re.search(r'id="plan">(.*?)</script', page.read_text("utf-8"))[1])
     assert sum(x["nbytes"] for x in section["transfers"]) == plan.fetched_bytes

@@ -1,11 +1,9 @@
 """A forked child works or raises, whatever other threads were doing."""
 
-import os
 
-import pytest
-from helpers import run_python
+from helpers import needs_fork, run_python
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+pytestmark = needs_fork
 
 PRELUDE = """
     import os, signal, sys, threading, time, numpy as np, snuggrad as sg

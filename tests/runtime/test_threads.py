@@ -34,11 +34,10 @@ def test_workers_start_for_large_kernels_only_and_then_sleep():
     assert not workers()
     square(np.ones((512, 512), np.float32))
     assert len(workers()) == 3
-    spent = lambda: [time.clock_gettime(time.pthread_getcpuclockid(x.ident)) for x in workers()]
     for _ in range(300):
-        before = spent()
-        time.sleep(0.2)
-        if spent() == before:
+        before = time.process_time() - time.thread_time()  # of the other threads
+        time.sleep(0.5)
+        if time.process_time() - time.thread_time() - before < 0.005:
             break
     else:
         raise AssertionError("the workers never sleep")

@@ -4,12 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 import random
-import signal
-import subprocess
-import sys
-import textwrap
 import time
 
 import numpy as np
@@ -126,25 +121,20 @@ def test_an_illegal_access_on_a_gpu_costs_only_itself(compiled, short, monkeypat
 
 
 def test_workers_end_with_a_parent_that_is_killed():
+    """The worker is left with the parent's output, which ends when both have gone."""
     code = """
-        import time
+        import os, subprocess, time
+        from snuggrad.core.system import KILL_SIGNAL
         from snuggrad.search.worker import Worker
+        start = subprocess.Popen
+        subprocess.Popen = lambda *x, **options: start(*x, **options | {"stdout": 1})
         worker = Worker()
-        worker.send(100, abs, 1)
+        worker.send(100, os.write, 1, b"running")
         worker.receive()
-        worker.send(100, time.sleep, 100)
-        print(worker._process.pid, flush=True)
-        time.sleep(100)
+        worker.send(200, time.sleep, 200)
+        os.kill(os.getpid(), KILL_SIGNAL)
     """
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
-        worker = int(parent.stdout.readline())
-        os.kill(worker, 0)
-        parent.send_signal(signal.SIGKILL)
-    state, deadline = ["ps", "-o", "stat=", "-p", str(worker)], time.monotonic() + 30
-    while subprocess.run(state, capture_output=True, text=True).stdout.strip()[:1] not in "Z":
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    assert run_python(code, check=False).stdout == "running"
 
 
 def test_an_interrupted_search_resumes(testbeds, disk_cache, short, monkeypatch):

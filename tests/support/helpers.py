@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
+import os
 import subprocess
 import sys
 import textwrap
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import snuggrad as sg
 from snuggrad.core.named_targets import NAMED
@@ -19,6 +21,8 @@ SHORTEST_ROW = 8  # fewer elements may all be small by chance
 OUTLIER = 16  # times the median of its row
 
 CUDA_TARGET = NAMED["h100"]
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 def sample(*shape, dtype=sg.float32, seed=0):

@@ -4,11 +4,11 @@ import functools
 import gc
 import json
 import os
-import signal
 import sys
 import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import snuggrad as sg
 from snuggrad import distributed as dist
 from snuggrad import nn, optim
+from snuggrad.core.system import KILL_SIGNAL
 from snuggrad.nn import functional as F
 
 BATCH, STEPS = 24, 6
@@ -39,6 +40,27 @@ def collectives():
         results = function(sg.asarray(everyone[rank]))[:: -1 if rank % 2 else 1]
         for ours, theirs in zip(results, expected, strict=True):
             assert_allclose(ours, theirs, atol=1e-6, strict=True)
+
+
+def in_pieces():
+    """As a collective of several GB goes, with a last piece that is shorter."""
+    with mock.patch.object(dist.transport, "PIECE_BYTES", 16):
+        collectives()
+
+
+def huge():
+    """Over 2 GiB, which takes 7 GB for each rank. It is run by hand, with Open MPI."""
+    rank, size, count = dist.rank(), dist.size(), (1 << 29) + 8
+    for collective, length, ends in [
+        (dist.all_reduce, count, [sum(range(1, size + 1))] * 2),
+        (dist.reduce_scatter, count, [sum(range(1, size + 1))] * 2),
+        (dist.broadcast, count, [1, 1]),
+        (dist.all_gather, count, [1, size]),
+    ]:
+        result = collective(sg.full(length, rank + 1.0))
+        assert [result[0].item(), result[-1].item()] == ends
+        del result
+        sg.memory.release_cache()
 
 
 def kinds():
@@ -395,7 +417,7 @@ def fail(how):
         case "raise":
             raise KeyError("no such batch")
         case "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), KILL_SIGNAL)
         case "exit":
             sys.exit()
         case "stall":

@@ -2,9 +2,9 @@
 
 import dataclasses
 import os
-import signal
 import time
 
+from snuggrad.core.system import KILL_SIGNAL
 from snuggrad.search import builders
 
 
@@ -57,7 +57,7 @@ FAULTS = {
     "crashes": with_wild_store,
     "hangs": lambda source: with_body(source, "br label %again\nagain:\nbr label %again"),
     "does not build": lambda source: with_body(source, "nonsense"),
-    "crashes the compiler": lambda source: os.kill(os.getpid(), signal.SIGKILL),
+    "crashes the compiler": lambda source: os.kill(os.getpid(), KILL_SIGNAL),
     "hangs the compiler": lambda source: time.sleep(1000),
 }
 

@@ -14,6 +14,8 @@ from snuggrad.distributed.channel import Channel
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.host import HostDevice, host_bytes
 
+PIECE_BYTES = 1 << 30  # the most in one call, since Open MPI's counts have 32 bits
+
 
 class Kind(enum.Enum):
     ALL_REDUCE = "all_reduce"
@@ -82,12 +84,27 @@ class Mpi:
         from mpi4py.MPI import IN_PLACE
 
         ranks, numbers = self.channel.communicator, exchange.result.dtype.numpy
+        is_small = max(len(own), len(whole)) <= PIECE_BYTES
         match exchange.kind:
             case Kind.ALL_REDUCE:
-                ranks.Allreduce(IN_PLACE, whole.view(numbers))
-            case Kind.REDUCE_SCATTER:
+                for piece in _pieces(whole):
+                    ranks.Allreduce(IN_PLACE, piece.view(numbers))
+            case Kind.REDUCE_SCATTER if is_small:
                 ranks.Reduce_scatter_block(own.view(numbers), whole.view(numbers))
-            case Kind.ALL_GATHER:
+            case Kind.REDUCE_SCATTER:
+                for root, part in enumerate(own.reshape(self.channel.size, -1)):
+                    for piece, total in zip(_pieces(part), _pieces(whole), strict=True):
+                        ranks.Reduce(piece.view(numbers), total.view(numbers), root=root)
+            case Kind.ALL_GATHER if is_small:
                 ranks.Allgather(IN_PLACE, whole)
+            case Kind.ALL_GATHER:
+                for root, part in enumerate(whole.reshape(self.channel.size, -1)):
+                    for piece in _pieces(part):
+                        ranks.Bcast(piece, root)
             case Kind.BROADCAST:
-                ranks.Bcast(whole, exchange.root)
+                for piece in _pieces(whole):
+                    ranks.Bcast(piece, exchange.root)
+
+
+def _pieces(data: NDArray[Any]) -> list[NDArray[Any]]:
+    return [data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES)]

@@ -27,23 +27,35 @@ class Linked:
     library: Any
 
 
+@dataclass(frozen=True)
+class Processor:
+    """In LLVM's words."""
+
+    triple: str
+    name: str
+    features: str  # such as `+avx,-fma`
+
+
+def this_processor() -> Processor:
+    features = llvm.get_host_cpu_features().flatten()
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
 def _new_linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=HAS_JITLINK, suppress_errors=True)
 
 
 class Compiler:
-    def __init__(self) -> None:
+    def __init__(self, processor: Processor | None = None) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        self.cpu: str = llvm.get_host_cpu_name()
-        self.features: str = llvm.get_host_cpu_features().flatten()
-        self.triple: str = llvm.get_process_triple()
-        self.identity = f"LLVM {llvm.llvm_version_info} {self.triple} {self.cpu} {self.features}"
+        self.processor = processor = processor or this_processor()
+        self.identity = f"LLVM {llvm.llvm_version_info} {processor}"
         # The older linker may put sections over 2 GB apart, and aborts on a COFF object if it does.
         # With "jitdefault", objects are ELF and addresses take 64 bits.
         reloc, model = ("pic", "small") if HAS_JITLINK else ("static", "jitdefault")
-        self._machine = llvm.Target.from_triple(self.triple).create_target_machine(
-            cpu=self.cpu, features=self.features, opt=2, reloc=reloc, codemodel=model
+        self._machine = llvm.Target.from_triple(processor.triple).create_target_machine(
+            cpu=processor.name, features=processor.features, opt=2, reloc=reloc, codemodel=model
         )
         self._linker, self._symbols = _new_linker(), c_symbols(_C_NAMES)
         self._numbers = itertools.count(1)

@@ -18,7 +18,7 @@ from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.source import Source
 from snuggrad.runtime.cpu import pool
-from snuggrad.runtime.cpu.compiler import LLVM_LOCK, Compiler
+from snuggrad.runtime.cpu.compiler import LLVM_LOCK, Compiler, Processor
 from snuggrad.runtime.device import Launch, Loaded, Region, Replay
 from snuggrad.runtime.host import HostDevice
 from snuggrad.runtime.kernels import BINARIES
@@ -29,7 +29,7 @@ class CpuDevice(HostDevice):
 
     def __init__(self) -> None:
         self._compiler, self._growth = Compiler(), 0
-        super().__init__("cpu", _describe(self._compiler), self._compiler.identity)
+        super().__init__("cpu", describe(self._compiler.processor), self._compiler.identity)
 
     @property
     def target(self) -> Target:
@@ -39,7 +39,7 @@ class CpuDevice(HostDevice):
 
     @functools.cached_property
     def pool(self) -> pool.Pool:
-        key = self.compiler + (source := pool.source_for(self._compiler.triple))
+        key = self.compiler + (source := pool.source_for(self._compiler.processor.triple))
         if binary := BINARIES.get(key):
             with contextlib.suppress(CompileError):  # a binary that cannot be linked is a miss
                 return pool.Pool(self._compiler.link(binary, "run", "work"))
@@ -119,16 +119,16 @@ def _with_cores(target: Target, cores: int) -> Target:
     return dataclasses.replace(target, cores=cores)
 
 
-def _describe(compiler: Compiler) -> Target:
-    features = compiler.features.split(",")
+def describe(processor: Processor) -> Target:
+    features = processor.features.split(",")
     is_x86 = "+sse2" in features
     vector_bytes = 64 if "+avx512vl" in features else 32 if "+avx" in features else 16
     core_cache, last_cache = system.cache_bytes()
     memory = system.usable_memory()
     return Target(
         language="llvm",
-        name=compiler.cpu,
-        architecture=compiler.cpu,
+        name=processor.name,
+        architecture=processor.name,
         cores=system.usable_cores(),
         memory_bytes=memory,
         max_buffer_bytes=memory,
