@@ -91,7 +91,8 @@ def _is_well_formed(node: Node) -> bool:
             return same_dtype and {len(shape) for shape in shapes} == {len(node.shape)}
         case ops.Contract():
             (batch, m, n), k = node.shape, shapes[0][2]
-            return same_dtype and shapes == [(batch, m, k), (batch, k, n)]
+            is_typed = len(set(dtypes)) == 1 and node.dtype in (dtypes[0], dtypes[0].computed_as)
+            return is_typed and shapes == [(batch, m, k), (batch, k, n)]
         case ops.Attention() | ops.AttentionGradient():
             factors = 3 if isinstance(node.op, ops.Attention) else 5
             is_bias_fit = set(dtypes[factors : factors + 1]) <= {node.dtype, node.dtype.computed_as}
