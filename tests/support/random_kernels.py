@@ -1,6 +1,7 @@
 """Programs on awkward shapes, and legal configs, drawn at random."""
 
 import dataclasses
+import functools
 
 import kernel_cases
 
@@ -27,6 +28,9 @@ def random_cases(rng):
     yield lambda x, y: x @ y, [(1, a + 300), (a + 300, b + 300)], None
     yield lambda x, y: x.mT @ y.mT, [(few, b, a), (few, c, b)], None
     yield lambda x, y: F.conv2d(x, y, padding=1), [(few, 5, 9, 11), (a, 5, 3, 3)], None
+    grouped = functools.partial(F.conv2d, padding=1, groups=a)
+    yield grouped, [(few, 4 * a, 9, 11), (2 * a, 4, 3, 3)], None
+    yield grouped, [(few, a, 7, b + 12), (a, 1, 3, 3)], None
     yield F.scaled_dot_product_attention, [(few, 2, a, 64), *[(few, 2, b, 64)] * 2], None
     yield scatter, [(a, b), (c, b)], None
     yield lambda x: sg.cumulative_sum(x, axis=1), [(few, a, b)], None

@@ -14,7 +14,13 @@ from dataclasses import replace
 from snuggrad.core.index import Size, exact_quotient
 from snuggrad.core.shapes import Shape, product, with_size
 from snuggrad.core.target import Target
-from snuggrad.fusion.convolution import convolve, image_gradient, weights_gradient
+from snuggrad.fusion.convolution import (
+    convolve,
+    convolve_channels_first,
+    image_gradient,
+    stays_channels_first,
+    weights_gradient,
+)
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import permute, reshape
@@ -55,6 +61,8 @@ class _LayoutPropagation:
         first, second = node.inputs
         match node.op:
             case ops.Conv(geometry):
+                if stays_channels_first(first, second, geometry, self.target):
+                    return convolve_channels_first(first, second, geometry)
                 result = convolve(_last(first), _last(second), geometry, self.target)
             case ops.ConvImage(geometry):
                 space = node.shape[2:]

@@ -22,6 +22,7 @@ from snuggrad.graph.build import narrow, permute, reshape
 from snuggrad.graph.decompose import slice_along, spaced
 from snuggrad.graph.node import Geometry, Node
 
+NARROW_GROUP = 16  # channels, of which a direct convolution takes no more in a group
 FEW_CHANNELS = 15  # too few to fill a vector
 # An indirect GEMM reads windows best as its left operand. With this many pixels, that repays
 # transposing the result.
@@ -41,6 +42,15 @@ def convolve(image: Node, weights: Node, geometry: Geometry, target: Target) -> 
         patches = reshape(patches, (pixels, product(taps), groups, 1))
         patches, weights = (build.cast(x, dtype) for x in (patches, _contiguous_along(weights, 1)))
         return reshape(_summed_products(patches, weights, axis=1), shape)
+    if _has_narrow_groups(weights, groups, target):
+        patches = reshape(patches, (pixels, k_axis.runs, groups, k_axis.run))
+        patches = reshape(
+            permute(patches, (0, 1, 3, 2)), (pixels, k_axis.runs * k_axis.run, groups)
+        )
+        weights = _contiguous_along(
+            permute(reshape(weights, (outputs, patches.shape[1])), (1, 0)), 1
+        )
+        return reshape(_summed_products(_repeated(patches, 2, each), weights, axis=1), shape)
     left = permute(reshape(patches, (pixels, k_axis.runs, groups, k_axis.run)), (2, 0, 1, 3))
     right = reshape(k_axis.padded(weights), (groups, each, k_axis.runs * k_axis.run))
     if right.dtype is dtype and not is_contiguous_along(right, 1):
@@ -50,6 +60,42 @@ def convolve(image: Node, weights: Node, geometry: Geometry, target: Target) -> 
         build.cast(right, dtype),
     )
     return reshape(permute(build.matmul(left, permute(right, (0, 2, 1))), (1, 0, 2)), shape)
+
+
+def stays_channels_first(image: Node, weights: Node, geometry: Geometry, target: Target) -> bool:
+    """Whether a direct convolution of an NCHW image takes less time than two transpositions."""
+    outputs, channels, *_ = weights.shape
+    is_narrow = max(high(channels), high(outputs // geometry.groups)) <= NARROW_GROUP
+    step = geometry.steps[-1]
+    return (
+        target.capabilities.uses_thread_pool
+        and geometry.groups > 1
+        and is_narrow
+        and image.dtype.is_float
+        and step <= 2
+        and high(image.shape[-1]) >= step * target.vector_bytes * 3 // 16
+        and not any(map(variables, image.shape[2:-1]))
+        and is_contiguous_along(image, -1)
+    )
+
+
+def convolve_channels_first(image: Node, weights: Node, geometry: Geometry) -> Node:
+    """A sum of products, with vectors along the last axis. All three are in the user's layout."""
+    (batch, *_), (outputs, channels, *taps), rank = image.shape, weights.shape, len(geometry.steps)
+    groups, depth = geometry.groups, channels * product(taps)
+    for n in reversed(range(rank)):
+        image = build.pad(image, 2 + n, *geometry.padding[n], 0)
+        image = build.windows(image, 2 + n, taps[n], geometry.steps[n], geometry.dilations[n])
+    *space, width = image.shape[2::2]
+    image = reshape(image, (batch, groups, channels, *image.shape[2:]))
+    last = 2 * rank + 1  # the axis along a line of the result
+    image = permute(image, (0, 1, *range(3, last, 2), 2, *range(4, last + 2, 2), last))
+    image = reshape(image, (batch, groups, product(space), depth, width))
+    image, weights = (
+        _repeated(image, 1, outputs // groups),
+        reshape(weights, (outputs, 1, depth, 1)),
+    )
+    return reshape(_summed_products(image, weights, axis=3), (batch, outputs, *space, width))
 
 
 def weights_gradient(
@@ -203,6 +249,22 @@ class _KAxis:
 def _is_depthwise(weights: Shape, groups: int) -> bool:
     """Then K is short, and it is better to vectorise across the groups."""
     return groups > 1 and weights[-1] == 1
+
+
+def _has_narrow_groups(weights: Node, groups: int, target: Target) -> bool:
+    """Then a CPU's vector holds several groups, and a shuffle brings each lane its channel."""
+    each, channels, lanes = weights.shape[0] // groups, weights.shape[-1], target.vector_bytes // 4
+    is_direct = target.capabilities.uses_thread_pool and groups > 1 and weights.dtype.is_float
+    return is_direct and all(lanes % high(n) == 0 and high(n) < lanes for n in (each, channels))
+
+
+def _repeated(x: Node, axis: int, count: Size) -> Node:
+    """Each element `count` times along `axis`. A bare broadcast would be made a GEMM again."""
+    size = x.shape[axis]
+    spread = build.broadcast(
+        reshape(x, with_size(x.shape, axis, size, 1)), with_size(x.shape, axis, size, count)
+    )
+    return reshape(spread, with_size(x.shape, axis, size * count))
 
 
 def _summed_products(a: Node, b: Node, axis: int) -> Node:

@@ -24,6 +24,7 @@ from snuggrad.generators.matmul.tf32 import Tf32Matmul
 from snuggrad.generators.matmul.tiled import TiledMatmul
 from snuggrad.generators.matmul.warp import WarpMatmul
 from snuggrad.generators.reduce.cpu_columns import StreamedRows
+from snuggrad.generators.reduce.cpu_stencil import TiledStencil
 from snuggrad.generators.reduce.row_sweep import RowSweep
 from snuggrad.generators.scan_sort import RankMerge, SerialScan
 from snuggrad.generators.scatter import OwnedScatter
@@ -39,6 +40,7 @@ FAMILIES: tuple[type[Config], ...] = (
     CpuTranspose,
     CpuMap,
     GpuMap,
+    TiledStencil,
     StreamedRows,
     RowSweep,
     PackedMatmul,

@@ -97,8 +97,10 @@ class Point:
                 )
                 conditions = (*guards, *map(self.index, valid))
                 memory, offset = self.frame.operands[operand], self.index(offset)
+                is_whole = operand not in self.kernel.displaced
+                size = self.kernel.operands[operand].size if is_whole else None
                 if code.target.capabilities.has_native_vectors and (
-                    near := load_shuffled(code, memory, offset, conditions)
+                    near := load_shuffled(code, memory, offset, conditions, size)
                 ):
                     return near
                 return code.load(memory, offset, conditions, is_stable=True)

@@ -10,17 +10,20 @@ from snuggrad.loops.ir import Memory, Value, lane
 
 
 def load_shuffled(
-    code: Builder, memory: Memory, offset: Size, valid: Sequence[Size]
+    code: Builder, memory: Memory, offset: Size, valid: Sequence[Size], size: Size | None
 ) -> Value | None:
     """The same as a stable `code.load`, for short strides, reversals and repeats. Else None.
 
-    Every vector that it reads lies between the first and the last element that is asked for.
+    Every vector that it reads lies between the first and the last element that is asked for, or
+    else within the memory's `size`, if that is known.
     """
     own = next((var for var in variables(offset) if var.name == "lane"), None)
     if own is None or own.extent == 1 or (own.high + 1) * memory.dtype.itemsize > 64:
         return None
     first, lanes, valid = substitute(offset, {own: 0}), own.high + 1, code.unproven(valid)
-    if variables(offset - first) != {own} or code.lanes_of(first, *valid) > 1:
+    if variables(offset - first) != {own} or code.lanes_of(first) > 1:
+        return None
+    if (is_masked := code.lanes_of(*valid) > 1) and size is None:
         return None
     places = [evaluate(offset - first, {own: number}) for number in range(lanes)]
     width = min(lanes, max(places) - min(places) + 1)
@@ -30,7 +33,17 @@ def load_shuffled(
             starts.append(min(place, max(places) + 1 - width))
     if places == list(range(lanes)) or len(starts) > lanes * 3 // 4:
         return None
-    vectors = [code.load(memory, first + at + lane(width), valid, True) for at in starts]
+    # Neighbouring loads from one aligned vector then become one.
+    skew = first % lanes if size is not None and size % lanes == 0 else None
+    if isinstance(skew, int) and 0 <= skew + min(places) <= skew + max(places) < lanes:
+        starts, width = [-skew], lanes
+
+    def vector_at(start: int) -> Value:
+        at = first + start + lane(width)
+        inside = (at, size - 1 - at) if is_masked and size is not None else valid
+        return code.load(memory, at, inside, True)
+
+    vectors = list(map(vector_at, starts))
     result = code.shuffle(vectors[:1], (min(place - starts[0], width - 1) for place in places))
     for start, vector in zip(starts[1:], vectors[1:], strict=True):
         picks = (
@@ -38,4 +51,4 @@ def load_shuffled(
             for number, place in enumerate(places)
         )
         result = code.shuffle([result, vector], picks)
-    return result
+    return code.select(code.holds(valid) if is_masked else None, result, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from snuggrad.core.index import (
@@ -25,7 +25,7 @@ from snuggrad.generators.cpu.strides import runs_of, step_within
 from snuggrad.generators.frame import Frame
 from snuggrad.loops.ir import lane
 
-# The least number of rows in a run, of columns, and of elements between columns. Below it, shuffled
+# The least number of rows in a run, and of elements between columns. Below it, shuffled
 # loads are faster.
 _MIN_LENGTH = 8
 _MAX_LOADS = 4  # that are transposed, since each adds an unrolled transposition to the code
@@ -104,13 +104,13 @@ class CpuTranspose(Config):
 def _transposed_loads(kernel: Kernel) -> tuple[Size, dict[Ref, Load]]:
     """A number of rows, and the loads that are contiguous for that many rows at a time."""
     anchor, found = kernel.anchor_as(Map), {}
-    if min(length_of(anchor.row), length_of(anchor.column)) < _MIN_LENGTH:
+    if length_of(anchor.row) < _MIN_LENGTH or length_of(anchor.column) < 2:
         return 1, {}
     for ref, load in enumerate(kernel.values):
         if isinstance(load, Load) and not kernel.lookups_in(load.offset, *load.valid):
             stride = step_within(load.offset, anchor.column, anchor.column.extent)
             if stride is not None and high(stride) > _MIN_LENGTH:
-                runs = runs_of(load, anchor.row)
+                runs = runs_of(replace(load, valid=()), anchor.row)
                 if runs.step == 1 and high(runs.length) >= _MIN_LENGTH:
                     found[ref] = runs.length, load
     run = max((length for length, _ in found.values()), key=high, default=1)
