@@ -204,10 +204,8 @@ class Optimizer(Stateful):
         self, x: Tensor, part: Tensor, gradient: Tensor, group: Group
     ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         """The new value of the `part` of `x` whose state is kept here, and the writes to that."""
-        state = self._state_of(x, group)
+        state, new = self._state_of(x, group), self._decoded(x, group)
         formats = self._formats(x, group)
-        new = {own.name: own.decoded(state) for own in formats}
-        new = {k: v if k == "step" else v.astype(x.dtype.computed_as) for k, v in new.items()}
         # 16 bits are too coarse for small updates, so the rounding error is kept as a residual.
         value = widened(part)
         if x.dtype.is_half:  # one that no longer rounds away belongs to a weight that was replaced
@@ -285,9 +283,18 @@ class Optimizer(Stateful):
             group.update(values)
         for x, group, state in found:
             if state or self.state[x]:
-                tensors = self._state_of(x, group).items()
-                kept = self._own_state(self._converted(state, x, group), x, group)
-                overwrite((own, kept.get(name, xp.zeros_like(own))) for name, own in tensors)
+                self._load(x, group, state)
+
+    def _load(self, x: Tensor, group: Group, saved: Mapping[str, Any]) -> None:
+        tensors = self._state_of(x, group).items()
+        kept = self._own_state(self._converted(saved, x, group), x, group)
+        overwrite((own, kept.get(name, xp.zeros_like(own))) for name, own in tensors)
+
+    def _decoded(self, x: Tensor, group: Group) -> State:
+        """A parameter's state in full precision."""
+        state = self._state_of(x, group)
+        new = {own.name: own.decoded(state) for own in self._formats(x, group)}
+        return {k: v if k == "step" else v.astype(x.dtype.computed_as) for k, v in new.items()}
 
     def _converted(self, saved: Mapping[str, Any], x: Tensor, group: Group) -> dict[str, Any]:
         """A parameter's whole state in this optimizer's formats, computed where it was loaded."""

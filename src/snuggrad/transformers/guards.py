@@ -1,0 +1,133 @@
+"""Notices when Python state has changed that a traced step has read."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+import numbers
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from snuggrad.core.errors import InputError
+
+DEPTH = 3
+MAX_ITEMS = 256  # of a container that are compared
+
+_PLAIN = type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype
+_LIBRARIES = "transformers", "accelerate", "peft", "torch", "numpy", "snuggrad", "unittest"
+# Attributes that change without changing what transformers computes.
+_OF_THE_LOOP = {"state", "optimizer", "accelerator", "current_gradient_accumulation_steps"}
+_SET_BY_SAVING = {"architectures", "dtype", "transformers_version"}
+_TABLES = {*vars(torch.nn.Module()), "generation_config"} - {"training"}
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def of_module(root: Any) -> list[Any]:
+    """Its modes, attributes, hooks and configs, and which of its weights are frozen."""
+    found: list[Any] = []
+    configs = {}
+    for module in root.modules():
+        members = vars(module)
+        found += [tuple(members[name]) for name in _HOOKS]
+        for x in (x for name, x in members.items() if name not in _TABLES):
+            if isinstance(x, PreTrainedConfig):
+                configs[id(x)] = vars(x)
+            else:
+                found.append(described(x, 1))
+    for members in configs.values():
+        found += [described(x, 1) for name, x in members.items() if name not in _SET_BY_SAVING]
+    with torch._C.DisableTorchFunctionSubclass():
+        return found + [x.requires_grad for x in root.parameters()]
+
+
+def described(x: Any, depth: int = DEPTH) -> Any:
+    """A value that differs once `x` has changed."""
+    if isinstance(x, _PLAIN):
+        return x
+    if isinstance(x, types.MethodType):
+        return described(x.__func__, depth)
+    if isinstance(x, np.ndarray):
+        return x.shape, x.flat[:MAX_ITEMS].tobytes()
+    if not depth or isinstance(x, torch.Tensor | torch.nn.Module | type | types.ModuleType):
+        return id(x), x  # holding it keeps its id from being used again
+    parts = itertools.islice(_parts(x), MAX_ITEMS)
+    size = len(x) if isinstance(x, list | tuple | set | dict) else id(x)
+    return size, *(described(part, depth - 1) for part in parts)
+
+
+def _parts(x: Any) -> Iterator[Any]:
+    if isinstance(x, dict):
+        yield from itertools.chain.from_iterable(x.items())
+    elif isinstance(x, list | tuple | set):
+        yield from x
+    elif isinstance(x, types.FunctionType):
+        if not _is_library(x.__globals__):
+            yield from (
+                x.__globals__[name] for name in x.__code__.co_names if name in x.__globals__
+            )
+            yield from (cell.cell_contents for cell in x.__closure__ or ())
+    elif type(x).__module__ != "logging":
+        yield from getattr(x, "__dict__", {}).values()
+
+
+def _is_library(namespace: dict[str, Any]) -> bool:
+    return namespace.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
+class Reads:
+    """The attributes of a trainer and of its `state` that were read, each with its value."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._values: dict[tuple[str, ...], Any] = {}
+
+    def changed(self) -> list[str]:
+        return [".".join(path) for path, x in self._values.items() if self._now(path) != x]
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Raises if the code in the block changes any of them, or sets an attribute."""
+        trainer, before = self._trainer, dict(vars(self._trainer))
+        try:
+            with self._noting(trainer), self._noting(trainer.state, "state"):
+                yield
+            written = [name for name, x in vars(trainer).items() if x is not before.get(name)]
+            if names := dict.fromkeys(written + self.changed()):
+                raise InputError(
+                    f"Computing the loss changes the Trainer's {', '.join(names)}. That Python "
+                    "runs only when the step is traced. Keep such state in a buffer of the model."
+                )
+        finally:
+            vars(trainer).clear()
+            vars(trainer).update(before)
+
+    @contextlib.contextmanager
+    def _noting(self, owner: Any, *path: str) -> Iterator[None]:
+        kind: Any = type(owner)
+
+        def read(_: Any, name: str) -> Any:
+            value = kind.__getattribute__(owner, name)
+            caller = sys._getframe(1).f_globals
+            is_loop = name == "state" or (name in _OF_THE_LOOP and _is_library(caller))
+            if not (name.startswith("__") or caller is globals() or is_loop):
+                self._values.setdefault((*path, name), described(value))
+            return value
+
+        owner.__class__ = type(kind.__name__, (kind,), {"__getattribute__": read})
+        try:
+            yield
+        finally:
+            owner.__class__ = kind
+
+    def _now(self, path: tuple[str, ...]) -> Any:
+        value = self._trainer
+        for name in path:
+            value = getattr(value, name, None)
+        return described(value)
