@@ -7,6 +7,8 @@ import warnings
 import pytest
 
 import snuggrad as sg
+from snuggrad.core.named_targets import find_target
+from snuggrad.generators.families import default_configs, generate
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.peers
@@ -16,7 +18,8 @@ from torch.testing import assert_close  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from snuggrad.pytorch.backend import compile_graph, launcher, options  # noqa: E402
+from snuggrad.pytorch.backend import compile_graph, launcher, options, part  # noqa: E402
+from snuggrad.pytorch.backend.passes import Passes  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +117,36 @@ def writes_under_no_grad(x, y):
     return x * y
 
 
+def overwrites_an_input_with_a_constant(x, y):
+    z = x * 2
+    x.fill_(3)
+    return z + x * y
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, factor, bias):
+        context.save_for_backward(y := x.exp())
+        context.factor = factor
+        return y + bias, x.view_as(x)
+
+    @staticmethod
+    def backward(context, g, other):
+        return -context.factor * g * context.saved_tensors[0] + other.clamp(-1, 1), None, g
+
+
+def has_its_own_gradient(x, y):
+    first, second = Reversal.apply(x, 2, y[0])
+    return first * Reversal.apply(second, 3, y)[0]
+
+
+def branches(x, y):
+    return tuple(
+        torch.cond(sign * x.sum() > 0, lambda a: (a * y).sin(), lambda a: a.exp(), (x,)) * x
+        for sign in (1, -1)
+    )
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -124,6 +157,9 @@ def writes_under_no_grad(x, y):
         makes_tensors,
         checkpointed,
         only_writes,
+        overwrites_an_input_with_a_constant,
+        has_its_own_gradient,
+        branches,
     ],
 )
 def test_values_gradients_and_writes_are_pytorchs(function, place):
@@ -245,6 +281,13 @@ def test_sizes_share_programs_up_to_a_power_of_two(place, passes):
     assert compiled(x.requires_grad_())[2] == 18
 
 
+def test_sizes_that_stay_get_programs_of_their_own(passes):
+    function, x = ours(torch.exp, dynamic=True), torch.randn(5)
+    for _ in range(2 * part.STEADY_CALLS):
+        assert_close(function(x), x.exp())
+    assert [own.graph.outputs[0].shape == (5,) for own in passes] == [False, True]
+
+
 def test_a_float_that_changes_compiles_nothing_new(passes):
     function, x = ours(lambda x, rate: x * rate), torch.arange(3.0)
     for rate in 0.5, 0.25, 0.125, 3.0:
@@ -283,11 +326,17 @@ def test_an_operator_that_we_lack_runs_in_pytorch_and_is_named_once(passes):
         ours(with_a_foreign_operator)(torch.ones(3))
 
 
-def test_a_bad_index_raises_and_the_next_call_works():
-    function, table = ours(F.embedding), torch.randn(4, 2)
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_bad_index_raises_with_nothing_lost(writes):
+    @ours
+    def function(ids, table, total):
+        rows = F.embedding(ids, table)
+        return total.add_(rows) if writes else rows
+
+    table, total = torch.randn(4, 2), torch.zeros(2, 2)
     with pytest.raises(IndexError):
-        function(torch.tensor([1, 4]), table)
-    assert_close(function(torch.tensor([1, 3]), table), table[[1, 3]])
+        function(torch.tensor([1, 4]), table, total)
+    assert_close(function(torch.tensor([1, 3]), table, total), table[[1, 3]])
 
 
 def test_bad_options_are_refused_by_name():
@@ -314,6 +363,30 @@ def test_attention_stays_fused_in_both_passes(place, passes):
     values = [x for own in passes for call in own.plan.calls for x in call.writes]
     assert max(x.size for x in values) <= tensors[0].numel()
     assert not any(getattr(x.op, "kernel", "") == "forward" for x in backward.plan.places)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("card", ["h100", "t4"])
+def test_both_passes_compile_for_a_gpu(card, monkeypatch):
+    """Attention, a convolution and split-K each lower to operations that only fusion makes."""
+    compiler = pytest.importorskip("snuggrad.runtime.cuda.compiler")
+    joints, target = [], find_target(card)
+    monkeypatch.setattr(part, "Programs", lambda _, joint, __: joints.append(joint) or 1 / 0)
+
+    @ours
+    def function(x, w):
+        y = F.conv1d(x, w).transpose(1, 2)[:, None]
+        return F.scaled_dot_product_attention(y, y, y).sum()
+
+    shapes = (2, 64, 2048), (64, 64, 1)
+    with pytest.raises(ZeroDivisionError):
+        function(*(torch.zeros(x, dtype=torch.float16, requires_grad=True) for x in shapes))
+    both = Passes(joints[0], (), target)
+    plans = both.plan_forward(None).plan, both.plan_backward([0]).work.plan
+    assert sum(x.nbytes for x in both.packed) < 2048 * 2048
+    for call in (call for plan in plans for call in plan.calls):
+        source = generate(call.kernel, default_configs(call.kernel, target)[0], target)
+        assert compiler.compile_cuda(source.text, target.architecture)
 
 
 def chain(x, w):

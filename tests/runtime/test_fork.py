@@ -1,6 +1,5 @@
 """A forked child works or raises, whatever other threads were doing."""
 
-
 from helpers import needs_fork, run_python
 
 pytestmark = needs_fork

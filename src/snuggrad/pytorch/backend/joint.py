@@ -35,6 +35,7 @@ class Joint:
     results: list[Node]
     gradients: dict[int, Node]  # by input
     differentiable: list[int]  # among the results
+    state: dict[int, int]  # the results that overwrite an input in place, unseen by autograd
     seed: int  # its slot
     constants: Sequence[Handle]
     requirements: Requirements
@@ -89,7 +90,13 @@ def joint_of(recording: Recording, values: Values, wanted: Sequence[bool]) -> Jo
     outputs, cut = list(trace.graph.outputs), len(recording.results)
     constants = [wrap(value_of(x)) for x in trace.captured]
     gradients = dict(zip(reached, outputs[cut:], strict=True))
-    return Joint(outputs[:cut], gradients, differentiable, count, constants, trace.requirements)
+    state = {
+        n: x.input
+        for n, x in recording.writes.items()
+        if n not in differentiable and not (x.has_history and x.input in leaves.values())
+    }
+    needs = trace.requirements
+    return Joint(outputs[:cut], gradients, differentiable, state, count, constants, needs)
 
 
 def _gradients(results: list[Node], tangents: list[Node], leaves: list[Leaf]) -> dict[Leaf, Node]:

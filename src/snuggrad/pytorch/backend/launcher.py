@@ -12,6 +12,8 @@ from snuggrad.core.errors import IndexingError, OutOfMemoryError
 from snuggrad.core.index import Var
 from snuggrad.core.settings import settings
 from snuggrad.engine.external_binding import ExternalBinding
+from snuggrad.engine.faults import index_test
+from snuggrad.engine.pipeline import plan_graph
 from snuggrad.pytorch.backend.passes import Pass
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.faults import BAD_INDEX
@@ -30,6 +32,11 @@ class Launcher:
                 work.graph, work.plan, self._device, settings().tune, self._fault.data_ptr()
             )
         self._checks_indices = checks_indices and self._binding.is_fallible
+        self._index_test = None  # so that a bad index raises before any input is overwritten
+        graph = work.graph
+        if graph.state and place.type == "cpu" and (test := index_test(graph, [])):
+            plan = plan_graph(test[0], self._device.target, work.plan.arena_bytes)
+            self._index_test = Launcher(Pass(test[0], plan, work.room), place, checks_indices)
         stream = self._device.stream()
         self._stream = None if stream is None else torch.cuda.ExternalStream(stream, place)
 
@@ -37,12 +44,18 @@ class Launcher:
         """`inputs` and `outputs` are addresses."""
         with self._device.lock:
             if self._stream is None:
-                self._binding.run_at(inputs, outputs, sizes)
-                if self._checks_indices and self._fault.item():
-                    self._fault.zero_()
-                    raise IndexingError(BAD_INDEX)
+                self._run_on_host(inputs, outputs, sizes)
             else:
                 self._run_in_stream_order(inputs, outputs, sizes)
+
+    def _run_on_host(self, inputs: list[int], outputs: list[int], sizes: Mapping[Var, int]) -> None:
+        if self._index_test:  # its verdict is one byte, which is not zero for a bad index
+            self._index_test.run(inputs, [self._fault.data_ptr()], sizes)
+        if not (self._index_test and self._fault.item()):
+            self._binding.run_at(inputs, outputs, sizes)
+        if self._checks_indices and self._fault.item():
+            self._fault.zero_()
+            raise IndexingError(BAD_INDEX)
 
     def _run_in_stream_order(
         self, inputs: list[int], outputs: list[int], sizes: Mapping[Var, int]

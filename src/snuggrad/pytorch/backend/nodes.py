@@ -94,6 +94,9 @@ class Modes:
         )
         return cls(torch.is_grad_enabled(), tuple(each))
 
+    def without_autocast(self) -> Modes:
+        return Modes(self.has_grad, tuple((x, False, dtype) for x, _, dtype in self.autocast))
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         before = Modes.now()

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from snuggrad.core.errors import SnuggradError
+from snuggrad.core.errors import OutOfMemoryError, SnuggradError
 from snuggrad.core.index import Var, evaluate, symbol
 from snuggrad.core.lru import Lru
 from snuggrad.frontend.base.sizes import shown
@@ -24,6 +24,7 @@ from snuggrad.pytorch.backend.sizes import Formula, Values, evaluated
 
 MAX_VARIANTS = 64
 MAX_CALLS = 256  # sets of sizes whose layouts are kept
+STEADY_CALLS = 32  # after so many in a row, sizes get their own programs, whose kernels are faster
 
 _shape, _dtype, _requires_grad = map(operator.attrgetter, ("shape", "dtype", "requires_grad"))
 
@@ -65,6 +66,8 @@ class Part:
         self._written = {x.input for x in recording.writes.values()}
         self._variants: list[_Variant] = []
         self._calls: Lru[Any, Call] = Lru(MAX_CALLS)
+        self._latest: Call | None = None
+        self._streak = 0
         self._apart: list[Any] = []  # the addresses and strides that were last found not to overlap
 
     def __call__(self, *args: Any) -> Any:
@@ -72,10 +75,8 @@ class Part:
         values = dict(zip(self._symbols, args, strict=False))
         tensors = [*given, *self._made(values)] if recording.made else given
         wanted = tuple(map(_requires_grad, given)) if recording.is_differentiated else ()
-        key = wanted, *map(values.__getitem__, recording.symbols)
         try:
-            call = self._calls.get(key) or self._calls.put(key, self._new_call(values, wanted))
-            self._check(call, tensors)
+            self._check(call := self._call_for(values, wanted), tensors)
         except Unsupported as error:
             self._options.leave_to_pytorch([error.what])
             return self._in_pytorch(values, given)
@@ -87,15 +88,17 @@ class Part:
         found = functools.partial(_returned, tensors, results, values)
         return torch.fx.node.map_aggregate(recording.returned, found)
 
-    def variant_for(self, values: Values, wanted: tuple[bool, ...]) -> _Variant:
+    def variant_for(
+        self, values: Values, wanted: tuple[bool, ...], is_exact: bool = False
+    ) -> _Variant:
         """Raises `Unsupported` if a rule refuses these sizes."""
-        for variant in self._variants:
-            if variant.wanted == wanted and variant.sizes_for(values) is not None:
-                return variant
         exact = {name: values[name] for name in self._recording.symbols}
-        bounded = {name: _bounded(name, x) for name, x in exact.items()}
-        found = None
-        if any(isinstance(x, Var) for x in bounded.values()):
+        for x in sorted(self._variants, key=lambda x: x.symbols != exact):
+            is_fit = x.symbols == exact if is_exact else x.sizes_for(values) is not None
+            if is_fit and x.wanted == wanted:
+                return x
+        bounded, found = {name: _bounded(name, x) for name, x in exact.items()}, None
+        if bounded != exact and not is_exact:
             # A rule or a formula may need to know a size, and then each gets its own programs.
             with contextlib.suppress(SnuggradError, TypeError, AssertionError):
                 found = self._lowered(bounded, wanted)
@@ -109,11 +112,29 @@ class Part:
         joint = self._options.applied(joint_of, self._recording, values, wanted)
         return _Variant(symbols, wanted, joint)
 
-    def _new_call(self, values: Values, wanted: tuple[bool, ...]) -> Call:
-        variant, options = self.variant_for(values, wanted), self._options
-        if variant.programs is None:
-            variant.programs = options.applied(Programs, self._recording, variant.joint, options)
-        return Call(variant.programs, values, variant.sizes_for(values) or {})
+    def _call_for(self, values: Values, wanted: tuple[bool, ...]) -> Call:
+        key = wanted, *map(values.__getitem__, self._recording.symbols)
+        call = self._calls.get(key)
+        self._streak = self._streak + 1 if call and call is self._latest else 1
+        if not call or self._streak == STEADY_CALLS:
+            call = self._calls.put(key, self._new_call(values, wanted, is_exact=bool(call)))
+        self._latest = call
+        return call
+
+    def _new_call(self, values: Values, wanted: tuple[bool, ...], is_exact: bool) -> Call:
+        variant, options = self.variant_for(values, wanted, is_exact), self._options
+        sizes = variant.sizes_for(values) or {}
+        try:
+            if variant.programs is None:
+                variant.programs = options.applied(
+                    Programs, self._recording, variant.joint, options
+                )
+        except OutOfMemoryError:
+            if not sizes:
+                raise
+            self._variants.remove(variant)  # it was planned for its bounds
+            return self._new_call(values, wanted, is_exact=True)
+        return Call(variant.programs, values, sizes)
 
     def _made(self, values: Values) -> list[Any]:
         made, layouts = self._recording.made, self._recording.inputs

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.errors import OutOfMemoryError
@@ -27,6 +27,7 @@ from snuggrad.planning.plan import MemoryPlan
 from snuggrad.pytorch.backend.joint import Joint
 
 KEPT_SHARES = 3 / 4, 1 / 2, 1 / 4, 0  # of the forward pass that is not recomputed, tried in turn
+_SCALINGS = Op.MULTIPLY, Op.DIVIDE, Op.NEGATIVE, Op.COPY, Op.WHERE
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,9 @@ class Passes:
     The backward pass has the joint graph's inputs, and after them the forward pass's outputs.
     """
 
-    def __init__(
-        self, joint: Joint, state: Mapping[int, int], written: Collection[int], target: Target
-    ) -> None:
-        """`state` has the results that overwrite inputs. `written` has all inputs that change."""
-        self.joint, self._state, self._written, self._target = joint, state, written, target
+    def __init__(self, joint: Joint, written: Collection[int], target: Target) -> None:
+        """`written` has the inputs that change."""
+        self.joint, self._state, self._written, self._target = joint, joint.state, written, target
         self.first_output = joint.tangent_slot(len(joint.results)) + len(joint.constants)
         roots = [*joint.results, *joint.gradients.values()]
         roots = prepare(roots, target) if joint.gradients else roots
@@ -71,12 +70,11 @@ class Passes:
         """The materialised values of the forward pass, in order, with attention's statistics."""
         order, own = topological(roots), topological(self._results)
         materialized = choose_materialized(order, roots, self._target)
-        parts: dict[object, list[Node]] = {}
+        outputs: dict[Hashable, list[Node]] = {}
         for node in order:
-            if isinstance(node.op, Attend):
-                parts.setdefault(kernel_of(node), []).append(node)
-        siblings = (parts[kernel_of(x)] if isinstance(x.op, Attend) else [x] for x in own)
-        return {x: None for each in siblings for x in each if x in materialized and x.inputs}
+            outputs.setdefault(_call_of(node), []).append(node)
+        together = (x for node in own for x in outputs[_call_of(node)])
+        return {x: None for x in together if x in materialized and x.inputs}
 
     def plan_forward(self, budget: int | None) -> Pass:
         """Saves as much as lets both passes keep to the budget."""
@@ -92,8 +90,6 @@ class Passes:
             excess = forward.excess
             if budget is not None and self._gradients and (excess <= 0 or is_last):
                 excess = max(excess, self._backward(self._likely_tangents()).work.excess)
-            elif excess > 0 and not is_last:
-                continue
             if excess <= 0:
                 return forward
             least = min(least, self._budget + excess)
@@ -161,13 +157,13 @@ class Passes:
         present = set(map(self.joint.tangent_slot, tangents))
         absent = set(map(self.joint.tangent_slot, self.joint.differentiable)) - present
         new: dict[Node, Node] = {}
-        zeros: set[Node] = set()  # gradients are linear in the tangents
-        live: set[Node] = set()
+        zeros: set[Node] = set()
+        live: set[Node] = set()  # it depends on a tangent that is present
         for node in self._order:
             slot = self._slots.get(node)
             if slot in present or not live.isdisjoint(node.inputs):
                 live.add(node)
-            elif slot in absent or (not zeros.isdisjoint(node.inputs) and _is_linear(node)):
+            elif slot in absent or _stays_zero(node, zeros):
                 zeros.add(node)
             if node in zeros:
                 new[node] = build.filled_like(node, 0)
@@ -206,9 +202,20 @@ class Passes:
         return error
 
 
-def _is_linear(node: Node) -> bool:
-    """Of a value that depends on tangents. A loop's outputs may also be recomputed values."""
-    return node.dtype.is_float and not isinstance(node.op, Custom)
+def _call_of(node: Node) -> Hashable:
+    """Equal for the outputs of one attention kernel, loop or branch."""
+    if isinstance(node.op, Attend):
+        return kernel_of(node)
+    return (node.op.kernel, node.inputs) if isinstance(node.op, Custom) else node
+
+
+def _stays_zero(node: Node, zeros: set[Node]) -> bool:
+    """Of a node whose tangents are all absent. A gradient rule is linear in its tangents."""
+    if isinstance(node.op, Elementwise) and node.op.op not in _SCALINGS:
+        return node.op.op in (Op.ADD, Op.SUBTRACT) and zeros.issuperset(node.inputs)
+    return node.dtype.is_float and not (
+        isinstance(node.op, Custom) or zeros.isdisjoint(node.inputs)
+    )
 
 
 def _live_ranges(results: Sequence[Node], storable: Collection[Node]) -> dict[Node, range]:

@@ -32,8 +32,7 @@ class Programs:
     def __init__(self, recording: Recording, joint: Joint, options: Options) -> None:
         self.recording, self.joint, self._options = recording, joint, options
         self.target, writes = get_device(str(recording.device)).target, recording.writes
-        self.state = {n: x.input for n, x in writes.items() if n not in joint.differentiable}
-        self.passes = Passes(joint, self.state, {x.input for x in writes.values()}, self.target)
+        self.passes = Passes(joint, {x.input for x in writes.values()}, self.target)
         work = self.passes.plan_forward(options.memory)
         self.forward = Launcher(work, recording.device, checks_indices=True)
         self.is_random = any(x.op == Input(joint.seed) for x in topological(work.graph.outputs))
@@ -104,13 +103,13 @@ class Call:
 
     def forward(self, tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The results, and the tensors that the backward pass needs."""
-        programs = self.programs
+        programs, state = self.programs, self.programs.joint.state
         given = list(map(_Memory.holding, self.inputs, tensors))
         addresses = [*map(_address, given), 0, *self._rest]
         if programs.is_random:
             given.append(torch.empty((), dtype=torch.int64, device=self._device).random_())
             addresses[programs.joint.seed] = given[-1].data_ptr()
-        results = [None if n in programs.state else x.empty() for n, x in enumerate(self._results)]
+        results = [None if n in state else x.empty() for n, x in enumerate(self._results)]
         outputs = [0 if x is None else x.data_ptr() for x in results]
         saved = []
         if programs.joint.gradients:
@@ -119,11 +118,11 @@ class Call:
             saved.append(saved_memory(self._packed_bytes, self._device))
             outputs += self._packed_addresses(saved[-1])
         programs.forward.run(addresses, outputs, self._sizes)
-        if programs.state:
-            for n in programs.state.values():
+        if state:
+            for n in state.values():
                 if given[n] is not tensors[n]:
                     tensors[n].copy_(given[n])
-            changed = [tensors[n] for n in programs.state.values()]
+            changed = [tensors[n] for n in state.values()]
             torch.autograd.graph.increment_version(changed)
         pairs = zip(self._results, results, strict=True)
         return [x if x is None else own.at_home(x) for own, x in pairs], saved

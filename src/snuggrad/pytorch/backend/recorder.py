@@ -10,6 +10,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -35,20 +36,42 @@ _QUERIES |= {aten.is_strides_like_format, aten.is_non_overlapping_and_dense}
 _QUERIES |= {torch.ops.prim.device, torch.ops.prim.layout}
 
 
+@dataclass(frozen=True)
+class OwnRule:
+    """As the target of a node."""
+
+    rule: Any
+    __name__ = "a branch or an autograd.Function"
+
+    def __call__(self) -> None:
+        """FX takes only what can be called."""
+
+
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.values = ValueGraph()
         self.autocast: list[str] = []  # the devices on which it is on
-        self.inputs: dict[Alias, Any] = {}  # each with its fake tensor
+        self.inputs: dict[Alias, Any] = {}  # each with its placeholder
         # The inputs that it adds: a tensor that the code makes from a list, or a changing float.
         self.made: dict[Alias, Any] = {}
 
     def add_input(self, like: Any, requires_grad: bool) -> Any:
         fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-        alias = Alias(self.values.placeholder(fake, requires_grad))
-        self.inputs[self.values.name(fake, alias)] = fake
+        node = self.values.placeholder(fake, requires_grad)
+        self.inputs[self.values.name(fake, Alias(node))] = node
         return fake
+
+    @property
+    def placeholders(self) -> list[Any]:
+        return [*self.inputs.values(), *(x.node for x in self.made)]
+
+    def add_call(self, rule: Any, args: Any, likes: Any) -> tuple[Any, ...]:
+        """A call of a rule that is no operator's. It gives new tensors like these."""
+        results = tuple(map(torch.empty_like, likes))
+        call = self.values.add(OwnRule(rule), args, {}, results, not torch.is_grad_enabled())
+        self._name_results(results, call)
+        return results
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -14,10 +14,10 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dens
 from snuggrad.core.errors import SnuggradError
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.tensor import Tensor
-from snuggrad.pytorch.backend.aliases import CHECKPOINT, NO_GRAD, SOURCE, TRACKED, Alias
+from snuggrad.pytorch.backend.aliases import CHECKPOINT, NO_GRAD, SOURCE, Alias
 from snuggrad.pytorch.backend.checkpoints import note_checkpointed
 from snuggrad.pytorch.backend.options import Unsupported
-from snuggrad.pytorch.backend.recorder import Recorder
+from snuggrad.pytorch.backend.recorder import OwnRule, Recorder
 from snuggrad.pytorch.backend.sizes import Layout, are_equal, leaves_of, symbols_in, with_formulas
 from snuggrad.pytorch.masks import simplify_masks
 from snuggrad.pytorch.program import OperatorCall
@@ -57,7 +57,7 @@ class Recording:
     writes: dict[int, Write]  # the results that are new values of inputs
     returned: Any  # a nest of `Returned`
     device: Any  # where it runs. Tensors on another device are moved there and back.
-    is_differentiated: bool
+    is_differentiated: bool  # some operator runs with gradients enabled
 
     @functools.cached_property
     def symbols(self) -> list[str]:
@@ -90,27 +90,31 @@ def recording_of(recorder: Recorder, returned: Any, refused: dict[Any, str]) -> 
         return Returned(False, results.index(alias), views)
 
     places = torch.fx.node.map_aggregate(returned, place_of)
-    nodes, graph = [values.read(x) for x in results], values.graph
-    graph.output(tuple(nodes))
-    given = [x for x in graph.find_nodes(op="placeholder") if torch.is_tensor(x.meta["val"])]
-    fakes = [*recorder.inputs.values(), *(x.node.meta["val"] for x in recorder.made)]
-    by_id = {id(x.meta["val"]): x for x in given}
-    order = [*(by_id[id(x)] for x in fakes), *values.numbers.values()]
-    at = [*map(order.index, graph.find_nodes(op="placeholder"))]
-    simplify_masks(graph)
-    subgraph = _Rules(refused).subgraph(graph)
+    function, graph = function_of(recorder, results, refused), values.graph
+    nodes = graph.output_node().args[0]
     devices = [x.meta["val"].device for x in graph.nodes if torch.is_tensor(x.meta.get("val"))]
     return Recording(
-        lambda *operands: subgraph(*(operands[n] for n in at)),
-        tuple(map(Layout.of, fakes)),
+        function,
+        tuple(Layout.of(x.meta["val"]) for x in recorder.placeholders),
         with_formulas(tuple(recorder.made.values())),
         with_formulas(tuple(x.meta["val"] for x in values.numbers.values())),
         tuple(Layout.of(x.meta["val"]) for x in nodes),
         writes,
         places,
         next((x for x in devices if x.type != "cpu"), torch.device("cpu")),
-        any(x.meta[TRACKED] for x in nodes),
+        any(x.op == "call_function" and not x.meta[NO_GRAD] for x in graph.nodes),
     )
+
+
+def function_of(recorder: Recorder, results: Sequence[Any], refused: dict[Any, str]) -> Any:
+    """From our tensors for the inputs, and the symbolic numbers, to the values of the aliases."""
+    values, graph = recorder.values, recorder.values.graph
+    graph.output(tuple(map(values.read, results)))
+    order = {x: n for n, x in enumerate([*recorder.placeholders, *values.numbers.values()])}
+    places = [order[x] for x in graph.find_nodes(op="placeholder")]
+    simplify_masks(graph)
+    subgraph = _Rules(refused).subgraph(graph)
+    return lambda *operands: subgraph(*(operands[n] for n in places))
 
 
 def _view(node: Any) -> View:
@@ -131,11 +135,16 @@ class _Rules(Translation):
 
     def step(self, node: Any) -> OperatorCall | None:
         self.missing.clear()
-        call = super().step(node)
+        call: OperatorCall | None
+        if isinstance(node.target, OwnRule):
+            name, args = node.target.__name__, self.argument(node.args, node)
+            call = OperatorCall(self.value(node), node.target.rule, args, {}, name)
+        else:
+            name, call = str(node.target), super().step(node)
         if self.missing or call is None:
             self._refused.setdefault(node.meta[SOURCE], self.missing[0][0])
             return None
-        notes = str(node.target), node.meta[SOURCE], node.meta[NO_GRAD], node.meta.get(CHECKPOINT)
+        notes = name, node.meta[SOURCE], node.meta[NO_GRAD], node.meta.get(CHECKPOINT)
         return replace(call, rule=_Rule(call.rule, *notes))
 
 

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -73,6 +74,7 @@ class Layout:
     order: tuple[int, ...]  # of the axes in memory, from the outermost
     dtype: Any
     device: Any
+    own_strides: tuple[int, ...] | None  # if fixed, they also settle those of the axes of size one
 
     @classmethod
     def of(cls, fake: Any) -> Layout:
@@ -81,7 +83,9 @@ class Layout:
         moving = [n for n in range(fake.ndim) if sizes[n] != 1 and strides[n]]
         by_stride = iter(sorted(moving, key=lambda n: -strides[n]))
         order = tuple(next(by_stride) if n in moving else n for n in range(fake.ndim))
-        return cls(with_formulas(tuple(fake.shape)), order, fake.dtype, fake.device)
+        is_fixed = all(type(x) is int for x in (*fake.shape, *fake.stride())) and is_dense(fake)
+        shape, own = with_formulas(tuple(fake.shape)), tuple(strides) if is_fixed else None
+        return cls(shape, order, fake.dtype, fake.device, own)
 
     def stored_shape(self, values: Values) -> tuple[Any, ...]:
         shape = evaluated(self.shape, values)
@@ -89,7 +93,7 @@ class Layout:
 
     def strides(self, values: Values) -> tuple[int, ...]:
         stored = [max(size, 1) for size in self.stored_shape(values)]
-        return tuple(math.prod(stored[n + 1 :]) for n in self.places)
+        return self.own_strides or tuple(math.prod(stored[n + 1 :]) for n in self.places)
 
     @property
     def places(self) -> tuple[int, ...]:

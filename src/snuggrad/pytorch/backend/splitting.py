@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from snuggrad.graph.tape import GradientError
 from snuggrad.pytorch.backend import nodes
-from snuggrad.pytorch.backend.aliases import CHECKPOINT, SOURCE
+from snuggrad.pytorch.backend.aliases import SOURCE
 from snuggrad.pytorch.backend.nodes import Modes, example_of, has_tensors, is_numbers
 from snuggrad.pytorch.backend.options import Options, Unsupported
 from snuggrad.pytorch.backend.part import Part
@@ -30,6 +30,7 @@ from snuggrad.pytorch.backend.sizes import (
     leaves_of,
     with_formulas,
 )
+from snuggrad.pytorch.backend.tracing import traced
 
 map_aggregate = torch.fx.node.map_aggregate
 
@@ -82,39 +83,6 @@ class _Draft:
             raise Unsupported(f"an operator that takes a {type(example).__name__}")
         self.fakes[node] = map_aggregate(example, fake) if has_tensors(example) else example
 
-    def record(self, node: Any, fakes: dict[Any, Any]) -> Any:
-        recorder, wraps = self.recorder, torch.ops.higher_order
-        if node.target in (wraps.tag_activation_checkpoint, wraps.wrap):
-            if node.target is not wraps.wrap:
-                recorder.values.notes.setdefault(CHECKPOINT, node)
-            body, *operands = torch.fx.node.map_arg(node.args, fakes.__getitem__)
-            return self._inlined(body.graph, operands)
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
-            raise Unsupported(nodes.shown_name(node))
-        if obstacle := nodes.obstacle_in(node):
-            raise Unsupported(obstacle)
-        recorder.autocast = [device for device, is_on, _ in Modes.now().autocast if is_on]
-        count = len(recorder.values.graph.nodes)
-        with torch._C._AutoDispatchBelowAutograd(), recorder:
-            result = nodes.called(node, fakes)
-        tensors = [x for x in leaves_of(result) if torch.is_tensor(x)]
-        is_unseen = not tensors and count == len(recorder.values.graph.nodes)
-        is_unseen &= has_tensors([fakes[x] for x in node.all_input_nodes]) and not is_numbers(
-            result
-        )
-        if is_unseen or not all(map(recorder.values.alias_of, tensors)):
-            raise Unsupported(nodes.shown_name(node))
-        return result
-
-    def _inlined(self, graph: Any, operands: Sequence[Any]) -> Any:
-        fakes = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
-        for node in graph.nodes:
-            if node.op == "get_attr":
-                fakes[node] = example_of(node)
-            elif node.op.startswith("call"):
-                fakes[node] = self.record(node, fakes)
-        return torch.fx.node.map_arg(graph.output_node().args[0], fakes.__getitem__)
-
 
 class _Splitter:
     """Builds the graph that PyTorch runs: calls of parts, and the nodes that are `refused`."""
@@ -142,7 +110,8 @@ class _Splitter:
             elif has_tensors(example) or takes_tensors or example is not None:
                 self._record(node)
             else:  # it sets a mode, or checks sizes
-                if not any(example_of(x) is not None for x in node.all_input_nodes):
+                is_operator = isinstance(node.target, torch._ops.OperatorBase)
+                if not is_operator and switches.keys() >= {*node.all_input_nodes}:
                     switches[node] = nodes.called(node, switches)
                 self._copy(node)
         return self._graph
@@ -175,16 +144,19 @@ class _Splitter:
         draft = self._draft
         draft.recorder.values.notes = {SOURCE: node}
         try:
-            if obstacle := nodes.obstacle_in(node):
+            if obstacle := nodes.obstacle_in(node):  # before its operands become inputs
                 raise Unsupported(obstacle)
             with self._mode:
                 for x in node.all_input_nodes:
                     if x not in draft.fakes:
                         draft.take(x)
-                draft.fakes[node] = draft.record(node, draft.fakes)
+                draft.fakes[node] = traced(draft.recorder, node, draft.fakes)
             draft.members[node] = Modes.now()
         except Unsupported as error:
             self._refused[node], self._draft = error.what, _Draft()
+        except (RuntimeError, AssertionError) as error:  # of a decomposition, on fake tensors
+            reason = f"{nodes.shown_name(node)} ({type(error).__name__} in tracing)"
+            self._refused[node], self._draft = reason, _Draft()
 
     def _finish_part(self) -> None:
         draft, self._draft = self._draft, _Draft()
