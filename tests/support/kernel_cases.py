@@ -17,7 +17,7 @@ CASES = {
     "map": (lambda x, y: x.T * 2 + y[:, :1], [(37, 45), (45, 37)]),
     "softmax": (F.softmax, [(21, 301)]),
     "columns": (lambda x: x.sum(0), [(75, 333)]),
-    "windows": (lambda x: F.avg_pool2d(x, 3, 1, 1).tanh(), [(2, 3, 11, 37)]),
+    "windows": (lambda x, w: F.conv2d(x, w, padding=1, groups=3), [(2, 3, 11, 37), (3, 1, 3, 3)]),
     "matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 45, 150), (2, 150, 67), (67,)]),
     "half matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 200, 152), (2, 152, 264), (200, 264)]),
     "half matmul turned": (lambda a, b: a.T @ b.T, [(328, 136), (75, 328)]),
