@@ -33,7 +33,13 @@ def sum_lanes(columns: int, dtype: DType, target: Target) -> int:
 
 def tile_rows(vectors: int, target: Target) -> int:
     """The most rows of a register tile that leave registers for the operands of one step."""
-    return min((target.vector_registers - vectors - 1) // vectors, 12)
+    others = vectors + (1 if target.has_fma else 2)  # without FMA, a product takes one too
+    return min((target.vector_registers - others) // vectors, 12)
+
+
+def is_sse(target: Target) -> bool:
+    """x86 before AVX. A broadcast takes two instructions, and an unrolled tile spills."""
+    return target.vector_bytes == 16 and not target.has_fma
 
 
 def panel_width(columns: int, dtype: DType, target: Target) -> int | None:
@@ -45,6 +51,8 @@ def panel_width(columns: int, dtype: DType, target: Target) -> int | None:
     def cost(vectors: int) -> float:
         """Multiply-adds for each row, with the padding, and a little for each load."""
         rows = tile_rows(vectors, target)
-        return -(-columns // (vectors * lanes)) * (vectors + (rows + vectors) / rows / 4)
+        loads = rows * (2 if is_sse(target) else 1) + vectors
+        return -(-columns // (vectors * lanes)) * (vectors + loads / rows / 4)
 
-    return lanes * min(range(1, 5 if target.vector_registers > 16 else 3), key=cost)
+    widest = 4 if target.vector_registers > 16 or is_sse(target) else 2
+    return lanes * min(range(1, widest + 1), key=cost)

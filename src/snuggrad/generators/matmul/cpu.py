@@ -11,7 +11,7 @@ from snuggrad.core.index import Size, ceil_divide, high, minimum, substitute, va
 from snuggrad.core.shapes import unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Convert, Kernel
-from snuggrad.fusion.weight_packing import panel_width, sum_lanes, tile_rows
+from snuggrad.fusion.weight_packing import is_sse, panel_width, sum_lanes, tile_rows
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, is_contiguous, length_of, powers_of_two
 from snuggrad.generators.cpu.register_tile import add_products, registers_for
@@ -93,7 +93,7 @@ class PackedMatmul(Config):
             1,
             1,
             block_k,
-            2,
+            1 if is_sse(target) else 2,
             _packs_left(kernel, lanes, target),
             packs_right,
             is_large,
