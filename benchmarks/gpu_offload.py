@@ -17,6 +17,7 @@ from harness import Report, seconds
 import snuggrad as sg
 from snuggrad.core.named_targets import NAMED
 from snuggrad.models.generation import Generator
+from snuggrad.runtime.registry import get_device
 
 H100 = NAMED["h100"]
 LLAMA_3B, TINY = llama(3072, 8192, 28, 24, 8), llama(128, 512, 16, 2, 1, 2048)
@@ -91,7 +92,8 @@ def driver_bytes(device):
         return 0
     from cuda.bindings import driver
 
-    _, free, total = driver.cuMemGetInfo()
+    with get_device(device).queue:
+        _, free, total = driver.cuMemGetInfo()
     return total - free
 
 

@@ -134,8 +134,9 @@ def driver_bytes():
     from cuda.bindings import driver
 
     sg.synchronize()
-    sg.synchronize("cuda")  # which makes its context current
-    _, free, total = driver.cuMemGetInfo()
+    sg.synchronize("cuda")
+    with get_device("cuda").queue:
+        _, free, total = driver.cuMemGetInfo()
     return total - free
 
 

@@ -118,7 +118,8 @@ def test_a_group_is_searched_for_once(build):
 @pytest.mark.parametrize("threads", [(1,), (97,), (1 << 20,), (48, 1000), (7, 64, 64)])
 def test_candidate_groups_are_legal(threads):
     for most in (1, 32, 1024):
-        assert (groups := candidates(threads, most))
+        assert (groups := candidates(threads, most, (1024, 1024, 16)))
+        assert all(group[2] <= 16 for group in groups if len(group) == 3)
         assert all(math.prod(group) <= most for group in groups)
         assert not any(n % each for group in groups for n, each in zip(threads, group, strict=True))
 

@@ -57,12 +57,14 @@ def run(device, kernel, source, loaded):
     blocks, numbers = [], np.random.default_rng(0)
     for argument in arguments_of(kernel):
         data = np.resize(scratch_data(argument, numbers), argument.size).view(np.uint8)
-        blocks.append(Block(int(checked(cu.cuMemAlloc(len(data)))), len(data)))
+        with device.queue:
+            blocks.append(Block(int(checked(cu.cuMemAlloc(len(data)))), len(data)))
         device.copy_in(blocks[-1], data)
     device.record([Launch(source, loaded, [Region(block, 0) for block in blocks])]).run()
     device.synchronize()
-    for block in blocks:
-        checked(cu.cuMemFree(block.handle))
+    with device.queue:
+        for block in blocks:
+            checked(cu.cuMemFree(block.handle))
 
 
 def main():

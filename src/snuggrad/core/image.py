@@ -19,6 +19,14 @@ class Image:
     height: int
     channel_bytes: int  # with 2, elements are rounded to float16
 
+    @property
+    def size(self) -> int:
+        return self.width * CHANNELS * self.height
+
+    @property
+    def dtype(self) -> DType:
+        return float16 if self.channel_bytes == 2 else float32
+
     def nbytes(self, target: Target) -> int:
         row = self.width * CHANNELS * self.channel_bytes
         return (row + -row % target.image_pitch) * self.height

@@ -48,9 +48,10 @@ class Nccl:
     def __init__(self, channel: Channel, device: Device) -> None:
         assert isinstance(device, CudaDevice)
         self._channel, self._queue, self._library = channel, device.queue, _load()
-        self._queue.enter()
-        self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
-        self._ready, self._done = new_event(), new_event()  # a device has one exchange in flight
+        with self._queue:
+            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+            self._stream = checked(cu.cuStreamCreate(flags))
+            self._ready, self._done = new_event(), new_event()  # one exchange is in flight at most
         self._communicator, name = c_void_p(), _UniqueId()
         if channel.rank == 0:
             self._call("ncclGetUniqueId", ctypes.byref(name))
@@ -59,21 +60,23 @@ class Nccl:
         channel.start("the start of NCCL", lambda: self._call("ncclCommInitRank", *arguments))()
 
     def start(self, what: str, exchanges: Sequence[Exchange]) -> Callable[[], None]:
-        checked(cu.cuEventRecord(self._ready, self._queue.enter()))
+        with self._queue as stream:
+            checked(cu.cuEventRecord(self._ready, stream))
         wait = self._channel.start(f"{what}, by NCCL", lambda: self._enqueue(exchanges))
 
         def finish() -> None:
             wait()
-            checked(cu.cuStreamWaitEvent(self._queue.enter(), self._done, 0))
+            with self._queue:
+                checked(cu.cuStreamWaitEvent(stream, self._done, 0))
 
         return finish
 
     def _enqueue(self, exchanges: Sequence[Exchange]) -> None:
-        self._queue.enter()
-        checked(cu.cuStreamWaitEvent(self._stream, self._ready, 0))
-        for exchange in exchanges:
-            self._exchange(exchange)
-        checked(cu.cuEventRecord(self._done, self._stream))
+        with self._queue:
+            checked(cu.cuStreamWaitEvent(self._stream, self._ready, 0))
+            for exchange in exchanges:
+                self._exchange(exchange)
+            checked(cu.cuEventRecord(self._done, self._stream))
 
     def _exchange(self, exchange: Exchange) -> None:
         sent, result = exchange.sent, exchange.result
@@ -93,8 +96,9 @@ class Nccl:
                 self._call("ncclBroadcast", *ends, sent.nbytes, BYTE, exchange.root, *line)
 
     def _call(self, name: str, *arguments: Any) -> None:
-        self._queue.enter()
-        if status := getattr(self._library, name)(*arguments):
+        with self._queue:
+            status = getattr(self._library, name)(*arguments)
+        if status:
             cause = self._library.ncclGetErrorString(status).decode()
             raise DistributedError(f"{name} failed: {cause}. NCCL_DEBUG=WARN shows more.")
 

@@ -19,6 +19,7 @@ from snuggrad.engine.debug import TIMES, show_launch
 from snuggrad.engine.fallback import LoadedKernels
 from snuggrad.engine.faults import FaultMarker
 from snuggrad.engine.host_steps import PlacedStep, Stages, finish, take_step
+from snuggrad.engine.images import ProgramImages
 from snuggrad.engine.profile import recordings
 from snuggrad.engine.program import Program
 from snuggrad.planning.plan import Home, Place
@@ -51,15 +52,17 @@ class Binding:
         marker: FaultMarker | None,
         segments: Sequence[range] | None = None,
         offloaded: Collection[Place] = (),
+        copies: int = 0,
     ) -> None:
         """With no `marker`, the caller answers for the indices and the inputs.
 
-        A segment of launches is replayed at once. By default, each span is one.
+        A segment of launches is replayed at once. By default, each span is one. The first `copies`
+        launches are in none, and run only when `ProgramImages` needs them.
         """
         self._marker = marker
         self.program, self.device, self._host_steps = program, device, host_steps
         cuts = (at for step in host_steps for at in (step.beside.start, step.beside.stop))
-        spans = [range(*x) for x in itertools.pairwise([0, *cuts, len(program.steps)])]
+        spans = [range(*x) for x in itertools.pairwise([copies, *cuts, len(program.steps)])]
         self._segments = spans if segments is None else segments
         self._segment_scripts = [clipped(program.script, x) for x in self._segments]
         self._call_sizes: Mapping[Var, int] = {}
@@ -87,12 +90,10 @@ class Binding:
         self._outputs = [
             (n, program.state.get(n), *output) for n, output in enumerate(program.outputs)
         ]
-        images = {
-            step.arguments[argument].arena: image
-            for step in program.steps
-            for argument, image in step.source.images
-        }
-        self._images = [images[arena] for arena in sorted(images)]  # they are the last arenas
+        self._images, self._copies = ProgramImages(program, device, copies), copies
+        written = [Place(Home.INPUT, slot) for slot in program.state.values()]
+        written += [Place(Home.OUTPUT, slot) for slot in self._output_slots]
+        self._written = [*(x for x in written if x in self._numbers), *self._images.temporaries]
         dtypes = [*program.parameters, *[int64] * len(program.symbols)]
         self._has_parameters, self._words = bool(dtypes), _one_to_a_word(dtypes)
 
@@ -141,8 +142,7 @@ class Binding:
         blocks.append(self._parameter_block(numbers, sizes) if self._has_parameters else None)
         blocks.append(word)
         if self._images:
-            sizes_of_buffers = program.arenas[: -len(self._images)]
-            blocks += device.arenas_and_images(sizes_of_buffers, self._images)
+            blocks += self._images.take(inputs)
         elif program.arenas:  # last, since taking any other memory may release them
             blocks += device.arenas(program.arenas)
         if blocks != self._blocks or (self._sizes and not self._sizes.items() <= sizes.items()):
@@ -183,12 +183,18 @@ class Binding:
         return Borrowed(self.device, self._handle(place), size, dtype, None)
 
     def _handle(self, place: Place) -> Any:
-        number, offset = self._locate(place)
-        block = self._blocks[number]
+        return self.device.within(self._block(place).handle, self._locate(place)[1])
+
+    def _block(self, place: Place) -> Block:
+        block = self._blocks[self._locate(place)[0]]
         assert block is not None
-        return self.device.within(block.handle, offset)
+        return block
 
     def _run_segment(self, number: int) -> None:
+        if self.device.images.held and self._blocks:
+            self._images.refresh(self._block, functools.partial(self._launch, times=1))
+            for block in map(self._block, self._written):
+                self.device.images.overwritten(block, block.nbytes)
         follow(self._segment_scripts[number], self._call_sizes, self._launch, self._is_set)
 
     def _launch(self, launches: range, times: int) -> None:
@@ -254,7 +260,8 @@ class Binding:
                             self._replays[steps].rebind(launch, argument, region)
         else:
             self._replays, self._users = {}, {}
-            for steps in (x for script in self._segment_scripts for x in runs_of(script)):
+            runs = [range(n, n + 1) for n in range(self._copies)]
+            for steps in runs + [x for script in self._segment_scripts for x in runs_of(script)]:
                 for launch, step in enumerate(steps):
                     for argument, (number, offset) in enumerate(self._arguments(step)):
                         user = steps, launch, argument, offset

@@ -68,12 +68,17 @@ def make_executable(
         return _Shapes(graph, device)
     from snuggrad.engine.pipeline import build_program, plan_graph
 
-    plan, script = spliced(plan or plan_graph(graph, device.target, _room(graph, device)))
+    plan, copies = plan or plan_graph(graph, device.target, _room(graph, device)), 0
+    if device.target.image_channel_bytes:
+        from snuggrad.planning.opencl_images import with_copies_first
+
+        plan, copies = with_copies_first(plan, graph.state.values())
+    plan, script = spliced(plan)
     kernels, host_steps = without_host_steps(plan)
     marker = None if is_checked else FaultMarker(graph)
     program = build_program(graph, kernels, script, device, tune)
     if not (plan.swaps or plan.offloaded):
-        return Binding(program, device, host_steps, marker)
+        return Binding(program, device, host_steps, marker, copies=copies)
     from snuggrad.engine.swapping import SwappingBinding
 
     return SwappingBinding(program, device, host_steps, marker, plan, offload)

@@ -126,6 +126,10 @@ class Kernel:
             raise InputError(
                 f"group {each} is too large: {self._device.name} allows {most} threads."
             )
+        if any(map(operator.gt, each, sizes := self._device.max_group_sizes)):
+            raise InputError(
+                f"group {each} is too large: along its axes, {self._device.name} allows {sizes}."
+            )
         return total, each
 
 

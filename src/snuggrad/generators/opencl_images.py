@@ -16,16 +16,22 @@ WIDTHS = ("lanes", "thread_columns")  # the knobs that set the width of a thread
 
 def usable_defaults(kernel: Kernel, target: Target) -> list[Config]:
     """Like `default_configs`, for a kernel that may use images."""
+    defaults = default_configs(kernel, target)
     if not kernel.images:
-        return default_configs(kernel, target)
-    config = image_config(kernel, target)
-    return [config] if config else []
+        return defaults
+    return [x for default in defaults if (x := _with_whole_texels(default, kernel, target))]
 
 
 @functools.lru_cache(maxsize=512)
 def image_config(kernel: Kernel, target: Target) -> Config | None:
-    """The default, or the nearest to it with wider stores. None if there is no such config."""
-    waiting = default_configs(kernel, target)
+    """The preferred one of them, if there is any."""
+    found = (_with_whole_texels(x, kernel, target) for x in default_configs(kernel, target))
+    return next(filter(None, found), None)
+
+
+def _with_whole_texels(default: Config, kernel: Kernel, target: Target) -> Config | None:
+    """The default, or the nearest to it with wider stores."""
+    waiting = [default]
     for _, config in zip(range(MAX_TRIED), waiting, strict=False):
         try:
             generate(kernel, config, target)

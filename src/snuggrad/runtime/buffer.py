@@ -25,6 +25,7 @@ class Buffer:
     # `extent` and `offload` are for the time that it is offloaded. See `offloaded.py`.
     __slots__ = (
         "__del__",
+        "__weakref__",
         "block",
         "device",
         "dtype",

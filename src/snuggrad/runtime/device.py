@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import abc
 import functools
-import itertools
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,11 +20,11 @@ from snuggrad.core.units import format_bytes
 from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Allocator, Block
 from snuggrad.runtime.faults import FAULT_WORDS, FaultLog
+from snuggrad.runtime.images import ImagePool, Original
 
 T = TypeVar("T")
 Bytes = NDArray[np.uint8]
 MIN_PARAMETER_BYTES = 4096
-IDLE_IMAGE_BYTES = 64 << 20  # kept for other programs when one needs a new image
 
 
 class NoDevice(DeviceError):
@@ -97,7 +95,7 @@ class Device(abc.ABC):
         self.allocator.set_cache_limit(bytes_variable("memory_cache_limit"))
         self.faults = FaultLog(self)
         self._arenas: list[Block] = []
-        self._images: dict[tuple[Image, int], Block] = {}  # least recently used first
+        self.images = ImagePool(self)
         self._parameters: Block | None = None
 
     @property
@@ -128,6 +126,10 @@ class Device(abc.ABC):
 
     def allocate_image(self, image: Image, nbytes: int) -> Any:
         """Like `allocate`. Only a device whose target has images is asked."""
+        raise DeviceError(f"{self.name} has no images.")
+
+    def copy_image(self, block: Block, data: NDArray[Any], is_upload: bool) -> None:
+        """A blocking copy of a whole image, to or from elements in its own format."""
         raise DeviceError(f"{self.name} has no images.")
 
     def within(self, handle: Any, offset: int) -> Any:
@@ -221,47 +223,40 @@ class Device(abc.ABC):
             return held[: len(sizes)]
         if max(sizes) > self._target.max_buffer_bytes:
             raise self._too_large(max(sizes))
-        self.release_arenas()
+        self._release_buffers()
         try:
             for nbytes in sizes:
                 self._arenas.append(self.allocator.take_exact(nbytes))
         except OutOfMemoryError:
+            had_images = bool(self.images.held)
             self.release_arenas()
-            raise
+            if not had_images:
+                raise
+            return self.arenas(sizes)
         return self._arenas[:]
 
-    def arenas_and_images(self, sizes: Sequence[int], images: Sequence[Image]) -> list[Block]:
-        """Like `arenas`, followed by images, which are reused for just their shape and format."""
+    def arenas_and_images(
+        self, sizes: Sequence[int], images: Sequence[tuple[Image, Original | None]]
+    ) -> list[Block]:
+        """Like `arenas`, followed by images."""
         try:
-            return self.arenas(sizes) + self._take_images(images)
+            return self.arenas(sizes) + self.images.take(images)
         except OutOfMemoryError:
             self.release_arenas()
-        return self.arenas(sizes) + self._take_images(images)
-
-    def _take_images(self, images: Sequence[Image]) -> list[Block]:
-        counts: defaultdict[Image, Iterator[int]] = defaultdict(itertools.count)
-        keys, held = [(image, next(counts[image])) for image in images], self._images
-        if missing := [key for key in keys if key not in held]:
-            idle = [key for key in held if key not in keys]
-            while sum(held[key].nbytes for key in idle) > IDLE_IMAGE_BYTES:
-                self.allocator.discard(held.pop(idle.pop(0)))
-            for key in missing:
-                allocate = functools.partial(self.allocate_image, key[0])
-                held[key] = self.allocator.take_exact(key[0].nbytes(self.target), allocate)
-        for key in keys:
-            held[key] = held.pop(key)
-        return [held[key] for key in keys]
+        return self.arenas(sizes) + self.images.take(images)
 
     @property
     def arena_bytes(self) -> int:
-        return sum(arena.nbytes for arena in (*self._arenas, *self._images.values()))
+        return sum(arena.nbytes for arena in self._arenas) + self.images.nbytes
 
     def release_arenas(self) -> None:
         with self.lock:
-            while self._arenas:
-                self.allocator.discard(self._arenas.pop())
-            while self._images:
-                self.allocator.discard(self._images.popitem()[1])
+            self._release_buffers()
+            self.images.release()
+
+    def _release_buffers(self) -> None:
+        while self._arenas:
+            self.allocator.discard(self._arenas.pop())
 
     def _too_large(self, nbytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(

@@ -126,4 +126,5 @@ WINNERS = DiskCache("tuning", 0.05)
 SEARCHES = DiskCache("searches", 0.049)
 RATES = DiskCache("rates", 0.001)
 PINS = DiskCache("pinned", None)
-PARTS = BINARIES, PLANS, SOURCES, WINNERS, SEARCHES, RATES, PINS
+DRIVERS = DiskCache("drivers", None)  # how each did in the self-test
+PARTS = BINARIES, PLANS, SOURCES, WINNERS, SEARCHES, RATES, PINS, DRIVERS

@@ -8,17 +8,19 @@ import functools
 import importlib
 import re
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any, Protocol, cast
 
 from snuggrad.core.errors import DeviceError
 from snuggrad.core.forks import acquire_all, at_fork, fork_safe_lock, release_all
 from snuggrad.core.settings import settings
-from snuggrad.runtime.device import Device
+from snuggrad.runtime.device import Device, NoDevice
 from snuggrad.runtime.host import MetaDevice, ReferenceDevice
+from snuggrad.runtime.vetting import fault_of
 
 EXTRAS = {
-    "cuda": "the `cuda` extra",
+    "cuda": "the `cuda` extra, or `cuda12` for a driver older than 580",
     "opencl": "the `opencl` extra, or `pocl` for a CPU driver too",
 }
 FORK_PATIENCE = 10.0  # seconds, after which the child goes without a device that is still busy
@@ -33,6 +35,9 @@ class Backend(Protocol):
     def find(self) -> list[bool]:
         """For each device, whether it is a GPU. Raises DeviceError, with the cause, if none."""
 
+    def identify(self, index: int) -> str:
+        """Names the device and its driver, without opening it. Raises DeviceError if unusable."""
+
     def open_device(self, index: int) -> Device: ...
 
 
@@ -40,7 +45,7 @@ def _backend(kind: str) -> Backend:
     try:
         return cast(Backend, importlib.import_module(f"snuggrad.runtime.{kind}.device"))
     except ImportError as error:
-        raise DeviceError(f"{kind} is not available ({error}). Install {EXTRAS[kind]}.") from None
+        raise NoDevice(f"{kind} is not available ({error}). Install {EXTRAS[kind]}.") from None
 
 
 def device_names(kind: str) -> list[str]:
@@ -48,19 +53,45 @@ def device_names(kind: str) -> list[str]:
     return [f"{kind}:{index}" for index in range(len(_backend(kind).find()))]
 
 
+def driver_of(name: str) -> str:
+    """Identifies a device and its driver. Raises DeviceError if it is missing or unusable."""
+    kind, _, index = (name := full_name(name)).partition(":")
+    if kind not in EXTRAS:
+        return name
+    if name not in (names := device_names(kind)):
+        raise DeviceError(f"There is no {name}. This machine has {', '.join(names)}.")
+    return _backend(kind).identify(int(index))
+
+
+def _sound_gpus(kind: str, reasons: list[str]) -> Iterator[str]:
+    """Those that pass the self-test. For any GPU that is passed over, it adds the reason."""
+    try:
+        are_gpus = _backend(kind).find()
+    except DeviceError as error:
+        reasons += [] if isinstance(error, NoDevice) else [str(error)]
+        return
+    for name in (f"{kind}:{index}" for index, is_gpu in enumerate(are_gpus) if is_gpu):
+        try:
+            if not (fault := fault_of(name, driver_of(name), get_device)):
+                yield name
+                continue
+            reasons.append(f"{name} is not used, since in its self-test, {fault.rstrip('.')}.")
+        except DeviceError as error:
+            reasons.append(str(error))
+
+
 @functools.cache
 def _best_name() -> str:
-    for kind in EXTRAS:
-        try:
-            if _backend(kind).find()[0]:
-                return kind
-        except DeviceError:
-            continue
-    return "cpu"
+    reasons: list[str] = []
+    best = next((name for kind in EXTRAS for name in _sound_gpus(kind, reasons)), "cpu")
+    if reasons:
+        advice = "Run `snuggrad devices --check` for more, or set SNUGGRAD_DEVICE to choose one."
+        warnings.warn(f"{' '.join(reasons)} The default device is {best}. {advice}", stacklevel=2)
+    return best
 
 
 def get_device(name: str | None = None) -> Device:
-    """With no name: the device of the settings, else CUDA, else an OpenCL GPU, else the CPU."""
+    """With no name: the device of the settings, else a sound CUDA or OpenCL GPU, else `cpu`."""
     name = (settings().device or _best_name()) if name is None else name
     if device := _devices.get(name):
         return device
@@ -83,7 +114,10 @@ def full_name(name: str) -> str:
 def local_device(number: int) -> Device:
     """The default device for a local rank: those of the default kind are assigned round-robin."""
     name = settings().device or _best_name()
-    if name in EXTRAS:
+    if not settings().device and name != "cpu":
+        sound = [*_sound_gpus(name.partition(":")[0], [])] or [name]
+        name = sound[number % len(sound)]
+    elif name in EXTRAS:
         are_gpus = _backend(name).find()
         alike = [index for index, is_gpu in enumerate(are_gpus) if is_gpu == are_gpus[0]]
         name = f"{name}:{alike[number % len(alike)]}"
@@ -99,9 +133,8 @@ def _open(name: str) -> Device:
         from snuggrad.runtime.cpu.device import CpuDevice
 
         return CpuDevice()
+    driver_of(name)
     kind, index = name.split(":")
-    if name not in (names := device_names(kind)):
-        raise DeviceError(f"There is no {name}. This machine has {', '.join(names)}.")
     return _backend(kind).open_device(int(index))
 
 

@@ -18,6 +18,7 @@ from snuggrad.core.system import usable_cores
 from snuggrad.generators.source import Source
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Loaded, Region, Replay
+from snuggrad.search.image_data import ImageBuffer
 from snuggrad.search.inputs import Argument, agree, same_bits, scratch_data
 from snuggrad.search.inputs import arguments_of as arguments_of
 from snuggrad.search.roofline import Probe, runs_on_host
@@ -49,7 +50,7 @@ class Bench:
         self.device, self.arguments, self._probe = device, arguments, probe
         random = np.random.default_rng(0)
         self._data = [scratch_data(argument, random) for argument in arguments]
-        self._copies = [[Buffer(device, x.size, x.dtype) for x in arguments]]
+        self._copies = [[_scratch_buffer(device, x) for x in arguments]]
         self._cold = [n for n, x in enumerate(arguments) if is_cold and x.cold_bytes]
         self._expected: dict[int, NDArray[Any]] = {}
         self._loaded: dict[Source, Loaded | None] = {}
@@ -189,9 +190,18 @@ class Bench:
     def _pieces(self, buffer: Buffer, number: int) -> Iterator[tuple[Buffer, NDArray[Any]]]:
         """The parts of an argument's buffer, each with the data that it starts with."""
         data, dtype = self._data[number], buffer.dtype
+        if len(data) == buffer.size:
+            yield buffer, data
+            return
         for start in range(0, buffer.size, len(data)):
             size = min(len(data), buffer.size - start)
             yield buffer.view(start * dtype.itemsize, size, dtype), data[:size]
+
+
+def _scratch_buffer(device: Device, argument: Argument) -> Buffer:
+    if argument.image:
+        return ImageBuffer(device, argument.image, argument.dtype)
+    return Buffer(device, argument.size, argument.dtype)
 
 
 def reduced_grid(groups: int, share: float, device: Device) -> tuple[int, float]:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 _collected: contextvars.ContextVar[list[MemoryPlan] | None]
 _collected = contextvars.ContextVar("plans", default=None)
+_preferred: contextvars.ContextVar[type[Config] | None]
+_preferred = contextvars.ContextVar("family", default=None)
 
 
 def choose_configs(
@@ -57,6 +59,16 @@ def collecting_plans() -> Iterator[list[MemoryPlan]]:
         _collected.reset(token)
 
 
+@contextlib.contextmanager
+def preferring(family: type[Config] | None) -> Iterator[None]:
+    """In the programs that this thread builds, use the family's default wherever it applies."""
+    token = _preferred.set(family)
+    try:
+        yield
+    finally:
+        _preferred.reset(token)
+
+
 def _config_of_whole(call: Call, target: Target) -> Config | None:
     """A slice of a kernel takes that kernel's config, so that it sums in the same order."""
     if call.whole is None or isinstance(call.whole.anchor, Map):
@@ -69,15 +81,16 @@ def _config_of_whole(call: Call, target: Target) -> Config | None:
 
 def _unsearched(calls: Sequence[Call], device: Device) -> Config | AsWritten | None:
     """The config, without a search, of the one kernel that all `calls` launch."""
-    if is_searchable(kernel := calls[0].kernel):
-        target = device.target
-        stored = results.stored_config(kernel, target) or results.pinned_with_offsets(calls, target)
-        return stored or _config_of_whole(calls[0], target)
-    from snuggrad.generators.opencl_images import image_config
-    from snuggrad.search.work_group_size import choose_group
+    if not is_searchable(kernel := calls[0].kernel):
+        from snuggrad.search.work_group_size import choose_group
 
-    if not kernel.images:
         return choose_group(kernel, device)
-    config = image_config(kernel, device.target)
-    assert config is not None  # or its values would have stayed in buffers
-    return config
+    target = device.target
+    if kernel.images:
+        from snuggrad.generators.opencl_images import image_config
+
+        return results.stored_config(kernel, target) or image_config(kernel, target)
+    if (family := _preferred.get()) and family.applies(kernel, target):
+        return family.default(kernel, target)
+    stored = results.stored_config(kernel, target) or results.pinned_with_offsets(calls, target)
+    return stored or _config_of_whole(calls[0], target)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType, int32, int64
+from snuggrad.core.image import Image
 from snuggrad.core.index import Var, evaluate, high
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel, Merge, Scatter
@@ -33,6 +34,7 @@ class Argument:
     tolerance: float = 0.0
     cold_bytes: int = 0
     spread: float = 0.5  # for floats, the standard deviation
+    image: Image | None = None
 
 
 def arguments_of(
@@ -51,6 +53,7 @@ def arguments_of(
     if isinstance(anchor, Merge):
         runs = max(evaluate(anchor.column.extent, sizes), 1), anchor.width
     narrowest = min((x.dtype.itemsize for x in kernel.values if x.dtype.is_float), default=8)
+    narrowest = min([narrowest, *(x.channel_bytes for x in kernel.images.values())])
     tolerance = {8: 1e-11, 4: 1e-4}.get(narrowest, 2e-2)
     if target and target.allows_tf32 and isinstance(anchor, Contraction) and narrowest == 4:
         tolerance = 4e-3
@@ -73,6 +76,8 @@ def arguments_of(
         )
         for n, x in enumerate(kernel.operands)
     ]
+    for n, image in kernel.images.items():  # a store past an image's edge has no guard to hit
+        arguments[n] = replace(arguments[n], size=image.size, image=image)
     arguments += [Argument(int64, 1, least=value, most=value) for value in sizes.values()]
     if kernel.lookups:  # the flag for an index out of range
         arguments.append(Argument(int32, 1, is_written=True))
@@ -82,6 +87,9 @@ def arguments_of(
 def scratch_data(argument: Argument, random: np.random.Generator) -> NDArray[Any]:
     """It is repeated to fill the argument, so that the host holds no copy of a large one."""
     dtype, size = argument.dtype, min(argument.size, PERIOD)
+    if image := argument.image:  # which is written whole, and may round
+        data = scratch_data(replace(argument, image=None), random)
+        return np.resize(data, image.size).astype(image.dtype.numpy).astype(dtype.numpy)
     if argument.is_poisoned:
         return np.full(size, POISON if dtype.is_float else 85, dtype.numpy)
     if dtype.is_float:

@@ -45,6 +45,8 @@ def kernel_key(kernel: Kernel) -> str:
     operands = [(x.dtype.name, str(x.size)) for x in kernel.operands]
     bounds = [(symbol.low, symbol.high) for symbol in kernel.symbols]
     text = "\n".join(lines) + f" {name}({', '.join(fields)}) {operands} {bounds} {kernel.in_place}"
+    for number, x in kernel.images.items():
+        text += f" ${number} in {x.width}x{x.height}x{x.channel_bytes}"
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

@@ -13,6 +13,7 @@ from snuggrad.core.activity import totals
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.config import Config
 from snuggrad.generators.families import default_configs
+from snuggrad.generators.opencl_images import usable_defaults
 from snuggrad.search.builders import Built, Job
 from snuggrad.search.inputs import arguments_of
 from snuggrad.search.testbed import Testbed
@@ -28,7 +29,7 @@ class Trials:
 
     def __init__(self, kernel: Kernel, workload: Workload, testbed: Testbed) -> None:
         self.kernel, self.workload, self.testbed = kernel, workload, testbed
-        self.default, *self.alternatives = default_configs(kernel, testbed.target)
+        self.default, *self.alternatives = usable_defaults(kernel, testbed.target)
         self.alternatives[:0] = _serial_configs(kernel, testbed)
         self.built: dict[Config, Built] = {}
         # Wall-clock seconds that each of these steps took with the default config.

@@ -18,7 +18,7 @@ from snuggrad.generators.config import powers_of_two
 from snuggrad.generators.families import generate
 from snuggrad.generators.user_kernel import AsWritten
 from snuggrad.runtime.buffer import Buffer
-from snuggrad.runtime.device import Device, Launch, Region
+from snuggrad.runtime.device import Device, KernelRefused, Launch, Region
 from snuggrad.runtime.kernels import load_kernels
 
 MAX_CANDIDATES = 32
@@ -27,18 +27,35 @@ _found: Lru[tuple[Device, Kernel], AsWritten] = Lru(256)
 
 def choose_group(kernel: Kernel, device: Device) -> AsWritten:
     user = kernel.anchor_as(UserSource).user
-    groups = [user.group] if user.group else candidates(user.threads, device.target.max_threads)
+    groups = [user.group] if user.group else _allowed_groups(kernel, device)
     if len(groups) == 1 or settings().deterministic:
         return AsWritten(groups[0])
     key = device, kernel
     return _found.get(key) or _found.put(key, _fastest(kernel, device, [*map(AsWritten, groups)]))
 
 
-def candidates(threads: tuple[int, ...], most: int) -> list[tuple[int, ...]]:
+def _allowed_groups(kernel: Kernel, device: Device) -> list[tuple[int, ...]]:
+    """The candidates that the driver allows this kernel, which may be fewer than the device's."""
+    threads, most = kernel.anchor_as(UserSource).user.threads, device.target.max_threads
+    while True:
+        groups = candidates(threads, most, device.max_group_sizes)
+        largest = generate(kernel, AsWritten(max(groups, key=math.prod)), device.target)
+        (loaded,) = load_kernels(device, [generate(kernel, AsWritten(groups[0]), device.target)])
+        try:
+            device.check_limits(largest, loaded)
+            return groups
+        except KernelRefused:
+            if not (most := most // 2):
+                raise
+
+
+def candidates(
+    threads: tuple[int, ...], most: int, along_axes: tuple[int, ...]
+) -> list[tuple[int, ...]]:
     """Groups that divide `threads`: along each axis, the largest up to each power of two."""
     sizes = [
-        {next(d for d in range(bound, 0, -1) if n % d == 0) for bound in powers_of_two(1, most)}
-        for n in threads
+        {next(d for d in range(bound, 0, -1) if n % d == 0) for bound in powers_of_two(1, limit)}
+        for n, limit in zip(threads, (min(x, most) for x in along_axes), strict=False)
     ]
     legal = [group for group in itertools.product(*sizes) if math.prod(group) <= most]
     least = min(32, max(map(math.prod, legal)) // 2)  # fewer leave most of a warp idle

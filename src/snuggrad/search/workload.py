@@ -30,7 +30,7 @@ class Workload:
 
 
 def is_searchable(kernel: Kernel) -> bool:
-    return not (isinstance(kernel.anchor, UserSource) or kernel.images)
+    return not isinstance(kernel.anchor, UserSource)
 
 
 def typical_sizes(kernel: Kernel) -> dict[Var, int]:

@@ -18,14 +18,15 @@ from snuggrad.core.target import Target
 from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.cuda import compiler
-from snuggrad.runtime.cuda.driver import checked, destroy_with
+from snuggrad.runtime.cuda.driver import bindings_major, checked, destroy_with, driver_version
 from snuggrad.runtime.cuda.memory import DriverHeap, Staging, new_event, paged_heap, pinned
 from snuggrad.runtime.cuda.replay import GraphReplay, Queue
-from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, Replay
+from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded, NoDevice, Replay
 from snuggrad.runtime.faults import FAULT_WORDS
 from snuggrad.runtime.pages import PagedHeap
 
 INLINE_BYTES = 1 << 16  # the driver puts an upload this small into the stream itself
+OLDEST = 75  # NVRTC 12 goes further back, but the kernels are not written for those cards
 
 
 def _attribute(name: str, index: int) -> int:
@@ -40,25 +41,48 @@ def _capability(index: int) -> int:
 
 @functools.cache
 def find() -> list[bool]:
+    absence = NoDevice("cuda has no device. It needs an NVIDIA GPU and its driver.")
     try:
-        checked(cu.cuInit(0))
+        (status,) = cu.cuInit(0)
     except Exception:  # the bindings raise errors of their own when the driver's library is missing
-        raise DeviceError("cuda has no device. It needs an NVIDIA GPU and its driver.") from None
-    try:
-        major, supported = compiler.version()[0], compiler.architectures()
-    except Exception:
-        raise DeviceError("cuda cannot find NVRTC. Install the `cuda` extra.") from None
-    if checked(cu.cuDriverGetVersion()) // 1000 < major:
-        raise DeviceError(f"cuda needs a driver for CUDA {major}. Update it, or use opencl.")
-    if (capability := _capability(0)) not in supported:
-        raise DeviceError(
-            f"NVRTC {major} cannot compile for this GPU (sm_{capability}). Use opencl."
+        raise absence from None
+    if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
+        raise absence
+    if status:
+        raise DeviceError(f"cuda cannot start: its driver reported {status.name}.")
+    if (version := driver_version())[0] < bindings_major():
+        remedy = (
+            "install the `cuda12` extra in place of `cuda`" if version[0] == 12 else "use opencl"
         )
+        raise DeviceError(
+            f"cuda needs a driver for CUDA {bindings_major()}, but this one is for "
+            f"{version[0]}.{version[1]}. Update it, or {remedy}."
+        )
+    try:
+        compiler.version()
+    except Exception:
+        extra = "cuda12" if bindings_major() == 12 else "cuda"
+        raise DeviceError(f"cuda cannot find NVRTC. Install the `{extra}` extra.") from None
     return [True] * int(checked(cu.cuDeviceGetCount()))
+
+
+def identify(index: int) -> str:
+    name, capability, nvrtc = _name(index), _capability(index), compiler.version()
+    if capability < OLDEST or capability not in compiler.architectures():
+        raise DeviceError(
+            f"cuda:{index} ({name}) cannot be used: it is sm_{capability}, and with NVRTC "
+            f"{nvrtc[0]}.{nvrtc[1]}, cuda serves sm_{OLDEST} to sm_{max(compiler.architectures())}."
+        )
+    return f"{name} sm_{capability}, CUDA {driver_version()}, NVRTC {nvrtc}"
 
 
 def open_device(index: int) -> Device:
     return CudaDevice(index)
+
+
+def _name(index: int) -> str:
+    name: bytes = checked(cu.cuDeviceGetName(128, checked(cu.cuDeviceGet(index))))
+    return name.partition(b"\0")[0].decode()
 
 
 def _describe(index: int) -> Target:
@@ -66,7 +90,7 @@ def _describe(index: int) -> Target:
     memory = checked(cu.cuDeviceTotalMem(device))
     return Target(
         language="cuda",
-        name=checked(cu.cuDeviceGetName(128, device)).partition(b"\0")[0].decode(),
+        name=_name(index),
         architecture=f"sm_{_capability(index)}",
         cores=_attribute("MULTIPROCESSOR_COUNT", index),
         memory_bytes=memory,
@@ -88,9 +112,15 @@ class CudaDevice(DriverDevice):
         self.dlpack = 2, index
         self._heap: DriverHeap | PagedHeap = DriverHeap()
         if _attribute("VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED", index):
-            with contextlib.suppress(MemoryError):
+            with self.queue, contextlib.suppress(MemoryError):
                 self._heap = paged_heap(index, target.memory_bytes)
-        self._handed_over, self._aside = new_event(), threading.local()
+        with self.queue:
+            self._handed_over, self._aside = new_event(), threading.local()
+        self._group_sizes = tuple(_attribute(f"MAX_BLOCK_DIM_{axis}", index) for axis in "XYZ")
+
+    @property
+    def max_group_sizes(self) -> tuple[int, ...]:
+        return self._group_sizes
 
     @property
     def target(self) -> Target:
@@ -107,8 +137,8 @@ class CudaDevice(DriverDevice):
     @functools.cached_property
     def fault_words(self) -> Block:
         """They lie in host memory that kernels can write, so that reading them takes no copy."""
-        self.queue.enter()
-        block = Block(int(checked(cu.cuMemHostAlloc(4 * FAULT_WORDS, 0))), 4 * FAULT_WORDS)
+        with self.queue:
+            block = Block(int(checked(cu.cuMemHostAlloc(4 * FAULT_WORDS, 0))), 4 * FAULT_WORDS)
         ctypes.memset(block.handle, 0, block.nbytes)
         return block
 
@@ -120,76 +150,80 @@ class CudaDevice(DriverDevice):
         ctypes.memset(self.fault_words.handle, 0, self.fault_words.nbytes)
 
     def allocate(self, nbytes: int) -> int:
-        self.queue.enter()
-        return self._heap.allocate(nbytes)
+        with self.queue:
+            return self._heap.allocate(nbytes)
 
     def free(self, handle: int) -> None:
         self.synchronize()
-        self._heap.free(handle)
+        with self.queue:
+            self._heap.free(handle)
 
     def stranded_bytes(self) -> int:
         return self._heap.stranded_bytes
 
     def copy_in(self, block: Block, data: Bytes) -> None:
-        stream = self.queue.enter()
-        if len(data) > INLINE_BYTES:
-            self._staging.upload(block.handle, data, stream)
-        else:
-            # The driver reads ordinary memory before it returns, and a fresh copy is never pinned.
-            staged = data.copy()
-            checked(cu.cuMemcpyHtoDAsync(block.handle, staged.ctypes.data, len(data), stream))
+        with self.queue as stream:
+            if len(data) > INLINE_BYTES:
+                self._staging.upload(block.handle, data, stream)
+            else:
+                # The driver reads ordinary memory before it returns, and a copy is never pinned.
+                staged = data.copy()
+                checked(cu.cuMemcpyHtoDAsync(block.handle, staged.ctypes.data, len(data), stream))
 
     def copy_out(self, block: Block, data: Bytes) -> None:
-        checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), self.queue.enter()))
+        with self.queue as stream:
+            checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), stream))
         self.synchronize()
 
     def copy(self, destination: Block, source: Block, nbytes: int) -> None:
-        checked(cu.cuMemcpyDtoDAsync(destination.handle, source.handle, nbytes, self.queue.enter()))
+        with self.queue as stream:
+            checked(cu.cuMemcpyDtoDAsync(destination.handle, source.handle, nbytes, stream))
 
     def copy_from_peer(self, destination: Block, peer: Device, source: Block, nbytes: int) -> bool:
         if not isinstance(peer, CudaDevice):
             return False
         peer.synchronize()
         ends = destination.handle, self.queue.context, source.handle, peer.queue.context
-        checked(cu.cuMemcpyPeerAsync(*ends, nbytes, self.queue.enter()))
+        with self.queue as stream:
+            checked(cu.cuMemcpyPeerAsync(*ends, nbytes, stream))
         self.synchronize()  # the peer may reuse its block as soon as this returns
         return True
 
     def mark(self) -> Callable[[], object]:
-        stream, event = self.queue.enter(), new_event()
-
         def wait() -> None:
-            self.queue.enter()
-            checked(cu.cuEventSynchronize(event))
+            with self.queue:
+                checked(cu.cuEventSynchronize(event))
 
-        destroy_with(wait, cu.cuEventDestroy, event, self.queue.context)
-        checked(cu.cuEventRecord(event, stream))
+        with self.queue as stream:
+            destroy_with(wait, cu.cuEventDestroy, event := new_event(), self.queue.context)
+            checked(cu.cuEventRecord(event, stream))
         return wait
 
     def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
         """Each thread has a stream of its own."""
-        self.queue.enter()
-        if (stream := getattr(self._aside, "stream", None)) is None:
-            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-            stream = self._aside.stream = checked(cu.cuStreamCreate(flags))
-        if is_upload:
-            checked(cu.cuMemcpyHtoDAsync(block.handle, data.ctypes.data, len(data), stream))
-        else:
-            checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), stream))
-        checked(cu.cuStreamSynchronize(stream))
+        with self.queue:
+            if (stream := getattr(self._aside, "stream", None)) is None:
+                flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+                stream = self._aside.stream = checked(cu.cuStreamCreate(flags))
+            if is_upload:
+                checked(cu.cuMemcpyHtoDAsync(block.handle, data.ctypes.data, len(data), stream))
+            else:
+                checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), stream))
+            checked(cu.cuStreamSynchronize(stream))
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
-        self.queue.enter()
-        return pinned(nbytes, self.queue.context)
+        with self.queue:
+            return pinned(nbytes, self.queue.context)
 
     def stream(self) -> int:
         return int(self.queue.stream)
 
     def hand_over(self, stream: int | None) -> None:
         if stream != -1:  # -1 means that the consumer needs no synchronisation
-            checked(cu.cuEventRecord(self._handed_over, self.queue.enter()))
             theirs = cu.CUstream(stream or 1)  # 1 is the legacy default stream
-            checked(cu.cuStreamWaitEvent(theirs, self._handed_over, 0))
+            with self.queue as ours:
+                checked(cu.cuEventRecord(self._handed_over, ours))
+                checked(cu.cuStreamWaitEvent(theirs, self._handed_over, 0))
 
     def wait_for_all(self) -> None:
         cu.cuCtxPushCurrent(self.queue.context)  # this may run in the middle of another library
@@ -200,7 +234,10 @@ class CudaDevice(DriverDevice):
         return self.load(source, compiler.compile_cuda(source.text, self.target.architecture))
 
     def load(self, source: Source, binary: bytes) -> Loaded:
-        self.queue.enter()
+        with self.queue:
+            return self._load(source, binary)
+
+    def _load(self, source: Source, binary: bytes) -> Loaded:
         try:
             module = checked(cu.cuModuleLoadData(binary))
         except DeviceError as error:
@@ -227,4 +264,5 @@ class CudaDevice(DriverDevice):
         return GraphReplay(self.queue, launches)
 
     def synchronize(self) -> None:
-        checked(cu.cuStreamSynchronize(self.queue.enter()))
+        with self.queue as stream:
+            checked(cu.cuStreamSynchronize(stream))

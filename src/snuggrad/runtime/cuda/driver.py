@@ -21,6 +21,17 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver runs."""
+    major, rest = divmod(int(checked(cu.cuDriverGetVersion())), 1000)
+    return major, rest // 10
+
+
+def bindings_major() -> int:
+    """The bindings load the NVRTC of their own major version."""
+    return int(cu.CUDA_VERSION) // 1000
+
+
 def destroy_with(owner: object, destroy: Callable[[Any], Any], handle: Any, context: Any) -> None:
     """Destroy `handle` when `owner` is collected, on whichever thread that happens."""
     process = os.getpid()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,23 +11,30 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from snuggrad.loops.ir import TensorMap
-from snuggrad.runtime.cuda.driver import checked, destroy_with
+from snuggrad.runtime.cuda.driver import bindings_major, checked, destroy_with, driver_version
 from snuggrad.runtime.device import Launch, Region, Replay
 
 
 class Queue:
-    """A stream in the device's primary context, which other CUDA libraries share."""
+    """A stream in the device's primary context, which other CUDA libraries share.
+
+    `with queue as stream` makes the context current, and then restores the thread's own. Other
+    libraries take their device from that.
+    """
 
     def __init__(self, index: int) -> None:
         self.context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
-        checked(cu.cuCtxSetCurrent(self.context))
-        # A blocking stream: it synchronises with the default stream, which PyTorch and CuPy use.
-        self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT.value))
+        self.stream: Any = None
+        with self:
+            # A blocking stream: it synchronises with the default one, which PyTorch and CuPy use.
+            self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT.value))
 
-    def enter(self) -> Any:
-        """Make the context current on this thread, and give the stream."""
-        cu.cuCtxSetCurrent(self.context)
+    def __enter__(self) -> Any:
+        checked(cu.cuCtxPushCurrent(self.context))
         return self.stream
+
+    def __exit__(self, *error: object) -> None:
+        cu.cuCtxPopCurrent()
 
 
 class _Node:
@@ -70,38 +78,40 @@ class GraphReplay(Replay):
     """A graph pays off only when there are several launches and they run again."""
 
     def __init__(self, queue: Queue, launches: Sequence[Launch]) -> None:
-        queue.enter()
-        self.queue, self.nodes = queue, [_Node(launch) for launch in launches]
+        with queue:
+            self.queue, self.nodes = queue, [_Node(launch) for launch in launches]
         self.moved: set[_Node] = set()
         self.graph: Any = None
         self.has_run = False
 
     def run(self) -> None:
-        stream = self.queue.enter()
-        if len(self.nodes) > 2 and self.has_run:
-            checked(cu.cuGraphLaunch(self._current_graph(), stream))
-        else:
-            for node in self.nodes:
-                node.launch(stream)
+        with self.queue as stream:
+            if len(self.nodes) > 2 and self.has_run:
+                checked(cu.cuGraphLaunch(self._current_graph(), stream))
+            else:
+                for node in self.nodes:
+                    node.launch(stream)
         self.has_run = True
 
     def rebind(self, launch: int, argument: int, region: Region) -> None:
-        self.queue.enter()
-        self.nodes[launch].move(argument, region)
-        self.moved.add(self.nodes[launch])
+        node = self.nodes[launch]
+        with self.queue if node.maps else contextlib.nullcontext():  # only they need the driver
+            node.move(argument, region)
+        self.moved.add(node)
 
     def time(self) -> float:
-        stream, graph = self.queue.enter(), self._current_graph()
-        start, end = (checked(cu.cuEventCreate(0)) for _ in range(2))
-        try:
-            checked(cu.cuEventRecord(start, stream))
-            checked(cu.cuGraphLaunch(graph, stream))
-            checked(cu.cuEventRecord(end, stream))
-            checked(cu.cuEventSynchronize(end))
-            return 1e-3 * float(checked(cu.cuEventElapsedTime(start, end)))
-        finally:
-            cu.cuEventDestroy(start)
-            cu.cuEventDestroy(end)
+        with self.queue as stream:
+            graph = self._current_graph()
+            start, end = (checked(cu.cuEventCreate(0)) for _ in range(2))
+            try:
+                checked(cu.cuEventRecord(start, stream))
+                checked(cu.cuGraphLaunch(graph, stream))
+                checked(cu.cuEventRecord(end, stream))
+                checked(cu.cuEventSynchronize(end))
+                return 1e-3 * float(checked(cu.cuEventElapsedTime(start, end)))
+            finally:
+                cu.cuEventDestroy(start)
+                cu.cuEventDestroy(end)
 
     def _current_graph(self) -> Any:
         if self.graph is None:
@@ -110,11 +120,7 @@ class GraphReplay(Replay):
             for node in self.nodes:
                 node.handle = checked(cu.cuGraphAddKernelNode(template, [], 0, node.settings))
             for before, node in itertools.pairwise(self.nodes):
-                ends, edge = (
-                    ([before.handle], [node.handle]),
-                    _edge(node.source.is_dependent_launch),
-                )
-                checked(cu.cuGraphAddDependencies(template, *ends, [edge], 1))
+                _add_edge(template, before.handle, node.handle, node.source.is_dependent_launch)
             self.graph = checked(cu.cuGraphInstantiate(template, 0))
             destroy_with(self, cu.cuGraphExecDestroy, self.graph, self.queue.context)
         else:
@@ -124,12 +130,17 @@ class GraphReplay(Replay):
         return self.graph
 
 
-def _edge(is_dependent_launch: bool) -> Any:
+def _add_edge(graph: Any, before: Any, after: Any, is_dependent_launch: bool) -> None:
+    """Edges carry data from CUDA 12.3 on. Before that, a dependent launch just starts later."""
+    if driver_version() < (12, 3):
+        checked(cu.cuGraphAddDependencies(graph, [before], [after], 1))
+        return
     edge = cu.CUgraphEdgeData()
     if is_dependent_launch:
         edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
         edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-    return edge
+    add = cu.cuGraphAddDependencies_v2 if bindings_major() == 12 else cu.cuGraphAddDependencies
+    checked(add(graph, [before], [after], [edge], 1))
 
 
 def _encoded(array: TensorMap, address: int) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
+from numpy.typing import NDArray
 
 from snuggrad.core.errors import DeviceError
 from snuggrad.core.image import Image
@@ -121,6 +122,11 @@ class OpenClDevice(DriverDevice):
             cl.enqueue_fill_image(self.queue, memory, np.zeros(4, np.float32), (0, 0, 0), (1, 1, 1))
         return Memory(memory, 0)
 
+    def copy_image(self, block: Block, data: NDArray[Any], is_upload: bool) -> None:
+        image = block.handle.buffer
+        ends = (image, data) if is_upload else (data, image)
+        cl.enqueue_copy(self.queue, *ends, origin=(0, 0), region=image.shape)
+
     def _new_image(self, image: Image) -> Any:
         channel = cl.channel_type.HALF_FLOAT if image.channel_bytes == 2 else cl.channel_type.FLOAT
         layout, shape = cl.ImageFormat(cl.channel_order.RGBA, channel), (image.width, image.height)
@@ -146,6 +152,7 @@ class OpenClDevice(DriverDevice):
         return handle
 
     def copy_in(self, block: Block, data: Bytes) -> None:
+        self.images.overwritten(block, len(data))
         buffer, offset = block.handle
         if len(data) > STAGED_BYTES:
             cl.enqueue_copy(self.queue, buffer, data, dst_offset=offset)
@@ -164,6 +171,7 @@ class OpenClDevice(DriverDevice):
         cl.enqueue_copy(self.queue, data, block.handle.buffer, src_offset=block.handle.offset)
 
     def copy(self, destination: Block, source: Block, nbytes: int) -> None:
+        self.images.overwritten(destination, nbytes)
         to, of = destination.handle, source.handle
         offsets = {"dst_offset": to.offset, "src_offset": of.offset}
         cl.enqueue_copy(self.queue, to.buffer, of.buffer, byte_count=nbytes, **offsets)
@@ -176,6 +184,7 @@ class OpenClDevice(DriverDevice):
     def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
         """Uses the main queue, since two queues writing to one buffer is undefined in OpenCL."""
         if is_upload:
+            self.images.overwritten(block, len(data))
             cl.enqueue_copy(self.queue, block.handle.buffer, data, dst_offset=block.handle.offset)
         else:
             self.copy_out(block, data)
