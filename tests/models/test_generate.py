@@ -234,8 +234,8 @@ def test_devices_lists_each_back_end_or_what_it_needs(command):
     assert not status
     assert "cpu (default)" in text
     listed = json.loads(command("devices", "--json")[1])
-    kinds = [name.partition(":")[0] for name in listed["devices"]]
-    assert {*kinds, *listed["missing"]} == {"cpu", "cuda", "opencl"}
+    kinds = [name.partition(":")[0] for name in (*listed["devices"], *listed["missing"])]
+    assert set(kinds) == {"cpu", "cuda", "opencl"}
     assert all(reason in text for reason in listed["missing"].values())
 
 

@@ -11,6 +11,7 @@ from snuggrad import Tensor
 from snuggrad.core.errors import DTypeError
 from snuggrad.nn import functional as F
 from snuggrad.onnx.narrow import NARROW, reinterpreted
+from snuggrad.onnx.rules import integer_math
 from snuggrad.onnx.table import UnsupportedError, dtype_of, require_among, rule
 
 _PLAIN: dict[str, Callable[..., Tensor]] = {
@@ -89,6 +90,8 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 @rule("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     if not base.dtype.is_float:
+        if exponent.dtype.is_float and not integer_math.has_float64(base):
+            return integer_math.power(base, exponent).astype(base.dtype)
         wide = sg.float64 if exponent.dtype.is_float else sg.int64
         return (base.astype(wide) ** exponent.astype(wide)).astype(base.dtype)
     return (base.astype(base.dtype.computed_as) ** exponent).astype(base.dtype)

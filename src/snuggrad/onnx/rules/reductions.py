@@ -9,6 +9,7 @@ import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.frontend.base.sizes import as_axes
 from snuggrad.nn import functional as F
+from snuggrad.onnx.rules import integer_math
 from snuggrad.onnx.table import rule
 
 Axes = tuple[int, ...]
@@ -28,7 +29,28 @@ def _sum(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _real(x: Tensor) -> Tensor:
-    return x if x.dtype.is_float else x.astype(sg.float64)
+    if x.dtype.is_float:
+        return x
+    return x.astype(sg.float64 if integer_math.has_float64(x) else sg.float32)
+
+
+def _is_real(x: Tensor) -> bool:
+    """Whether `_real` keeps all the digits that matter."""
+    return x.dtype.is_float or integer_math.has_float64(x)
+
+
+def _mean(x: Tensor, axes: Axes) -> Tensor:
+    return sg.mean(_real(x), axes, keepdims=True) if _is_real(x) else integer_math.mean(x, axes)
+
+
+def _norm(x: Tensor, axes: Axes) -> Tensor:
+    return sg.sqrt(_sum(_real(x) ** 2, axes)) if _is_real(x) else integer_math.norm(x, axes)
+
+
+def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+    if _is_real(x):
+        return sg.logsumexp(_real(x), axes, keepdims=True)
+    return integer_math.log_sum_exp(x, _extreme(x, axes, True), axes)
 
 
 def _reduction(name: str, combine: Callable[[Tensor, Axes], Tensor]) -> None:
@@ -44,13 +66,13 @@ def _reduction(name: str, combine: Callable[[Tensor, Axes], Tensor]) -> None:
 _reduction("ReduceSum", _sum)
 _reduction("ReduceMax", lambda x, axes: _extreme(x, axes, True))
 _reduction("ReduceMin", lambda x, axes: _extreme(x, axes, False))
-_reduction("ReduceMean", lambda x, axes: sg.mean(_real(x), axes, keepdims=True))
+_reduction("ReduceMean", _mean)
 _reduction("ReduceProd", lambda x, axes: sg.prod(x, axes, keepdims=True))
 _reduction("ReduceL1", lambda x, axes: _sum(sg.abs(x), axes))
-_reduction("ReduceL2", lambda x, axes: sg.sqrt(_sum(_real(x) ** 2, axes)))
+_reduction("ReduceL2", _norm)
 _reduction("ReduceSumSquare", lambda x, axes: _sum(x * x, axes))
 _reduction("ReduceLogSum", lambda x, axes: sg.log(_sum(_real(x), axes)))
-_reduction("ReduceLogSumExp", lambda x, axes: sg.logsumexp(_real(x), axes, keepdims=True))
+_reduction("ReduceLogSumExp", _log_sum_exp)
 
 
 def _position(name: str, find: Callable[..., Tensor]) -> None:
