@@ -5,7 +5,6 @@ that strays within a slab or an arena would go unseen.
 """
 
 import dataclasses
-import math
 import random
 
 import numpy as np
@@ -107,8 +106,7 @@ def test_the_simulator_does_report(simulator, capfd, body, words):
 def test_one_default_of_each_family(simulator, capfd):
     seen = {}
     for target in [targets_of(simulator)[kind] for kind in ("gpu", "cpu")]:
-        programs = [x for x in CASES.values() if sum(map(math.prod, x.shapes)) < 20_000]
-        plans = [plan_of(x.function, *x.inputs(), target=target) for x in programs]
+        plans = [plan_of(x.function, *x.inputs(), target=target) for x in CASES.values()]
         for kernel in sorted((x.kernel for y in plans for x in y.calls), key=lambda x: x.points):
             for config in usable_defaults(kernel, target):
                 seen.setdefault(type(config).__name__, (kernel, config, target))
@@ -136,4 +134,6 @@ def test_defaults_and_random_configs(simulator, capfd, name, kind):
     for kernel, config in rng.sample(cases, min(len(cases), 8 if kind == "gpu" else 3)):
         assert_clean(simulator, kernel, config, target, capfd)
         if not kernel.images:
-            assert_clean(simulator, kernel, random_config(family, kernel, target, rng), target, capfd)
+            assert_clean(
+                simulator, kernel, random_config(family, kernel, target, rng), target, capfd
+            )

@@ -70,7 +70,7 @@ QUICK = {
     "elementwise": Case(lambda x, y: sg.exp(x.T) * 2 + sg.tanh(y), [(37, 45), (45, 37)]),
     "softmax": Case(F.softmax, [(21, 301)], sg.float16),
     "matmul": Case(_layer, [(2, 45, 70), (2, 70, 67), (67,)]),
-    "decoding": Case(attend, [(1, 2, 1, 64), *[(1, 2, 150, 64)] * 2]),
+    "decoding": Case(attend, [(1, 2, 1, 32), *[(1, 2, 150, 32)] * 2]),
 }
 CASES = QUICK | {
     "column sums": Case(lambda x: x.sum(0), [(75, 333)]),
