@@ -79,6 +79,9 @@ CASES = QUICK | {
     "TF32 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], settings={"tf32": True}),
     "matmul in images": Case(_layer, [(10, 32), (32, 24), (24,)], settings={"images": True}),
     "convolution": Case(lambda x, w: F.conv2d(x, w, padding=1), [(2, 8, 7, 5), (12, 8, 3, 3)]),
+    "depthwise convolution": Case(
+        lambda x, w: F.conv2d(x, w, padding=1, groups=20), [(1, 20, 9, 11), (20, 1, 3, 3)]
+    ),
     "attention": Case(attend, [(1, 1, 136, 64), *[(1, 1, 72, 64)] * 2], sg.bfloat16),
     "attention's gradients": Case(_attention_gradients, [(1, 2, 37, 24)] * 3),
     "scatter": Case(_scatter, [(150, 21), (140, 21)]),
