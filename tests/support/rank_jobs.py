@@ -49,13 +49,13 @@ def in_pieces():
 
 
 def huge():
-    """Over 2 GiB, which takes 7 GB for each rank. It is run by hand, with Open MPI."""
+    """Over 2 GiB, which takes 5 GB for each rank. It is run by hand, with Open MPI."""
     rank, size, count = dist.rank(), dist.size(), (1 << 29) + 8
     for collective, length, ends in [
         (dist.all_reduce, count, [sum(range(1, size + 1))] * 2),
         (dist.reduce_scatter, count, [sum(range(1, size + 1))] * 2),
         (dist.broadcast, count, [1, 1]),
-        (dist.all_gather, count, [1, size]),
+        (dist.all_gather, count // size, [1, size]),
     ]:
         result = collective(sg.full(length, rank + 1.0))
         assert [result[0].item(), result[-1].item()] == ends

@@ -27,6 +27,7 @@ usable_memory = _system.usable_memory
 available_bytes = _system.available_bytes
 map_pages = _family.map_pages
 release_library_pages = _system.release_library_pages
+page_out = _system.page_out
 
 # Files
 nameless_file = _family.nameless_file

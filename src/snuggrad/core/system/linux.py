@@ -18,6 +18,7 @@ from pathlib import Path
 from snuggrad.core.system.posix import physical_memory
 
 ROOT = Path("/")
+_MADV_PAGEOUT = 21
 # A mapping that cannot be written, and of which no page was changed when the library was loaded.
 _UNCHANGED = r"^(\w+)-(\w+) r-.p .*/{}.*\n(?:[A-Z]\w+:.*\n)*?Anonymous: +0 kB"
 
@@ -75,11 +76,19 @@ def release_library_pages(library: str) -> None:
 
     The code stays in the page cache, so what runs again costs a few minor faults.
     """
-    libc = ctypes.CDLL(None)
     for start, end in _unchanged_ranges(library):
-        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
-    if hasattr(libc, "malloc_trim"):  # glibc keeps what was freed below the top of its heap
-        libc.malloc_trim(0)
+        _advise(start, end, mmap.MADV_DONTNEED)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc keeps what was freed below the top of its heap
+
+
+def page_out(address: int, nbytes: int) -> None:
+    """Drop a part of a mapped file from the resident set. It changes no value."""
+    _advise(address - address % mmap.PAGESIZE, address + nbytes, _MADV_PAGEOUT)
+
+
+def _advise(start: int, end: int, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
 
 
 @functools.cache

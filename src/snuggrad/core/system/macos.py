@@ -51,3 +51,7 @@ def claim_space(file: FileIO, start: int, nbytes: int) -> None:
 
 def release_library_pages(library: str) -> None:
     """A library's unchanged pages do not count in a process's footprint."""
+
+
+def page_out(address: int, nbytes: int) -> None:
+    """Nor do those of a mapped file."""

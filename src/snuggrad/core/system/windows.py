@@ -79,6 +79,10 @@ def release_library_pages(library: str) -> None:
     """A library's unchanged pages do not count in a process's private memory."""
 
 
+def page_out(address: int, nbytes: int) -> None:
+    """Nor do those of a mapped file."""
+
+
 def nameless_file(folder: Path) -> FileIO:
     """In a folder that refuses it, `tempfile` would try two billion other names."""
     path = folder / f"snuggrad-{os.urandom(8).hex()}.tmp"
