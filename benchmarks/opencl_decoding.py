@@ -1,0 +1,65 @@
+"""GPT-2's decoding through OpenCL: `python benchmarks/opencl_decoding.py [host] [beside_cuda]`.
+
+`host` is what each token costs the calling thread, and runs on any driver. `beside_cuda` needs an
+NVIDIA GPU.
+"""
+
+import functools
+import sys
+import time
+
+from harness import Report, check, chosen_parts, in_turns
+
+import snuggrad as sg
+from snuggrad.models.generation import Generator, Sampling
+
+GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_positions": 1024}
+GPT2 |= {"n_embd": 768, "n_layer": 12, "n_head": 12}
+NARROW = GPT2 | {"vocab_size": 256, "n_embd": 32, "n_head": 2}  # as many launches, but no work
+PROMPT, TOKENS = [46, 36, 28, 120, 31], 65
+
+
+def generator_on(device, config, tune):
+    sg.random.seed(0)
+    return Generator(sg.models.blank(config, sg.bfloat16, device=device), tune)
+
+
+def for_each_token(generator, clock):
+    """How far the clock moves, from when the first token is there."""
+    times = [clock() for _ in generator.generate(PROMPT, TOKENS, Sampling())]
+    return (times[-1] - times[0]) / (len(times) - 1)
+
+
+def host(report, tune):
+    generator, calls = generator_on("opencl", NARROW, tune), []
+    (seconds,) = in_turns([lambda: for_each_token(generator, time.thread_time)], 9)
+    launches = for_each_token(generator, lambda: sg.counters().launches)
+    sys.setprofile(lambda frame, event, _: event in ("call", "c_call") and calls.append(None))
+    python_calls = for_each_token(generator, calls.__len__)
+    sys.setprofile(None)
+    report.add("A token's launches, and calls in Python", f"{launches:.0f}, {python_calls:.0f}")
+    report.add("A token's CPU time in the calling thread", f"{seconds * 1e6:.0f} µs")
+
+
+def beside_cuda(report, tune):
+    generators = [generator_on(device, GPT2, tune) for device in ("opencl", "cuda")]
+    logits = (x.model(x.on_device(PROMPT)).astype(sg.float32).numpy() for x in generators)
+    check("GPT-2 through OpenCL", *logits, 0.1)
+    timers = [functools.partial(for_each_token, x, time.perf_counter) for x in generators]
+    ours, theirs = in_turns(timers, 7)
+    speeds = f"{1 / ours:.0f} tokens/s", f"{1 / theirs:.0f} (cuda)"
+    report.add("GPT-2 decoding, bf16, through OpenCL", *speeds, theirs / ours)
+
+
+def main():
+    parts, tune = chosen_parts(__doc__, [host, beside_cuda])
+    report = Report("OpenCL")
+    try:
+        for part in parts:
+            part(report, tune)
+    finally:
+        report.print()
+
+
+if __name__ == "__main__":
+    main()
