@@ -19,6 +19,7 @@ from snuggrad.core.index import high
 from snuggrad.generators.families import FAMILIES, generate
 from snuggrad.generators.opencl_images import usable_defaults
 from snuggrad.generators.source import Source
+from snuggrad.nn import functional as F
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Launch, Region
 from snuggrad.runtime.registry import get_device
@@ -31,6 +32,14 @@ ATTENTION = [
     Case(2, 1, 19, 37, 12, diagonal=18, batch=1),
     Case(1, 1, 9, 40, 5, bias="holes", value_features=11, batch=1, dtype=sg.bfloat16),
     Case(2, 1, 3, 75, 24, diagonal=72, batch=1),
+]
+IN_PLACE = [  # each result overwrites the first argument
+    (F.softmax, [(74, 24)]),
+    (lambda x: F.softmax(x, 0), [(37, 45)]),
+    (lambda y, x: y + x.sum(1), [(21,), (21, 301)]),
+    (lambda y, x: y + x.sum(0), [(33,), (75, 33)]),
+    (lambda y, x: y + x @ x.T, [(45, 45), (45, 19)]),
+    (lambda x: x * 2, [(37, 45)]),
 ]
 MOST_POINTS = 400_000  # in a kernel's iteration space: the simulator is slow
 
@@ -114,6 +123,21 @@ def test_one_default_of_each_family(simulator, capfd):
     assert seen.keys() == {x for x in PORTABLE.split() if has_room or x != "PackedMatmul"}
     for kernel, config, target in seen.values():
         assert_clean(simulator, kernel, config, target, capfd)
+
+
+@pytest.mark.parametrize(("function", "shapes"), IN_PLACE)
+def test_kernels_that_write_in_place(simulator, capfd, function, shapes):
+    target, (state, *others) = simulator.target, (sg.asarray(sample(*x)) for x in shapes)
+
+    def step(*others):
+        state[...] = function(state, *others)
+
+    calls = plan_of(step, *others, target=target).calls
+    kernels = [x.kernel for x in calls if x.kernel.in_place]
+    assert kernels
+    for kernel in kernels:
+        for config in usable_defaults(kernel, target):
+            assert_clean(simulator, kernel, config, target, capfd)
 
 
 @pytest.mark.long

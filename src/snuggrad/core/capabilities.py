@@ -19,6 +19,7 @@ class Capabilities:
     # A work-group has several threads, but they run one after another, as a loop on one core.
     serializes_threads: bool = False
     allows_conditional_barriers: bool = False  # a barrier may stand in a branch or an empty loop
+    allows_idle_reads: bool = False  # a thread may read what another writes, if it drops the value
 
     # Registers and memory
     has_simd_registers: bool = False  # one thread computes on `Target.vector_bytes` at a time
@@ -57,6 +58,7 @@ class Capabilities:
 def _llvm(architecture: str) -> Capabilities:
     return Capabilities(
         uses_thread_pool=True,
+        allows_idle_reads=True,
         has_simd_registers=True,
         has_native_vectors=True,
         has_private_cache=True,
@@ -73,6 +75,7 @@ def _cuda(architecture: str) -> Capabilities:
     version = int(architecture.removeprefix("sm_"))
     return Capabilities(
         allows_conditional_barriers=True,
+        allows_idle_reads=True,
         has_large_register_file=True,
         has_math_intrinsics=True,
         has_mma=version >= 80,

@@ -52,6 +52,12 @@ class Point:
         point.guards, point.positions = self.guards | point.guards, self.positions | point.positions
         return point
 
+    def only_where(self, condition: Size) -> Point:
+        """This point, for those threads that share it in which `condition` is not negative."""
+        point = self.moved({})
+        point.guards[self.code.thread] = condition
+        return point
+
     def is_inside(self, axis: Var) -> Value | None:
         return self.code.holds(self._guards_of([axis]))
 
@@ -97,6 +103,9 @@ class Point:
                 )
                 conditions = (*guards, *map(self.index, valid))
                 memory, offset = self.frame.operands[operand], self.index(offset)
+                if memory.is_written and not code.target.capabilities.allows_idle_reads:
+                    # A thread that stores nothing would read another thread's elements.
+                    conditions += tuple(x for x in self.guards.values() if code.lanes_of(x) == 1)
                 is_whole = operand not in self.kernel.displaced
                 size = self.kernel.operands[operand].size if is_whole else None
                 if code.target.capabilities.has_native_vectors and (

@@ -91,7 +91,7 @@ class ThreadRows:
                     row.values[ref] = self.reducer.combine(op, total)
         others = [store for store in self.kernel.stores if store not in self.sweeps[-1].stores]
         for row in rows:
-            row.store(others, only_if=[-self.reducer.own])
+            row.only_where(-self.reducer.own).store(others)
 
     def sweep(self, sweep: Sweep) -> dict[Ref, list[Value]]:
         """Sweep this thread's share of the columns. Returns each reduction's total for each row."""
