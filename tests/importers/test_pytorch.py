@@ -12,6 +12,8 @@ import snuggrad as sg
 
 pytestmark = pytest.mark.peers
 ARCHITECTURES = ["gpt2", "bert", "llama", "vit", "resnet", "t5", "encoder"]
+ARCHITECTURES += ["mixtral", "qwen3_moe", "llava", "bloom", "deberta_v2", "wav2vec2"]
+ARCHITECTURES += ["unet_3d", "graph_network"]
 
 
 @pytest.fixture
@@ -197,6 +199,22 @@ def test_a_module_is_followed_without_keeping_its_weights(torch):
     assert model._graph_for._exports == 3
 
 
+def test_generate_gives_the_tokens_of_transformers(torch, models):
+    sizes = {"vocab_size": 50, "num_key_value_heads": 1, "sliding_window": 4, "eos_token_id": None}
+    config = models.hf.MistralConfig(initializer_range=0.5, **sizes, **models.ENCODER)
+    peer = models.hf.MistralForCausalLM(config).eval()
+    model = sg.from_torch(copy.deepcopy(peer), device="cpu", release=True)
+    for length, options in (6, {}), (9, {"do_sample": True}), (5, {"num_beams": 2}):
+        batch = models.tokens(2 // options.get("num_beams", 1), length)
+        ids, mask = batch["input_ids"], batch["attention_mask"].flip(1)
+        results = []
+        for each in model, peer:
+            torch.manual_seed(1)
+            results.append(each.generate(ids, attention_mask=mask, max_new_tokens=8, **options))
+        assert torch.equal(*results)
+    assert model._graph_for._exports == 2
+
+
 def test_jit_takes_torch_tensors(torch):
     double = sg.jit(lambda x: x * 2)
     x = torch.arange(6.0).reshape(2, 3).bfloat16().T
@@ -370,12 +388,8 @@ def test_one_example_may_stand_for_two_arguments(torch):
 
 
 def test_all_that_is_unsupported_is_listed_at_once(torch):
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x * 1)
-        backward = staticmethod(lambda context, gradient: -gradient)
-
     peer = torch.nn.Sequential(
-        module_of(torch, lambda _, x: Reversed.apply(x.add_(1)).det()),
+        module_of(torch, lambda _, x: x.det()),
         module_of(torch, lambda _, x: torch.special.airy_ai(x)),
         module_of(torch, lambda _, x: torch.fft.fft(x).real),
     )
@@ -385,8 +399,6 @@ def test_all_that_is_unsupported_is_listed_at_once(torch):
         "aten._linalg_det.default, in 0 (Model)",
         "aten.special_airy_ai.default, in 1 (Model)",
         "aten._fft_r2c.default, in 2 (Model)",
-        "autograd.Function, in Reversed",
-        "user input mutation",
     ]:
         assert line in str(error.value)
 
@@ -412,4 +424,4 @@ def test_the_arguments_of_a_program_must_be_like_its_examples(torch):
     with pytest.raises(sg.SnuggradError, match="names 'y'"):
         sg.from_torch(Scale(), (x,), dynamic={"y": {0: sg.Dim("n", max=4)}})
     with pytest.raises(sg.SnuggradError, match="cannot trace"):
-        sg.from_torch(module_of(torch, lambda _, x: x if x.sum() > 0 else -x), (x,))
+        sg.from_torch(module_of(torch, lambda _, x: x.numpy()), (x,))

@@ -161,20 +161,16 @@ def node_hook(m, x):
     return y
 
 
-class Reversed(torch.autograd.Function):
-    forward = staticmethod(lambda context, x: x)
-    backward = staticmethod(lambda context, gradient: -gradient)
-
-
-@refused("autograd.Function, in Reversed")
-def function_without_operators(m, x, reverse=Reversed.apply):
-    return reverse(x)
-
-
 @refused("assignment to .data")
 def data_assigned(m, x):
-    m.w.data = m.w.data.clamp(-1, 1)
-    return x * m.w
+    old, m.w.data = m.w.data, m.w.data.clamp(-1, 1)
+    return x * m.w + old
+
+
+@refused("assignment to .data after")
+def data_assigned_after_its_use(m, x):
+    y, m.w.data = x * m.w, m.w.data * 2
+    return y
 
 
 @refused("change of requires_grad")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import warnings
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ import torch
 from snuggrad.core.errors import InputError
 from snuggrad.frontend.base.sizes import Dim
 from snuggrad.pytorch.calls import Call, TensorSpec
+from snuggrad.pytorch.decisions import Decisions
+from snuggrad.pytorch.failures import explained, quietly, summary
+from snuggrad.pytorch.functions import tracing_functions
 from snuggrad.pytorch.gradients import mark_gradients, noting_no_grad
 from snuggrad.pytorch.hooks import module_hooks, watching_autograd
 from snuggrad.pytorch.names import Missing, name_of
@@ -37,7 +40,9 @@ _STAND_INS = {
 }
 
 
-def export(module: Any, call: Call, device: Any) -> tuple[Any, Missing]:
+def export(
+    module: Any, call: Call, device: Any, decisions: Decisions | None = None
+) -> tuple[Any, Missing]:
     """The `ExportedProgram`, and what it leaves out of the module."""
     shapes, dims = torch.export.ShapesCollection(), dict[Dim, Any]()
 
@@ -54,7 +59,10 @@ def export(module: Any, call: Call, device: Any) -> tuple[Any, Missing]:
     args, kwargs = call.filled(example)
     try:
         with (
-            watching_autograd() as dropped,
+            quietly(),
+            decisions.answering(module) if decisions else contextlib.nullcontext(),
+            tracing_functions(),
+            watching_autograd(module) as dropped,
             checking_second_call(module) as frozen,
             noting_no_grad(),
             WholeRecurrences(),
@@ -64,10 +72,7 @@ def export(module: Any, call: Call, device: Any) -> tuple[Any, Missing]:
                 module, args, kwargs, dynamic_shapes=shapes if dims else None, strict=False
             )
     except Exception as error:  # the model's own code runs here, and may raise anything
-        hint = " Pass use_cache=False." if "Cache" in str(error) else ""
-        raise InputError(
-            f"torch.export cannot trace this {type(module).__name__}.{hint}\n{error}"
-        ) from error
+        raise explained(error, module) from None
     return program, dropped + module_hooks(module) + frozen
 
 
@@ -88,8 +93,7 @@ def decomposed(program: Any) -> tuple[Any, Missing]:
             node.target = _STAND_INS.get(node.target, node.target)
     lost = mark_gradients(program.graph_module)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # of torch's, about its own code
+        with quietly():
             return program.run_decompositions(decompositions()), lost
     except Exception as error:  # PyTorch asserts what it cannot do
-        raise InputError(f"PyTorch cannot decompose this model.\n{error!r}") from error
+        raise InputError(f"PyTorch cannot decompose this model: {summary(error)}") from None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import hashlib
 import itertools
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import torch
+from torch._subclasses import FakeTensor
 
 from snuggrad.core.dtypes import DType, float32
 from snuggrad.core.errors import DTypeError, InputError
@@ -21,6 +23,8 @@ from snuggrad.nn.module import Module
 from snuggrad.pytorch import export
 from snuggrad.pytorch.aliasing import refuse_shared_writes
 from snuggrad.pytorch.calls import Call
+from snuggrad.pytorch.decisions import Decisions
+from snuggrad.pytorch.forks import explored
 from snuggrad.pytorch.hooks import histories, tensor_hooks
 from snuggrad.pytorch.huggingface import exportable
 from snuggrad.pytorch.masks import simplify_masks
@@ -51,17 +55,23 @@ class Exporter:
         self._graphs: Lru[Hashable, ExportedGraph] = Lru(MAX_GRAPHS)
         self._exports = 0
         self._constants: dict[str, Any] = {}  # of new graphs, until the model has copies
+        self._steps: dict[Any, Any] = {}  # the programs of `generate`
 
     def __deepcopy__(self, memo: Any) -> Self:
         """A graph names constants that only its own model is sure to hold."""
         other = copy.copy(self)
-        other._graphs, other._constants = self._graphs.copy(), {}
+        other._graphs, other._constants, other._steps = self._graphs.copy(), {}, {}
         return other
 
     def __call__(self, model: WeightHolder, args: Any, kwargs: Any) -> ExportedGraph:
         graph = self._graph(model, lambda x: x.dtype, args, kwargs)
         self.adopt_constants(model)
         return graph
+
+    def generate(self, model: WeightHolder, args: Any, kwargs: Any) -> Any:
+        from snuggrad.pytorch.generation import generate
+
+        return generate(model, self.source.without_weights(), self._steps, args, kwargs)
 
     def export_example(self, module: Any, args: Any, kwargs: Any) -> None:
         self._graph(module, lambda x: DTYPES[x.dtype], args, kwargs)
@@ -87,8 +97,7 @@ class Exporter:
         if graph := self._graphs.get(key):
             return graph
         with self.source.module(modes, dtypes) as module, exportable(module, kwargs):
-            program, missing = export.export(module, call, self.source.device)
-            graph, constants = translated(program, missing, self._positional)
+            graph, constants = exported_graph(module, call, self.source.device, self._positional)
             graph = self._with_own_paths(graph, constants, module)
         self._exports += 1
         if self._exports == MAX_GRAPHS:
@@ -102,23 +111,53 @@ class Exporter:
     def _with_own_paths(
         self, graph: ExportedGraph, constants: dict[str, Any], module: Any
     ) -> ExportedGraph:
-        """A tensor that is an attribute is shared by all graphs. Any other is this graph's own."""
+        """An attribute may be a weight under another name."""
         buffers = dict(module.named_buffers(remove_duplicate=False))
-        parts = dict(module.named_modules(remove_duplicate=False))
         paths = {}
-        for path in constants.keys() & set(graph.state.values()) - buffers.keys():
-            x, (owner, _, name) = constants[path], path.rpartition(".")
-            if weight := self.source.weights.get((True, identity_of(x))):
+        for path in sorted(constants.keys() & set(graph.state.values()) - buffers.keys()):
+            if weight := self.source.weights.get((True, identity_of(constants[path]))):
                 paths[path] = weight.path
-                continue
-            if not (owner in parts and torch.is_tensor(vars(parts[owner]).get(name))):
-                paths[path] = f"_constant_{self._exports}_{len(paths)}"
-            self._constants[paths.get(path, path)] = x
-        return dataclasses.replace(
-            graph,
-            state={value: paths.get(path, path) for value, path in graph.state.items()},
-            updates={paths.get(path, path): value for path, value in graph.updates.items()},
-        )
+            else:
+                self._constants[path] = constants[path]
+        return _with_paths(graph, paths)
+
+
+def exported_graph(
+    module: Any, call: Call, device: Any, positional: tuple[str, ...] = ()
+) -> tuple[ExportedGraph, dict[str, Any]]:
+    """The graph of all ways through `module`, and its tensors that are not in the state dict."""
+    constants: dict[str, Any] = {}
+    parts = dict(module.named_modules(remove_duplicate=False))
+
+    def is_member(path: str) -> bool:
+        owner, _, name = path.rpartition(".")
+        return isinstance(getattr(parts.get(owner), name, None), torch.Tensor)
+
+    def one_way(decisions: Decisions) -> ExportedGraph:
+        graph, own = translated(*export.export(module, call, device, decisions), positional)
+        paths = {path: _name_for(x) for path, x in own.items() if not is_member(path)}
+        constants.update({paths.get(path, path): x for path, x in own.items()})
+        return _with_paths(graph, paths)
+
+    return explored(one_way), constants
+
+
+def _name_for(constant: Any) -> str:
+    """Export's own names mean other constants in each graph. Only equal ones share this name."""
+    digest = hashlib.sha256(repr((constant.shape, constant.dtype)).encode())
+    if constant.requires_grad:
+        digest.update(repr(identity_of(constant)).encode())
+    elif not (constant.is_meta or isinstance(constant, FakeTensor)):
+        digest.update(constant.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    return f"_constant_{digest.hexdigest()[:16]}"
+
+
+def _with_paths(graph: ExportedGraph, paths: dict[str, str]) -> ExportedGraph:
+    return dataclasses.replace(
+        graph,
+        state={value: paths.get(path, path) for value, path in graph.state.items()},
+        updates={paths.get(path, path): value for path, value in graph.updates.items()},
+    )
 
 
 def translated(

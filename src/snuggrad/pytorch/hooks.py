@@ -11,8 +11,9 @@ from unittest import mock
 
 import torch
 
+from snuggrad.pytorch.assignments import DataAssignments
+from snuggrad.pytorch.frames import before_each_call
 from snuggrad.pytorch.names import Missing
-from snuggrad.pytorch.tensors import address_of
 
 _TENSOR_HOOK = "a hook on a tensor's gradient"
 _patching = threading.RLock()
@@ -44,7 +45,7 @@ def tensor_hooks(state: dict[str, Any]) -> Missing:
 
 
 @contextlib.contextmanager
-def watching_autograd() -> Iterator[Missing]:
+def watching_autograd(module: Any) -> Iterator[Missing]:
     """Lists what the code in the block asks of autograd that a graph cannot hold.
 
     Export does not record `inference_mode`, so in the block that acts as `no_grad`.
@@ -52,11 +53,6 @@ def watching_autograd() -> Iterator[Missing]:
     lost: Missing = []
     tracer, inference = threading.get_ident(), torch.inference_mode
     enter, leave = inference.__enter__, inference.__exit__
-
-    def note_function(context: Any) -> None:  # every `apply` makes a context
-        is_control_flow = context._forward_cls.__module__.startswith("torch._higher_order_ops")
-        if threading.get_ident() == tracer and torch.is_grad_enabled() and not is_control_flow:
-            lost.append(("a torch.autograd.Function", context._forward_cls.__name__))
 
     def enter_as_no_grad(self: Any) -> None:
         if threading.get_ident() != tracer:
@@ -75,9 +71,9 @@ def watching_autograd() -> Iterator[Missing]:
         _patching,
         inference(False),
         torch.enable_grad(),
-        mock.patch.object(torch.autograd.function.BackwardCFunction, "__init__", note_function),
         mock.patch.multiple(inference, __enter__=enter_as_no_grad, __exit__=leave_as_no_grad),
-        _TensorCalls(lost),
+        _TensorCalls(lost) as calls,
+        before_each_call(module, calls.restart),
     ):
         yield lost
 
@@ -86,6 +82,10 @@ class _TensorCalls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, lost: Missing) -> None:
         super().__init__()
         self.lost = lost
+        self.restart()
+
+    def restart(self) -> None:
+        self.assignments = DataAssignments()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tensor = kwargs or {}, torch.Tensor
@@ -93,22 +93,24 @@ class _TensorCalls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self.note(_TENSOR_HOOK)
             return torch.utils.hooks.RemovableHandle(torch.utils.hooks.OrderedDict())
         if func == tensor.data.__get__ and _is_model(_caller()):
-            return args[0].detach()  # export cannot trace `.data`
+            return self.assignments.seen(args, args[0].detach())  # export cannot trace `.data`
         if func is torch._assert_async and len(args) == 1 and not kwargs:
             return func(*args, "")  # export drops an assertion that has no message
         if func == tensor.grad_fn.__get__:
             if {"register_hook", "register_prehook"} & {*_caller().f_code.co_names}:
                 self.note(_TENSOR_HOOK)
         elif func == tensor.data.__set__ and _is_model(_caller()):
-            if address_of(args[0]) != address_of(args[1]):
-                self.note("an assignment to .data (use copy_ under no_grad)")
+            if obstacle := self.assignments.assign(*args):
+                self.note(f"an assignment to .data {obstacle}")
             return None
         elif func in (tensor.requires_grad_, tensor.requires_grad.__set__):
             wanted = [*args[1:], *kwargs.values(), True][0]
             is_weight = isinstance(args[0], torch.nn.Parameter)
             if wanted != args[0].requires_grad and (is_weight or not wanted):
                 self.note("a change of requires_grad (use detach)")
-        return func(*args, **kwargs)
+        if self.assignments.is_misused(func, args, kwargs):
+            self.note("an assignment to .data whose old or new value is still in use")
+        return self.assignments.seen((args, kwargs), func(*args, **kwargs))
 
     def note(self, what: str) -> None:
         if _is_model(frame := _caller()):

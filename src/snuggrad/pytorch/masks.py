@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from snuggrad.pytorch.constants import constant_value
 from snuggrad.pytorch.names import arguments_of
 
 
@@ -18,7 +19,7 @@ def simplify_masks(graph: Any) -> None:
     attention = torch.ops.aten.scaled_dot_product_attention.default
     for node in graph.find_nodes(op="call_function", target=attention):
         given = arguments_of(node)
-        mask = given.get("attn_mask") and _constant(given["attn_mask"], known)
+        mask = given.get("attn_mask") and constant_value(given["attn_mask"], known)
         sizes = [given[name].meta["val"].shape[-2] for name in ("query", "key")]
         if mask is None or given.get("is_causal") or not all(type(n) is int for n in sizes):
             continue
@@ -28,20 +29,3 @@ def simplify_masks(graph: Any) -> None:
         is_causal = bool((seen == torch.ones(sizes, dtype=torch.bool, device="cpu").tril()).all())
         if is_causal or seen.all():
             node.args, node.kwargs = (), given | {"attn_mask": None, "is_causal": is_causal}
-
-
-def _constant(node: Any, known: dict[Any, Any]) -> Any:
-    """The value of `node`, or None if it depends on an argument, a weight or chance."""
-    wanted, stack = set(), [node]
-    while stack:
-        if (x := stack.pop()) in wanted or x in known:
-            continue
-        is_pure = getattr(x.target, "namespace", None) == "aten"
-        if not is_pure or torch.Tag.nondeterministic_seeded in x.target.tags:
-            return None
-        wanted.add(x)
-        stack += x.all_input_nodes
-    for x in sorted(wanted):
-        args, kwargs = torch.fx.node.map_arg((x.args, x.kwargs), known.__getitem__)
-        known[x] = x.target(*args, **{k: "cpu" if k == "device" else v for k, v in kwargs.items()})
-    return known[node]

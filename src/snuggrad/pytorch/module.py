@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 from snuggrad.core.errors import DTypeError, InputError
@@ -32,7 +31,8 @@ class WeightHolder(Module):
 
 
 class Imported(WeightHolder):
-    def __init__(self, graph_for: Callable[..., ExportedGraph], training: bool) -> None:
+    def __init__(self, graph_for: Any, training: bool) -> None:
+        """`graph_for(model, args, kwargs)` gives the graph for a call."""
         super().__init__(training)
         self._graph_for = graph_for
 
@@ -51,14 +51,26 @@ class Imported(WeightHolder):
             values = graph.bind(args, kwargs)
             result, updates = graph.run(values | {k.name: x for k, x in state.items()})
         if updates:
-            self._write(updates)
+            written = graph.written(args, kwargs)
+            self._write(
+                [(written[k] if k in written else member(self, k), x) for k, x in updates.items()]
+            )
         return result
 
     @atomic
-    def _write(self, updates: dict[str, Any]) -> None:
-        for path, value in updates.items():
-            own = member(self, path)
-            write_later(own, value_of(asarray(value, dtype=own.dtype, device=own.device)))
+    def _write(self, updates: list[tuple[Any, Tensor]]) -> None:
+        for own, value in updates:
+            if isinstance(own, Tensor):
+                write_later(own, value_of(asarray(value, dtype=own.dtype, device=own.device)))
+            else:
+                raise InputError(
+                    "The model writes to an argument, of which it has only a copy. Pass a "
+                    "snuggrad tensor."
+                )
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """That of transformers, with its arguments and its results, which are PyTorch's tensors."""
+        return self._graph_for.generate(self, args, kwargs)
 
     def torch_state_dict(self) -> dict[str, Any]:
         """The state dict as PyTorch tensors on the CPU, for the original's `load_state_dict`."""
@@ -72,6 +84,9 @@ class Frozen(Imported):
 
     def __init__(self, graph: ExportedGraph, training: bool) -> None:
         super().__init__(lambda *_: graph, training)
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise InputError("An ExportedProgram cannot generate. Pass from_torch the module.")
 
     def train(self, mode: bool = True) -> Self:
         if mode != self.training:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import (
+    CaptureError,
     DTypeError,
     InputError,
     ShapeError,
@@ -23,6 +22,17 @@ from snuggrad.frontend.base.sizes import Dim, as_size
 from snuggrad.frontend.jit.foreign import copy_of, is_array
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.pytorch.rules.common import checked
+from snuggrad.pytorch.rules.values import Assertion
+
+ARGUMENT = "argument "  # before its name, among the updates
+
+
+class Unfinished:
+    """What a rule gives in place of a tensor or a number, and only other rules can take."""
+
+    def map(self, function: Callable[[Any], Any]) -> Self:
+        """With `function` applied to the tensor that it stands for."""
+        return self
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +52,10 @@ class OperatorCall:
     kwargs: dict[str, Any]
     origin: str  # the operator, and the module that uses it
 
+    @property
+    def is_assertion(self) -> bool:
+        return self.origin.startswith(("aten._assert", "_assert"))
+
 
 @dataclass(frozen=True, slots=True)
 class ExportedGraph:
@@ -49,9 +63,8 @@ class ExportedGraph:
     arguments: dict[str, Any]  # each a nest of values and of the constants that export fixed
     state: dict[Value, str]  # the path of each weight, buffer and constant
     steps: tuple[OperatorCall, ...]
-    updates: dict[str, Value]  # by path
+    updates: dict[str, Value]  # by path, or by `ARGUMENT` and name
     result: Any
-    checks: tuple[Value, ...] = ()  # booleans that the model asserts
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The values of the arguments, which must be like those that the graph was traced with."""
@@ -71,42 +84,65 @@ class ExportedGraph:
 
     def run(self, values: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
         """The result, and the new value of each buffer that changes."""
-        result, updates = _run(self.steps, self.checks, (self.result, self.updates), values)
+        result, updates = _checked(*_run(self.steps, (self.result, self.updates), values))
         return result, updates
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that the graph writes to, by their keys among the updates."""
+        given = by_name(self.positional, args, kwargs)
+        pairs = [
+            x for name, nest in self.arguments.items() for x in _paired(name, nest, given[name])
+        ]
+        return {
+            ARGUMENT + value.name: x for value, x in pairs if ARGUMENT + value.name in self.updates
+        }
 
 
 class Subgraph:
     """A branch or the body of a loop, as a function."""
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        steps: Sequence[OperatorCall],
-        checks: Sequence[Value],
-        result: Any,
-    ) -> None:
-        self._names, self._steps, self._checks, self._result = names, steps, checks, result
+    def __init__(self, names: Sequence[str], steps: Sequence[OperatorCall], result: Any) -> None:
+        self._names, self._steps, self._result = names, steps, result
+        self.asserts = any(x.is_assertion for x in steps)
 
     def __call__(self, *operands: Any) -> Any:
-        values = dict(zip(self._names, operands, strict=True))
-        return _run(self._steps, self._checks, self._result, values)
+        return _checked(*self.unchecked(*operands))
+
+    def unchecked(self, *operands: Any) -> tuple[Any, Tensor | None]:
+        """The result, and whether all assertions hold, if there are any."""
+        return _run(self._steps, self._result, dict(zip(self._names, operands, strict=True)))
 
 
-def _run(
-    steps: Sequence[OperatorCall], checks: Sequence[Value], result: Any, values: dict[str, Any]
-) -> Any:
+def _run(steps: Sequence[OperatorCall], result: Any, values: dict[str, Any]) -> tuple[Any, Any]:
+    is_valid = None
     for step in steps:
         args, kwargs = _filled((step.args, step.kwargs), values)
         try:
-            values[step.result.name] = _conformed(step.rule(*args, **kwargs), step.result)
+            x = values[step.result.name] = _conformed(step.rule(*args, **kwargs), step.result)
         except SnuggradError as error:
             error.add_note(f"In {step.origin}.")
             raise
-    if checks:
-        is_valid = functools.reduce(operator.and_, (values[x.name] for x in checks))
-        for name in {x.name for x in pytree.flatten(result)[0] if type(x) is Value and x.dtype}:
-            values[name] = checked(values[name], is_valid)
-    return _filled(result, values)
+        if type(x) is Assertion:
+            is_valid = x.is_valid if is_valid is None else is_valid & x.is_valid
+    if any(isinstance(values[x.name], Unfinished) for x in values_in(result)):
+        raise CaptureError(
+            "The model returns a tensor whose length depends on values, which jit cannot plan. "
+            "Keep the shape with torch.where, or run without jit."
+        )
+    return _filled(result, values), is_valid
+
+
+def _checked(result: Any, is_valid: Tensor | None) -> Any:
+    if is_valid is None:
+        return result
+    leaves, structure = pytree.flatten(result)
+    tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
+    guarded = {key: checked(x, is_valid) for key, x in tensors.items()}
+    return pytree.unflatten(structure, (guarded.get(id(x), x) for x in leaves))
+
+
+def values_in(nest: Any) -> list[Value]:
+    return [x for x in pytree.flatten(nest)[0] if type(x) is Value]
 
 
 def by_name(
@@ -168,6 +204,8 @@ def _conformed(x: Any, value: Value) -> Any:
     """`x` in PyTorch's dtype, since its rules of promotion differ. Autocast chooses its own."""
     if value.dtype is None:
         return x
+    if isinstance(x, Unfinished):
+        return x.map(lambda data: _conformed(data, value))
     if x.ndim != len(value.shape) or any(
         isinstance(a, int) and isinstance(b, int) and a != b
         for a, b in zip(x.shape, value.shape, strict=True)

@@ -25,6 +25,7 @@ _exporting = threading.RLock()
 class _Weight:
     path: str
     shape: tuple[int, ...]
+    dtype: Any
     device: Any
     is_parameter: bool
     requires_grad: bool
@@ -52,6 +53,11 @@ class _Part:
     attributes: dict[str, Any]
     tables: dict[str, dict[str, Any]]  # of parts and weights
 
+    def rebuilt(self) -> Any:
+        module: Any = object.__new__(self.kind)
+        vars(module).update(self.attributes, **{name: {} for name in _TABLES})
+        return module
+
 
 class Source:
     def __init__(self, module: Any) -> None:
@@ -73,10 +79,7 @@ class Source:
         """The module with its members as they were imported, in these modes and dtypes."""
         made: dict[Any, Any] = {None: None}
         for part in self._parts.values():
-            if (module := part.original()) is None:
-                module = object.__new__(part.kind)
-                vars(module).update(part.attributes, **{name: {} for name in _TABLES})
-            made[part] = module
+            made[part] = part.rebuilt() if (module := part.original()) is None else module
         with _exporting, contextlib.ExitStack() as stack:
             for path, part in self._parts.items():
                 own = vars(made[part])
@@ -87,6 +90,20 @@ class Source:
                 tables = {k: {n: made[x] for n, x in v.items()} for k, v in part.tables.items()}
                 stack.enter_context(mock.patch.dict(own, tables, training=modes[path]))
             yield made[self._root]
+
+    def without_weights(self) -> Any:
+        """Another module like it, on the CPU, whose tensors have no values."""
+        made: dict[Any, Any] = {x: x.rebuilt() for x in self._parts.values()}
+        for x in self.weights.values():
+            made[x] = without_memory(x.shape, x.dtype, torch.device("cpu"))
+        for part in self._parts.values():
+            if (original := part.original()) is not None:
+                vars(made[part]).update(
+                    {k: x for k, x in vars(original).items() if k not in _TABLES}
+                )
+            for table, members in part.tables.items():
+                vars(made[part])[table] = {name: made.get(x) for name, x in members.items()}
+        return made[self._root]
 
     def _part(self, module: Any, path: str, seen: dict[int, _Part]) -> _Part:
         if id(module) not in seen:
@@ -107,5 +124,7 @@ class Source:
 
     def _weight(self, x: Any, path: str, is_parameter: bool) -> _Weight:
         storage = StorageWeakRef(x.untyped_storage())
-        weight = _Weight(path, tuple(x.shape), x.device, is_parameter, x.requires_grad, storage)
+        weight = _Weight(
+            path, tuple(x.shape), x.dtype, x.device, is_parameter, x.requires_grad, storage
+        )
         return self.weights.setdefault((is_parameter, identity_of(x)), weight)

@@ -14,10 +14,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from snuggrad.core.errors import InputError
 from snuggrad.frontend.base.sizes import Dim
+from snuggrad.pytorch.functions import WITH_GRADIENT, backward_nodes
 from snuggrad.pytorch.names import Missing, name_of, origin_of
-from snuggrad.pytorch.program import ExportedGraph, OperatorCall, Subgraph, Value, by_name
+from snuggrad.pytorch.padding import with_padding
+from snuggrad.pytorch.program import ARGUMENT, ExportedGraph, OperatorCall, Subgraph, Value, by_name
 from snuggrad.pytorch.promotion import with_promotion
 from snuggrad.pytorch.rules import RULES
+from snuggrad.pytorch.rules.functions import with_gradient
 from snuggrad.pytorch.rules.layers import RESULTS
 from snuggrad.pytorch.tensors import DTYPES
 
@@ -53,29 +56,59 @@ class Translation:
             else:
                 self.missing.append(("an input that is no tensor and no constant", node.name))
                 leaves.append(None)
-        steps = [self.step(node) for node in _needed(graph)]
+        steps = self.steps(graph)
         updates, results = {}, []
         for spec, x in zip(signature.output_specs, graph.output_node().args[0], strict=True):
             if spec.kind is OutputKind.USER_OUTPUT:
                 results.append(self.argument(x, graph.output_node()))
             elif spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
                 updates[spec.target] = self.value(x)
+            elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+                updates[ARGUMENT + spec.target] = self.value(x)
             else:
                 self.missing.append((spec.kind.name.lower().replace("_", " "), str(spec.target)))
         args, kwargs = self.nest(exported.call_spec.in_spec, iter(leaves))
         result = self.nest(exported.call_spec.out_spec, iter(results))
         self.refuse_missing()
         arguments = by_name(positional, args, kwargs)
-        checks = _checks_of(graph)
-        return ExportedGraph(
-            positional, arguments, state, tuple(filter(None, steps)), updates, result, checks
-        )
+        return ExportedGraph(positional, arguments, state, tuple(steps), updates, result)
 
     def subgraph(self, graph: Any) -> Subgraph:
         names = [node.name for node in graph.find_nodes(op="placeholder")]
-        steps = [*filter(None, map(self.step, _needed(graph)))]
-        result = self.argument(graph.output_node().args[0], graph.output_node())
-        return Subgraph(names, steps, _checks_of(graph), result)
+        steps = self.steps(graph)
+        return Subgraph(
+            names, steps, self.argument(graph.output_node().args[0], graph.output_node())
+        )
+
+    def steps(self, graph: Any) -> list[OperatorCall]:
+        backward = backward_nodes(graph)
+        steps = (
+            self.function(x, backward) if x.target is WITH_GRADIENT else self.step(x)
+            for x in _needed(graph)
+            if x not in backward
+        )
+        return [*filter(None, steps)]
+
+    def function(self, node: Any, backward: set[Any]) -> OperatorCall:
+        """The results of a `torch.autograd.Function`, with its backward as a graph."""
+        results, inputs, cotangents, gradients = node.args
+        own, others, pending = set(), [], list(gradients)
+        while pending:
+            if (x := pending.pop()) in own or x in cotangents or x in others:
+                continue
+            if x in backward:
+                own.add(x)
+                pending += x.all_input_nodes
+            else:
+                others.append(x)
+        names = [x.name for x in (*cotangents, *others)]
+        steps = [*filter(None, map(self.step, sorted(own)))]
+        results, inputs, gradients, saved = self.argument(
+            (results, inputs, gradients, others), node
+        )
+        args = results, inputs, Subgraph(names, steps, gradients), saved
+        origin = f"a torch.autograd.Function, in {origin_of(node)}"
+        return OperatorCall(self.value(node), with_gradient, args, {}, origin)
 
     def refuse_missing(self) -> None:
         places: dict[str, list[str]] = {}
@@ -102,7 +135,7 @@ class Translation:
         if hasattr(node.target, "_schema"):
             args, kwargs = self.fitted(node, rule)
         args, kwargs = self.argument((args, kwargs), node)
-        rule = with_promotion(rule, node)
+        rule = with_padding(with_promotion(rule, node), node)
         return OperatorCall(self.value(node), rule, args, kwargs, f"{shown}, in {where}")
 
     def fitted(self, node: Any, rule: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -182,17 +215,11 @@ def _needed(graph: Any) -> list[Any]:
     """The calls that the results depend on, and the checks of sizes and values."""
     needed = {graph.output_node()}
     for node in reversed(graph.nodes):
-        if node in needed or "_assert_scalar" in str(node.target) or _checks_values(node):
+        if node in needed or str(node.target).startswith(
+            ("aten._assert_scalar", "aten._assert_async")
+        ):
             needed.update([node, *node.all_input_nodes])
     return [node for node in graph.nodes if node in needed and node.op == "call_function"]
-
-
-def _checks_of(graph: Any) -> tuple[Value, ...]:
-    return tuple(Value(node.name) for node in graph.nodes if _checks_values(node))
-
-
-def _checks_values(node: Any) -> bool:
-    return "aten._assert_async" in str(node.target)
 
 
 def _record(name: str, keys: list[str]) -> Any:

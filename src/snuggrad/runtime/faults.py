@@ -6,7 +6,7 @@ for that word until a value that depends on the run is read.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from snuggrad.core.errors import DeviceError, IndexingError
@@ -22,16 +22,24 @@ BAD_INDEX = "An index tensor held a value that is out of range for the axis that
 class Fault:
     """What one run may have met."""
 
-    __slots__ = ("failure", "happened")
+    __slots__ = ("checks", "failure", "happened")
 
     def __init__(self, happened: bool | None = None, failure: str = "") -> None:
         self.happened = happened  # None until the run's word has been read
         self.failure = failure  # if it was not a bad index, what stopped the run halfway
+        self.checks = ""  # those of its checks of values that fail as a bad index does
 
 
-def error_of(faults: Iterable[Fault]) -> Exception:
+def bad_index(checks: str) -> str:
+    if checks:
+        return f"An index tensor was out of range, or one of these checks failed:{checks}"
+    return BAD_INDEX
+
+
+def error_of(faults: Collection[Fault]) -> Exception:
     failure = next((fault.failure for fault in faults if fault.failure), None)
-    return DeviceError(failure) if failure else IndexingError(BAD_INDEX)
+    checks = next((fault.checks for fault in faults if fault.happened), "")
+    return DeviceError(failure) if failure else IndexingError(bad_index(checks))
 
 
 def merged(groups: Iterable[tuple[Fault, ...]]) -> tuple[Fault, ...]:

@@ -54,6 +54,7 @@ class Capture:
     requirements: Requirements = field(default_factory=dict)
     gradients: dict[int, GradientSlot] = field(default_factory=dict)  # by the owner's id
     host_steps: list[Node] = field(default_factory=list)
+    checks: list[str] = field(default_factory=list)  # of values, which fail as bad indices do
     has_valid_indices: bool = False  # the function's promise, which spares a test before each run
     is_region: bool = False
     is_eager: bool = False  # a `vmap` outside `jit`, whose graph is computed like any lazy one
@@ -94,6 +95,15 @@ def promise_valid_indices() -> None:
     """Say that no index tensor of this function under `jit` is ever out of range."""
     if active.capture:
         active.capture.has_valid_indices = True
+
+
+def note_check(message: str) -> None:
+    """Have the error for a bad index in this function under `jit` name this check too."""
+    capture = active.capture
+    while capture and capture.around:
+        capture = capture.around
+    if capture and message not in capture.checks:
+        capture.checks.append(message)
 
 
 def require(condition: Size, error: Callable[[], SnuggradError]) -> None:

@@ -113,6 +113,7 @@ def capture(
         gradients,
         seen,
         views,
+        checks="".join(f"\n  {x}" for x in recording.checks),
         has_valid_indices=recording.has_valid_indices,
     )
     return _on_packed_data(trace)

@@ -39,7 +39,7 @@ from snuggrad.graph.tape import Tracked
 from snuggrad.graph.walk import topological
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, while_locked
-from snuggrad.runtime.faults import BAD_INDEX
+from snuggrad.runtime.faults import bad_index
 from snuggrad.runtime.offloaded import move_out
 from snuggrad.runtime.registry import get_device
 
@@ -90,6 +90,7 @@ class Trace:
     numbers: Sequence[Number] = ()  # for each parameter, its value or a stand-in on `tape`
     tape: FloatTape | None = None
     packed: dict[int, Packing] = field(default_factory=dict)  # inputs that are their packed data
+    checks: str = ""  # a line for each of the function's checks of values
     has_valid_indices: bool = False  # as the function has promised
     executable: Executable | None = None
     index_test: Executable | None = None  # of a function with effects, if an index can be bad
@@ -208,7 +209,7 @@ class Trace:
                 buffers[slot].check()
         if self.index_test:  # its answer is awaited last, so that the device is not left idle
             verdicts = self.index_test.run(buffers, numbers, sizes)
-            last_check = functools.partial(_refuse_bad_indices, verdicts)
+            last_check = functools.partial(_refuse_bad_indices, verdicts, self.checks)
 
         def commit() -> Any:
             has_moved = sum([take_ownership(tensors[slot]) for slot in self.graph.state.values()])
@@ -235,6 +236,9 @@ class Trace:
         self, tensors: list[Handle], buffers: list[Buffer], sizes: Mapping[Var, int]
     ) -> Any:
         """Hands the results of a run to the caller, and to the `.grad` of tensors."""
+        if self.checks:
+            for fault in (x for buffer in buffers for x in buffer.faults):
+                fault.checks = fault.checks or self.checks
         if like := self._only_result:
             return wrap(Node(Data(buffers[0]), (), like.shape, like.dtype, like.device))
         return self._all_returned(tensors, buffers, sizes)
@@ -301,9 +305,9 @@ class Trace:
             )
 
 
-def _refuse_bad_indices(verdicts: Sequence[Buffer]) -> None:
+def _refuse_bad_indices(verdicts: Sequence[Buffer], checks: str) -> None:
     if any(verdict.read()[0] for verdict in verdicts):
-        raise IndexingError(f"{BAD_INDEX} The call has changed nothing.")
+        raise IndexingError(f"{bad_index(checks)}\nThe call has changed nothing.")
 
 
 def is_view(tensor: Handle) -> bool:

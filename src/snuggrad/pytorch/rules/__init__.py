@@ -11,7 +11,9 @@ from snuggrad.pytorch.rules import (
     counted,
     draws,
     elementwise,
+    experts,
     images,
+    values,
     indexing,
     layers,
     losses,
@@ -27,6 +29,7 @@ from snuggrad.pytorch.rules import (
 
 _SUBJECTS: tuple[Any, ...] = counted, draws, elementwise, images, indexing, layers, losses, norms
 _SUBJECTS += order, recurrent, reductions, scatters, shapes, special, transcendental
+_SUBJECTS += experts, values
 
 # A key of the subjects' tables may name several operators.
 RULES = {

@@ -26,11 +26,6 @@ _NO_END = 2**62  # a slice that is open at its end stops beyond this
 _ON_SIZES = "add sub mul floordiv mod neg truediv pow eq ne lt le gt ge and_ or_ getitem"
 
 
-def _assert(condition: Any, message: str) -> None:
-    if not condition:
-        raise ShapeError(f"The model cannot take these sizes: {message}")
-
-
 def _full(shape: Any, value: Any, *, dtype: Any) -> Any:
     if isinstance(value, float) and dtype.is_float and abs(value) > xp.finfo(dtype).max:
         value *= math.inf
@@ -110,8 +105,6 @@ RULES: dict[str, Rule] = {
     "python.sym_min": min,
     "sym_size.int": lambda x, axis: x.shape[axis],
     "sym_numel": lambda x: x.size,
-    "_assert_scalar": _assert,
-    "_assert_async _assert_async.msg": lambda x, _message="": xp.all(x),
     # Creation
     "full": _full,
     "full_like": lambda x, value, *, dtype: _full(x.shape, value, dtype=dtype),
