@@ -46,8 +46,7 @@ class DataAssignments:
             return "of a view"
         self._stale |= {k: v for k, v in self._views.items() if address_of(v) == address_of(x)}
         self._shared |= {address_of(x), address_of(y)}
-        with torch.no_grad():
-            x.copy_(y)
+        x.detach().copy_(y.detach())
         return ""
 
     def is_misused(self, func: Any, args: Any, kwargs: Any) -> bool:

@@ -126,14 +126,17 @@ def _traced_constant(x: Any) -> Any:
     node = slot.proxy.node
     with _for_real():
         if _is_draw_below_zero(node):
-            return torch.zeros(node.args[0].args[0], dtype=torch.bool)
+            return torch.zeros(tuple(x.shape), dtype=torch.bool)
         return constant_value(node, {}, mode.tracer.root)
 
 
 def _is_draw_below_zero(node: Any) -> bool:
     """Layer drop that is off."""
-    is_draw = node.target is aten.lt.Scalar and node.args[0].target is aten.rand.default
-    return bool(is_draw and type(node.args[1]) in (int, float) and node.args[1] <= 0)
+    if node.target is not aten.lt.Scalar or type(node.args[1]) not in (int, float):
+        return False
+    x, bound = node.args
+    draw = x.args[0] if x.target is aten.detach.default else x
+    return bool(draw.target is aten.rand.default and len(x.users) == 1 and bound <= 0)
 
 
 @contextlib.contextmanager

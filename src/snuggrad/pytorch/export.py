@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import inspect
+from collections.abc import Iterable
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -60,6 +64,7 @@ def export(
     try:
         with (
             quietly(),
+            _naming_arguments(module, len(args), kwargs),
             decisions.answering(module) if decisions else contextlib.nullcontext(),
             tracing_functions(),
             watching_autograd(module) as dropped,
@@ -74,6 +79,19 @@ def export(
     except Exception as error:  # the model's own code runs here, and may raise anything
         raise explained(error, module) from None
     return program, dropped + module_hooks(module) + frozen
+
+
+def _naming_arguments(module: Any, count: int, keywords: Iterable[str]) -> Any:
+    """Export cannot match dynamic sizes to `*args` and `**kwargs`, so each gets a name."""
+    kinds, forward = inspect.Parameter, functools.partial(module.forward)
+    own = inspect.signature(forward).parameters.values()
+    if not any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in own):
+        return contextlib.nullcontext()
+    names = [x.name for x in own if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    names = [*names, *(f"argument_{n}" for n in range(len(names), count))][:count]
+    named = [kinds(name, kinds.POSITIONAL_OR_KEYWORD) for name in (*names, *keywords)]
+    vars(forward)["__signature__"] = inspect.Signature(named)
+    return mock.patch.dict(vars(module), forward=forward)
 
 
 def decompositions() -> Any:

@@ -154,7 +154,8 @@ def _needed(steps: Sequence[OperatorCall], results: list[Value], number: int) ->
 
 def _are_alike(x: Any, y: Any) -> bool:
     if type(x) is Value and type(y) is Value:
-        return x.dtype is y.dtype and len(x.shape) == len(y.shape)
+        sizes = ([n if isinstance(n, int) else None for n in z.shape] for z in (x, y))
+        return x.dtype is y.dtype and operator.eq(*sizes) is True
     return bool(x == y)
 
 

@@ -83,6 +83,10 @@ class _Marker:
         if region := _region(call):
             if region[0].graph.output_node().args[0][node.args[1]] in self.detached:
                 self.detached.add(node)
+        elif node.target is aten.detach.default and _is_new(base := node.args[0]):
+            # It shares memory with nothing, so it may be written to. `torch.zeros` ends like this.
+            if any(map(_is_float, base.all_input_nodes)) and "_like" not in str(base.target):
+                node.target = torch.ops.snuggrad.stop_gradient.default
         elif _is_detach(node):
             self.detached.add(node)
         elif written := written_by(node):
@@ -160,6 +164,11 @@ def _is_detach(node: Any) -> bool:
     if node.target is aten.detach_.default:  # torch.tensor(...) ends with one
         return node.args[0].target is not aten.lift_fresh_copy.default
     return node.target is aten.detach.default
+
+
+def _is_new(node: Any) -> bool:
+    """Whether it is a new tensor, with one user."""
+    return len(node.users) == 1 and _only_computes(node)
 
 
 def _may_have_history(node: Any) -> bool:

@@ -184,7 +184,11 @@ class _Call:
             ) if labels.data.dtype.is_integer and (how or self.axis == 0):
                 loss = self.rule(x.data, _filled(labels, ignored), weight, how, ignored, *more)
                 return loss if how else Padded(loss, 0, x.length)
-            case "snuggrad.ctc_loss" | "masked_scatter", Tensor(), _:  # which read only what they need
+            case (
+                "snuggrad.ctc_loss" | "masked_scatter",
+                Tensor(),
+                _,
+            ):  # which read only what they need
                 return self.rule(x, *(_filled(y, 0) if type(y) is Padded else y for y in args))
             case "index_add" | "index_copy", Tensor(), (axis, Padded() as index, source):
                 spare, index = _with_spare_row(x, axis, index, wraps=False)

@@ -1,7 +1,6 @@
 """Replaces calls whose rule needs to know more than their arguments. Those that remain are refused.
 
-`as_strided` needs the layout that PyTorch gives a tensor. `masked_select` needs no size from the
-device if its reader ignores what follows the selected elements.
+`as_strided` needs the layout that PyTorch gives a tensor.
 """
 
 from __future__ import annotations
@@ -12,17 +11,13 @@ import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from snuggrad.pytorch.names import arguments_of
-from snuggrad.pytorch.stand_ins import CTC_LOSS, declared
+from snuggrad.pytorch.stand_ins import declared
 from snuggrad.pytorch.tensors import address_of
 
 aten = torch.ops.aten
 _STRIDED = declared(
     "strided(Tensor x, int[] order, SymInt[] size, SymInt[] stride, SymInt offset) -> Tensor",
     lambda x, order, size, stride, offset: x.new_empty(size),
-)
-_SELECTED_FIRST = declared(
-    "selected_first(Tensor x, Tensor mask) -> Tensor",
-    lambda x, mask: x.new_empty(torch.broadcast_tensors(x, mask)[0].numel()),
 )
 
 
@@ -31,8 +26,6 @@ def rewrite_operators(module: Any) -> None:
         for node in list(graph.nodes):
             if node.target in (aten.as_strided.default, aten.as_strided_copy.default):
                 _read_memory(node)
-            elif node.target is aten.masked_select.default:
-                _pad_selection(node)
 
 
 def _read_memory(node: Any) -> None:
@@ -53,19 +46,3 @@ def _read_memory(node: Any) -> None:
 def _is_at(node: Any, address: int) -> bool:
     x = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
     return bool(torch.is_tensor(x) and address_of(x) == address)
-
-
-def _pad_selection(node: Any) -> None:
-    """Export asserts the bounds of the size, and those assertions go too."""
-    readers = [user for user in node.users if user.target is CTC_LOSS]
-    others = {user for user in node.users if user not in readers}
-    for later in node.graph.nodes:
-        if others.intersection(later.all_input_nodes):
-            others.add(later)
-    if any(x.op == "output" or torch.is_tensor(x.meta.get("val")) for x in others):
-        return
-    if readers and all(user.args.count(node) == 1 and user.args[1] is node for user in readers):
-        for other in [x for x in reversed(node.graph.nodes) if x in others]:
-            node.graph.erase_node(other)
-        node.target = _SELECTED_FIRST
-        node.meta["val"] = _SELECTED_FIRST(*(x.meta["val"] for x in node.args))

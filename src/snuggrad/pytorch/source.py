@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import threading
 import weakref
@@ -18,6 +19,7 @@ from snuggrad.core.dtypes import DType
 from snuggrad.pytorch.tensors import TORCH_DTYPES, identity_of, without_memory
 
 _TABLES = "_modules", "_parameters", "_buffers"
+_HOOKS = {name for name in vars(torch.nn.Module()) if "hooks" in name}
 _exporting = threading.RLock()
 
 
@@ -55,7 +57,7 @@ class _Part:
 
     def rebuilt(self) -> Any:
         module: Any = object.__new__(self.kind)
-        vars(module).update(self.attributes, **{name: {} for name in _TABLES})
+        vars(module).update(_attributes(self.attributes), **{name: {} for name in _TABLES})
         return module
 
 
@@ -88,7 +90,9 @@ class Source:
                         if x not in made:
                             made[x] = x.like(own[table].get(name), TORCH_DTYPES[dtypes[x.path]])
                 tables = {k: {n: made[x] for n, x in v.items()} for k, v in part.tables.items()}
-                stack.enter_context(mock.patch.dict(own, tables, training=modes[path]))
+                stack.enter_context(
+                    mock.patch.dict(own, _attributes(own) | tables, training=modes[path])
+                )
             yield made[self._root]
 
     def without_weights(self) -> Any:
@@ -98,16 +102,14 @@ class Source:
             made[x] = without_memory(x.shape, x.dtype, torch.device("cpu"))
         for part in self._parts.values():
             if (original := part.original()) is not None:
-                vars(made[part]).update(
-                    {k: x for k, x in vars(original).items() if k not in _TABLES}
-                )
+                vars(made[part]).update(_attributes(vars(original)))
             for table, members in part.tables.items():
                 vars(made[part])[table] = {name: made.get(x) for name, x in members.items()}
         return made[self._root]
 
     def _part(self, module: Any, path: str, seen: dict[int, _Part]) -> _Part:
         if id(module) not in seen:
-            attributes = {k: x for k, x in vars(module).items() if k not in _TABLES}
+            attributes = _attributes(vars(module))
             part = _Part(weakref.ref(module), type(module), attributes, {})
             seen[id(module)] = self._parts[path] = part
             prefix = f"{path}." if path else ""
@@ -128,3 +130,8 @@ class Source:
             path, tuple(x.shape), x.dtype, x.device, is_parameter, x.requires_grad, storage
         )
         return self.weights.setdefault((is_parameter, identity_of(x)), weight)
+
+
+def _attributes(own: dict[str, Any]) -> dict[str, Any]:
+    """With copies of the tables of hooks, since a model may install some on its first call."""
+    return {k: copy.copy(x) if k in _HOOKS else x for k, x in own.items() if k not in _TABLES}

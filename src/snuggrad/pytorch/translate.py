@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 import sys
@@ -206,7 +207,7 @@ class Translation:
         if keys is None and issubclass(spec.type, tuple):
             keys = list(spec.type.__match_args__)  # as from torch.topk
         if isinstance(keys, list) and len(keys) == len(items):
-            return _record(spec.type.__name__, keys)(*items)
+            return _record(spec.type.__name__, tuple(keys))(*items)
         self.missing.append((f"the container {spec.type.__name__}", "the arguments or results"))
         return None
 
@@ -222,7 +223,8 @@ def _needed(graph: Any) -> list[Any]:
     return [node for node in graph.nodes if node in needed and node.op == "call_function"]
 
 
-def _record(name: str, keys: list[str]) -> Any:
+@functools.cache
+def _record(name: str, keys: tuple[str, ...]) -> Any:
     """A named tuple that also takes names as indices, like the outputs of transformers."""
 
     def item(self: Any, key: Any) -> Any:

@@ -13,7 +13,6 @@ from snuggrad.pytorch.rules import (
     elementwise,
     experts,
     images,
-    values,
     indexing,
     layers,
     losses,
@@ -25,6 +24,7 @@ from snuggrad.pytorch.rules import (
     shapes,
     special,
     transcendental,
+    values,
 )
 
 _SUBJECTS: tuple[Any, ...] = counted, draws, elementwise, images, indexing, layers, losses, norms

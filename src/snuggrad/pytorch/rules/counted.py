@@ -38,12 +38,6 @@ def _masked_select(x: Any, mask: Any) -> Any:
     return x.reshape(-1)[_where_true(mask, "masked_select")]
 
 
-def _selected_first(x: Any, mask: Any) -> Any:
-    """`masked_select`, filled up with zeros to the most that it can give."""
-    x, mask = xp.broadcast_arrays(x, mask)
-    return xp.pad(x.reshape(-1), (0, 1))[_first_true(mask, mask.size)]
-
-
 def _owners(counts: Any, *, output_size: Any) -> Any:
     """Each position of `counts`, as many times as it says."""
     if output_size is None:
@@ -80,7 +74,6 @@ RULES: dict[str, Rule] = {
     "nonzero": lambda x: _coordinates(_where_true(x, "nonzero"), x.shape),
     "nonzero_static": _nonzero_static,
     "masked_select": _masked_select,
-    "snuggrad.selected_first": _selected_first,
     "repeat_interleave.Tensor": _owners,
     "bincount": _bincount,
     "_unique2": lambda x, _sorted, _inverse, _counts: _distinct(x, None, True, "unique"),

@@ -6,7 +6,6 @@ import math
 import operator
 from typing import Any
 
-from snuggrad.core.errors import ShapeError
 from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.frontend.base.sizes import as_size
 from snuggrad.graph import build
