@@ -117,6 +117,11 @@ def result_kept_for_a_look(m, x):
 
 
 @kept
+def new_tensors_written_with_gradient(m, x):
+    return (x * m.w).detach().add_(m.w) * torch.zeros_like(x).add_(x * m.w)
+
+
+@kept
 def buffer_assigned(m, x):
     m.total = m.total + x.detach().sum(0)
     return x * m.total
@@ -180,7 +185,7 @@ def frozen_on_the_way(m, x):
 
 @refused("on a detached tensor")
 def gradient_written_into_a_detached_tensor(m, x):
-    return (x * 2).detach().add_(m.w)
+    return (y := x * 2).detach().add_(m.w) + y
 
 
 @refused(r"call to call .*, in self\.n$")
