@@ -199,6 +199,16 @@ def permutation(x: SizeLike | Tensor, /, axis: int = 0, *, device: str | None = 
     return gather_scatter.take(x, order, axis=axis)
 
 
+def dropout_seeds(shape: Shape, device: str) -> tuple[Node, Node]:
+    """For a mask of this shape, a word for each row and a word for each column, from one draw."""
+    rows, columns = product(shape[:-1]), product(shape[-1:])
+    words = build.cast(_bits((columns + rows,), device), uint32)
+    return (
+        build.reshape(build.narrow(words, 0, columns, rows), (*shape[:-1], 1)[: len(shape)]),
+        build.reshape(build.narrow(words, 0, 0, columns), (1, columns)[2 - min(len(shape), 2) :]),
+    )
+
+
 def _bits(shape: Shape, device: str | None) -> Node:
     """64 random bits in each element, from counters that no other draw gets."""
     name = get_device(device).name

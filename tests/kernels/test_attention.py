@@ -72,6 +72,67 @@ def test_dynamic_sizes(fast_device, dtype):
         assert_like_reference(function, arrays, dtype, jitted, head_axes=(1, 2, 3))
 
 
+def with_dropout(attend):
+    def function(g, q, k, v, bias):
+        def loss(*inputs):
+            return ((y := attend(*inputs)) * g).sum(), y
+
+        gradients, y = sg.grad(loss, (0, 1, 2, 3), has_aux=True)(q, k, v, bias)
+        return y, *gradients
+
+    return function
+
+
+DROPPING = {
+    "fused": lambda q, k, v, bias: F.scaled_dot_product_attention(q, k, v, bias, 0.25),
+    "spelled out": lambda q, k, v, bias: F.dropout(F.softmax(q @ k.mT / 4 + bias), 0.25) @ v,
+}
+
+
+@pytest.mark.parametrize("dynamic", [None, {x: {0: sg.Dim("batch", max=3)} for x in "gqkv"}])
+@pytest.mark.parametrize("name", DROPPING)
+def test_dropout_equals_the_formula_under_the_same_mask(fast_device, name, dynamic):
+    arrays = [*inputs_of(Case(2, 2, 40, 70, 16), sg.float32), sample(2, 40, 70)]
+    sg.random.seed(1)
+    factors = F.dropout(sg.ones((2, 2, 40, 70)), 0.25).numpy()
+    sg.random.seed(1)
+    actual = sg.jit(with_dropout(DROPPING[name]), dynamic=dynamic)(*arrays)
+    with sg.config(device="reference"):
+        mask = sg.asarray(factors)
+        plain = with_dropout(lambda q, k, v, bias: (F.softmax(q @ k.mT / 4 + bias) * mask) @ v)
+        assert_each_close(actual, plain(*map(sg.asarray, arrays)), 1e-5)
+
+
+@pytest.mark.parametrize("name", DROPPING)
+def test_dropout_stores_neither_weights_nor_mask(name):
+    def gradients(x):
+        return sg.grad(lambda x: (DROPPING[name](x, x, x, sg.zeros(())) ** 2).sum())(x)
+
+    for target in None, CUDA_TARGET:
+        plan = plan_of(gradients, sample(1, 4, 512, 16), target=target)
+        assert max(x.size for call in plan.calls for x in call.kernel.operands) < 512 * 512
+
+
+def test_neither_a_budget_nor_vmap_parts_dropout_from_its_gradient():
+    def step(x):
+        def total(weights):
+            wide = x @ (sg.arange(4 * 32).reshape(4, 32) % 5 / 8)
+            return F.scaled_dot_product_attention(wide, wide, x @ weights, dropout_p=0.5).sum()
+
+        value, gradient = sg.value_and_grad(total)(sg.ones((4, 32)))
+        return gradient.sum(), value  # equal, since the result is linear in the weights
+
+    x, results = sg.asarray(abs(sample(16, 2, 64, 4))), []
+    plan = sg.jit(step).plan(x)
+    tight = sg.jit(step, memory=plan.peak_bytes - plan.arena_bytes // 3)
+    assert tight.plan(x).slices > 1
+    for function in sg.jit(step), tight:
+        sg.random.seed(0)
+        results.append([y.item() for y in function(x)])
+    assert [*results[0], *results[1]] == pytest.approx([results[0][0]] * 4, rel=1e-5)
+    assert_close(*sg.vmap(step)(x[:3]), 1e-5)
+
+
 def test_dynamic_lengths_may_be_zero(compiled):
     def attend(q, k):
         return F.scaled_dot_product_attention(q, k, k)

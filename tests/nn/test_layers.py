@@ -278,3 +278,22 @@ def test_autocast_chooses_each_dtype_when_the_operation_is_made():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(sg.SnuggradError, match=message):
         mistake()
+
+
+def test_dropouts_mask_shows_no_pattern():
+    sg.random.seed(0)
+    kept = F.dropout(sg.ones((512, 512))).numpy() - 1  # -1 or 1, so any product has a mean of 0
+    rows, columns = kept @ kept.T / 512, kept.T @ kept / 512
+    corners = kept[::2, ::2] * kept[1::2, ::2] * kept[::2, 1::2] * kept[1::2, 1::2]
+    assert abs(kept.mean()) < 4 / 512 and abs(corners.mean()) < 4 / 256
+    for pairs in rows, columns:  # their variance is that of independent draws
+        assert pairs[np.triu_indices(512, 1)].var() * 512 == pytest.approx(1, abs=0.05)
+    assert abs((kept * (F.dropout(sg.ones((512, 512))).numpy() - 1)).mean()) < 4 / 512
+
+
+def test_the_probability_of_dropout_is_a_run_time_value():
+    dropped = sg.jit(lambda x, p: (F.dropout(x, p) == 0).mean())
+    dropped(x := sg.ones((200, 200)), 0.1), dropped(x, 0.2)
+    before = sg.counters().compiles
+    assert dropped(x, 0.7).item() == pytest.approx(0.7, abs=0.02)
+    assert sg.counters().compiles == before

@@ -24,6 +24,7 @@ class Case:
     batch: int = 2
     scale: float = 0.2
     dtype: sg.DType = sg.float32  # the one for devices that treat all alike
+    dropout: float = 0.0
 
 
 CASES = {
@@ -36,6 +37,10 @@ CASES = {
     "odd sizes": Case(1, 1, 19, 7, 5, value_features=11, scale=-0.3),
     "widest": Case(1, 1, 40, 50, 256, diagonal=0, value_features=24),
     "too wide to fuse": Case(2, 1, 9, 12, 260, diagonal=0),
+    "dropout": Case(4, 2, 150, 201, 64, diagonal=51, dtype=sg.bfloat16, dropout=0.1),
+    "dropout and a mask": Case(2, 2, 45, 275, 24, bias="holes", dropout=0.5),
+    "dropout in decoding": Case(1, 1, 2, 7000, 80, batch=1, dropout=0.3),
+    "dropout, too wide to fuse": Case(2, 1, 9, 12, 260, dropout=0.3),
     "one query": Case(6, 2, 1, 333, 64, dtype=sg.bfloat16),
     "few queries": Case(2, 1, 4, 75, 40, diagonal=71, bias="holes"),
     "split keys": Case(1, 1, 4, 7000, 80, diagonal=6990, bias="holes", batch=1),
@@ -47,8 +52,8 @@ def with_gradients(case):
         nodes = [node_of(x) for x in inputs]
         if case.bias:
             nodes[3] = build.broadcast(nodes[3], (*nodes[0].shape[:3], nodes[1].shape[2]))
-        result = build.attention(nodes, case.scale, case.diagonal)
-        sources = (result, node_of(gradient), *nodes)
+        result = build.attention(nodes, case.scale, case.diagonal, dropout=case.dropout)
+        sources = (result, node_of(gradient), *result.inputs)
         gradients = (
             build.derive(AttentionGradient(result.op, n), sources, x.shape, x.dtype)
             for n, x in enumerate(nodes[:3])
@@ -71,4 +76,7 @@ def inputs_of(case, dtype):
         bias = np.zeros((2, 1, 1, case.keys), dtype.numpy)
         bias[0, ..., :200] = bias[1] = sg.finfo(dtype).min
         arrays.append(bias)
+    if case.dropout:
+        words = np.random.default_rng(0).integers
+        arrays += [words(2**32, size=x, dtype=np.uint32) for x in ((*queries, 1), (1, case.keys))]
     return arrays

@@ -12,7 +12,8 @@ The parts `query`, `key` and `value` are the gradients of those inputs. `delta` 
 features of the result times its gradient. The statistics of the online softmax let the backward
 pass recompute each query's weights: `row_max` is its largest score, and `inverse_sum` is one over
 the softmax's denominator, or zero if every key is masked. Where tensor cores take 16-bit floats
-with no bias, there is only `logsumexp`, in base 2.
+with no bias, there is only `logsumexp`, in base 2. With dropout, the inputs end in `query_seed` and
+`key_seed`, from which each kernel computes the mask.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def lower_attention(node: Node, target: Target) -> Node:
     if not _can_fuse(node.inputs, target):
         return decompose_attention(node)
     inputs = _by_head(node.inputs, target)
-    if (splits := _splits(node.inputs, target)) > 1:
+    if not node.op.dropout and (splits := _splits(node.inputs, target)) > 1:
         return _shaped_like(node, _merged_splits(node.op, inputs, splits))
     op, beside = Attend(node.op, "result", "forward"), _heads_side_by_side(node.inputs)
     return _shaped_like(node, _matrices(op, inputs, inputs[0].shape, node.dtype, beside))
@@ -56,7 +57,8 @@ def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
     attention, operand, (result, gradient, *given) = of.attention, of.operand, node.inputs
     if not _can_fuse(given, target):
         return attention_gradients(attention, gradient, result, tuple(given))[operand]
-    query, key, value, *bias = inputs = _by_head(given, target)
+    query, key, value, *rest = inputs = _by_head(given, target)
+    bias, _ = attention.without_seeds(rest)
     delta = (widened(result) * widened(gradient)).reduce(Op.ADD, 3).node
     gradient = _padded(
         build.reshape(gradient, (*query.shape[:2], gradient.shape[3])), query.shape[2]
@@ -67,7 +69,7 @@ def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
     names = ("logsumexp",) if is_folded else ("row_max", "inverse_sum")
     statistics = [_forward(attention, name, inputs, splits=1) for name in names]
     delta = build.reshape(delta, statistics[0].shape)
-    operands = (query, key, value, gradient, *statistics, delta, *bias)
+    operands = (query, key, value, gradient, *statistics, delta, *rest)
     kernel = "backward" if _takes_whole_heads(key, target) else "keys" if operand else "query"
     op, shape = Attend(attention, _MATRICES[operand], kernel), inputs[operand].shape
     batch, heads = node.shape[:2]
@@ -225,10 +227,12 @@ def _forward(attention: Attention, part: str, inputs: Sequence[Node], splits: in
 def _named_inputs(node: Node) -> dict[str, Node]:
     assert isinstance(node.op, Attend)
     names: tuple[str, ...] = _MATRICES[:3]
+    inputs, seeds = node.op.attention.without_seeds(node.inputs)
     if node.op.kernel != "forward":  # with a bias there are never `logsumexp`, so the count tells
-        statistics = ("logsumexp",) if len(node.inputs) == 6 else ("row_max", "inverse_sum")
+        statistics = ("logsumexp",) if len(inputs) == 6 else ("row_max", "inverse_sum")
         names = (*_MATRICES, *statistics, "delta")
-    return dict(zip((*names, "bias", "mask"), node.inputs, strict=False))
+    named = dict(zip((*names, "bias", "mask"), inputs, strict=False))
+    return named | dict(zip(("query_seed", "key_seed"), seeds, strict=False))
 
 
 def factors_of(node: Node) -> tuple[Node, ...]:
@@ -259,6 +263,8 @@ def attention_call(parts: Sequence[Node], materialized: Container[Node]) -> Call
 
     def offset(name: str, node: Node, below: Size = 0) -> Size:
         row = key if name in ("key", "value") else query
+        if name == "key_seed":
+            return flatten((batch, 0, key), node.shape)
         if name not in (*_MATRICES, "result"):
             column = key if name in ("bias", "mask") else 0
             return flatten((batch, below + row, column), node.shape)
@@ -273,7 +279,9 @@ def attention_call(parts: Sequence[Node], materialized: Container[Node]) -> Call
         value = body.add(ir.Product(float32, node.op.part))
         value = body.add(ir.Convert(node.dtype, value)) if node.dtype.is_half else value
         results[node] = offset(node.op.part, node, below=split * queries), value
-    scale, diagonal = first.op.attention.scale, first.op.attention.diagonal
-    zeroes = first.op.attention.zeroes_masked_rows or split.extent != 1  # `_merged_splits` decides
-    anchor = ir.Attention(batch, query, key, feature, split, scale, diagonal, operands, zeroes)
+    of = first.op.attention
+    zeroes = of.zeroes_masked_rows or split.extent != 1  # `_merged_splits` decides
+    anchor = ir.Attention(
+        batch, query, key, feature, split, of.scale, of.diagonal, operands, zeroes, of.dropout
+    )
     return body.to_call(anchor, results)

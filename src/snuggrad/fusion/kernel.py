@@ -189,6 +189,7 @@ class Attention:
     diagonal: Size | None
     operands: tuple[tuple[str, Ref], ...]
     zeroes_masked_rows: bool = True  # a row of -inf gives zeros, or else NaN
+    dropout: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,10 @@ class Expression:
         return any(not isinstance(x.op, ops.Parameter) for x in self.loads)
 
     @property
+    def draws(self) -> bool:
+        return any(x.op == ops.Elementwise(Op.THREEFRY) for x in self.nodes)
+
+    @property
     def reads_results(self) -> bool:
         return any(not isinstance(x.op, ops.Parameter | ops.Input) for x in self.loads)
 
@@ -103,7 +107,7 @@ def choose_materialized(
         )
         is_wasteful = (
             _work(node)
-            and own.reads_tensors
+            and (own.reads_tensors or (node in repeated and own.draws))
             and (
                 (uses[node] > 1 and not own.is_worth_repeating(node))
                 or (node in repeated and not own.is_cheap(node))

@@ -6,6 +6,7 @@ import math
 
 from snuggrad.core.operators import Op
 from snuggrad.graph import build
+from snuggrad.graph.dropout import dropped
 from snuggrad.graph.formula import Term, apply, where, widened
 from snuggrad.graph.node import Attention, Node
 
@@ -14,6 +15,7 @@ def attention_gradients(
     op: Attention, g: Node, result: Node, inputs: tuple[Node, ...]
 ) -> list[Node]:
     """Those of the query, the key, the value and, if there is one, the bias."""
+    inputs, seeds = op.without_seeds(inputs)
     (query, key, value), bias, masks = inputs[:3], inputs[3:4], inputs[4:]
     batch, heads, queries, _ = query.shape
     key_heads, keys = key.shape[1:3]
@@ -33,12 +35,15 @@ def attention_gradients(
     weights = build.cast(_weights(op, products, bias).node, g.dtype)
     # The weighted mean of the weights' gradients, found without a pass over them.
     mean = (widened(g) * widened(result)).reduce(Op.ADD, 3)
-    of_scores = widened(weights) * (pairs(g, value) - mean)
+    of_scores = widened(weights) * (dropped(pairs(g, value), op.dropout, seeds) - mean)
     scaled = rows(build.cast((masked(of_scores) * op.scale).node, g.dtype))
+    kept = (
+        build.cast(dropped(widened(weights), op.dropout, seeds).node, g.dtype) if seeds else weights
+    )
     return [
         build.reshape(build.matmul(scaled, key), query.shape),
         build.matmul(_transposed(scaled), rows(query)),
-        build.matmul(_transposed(rows(weights)), rows(g)),
+        build.matmul(_transposed(rows(kept)), rows(g)),
         *[build.cast(of_scores.node, x.dtype) for x in bias],
     ]
 

@@ -234,9 +234,15 @@ def matmul(a: Node, b: Node) -> Node:
 
 
 def attention(
-    inputs: Sequence[Node], scale: float, diagonal: Size | None, zeroes_masked_rows: bool = True
+    inputs: Sequence[Node],
+    scale: float,
+    diagonal: Size | None,
+    zeroes_masked_rows: bool = True,
+    dropout: float = 0.0,
 ) -> Node:
     query, _, value = inputs[:3]
     shape = (*query.shape[:3], value.shape[3])
-    op = ops.Attention(scale, diagonal, zeroes_masked_rows)
+    op = ops.Attention(scale, diagonal, zeroes_masked_rows, dropout)
+    inputs, seeds = op.without_seeds(inputs)
+    inputs += tuple(broadcast(x, (*shape[:2], *x.shape[-2:])) for x in seeds)
     return derive(op, tuple(inputs), shape, query.dtype)

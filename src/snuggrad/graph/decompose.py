@@ -10,12 +10,15 @@ from snuggrad.core.shapes import with_size
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import cast, elementwise, filled_like, reshape
+from snuggrad.graph.dropout import dropped
+from snuggrad.graph.formula import Term
 from snuggrad.graph.node import Attention, Node
 
 
 def decompose_attention(node: Node) -> Node:
     assert isinstance(node.op, Attention)
-    query, key, value = node.inputs[:3]
+    inputs, seeds = node.op.without_seeds(node.inputs)
+    query, key, value = inputs[:3]
     batch, heads, queries, features = query.shape
     key_heads, keys = key.shape[1:3]
     # The heads that share their keys become more rows of one product.
@@ -23,15 +26,16 @@ def decompose_attention(node: Node) -> Node:
     scores = build.matmul(reshape(query, (*rows, features)), build.permute(key, (0, 1, 3, 2)))
     scores = cast(reshape(scores, (batch, heads, queries, keys)), node.dtype.computed_as)
     scores = elementwise(Op.MULTIPLY, scores, filled_like(scores, node.op.scale))
-    for mask in node.inputs[4:]:
+    for mask in inputs[4:]:
         scores = elementwise(Op.WHERE, mask, scores, filled_like(scores, 0))
-    for bias in node.inputs[3:4]:
+    for bias in inputs[3:4]:
         scores = elementwise(Op.ADD, scores, cast(bias, scores.dtype))
     if node.op.diagonal is not None:
         last_seen = build.positions(scores.shape, 2, node.device, start=node.op.diagonal)
         seen = elementwise(Op.LESS_EQUAL, build.positions(scores.shape, 3, node.device), last_seen)
         scores = elementwise(Op.WHERE, seen, scores, filled_like(scores, -math.inf))
-    weights = cast(_softmax(scores, node.op.zeroes_masked_rows), node.dtype)
+    softmax = Term(_softmax(scores, node.op.zeroes_masked_rows))
+    weights = cast(dropped(softmax, node.op.dropout, seeds).node, node.dtype)
     return reshape(build.matmul(reshape(weights, (*rows, keys)), value), node.shape)
 
 

@@ -16,6 +16,7 @@ from snuggrad.core.index import Var
 from snuggrad.core.operators import C_FUNCTIONS, Op, identity
 from snuggrad.core.shapes import Shape
 from snuggrad.core.threefry import threefry
+from snuggrad.graph import dropout
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Node
 
@@ -132,10 +133,10 @@ def _compute(
         case ops.Contract():
             return _widened(inputs[0], dtype) @ _widened(inputs[1], dtype)
         case ops.Attention() as attention:
-            return _attention([_widened(x, dtype) for x in inputs], attention, sizes)[0]
+            return _attention(inputs, dtype, attention, sizes)[0]
         case ops.AttentionGradient(attention, operand):
-            gradient, *given = (_widened(x, dtype) for x in inputs[1:])
-            by_head = _attention(given, attention, sizes, gradient)[1 + operand]
+            gradient = _widened(inputs[1], dtype)
+            by_head = _attention(inputs[2:], dtype, attention, sizes, gradient)[1 + operand]
             return by_head.reshape(*shape[:2], by_head.shape[1] // shape[1], *shape[2:]).sum(2)
     raise AssertionError(f"{node} has no value of its own")
 
@@ -156,12 +157,15 @@ def _checked(indices: Sequence[Array], shape: Sequence[int]) -> tuple[Array, ...
 
 
 def _attention(
-    inputs: Sequence[Array],
+    operands: Sequence[Array],
+    dtype: DType,
     op: ops.Attention,
     sizes: Mapping[Var, int],
     gradient: Array | None = None,
 ) -> list[Any]:
     """The result and, given its gradient, those of the query, key and value of each head."""
+    given, seeds = op.without_seeds(operands)
+    inputs = [_widened(x, dtype) for x in given]
     query, key, value = inputs[:3]
     mask = inputs[4] != 0 if inputs[4:] else True
     key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
@@ -173,11 +177,20 @@ def _attention(
     powers = np.exp(scores - top)
     weights = powers / powers.sum(axis=3, keepdims=True)
     weights = np.where(top == -np.inf, 0, weights) if op.zeroes_masked_rows else weights
+
+    def dropped(x: Array) -> Array:
+        if not seeds:
+            return x
+        hashes = (seeds[0] ^ seeds[1]) * np.uint32(dropout.MULTIPLIER)
+        is_kept = hashes >= dropout.threshold_of(op.dropout)
+        return np.where(is_kept, x * dropout.scale_of(op.dropout), 0)
+
     if gradient is None:
-        return [weights @ value]
-    of_weights = gradient @ value.mT
+        return [dropped(weights) @ value]
+    of_weights = dropped(gradient @ value.mT)
     delta = (of_weights * weights).sum(axis=3, keepdims=True)
     of_scores = np.where(mask, op.scale * weights * (of_weights - delta), 0)
+    weights = dropped(weights)
     return [weights @ value, of_scores @ key, of_scores.mT @ query, weights.mT @ gradient]
 
 

@@ -21,7 +21,8 @@ def gradients(
 ) -> Sequence[Node | None]:
     """For each of the `wanted` inputs, its gradient, given the gradient `g` of the result."""
     if isinstance(op, ops.Attention):
-        return [*_of_attention(op, g, result, inputs), *(None for _mask in inputs[4:])]
+        found = _of_attention(op, g, result, inputs)
+        return [*found, *(None for _mask_or_seeds in inputs[len(found) :])]
     return [_gradient(op, g, result, inputs, n) if x else None for n, x in enumerate(wanted)]
 
 
@@ -105,7 +106,8 @@ def _of_attention(op: ops.Attention, g: Node, result: Node, inputs: tuple[Node, 
         build.derive(ops.AttentionGradient(op, n), operands, x.shape, x.dtype)
         for n, x in enumerate(inputs[:3])
     ]
-    return whole + attention_gradients(op, g, result, inputs)[3:] if inputs[3:] else whole
+    has_bias = len(op.without_seeds(inputs)[0]) > 3
+    return whole + attention_gradients(op, g, result, inputs)[3:] if has_bias else whole
 
 
 def _placed(g: Node, starts: Shape, steps: tuple[int, ...], whole: Node) -> Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from snuggrad.core.dtypes import bool_, int64
+from snuggrad.core.dtypes import bool_, int64, uint32
 from snuggrad.core.errors import VerificationError
 from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.shapes import with_size
@@ -93,10 +93,11 @@ def _is_well_formed(node: Node) -> bool:
             (batch, m, n), k = node.shape, shapes[0][2]
             is_typed = len(set(dtypes)) == 1 and node.dtype in (dtypes[0], dtypes[0].computed_as)
             return is_typed and shapes == [(batch, m, k), (batch, k, n)]
-        case ops.Attention() | ops.AttentionGradient():
+        case (ops.Attention() as attention) | ops.AttentionGradient(attention):
             factors = 3 if isinstance(node.op, ops.Attention) else 5
-            is_bias_fit = set(dtypes[factors : factors + 1]) <= {node.dtype, node.dtype.computed_as}
-            is_bias_fit &= set(dtypes[factors + 1 :]) <= {bool_}
+            given, seeds = attention.without_seeds(dtypes)
+            is_bias_fit = set(given[factors : factors + 1]) <= {node.dtype, node.dtype.computed_as}
+            is_bias_fit &= set(given[factors + 1 :]) <= {bool_} and set(seeds) <= {uint32}
             is_even = set(dtypes[:factors]) == {node.dtype}
             return is_even and is_bias_fit and all(len(shape) == 4 for shape in shapes)
         case ops.Attend():

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from snuggrad.core.dtypes import DType, Number
 from snuggrad.core.index import Size
@@ -12,6 +12,8 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, most_bytes, product
 from snuggrad.graph.custom import Custom
 from snuggrad.graph.host_step import HostStep
+
+T = TypeVar("T")
 
 # Leaves
 
@@ -241,16 +243,25 @@ class Attention:
     of `k` and `v`. With a `diagonal`, query `i` sees only the keys up to `i + diagonal`.
     Beside 16-bit floats, the bias may be float32. A boolean mask may follow the bias. Where it is
     false, the score is the bias alone.
+
+    With `dropout` on the weights, the last two inputs are the seeds of `graph/dropout.py`: one for
+    each query as a column, and one for each key as a row.
     """
 
     scale: float
     diagonal: Size | None
     zeroes_masked_rows: bool = True  # a row of -inf gives zeros, or else NaN as in a plain softmax
+    dropout: float = 0.0
+
+    def without_seeds(self, inputs: Sequence[T]) -> tuple[tuple[T, ...], tuple[T, ...]]:
+        """The inputs before dropout's seeds, and those seeds."""
+        count = len(inputs) - (2 if self.dropout else 0)
+        return tuple(inputs[:count]), tuple(inputs[count:])
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionGradient:
-    """For inputs `(result, its gradient, q, k, v[, bias])`, the gradient of `q`, `k` or `v`."""
+    """For inputs `(result, its gradient, q, k, v, ...)`, the gradient of `q`, `k` or `v`."""
 
     attention: Attention
     operand: int  # 0, 1 or 2

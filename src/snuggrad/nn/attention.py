@@ -91,15 +91,15 @@ class MultiheadAttention(Module):
             k, v, is_causal = self._extended(k, self.bias_k), self._extended(v, self.bias_v), False
         mask = _as_bias(masks, added, q.dtype)
         dropout, weights = self.dropout if self.training else 0.0, None
-        if need_weights or dropout:
+        if need_weights:
             weights = F.dropout(attention_weights(q, k, mask, is_causal), dropout).astype(q.dtype)
         if dropout and weights is not None:
             heads = weights @ v
         else:
-            heads = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
+            heads = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal)
         heads = heads.permute(0, 2, 1, 3) if self.batch_first else heads.permute(2, 0, 1, 3)
         result = self.out_proj(heads.reshape(query.shape))
-        if weights is None or not need_weights:
+        if weights is None:
             return result, None
         weights = weights.mean(1) if average_attn_weights else weights
         return result, weights if query.ndim == 3 else weights[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from snuggrad.core.dtypes import bool_
@@ -29,8 +30,10 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    dropout: float = 0.0,
+    draw_seeds: Callable[[Shape, str], Iterable[Node]] = lambda *_: (),
 ) -> Tensor:
-    """The function of this name in `nn.functional`, without dropout."""
+    """The function of this name in `nn.functional`, which also gives the source of dropout."""
     q, k, v = promoted([query, key, value], to_float=True)
     q, k, v = (build.cast(x, product_dtype(x.dtype)) for x in (q, k, v))
     shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
@@ -60,7 +63,9 @@ def scaled_dot_product_attention(
             raise ShapeError(f"A mask of shape {bias.shape} does not fit {shapes}.")
         inputs.append(batched(bias, scores))
     scale = 1 / math.sqrt(max(shown(q.shape[-1]), 1)) if scale is None else float(scale)
-    result = build.attention(inputs, scale, diagonal=0 if is_causal else None)
+    if dropout:
+        inputs += draw_seeds((product(batch), heads, q.shape[-2], k.shape[-2]), q.device)
+    result = build.attention(inputs, scale, 0 if is_causal else None, dropout=float(dropout))
     return wrap(build.reshape(result, (*batch, *result.shape[1:])[-rank:]))
 
 

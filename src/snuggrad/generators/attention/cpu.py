@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -186,12 +186,14 @@ class _Task:
             with code.loop(stop - first) as line, code.loop(self.chunks) as chunk:
                 for part in self.summed:
                     total, key = self.local[f"of {part}"], within(first + line, anchor.key.extent)
-                    self.parts.store(part, total[line, chunk], self.batch, key, self.along(chunk))
+                    own = total[line, chunk]
+                    own = self.parts.rescaled(own) if part == "value" else own
+                    self.parts.store(part, own, self.batch, key, self.along(chunk))
 
     def unless_few_queries(self) -> contextlib.AbstractContextManager[None]:
         """A dynamic length may leave most of a panel empty. Then the queries go one at a time."""
         code, queries, few = self.code, self.anchor.query.extent, self.width // 4
-        if self.is_backward or isinstance(queries, int):
+        if self.is_backward or self.anchor.dropout or isinstance(queries, int):
             return contextlib.nullcontext()
         task = DecodingTask(CpuDecoding(heads=1, block=64), self.parts.frame, few)
         with code.when(few - queries):
@@ -273,6 +275,7 @@ class _Task:
                 top, queries = self.local["row_max"][panel, vector], query + self.along(vector)
                 parts.store("row_max", top, self.batch, queries)
                 parts.store("inverse_sum", factor, self.batch, queries)
+                factor = parts.rescaled(factor)
             if part not in parts.stores:
                 return
             first = query + vector * self.lanes
@@ -381,6 +384,19 @@ class _Task:
                     out[line, n] = read(self.along(n), line)
         return across_lanes(code, Op.OR, code.read(is_open)) if anchor.zeroes_masked_rows else None
 
+    def dropout(self, pair: _Pair, vector: Size) -> Callable[[Value, Size], Value]:
+        """What zeroes the dropped elements of that vector of queries, for a key of the block."""
+        if not self.anchor.dropout:
+            return lambda x, _: x
+        parts, queries = self.parts, pair.query + self.along(vector)
+        query_seed = parts.at_scores("query_seed", self.batch, queries)
+
+        def dropped(x: Value, line: Size) -> Value:
+            key_seed = parts.at_scores("key_seed", self.batch, 0, pair.key + line)
+            return self.code.select(parts.is_kept(query_seed, key_seed), x, 0)
+
+        return dropped
+
     def forward(self, pair: _Pair) -> None:
         code, scores, vectors = self.code, self.scores, range(self.knobs.vectors)
         row_max, sums = (
@@ -393,9 +409,11 @@ class _Task:
             for n, top in enumerate(largest):
                 code.assign(top, larger(code, code.read(top), scores[line, n]))
         totals = [code.register(0, float32, self.lanes) for _ in vectors]
+        dropouts = [self.dropout(pair, n) for n in vectors]
         with code.loop(pair.keys) as line:
             for n, total in enumerate(totals):
-                scores[line, n] = own = weight(code, scores[line, n], code.read(largest[n]))
+                own = weight(code, scores[line, n], code.read(largest[n]))
+                scores[line, n] = dropouts[n](own, line)
                 code.assign(total, code.add(code.read(total), own))
         rescale = [weight(code, before[n], code.read(largest[n])) for n in vectors]
         for n in vectors:
@@ -412,9 +430,12 @@ class _Task:
         )
         with code.loop(self.knobs.vectors) as n:
             top, inverse_sum, dot = (self.local[x][pair.panel, n] for x in _GIVEN)
+            dropped = self.dropout(pair, n)
             with code.loop(ceil_divide(pair.keys, self.knobs.rows) * self.knobs.rows) as key:
-                scores[key, n] = own = code.multiply(weight(code, scores[key, n], top), inverse_sum)
-                of_score = code.multiply(own, code.subtract(of_scores[key, n], dot))
+                own = code.multiply(weight(code, scores[key, n], top), inverse_sum)
+                scores[key, n] = dropped(own, key)
+                of_weight = dropped(self.parts.rescaled(of_scores[key, n]), key)
+                of_score = code.multiply(own, code.subtract(of_weight, dot))
                 of_scores[key, n] = self.masked(of_score, key, n)
         if "query" in self.parts.stores:
             self.sum_over_keys(pair, "key", of_scores, rescale=[])

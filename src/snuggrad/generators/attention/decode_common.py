@@ -30,7 +30,7 @@ def is_decoding(kernel: Kernel) -> bool:
     anchor = kernel.anchor
     return (
         isinstance(anchor, Attention)
-        and not is_backward(kernel)
+        and not (is_backward(kernel) or anchor.dropout)
         and has_few_queries(anchor.query.extent)
     )
 

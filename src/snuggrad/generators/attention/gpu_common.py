@@ -19,6 +19,7 @@ from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.attention.operands import (
     LOG2_E,
     LOWEST,
+    SEEDS,
     Parts,
     at_least,
     larger,
@@ -28,6 +29,7 @@ from snuggrad.generators.attention.operands import (
 )
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import Epilogue, FragmentRow
+from snuggrad.graph.dropout import scale_of
 from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Register, Value, lane
 
@@ -157,9 +159,11 @@ class RowBlock(abc.ABC):
                 total, code.multiply_add(code.read(total), rescale, self._by_row(weights, False))
             )
             code.assign(result, self._scaled(result, rescale))
-            self.accumulate(step, [(result, weights, 1)])
+            self.accumulate(step, [(result, self._dropped(weights, step), 1)])
         sums = self.over_row(code.read(total), False)
-        self.store("result", self._scaled(result, self.parts.inverse_sum(sums)))
+        self.store(
+            "result", self._scaled(result, self.parts.rescaled(self.parts.inverse_sum(sums)))
+        )
         numbers = {"row_max": code.read(row_max), "inverse_sum": self.parts.inverse_sum(sums)}
         if "logsumexp" in self.parts.stores:
             logs = code.multiply_add(code.read(row_max), self.factor, code.apply(Op.LOG2, sums))
@@ -181,7 +185,9 @@ class RowBlock(abc.ABC):
                 weights = self._weights(scores, code.apply(Op.NEGATIVE, given[0]))
             else:
                 weights = code.multiply(self._weights(scores, given[0]), given[1])
+            of_weights = self._dropped(self.parts.rescaled(of_weights), step)
             of_scores = code.multiply(weights, code.subtract(of_weights, delta))
+            weights = self._dropped(weights, step) if "value" in sums else weights
             if "mask" in self.parts.refs:
                 of_scores = self._masked(of_scores, step)
             self.accumulate(
@@ -189,7 +195,7 @@ class RowBlock(abc.ABC):
                 [(x, weights, 1) if p == "value" else (x, of_scores, 0) for p, x in sums.items()],
             )
         for part, total in sums.items():
-            scale = 1 if part == "value" else self.anchor.scale
+            scale = scale_of(self.anchor.dropout) if part == "value" else self.anchor.scale
             self.store(part, code.multiply(code.read(total), scale))
 
     def _weights(self, scores: Value, shift: Value) -> Value:
@@ -215,6 +221,12 @@ class RowBlock(abc.ABC):
 
     def _masked(self, x: Value, step: Size) -> Value:
         return zero_unless(self.code, self._elements("mask", step, x.lanes), x)
+
+    def _dropped(self, x: Value, step: Size) -> Value:
+        if not self.anchor.dropout:
+            return x
+        is_kept = self.parts.is_kept(*(self._elements(name, step, x.lanes) for name in SEEDS))
+        return self.code.select(is_kept, x, 0)
 
     def _scores(self, step: Size) -> list[Value]:
         """The products. The first are masked, and unless `is_folded` also scaled and biased."""

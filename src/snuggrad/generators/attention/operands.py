@@ -13,10 +13,12 @@ from snuggrad.core.index import Size, Var, minimum, variables
 from snuggrad.core.operators import Op
 from snuggrad.fusion.kernel import Attention, Kernel, Load, Product, Ref, Store
 from snuggrad.generators.frame import Frame
+from snuggrad.graph import dropout
 from snuggrad.loops import intrinsics
 from snuggrad.loops.builder import Builder, Operand
 from snuggrad.loops.ir import Value
 
+SEEDS = "query_seed", "key_seed"
 LOG2_E = math.log2(math.e)
 # The initial row maximum. Unlike -inf, it can be subtracted from a masked score.
 LOWEST = -float.fromhex("0x1.fffffep127")
@@ -65,10 +67,22 @@ class Parts:
         return value
 
     def at_scores(self, name: str, batch: Size, query: Size, key: Size = 0) -> Value:
-        """The bias, or a per-query statistic, in float32. Out of bounds, it is undefined."""
+        """A seed, or in float32 the bias or a query's statistic. Out of bounds, it is undefined."""
         anchor = self.anchor
         point = self.frame.at({anchor.batch: batch, anchor.query: query, anchor.key: key})
-        return self.code.convert(point.value(self.refs[name]), float32)
+        value = point.value(self.refs[name])
+        return value if name in SEEDS else self.code.convert(value, float32)
+
+    def is_kept(self, query_seed: Value, key_seed: Value) -> Value:
+        """Dropout's mask, as `graph/dropout.py` defines it."""
+        code = self.code
+        hashes = code.multiply(code.apply(Op.XOR, query_seed, key_seed), dropout.MULTIPLIER)
+        return code.apply(Op.LESS_EQUAL, dropout.threshold_of(self.anchor.dropout), hashes)
+
+    def rescaled(self, x: Value) -> Value:
+        """Times dropout's factor. Weights go without it, and the sums over them get it."""
+        p = self.anchor.dropout
+        return self.code.multiply(x, dropout.scale_of(p)) if p else x
 
     def masked(self, products: Value, batch: Size, query: Size, key: Size) -> Value:
         """Zero where the mask, if there is one, is false."""

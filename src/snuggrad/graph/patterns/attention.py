@@ -2,6 +2,7 @@
 
 The replacement is one `Attention` node, which the back ends run as FlashAttention. It keeps the
 formula's special cases: a fill replaces a score, even a NaN, and a row of `-inf` gives NaN.
+Dropout on the weights keeps its mask.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from snuggrad.graph import node as ops
 from snuggrad.graph.composites import SoftmaxGradient, spread
 from snuggrad.graph.formula import Term
 from snuggrad.graph.node import Node
+from snuggrad.graph.patterns.dropout import as_dropout
 from snuggrad.graph.patterns.matching import (
     behind,
     definition,
@@ -67,9 +69,12 @@ def as_attention(result: Node) -> Node | None:
 
 def _attention(weights: Node, value: Node) -> Node | None:
     """`value` is a batch of matrices. The result has the leading axes of `weights`."""
+    dropout, seeds = 0.0, tuple[Node, ...]()
     match definition(weights):
         case ops.Elementwise(Op.WHERE), (condition, zero, inner) if number_of(zero) == 0:
             return _guarded(condition, inner, value)
+        case ops.Elementwise(Op.WHERE), _ if dropped := as_dropout(weights):
+            weights, dropout, seeds = uncast(dropped[0]), *dropped[1:]
     if not (source := _softmax_input(weights)) or not (scores := _scores(source, _MAX_STEPS)):
         return None
     (batch, queries, _), keys = scores.query.shape, scores.keys.shape[2]
@@ -90,7 +95,11 @@ def _attention(weights: Node, value: Node) -> Node | None:
         # In 16 bits, a float32 bias would lose its digits, and a finite mask would be infinite.
         bias = bias if bias.dtype is value.dtype else _cast(bias, value.dtype.computed_as)
         inputs += [build.reshape(x, (*heads, queries, keys)) for x in (bias, scores.mask) if x]
-    result = build.attention(inputs, scale, None, zeroes_masked_rows=False)
+    for x, sizes in zip(seeds, ((queries, 1), (1, keys)), strict=False):
+        if weights.shape[-2:] != (queries, keys):
+            return None
+        inputs.append(build.reshape(build.broadcast(x, (*lead, *sizes)), (*heads, *sizes)))
+    result = build.attention(inputs, scale, None, zeroes_masked_rows=False, dropout=dropout)
     return build.reshape(result, (*weights.shape[:-1], value.shape[3]))
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
+from snuggrad import random
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.ops import attention
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.functional.activations import softmax
-from snuggrad.nn.functional.dense import dropout
+from snuggrad.nn.functional.dense import check_probability
 from snuggrad.nn.functional.precision import widened
 
 
@@ -26,22 +27,21 @@ def scaled_dot_product_attention(
     """`softmax(query @ key.mT * scale) @ value`, on the axes (..., head, position, feature).
 
     A boolean mask is true where a query may see a key; any other is added to the scores. With
-    `is_causal`, query `i` sees the keys up to `i`. A query that may see no key gives zeros. With
-    `dropout_p`, the weights are stored, so memory grows with the square of the length.
+    `is_causal`, query `i` sees the keys up to `i`. A query that may see no key gives zeros.
+    `dropout_p` drops the weights that `dropout` would, and stores neither them nor its mask.
     """
-    whole = attention.scaled_dot_product_attention(
-        query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+    check_probability(dropout_p)
+    return attention.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask,
+        is_causal=is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        dropout=dropout_p,
+        draw_seeds=random.dropout_seeds,
     )
-    if not dropout_p:
-        return whole
-    if enable_gqa and whole.ndim > 2:
-        key, value = (
-            xp.repeat(x, whole.shape[-3] // x.shape[-3], axis=-3) if x.ndim > 2 else x
-            for x in (key, value)
-        )
-    query, key, value = (x.astype(whole.dtype) for x in (query, key, value))
-    weights = attention_weights(query, key, attn_mask, is_causal, scale)
-    return dropout(weights, dropout_p).astype(whole.dtype) @ value
 
 
 def attention_weights(

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from snuggrad import random
-from snuggrad.core.dtypes import int64, uint64
+from snuggrad.core.dtypes import float32, int64, uint32, uint64
 from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.context import active
-from snuggrad.frontend.base.operands import tensor_node
+from snuggrad.frontend.base.handle import wrap
+from snuggrad.frontend.base.operands import filled, tensor_node
+from snuggrad.frontend.base.sizes import as_shape
 from snuggrad.frontend.tensor import Tensor
+from snuggrad.graph.build import cast
+from snuggrad.graph.dropout import is_kept, level_of, scale_of
+from snuggrad.graph.formula import Term
 from snuggrad.nn.functional.precision import widened
 
 
@@ -67,8 +72,7 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
 
 
 def _dropped(input: Tensor, p: float, training: bool, shape: tuple[int, ...]) -> Tensor:
-    if not 0 <= p <= 1:
-        raise InputError(f"The probability of dropout must be from 0 to 1, not {p}.")
+    check_probability(p)
     if not training or p == 0:
         return input
     return with_dropout(input, p, shape)[0]
@@ -76,6 +80,11 @@ def _dropped(input: Tensor, p: float, training: bool, shape: tuple[int, ...]) ->
 
 def with_dropout(input: Tensor, p: float, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The result, and a mask of this `shape` that says what is kept."""
-    is_kept = random.uniform(shape, device=input.device) >= p
-    scaled = widened(input) * (1 / (1 - p) if p < 1 else 0)
-    return xp.where(is_kept, scaled, 0).astype(input.dtype), is_kept
+    threshold = cast(filled(level_of(p), (), float32, input.device), uint32)
+    kept = wrap(is_kept(*random.dropout_seeds(as_shape(shape), input.device), Term(threshold)).node)
+    return xp.where(kept, widened(input) * scale_of(p), 0).astype(input.dtype), kept
+
+
+def check_probability(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise InputError(f"The probability of dropout must be from 0 to 1, not {p}.")
