@@ -63,7 +63,7 @@ def main():
     example = next(data)
     original = transformers.AutoModelForSequenceClassification.from_pretrained(NAME).train()
 
-    model = sg.from_torch(original, example_kwargs=example)
+    model = sg.from_torch(original)
 
     theirs = pytorch_peak(original, example, options.device)
     original.cpu()

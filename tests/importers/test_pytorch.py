@@ -215,7 +215,13 @@ def test_generate_gives_the_tokens_of_transformers(torch, models):
     assert model._graph_for._exports == 2
 
 
-def test_jit_takes_torch_tensors(torch):
+def test_jit_takes_torch_tensors(torch, models):
+    total = sg.jit(
+        lambda batch: batch.ids.sum(), dynamic={"batch": {"ids": {0: sg.Dim("n", max=9)}}}
+    )
+    for n in 3, 5:
+        assert total(models.hf.BatchEncoding({"ids": torch.ones(n)})).item() == n
+    assert total._captures == 1
     double = sg.jit(lambda x: x * 2)
     x = torch.arange(6.0).reshape(2, 3).bfloat16().T
     assert double.plan(x.to("meta")).peak_bytes

@@ -142,6 +142,7 @@ def test_an_argument_is_written():
     x = sg.ones(2)
     assert sg.jit(model.forward)(x, sg.ones(2)).tolist() == [4, 4]
     assert (model(x, 1).tolist(), x.tolist()) == ([6, 6], [3, 3])
+    assert (model(x := torch.ones(2), 1).tolist(), x.tolist()) == ([4, 4], [2, 2])
 
 
 def loop(m, x, y):

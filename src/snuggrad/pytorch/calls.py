@@ -70,7 +70,7 @@ class Call:
                 f"{name} holds a {type(x).__name__}. An imported model takes tensors, numbers and "
                 f"strings, in tuples, lists and dicts.{hint}"
             )
-        return x
+        return float(x) if isinstance(x, float) else x  # not `jit`'s stand-in for it
 
     def _tensor(self, name: str, x: Any, axes: Any) -> TensorSpec:
         if isinstance(axes, Dim):

@@ -72,7 +72,9 @@ class Decisions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not (args and isinstance(x := args[0], FakeTensor)) or not self._is_tracing():
+        if torch.compiler.is_dynamo_compiling():  # the body of a `torch.cond`
+            return func(*args, **kwargs)
+        if not (args and isinstance(x := args[0], FakeTensor)):
             return func(*args, **kwargs)
         if func is Tensor.__format__:
             return "..."
@@ -88,10 +90,6 @@ class Decisions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if func is Tensor.__bool__ and x.numel() == 1:
             return self._choose(x.detach().reshape(()).bool())
         return func(x)
-
-    def _is_tracing(self) -> bool:
-        """Not in the body of a `torch.cond`, which Dynamo traces."""
-        return not torch.compiler.is_dynamo_compiling()
 
     def _constant(self, x: Any) -> Any:
         if self._reads == len(self._constants):

@@ -76,9 +76,10 @@ def export(
             program = torch.export.export(
                 module, args, kwargs, dynamic_shapes=shapes if dims else None, strict=False
             )
+            hooks = module_hooks(module)
     except Exception as error:  # the model's own code runs here, and may raise anything
         raise explained(error, module) from None
-    return program, dropped + module_hooks(module) + frozen
+    return program, dropped + hooks + frozen
 
 
 def _naming_arguments(module: Any, count: int, keywords: Iterable[str]) -> Any:

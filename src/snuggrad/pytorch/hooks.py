@@ -108,6 +108,8 @@ class _TensorCalls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             is_weight = isinstance(args[0], torch.nn.Parameter)
             if wanted != args[0].requires_grad and (is_weight or not wanted):
                 self.note("a change of requires_grad (use detach)")
+        if torch.compiler.is_dynamo_compiling():  # the body of a `torch.cond`
+            return func(*args, **kwargs)
         if self.assignments.is_misused(func, args, kwargs):
             self.note("an assignment to .data whose old or new value is still in use")
         return self.assignments.seen((args, kwargs), func(*args, **kwargs))

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any, Self
 
-from snuggrad.core.errors import DTypeError, InputError
+import numpy as np
+
+from snuggrad.core.errors import CaptureError, DTypeError, InputError
 from snuggrad.core.settings import config
 from snuggrad.frontend.base import pytree
+from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.handle import value_of, write_later
 from snuggrad.frontend.base.transaction import atomic
 from snuggrad.frontend.ops.creation import asarray
@@ -62,11 +65,12 @@ class Imported(WeightHolder):
         for own, value in updates:
             if isinstance(own, Tensor):
                 write_later(own, value_of(asarray(value, dtype=own.dtype, device=own.device)))
+            elif active.capture:
+                raise CaptureError("The model writes to an array, which a replay would not do.")
             else:
-                raise InputError(
-                    "The model writes to an argument, of which it has only a copy. Pass a "
-                    "snuggrad tensor."
-                )
+                from snuggrad.pytorch.tensors import to_torch
+
+                own[...] = value.numpy() if isinstance(own, np.ndarray) else to_torch(value)
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """That of transformers, with its arguments and its results, which are PyTorch's tensors."""

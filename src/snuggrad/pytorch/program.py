@@ -163,7 +163,7 @@ def _paired(name: str, nest: Any, given: Any) -> list[tuple[Value, Any]]:
             return [pair for key in nest for pair in _paired(name, nest[key], given[key])]
         case tuple() | list() if isinstance(given, tuple | list) and len(given) == len(nest):
             return [pair for x, y in zip(nest, given, strict=True) for pair in _paired(name, x, y)]
-        case None | int() | float() | str() if type(given) is type(nest) and given == nest:
+        case None | int() | float() | str() if given.__class__ is type(nest) and given == nest:
             return []
     wanted = "a tensor" if isinstance(nest, Value) else repr(nest)
     raise InputError(f"The model was exported with {wanted} in {name}, which cannot change.")

@@ -25,6 +25,7 @@ _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 _OPAQUE = type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger
 # PyTorch's own tables. Those of submodules, parameters and buffers are walked as attributes.
 _SKIPPED = {*vars(torch.nn.Module())} - {"training"}
+HOOKS = {name for name in _SKIPPED if "hooks" in name}
 _SKIPPED |= {"_flat_weights", "_flat_weight_refs"}  # a recurrent layer's cache of its parameters
 
 
@@ -87,6 +88,8 @@ class Snapshot:
             for members in (vars(x), x._modules, x._parameters, x._buffers):
                 self._keep(members)
                 yield from ((f"{path}.{k}", v) for k, v in members.items() if k not in _SKIPPED)
+            for name in HOOKS:  # transformers installs some on a first call, and notes that it has
+                self._keep(vars(x)[name])
             yield from _outer_values(type(x))
         elif not type(x).__module__.startswith(("torch.", "sympy.", "snuggrad.")):
             if isinstance(members := getattr(x, "__dict__", None), dict):

@@ -16,10 +16,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from snuggrad.core.dtypes import DType
+from snuggrad.pytorch.python_state import HOOKS
 from snuggrad.pytorch.tensors import TORCH_DTYPES, identity_of, without_memory
 
 _TABLES = "_modules", "_parameters", "_buffers"
-_HOOKS = {name for name in vars(torch.nn.Module()) if "hooks" in name}
 _exporting = threading.RLock()
 
 
@@ -90,9 +90,7 @@ class Source:
                         if x not in made:
                             made[x] = x.like(own[table].get(name), TORCH_DTYPES[dtypes[x.path]])
                 tables = {k: {n: made[x] for n, x in v.items()} for k, v in part.tables.items()}
-                stack.enter_context(
-                    mock.patch.dict(own, _attributes(own) | tables, training=modes[path])
-                )
+                stack.enter_context(mock.patch.dict(own, tables, training=modes[path]))
             yield made[self._root]
 
     def without_weights(self) -> Any:
@@ -134,4 +132,4 @@ class Source:
 
 def _attributes(own: dict[str, Any]) -> dict[str, Any]:
     """With copies of the tables of hooks, since a model may install some on its first call."""
-    return {k: copy.copy(x) if k in _HOOKS else x for k, x in own.items() if k not in _TABLES}
+    return {k: copy.copy(x) if k in HOOKS else x for k, x in own.items() if k not in _TABLES}

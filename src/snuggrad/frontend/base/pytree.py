@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -22,6 +22,8 @@ def _take_apart(value: Any, leaves: list[Any], dataclass_too: bool) -> Structure
         keys, children = tuple(value), value.values()
     elif kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
         children = value
+    elif UserDict in kind.__mro__ and kind.__module__.startswith("transformers."):
+        keys, children = tuple(value), value.values()  # a batch from a tokenizer or a processor
     elif dataclass_too and dataclasses.is_dataclass(kind):
         keys = tuple(field.name for field in dataclasses.fields(value))
         children = [getattr(value, key) for key in keys]
@@ -51,8 +53,8 @@ def _put_together(structure: Any, leaves: Iterator[Any]) -> Any:
     children = [_put_together(part, leaves) for part in parts]
     if keys is None:
         return getattr(kind, "_make", kind)(children)
-    if issubclass(kind, dict):
-        return kind(zip(keys, children, strict=True))
+    if issubclass(kind, dict | UserDict):
+        return kind(dict(zip(keys, children, strict=True)))
     instance = object.__new__(kind)  # its own __init__ has run once already
     for key, child in zip(keys, children, strict=True):
         object.__setattr__(instance, key, child)
