@@ -95,7 +95,8 @@ def breaks_the_graph(x, y):
 
 
 def makes_tensors(x, y):
-    z = torch.zeros_like(x)
+    z = torch.zeros(3, 4, device=x.device)
+    z[1] = F.pad(y[None, :1, :3], (1, 0), mode="circular").squeeze() + torch.ones_like(x)[0]
     z[:, 0] = torch.tensor([1.0, 2.0, 3.0], device=x.device)
     count = torch.empty(3, 4, dtype=torch.int64, device=x.device)
     torch.mul(x > 0, 2, out=count)
@@ -306,9 +307,10 @@ twice.register_autograd(lambda _, g: 2 * g)
 
 def with_a_foreign_operator(x):
     y = x.sin()
+    alias = y.add_(1)
     with torch.no_grad():
         z = twice(y)
-    return twice(y + z).cos(), y
+    return twice(y.add_(z) + alias).cos(), y
 
 
 def test_an_operator_that_we_lack_runs_in_pytorch_and_is_named_once(passes):
@@ -337,6 +339,20 @@ def test_a_bad_index_raises_with_nothing_lost(writes):
     with pytest.raises(IndexError):
         function(torch.tensor([1, 4]), table, total)
     assert_close(function(torch.tensor([1, 3]), table, total), table[[1, 3]])
+
+
+def test_a_compiled_optimizer_writes_the_weights_in_place():
+    model = torch.nn.Linear(3, 3, bias=False)
+    peer, address = copy.deepcopy(model), model.weight.data_ptr()
+    steps = (
+        ours(torch.optim.AdamW(model.parameters()).step),
+        torch.optim.AdamW(peer.parameters()).step,
+    )
+    for own, step in 2 * [*zip((model, peer), steps, strict=True)]:
+        own(torch.ones(3)).square().sum().backward()
+        step()
+    assert_close(model.weight, peer.weight)
+    assert model.weight.data_ptr() == address
 
 
 def test_bad_options_are_refused_by_name():

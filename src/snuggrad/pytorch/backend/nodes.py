@@ -20,7 +20,13 @@ from snuggrad.pytorch.tensors import DTYPES
 _UNSEEN = {"register_hook", "requires_grad_", "retain_grad", "backward", "record_stream"}
 _UNSEEN |= {"share_memory_", "pin_memory", "grad", "_autograd_grad", "_set_data", "set_"}
 # They change what the operators after them mean.
-_TRANSFORMS = "functorch", "forward_ad", "inference_mode", "stream", "saved_tensors_hooks"
+_TRANSFORMS = {
+    "functorch": "a torch.func transform",
+    "forward_ad": "forward-mode gradients",
+    "inference_mode": "a block in inference mode",
+    "saved_tensors_hooks": "hooks on saved tensors",
+    "stream": "operations on streams",
+}
 
 
 def example_of(node: Any) -> Any:
@@ -49,10 +55,13 @@ def shown_name(node: Any) -> str:
 def transform_in(graph: Any) -> str | None:
     """A reason to leave the whole graph to PyTorch."""
     for node in graph.nodes:
-        if node.op == "call_function" and not isinstance(node.target, torch._ops.OperatorBase):
+        if node.op == "call_function" and not isinstance(
+            node.target, torch._ops.HigherOrderOperator
+        ):
             path = f"{getattr(node.target, '__module__', '')}.{shown_name(node)}"
-            if any(word in path for word in _TRANSFORMS):
-                return f"a graph with {shown_name(node)}"
+            for word, what in _TRANSFORMS.items():
+                if path.startswith("torch.") and word in path:
+                    return f"a graph with {what}"
     return None
 
 
@@ -62,7 +71,8 @@ def obstacle_in(node: Any) -> str | None:
     attribute = node.args[1] if node.target in (getattr, setattr) else name.rpartition(".")[2]
     if node.op == "call_module" or attribute in _UNSEEN or node.kwargs.get("requires_grad"):
         return name
-    for x in leaves_of([example_of(node), *map(example_of, node.all_input_nodes)]):
+    operands = [*map(example_of, node.all_input_nodes)]
+    for x in leaves_of([example_of(node), operands]):
         if torch.is_tensor(x):
             if type(x) not in (FakeTensor, torch.Tensor, torch.nn.Parameter) or x.is_nested:
                 return f"{name} on a {type(x).__name__}"
@@ -70,9 +80,14 @@ def obstacle_in(node: Any) -> str | None:
                 return f"{name} on {x.dtype if x.layout == torch.strided else x.layout}"
             if x.device.type not in AUTOCAST_KEYS:
                 return f"{name} on {x.device.type}"
-        if isinstance(x, (torch.Tensor, *SYMBOLIC)) and free_unbacked_symbols(x):
-            return f"{name} with a size or a number that depends on a tensor's values"
-    return None
+    if _depends_on_values(operands):
+        return "work with sizes or numbers that depend on a tensor's values"
+    return name if _depends_on_values(example_of(node)) else None
+
+
+def _depends_on_values(nest: Any) -> bool:
+    kinds = torch.Tensor, *SYMBOLIC
+    return any(isinstance(x, kinds) and free_unbacked_symbols(x) for x in leaves_of(nest))
 
 
 def called(node: Any, values: Mapping[Any, Any]) -> Any:

@@ -51,10 +51,18 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.values = ValueGraph()
-        self.autocast: list[str] = []  # the devices on which it is on
+        self._autocast: list[str] = []  # the devices on which it is on
+        self._fresh: list[Any] = []  # the alias of the last result, if a factory made it
         self.inputs: dict[Alias, Any] = {}  # each with its placeholder
         # The inputs that it adds: a tensor that the code makes from a list, or a changing float.
         self.made: dict[Alias, Any] = {}
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """To one call of a function of PyTorch's."""
+        self._autocast, self._fresh = [*filter(torch.is_autocast_enabled, AUTOCAST_KEYS)], []
+        with torch._C._AutoDispatchBelowAutograd(), self:
+            yield
 
     def add_input(self, like: Any, requires_grad: bool) -> Any:
         fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
@@ -79,14 +87,18 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return op(*args, **kwargs)
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._constant(args[0])
+        if op is aten.detach.default and self.values.alias_of(args[0]) in self._fresh:
+            # A factory such as `zeros` detaches its own result, which stops no gradient.
+            self.values.name(result := op(*args), self._fresh[0])
+            return result
         if op in _ARITHMETIC and isinstance(args[1], torch.SymFloat):
             args = args[0], self._as_tensor(args[1], args[0]), *args[2:]
-        if op in _REWRITES:
+        if (name := name_of(op)) in _REWRITES:
             with self:
-                return _REWRITES[op](*args, **kwargs)
+                return _REWRITES[name](*args, **kwargs)
         is_composite, schema = _has_kernel(op, "CompositeImplicitAutograd"), op._schema
         may_alias = any(x.alias_info for x in schema.arguments)
-        if name_of(op) in RULES and not schema.is_mutable and not (is_composite and may_alias):
+        if name in RULES and not schema.is_mutable and not (is_composite and may_alias):
             return self._record(op, args, kwargs, is_composite)
         if schema.is_mutable and not is_composite and (pure := _without_mutation(op)):
             return self._mutate(op, pure, args, kwargs)
@@ -99,7 +111,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if op.overloadpacket in (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy):
             raise Unsupported(str(op))  # it depends on memory that the graph does not see
         with self._casting(op, is_composite), enable_python_dispatcher():
-            is_cast, result = bool(self.autocast), op(*args, **kwargs)
+            is_cast, result = bool(self._autocast), op(*args, **kwargs)
         if any(torch.is_tensor(x) and x.layout != torch.strided for x in leaves_of(result)):
             raise Unsupported(f"{op} with a sparse result")
         if is_cast and torch.is_tensor(result) and result.is_floating_point():
@@ -116,6 +128,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             values.name(result, Alias(node, parent, node, parent.base.version))
         else:
             self._name_results(result, node)
+        self._fresh = [values.alias_of(result)] if _is_factory(op) else []
         return result
 
     def _name_results(self, result: Any, node: Any) -> None:
@@ -192,8 +205,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     @contextlib.contextmanager
     def _casting(self, op: Any, is_composite: bool) -> Iterator[None]:
         """Autocast reaches into a composite operator for which it has no policy."""
-        before = self.autocast
-        self.autocast = devices = [
+        before = self._autocast
+        self._autocast = devices = [
             x for x in before if is_composite and not _has_kernel(op, AUTOCAST_KEYS[x])
         ]
         for device in devices:
@@ -201,7 +214,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         try:
             yield
         finally:
-            self.autocast = before
+            self._autocast = before
             for device in devices:
                 torch.set_autocast_enabled(device, False)
 
@@ -213,6 +226,12 @@ def _as_float(x: Any, dtype: Any) -> Any:
 @functools.cache
 def _has_kernel(op: Any, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+@functools.cache
+def _is_factory(op: Any) -> bool:
+    has_options = any(x.name == "pin_memory" for x in op._schema.arguments)
+    return has_options and op is not aten._to_copy.default
 
 
 @functools.cache
@@ -277,11 +296,12 @@ def _split(x: Any, size: Any, dim: int = 0) -> list[Any]:
     return [aten.slice(x, dim, n * size, (n + 1) * size) for n in range(count)]
 
 
-_REWRITES: dict[Any, Any] = {
-    aten.batch_norm.default: _batch_norm,
-    aten.dropout.default: _dropout,
-    aten.dropout_.default: lambda x, p, on: x.copy_(_dropout(x, p, on)) if on and p else x,
-    aten.split_with_sizes.default: _split_with_sizes,
-    aten.split.Tensor: _split,
-    aten.unbind.int: lambda x, dim=0: [x.select(dim, n) for n in range(x.shape[dim])],
+_REWRITES: dict[str, Any] = {
+    "batch_norm": _batch_norm,
+    "dropout": _dropout,
+    "dropout_": lambda x, p, on: x.copy_(_dropout(x, p, on)) if on and p else x,
+    "split_with_sizes": _split_with_sizes,
+    "split.Tensor": _split,
+    "prims.fma": lambda a, b, c: a * b + c,  # Dynamo's spelling of `addcmul_`
+    "unbind.int": lambda x, dim=0: [x.select(dim, n) for n in range(x.shape[dim])],
 }

@@ -59,7 +59,7 @@ class _Draft:
         self.recorder = Recorder()
         self.members: dict[Any, Modes] = {}
         self.given: list[Any] = []  # the nodes from outside that have tensors
-        self.wanted: list[bool] = []  # for each of those tensors
+        self.inputs: dict[int, tuple[Any, Any]] = {}  # by id: each example tensor, and its fake
         self.numbers: dict[Any, Any] = {}  # the other nodes from outside, as formulas
         self.fakes: dict[Any, Any] = {}
 
@@ -67,10 +67,9 @@ class _Draft:
         """Make the value of a node from outside an input."""
 
         def fake(x: Any) -> Any:
-            if torch.is_tensor(x):
-                self.wanted.append(x.requires_grad)
-                return self.recorder.add_input(x, x.requires_grad)
-            return x
+            if torch.is_tensor(x) and id(x) not in self.inputs:
+                self.inputs[id(x)] = x, self.recorder.add_input(x, x.requires_grad)
+            return self.inputs[id(x)][1] if torch.is_tensor(x) else x
 
         example = example_of(node)
         if has_tensors(example):
@@ -171,24 +170,29 @@ class _Splitter:
         in_pytorch = functools.partial(_in_pytorch, draft.members, draft.given, draft.numbers, used)
         part = Part(recording, list(self._symbols), in_pytorch, self._options)
         hints = {name: hint_of(example_of(x)) for name, x in self._symbols.items()}
+        wanted = tuple(x.requires_grad for x, _ in draft.inputs.values())
         try:
-            part.variant_for(hints, tuple(draft.wanted) if recording.is_differentiated else ())
+            part.variant_for(hints, wanted if recording.is_differentiated else ())
         except Unsupported as error:
             self._refused[error.source] = error.what
         except GradientError as error:
             self._refused |= dict.fromkeys(draft.members, f"a gradient ({error})")
-        tensors = [x for node in draft.given for x in self._tensors_of(node)]
+        givers = {key: x for node in draft.given for key, x in self._tensors_of(node).items()}
+        tensors = map(givers.__getitem__, draft.inputs)
         call = self._graph.call_function(part, (*self._symbol_nodes(), *tensors))
         for n, node in enumerate(used):
             self._copies[node] = self._graph.call_function(operator.getitem, (call, n))
 
-    def _tensors_of(self, node: Any) -> list[Any]:
+    def _tensors_of(self, node: Any) -> dict[int, Any]:
+        """By the ids of their examples."""
         copy, example = self._copy_of(node), example_of(node)
         if torch.is_tensor(example):
-            return [copy]
+            return {id(example): copy}
         leaves = self._graph.call_function(leaves_of, (copy,))
-        places = (n for n, x in enumerate(leaves_of(example)) if torch.is_tensor(x))
-        return [self._graph.call_function(operator.getitem, (leaves, n)) for n in places]
+        places = {id(x): n for n, x in enumerate(leaves_of(example)) if torch.is_tensor(x)}
+        return {
+            k: self._graph.call_function(operator.getitem, (leaves, n)) for k, n in places.items()
+        }
 
 
 def _unwraps_number(node: Any) -> bool:
@@ -217,10 +221,12 @@ def _in_pytorch(
     tensors: Sequence[Any],
 ) -> list[Any]:
     """Runs a part's own nodes, for a call that its programs cannot take."""
-    values, rest = {x: evaluated(own, symbols) for x, own in numbers.items()}, iter(tensors)
+    values = {x: evaluated(own, symbols) for x, own in numbers.items()}
+    keys = (id(x) for x in leaves_of([*map(example_of, given)]) if torch.is_tensor(x))
+    real = dict(zip(dict.fromkeys(keys), tensors, strict=True))
     for node in given:
         nest = evaluated(with_formulas(example_of(node)), symbols)
-        values[node] = map_aggregate(nest, lambda x: next(rest) if torch.is_tensor(x) else x)
+        values[node] = map_aggregate(nest, lambda x: real.get(id(x), x))
     for node, modes in members.items():
         with modes.applied():
             values[node] = nodes.called(node, values)

@@ -34,9 +34,8 @@ def traced(recorder: Recorder, node: Any, fakes: Mapping[Any, Any]) -> Any:
             raise Unsupported(name)
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), fakes.__getitem__)
         return _HIGHER_ORDER[name](recorder, *args, **kwargs)
-    recorder.autocast = [device for device, is_on, _ in Modes.now().autocast if is_on]
     count = len(recorder.values.graph.nodes)
-    with torch._C._AutoDispatchBelowAutograd(), recorder:
+    with recorder.listening():
         result = nodes.called(node, fakes)
     tensors = [x for x in leaves_of(result) if torch.is_tensor(x)]
     is_idle = count == len(recorder.values.graph.nodes) and name != "getitem"
