@@ -6,6 +6,7 @@ that strays within a slab or an arena would go unseen.
 
 import dataclasses
 import random
+import re
 
 import numpy as np
 import pytest
@@ -98,7 +99,8 @@ def assert_clean(device, kernel, config, target, capfd):
     largest = {x: x.high for x in kernel.symbols}
     for sizes in [small_sizes(kernel), largest] if largest else [{}]:
         launch(device, source, without_guards(kernel, sizes))
-        assert not (report := capfd.readouterr().err), f"{config}\n{report[:2000]}\n{source.text}"
+        report = re.sub(r"\d+ warnings? generated.\n", "", capfd.readouterr().err)  # by Clang
+        assert not report, f"{config}\n{report[:2000]}\n{source.text}"
 
 
 @pytest.mark.parametrize(

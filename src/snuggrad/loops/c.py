@@ -48,8 +48,8 @@ def index_dtype(size: Size) -> DType:
     return int32 if index.reach(size) < 2**31 else int64
 
 
-def _lanes_in(size: Size) -> list[Var]:
-    return [var for var in index.variables(size) if var.name == "lane"]
+def in_lane(size: Size, lane: int) -> Size:
+    return substitute(size, {var: lane for var in index.variables(size) if var.name == "lane"})
 
 
 class CPrinter(abc.ABC):
@@ -172,7 +172,7 @@ class CPrinter(abc.ABC):
     def index(self, size: Size, lane: int = 0) -> str:
         widen = "(i64)" if index_dtype(size) is int64 else ""
         text = ""
-        for atoms, factor in terms_of(substitute(size, dict.fromkeys(_lanes_in(size), lane))):
+        for atoms, factor in terms_of(in_lane(size, lane)):
             factors = [widen + self.atom(atom, lane) for atom in atoms]
             factors += [str(abs(factor))] if abs(factor) != 1 or not atoms else []
             text += (" - " if factor < 0 else " + ") + "*".join(factors)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from snuggrad.core.dtypes import DType, float16, float64
 from snuggrad.loops import ir
-from snuggrad.loops.c import CPrinter, index_dtype
+from snuggrad.loops.c import CPrinter, in_lane, index_dtype
 
 _BUILT_IN = {"8": "char", "16": "short", "32": "int", "64": "long"}
 
@@ -76,6 +76,14 @@ class OpenClPrinter(CPrinter):
             f"__global char* restrict {name}_block, u64 {name}_at",
             f"  {pointer} {name} = ({pointer})({name}_block + {name}_at);",
         )
+
+    def holds(self, conditions: ir.Conditions, lane: int) -> str:
+        """Clang warns of a constant beside `&&`, and some drivers print that to the terminal."""
+        at_lane = [in_lane(x, lane) for x in conditions]
+        if any(isinstance(x, int) and x < 0 for x in at_lane):
+            return "(0)"
+        varying = tuple(x for x in at_lane if not isinstance(x, int))
+        return super().holds(varying, lane) if varying else "(1)"
 
     def pointer(self, memory: ir.Memory, kind: str | None = None) -> str:
         const = "" if memory.is_written else "const "
