@@ -5,7 +5,6 @@ NVIDIA GPU.
 """
 
 import functools
-import sys
 import time
 
 from harness import Report, check, chosen_parts, in_turns
@@ -31,14 +30,12 @@ def for_each_token(generator, clock):
 
 
 def host(report, tune):
-    generator, calls = generator_on("opencl", NARROW, tune), []
+    generator = generator_on("opencl", NARROW, tune)
     (seconds,) = in_turns([lambda: for_each_token(generator, time.thread_time)], 9)
     launches = for_each_token(generator, lambda: sg.counters().launches)
-    sys.setprofile(lambda frame, event, _: event in ("call", "c_call") and calls.append(None))
-    python_calls = for_each_token(generator, calls.__len__)
-    sys.setprofile(None)
-    report.add("A token's launches, and calls in Python", f"{launches:.0f}, {python_calls:.0f}")
-    report.add("A token's CPU time in the calling thread", f"{seconds * 1e6:.0f} µs")
+    report.add(
+        f"The caller's CPU time for a token of {launches:.0f} launches", f"{seconds * 1e6:.0f} µs"
+    )
 
 
 def beside_cuda(report, tune):

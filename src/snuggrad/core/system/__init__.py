@@ -43,3 +43,4 @@ prepare_streams = _family.prepare_streams
 # Machine code
 HAS_JITLINK = _family.HAS_JITLINK
 c_symbols = _family.c_symbols
+opencl_function = _family.opencl_function

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import signal
@@ -59,3 +60,8 @@ def prepare_streams() -> None:
 def c_symbols(names: Iterable[str]) -> dict[str, int]:
     """The addresses of those C functions that a search of the whole process would get wrong."""
     return {}
+
+
+def opencl_function(name: str, extension: str) -> Any:
+    """The one that this extension module calls: a preloaded library's, else its own loader's."""
+    return getattr(ctypes.CDLL(None), name, None) or ctypes.CDLL(extension)[name]

@@ -131,3 +131,7 @@ def c_symbols(names: Iterable[str]) -> dict[str, int]:
     found = {"sched_yield": _kernel32.SwitchToThread, "hypotf": runtime._hypotf}
     found |= {name: runtime[name] for name in names if hasattr(runtime, name)}
     return {name: ctypes.cast(x, ctypes.c_void_p).value or 0 for name, x in found.items()}
+
+
+def opencl_function(name: str, extension: str) -> Any:
+    return ctypes.CDLL("OpenCL.dll")[name]

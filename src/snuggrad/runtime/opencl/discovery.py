@@ -85,7 +85,7 @@ def describe(device: Any) -> Target:
     # PoCL makes shuffles out of barriers, so they gain nothing and cannot stand under a condition.
     has_shuffles = (
         has_extension(device, "cl_khr_subgroup_shuffle")
-        and version_of(device.version) >= (2, 0)
+        and version_of(device.version) >= (2, 1)  # from which a kernel tells its subgroups' size
         and not is_pocl(device)
     )
     # A kernel may be allowed fewer threads than the device has, but rarely under 256.

@@ -1,7 +1,7 @@
 """The driver calls that each replay repeats, made without pyopencl.
 
-A step of decoding is a hundred launches of a few microseconds each. pyopencl takes as long as that
-to queue one, and asks the driver for an event with each, so the GPU would wait for the host.
+A step of decoding is a hundred launches of a few microseconds each. pyopencl makes a Python call for
+each, and has the driver make an event for it, so the GPU would wait for the host.
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import sys
 from ctypes import POINTER, c_int, c_int64, c_size_t, c_uint, c_void_p
 from typing import Any
 
 import pyopencl as cl
 
 from snuggrad.core.errors import CompileError
+from snuggrad.core.system import opencl_function
 from snuggrad.runtime.cpu.compiler import Compiler
 from snuggrad.runtime.disk_cache import BINARIES
 
@@ -57,15 +57,7 @@ end:
 _Loop = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_int64, POINTER(c_int64), c_int64)
 
 
-def _function(name: str) -> Any:
-    """The one that pyopencl calls: a preloaded library's, else that of the loader it links to."""
-    if sys.platform == "win32":
-        return ctypes.CDLL("OpenCL.dll")[name]
-    return getattr(ctypes.CDLL(None), name, None) or ctypes.CDLL(cl._cl.__file__)[name]
-
-
-def _linked_loop() -> Any:
-    compiler = Compiler()
+def _linked_loop(compiler: Compiler) -> Any:
     if binary := BINARIES.get(key := compiler.identity + _LOOP):
         with contextlib.suppress(CompileError):  # a binary that cannot be linked is a miss
             return compiler.link(binary, "enqueue")
@@ -77,10 +69,11 @@ class Calls:
     """Each gives the driver's status, which is 0 on success."""
 
     def __init__(self) -> None:
-        self._linked = _linked_loop()  # the code lives for as long as this does
-        launch = ctypes.cast(_function("clEnqueueNDRangeKernel"), c_void_p)
+        self._linked = _linked_loop(compiler := Compiler())  # the code lives as long as this does
+        compiler.release_pages()
+        launch = ctypes.cast(opencl_function("clEnqueueNDRangeKernel", cl._cl.__file__), c_void_p)
         self.enqueue = functools.partial(_Loop(self._linked.addresses[0]), launch)
-        self.set_argument = _function("clSetKernelArg")
+        self.set_argument = opencl_function("clSetKernelArg", cl._cl.__file__)
         self.set_argument.argtypes = c_void_p, c_uint, c_size_t, c_void_p
 
 

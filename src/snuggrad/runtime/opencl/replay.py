@@ -19,6 +19,7 @@ from snuggrad.runtime.opencl import native
 if TYPE_CHECKING:
     from snuggrad.runtime.opencl.device import OpenClDevice
 
+FLUSH_EVERY = 256  # launches; a driver need not start any of them before a flush
 TOO_LARGE = {
     cl.status_code.INVALID_WORK_GROUP_SIZE,
     cl.status_code.INVALID_WORK_ITEM_SIZE,
@@ -64,9 +65,11 @@ class BoundKernels(Replay):
 
     def repeat(self, times: int) -> None:
         queue, count, done = self.device.queue, len(self.launches), ctypes.c_int64()
-        while code := self._calls.enqueue(queue.int_ptr, self._address, count, done, count * times):
-            self._after_refusal(done.value % count, code)
-        queue.flush()
+        while done.value < count * times:
+            stop = min(done.value + FLUSH_EVERY, count * times)
+            if code := self._calls.enqueue(queue.int_ptr, self._address, count, done, stop):
+                self._after_refusal(done.value % count, code)
+            queue.flush()
 
     def rebind(self, launch: int, argument: int, region: Region) -> None:
         before, self._regions[launch][argument] = self._regions[launch][argument], region
