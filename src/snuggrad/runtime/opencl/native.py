@@ -1,7 +1,7 @@
 """The driver calls that each replay repeats, made without pyopencl.
 
-A step of decoding is a hundred launches of a few microseconds each. pyopencl makes a Python call for
-each, and has the driver make an event for it, so the GPU would wait for the host.
+A step of decoding is a hundred launches of a few microseconds each. pyopencl takes a Python call
+for each, and has the driver make an event for it, so the GPU would wait for the host.
 """
 
 from __future__ import annotations
