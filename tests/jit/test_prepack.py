@@ -7,6 +7,7 @@ from helpers import assert_close, sample
 import snuggrad as sg
 from snuggrad import nn, optim
 from snuggrad.frontend.weight_layout import packing_of
+from snuggrad.runtime.registry import get_device
 
 
 def network():
@@ -23,7 +24,8 @@ def test_results_and_weights_stay_and_memory_does_not_double(compiled):
     predict.prepack(x)
     for _ in range(2):
         assert_close(predict(x), expected)
-    assert [bool(packing_of(model[n].weight)) for n in (0, 1, 3)] == [True, True, compiled == "cpu"]
+    has_panels = get_device().target.capabilities.has_simd_registers
+    assert [bool(packing_of(model[n].weight)) for n in (0, 1, 3)] == [True, True, has_panels]
     assert sg.memory.stats().used_bytes < used + weights[-2].nbytes / 2
     for own, before in zip(model.parameters(), weights, strict=True):
         assert np.array_equal(own.numpy(), before)
