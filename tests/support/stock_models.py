@@ -103,9 +103,11 @@ def vit(size):
     batch, side = {"tiny": (2, 64), "cpu": (8, 224), "full": (64, 224)}[size]
     labels = 10 if size == "tiny" else 1000
     config = transformers.ViTConfig(image_size=side, num_labels=labels, **_encoder(size))
-    images = torch.randn(batch, 3, side, side)
+    images = torch.randn(batch, 3, side, side).to(memory_format=torch.channels_last)
     given = {"pixel_values": images, "labels": torch.randint(labels, (batch,))}
-    return transformers.ViTForImageClassification(config), given
+    return transformers.ViTForImageClassification(config).to(
+        memory_format=torch.channels_last
+    ), given
 
 
 MODELS = {make.__name__: make for make in (bert, gpt2, t5, resnet, qwen, vit)}

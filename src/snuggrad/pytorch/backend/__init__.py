@@ -26,4 +26,4 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile` calls for each graph. `options` takes `tune`, `memory` and `strict`."""
-    return compiled(module, example_inputs, Options.of(options or {}, mode))
+    return compiled(module, Options.of(options or {}, mode))

@@ -44,6 +44,13 @@ def is_numbers(nest: Any) -> bool:
     return all(isinstance(x, plain) for x in leaves_of(nest))
 
 
+def gives_sizes(node: Any) -> bool:
+    """Whether it only gives numbers, which Dynamo knows as formulas."""
+    is_operator = isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+    is_pure = not is_operator or str(node.target).startswith("aten.sym_")
+    return is_pure and is_numbers(example_of(node))
+
+
 def shown_name(node: Any) -> str:
     if node.op == "call_method":
         return f"Tensor.{node.target}"

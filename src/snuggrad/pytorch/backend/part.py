@@ -7,7 +7,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +21,8 @@ from snuggrad.pytorch.backend.options import Options, Unsupported
 from snuggrad.pytorch.backend.programs import Call, Programs
 from snuggrad.pytorch.backend.recording import Recording, Returned
 from snuggrad.pytorch.backend.sizes import Formula, Values, evaluated
+
+T = TypeVar("T")
 
 MAX_VARIANTS = 64
 MAX_CALLS = 256  # sets of sizes whose layouts are kept
@@ -109,8 +111,14 @@ class Part:
 
     def _lowered(self, symbols: dict[str, Any], wanted: tuple[bool, ...]) -> _Variant:
         values = {name: shown(x + 0) if isinstance(x, Var) else x for name, x in symbols.items()}
-        joint = self._options.applied(joint_of, self._recording, values, wanted)
+        joint = self._compiled(joint_of, values, wanted)
         return _Variant(symbols, wanted, joint)
+
+    def _compiled(self, work: Callable[..., T], *args: Any) -> T:
+        """Opening a GPU makes it the current one, which PyTorch must not notice."""
+        device = self._recording.device
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            return self._options.applied(work, self._recording, *args)
 
     def _call_for(self, values: Values, wanted: tuple[bool, ...]) -> Call:
         key = wanted, *map(values.__getitem__, self._recording.symbols)
@@ -122,13 +130,11 @@ class Part:
         return call
 
     def _new_call(self, values: Values, wanted: tuple[bool, ...], is_exact: bool) -> Call:
-        variant, options = self.variant_for(values, wanted, is_exact), self._options
+        variant = self.variant_for(values, wanted, is_exact)
         sizes = variant.sizes_for(values) or {}
         try:
             if variant.programs is None:
-                variant.programs = options.applied(
-                    Programs, self._recording, variant.joint, options
-                )
+                variant.programs = self._compiled(Programs, variant.joint, self._options)
         except OutOfMemoryError:
             if not sizes:
                 raise

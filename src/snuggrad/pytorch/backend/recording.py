@@ -93,15 +93,18 @@ def recording_of(recorder: Recorder, returned: Any, refused: dict[Any, str]) -> 
     function, graph = function_of(recorder, results, refused), values.graph
     nodes = graph.output_node().args[0]
     devices = [x.meta["val"].device for x in graph.nodes if torch.is_tensor(x.meta.get("val"))]
+    device = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
+    layouts, given = [Layout.of(x.meta["val"]) for x in recorder.placeholders], len(recorder.inputs)
+    made = (x.to(device) if torch.is_tensor(x) else x for x in recorder.made.values())
     return Recording(
         function,
-        tuple(Layout.of(x.meta["val"]) for x in recorder.placeholders),
-        with_formulas(tuple(recorder.made.values())),
+        (*layouts[:given], *(replace(x, device=device) for x in layouts[given:])),
+        with_formulas(tuple(made)),
         with_formulas(tuple(x.meta["val"] for x in values.numbers.values())),
         tuple(Layout.of(x.meta["val"]) for x in nodes),
         writes,
         places,
-        next((x for x in devices if x.type != "cpu"), torch.device("cpu")),
+        device,
         any(x.op == "call_function" and not x.meta[NO_GRAD] for x in graph.nodes),
     )
 

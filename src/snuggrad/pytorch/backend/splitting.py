@@ -35,7 +35,7 @@ from snuggrad.pytorch.backend.tracing import traced
 map_aggregate = torch.fx.node.map_aggregate
 
 
-def compiled(module: Any, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+def compiled(module: Any, options: Options) -> Callable[..., Any]:
     """A refusal shows only once its node is traced, so a graph that has any is traced again."""
     if transform := nodes.transform_in(module.graph):
         options.leave_to_pytorch([transform])
@@ -60,8 +60,8 @@ class _Draft:
         self.members: dict[Any, Modes] = {}
         self.given: list[Any] = []  # the nodes from outside that have tensors
         self.inputs: dict[int, tuple[Any, Any]] = {}  # by id: each example tensor, and its fake
-        self.numbers: dict[Any, Any] = {}  # the other nodes from outside, as formulas
-        self.fakes: dict[Any, Any] = {}
+        self.numbers: dict[Any, Any] = {}  # the other nodes from outside: formulas, and graphs
+        self.fakes: dict[Any, Any] = {}  # the value of each node
 
     def take(self, node: Any) -> None:
         """Make the value of a node from outside an input."""
@@ -88,7 +88,7 @@ class _Splitter:
 
     def __init__(self, mode: Any, options: Options, refused: dict[Any, str]) -> None:
         self._mode, self._options, self._refused = mode, options, refused
-        self._known = len(refused)
+        self._known = len(refused)  # if more are added, this attempt's graph is dropped
         self._graph = torch.fx.Graph()
         self._copies: dict[Any, Any] = {}
         self._symbols: dict[str, Any] = {}  # the node that gives each
@@ -106,7 +106,7 @@ class _Splitter:
                 self._copy(node)
             elif self._follows_from_symbols(node):
                 continue
-            elif has_tensors(example) or takes_tensors or example is not None:
+            elif takes_tensors or example is not None:
                 self._record(node)
             else:  # it sets a mode, or checks sizes
                 is_operator = isinstance(node.target, torch._ops.OperatorBase)
@@ -116,9 +116,9 @@ class _Splitter:
         return self._graph
 
     def _follows_from_symbols(self, node: Any) -> bool:
-        if not is_numbers(numbers := example_of(node)) or node in self._refused:
+        if not nodes.gives_sizes(node) or node in self._refused:
             return False
-        symbolic = (x for x in leaves_of(numbers) if isinstance(x, SYMBOLIC))
+        symbolic = (x for x in leaves_of(example_of(node)) if isinstance(x, SYMBOLIC))
         return all(str(s) in self._symbols for x in symbolic for s in x.node.expr.free_symbols)
 
     def _copy(self, node: Any) -> None:
@@ -130,7 +130,7 @@ class _Splitter:
 
     def _copy_of(self, node: Any) -> Any:
         if node not in self._copies and len(self._refused) > self._known:
-            return None  # this graph will be dropped
+            return None
         if node not in self._copies:
             function = _Numbers(with_formulas(example_of(node)), list(self._symbols))
             self._copies[node] = self._graph.call_function(function, self._symbol_nodes())
