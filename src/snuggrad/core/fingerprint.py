@@ -73,7 +73,8 @@ def library_digest() -> str | None:
     try:
         for path in paths:
             digest.update(f"\0{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes())
-            if _IMPORTED_AT < path.stat().st_ctime <= time.time():
+            status = path.stat()  # on Windows, `st_ctime` is when the file was made
+            if any(_IMPORTED_AT < x <= time.time() for x in (status.st_ctime, status.st_mtime)):
                 return None
     except OSError:
         return None
