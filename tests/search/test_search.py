@@ -69,7 +69,7 @@ def short(monkeypatch):
         default = default_configs(kernel, target)[0]
         return [dataclasses.replace(default, lanes=1)]
 
-    monkeypatch.setattr(trials, "default_configs", slow)
+    monkeypatch.setattr(trials, "usable_defaults", slow)
     monkeypatch.setattr(beam, "ROUND", 1)
     monkeypatch.setattr(tune, "is_at_roofline", lambda history: False)
     with sg.config(tune_width=1):
@@ -111,6 +111,15 @@ def search_with(fault, testbed, monkeypatch):
 def test_a_bad_candidate_costs_only_itself(testbeds, short, monkeypatch, fault):
     winner, default = search_with(fault, testbeds(get_device("cpu")), monkeypatch)
     assert winner != default
+
+
+def test_a_coarse_clock_does_not_end_a_search(testbeds, monkeypatch):
+    testbed, now = testbeds(get_device("cpu")), time.monotonic()
+    ((kernel, workload),) = workloads_of([sine_plan()], testbed.target).items()
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    search = beam.Search(trials.Trials(kernel, workload, testbed), beam.History(), lambda _: None)
+    search.time_baseline(now + 100)
+    assert search.trials.sample_cost > 0
 
 
 def test_an_illegal_access_on_a_gpu_costs_only_itself(compiled, short, monkeypatch):

@@ -63,12 +63,13 @@ class Trials:
         return [config for config in configs if config in self.built]
 
     def time_default(self, deadline: float) -> list[float]:
+        """On Windows, `time.monotonic` moves every 16 ms, which is too coarse to divide by."""
         self.prepare_bench(deadline)
-        start, sources = time.monotonic(), [self.built[self.default].source]
+        start, sources = time.perf_counter(), [self.built[self.default].source]
         times: list[float] = self._ask(deadline, "time_interleaved", sources, 1, True)[0]
-        rounds = min(int(0.1 / (time.monotonic() - start)), 8)
+        rounds = min(int(0.1 / (time.perf_counter() - start)), 8)
         times += self._ask(deadline, "time_interleaved", sources, rounds, True)[0]
-        self.sample_cost = (time.monotonic() - start) / len(times)
+        self.sample_cost = (time.perf_counter() - start) / len(times)
         totals.candidates_timed += 1
         return times
 
