@@ -39,7 +39,9 @@ VERDICTS = (
 )
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 SAMPLES_PER_EXPORT = 48
-MOST_REFUSALS = 4  # each costs several exports
+MOST_FAULTS = 3  # then an operator is given up, since each costs several exports
+# Each of these gets exports of its own, so that it does not spoil those of the others.
+REFUSED = pathlib.Path(__file__).with_name("operator_refusals.txt").read_text().split()
 
 
 class Sample:
@@ -172,8 +174,10 @@ def _places(line):
     return max(line.count("(Call)") + (int(more[1]) if more else 0), 1)
 
 
-def verdicts(samples, device):
+def verdicts(samples, device, faults):
     """Those of samples that share one export. If that fails, each half gets its own."""
+    if not (samples := [x for x in samples if faults[x.op.full_name] < MOST_FAULTS]):
+        return
     model = None
     try:
         model = sg.from_torch(
@@ -185,13 +189,29 @@ def verdicts(samples, device):
         found = [x.verdict(*own) for x, *own in zip(samples, inputs, results, strict=True)]
     except Exception as error:
         if len(samples) > max(_places(line) for line in [*str(error).splitlines(), ""]):
-            yield from verdicts(samples[: len(samples) // 2], device)
-            yield from verdicts(samples[len(samples) // 2 :], device)
+            yield from verdicts(samples[: len(samples) // 2], device, faults)
+            yield from verdicts(samples[len(samples) // 2 :], device, faults)
             return
         verdict = "refused" if model is None and isinstance(error, InputError) else "failed"
         found = [(verdict, f"{type(error).__name__}: {str(error)[:400]}")] * len(samples)
     for (verdict, text), sample in zip(found, samples, strict=True):
-        yield verdict, text and f"{text}\n    {sample.text}"
+        faults[sample.op.full_name] += verdict in VERDICTS[-3:]
+        yield sample.op.full_name, verdict, text and f"{text}\n    {sample.text}"
+
+
+def judged(names, dtype=torch.float32, device="reference", most=None):
+    """For each operator: its name, its verdict, the reason, and how many samples were run."""
+    waiting = {}
+    for name in names:
+        samples = samples_of(OPERATORS[name], dtype, most)
+        if name in REFUSED:
+            yield from _judged({name: samples}, device)
+            continue
+        waiting[name] = samples
+        if sum(map(len, waiting.values())) >= SAMPLES_PER_EXPORT:
+            yield from _judged(waiting, device)
+            waiting = {}
+    yield from _judged(waiting, device)
 
 
 # Each export lists all of PyTorch's operators anew, which takes most of a small one's time.
@@ -200,18 +220,17 @@ def verdicts(samples, device):
     "_materialize_cpp_cia_ops",
     functools.cache(torch._export.utils._materialize_cpp_cia_ops),
 )
-def judge(name, dtype=torch.float32, device="reference", most=None):
-    """An operator's verdict, the reason for it, and the number of samples that were run."""
-    samples, found = samples_of(OPERATORS[name], dtype, most), []
-    batches = (
-        samples[at : at + SAMPLES_PER_EXPORT] for at in range(0, len(samples), SAMPLES_PER_EXPORT)
-    )
-    for pair in (pair for batch in batches for pair in verdicts(batch, device)):
-        found.append(pair)
-        if sum(verdict in VERDICTS[-3:] for verdict, _ in found) == MOST_REFUSALS:
-            break
-    worst = max(found, key=lambda pair: VERDICTS.index(pair[0]), default=(VERDICTS[0], ""))
-    return *worst, len(found)
+def _judged(by_name, device):
+    samples = [x for own in by_name.values() for x in own]
+    found, faults = {name: [] for name in by_name}, collections.Counter()
+    exports = max(len(samples) // SAMPLES_PER_EXPORT, 1)
+    for first in range(exports):
+        for name, *pair in verdicts(samples[first::exports], device, faults):
+            found[name].append(pair)
+    return [
+        (name, *max(own or [(VERDICTS[0], "")], key=lambda x: VERDICTS.index(x[0])), len(own))
+        for name, own in found.items()
+    ]
 
 
 def main():
@@ -225,13 +244,15 @@ def main():
     options = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
     known = json.loads(options.file.read_text()) if options.file.exists() else {}
-    for name in OPERATORS:
-        is_due = name not in known or known[name][0] in options.again
-        if any(fnmatch.fnmatch(name, x) for x in options.names) if options.names else is_due:
-            known[name] = judge(name, getattr(torch, options.dtype), options.device, options.most)
-            options.file.write_text(json.dumps(known, indent=1))
-            if known[name][0] in VERDICTS[-3:]:
-                print(f"{name}: {known[name][0]}: {known[name][1]}", flush=True)
+    names = [name for x in options.names for name in fnmatch.filter(OPERATORS, x)]
+    if not options.names:
+        names = [name for name in OPERATORS if name not in known or known[name][0] in options.again]
+    dtype = getattr(torch, options.dtype)
+    for name, verdict, reason, count in judged(names, dtype, options.device, options.most):
+        known[name] = verdict, reason, count
+        options.file.write_text(json.dumps(known, indent=1))
+        if verdict in VERDICTS[-3:]:
+            print(f"{name}: {verdict}: {reason}", flush=True)
     print(dict(collections.Counter(verdict for verdict, *_ in known.values())))
     raise SystemExit(any(verdict in VERDICTS[-2:] for verdict, *_ in known.values()))
 
