@@ -25,7 +25,12 @@ POINTS = {
 # With huge or infinite terms, a sum or a product depends on its order, and on its accumulator.
 ACCUMULATING = {"std", "var", "products", "products of vectors", "addr", "sum"}
 ACCUMULATING |= {"mean", "nansum", "conv_transpose3d", "layer norm", "adaptive pools", "distances"}
-ACCUMULATING |= {"3-D average pools", "diagonal"}
+ACCUMULATING |= {
+    "3-D average pools",
+    "diagonal",
+    "scatter_reduce prod False",
+    "scatter_reduce prod True",
+}
 
 
 class Calls(torch.nn.Module):
@@ -64,7 +69,7 @@ def test_values_and_gradients(points):
     for (name, call), ours, result in zip(CALLS.items(), inputs, all_calls()(inputs), strict=True):
         if name in ACCUMULATING and points in ("huge", "infinities"):
             continue
-        if (name, points) == ("padded max pool", "masked rows"):  # as docs/from_torch.md says
+        if (name, points) == ("padded max pool", "masked rows"):  # as docs/torch_operators.md says
             continue
         theirs = [torch.tensor(x, requires_grad=True) for x in arrays]
         expected = call(*theirs)

@@ -13,7 +13,7 @@ sinh sqrt square tan tanh trunc rot90 var t sum mean max min norm"""
 _ACTIVATIONS = """celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid
 mish normalize relu relu6 selu silu softplus softshrink softsign tanhshrink"""
 _BINARY = """add atan2 block_diag clamp_max clamp_min div fmod logaddexp maximum minimum mul pow
-remainder rsub sub xlogy"""
+remainder rsub sub xlogy fmax fmin copysign hypot"""
 _LOSSES = """binary_cross_entropy_with_logits cosine_similarity huber_loss l1_loss mse_loss
 pairwise_distance smooth_l1_loss"""
 
@@ -92,6 +92,18 @@ CALLS = {
         F.multi_margin_loss(x, TWICE) + F.multi_margin_loss(y, TWICE, 2, 0.5, torch.arange(6.0))
     ),
     "multilabel_margin_loss": lambda x, y: F.multilabel_margin_loss(x, LABELS, reduction="none"),
+    **{
+        f"scatter_reduce {how} {keeps}": lambda x, y, how=how, keeps=keeps: x.scatter_reduce(
+            0, TWICE[:, None].expand(4, 6), y, how, include_self=keeps
+        )
+        for how in ("prod", "amax")
+        for keeps in (False, True)
+    },
+    "running extremes": lambda x, y: x.cummax(1).values + y.cummin(0).values,
+    "medians": lambda x, y: x.median() + y.median(1).values + x.kthvalue(2, 1).values,
+    "pool indices": lambda x, y: x + F.max_pool2d(y[None], 3, 1, 1, return_indices=True)[1][0],
+    "largest of bags": lambda x, y: F.embedding_bag(TWICE.view(2, 2), x, mode="max"),
+    "farthest": lambda x, y: torch.cdist(x, y, torch.inf),
 }
 
 # Of a matrix and four indices, none of which may be negative or 6.
@@ -103,6 +115,9 @@ LOOKUPS = {
     "scatter_add": lambda x, i: x.scatter_add(1, i[:, None], x),
     "index_add": lambda x, i: x.index_add(1, i, x[:, :4]),
     "index_copy": lambda x, i: x.index_copy(1, i, x[:, :4]),
+    "scatter_reduce": lambda x, i: x.scatter_reduce(1, i[:, None], x, "amax"),
+    "index_reduce": lambda x, i: x.index_reduce(1, i, x[:, :4], "mean"),
+    "embedding_bag": lambda x, i: F.embedding_bag(i[None], x.T),
     "embedding": lambda x, i: F.embedding(i, x.T),
     "one_hot": lambda x, i: F.one_hot(i, 6),
     "max_unpool": lambda x, i: F.max_unpool1d(x[:2, :2], i.view(2, 2), 3),

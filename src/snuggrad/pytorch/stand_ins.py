@@ -1,7 +1,8 @@
-"""Operators of our own for functions whose shapes PyTorch can only find from values."""
+"""What stands in for functions that export cannot trace, mostly since they read values."""
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -68,7 +69,48 @@ def _masked_select(input: Any, mask: Any, **options: Any) -> Any:
     return torch.masked_select(*torch.broadcast_tensors(input, mask), **options)
 
 
+def _cov(input: Any, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
+    rows = torch.atleast_2d(input if input.is_floating_point() else input.float())
+    counts, trust = (
+        rows.new_ones(rows.shape[1]) if x is None else x.reshape(rows.shape[1])
+        for x in (fweights, aweights)
+    )
+    weights = (counts * trust).to(rows.dtype)
+    total = weights.sum()
+    if rows.shape[1] and not (fweights is None and aweights is None):
+        is_valid = (counts >= 0).all() & (trust >= 0).all() & (total > 0)
+        torch._assert_async(is_valid, "The weights of cov must not be negative, nor all zero.")
+    centred = rows - (rows * weights).sum(1, keepdim=True) / total
+    lost = correction if aweights is None else correction * (weights * trust).sum() / total
+    return (centred @ (centred * weights).T / (total - lost).clamp(min=0)).to(rows.dtype).squeeze()
+
+
+def _corrcoef(input: Any) -> Any:
+    if not (covariances := _cov(input)).ndim:
+        return covariances / covariances
+    deviations = covariances.diagonal().sqrt()
+    return (covariances / deviations[:, None] / deviations).clamp(-1, 1)
+
+
+def _combinations(input: Any, r: int = 2, with_replacement: bool = False) -> Any:
+    if input.ndim != 1 or r <= 0:
+        return torch.combinations(input, r, with_replacement)
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    places = torch.tensor([*choose(range(len(input)), r)], dtype=torch.int64, device=input.device)
+    return input[places.reshape(-1, r)]
+
+
+def _unchunked(function: Any) -> Any:
+    """Our planner decides what is stored."""
+    return lambda *args, **kwargs: function(*args, **{**kwargs, "options": None})
+
+
 _STAND_INS: dict[Any, Any] = {
+    torch.cov: _cov,
+    torch.Tensor.cov: _cov,
+    torch.corrcoef: _corrcoef,
+    torch.Tensor.corrcoef: _corrcoef,
+    torch.combinations: _combinations,
     torch.masked_select: _masked_select,
     torch.Tensor.masked_select: _masked_select,
     functional.ctc_loss: _ctc_loss,
@@ -76,6 +118,8 @@ _STAND_INS: dict[Any, Any] = {
     torch.narrow: _narrow,
     torch.Tensor.narrow: _narrow,
 }
+if chunked := getattr(functional, "linear_cross_entropy", None):  # older versions lack it
+    _STAND_INS[chunked] = _unchunked(chunked)
 
 
 class StandIns(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

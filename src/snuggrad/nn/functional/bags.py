@@ -55,8 +55,8 @@ def bags_of(input: Tensor, offsets: Tensor | None, has_end: bool) -> tuple[Tenso
     if input.ndim != 1 or offsets is None or offsets.ndim != 1:
         raise ShapeError("embedding_bag takes a matrix of ids, or vectors of ids and of offsets.")
     check_ids(offsets, "embedding_bag")
-    starts = xp.cumulative_sum(checked_ids(xp.diff(offsets), input.size + 1), include_initial=True)
-    starts = checked_ids(starts + checked_ids(offsets[:1], 1), input.size + 1)
+    is_wrong = xp.any(offsets[:1] != 0) | xp.any(xp.diff(offsets) < 0)
+    starts = checked_ids(xp.where(is_wrong, -1, offsets), input.size + 1)
     bags = xp.searchsorted(starts, xp.arange(input.size, device=input.device), side="right") - 1
     return bags, offsets.size - has_end
 

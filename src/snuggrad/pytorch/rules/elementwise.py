@@ -67,6 +67,11 @@ def _ignoring_nan(is_better: Rule) -> Rule:
     return lambda a, b: xp.where(is_better(a, b) | (b != b), a, b)
 
 
+@differentiable(lambda g, _, a, b: (xp.where(a != b, g, 0), None))
+def _next(a: Any, b: Any) -> Any:
+    return xp.nextafter(a, b)
+
+
 def _ldexp(x: Any, exponent: Any) -> Any:
     """In two steps, since the power alone may be out of range."""
     exponent = exponent.astype(xp.result_type(widely(x), widely(exponent)))
@@ -149,7 +154,7 @@ RULES: dict[str, Rule] = {
     "fmin": _ignoring_nan(operator.le),
     "hypot": binary(xp.hypot),
     "copysign.Tensor copysign.Scalar": binary(xp.copysign),
-    "nextafter": binary(xp.nextafter),
+    "nextafter": lambda a, b: _next(*xp.broadcast_arrays(a, b)),
     "ldexp.Tensor": _ldexp,
     "frexp.Tensor": _frexp,
     "gcd": _gcd,

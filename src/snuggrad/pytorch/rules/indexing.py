@@ -135,6 +135,17 @@ def _narrow(x: Any, axis: int, start: Any, length: Any) -> Any:
     return xp.take(x, unsigned(start + xp.arange(length)), axis)
 
 
+def _max_pool_gradient(
+    g: Any, x: Any, _size: Any, _step: Any, _pad: Any, _apart: Any, _ceil: bool, index: Any
+) -> Any:
+    *outer, height, width = x.shape
+    rows = *outer, math.prod(g.shape[-2:])
+    zeros = xp.zeros((*outer, height * width), dtype=g.dtype)
+    return xp.scatter_add(zeros, -1, unsigned(index.reshape(rows)), g.reshape(rows)).reshape(
+        x.shape
+    )
+
+
 RULES: dict[str, Rule] = {
     "index.Tensor": lambda x, indices: x[_key(indices)],
     "index_put": _index_put,
@@ -161,4 +172,5 @@ RULES: dict[str, Rule] = {
     "put": _put_flat,
     "diagonal_scatter": _diagonal_scatter,
     "narrow.Tensor snuggrad.narrow": _narrow,
+    "max_pool2d_with_indices_backward": _max_pool_gradient,
 }

@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+from snuggrad.frontend.control_flow import scan
 from snuggrad.nn.functional.dense import with_bias
 from snuggrad.nn.functional.precision import widened
 from snuggrad.pytorch.rules.common import (
@@ -14,12 +15,15 @@ from snuggrad.pytorch.rules.common import (
     along_axis,
     binary,
     differentiable,
+    is_size,
     scaled,
     unary,
     unsigned,
     written,
     xp,
 )
+
+_MOST_HALVINGS = 32
 
 
 def _addmm(bias: Any, a: Any, b: Any, *, beta: Any, alpha: Any) -> Any:
@@ -100,6 +104,27 @@ def _trilinear(a: Any, b: Any, c: Any, *axes: Any) -> Any:
     return xp.einsum(f"{first},{second},{third}->{result}", a, b, c)
 
 
+def _matrix_exp(x: Any) -> Any:
+    """Taylor's series of a fraction of `x`, squared as often as that fraction was halved.
+
+    The identity is added last, since it would round the small terms away.
+    """
+    x, eye = widened(x), xp.eye(x.shape[-1], dtype=x.dtype.computed_as)
+    if is_size(x.size, 0):
+        return x
+    norms = abs(x.detach()).sum(-2, keepdims=True).max(-1, keepdims=True)
+    halvings = xp.maximum(xp.ceil(xp.log2(norms)), 0)
+    rest = small = x * xp.where(halvings > _MOST_HALVINGS, math.nan, 2.0**-halvings)
+    for n in range(18 if x.dtype is xp.float64 else 10, 1, -1):
+        rest = small + small @ rest / n
+
+    def squared(rest: Any, turn: Any) -> Any:
+        own = xp.where(turn < halvings, rest, 0)
+        return rest + own + own @ own, None
+
+    return scan(squared, rest, xp.arange(_MOST_HALVINGS))[0] + eye
+
+
 RULES: dict[str, Rule] = {
     "mm bmm matmul": binary(operator.matmul),
     "addmm": _addmm,
@@ -130,6 +155,7 @@ RULES: dict[str, Rule] = {
     "embedding": _embedding,
     "embedding_renorm": _embedding_renorm,
     "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
+    "linalg_matrix_exp": _matrix_exp,
 }
 
 # The results that a rule gives, where the operator has more.
