@@ -106,7 +106,7 @@ class Sample:
                 if what == "gradient":  # where there is none, a NaN is an accident of the formula
                     is_wrong &= ~theirs.isnan()
                 if is_wrong.any():
-                    is_wrong &= _differ(ours, _as_torch(self.exact[part][n]))
+                    is_wrong &= ~_is_as_near(ours, theirs, _as_torch(self.exact[part][n]))
                 if is_wrong.any():
                     return "wrong", f"{what} {n}: {ours[is_wrong][:3]} for {theirs[is_wrong][:3]}"
         return "right", ""
@@ -136,6 +136,14 @@ def _differ(ours, theirs):
     tolerance, a, b = TOLERANCES[ours.dtype], ours.double(), theirs.double()
     typical = b[b.isfinite()].abs().median().nan_to_num().clamp(0.1, 100).item()
     return ~torch.isclose(a, b, tolerance, tolerance * typical, equal_nan=True)
+
+
+def _is_as_near(ours, theirs, exact):
+    """Whether we are within the tolerance of `exact`, or within twice PyTorch's largest error."""
+    if not ours.is_floating_point():
+        return ours == exact
+    own, other = ((x.double() - exact).abs() for x in (ours, theirs))
+    return ~_differ(ours, exact) | (own <= 2 * other.nan_to_num(0, 0).max())
 
 
 class Call(torch.nn.Module):

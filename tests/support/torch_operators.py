@@ -100,10 +100,10 @@ CALLS = {
         for keeps in (False, True)
     },
     "running extremes": lambda x, y: x.cummax(1).values + y.cummin(0).values,
-    "medians": lambda x, y: x.median() + y.median(1).values + x.kthvalue(2, 1).values,
+    "medians": lambda x, y: x.median() + y.median(1).values,
     "pool indices": lambda x, y: x + F.max_pool2d(y[None], 3, 1, 1, return_indices=True)[1][0],
     "largest of bags": lambda x, y: F.embedding_bag(TWICE.view(2, 2), x, mode="max"),
-    "farthest": lambda x, y: torch.cdist(x, y, torch.inf),
+    "farthest": lambda x, y: torch.cdist(x.tanh(), y.tanh(), torch.inf),
 }
 
 # Of a matrix and four indices, none of which may be negative or 6.

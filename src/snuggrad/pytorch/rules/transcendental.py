@@ -56,7 +56,7 @@ def _lgamma(x: Any) -> Any:
 @differentiable(lambda g, _, x, n: g * _polygamma(x, n + 1))
 def _polygamma(x: Any, n: int) -> Any:
     y, sign, factorial = xp.where(x < 0, 1 - x, x), (-1) ** (n + 1), float(math.factorial(n))
-    near = sum(1 / (y + k) ** (n + 1) for k in range(_steps(x, n)))
+    near = sum((1 / (y + k) ** (n + 1) for k in range(1, _steps(x, n))), 1 / y ** (n + 1))
     y = y + _steps(x, n)
     terms = [b * math.factorial(k + n - 1) / math.factorial(k) for k, b in _BERNOULLI.items()]
     series = (factorial / 2 + _horner(terms, 1 / (y * y)) / y) / y
@@ -65,7 +65,8 @@ def _polygamma(x: Any, n: int) -> Any:
     slope = Polynomial([0, math.pi])  # the derivatives of pi * cot(pi * x), in that cotangent
     for _ in range(n):
         slope = slope.deriv() * Polynomial([-math.pi, 0, -math.pi])
-    reflected = -sign * value - _horner(slope.coef, 1 / xp.tan(_angle(x)))
+    cosine = xp.sin((0.5 - abs(x - xp.round(x))) * math.pi)  # which is exact at its zeros
+    reflected = -sign * value - _horner(slope.coef, cosine / xp.sin(_angle(x)))
     reflected = xp.where(x == xp.floor(x), sign * math.inf if n else math.nan, reflected)
     return xp.where(x < 0, reflected, value)
 
