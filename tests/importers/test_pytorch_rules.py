@@ -109,7 +109,9 @@ def test_bounded_selections_run_under_jit(fast_device):
         np.testing.assert_allclose(gradient.numpy(), rows.grad, 1e-4, 1e-4)
 
 
-def test_operators_without_samples_in_float32():
+def test_calls_that_have_no_fixed_samples():
+    volume = torch.randn(1, 2, 7, 6, 8)
+
     def call(x, n):
         return [
             n.bincount(minlength=3),
@@ -120,6 +122,12 @@ def test_operators_without_samples_in_float32():
             x.view(torch.uint8),
             x.view(torch.int64),
             x.scatter(0, n % 4, x, reduce="multiply"),
+            *F.fractional_max_pool2d(
+                volume[0, :, 0], 2, (3, 4), None, True, x[:4].sigmoid().view(1, 2, 2)
+            )[1:],
+            *F.fractional_max_pool3d(volume, 2, (3, 2, 4), None, True, x.sigmoid().view(1, 2, 3))[
+                1:
+            ],
         ]
 
     x, n = torch.randn(6), torch.tensor([12, 0, 9, 3, 3, 8])

@@ -60,8 +60,8 @@ class Sample:
     def expected(self, convert):
         inputs = [convert(x.detach().clone()).requires_grad_(x.requires_grad) for x in self.tensors]
         results = self(inputs)
-        if tracked := [y for y in results if torch.is_tensor(y) and y.requires_grad]:
-            sum((y.to_dense() * _weights(y)).sum() for y in tracked).backward()
+        if tracked := [y for y in results if getattr(y, "requires_grad", False)]:
+            sum((y.to_dense().real * _weights(y)).sum() for y in tracked).backward()
         return results, [
             torch.zeros(x.shape, dtype=x.dtype) if x.grad is None else x.grad for x in inputs
         ]
@@ -171,8 +171,8 @@ def samples_of(op, dtype, most=None):
     for n in sorted(order[:most].tolist()):
         try:
             samples.append(Sample(op, given[n]))
-        except (RuntimeError, AssertionError):  # PyTorch itself cannot run it here
-            continue
+        except (RuntimeError, AssertionError) as error:
+            print(f"{op.full_name}: PyTorch itself fails on a sample: {str(error)[:80]!r}")
     return samples
 
 

@@ -100,12 +100,20 @@ def _combinations(input: Any, r: int = 2, with_replacement: bool = False) -> Any
     return input[places.reshape(-1, r)]
 
 
+def _unique_consecutive(input: Any, *, dim: int | None = None, **options: Any) -> Any:
+    """Export gives the result a wrong shape if the axis is negative."""
+    dim = dim + input.ndim if dim is not None and -input.ndim <= dim < 0 else dim
+    return torch.unique_consecutive(input, dim=dim, **options)
+
+
 def _unchunked(function: Any) -> Any:
     """Our planner decides what is stored."""
     return lambda *args, **kwargs: function(*args, **{**kwargs, "options": None})
 
 
 _STAND_INS: dict[Any, Any] = {
+    torch.unique_consecutive: _unique_consecutive,
+    torch.Tensor.unique_consecutive: _unique_consecutive,
     torch.cov: _cov,
     torch.Tensor.cov: _cov,
     torch.corrcoef: _corrcoef,

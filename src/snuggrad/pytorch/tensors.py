@@ -43,7 +43,7 @@ def from_tensor(x: Any, name: str, device: str | None) -> Tensor:
 
 def address_of(x: Any) -> int:
     """The same for all views of one tensor, also while it is traced."""
-    return int(x.untyped_storage()._cdata)
+    return int(x.untyped_storage()._cdata) if x.layout == torch.strided else id(x)
 
 
 def to_torch(x: Tensor) -> Any:

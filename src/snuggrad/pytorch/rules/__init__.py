@@ -12,6 +12,7 @@ from snuggrad.pytorch.rules import (
     draws,
     elementwise,
     experts,
+    histograms,
     images,
     indexing,
     layers,
@@ -27,9 +28,9 @@ from snuggrad.pytorch.rules import (
     values,
 )
 
-_SUBJECTS: tuple[Any, ...] = counted, draws, elementwise, images, indexing, layers, losses, norms
-_SUBJECTS += order, recurrent, reductions, scatters, shapes, special, transcendental
-_SUBJECTS += experts, values
+_SUBJECTS: tuple[Any, ...] = counted, draws, elementwise, experts, histograms, images, indexing
+_SUBJECTS += layers, losses, norms, order, recurrent, reductions, scatters, shapes, special
+_SUBJECTS += transcendental, values
 
 # A key of the subjects' tables may name several operators.
 RULES = {

@@ -82,23 +82,10 @@ def _index_reduce(x: Any, axis: int, index: Any, y: Any, how: str, *, include_se
     return xp.moveaxis(result, 0, axis).reshape(x.shape)
 
 
-def _histc(x: Any, bins: int, low: float, high: float) -> Any:
-    x, counts = x.detach().reshape(-1), xp.zeros(bins + 1, dtype=xp.int64)
-    if x.shape == (0,):
-        return counts[:bins]
-    x = x.astype(x.dtype.computed_as if x.dtype.is_float else xp.float32)
-    first, last = (x.min(), x.max()) if low == high else xp.asarray([low, high], dtype=x.dtype)
-    first, last = first - (first == last).astype(x.dtype), last + (first == last).astype(x.dtype)
-    is_counted = (x >= first) & (x <= last)
-    places = xp.minimum((x - first) * bins / (last - first), bins - 1)
-    return xp.index_add(counts, 0, xp.where(is_counted, places, bins).astype(xp.int64), 1)[:bins]
-
-
 RULES: dict[str, Rule] = {
     "scatter_reduce.two": _scatter_reduce,
     "scatter.reduce scatter.value_reduce": lambda x, axis, index, y, *, reduce: _scatter_reduce(
         x, axis, index, y, reduce, include_self=True
     ),
     "index_reduce": _index_reduce,
-    "histc": _histc,
 }

@@ -97,6 +97,11 @@ def _strided(x: Any, order: Any, shape: Any, strides: Any, offset: Any) -> Any:
     return memory.reshape(-1)[unsigned(places)]
 
 
+def _resize(x: Any, shape: Any) -> Any:
+    size = math.prod(shape)
+    return xp.pad(x.reshape(-1), (0, size))[:size].reshape(shape)
+
+
 RULES: dict[str, Rule] = {
     # Sizes
     **{f"python.{name}": getattr(operator, name) for name in _ON_SIZES.split()},
@@ -136,4 +141,5 @@ RULES: dict[str, Rule] = {
     "view.dtype view_copy.dtype": _reinterpreted,
     "snuggrad.strided": _strided,
     "new_empty_strided": lambda _like, shape, _strides, *, dtype: xp.empty(shape, dtype=dtype),
+    "resize": _resize,
 }
