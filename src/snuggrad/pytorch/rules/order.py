@@ -87,8 +87,12 @@ def _most_frequent(x: Any, axis: int) -> Any:
 
 
 def _search(table: Any, x: Any, *, out_int32: bool, right: bool, side: Any, sorter: Any) -> Any:
-    side = side or ("right" if right else "left")
     table = table if sorter is None else xp.take_along_axis(table, unsigned(sorter), -1)
+    return searched(table, x, side or ("right" if right else "left"))
+
+
+def searched(table: Any, x: Any, side: str) -> Any:
+    """`searchsorted`, in which each row of `x` may have a table of its own."""
     if table.ndim == 1:
         return xp.searchsorted(table, x, side=side)
     rows = (y.detach().reshape(math.prod(y.shape[:-1]), y.shape[-1]) for y in (table, x))

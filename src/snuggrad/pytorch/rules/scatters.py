@@ -7,8 +7,9 @@ from typing import Any
 from snuggrad.core.errors import InputError
 from snuggrad.core.operators import Op, identity
 from snuggrad.frontend.ops.gather_scatter import combined
-from snuggrad.pytorch.rules.common import Rule, as_vector, differentiable, unsigned, xp
+from snuggrad.pytorch.rules.common import Rule, as_vector, at, checked, differentiable, unsigned, xp
 from snuggrad.pytorch.rules.indexing import coordinates, cropped, writing
+from snuggrad.pytorch.rules.order import searched
 
 _OPS = {"sum": Op.ADD, "mean": Op.ADD, "prod": Op.MULTIPLY, "amax": Op.MAXIMUM, "amin": Op.MINIMUM}
 _OPS |= {"add": Op.ADD, "multiply": Op.MULTIPLY, "max": Op.MAXIMUM, "min": Op.MINIMUM}
@@ -82,10 +83,33 @@ def _index_reduce(x: Any, axis: int, index: Any, y: Any, how: str, *, include_se
     return xp.moveaxis(result, 0, axis).reshape(x.shape)
 
 
+def _segment_reduce(
+    x: Any, how: str, *, lengths: Any, offsets: Any, axis: int, unsafe: bool, initial: Any
+) -> Any:
+    """What lies before the first segment or after the last goes to two more, which are dropped."""
+    axis %= x.ndim
+    if offsets is None:
+        offsets = xp.cumulative_sum(lengths, -1, include_initial=True)
+        offsets = offsets if unsafe else checked(offsets, offsets[..., -1:] == x.shape[axis])
+    (*outer, count), inner = offsets.shape, x.shape[axis + 1 :]
+    segments = searched(
+        offsets, xp.broadcast_to(xp.arange(x.shape[axis]), x.shape[: axis + 1]), "right"
+    )
+    each = "sum" if how == "mean" else how
+    start = identity(_OPS[each], x.dtype) if initial is None else initial
+    start = xp.full((*outer, count + 1, *inner), start, dtype=x.dtype)
+    result = _reduced(start, coordinates(axis, segments), x, each, True)[at(x, axis, slice(1, -1))]
+    if how != "mean":
+        return result
+    lengths = xp.diff(offsets).reshape(*outer, count - 1, *[1] * len(inner))
+    return result / (lengths if initial is None else xp.maximum(lengths, 1))
+
+
 RULES: dict[str, Rule] = {
     "scatter_reduce.two": _scatter_reduce,
     "scatter.reduce scatter.value_reduce": lambda x, axis, index, y, *, reduce: _scatter_reduce(
         x, axis, index, y, reduce, include_self=True
     ),
     "index_reduce": _index_reduce,
+    "segment_reduce": _segment_reduce,
 }
