@@ -25,7 +25,7 @@ from snuggrad.core import signals
 from snuggrad.core.errors import DeviceError, IndexingError, InputError
 from snuggrad.core.rates import nominal_rates
 from snuggrad.core.settings import settings
-from snuggrad.core.system import KILL_SIGNAL
+from snuggrad.core.system import KILL_SIGNAL, move_at
 from snuggrad.engine import offloading
 from snuggrad.engine.realize import buffer_of
 from snuggrad.nn import functional as F
@@ -259,7 +259,7 @@ def test_a_failure_to_pin_or_to_claim_disk_changes_nothing(offload, monkeypatch)
     before = [weight.numpy() for weight in weights]
     with monkeypatch.context() as patch:
         patch.setattr(
-            *((get_device(), "allocate_pinned") if offload is True else (os, "posix_fallocate")),
+            *((get_device(), "allocate_pinned") if offload is True else (extents, "claim_space")),
             refuse,
         )
         with pytest.raises(sg.OutOfMemoryError, match=r"cannot pin|disk of .* No space"):
@@ -268,19 +268,25 @@ def test_a_failure_to_pin_or_to_claim_disk_changes_nothing(offload, monkeypatch)
     assert_same([step(x).numpy()], [products()[1](x).numpy()])
 
 
-def test_a_disk_that_fails_in_a_step_raises_and_leaves_no_wrong_value(tmp_path, monkeypatch):
-    def fail(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def disk_that_fails(in_writes):
+    def move(file, start, data, is_write):
+        if is_write == in_writes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return move_at(file, start, data, is_write)
 
+    return move
+
+
+def test_a_disk_that_fails_in_a_step_raises_and_leaves_no_wrong_value(tmp_path, monkeypatch):
     weights, step, x = products(memory="300kB", offload=tmp_path)
     step(x)
     before = [weight.numpy() for weight in weights]
     with monkeypatch.context() as patch, pytest.raises(DeviceError, match="cannot be read"):
-        patch.setattr(os, "preadv", fail)
+        patch.setattr(extents, "move_at", disk_that_fails(in_writes=False))
         step(x)
     assert_same([weight.numpy() for weight in weights], before)  # nothing had been written yet
     with monkeypatch.context() as patch, pytest.raises(DeviceError, match="No space left"):
-        patch.setattr(extents, "move_at", fail)
+        patch.setattr(extents, "move_at", disk_that_fails(in_writes=True))
         step(x)
     for use in (*(weight.numpy for weight in weights), (weights[0] + 1).numpy, lambda: step(x)):
         with pytest.raises(DeviceError, match="stopped halfway"):
@@ -298,7 +304,7 @@ def test_a_failed_store_spoils_state_that_a_region_wrote(tmp_path, monkeypatch):
             weight[...] = sg.cond(flag, lambda x: x + 1, lambda x: x * 2, weight)
 
     step(flag := sg.asarray(True))
-    monkeypatch.setattr(extents, "move_at", mock.Mock(side_effect=OSError(errno.EIO, "I/O error")))
+    monkeypatch.setattr(extents, "move_at", disk_that_fails(in_writes=True))
     with pytest.raises(DeviceError, match="cannot be written"):
         step(flag)
     with pytest.raises(DeviceError, match="stopped halfway"):
