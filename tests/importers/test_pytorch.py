@@ -215,6 +215,16 @@ def test_generate_gives_the_tokens_of_transformers(torch, models):
     assert model._graph_for._exports == 2
 
 
+@pytest.mark.long
+def test_generate_takes_images_and_outgrows_its_cache(torch, models):
+    peer, inputs = models.llava()
+    options = {"max_length": 67, "return_dict_in_generate": True, "output_logits": True}
+    inputs = {key: inputs[key] for key in ("input_ids", "pixel_values")}
+    model = sg.from_torch(peer, device="reference")
+    ours, theirs = (x.generate(**inputs, **options, eos_token_id=None) for x in (model, peer))
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits), 1e-4)
+
+
 def test_jit_takes_torch_tensors(torch, models):
     total = sg.jit(
         lambda batch: batch.ids.sum(), dynamic={"batch": {"ids": {0: sg.Dim("n", max=9)}}}
@@ -366,6 +376,9 @@ def test_an_exported_program_updates_its_buffers(torch, is_decomposed):
         assert_close(model.torch_state_dict()[name], value)
     with pytest.raises(sg.SnuggradError, match="exported in training mode"):
         model.eval()
+    model[1].eval()
+    with pytest.raises(sg.SnuggradError, match="exported in training mode"):
+        model(x)
 
 
 def test_dropout_draws_anew_and_follows_the_mode(torch):

@@ -115,7 +115,8 @@ def test_checks_of_values_raise_when_the_model_runs():
     def checking(m, x, y):
         if y.max() >= 3:
             raise ValueError(f"The label {y.max()} is too large.")
-        assert x.isfinite().all(), "Not finite."
+        with torch.no_grad():
+            assert x.isfinite().all(), "Not finite."
         if y.min() < 0 and x.sum() > 0:
             raise ValueError("Both at once.")
         return x * m.w

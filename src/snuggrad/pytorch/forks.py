@@ -75,11 +75,16 @@ class _Explorer:
 
 
 def _asserting(graph: ExportedGraph, number: int, message: str) -> ExportedGraph:
-    def told(step: OperatorCall) -> OperatorCall:
-        is_it = _is_marker(step, number)
-        return replace(step, args=(step.args[0], ModelCheck(message))) if is_it else step
+    marked = _marked(graph, number)
+    told = replace(marked, args=(marked.args[0], ModelCheck(message)))
+    return replace(graph, steps=tuple(told if x is marked else x for x in graph.steps))
 
-    return replace(graph, steps=tuple(map(told, graph.steps)))
+
+def _marked(graph: ExportedGraph, number: int) -> OperatorCall:
+    for step in graph.steps:
+        if _is_marker(step, number):
+            return step
+    raise InputError("PyTorch has dropped a test of a value from the graph. Use torch.cond there.")
 
 
 def _is_marker(step: OperatorCall, number: int) -> bool:
@@ -89,7 +94,7 @@ def _is_marker(step: OperatorCall, number: int) -> bool:
 def _joined(a: ExportedGraph, b: ExportedGraph, number: int, place: str) -> ExportedGraph:
     """`a` is the way on which the choice was True."""
     a, b = _canonical(a), _canonical(b)
-    test = next(x for x in a.steps if _is_marker(x, number)).args[0]
+    test = _marked(a, number).args[0]
     state = a.state | b.state
     held = {path: value for value, path in state.items()}
     held |= {ARGUMENT + x.name: x for x in values_in(a.arguments)}

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from transformers import cache_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -36,6 +37,8 @@ def generate(model: Any, host: Any, steps: dict[Any, Any], args: Any, kwargs: An
     args, kwargs = pytree.unflatten(structure, map(_for_torch, leaves))
     decoder = _Decoder(model, host, steps, kwargs.get("max_new_tokens") or 0)
     host.forward = functools.wraps(host.forward)(lambda **inputs: decoder.forward(inputs))
+    # The stand-in cannot encode images ahead, so they go to `forward` with the prompt.
+    host._prepare_multimodal_encoder_kwargs_for_generation = lambda model_kwargs: model_kwargs
     kwargs |= {decoder.keyword: cache_utils.DynamicCache(), "cache_implementation": None}
     with no_grad():
         return host.generate(*args, **kwargs | {"use_cache": True})
@@ -83,6 +86,8 @@ class _Decoder:
         inputs["attention_mask"] = torch.nn.functional.pad(mask, (0, self._capacity - seen - count))
         inputs[STATIC_CACHE] = {"length": torch.tensor(seen), "layers": self._layers}
         leaves, structure = pytree.flatten(inputs)
+        if any(isinstance(x, FakeTensor) for x in leaves):
+            raise InputError("This model's `generate` uses its weights outside `forward`.")
         moved = (copy_of(x, device=self._device) if is_array(x) else x for x in leaves)
         logits, made = self._step(count)(**pytree.unflatten(structure, moved))
         self._layers = self._layers or list(made)

@@ -92,6 +92,11 @@ class Frozen(Imported):
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         raise InputError("An ExportedProgram cannot generate. Pass from_torch the module.")
 
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        for module in self.modules():
+            self.train(module.training)
+        return super().forward(*args, **kwargs)
+
     def train(self, mode: bool = True) -> Self:
         if mode != self.training:
             now = "training" if self.training else "evaluation"

@@ -83,6 +83,8 @@ class Translation:
 
     def steps(self, graph: Any) -> list[OperatorCall]:
         backward = backward_nodes(graph)
+        for node in filter(_is_assertion, backward):
+            self.missing.append(("a backward that branches on its gradient", origin_of(node)))
         steps = (
             self.function(x, backward) if x.target is WITH_GRADIENT else self.step(x)
             for x in _needed(graph)
@@ -216,11 +218,13 @@ def _needed(graph: Any) -> list[Any]:
     """The calls that the results depend on, and the checks of sizes and values."""
     needed = {graph.output_node()}
     for node in reversed(graph.nodes):
-        if node in needed or str(node.target).startswith(
-            ("aten._assert_scalar", "aten._assert_async")
-        ):
+        if node in needed or _is_assertion(node):
             needed.update([node, *node.all_input_nodes])
     return [node for node in graph.nodes if node in needed and node.op == "call_function"]
+
+
+def _is_assertion(node: Any) -> bool:
+    return str(node.target).startswith(("aten._assert_scalar", "aten._assert_async"))
 
 
 @functools.cache
