@@ -18,8 +18,9 @@ from harness import Report, in_turns, seconds
 from onnx_variants import HUB_FILES, VARIANTS, cut_at_roundings, make_variant
 
 TOLERANCE = 1e-3
-# The model, its class in transformers, and the shape of its input.
+# The model, or None for random weights; its class in transformers, and the shape of its input.
 EXPORTS = {
+    "mobilenet": (None, "MobileNetV2ForImageClassification", (1, 3, 224, 224)),
     "resnet": ("microsoft/resnet-50", "AutoModelForImageClassification", (1, 3, 224, 224)),
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification", (1, 3, 224, 224)),
     "whisper": ("openai/whisper-tiny", "WhisperModel", (1, 80, 3000)),
@@ -49,7 +50,8 @@ def export(name, path):
     import transformers
 
     source, kind, shape = EXPORTS[name]
-    model = getattr(transformers, kind).from_pretrained(source).eval()
+    architecture = getattr(transformers, kind)
+    model = architecture.from_pretrained(source).eval() if source else seeded(architecture, shape)
     torch.onnx.export(
         model.encoder if name == "whisper" else model,
         (torch.zeros(shape),),
@@ -58,6 +60,18 @@ def export(name, path):
         dynamic_axes={"x": {0: "batch"}},
         dynamo=False,
     )
+
+
+def seeded(architecture, shape):
+    """With random weights, and batch norms that have seen random images."""
+    import torch
+
+    torch.manual_seed(0)
+    model = architecture(architecture.config_class(num_labels=1000, tf_padding=False))
+    for norm in (x for x in model.modules() if isinstance(x, torch.nn.BatchNorm2d)):
+        norm.momentum = 1
+    model.train()(torch.randn(8, *shape[1:]))
+    return model.eval()
 
 
 def inputs_of(name):

@@ -22,10 +22,24 @@ class Contender:
     def __init__(self, library, **settings):
         self.library, context = library, multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        context.Process(target=_serve, args=(theirs, library, settings), daemon=True).start()
+        self._process = context.Process(
+            target=_serve, args=(theirs, library, settings), daemon=True
+        )
+        self._process.start()
+        theirs.close()  # or a process that fails would be waited for
+
+    def close(self):
+        self._pipe.close()
+        self._process.join()
 
     def ask(self, function, *arguments):
+        self.begin(function, *arguments)
+        return self.answer()
+
+    def begin(self, function, *arguments):
         self._pipe.send((function, arguments))
+
+    def answer(self):
         return self._pipe.recv()
 
     def prepare(self, work, *arguments, calls=1):
@@ -40,7 +54,7 @@ class Contender:
 
     def memory(self):
         """By how many bytes the process has grown at most, since its work was set up."""
-        return self.ask(_growth)
+        return self.ask(own_growth)
 
 
 class Field:
@@ -99,8 +113,7 @@ def _settle():
 
 def _prepare(work, arguments, calls):
     _state.clear()
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    _state.update(start=_status("VmRSS"))
+    own_growth(restart=True)
     _state.update(run=work(*arguments))
     results = [_call() for _ in range(calls)]
     return np.array([x if isinstance(x, np.ndarray | float) else x.numpy() for x in results])
@@ -117,7 +130,10 @@ def _sample():
     return min(times)
 
 
-def _growth():
+def own_growth(restart=False):
+    if restart:
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        _state.update(start=_status("VmRSS"))
     return _status("VmHWM") - _state["start"]
 
 

@@ -1,0 +1,174 @@
+"""Six unmodified transformers models in training, through `from_torch`, beside PyTorch.
+
+The peer is `torch.compile` with fused AdamW and channels-last images, and on a GPU with CUDA graphs
+and `cudnn.benchmark`. On a GPU, steps run under bfloat16 autocast. Each side has a process and
+empty caches of its own. They compile at once, and are timed in turn.
+"""
+
+import argparse
+import contextlib
+import functools
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness import Report, in_turns, seconds
+from processes import Contender, own_growth
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
+
+NAMES = "bert", "gpt2", "t5", "resnet", "qwen", "vit"
+CACHES = "SNUGGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
+LOSS_TOLERANCE = 0.1  # relative, as the sides draw different masks
+RATE = 1e-4
+
+
+def halved(batch):
+    """Half the tokens of each text, or else half of the images."""
+    axis = int("input_ids" in batch)
+    return {key: x.narrow(axis, 0, x.shape[axis] // 2).contiguous() for key, x in batch.items()}
+
+
+def peer_step(model, batch, options):
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    device = options.device.replace("opencl", "cuda")
+    batch = {key: x.to(device) for key, x in batch.items()}
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), RATE, fused=True)
+    if not options.eager:
+        model = torch.compile(model, mode=None if device == "cpu" else "reduce-overhead")
+
+    def step():
+        with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=options.is_mixed):
+            loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def our_step(original, whole, options, is_dynamic=False, is_halved=False):
+    import snuggrad as sg
+
+    sg.set_defaults(device=options.device)
+    dynamic = {}
+    for key, x in whole.items() if is_dynamic else ():
+        names = ["batch", f"length{x.shape[1]}"] if x.ndim == 2 else ["batch"]
+        dynamic[key] = {n: dim(label, x.shape[n]) for n, label in enumerate(names)}
+    batch = halved(whole) if is_halved else whole
+    model = sg.from_torch(original, example_kwargs=batch, dynamic=dynamic)
+    optimizer = sg.optim.AdamW(model.parameters(), RATE)
+
+    @sg.jit(dynamic=dynamic, tune=options.tune)
+    def step(**batch):
+        with sg.autocast(sg.bfloat16, enabled=options.is_mixed):
+            loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return functools.partial(step, **{key: sg.asarray(x.numpy()) for key, x in batch.items()})
+
+
+@functools.cache
+def dim(name, most):
+    import snuggrad as sg
+
+    return sg.Dim(name, min=min(most // 2, 8), max=most)
+
+
+_steps = []  # the one of this process
+
+
+def start(make, name, options, *arguments):
+    """The first loss, and the seconds until then, which include importing the model."""
+    import torch
+    from stock_models import MODELS
+
+    torch.manual_seed(0)
+    model, batch = MODELS[name](options.size)
+    own_growth(restart=True)
+    began = time.perf_counter()
+    _steps.append(make(model.train(), batch, options, *arguments))
+    loss, took = _steps[0]().item(), time.perf_counter() - began
+    for _ in range(2):  # CUDA graphs are recorded after the first step
+        _steps[0]().item()
+    return loss, took
+
+
+def step_time(count):
+    return seconds(lambda: [_steps[0]() for _ in range(count)][-1].item()) / count
+
+
+def peak_bytes(library, device):
+    if device == "cpu":
+        return own_growth()
+    if library == "torch":
+        return sys.modules["torch"].cuda.max_memory_reserved()
+    return sys.modules["snuggrad"].memory.stats(device).peak_bytes
+
+
+def race(sides, options):
+    """For each side, its first step's seconds, a later step's, and its peak of memory."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as processes:
+        field = [
+            Contender(library, **{key: str(Path(folder, f"{key}{n}")) for key in CACHES})
+            for n, (library, *_) in enumerate(sides)
+        ]
+        for contender, (_, *work) in zip(field, sides, strict=True):
+            processes.callback(contender.close)
+            contender.begin(start, *work)
+        losses, firsts = zip(*(contender.answer() for contender in field), strict=True)
+        if not abs(losses[0] - losses[1]) <= LOSS_TOLERANCE * losses[1]:
+            sys.exit(f"The first losses differ: {losses}")
+        count = 1 if options.device == "cpu" else 10
+        times = in_turns(
+            [functools.partial(x.ask, step_time, count) for x in field], options.rounds
+        )
+        peaks = [x.ask(peak_bytes, x.library, options.device) for x in field]
+    return firsts, times, peaks
+
+
+def beside_the_peer(report, name, options):
+    sides = ("snuggrad", our_step, name, options), ("torch", peer_step, name, options)
+    (first, their_first), times, (peak, their_peak) = race(sides, options)
+    report.add_times(name, *times, "eager" if options.eager else "torch.compile")
+    report.add("  first step", f"{first:.1f} s", f"{their_first:.1f} s", their_first / first)
+    report.add("  memory", f"{peak / 1e6:.0f} MB", f"{their_peak / 1e6:.0f} MB", their_peak / peak)
+    return times[1] / times[0]
+
+
+def beside_fixed_sizes(report, name, options):
+    for where, is_halved in ("at the bound", False), ("at half of it", True):
+        sides = [("snuggrad", our_step, name, options, x, is_halved) for x in (True, False)]
+        report.add_times(f"{name}, dynamic, {where}", *race(sides, options)[1], "fixed")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--size", choices=("tiny", "cpu", "full"), help="by default, the device's")
+    parser.add_argument("--dynamic", action="store_true", help="dynamic sizes beside fixed ones")
+    parser.add_argument("--eager", action="store_true", help="the peer does not compile")
+    parser.add_argument("--float32", action="store_true", help="without autocast on a GPU too")
+    parser.add_argument("--tune", type=float, default=0, help="seconds of search for each step")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    options.size = options.size or ("cpu" if options.device == "cpu" else "full")
+    options.is_mixed = options.device != "cpu" and not options.float32
+    report = Report(f"Stock training steps on {options.device} ({options.size})")
+    compare = beside_fixed_sizes if options.dynamic else beside_the_peer
+    ratios = [compare(report, name, options) for name in options.models]
+    if not options.dynamic:
+        report.add("geometric mean", "", "", statistics.geometric_mean(ratios))
+    report.print()
+
+
+if __name__ == "__main__":
+    main()
