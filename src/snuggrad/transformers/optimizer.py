@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from unittest import mock
 
 import torch
@@ -14,9 +15,12 @@ from torch._subclasses import FakeTensorMode
 
 from snuggrad import optim
 from snuggrad.core.errors import InputError
+from snuggrad.engine.realize import with_buffer
 from snuggrad.frontend import array_api as xp
+from snuggrad.frontend.base.handle import value_of
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.pytorch.tensors import TORCH_DTYPES
+from snuggrad.runtime.buffer import Buffer, relayed
 from snuggrad.transformers.weights import Weights, empty, moved_in, moved_out
 
 _ADAM = "lr", "betas", "eps", "weight_decay", "amsgrad", "maximize"
@@ -83,10 +87,10 @@ class Mirror(MutableMapping[Any, dict[str, Any]]):
             del self._fetched[x]
 
     def save(self, path: Path) -> None:
-        """Write PyTorch's `state_dict()` as `torch.save` does, but one tensor at a time."""
+        """Write PyTorch's `state_dict()` as `torch.save` does, but a piece at a time."""
         self.take()
         with FakeTensorMode():
-            blank = {x: self._exported(x, _blank_like) for x in self}
+            blank = {x: {k: _blank(v) for k, v in self._state_of(x).items()} for x in self}
         with mock.patch.object(self.theirs, "state", blank):
             state_dict = self.theirs.state_dict()
         draft = path.with_suffix(".partial")
@@ -97,9 +101,9 @@ class Mirror(MutableMapping[Any, dict[str, Any]]):
         parameters = list(self._tensors)
         with draft.open("r+b") as file:
             for number, state in places.items():
-                for name, x in self._exported(parameters[number], moved_out).items():
+                for name, x in self._state_of(parameters[number]).items():
                     file.seek(state[name].untyped_storage()._checkpoint_offset)
-                    file.write(x.reshape(-1).view(torch.uint8).numpy())
+                    with_buffer(value_of(x), functools.partial(_write, file))
         os.replace(draft, path)
 
     def load(self, path: Path) -> None:
@@ -118,10 +122,10 @@ class Mirror(MutableMapping[Any, dict[str, Any]]):
             {"betas": tuple(map(float, group["betas"]))} if "betas" in options else {}
         )
 
-    def _exported(self, theirs: Any, convert: Callable[[Tensor], Any]) -> dict[str, Any]:
-        x = self._tensors[theirs]
-        state = {k: convert(v) for k, v in self.ours._decoded(x, self._groups[x]).items()}
-        return {k: v.float() if k == "step" else v for k, v in state.items()}
+    def _state_of(self, theirs: Any) -> dict[str, Tensor]:
+        """In PyTorch's formats."""
+        state = self.ours._decoded(x := self._tensors[theirs], self._groups[x])
+        return {k: v.astype(xp.float32) if k == "step" else v for k, v in state.items()}
 
     def _put(self, theirs: Any, state: Mapping[str, Any]) -> None:
         x = self._tensors[theirs]
@@ -142,8 +146,8 @@ class Mirror(MutableMapping[Any, dict[str, Any]]):
 
     def __getitem__(self, theirs: Any) -> dict[str, Any]:
         if theirs not in self._fetched:
-            state = self._exported(theirs, moved_out) if theirs in self else {}
-            self[theirs] = state
+            state = self._state_of(theirs) if theirs in self else {}
+            self[theirs] = {k: moved_out(v) for k, v in state.items()}
         return self._fetched[theirs]
 
     def __setitem__(self, theirs: Any, state: dict[str, Any]) -> None:
@@ -170,7 +174,14 @@ class Mirror(MutableMapping[Any, dict[str, Any]]):
         return super().pop(theirs) if theirs in self else default
 
 
-def _blank_like(x: Tensor) -> Any:
+def _write(file: IO[bytes], buffer: Buffer) -> None:
+    buffer.check()
+    for start, piece in relayed(buffer.nbytes) if buffer.size else ():
+        buffer.read_bytes(start, piece)
+        file.write(piece)
+
+
+def _blank(x: Tensor) -> Any:
     return torch.empty(x.shape, dtype=TORCH_DTYPES[x.dtype], device="cpu")
 
 

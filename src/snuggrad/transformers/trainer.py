@@ -20,6 +20,7 @@ from snuggrad.core.signals import uninterrupted
 from snuggrad.core.tiers import OffloadArgument
 from snuggrad.frontend.jit.budget import Memory, as_budget
 from snuggrad.frontend.jit.plan import Plan
+from snuggrad.memory import release_cache
 from snuggrad.runtime.registry import get_device
 from snuggrad.transformers import arguments
 from snuggrad.transformers.optimizer import Mirror, require_kind, unwrapped
@@ -237,6 +238,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
 
     # Checkpoints are transformers' own files.
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        release_cache(self._engine().device)  # the weights come back in the arena's place
+        super()._save_checkpoint(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._mirror().save(Path(output_dir, OPTIMIZER_NAME))
