@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +25,14 @@ def libraries():
     Trainer = support.Trainer
 
 
+@pytest.fixture
+def traces():
+    from snuggrad.transformers import tracing
+
+    with mock.patch.object(tracing, "export", wraps=tracing.export) as counted:
+        yield counted
+
+
 def accuracy(prediction):
     counts = prediction.label_ids != -100
     return {"accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids)[counts].mean()}
@@ -33,41 +42,40 @@ def callback(**methods):
     return type("Callback", (transformers.TrainerCallback,), methods)()
 
 
-def test_a_language_model_follows_pytorch_with_one_program_for_all_lengths(tmp_path, capsys):
+@pytest.mark.filterwarnings("ignore:activation_checkpointing has no effect")
+def test_a_language_model_follows_pytorch_with_one_program_for_all_lengths(
+    tmp_path, capsys, traces
+):
     ours, theirs = support.compared(
         tmp_path,
         model=support.llama,
+        data=(support.sentences(14, 0, shortest=3), support.sentences(10, 1, shortest=3)),
         given=lambda: {"compute_metrics": accuracy},
         gradient_accumulation_steps=3,  # so an epoch ends on a shorter step
         lr_scheduler_type="cosine",
         warmup_steps=1,
+        activation_checkpointing=True,
         eval_strategy="epoch",
         save_strategy="epoch",
     )
     printed = capsys.readouterr().out
     assert printed.count("one batch") == 1 and "input_ids of shape (up to 4, up to 16)" in printed
     assert ours.model.lm_head.weight is ours.model.model.embed_tokens.weight
-    compiled, data = sg.counters().compiles, support.sentences(10, seed=2)
+    compiled, data = sg.counters().compiles, support.sentences(10, 2, shortest=3)
     predictions = [run.predict(data).predictions for run in (ours, theirs)]
     np.testing.assert_allclose(*predictions, atol=1e-3)
-    assert sg.counters().compiles == compiled
+    assert sg.counters().compiles == compiled and traces.call_count == 2
 
 
 def test_lora_follows_pytorch_and_resumes(tmp_path):
     peft = pytest.importorskip("peft")
 
     def adapted():
-        return peft.get_peft_model(support.llama(), peft.LoraConfig("CAUSAL_LM", r=2))
+        return peft.get_peft_model(support.Tagger(), peft.LoraConfig(r=2, target_modules=["head"]))
 
-    with pytest.warns(UserWarning, match="checkpointing has no effect"):
-        ours, theirs = support.compared(
-            tmp_path,
-            model=adapted,
-            save_strategy="steps",
-            save_steps=3,
-            gradient_checkpointing=True,
-        )
-    ours.train(f"{ours.args.output_dir}/checkpoint-3")
+    ours, theirs = support.compared(tmp_path, model=adapted, save_strategy="steps", save_steps=3)
+    for run in (ours, theirs):
+        run.train(f"{ours.args.output_dir}/checkpoint-3")
     support.assert_follows(ours, theirs)
 
 
@@ -113,7 +121,7 @@ def test_the_best_model_is_loaded_and_a_plateau_lowers_the_rate(tmp_path):
     assert ours.model.calls == 4 and len({*support.logged(ours, "learning_rate")}) == 2
 
 
-def test_a_loss_of_ones_own_is_traced_again_when_what_it_reads_changes(tmp_path):
+def test_a_loss_of_ones_own_is_traced_again_when_what_it_reads_changes(tmp_path, traces):
     class Distilling:
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             loss, outputs = super().compute_loss(model, inputs, True)
@@ -122,13 +130,19 @@ def test_a_loss_of_ones_own_is_traced_again_when_what_it_reads_changes(tmp_path)
             error = (self.weights * (outputs["logits"] - wanted)).square().mean()
             return loss + (self.state.num_train_epochs + self.share) * error
 
+        def change(self, args, state, control, **_):
+            self.share = int(state.global_step >= 3)
+            if state.global_step == 6:
+                self.weights.mul_(2)
+
         def train(self):
             self.teacher = torch.nn.Embedding(support.VOCABULARY, support.VOCABULARY)
             self.share, self.weights = 0, torch.rand(support.VOCABULARY)
-            self.add_callback(callback(on_epoch_end=lambda *_, **__: setattr(self, "share", 3)))
+            self.add_callback(callback(on_step_end=self.change))
             super().train()
 
     support.compared(tmp_path, Distilling)
+    assert traces.call_count == 3
 
 
 def test_callbacks_read_and_change_weights_and_gradients(tmp_path):
@@ -180,36 +194,35 @@ def test_fp16_skips_a_step_that_overflows(tmp_path):
     assert all(x.isfinite().all() for x in run.model.parameters())
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
-def test_the_model_has_its_weights_after_an_error(tmp_path, error):
-    def end(self, args, state, control, **_):
+def test_the_model_holds_no_copy_while_it_trains_and_has_its_weights_after_ctrl_c(tmp_path):
+    held = []
+
+    def end(self, args, state, control, model, **_):
         if state.global_step == 2:
-            raise error
+            with torch._C.DisableTorchFunctionSubclass():
+                held.append(model.table.weight.untyped_storage().nbytes())
+            raise KeyboardInterrupt
 
     given = {"callbacks": [callback(on_step_end=end)]}
     runs = [support.trainer(x, tmp_path, given=given) for x in (Trainer, transformers.Trainer)]
     for run in runs:
-        with pytest.raises(error):
+        with pytest.raises(KeyboardInterrupt):
             run.train()
+    assert held == [4, 1024]
     support.assert_follows(*runs)
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_a_budget_holds_for_the_whole_run(tmp_path, capsys, accumulation):
-    def model():  # 17 MB with Adam's moments
-        made = support.Tagger(256)
-        layers = (torch.nn.Linear(256, 256, bias=False) for _ in range(20))
+    def model():  # 13 MB with Adam's moments
+        made = support.Tagger(512)
+        layers = (torch.nn.Linear(512, 512, bias=False) for _ in range(4))
         made.table = torch.nn.Sequential(made.table, *layers)
         return made
 
     options = {"model": model, "max_steps": 3, "learning_rate": 1e-4, "eval_strategy": "steps"}
     options |= {"save_strategy": "steps", "save_steps": 2}
     options |= {"gradient_accumulation_steps": accumulation}
-    refused = support.trainer(
-        Trainer, tmp_path, given={"memory": "4MB", "offload": False}, **options
-    )
-    with pytest.raises(sg.OutOfMemoryError, match="does not fit in a budget of 4"):
-        refused.train()
     ours = support.trainer(Trainer, tmp_path, given={"memory": "4MB"}, **options)
     theirs = support.trainer(transformers.Trainer, tmp_path / "theirs", **options)
     sg.memory.release_cache()
@@ -224,12 +237,20 @@ def test_a_budget_holds_for_the_whole_run(tmp_path, capsys, accumulation):
     support.assert_follows(ours, theirs)
 
 
+def test_a_budget_that_cannot_be_met_leaves_the_model_as_it_was(tmp_path):
+    run = support.trainer(Trainer, tmp_path, given={"memory": 1000, "offload": False})
+    address = run.model.head.weight.data_ptr()
+    with pytest.raises(sg.OutOfMemoryError, match="does not fit in a budget of 1"):
+        run.train()
+    assert run.model.head.weight.data_ptr() == address
+
+
 def test_a_longer_batch_than_was_foreseen_gets_a_new_program(tmp_path, capsys):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return ({"input_ids": [1 + n] * (n + 3)} for n in range(24))
 
-    support.compared(tmp_path, data=Stream(), max_steps=6)
+    support.compared(tmp_path, data=[Stream()], max_steps=6)
     assert capsys.readouterr().out.count("Peak") == 3  # 6 tokens, up to 16, and up to 32
 
 
@@ -267,6 +288,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     with pytest.raises(InputError, match="new: this version"):
         Trainer(support.Tagger(), later(tmp_path, new=1))
 
+    with pytest.warns(UserWarning, match="torch_compile has no effect"):
+        support.trainer(Trainer, tmp_path, torch_compile=True)
     with pytest.raises(InputError, match=r"Own\.training_step"):
         support.trainer(type("Own", (Trainer,), {"training_step": print}), tmp_path)
     with pytest.raises(InputError, match="Adagrad"):

@@ -9,9 +9,9 @@ from snuggrad.transformers import Trainer
 VOCABULARY = 32
 
 
-def sentences(count=14, longest=12, seed=0):
+def sentences(count, seed=0, shortest=12):
     random = np.random.default_rng(seed)
-    lengths = random.integers(3, longest + 1, count)
+    lengths = random.integers(shortest, 13, count)
     return [{"input_ids": random.integers(1, VOCABULARY, n).tolist()} for n in lengths]
 
 
@@ -55,7 +55,8 @@ def trainer(kind, folder, model=Tagger, data=None, given=None, **options):
     defaults |= {"disable_tqdm": True, "use_cpu": True}
     args = transformers.TrainingArguments(str(folder), **defaults | options)
     torch.manual_seed(0)
-    made = kind(model(), args, padded, data or sentences(), sentences(10, seed=1), **given or {})
+    data = data or (sentences(16), sentences(8, seed=1))  # one shape is the quickest to trace
+    made = kind(model(), args, padded, *data, **given or {})
     made.remove_callback(transformers.PrinterCallback)
     return made
 

@@ -20,7 +20,7 @@ from snuggrad.core.errors import InputError
 DEPTH = 3
 MAX_ITEMS = 256  # of a container that are compared
 
-_PLAIN = type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype
+_PLAIN = type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device
 _LIBRARIES = "transformers", "accelerate", "peft", "torch", "numpy", "snuggrad", "unittest"
 # Attributes that change without changing what transformers computes.
 _OF_THE_LOOP = {"state", "optimizer", "accelerator", "current_gradient_accumulation_steps"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from snuggrad.frontend.base.sizes import Dim
 
 SURVEYED_ELEMENTS = 1 << 22  # a survey of a data set stops after this many
 SURVEYED_EXAMPLES = 1 << 12
+OPAQUE_ELEMENTS = 1 << 12  # what any other value counts as, such as an image that was decoded
 SHORTEST = 3  # PyTorch fixes a size of 1, and a language model's loss drops one position
 
 Axis = tuple[int, int]  # a tensor's place in the batch, and one of its axes
@@ -100,13 +102,14 @@ def survey(dataset: Any) -> dict[tuple[str, int], set[int]]:
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
         return sizes
     elements, count = 0, len(dataset)
-    with unchanged_chance():
+    with unchanged_chance(), contextlib.suppress(KeyError, TypeError):  # its keys may be no numbers
         for number in random.Random(0).sample(range(count), min(count, SURVEYED_EXAMPLES)):
             if elements > SURVEYED_ELEMENTS or not isinstance(example := dataset[number], Mapping):
                 break
             for key, value in example.items():
                 shape = _shape_of(value)
-                elements += int(np.prod(shape))
+                is_opaque = not (shape or np.isscalar(value) or hasattr(value, "shape"))
+                elements += OPAQUE_ELEMENTS if is_opaque else math.prod(shape)
                 for axis, size in enumerate(shape, 1):
                     sizes[key, axis].add(size)
     return sizes

@@ -28,11 +28,12 @@ from snuggrad.nn.functional.precision import widened
 from snuggrad.nn.utils import clip_grad_norm_
 from snuggrad.pytorch.tensors import DTYPES, from_tensor
 from snuggrad.runtime.offloaded import Offloaded
-from snuggrad.runtime.registry import get_device
 from snuggrad.transformers.optimizer import Mirror
 from snuggrad.transformers.programs import Data, Program, Programs
 from snuggrad.transformers.tracing import Batch, Step, Traced
 from snuggrad.transformers.weights import Link, Weights, empty, moved_out
+
+LEAST_LIMIT = 2 << 20  # below this, the allocator's slabs outweigh the tensors in them
 
 
 class Steps:
@@ -60,18 +61,21 @@ class Steps:
     @contextlib.contextmanager
     def within_budget(self) -> Iterator[None]:
         """`memory=` bounds each program, and this limit all that the programs leave behind."""
-        budget, device = as_budget(self._budget), get_device(self.device)
+        budget, before = as_budget(self._budget), memory.stats(self.device).limit_bytes
         own = budget.get(self.device) if isinstance(budget, Mapping) else budget
+        if own is None:
+            yield
+            return
+        memory.release_cache(self.device)
         stats, values = memory.stats(self.device), (value_of(x).op for x in self._state())
         buffers = (x.buffer for x in values if isinstance(x, Stored))
         held = sum(x.block.nbytes for x in buffers if not isinstance(x, Offloaded))
-        others = stats.used_bytes - device.arena_bytes - held
+        limit = stats.used_bytes + stats.cached_bytes + max(max(own, LEAST_LIMIT) - held, 0)
         try:
-            if own is not None:
-                memory.set_limit(min(stats.limit_bytes, others + max(own, held)), self.device)
+            memory.set_limit(min(before, limit), self.device)
             yield
         finally:
-            memory.set_limit(stats.limit_bytes, self.device)
+            memory.set_limit(before, self.device)
 
     def follow(self, optimizer: Any, state_dtype: str | None) -> Mirror:
         """Catch up with what Python has done to the model and the optimizer."""

@@ -55,6 +55,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 warnings.warn(note, stacklevel=2)
         super().__init__(*args, **kwargs)
         self._train_batch_size = self.args.per_device_train_batch_size
+        self._has_own_optimizer = bool(self.optimizer or self.optimizer_cls_and_kwargs)
         if self.optimizer is not None:
             unwrapped(self.optimizer)
         if self.optimizer_cls_and_kwargs is not None:
@@ -125,8 +126,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self._data
 
     def _mirror(self) -> Mirror:
-        state_dtype = arguments.STATE_DTYPES.get(arguments.name_of(self.args.optim))
-        return self._engine().follow(unwrapped(self.optimizer), state_dtype)
+        name = "" if self._has_own_optimizer else arguments.name_of(self.args.optim)
+        return self._engine().follow(unwrapped(self.optimizer), arguments.STATE_DTYPES.get(name))
 
     # The step.
 
@@ -159,10 +160,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _is_watched(self) -> bool:
         """Whether other code expects to see the gradients before or after the update."""
-        optimizer = unwrapped(self.optimizer)
+        optimizer, plain = unwrapped(self.optimizer), transformers.TrainerCallback
         hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         return bool(hooks) or any(
-            getattr(type(callback), name, None) is not getattr(transformers.TrainerCallback, name)
+            getattr(getattr(callback, name), "__func__", None) is not getattr(plain, name)
             for callback in self.callback_handler.callbacks
             for name in _AROUND_THE_UPDATE
         )
