@@ -1,8 +1,8 @@
 """One Trainer script under transformers' own class and under ours, each in its own process.
 
-`gpu` fully fine-tunes Qwen2.5-1.5B's shape, with random weights, in 8 GB of a GPU. `plan` only plans
-that for an H100. `cpu` fine-tunes DistilGPT-2 on padded batches in 400 MB, with evaluation and a
-checkpoint, and then resumes from it.
+`gpu` fully fine-tunes Qwen2.5-1.5B's shape, with random weights, in 8 GB of a GPU. `plan` only
+plans that for an H100. `cpu` fine-tunes DistilGPT-2 on padded batches in 400 MB, with evaluation
+and a checkpoint, and then resumes from it.
 """
 
 import argparse

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import pickle
 from unittest import mock
 
 import numpy as np
@@ -29,7 +30,7 @@ def libraries():
 def traces():
     from snuggrad.transformers import tracing
 
-    with mock.patch.object(tracing, "export", wraps=tracing.export) as counted:
+    with mock.patch.object(tracing, "exported_graph", wraps=tracing.exported_graph) as counted:
         yield counted
 
 
@@ -145,29 +146,58 @@ def test_a_loss_of_ones_own_is_traced_again_when_what_it_reads_changes(tmp_path,
     assert traces.call_count == 3
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_callbacks_read_and_change_weights_and_gradients(tmp_path):
     seen = []
 
-    def before(self, args, state, control, model, **_):
+    def before(self, args, state, control, model, optimizer, **_):
+        if state.global_step == 2:
+            return optimizer.zero_grad()
         seen.append(model.head.weight.grad.norm().item())
         model.head.bias.grad = -model.head.bias.grad
-        model.table.weight.grad.mul_(state.global_step % 2)
+        if model.table.weight.requires_grad:
+            model.table.weight.grad.mul_(state.global_step % 2)
 
     def after(self, args, state, control, model, **_):
-        seen.append(model.head.bias.grad.norm().item())
+        if state.global_step != 2:
+            seen.append(model.head.bias.grad.norm().item())
 
     def end(self, args, state, control, model, **_):
         assert model.head.bias.grad is None
+        seen.append(torch.tensor(model.head.bias).norm().item())
         seen.append(copy.deepcopy(model).table.weight.norm().item())
         model.head.weight.data.mul_(0.9)
         model.table.requires_grad_(state.global_step < 5)
 
-    def guarded(*args, model, **kwargs):
-        return before(*args, model=model) if model.table.weight.requires_grad else None
-
-    own = callback(on_pre_optimizer_step=guarded, on_optimizer_step=after, on_step_end=end)
+    own = callback(on_pre_optimizer_step=before, on_optimizer_step=after, on_step_end=end)
     support.compared(tmp_path, given=lambda: {"callbacks": [own]})
     np.testing.assert_allclose(*np.split(np.array(seen), 2), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x + 0,
+        lambda x: torch.empty(2, 3).copy_(x),
+        lambda x: torch.stack(tensors=[x])[0],
+        lambda x: torch._foreach_mul([x], 1)[0],
+        lambda x: torch.from_dlpack(x),
+        lambda x: np.array(x),
+        lambda x: x.tolist(),
+        lambda x: pickle.loads(pickle.dumps(x)),
+        copy.copy,
+        copy.deepcopy,
+    ],
+)
+def test_a_weight_that_snuggrad_has_taken_comes_back_when_it_is_read(read):
+    from snuggrad.transformers.weights import Link
+
+    wanted = [[1, 2, 3], [4, 5, 6]]
+    x = torch.nn.Parameter(torch.zeros(2, 3), requires_grad=False)
+    (link := Link("x", x, sg.zeros((2, 3)))).take()
+    link.ours += sg.asarray(wanted)
+    assert (x.shape, x.numel(), x.grad) == ((2, 3), 6, None) and link.is_taken
+    assert torch.as_tensor(read(x)).tolist() == wanted and type(x) is torch.nn.Parameter
 
 
 def test_bf16_follows_pytorchs_autocast(tmp_path):

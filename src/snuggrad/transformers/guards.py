@@ -55,6 +55,8 @@ def described(x: Any, depth: int = DEPTH) -> Any:
         return described(x.__func__, depth)
     if isinstance(x, np.ndarray):
         return x.shape, x.flat[:MAX_ITEMS].tobytes()
+    if type(x) is torch.Tensor and not x.is_inference():
+        return id(x), x._version, x
     if not depth or isinstance(x, torch.Tensor | torch.nn.Module | type | types.ModuleType):
         return id(x), x  # holding it keeps its id from being used again
     parts = itertools.islice(_parts(x), MAX_ITEMS)
@@ -67,6 +69,8 @@ def _parts(x: Any) -> Iterator[Any]:
         yield from itertools.chain.from_iterable(x.items())
     elif isinstance(x, list | tuple | set):
         yield from x
+    elif isinstance(x, torch.optim.Optimizer):
+        yield from x.param_groups
     elif isinstance(x, types.FunctionType):
         if not _is_library(x.__globals__):
             yield from (

@@ -178,7 +178,7 @@ def _write(file: IO[bytes], buffer: Buffer) -> None:
     buffer.check()
     for start, piece in relayed(buffer.nbytes) if buffer.size else ():
         buffer.read_bytes(start, piece)
-        file.write(piece)
+        file.write(piece.data)
 
 
 def _blank(x: Tensor) -> Any:

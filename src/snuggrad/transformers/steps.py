@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -303,3 +304,4 @@ def _sizes(batch: Batch, traced: Traced) -> str:
 
 def _announce(title: str, plan: Plan) -> None:
     tqdm.write("\n".join([f"{title}:", *plan._summary()]))
+    sys.stdout.flush()  # compiling takes a while

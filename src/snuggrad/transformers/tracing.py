@@ -16,9 +16,9 @@ from snuggrad.frontend.base.handle import point_at, value_of
 from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.tensor import Tensor
 from snuggrad.pytorch.calls import Call
-from snuggrad.pytorch.export import export
-from snuggrad.pytorch.exporter import translated
+from snuggrad.pytorch.exporter import exported_graph
 from snuggrad.pytorch.huggingface import exportable
+from snuggrad.pytorch.program import ARGUMENT
 from snuggrad.pytorch.tensors import from_tensor, identity_of, without_memory
 from snuggrad.transformers.guards import Reads, of_module
 from snuggrad.transformers.shapes import Spec
@@ -87,15 +87,20 @@ class Traced:
         with contextlib.ExitStack() as stack:
             linked = stack.enter_context(_on_the_host(step, weights))
             stack.enter_context(_as_traced(step, trainer.args.mixed_precision))
+            members = dict(step.named_parameters(remove_duplicate=False))
+            members |= step.named_buffers(remove_duplicate=False)
             with self._reads.recording():
-                program, missing = export(step, call, _HOST)
-            self._graph, constants = translated(program, missing, names)
-            state = {**program.state_dict, **constants}
-            paths = {*self._graph.state.values(), *self._graph.updates}
+                self._graph, constants = exported_graph(step, call, _HOST, names)
+            # A write to an argument changes only a copy of the batch.
+            updates = self._graph.updates.keys()
+            self._written = {path for path in updates if not path.startswith(ARGUMENT)}
+            state, paths = members | constants, {*self._graph.state.values(), *self._written}
             found = {path: linked.get(identity_of(state[path])) for path in paths}
+        if any(found[x] is not None and not state[x].requires_grad for x in paths - members.keys()):
+            raise InputError("The step reads a buffer or a frozen weight, but not from its module.")
         self._state = {path: x for path, x in found.items() if x is not None}
         others = {path: state[path] for path in paths - self._state.keys()}
-        if written := others.keys() & self._graph.updates.keys():
+        if written := others.keys() & self._written:
             raise InputError(f"The step writes to {', '.join(written)}, which is no buffer.")
         self._state |= {path: from_tensor(x, path, weights.device) for path, x in others.items()}
         self._constants = [(x, x._version) for x in others.values()]
@@ -112,8 +117,8 @@ class Traced:
         graph, state = self._graph, self._state
         weights = {value.name: state[path] for value, path in graph.state.items()}
         result, updates = graph.run(graph.bind((tensors,), {}) | weights)
-        for path, value in updates.items():
-            point_at(state[path], value_of(value.astype(state[path].dtype)))
+        for path in sorted(self._written):
+            point_at(state[path], value_of(updates[path].astype(state[path].dtype)))
         return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ from snuggrad.transformers.programs import Data
 from snuggrad.transformers.shapes import unchanged_chance
 from snuggrad.transformers.steps import Steps
 from snuggrad.transformers.tracing import Batch
-from snuggrad.transformers.weights import PagingOut
+from snuggrad.transformers.weights import Fetching, PagingOut
 
 _AROUND_THE_UPDATE = "on_pre_optimizer_step", "on_optimizer_step"
 
@@ -54,7 +55,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             for note in arguments.check(own, _device_for(own)):
                 warnings.warn(note, stacklevel=2)
         super().__init__(*args, **kwargs)
-        self._train_batch_size = self.args.per_device_train_batch_size
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:  # by accelerate's launcher
+            raise InputError("snuggrad's Trainer runs on one device, without DeepSpeed or FSDP.")
         self._has_own_optimizer = bool(self.optimizer or self.optimizer_cls_and_kwargs)
         if self.optimizer is not None:
             unwrapped(self.optimizer)
@@ -99,6 +101,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 arguments.check(args, steps.device)
                 stack.enter_context(config(**self._settings(steps.device)))
                 stack.enter_context(mock.patch.object(args, "_setup_devices", torch.device("cpu")))
+                call = functools.partial(_fetching, self.callback_handler.call_event)
+                stack.enter_context(mock.patch.object(self.callback_handler, "call_event", call))
                 stack.enter_context(steps.within_budget())
                 stack.callback(uninterrupted, steps.finish)
                 stack.callback(self._gradients.close)
@@ -270,6 +274,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._engine().finish()
         with PagingOut():
             super()._load_best_model()
+
+
+def _fetching(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with Fetching():
+        return function(*args, **kwargs)
 
 
 def _device_for(args: Any) -> str:

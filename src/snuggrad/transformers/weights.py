@@ -8,10 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
 import math
-import mmap
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +18,7 @@ from torch.utils import _pytree as pytree
 from snuggrad import memory
 from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.core.signals import uninterrupted
-from snuggrad.core.system import release_library_pages
+from snuggrad.core.system import page_out, release_library_pages
 from snuggrad.engine.realize import with_buffer
 from snuggrad.frontend import array_api as xp
 from snuggrad.frontend.base.handle import point_at, value_of
@@ -32,7 +29,6 @@ from snuggrad.runtime.host import host_bytes
 from snuggrad.runtime.registry import get_device
 
 LARGE_BYTES = 1 << 20  # after moving this much, the allocators give back what they have freed
-_MADV_PAGEOUT = 21
 
 # What can be done to a tensor without its values.
 _FIELDS = ["shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn"]
@@ -44,6 +40,7 @@ _WITHOUT_VALUES = {
     torch.Tensor.grad.__set__,
     torch.Tensor.requires_grad.__set__,
 }
+_CONSTRUCTORS = torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor
 
 _taken: dict[int, Link] = {}  # by the id of PyTorch's tensor
 
@@ -54,18 +51,31 @@ class _Absent:
         if func in _WITHOUT_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
-        for x in pytree.tree_leaves((args, kwargs)):
-            if isinstance(x, _Absent):
-                _taken[id(x)].give_back()
+        _fetch(args, kwargs)
         return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: Any) -> Any:
-        _taken[id(self)].give_back()
+        _fetch(self)
         return copy.deepcopy(self, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        _taken[id(self)].give_back()
+        _fetch(self)
         return self.__reduce_ex__(protocol)
+
+
+class Fetching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """PyTorch's constructors, such as `torch.tensor`, ask only a mode, and not their arguments."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _CONSTRUCTORS:
+            _fetch(args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+def _fetch(*arguments: Any) -> None:
+    for x in pytree.tree_leaves(arguments):
+        if isinstance(x, _Absent):
+            _taken[id(x)].give_back()
 
 
 _ABSENT = {x: type(x.__name__, (_Absent, x), {}) for x in (torch.Tensor, torch.nn.Parameter)}
@@ -172,8 +182,7 @@ class Weights:
             link.theirs.data = link.theirs.data.to(device)
 
     def _linked(self, name: str, x: Any) -> Link:
-        if isinstance(x, _Absent):  # another trainer has it
-            _taken[id(x)].give_back()
+        _fetch(x)  # another trainer may have it
         if type(x) not in _ABSENT or x.dtype not in DTYPES or x.layout != torch.strided:
             raise DTypeError(
                 f"{name} is a {type(x).__name__} of {x.dtype} and {x.layout}. The Trainer takes "
@@ -253,8 +262,6 @@ def _is_foreign(x: Any) -> bool:
 
 
 def _page_out(x: Any) -> None:
-    """A file stays mapped until its last tensor goes. This changes no value."""
-    if sys.platform == "linux" and x.is_contiguous():
-        start = x.data_ptr() - x.data_ptr() % mmap.PAGESIZE
-        length = ctypes.c_size_t(x.data_ptr() + x.nbytes - start)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, _MADV_PAGEOUT)
+    """A file stays mapped until its last tensor goes."""
+    if x.is_contiguous():
+        page_out(x.data_ptr(), x.nbytes)
