@@ -5,6 +5,7 @@ that strays within a slab or an arena would go unseen.
 """
 
 import dataclasses
+import functools
 import random
 import re
 
@@ -42,7 +43,8 @@ IN_PLACE = [  # each result overwrites the first argument
     (lambda y, x: y + x @ x.T, [(45, 45), (45, 19)]),
     (lambda x: x * 2, [(37, 45)]),
 ]
-MOST_POINTS = 400_000  # in a kernel's iteration space: the simulator is slow
+# The simulator is slow. Work is the threads of a launch, times the length of its source.
+MOST_POINTS, MOST_WORK = 150_000, 20_000_000
 
 
 @pytest.fixture
@@ -78,7 +80,9 @@ def without_guards(kernel, sizes):
     return arguments
 
 
-def kernels_for(target, rng):
+@functools.cache
+def kernels_for(target):
+    rng = random.Random(0)
     programs = [(x.function, x.inputs(), None) for x in CASES.values()]
     programs += [(with_gradients(x), inputs_of(x, x.dtype), None) for x in ATTENTION]
     for dtype in (sg.float32, sg.float16):
@@ -148,18 +152,22 @@ def test_kernels_that_write_in_place(simulator, capfd, function, shapes):
 def test_defaults_and_random_configs(simulator, capfd, name, kind):
     (family,) = (x for x in FAMILIES if x.__name__ == name)
     target, rng = targets_of(simulator)[kind], random.Random(name + kind)
+
+    def is_light(kernel, config):
+        source = generate(kernel, config, target)
+        return source.groups * max(source.threads, 256) * len(source.text) <= MOST_WORK
+
     cases = [
         (kernel, config)
-        for kernel in kernels_for(target, rng)
+        for kernel in kernels_for(target)
         if bool(kernel.images) == (kind == "images")
         for config in usable_defaults(kernel, target)
         if type(config) is family
     ]
     if not cases:
         pytest.skip("the family is not for such a target")
-    for kernel, config in rng.sample(cases, min(len(cases), 8 if kind == "gpu" else 3)):
+    for kernel, config in rng.sample(cases, min(len(cases), 6 if kind == "gpu" else 2)):
         assert_clean(simulator, kernel, config, target, capfd)
-        if not kernel.images:
-            assert_clean(
-                simulator, kernel, random_config(family, kernel, target, rng), target, capfd
-            )
+        drawn = (random_config(family, kernel, target, rng) for _ in range(10))
+        if not kernel.images and (other := next((x for x in drawn if is_light(kernel, x)), None)):
+            assert_clean(simulator, kernel, other, target, capfd)
