@@ -49,10 +49,10 @@ def make_hostile(monkeypatch, least_bytes=16):
     def poisoned(self, stages, extents, *others):
         for arena in self.device.arenas(self.program.arenas) if self.program.arenas else ():
             self.device.copy_in(Block(arena.handle, arena.nbytes), _junk(arena.nbytes))
-        for tier, spill in self._spills.items():
+        for tier, spill in self._call.spills.items():
             spill.write(0, _junk(spill.nbytes))
             if not isinstance(spill, _Late):  # what is sent to the host may still be in use
-                self._spills[tier] = _Late(spill, log, is_last_use=not self._launchers)
+                self._call.spills[tier] = _Late(spill, log, is_last_use=not self._launchers)
         return guarded(self, stages, {x: _Late(y, log) for x, y in extents.items()}, *others)
 
     monkeypatch.setattr(tiers, "MIN_OFFLOADED_BYTES", least_bytes)

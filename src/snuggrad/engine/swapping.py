@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 from snuggrad.core.background import Workers
@@ -46,6 +47,16 @@ def _threads(device: Device, job: str) -> Workers:
 at_fork(after_in_child=_threads.cache_clear)
 
 
+@dataclass
+class _CallUnderWay:
+    extents: Mapping[Place, Extent] = field(default_factory=dict)
+    spills: Mapping[Tier, Extent] = field(default_factory=dict)
+    sizes: Mapping[Var, int] = field(default_factory=dict)
+    work: LongWork = field(default_factory=lambda: LongWork(lambda: None))
+    in_flight: dict[Swap | HostUpdate, Future[None]] = field(default_factory=dict)
+    has_written: bool = False
+
+
 class SwappingBinding(Binding):
     """Each call first moves its inputs to where the plan has them. All have finished on return."""
 
@@ -71,13 +82,7 @@ class SwappingBinding(Binding):
         super().__init__(program, device, host_steps, marker, segments, plan.offloaded)
         self._first_write = _first_write(plan, segments)
         self._uses_disk = any(swap.tier is Tier.DISK for swap in plan.swaps)
-        # These belong to the call that is under way.
-        self._spills: dict[Tier, Extent] = {}
-        self._work = LongWork(lambda: None)
-        self._extents: dict[Place, Extent] = {}
-        self._in_flight: dict[Swap | HostUpdate, Future[None]] = {}
-        self._all_sizes: Mapping[Var, int] = {}
-        self._has_written = False
+        self._call = _CallUnderWay()
 
     def run(
         self,
@@ -141,7 +146,7 @@ class SwappingBinding(Binding):
         """If the run stops after it has begun to write, its state raises from then on."""
 
         def spoil(cause: str) -> None:
-            if self._has_written and state:
+            if self._call.has_written and state:
                 faults = self.device.faults.certain(
                     f"This value was lost when a step stopped halfway ({cause}). Load a "
                     "checkpoint, and set the random state if the step draws numbers."
@@ -149,10 +154,10 @@ class SwappingBinding(Binding):
                 for buffer in state:
                     buffer.faults = faults
 
-        self._extents, self._spills, self._all_sizes = extents, spills, sizes
-        self._has_written, self._work = False, LongWork(lambda: spoil("a repeated signal"))
+        work = LongWork(lambda: spoil("a repeated signal"))
+        self._call = _CallUnderWay(extents, spills, sizes, work)
         try:
-            with self._work, under_way("A transfer"):
+            with work, under_way("A transfer"):
                 yield from stages
         except BaseException as error:
             spoil(str(error) or type(error).__name__)
@@ -162,40 +167,41 @@ class SwappingBinding(Binding):
 
     def _drain(self) -> None:
         """The arenas are about to be reused, so nothing may stay in flight."""
-        futures.wait([x for x in self._in_flight.values() if not x.cancel()])
-        self._in_flight, self._extents, self._spills = {}, {}, {}
-        self._work = LongWork(lambda: None)  # the last one holds the state
+        futures.wait([x for x in self._call.in_flight.values() if not x.cancel()])
+        self._call = _CallUnderWay()  # the last one holds the state
 
     def _run_span(self, number: int) -> None:
         for item in self._scripts[number]:
             if isinstance(item, int):
-                self._has_written |= item >= self._first_write
+                self._call.has_written |= item >= self._first_write
                 self._run_segment(item)
             else:
                 uninterrupted(self._swap, item)
-            self._work.advance()
+            self._call.work.advance()
 
     def _swap(self, due: Events) -> None:
         mark = functools.cache(self.device.mark)
         for is_wait, job in due:
             if is_wait:
-                self._in_flight[job].result()
-                del self._in_flight[job]
+                self._call.in_flight[job].result()
+                del self._call.in_flight[job]
             elif isinstance(job, Swap):
-                self._has_written |= not job.is_fetch and self._places[job.value].home is Home.INPUT
-                self._in_flight[job] = self._start(job, mark())
+                self._call.has_written |= (
+                    not job.is_fetch and self._places[job.value].home is Home.INPUT
+                )
+                self._call.in_flight[job] = self._start(job, mark())
             else:
-                self._has_written = True
-                self._in_flight[job] = self._start_update(job.call)
+                self._call.has_written = True
+                self._call.in_flight[job] = self._start_update(job.call)
 
     def _home_of(self, value: Node) -> tuple[Any, int]:
         """Its extent, and where it starts there."""
         if (home := self._places[value]).home is Home.SPILL:
-            return self._spills[Tier(home.arena)], home.at
-        return self._extents[home], 0
+            return self._call.spills[Tier(home.arena)], home.at
+        return self._call.extents[home], 0
 
     def _start_update(self, call: Call) -> Future[None]:
-        jobs = self._in_flight.items()
+        jobs = self._call.in_flight.items()
         stores = [x for job, x in jobs if isinstance(job, Swap) and job.value in call.reads]
         homes = map(self._home_of, (*call.reads, *call.writes))
         addresses = [extent.address + start for extent, start in homes]
@@ -209,7 +215,7 @@ class SwappingBinding(Binding):
 
     def _start(self, swap: Swap, wait_for_kernels: Callable[[], object]) -> Future[None]:
         (extent, start), device = self._home_of(swap.value), self.device
-        nbytes = evaluate(swap.copy.size, self._all_sizes) * swap.copy.dtype.itemsize
+        nbytes = evaluate(swap.copy.size, self._call.sizes) * swap.copy.dtype.itemsize
         block = Block(self._handle(self._places[swap.copy]), nbytes)
 
         def transfer() -> None:
@@ -217,7 +223,7 @@ class SwappingBinding(Binding):
             began, move = time.perf_counter(), extent.fetch if swap.is_fetch else extent.store
             if nbytes:
                 move(start + swap.offset, device, block)
-            self._work.advance()
+            self._call.work.advance()
             for recording in recordings[:]:
                 recording.add_transfer(device, job, time.perf_counter() - began, nbytes)
 
@@ -225,7 +231,7 @@ class SwappingBinding(Binding):
 
     def _view(self, place: Place, size: int, dtype: DType) -> Buffer:
         if place in self._offloaded:  # a table whose rows are fetched
-            return Offloaded(self.device, size, dtype, self._extents[place], self._offload)
+            return Offloaded(self.device, size, dtype, self._call.extents[place], self._offload)
         return super()._view(place, size, dtype)
 
 

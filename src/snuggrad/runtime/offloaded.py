@@ -114,12 +114,17 @@ def new_extent(device: Device, nbytes: int, offload: Offload, tier: Tier | None 
 
 
 # Where temporaries go that leave a device. Like the arenas, all its programs share these.
-_spills: defaultdict[Device, dict[Offload, Extent]] = defaultdict(dict)
+_spills: defaultdict[Device, dict[Tier | Offload, Extent]] = defaultdict(dict)
+
+
+def _spill_place(tier: Tier, offload: Offload) -> Tier | Offload:
+    """The host has one spill area, and each folder has its own."""
+    return tier if tier is Tier.HOST else offload
 
 
 def spill_area(device: Device, nbytes: int, offload: Offload, tier: Tier) -> Extent:
     """Needs the device's lock, for as long as it is used."""
-    areas, place = _spills[device], tier is Tier.HOST or offload
+    areas, place = _spills[device], _spill_place(tier, offload)
     if (area := areas.get(place)) is None or area.nbytes < nbytes:
         area = None
         areas.pop(place, None)
@@ -128,7 +133,7 @@ def spill_area(device: Device, nbytes: int, offload: Offload, tier: Tier) -> Ext
 
 
 def spill_bytes(device: Device, tier: Tier, offload: Offload) -> int:
-    area = _spills[device].get(tier is Tier.HOST or offload)
+    area = _spills[device].get(_spill_place(tier, offload))
     return area.nbytes if area else 0
 
 
