@@ -83,6 +83,13 @@ def selected(m, x, y):
     return z * loss
 
 
+def last_of_each_group(m, x, y):
+    is_end = torch.stack([y < 9, y > 0, y <= 0], 1)
+    torch._check(torch.unique_consecutive(is_end.sum(1)).numel() == 1)
+    rows = (x[..., None] * m.w)[is_end, :]
+    return rows.view(4, -1, 3)[:, -1] * torch.unique_consecutive(y).sum()
+
+
 def assigned(m, x, y):
     m.w.data = m.w.data.clamp(-1, 1) * 0.9
     z = x * m.w
@@ -90,7 +97,9 @@ def assigned(m, x, y):
     return z * z
 
 
-@pytest.mark.parametrize("function", [functions, branches, constants, selected, assigned])
+@pytest.mark.parametrize(
+    "function", [functions, branches, constants, selected, last_of_each_group, assigned]
+)
 def test_results_and_gradients_match_for_all_values(function, capfd):
     peer = Model(function)
     model = sg.from_torch(peer, device="reference")

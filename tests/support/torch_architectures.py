@@ -78,7 +78,11 @@ def small_config(kind):
     usual = kind()
     names = inspect.signature(kind).parameters
     sizes = {k: SMALL[k] for k in names if k in SMALL and type(getattr(usual, k, None)) is int}
-    sizes |= {k: SMALL[k] for k in ("pad_token_id", "num_key_value_heads") if k in names}
+    always = "pad_token_id", "num_key_value_heads", "vocab_size"
+    sizes |= {k: SMALL[k] for k in always if k in names}
+    sizes |= {"decoder_start_token_id": 1} if usual.is_encoder_decoder else {}
+    if "window_size" in names and "depths" in names:  # its windows and heads fit the usual sizes
+        sizes = {}
     sizes |= {k: n for k, n in (("bos_token_id", 0), ("eos_token_id", 2)) if k in names}
     sizes |= {k: [1] * len(usual.depths) for k in names if k == "depths"}
     for key in kind.sub_configs:

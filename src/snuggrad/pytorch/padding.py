@@ -106,6 +106,10 @@ class _Call:
             x, mask = xp.broadcast_arrays(*args)
             rows = _nonzero(mask.reshape(-1))
             return _held(replace(rows, data=x.reshape(-1)[rows.data[:, 0]]))
+        if self.name == "unique_consecutive" and _is_vector(args[0]):
+            return _runs(args[0])
+        if self.name == "python.getitem":
+            return self.rule(*args)
         if self.name in ("scalar_tensor", "full") and isinstance(args[-1], Tensor | Length):
             number = _as_number(args[-1]).astype(kwargs["dtype"])
             return xp.broadcast_to(number, args[0] if self.name == "full" else ())
@@ -144,6 +148,8 @@ class _Call:
         name, axis, x = self.name, self.axis, args[0]
         assert axis is not None
         if name in ("view", "_unsafe_view") and isinstance(x, Padded):
+            if (x.axis, axis) == (0, 1) and x.data.ndim + 1 == len(args[1]):
+                return _in_groups(x, args[1])
             data = self._plain(*args)
             if math.prod(data.shape[:axis]) != math.prod(x.data.shape[: x.axis]):
                 return None
@@ -165,6 +171,10 @@ class _Call:
             case "sym_size.int", Padded(), (axis,):
                 size = x.data.shape[axis]
                 return Length(x.length, size) if axis % x.data.ndim == x.axis else size
+            case "select.int", Padded(), (axis, int(place)) if axis % x.data.ndim == x.axis:
+                index = x.length + place if place < 0 else xp.full((), place)
+                index = xp.where((index >= 0) & (index < x.length), index, x.data.shape[axis])
+                return x.data[at(x.data, axis, index)]
             case "sym_numel", Padded(), _:
                 others = (n for axis, n in enumerate(x.data.shape) if axis != x.axis)
                 return Length(x.length * math.prod(others), x.data.size)
@@ -206,6 +216,31 @@ def _nonzero(x: Any) -> Padded:
     length = xp.sum(x.astype(xp.bool), dtype=xp.int64)
     rows = Padded(RULES["nonzero_static"](x, size=x.size, fill_value=0), 0, length)
     return replace(rows, data=xp.where(rows.is_real, rows.data, rows.data[:1]))
+
+
+def _is_vector(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.ndim == 1
+
+
+def _runs(x: Any) -> list[Any]:
+    """The results of `unique_consecutive`."""
+    is_first = (xp.arange(x.size) == 0) | (x != xp.roll(x, 1))
+    starts, runs = _nonzero(is_first), xp.cumulative_sum(is_first) - 1
+    firsts = starts.data[:, 0]
+    counts = xp.index_add(xp.zeros_like(runs), 0, runs, xp.ones_like(runs))[runs[firsts]]
+    return [replace(starts, data=x.detach()[firsts]), runs, replace(starts, data=counts)]
+
+
+def _in_groups(x: Padded, shape: Any) -> Padded | None:
+    """The view of the rows as `shape[0]` groups of equal length."""
+    groups, _, *rest = shape
+    if any(isinstance(n, Unfinished | Tensor) for n in (groups, *rest)):
+        return None
+    if tuple(rest) != x.data.shape[1:]:
+        return None
+    length, places = x.length // groups, xp.arange(x.data.shape[0] // groups)
+    rows = xp.arange(groups)[:, None] * length + xp.where(places < length, places, 0)
+    return Padded(x.data[rows], 1, length)
 
 
 def _without_masks(key: Any) -> tuple[Any, ...]:
