@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -106,6 +107,17 @@ def _unique_consecutive(input: Any, *, dim: int | None = None, **options: Any) -
     return torch.unique_consecutive(input, dim=dim, **options)
 
 
+def _gaussian_nll_loss(
+    input: Any, target: Any, var: Any, *, full: bool, eps: float, reduction: str
+) -> Any:
+    var = var if torch.is_tensor(var) else torch.full_like(input, var)
+    var = var[..., None] if var.shape == input.shape[:-1] and input.ndim else var
+    torch._assert_async(~(var < 0).any(), "The variance must not be negative.")
+    var = torch.where(var < eps, var - var.detach() + eps, var)  # which keeps its gradient
+    losses = (var.log() + (input - target) ** 2 / var + full * math.log(math.tau)) / 2
+    return (losses, losses.mean(), losses.sum())[functional._Reduction.get_enum(reduction)]
+
+
 def _unchunked(function: Any) -> Any:
     """Our planner decides what is stored."""
     return lambda *args, **kwargs: function(*args, **{**kwargs, "options": None})
@@ -114,6 +126,7 @@ def _unchunked(function: Any) -> Any:
 _STAND_INS: dict[Any, Any] = {
     torch.unique_consecutive: _unique_consecutive,
     torch.Tensor.unique_consecutive: _unique_consecutive,
+    functional.gaussian_nll_loss: _gaussian_nll_loss,
     torch.cov: _cov,
     torch.Tensor.cov: _cov,
     torch.corrcoef: _corrcoef,

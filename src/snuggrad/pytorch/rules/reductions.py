@@ -125,8 +125,8 @@ RULES: dict[str, Rule] = {
     "_euclidean_dist": _distances,
     "cumsum": along_axis(lambda x, axis, *, dtype: xp.cumulative_sum(x.astype(dtype), axis)),
     "cumprod": along_axis(lambda x, axis, *, dtype: xp.cumulative_prod(x.astype(dtype), axis)),
-    "linalg_vector_norm": lambda x, p, axes, keep: xp.vector_norm(
-        x, _axes(x, axes), keepdims=keep, ord=p
+    "linalg_vector_norm": lambda x, p, axes, keep, *, dtype: xp.vector_norm(
+        x.astype(xp.result_type(x.dtype, dtype)), _axes(x, axes), keepdims=keep, ord=p
     ),
     "var_mean.correction": _with_mean(_variance),
     "std_mean.correction": _with_mean(_deviation),
