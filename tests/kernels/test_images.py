@@ -169,6 +169,7 @@ def test_the_images_of_dead_tensors_are_reused(images):
     assert counts[1:] == counts[1:2] * 3
 
 
+@pytest.mark.long
 def test_under_a_tight_budget_weights_share_an_image(images):
     def chain(x, *weights):
         return functools.reduce(lambda x, w: sg.tanh(x @ w), weights, x)
@@ -183,6 +184,7 @@ def test_under_a_tight_budget_weights_share_an_image(images):
 
 
 @pytest.mark.parametrize("kind", [True, "half"])
+@pytest.mark.long
 def test_the_bench_checks_kernels_that_use_images(images, kind):
     with sg.config(images=kind):
         kernel = next(x.kernel for x in plan_of(layers, X, W).calls if len(x.kernel.images) == 3)
