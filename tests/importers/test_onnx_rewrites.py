@@ -63,7 +63,7 @@ def attention_inputs():
 
 def has_attention(net, inputs):
     with sg.config(device=net.device):
-        (y,) = net._function((), [*map(sg.asarray, inputs.values())])
+        (y,) = net._function(*map(sg.asarray, inputs.values()), lengths=())
     return any(isinstance(x.op, ops.Attention) for x in topological([y._node]))
 
 
