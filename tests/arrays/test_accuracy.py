@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from pathlib import Path
 
 import mpmath
@@ -17,6 +18,8 @@ BOUNDS = {
     for names, bounds in re.findall(r"^\| (`.*`) \| ([0-9. |]+) \|$", PAGE.split("## Acc")[1], re.M)
     for name in re.findall(r"\w+", names)
 }
+if sys.platform == "win32":  # Microsoft's C runtime, as the page says below its table
+    BOUNDS["expm1"][1] = 2
 BINARY = {"pow", "atan2", "hypot"}
 IN_MPMATH = {"pow": mpmath.power, "log2": lambda x: mpmath.log(x, 2)}
 
