@@ -1,6 +1,6 @@
 """A script for transformers' Trainer, in which one line has changed.
 
-It teaches a chat model Python's manual, in less memory than the weights and Adam's moments take.
+It teaches DistilGPT-2 Python's manual, in less memory than the weights and Adam's moments take.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import transformers
 from snuggrad.transformers import Trainer  # in place of: from transformers import Trainer
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--memory", default="500MB")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--resume", action="store_true")

@@ -71,7 +71,7 @@ class Steps:
         stats, values = memory.stats(self.device), (value_of(x).op for x in self._state())
         buffers = (x.buffer for x in values if isinstance(x, Stored))
         held = sum(x.block.nbytes for x in buffers if not isinstance(x, Offloaded))
-        limit = stats.used_bytes + stats.cached_bytes + max(max(own, LEAST_LIMIT) - held, 0)
+        limit = stats.used_bytes + max(max(own, LEAST_LIMIT) - held, stats.cached_bytes)
         try:
             memory.set_limit(min(before, limit), self.device)
             yield
