@@ -26,8 +26,12 @@ from snuggrad.pytorch.rules.common import (
 _MOST_HALVINGS = 32
 
 
-def _addmm(bias: Any, a: Any, b: Any, *, beta: Any, alpha: Any) -> Any:
-    return with_bias(scaled(a @ b, alpha), scaled(bias, beta) if beta else None)
+def _added_to(product: Rule) -> Rule:
+    def rule(bias: Any, a: Any, b: Any, *, beta: Any, alpha: Any) -> Any:
+        beta, alpha = (x if a.dtype.is_float else int(x) for x in (beta, alpha))
+        return with_bias(scaled(product(a, b), alpha), scaled(bias, beta) if beta else None)
+
+    return rule
 
 
 def _attention(
@@ -127,13 +131,14 @@ def _matrix_exp(x: Any) -> Any:
 
 RULES: dict[str, Rule] = {
     "mm bmm matmul": binary(operator.matmul),
-    "addmm": _addmm,
+    "addmm addmv": _added_to(operator.matmul),
     "linear": lambda x, w, bias: with_bias(x @ (w.T if w.ndim == 2 else w), bias),
     "scaled_dot_product_attention": _attention,
     **{
         name: unary(getattr(F, name))
-        for name in ("relu", "sigmoid", "silu", "mish", "hardswish", "hardsigmoid")
+        for name in ("relu", "silu", "mish", "hardswish", "hardsigmoid")
     },
+    "sigmoid": lambda x: F.sigmoid(x if x.dtype.is_float else x.astype(xp.float32)),
     "gelu": lambda x, *, approximate: F.gelu(x, approximate),
     "leaky_relu": F.leaky_relu,
     "hardtanh": F.hardtanh,
@@ -145,10 +150,7 @@ RULES: dict[str, Rule] = {
     "_softmax": _softmax(F.softmax),
     "_log_softmax": _softmax(F.log_softmax),
     "_safe_softmax": along_axis(_safe_softmax),
-    "addmv": _addmm,
-    "addbmm": lambda bias, a, b, *, beta, alpha: with_bias(
-        scaled(xp.tensordot(a, b, ((0, 2), (0, 1))), alpha), scaled(bias, beta) if beta else None
-    ),
+    "addbmm": _added_to(lambda a, b: xp.tensordot(a, b, ((0, 2), (0, 1)))),
     "_trilinear": lambda a, b, c, in_a, in_b, in_c, summed, _unrolled: _trilinear(
         a, b, c, in_a, in_b, in_c, summed
     ),

@@ -6,6 +6,8 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.frontend.base.sizes import as_size
 from snuggrad.graph import build
@@ -102,6 +104,10 @@ def _resize(x: Any, shape: Any) -> Any:
     return xp.pad(x.reshape(-1), (0, size))[:size].reshape(shape)
 
 
+def _triangle(indices: Rule) -> Rule:
+    return lambda rows, columns, k, *, dtype: xp.asarray(np.stack(indices(rows, k, columns)))
+
+
 RULES: dict[str, Rule] = {
     # Sizes
     **{f"python.{name}": getattr(operator, name) for name in _ON_SIZES.split()},
@@ -142,4 +148,6 @@ RULES: dict[str, Rule] = {
     "snuggrad.strided": _strided,
     "new_empty_strided": lambda _like, shape, _strides, *, dtype: xp.empty(shape, dtype=dtype),
     "resize": _resize,
+    "tril_indices": _triangle(np.tril_indices),
+    "triu_indices": _triangle(np.triu_indices),
 }
