@@ -72,6 +72,7 @@ def _masked_select(input: Any, mask: Any, **options: Any) -> Any:
 
 def _cov(input: Any, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
     rows = torch.atleast_2d(input if input.is_floating_point() else input.float())
+    rows = rows if aweights is None else rows.to(torch.promote_types(rows.dtype, aweights.dtype))
     counts, trust = (
         rows.new_ones(rows.shape[1]) if x is None else x.reshape(rows.shape[1])
         for x in (fweights, aweights)

@@ -139,6 +139,7 @@ RULES: dict[str, Rule] = {
     "maximum": binary(xp.maximum),
     "minimum": binary(xp.minimum),
     "where.self": lambda condition, a, b: xp.where(condition, a, b),
+    "prims.convert_element_type": lambda x, dtype: x.astype(dtype),
     "_to_copy": lambda x, *, dtype: x.astype(dtype),
     # Where a `detach` stops a gradient, gradients.py has put one of the two operators below.
     "clone alias detach lift_fresh_copy": lambda x: x.copy(),
