@@ -12,8 +12,11 @@ import snuggrad as sg
 
 pytestmark = pytest.mark.peers
 ARCHITECTURES = ["gpt2", "bert", "llama", "vit", "resnet", "t5", "encoder"]
-ARCHITECTURES += ["mixtral", "qwen3_moe", "llava", "bloom", "deberta_v2", "wav2vec2"]
-ARCHITECTURES += ["unet_3d", "graph_network"]
+ARCHITECTURES += ["mixtral", "unet_3d", "graph_network"]
+ARCHITECTURES += [
+    pytest.param(name, marks=pytest.mark.long)
+    for name in ("qwen3_moe", "llava", "bloom", "deberta_v2", "wav2vec2")
+]
 
 
 @pytest.fixture
