@@ -1,5 +1,6 @@
 """Loading and calling ONNX models, and `snuggrad run`."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -146,9 +147,10 @@ def test_external_data_stays_in_the_folder(tmp_path):
     with pytest.raises(InputError, match="does not hold 2048 bytes"):
         load(path)
     data.unlink()
-    data.symlink_to(outside)
+    with contextlib.suppress(OSError):  # Windows lets few users make links
+        data.symlink_to(outside)
     model = onnx.load(path, load_external_data=False)
-    for location in ("w.bin", "../w.bin", str(outside)):
+    for location in ["w.bin"] * data.is_symlink() + ["../w.bin", str(outside)]:
         model.graph.initializer[0].external_data[0].value = location
         path.write_bytes(model.SerializeToString())
         with pytest.raises(InputError, match="outside the model's folder"):
