@@ -170,6 +170,14 @@ def test_near_lanes_are_shuffled_into_place(dtype):
     check(lambda xp, x: [view(xp, x) for view in views], sample(3, 576, dtype=dtype))
 
 
+def test_a_padded_stride_may_read_a_fixed_part_of_a_dynamic_tensor():
+    def padded(x):
+        return sg.nn.functional.pad(x[0, ::2], (3, 2))
+
+    x, dynamic = sample(3, 40), {"x": {0: sg.Dim("rows", min=1, max=9)}}
+    assert_close(sg.jit(padded, dynamic=dynamic)(sg.asarray(x)), np.pad(x[0, ::2], (3, 2)))
+
+
 def test_short_strides_need_no_gather():
     target, kernel = target_with("avx512"), plan_of(lambda x: x[::3], sample(960)).calls[0].kernel
     assert "gather" not in generate(kernel, default_configs(kernel, target)[0], target).text

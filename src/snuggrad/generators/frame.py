@@ -32,6 +32,12 @@ class Frame:
     def at(self, axes: Mapping[Var, Size], known: Mapping[Ref, Value] | None = None) -> Point:
         return Point(self, axes, known or {})
 
+    def size_of(self, operand: int) -> Size | None:
+        """None if the kernel cannot tell: it is displaced, or its size has a symbol of its own."""
+        kernel, size = self.kernel, self.kernel.operands[operand].size
+        is_known = operand not in kernel.displaced and variables(size) <= {*kernel.symbols}
+        return size if is_known else None
+
 
 class Point:
     """One position on some axes, or one for each lane of a vector.
@@ -106,10 +112,10 @@ class Point:
                 if memory.is_written and not code.target.capabilities.allows_idle_reads:
                     # A thread that stores nothing would read another thread's elements.
                     conditions += tuple(x for x in self.guards.values() if code.lanes_of(x) == 1)
-                is_whole = operand not in self.kernel.displaced
-                size = self.kernel.operands[operand].size if is_whole else None
                 if code.target.capabilities.has_native_vectors and (
-                    near := load_shuffled(code, memory, offset, conditions, size)
+                    near := load_shuffled(
+                        code, memory, offset, conditions, self.frame.size_of(operand)
+                    )
                 ):
                     return near
                 return code.load(memory, offset, conditions, is_stable=True)
