@@ -25,6 +25,7 @@ def note(**record): print(json.dumps({"test": "matmul", **record}), file=log, fl
 note()
 behaviour = BEHAVIOURS[int(device.partition(":")[2])]
 if behaviour == "crashes": sys.stderr.write("bad pointer"); sys.stderr.flush(); os._exit(3)
+if behaviour == "is stopped": os.kill(os.getpid(), 15)
 if behaviour == "hangs": time.sleep(600)
 note(status=behaviour, detail="7 elements are wrong" * (behaviour == "failed"))
 """
@@ -92,11 +93,21 @@ def test_a_driver_that_hangs_is_given_up(machine, monkeypatch):
         assert registry._best_name() == "cpu"
 
 
-def test_a_test_that_could_not_be_tried_is_no_verdict(machine):
+@pytest.mark.parametrize("behaviour", ["untried"] + ["is stopped"] * (sys.platform != "win32"))
+def test_a_test_that_could_not_be_tried_is_no_verdict(machine, behaviour):
     for _ in range(2):
-        tested = machine("untried")
+        tested = machine(behaviour)
         assert registry._best_name() == "opencl:0"
         assert tested == ["opencl:0"]
+
+
+def test_a_failure_is_forgotten_when_the_library_changes(machine, monkeypatch):
+    machine("failed")
+    with pytest.warns(UserWarning, match="default device is cpu"):
+        registry._best_name()
+    monkeypatch.setattr(vetting, "library_digest", lambda: "a later release")
+    machine("passed")
+    assert registry._best_name() == "opencl:0"
 
 
 def test_it_says_why_cuda_was_passed_over(machine):
