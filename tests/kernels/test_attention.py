@@ -275,7 +275,12 @@ def test_defaults_stay_within_small_limits(local_bytes, features):
 
 @pytest.mark.parametrize(
     ("name", "architecture"),
-    [("masked", "sm_90"), ("ragged and grouped", "sm_80"), ("few queries", "sm_75")],
+    [
+        ("masked", "sm_90"),
+        ("ragged and grouped", "sm_80"),
+        ("few queries", "sm_75"),
+        ("dropout", "sm_90"),
+    ],
 )
 def test_cuda_kernels_compile_without_a_gpu(name, architecture):
     pytest.importorskip("cuda.bindings.nvrtc")

@@ -65,6 +65,10 @@ def _attention_gradients(*inputs: Tensor) -> Any:
     return sg.grad(lambda q, k, v: (attend(q, k, v, is_causal=True) ** 2).sum(), (0, 1, 2))(*inputs)
 
 
+def _dropout_gradients(*inputs: Tensor) -> Any:
+    return sg.grad(lambda q, k, v: (attend(q, k, v, dropout_p=0.3) ** 2).sum(), (0, 1, 2))(*inputs)
+
+
 # No size fills a whole tile, so that the masks are tried too.
 QUICK = {
     "elementwise": Case(lambda x, y: sg.exp(x.T) * 2 + sg.tanh(y), [(37, 45), (45, 37)]),
@@ -84,6 +88,9 @@ CASES = QUICK | {
     ),
     "attention": Case(attend, [(1, 1, 136, 64), *[(1, 1, 72, 64)] * 2], sg.bfloat16),
     "attention's gradients": Case(_attention_gradients, [(1, 2, 37, 24)] * 3),
+    "attention with dropout": Case(
+        _dropout_gradients, [(1, 1, 136, 64), *[(1, 1, 72, 64)] * 2], sg.bfloat16
+    ),
     "scatter": Case(_scatter, [(150, 21), (140, 21)]),
     "scan": Case(lambda x: sg.cumulative_sum(x, axis=1), [(5, 33, 9)]),
     "sort": Case(sg.sort, [(5, 23)]),
@@ -96,6 +103,7 @@ def difference(case: Case, device: str) -> str | None:
     results = []
     for name in (device, "reference"):
         with sg.config(device=name):
+            sg.random.seed(0)
             found = sg.jit(case.function)(*map(sg.asarray, case.inputs()))
         results.append([found] if isinstance(found, Tensor) else found)
     tolerance = TOLERANCES[2 if "tf32" in case.settings else case.dtype.itemsize]
