@@ -51,9 +51,10 @@ class Compiler:
         llvm.initialize_native_asmprinter()
         self.processor = processor = processor or this_processor()
         self.identity = f"LLVM {llvm.llvm_version_info} {processor}"
-        # The older linker may put sections over 2 GB apart, and aborts on a COFF object if it does.
-        # With "jitdefault", objects are ELF and addresses take 64 bits.
-        reloc, model = ("pic", "small") if HAS_JITLINK else ("static", "jitdefault")
+        # Windows has LLVM's older linker, which may put sections over 2 GB apart, and then aborts
+        # on a COFF object. With "jitdefault", objects are ELF and addresses take 64 bits.
+        is_windows = "windows" in processor.triple
+        reloc, model = ("static", "jitdefault") if is_windows else ("pic", "small")
         self._machine = llvm.Target.from_triple(processor.triple).create_target_machine(
             cpu=processor.name, features=processor.features, opt=2, reloc=reloc, codemodel=model
         )
