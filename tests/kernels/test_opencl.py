@@ -112,6 +112,18 @@ def test_a_refused_launch_is_replaced_in_mid_run_and_nothing_runs_twice(driver, 
     assert_close(x, expected)
 
 
+def test_state_raises_after_a_driver_fails_in_mid_run(driver, monkeypatch):
+    x = sg.asarray(X)
+    step = sg.jit(lambda: x.__iadd__(1))
+    step()
+    with monkeypatch.context() as patch:
+        patch.setattr(native.calls(), "enqueue", lambda *_: cl.status_code.OUT_OF_HOST_MEMORY)
+        with pytest.raises(sg.SnuggradError, match="could not launch"):
+            step()
+    with pytest.raises(sg.SnuggradError, match="stopped halfway"):
+        x.numpy()
+
+
 def test_a_users_kernel_keeps_to_its_own_limits(driver, monkeypatch):
     text = "__kernel void size(__global float* y) { y[get_global_id(0)] = get_local_size(0); }"
     report(monkeypatch, driver, max_threads=8)

@@ -11,7 +11,7 @@ import numpy as np
 
 from snuggrad.core.activity import totals
 from snuggrad.core.dtypes import DType, Number, int64
-from snuggrad.core.errors import CaptureError
+from snuggrad.core.errors import CaptureError, DeviceError
 from snuggrad.core.index import Size, Var, evaluate, variables
 from snuggrad.core.settings import settings
 from snuggrad.engine.control import clipped, follow, has_while, runs_of
@@ -110,8 +110,22 @@ class Binding:
             last_check()
         if self._host_steps:
             return finish(outputs, self._stages(sizes))
-        self._run_segment(0)
+        try:
+            self._run_segment(0)
+        except DeviceError as error:  # the launches before it may have written
+            self._spoil([inputs[slot] for slot in self.program.state.values()], str(error))
+            raise
         return outputs
+
+    def _spoil(self, state: Sequence[Buffer], cause: str) -> None:
+        """The state raises from now on."""
+        if state:
+            faults = self.device.faults.certain(
+                f"This value was lost when a step stopped halfway ({cause}). Load a "
+                "checkpoint, and set the random state if the step draws numbers."
+            )
+            for buffer in state:
+                buffer.faults = faults
 
     def commit(
         self, inputs: Sequence[Buffer], numbers: Sequence[Number], sizes: Mapping[Var, int]

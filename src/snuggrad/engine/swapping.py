@@ -146,13 +146,8 @@ class SwappingBinding(Binding):
         """If the run stops after it has begun to write, its state raises from then on."""
 
         def spoil(cause: str) -> None:
-            if self._call.has_written and state:
-                faults = self.device.faults.certain(
-                    f"This value was lost when a step stopped halfway ({cause}). Load a "
-                    "checkpoint, and set the random state if the step draws numbers."
-                )
-                for buffer in state:
-                    buffer.faults = faults
+            if self._call.has_written:
+                self._spoil(state, cause)
 
         work = LongWork(lambda: spoil("a repeated signal"))
         self._call = _CallUnderWay(extents, spills, sizes, work)
