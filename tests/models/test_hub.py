@@ -45,6 +45,7 @@ def hub(tmp_path, tmp_path_factory):
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HUB_CACHE": str(tmp_path_factory.mktemp("hub")),
         "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_ETAG_TIMEOUT": "10",  # its default, whatever the environment says
         "HF_HUB_OFFLINE": "0",
         "NO_PROXY": "127.0.0.1",
     }
