@@ -10,16 +10,23 @@ import snuggrad as sg
 from snuggrad.core.named_targets import find_target
 from snuggrad.generators.families import default_configs, generate
 
-torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.peers
 
-import torch.nn.functional as F  # noqa: E402
-from torch.testing import assert_close  # noqa: E402
-from torch.utils._pytree import tree_leaves  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from snuggrad.pytorch.backend import compile_graph, launcher, options, part  # noqa: E402
-from snuggrad.pytorch.backend.passes import Passes  # noqa: E402
+@pytest.fixture(scope="module", autouse=True)
+def libraries():
+    """They take seconds to import, so a run without --peers does not."""
+    global torch, F, assert_close, tree_leaves, checkpoint, Noisy, Reversal, twice
+    global compile_graph, launcher, options, part, Passes
+    torch = pytest.importorskip("torch")
+    import torch.nn.functional as F
+    from torch.testing import assert_close
+    from torch.utils._pytree import tree_leaves
+    from torch.utils.checkpoint import checkpoint
+    from torch_extensions import Noisy, Reversal, twice
+
+    from snuggrad.pytorch.backend import compile_graph, launcher, options, part
+    from snuggrad.pytorch.backend.passes import Passes
 
 
 @pytest.fixture(autouse=True)
@@ -124,18 +131,6 @@ def overwrites_an_input_with_a_constant(x, y):
     return z + x * y
 
 
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, factor, bias):
-        context.save_for_backward(y := x.exp())
-        context.factor = factor
-        return y + bias, x.view_as(x)
-
-    @staticmethod
-    def backward(context, g, other):
-        return -context.factor * g * context.saved_tensors[0] + other.clamp(-1, 1), None, g
-
-
 def has_its_own_gradient(x, y):
     first, second = Reversal.apply(x, 2, y[0])
     return first * Reversal.apply(second, 3, y)[0]
@@ -230,6 +225,64 @@ def test_only_the_results_that_are_used_give_gradients():
     assert y.grad is None
 
 
+def test_a_gradient_may_be_sparse_or_without_memory():
+    x = torch.randn(4, 3, requires_grad=True)
+    y = ours(torch.sin)(x)
+    for given in torch.eye(4, 3).to_sparse(), torch._efficientzerotensor(4, 3):
+        (found,) = torch.autograd.grad(y, x, given, retain_graph=True)
+        assert_close(found, x.cos() * given.to_dense().clone())
+    with pytest.raises(sg.SnuggradError, match="one gradient at a time"):
+        torch.autograd.grad(y, x, torch.ones(2, 4, 3), is_grads_batched=True)
+
+
+def test_a_sparse_embedding_keeps_its_sparse_gradient():
+    model = torch.nn.Embedding(5, 3, sparse=True)
+    with pytest.warns(UserWarning, match="with a sparse gradient"):
+        ours(model, strict=False)(torch.tensor([1, 2])).sum().backward()
+    assert model.weight.grad.is_sparse
+
+
+def test_a_weight_that_is_converted_between_the_passes_is_refused():
+    x = torch.randn(4, 3, requires_grad=True)
+    loss = ours(torch.sin)(x).sum()
+    x.data = x.data.half()
+    with pytest.raises(sg.SnuggradError, match=r"is now \(torch\.float16"):
+        loss.backward()
+
+
+def test_forward_mode_gradients_around_a_call_run_in_pytorch():
+    forward_ad, x = torch.autograd.forward_ad, torch.ones(3)
+    with forward_ad.dual_level(), pytest.warns(UserWarning, match="forward-mode"):
+        y = ours(torch.sin, strict=False)(forward_ad.make_dual(x, x))
+        assert_close(forward_ad.unpack_dual(y).tangent, x.cos())
+
+
+def test_a_backward_function_may_draw_random_numbers():
+    function, x = ours(lambda x: Noisy.apply(x)), torch.ones(64, requires_grad=True)
+    first, second = (torch.autograd.grad(function(x).sum(), x)[0] for _ in range(2))
+    assert 0.3 < first.mean() < 0.7 and not torch.equal(first, second)
+
+
+def test_a_checkpoint_around_calls_repeats_them_with_the_same_programs(monkeypatch):
+    monkeypatch.setattr(part, "STEADY_CALLS", 2)
+    function, x = ours(torch.exp, dynamic=True), torch.randn(5, requires_grad=True)
+    seen, run = [], launcher.Launcher.run
+    monkeypatch.setattr(launcher.Launcher, "run", lambda *x: seen.append(x[0]) or run(*x))
+    checkpoint(function, x, use_reentrant=False).sum().backward()
+    assert_close(x.grad, x.exp())
+    assert seen[0] is seen[1]
+
+
+def test_an_assertion_holds_in_a_graph_without_results():
+    @ours
+    def function(x):
+        torch._assert_async((x > 0).all(), "It must be positive.")
+
+    function(torch.ones(3))
+    with pytest.raises(IndexError, match="It must be positive"):
+        function(torch.zeros(3))
+
+
 def test_hooks_run():
     def run(compile):
         torch.manual_seed(0)
@@ -289,20 +342,12 @@ def test_sizes_that_stay_get_programs_of_their_own(passes):
     assert [own.graph.outputs[0].shape == (5,) for own in passes] == [False, True]
 
 
-def test_a_float_that_changes_compiles_nothing_new(passes):
-    function, x = ours(lambda x, rate: x * rate), torch.arange(3.0)
+@pytest.mark.parametrize("shape, dtype", [((3,), "float32"), ((), "bfloat16")])
+def test_a_float_that_changes_compiles_nothing_new(passes, shape, dtype):
+    function, x = ours(lambda x, rate: x * rate), torch.randn(shape, dtype=getattr(torch, dtype))
     for rate in 0.5, 0.25, 0.125, 3.0:
         assert_close(function(x, rate), x * rate)
     assert len(passes) <= 2
-
-
-@torch.library.custom_op("snuggrad_tests::twice", mutates_args=())
-def twice(x: torch.Tensor) -> torch.Tensor:
-    return 2 * x
-
-
-twice.register_fake(torch.empty_like)
-twice.register_autograd(lambda _, g: 2 * g)
 
 
 def with_a_foreign_operator(x):
@@ -437,6 +482,21 @@ def test_it_follows_the_order_of_a_side_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)
         assert (function(x.add_(1)) * 2).eq(4).all()
+
+
+def test_a_call_inside_a_cuda_graph_runs_in_pytorch():
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    function, x = ours(lambda x: x + 1, strict=False), torch.zeros(8, device="cuda")
+    function(x)
+    with (
+        pytest.warns(UserWarning, match="cuda.graph"),
+        torch.cuda.graph(graph := torch.cuda.CUDAGraph()),
+    ):
+        y = function(x)
+    x.fill_(2)
+    graph.replay()
+    assert y.eq(3).all()
 
 
 def test_it_is_found_through_the_entry_point():

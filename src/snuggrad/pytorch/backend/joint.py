@@ -39,6 +39,7 @@ class Joint:
     seed: int  # its slot
     constants: Sequence[Handle]
     requirements: Requirements
+    checks: str  # a line for each assertion, which fails as a bad index does
 
     def tangent_slot(self, result: int) -> int:
         return self.seed + 1 + result
@@ -72,7 +73,8 @@ def joint_of(recording: Recording, values: Values, wanted: Sequence[bool]) -> Jo
             ):
                 differentiable.append(n)
         tangents = [nodes[count + 1 + n] for n in differentiable]
-        gradients = _gradients([results[n] for n in differentiable], tangents, list(leaves))
+        with random.drawing_from(stream):  # as the backward of an `autograd.Function` may
+            gradients = _gradients([results[n] for n in differentiable], tangents, list(leaves))
         reached.extend(map(leaves.__getitem__, gradients))
         results = list(map(detached, results))
         return list(map(wrap, [*results, *recomputing([*gradients.values()], results, blocks)]))
@@ -95,8 +97,8 @@ def joint_of(recording: Recording, values: Values, wanted: Sequence[bool]) -> Jo
         for n, x in recording.writes.items()
         if n not in differentiable and not (x.has_history and x.input in leaves.values())
     }
-    needs = trace.requirements
-    return Joint(outputs[:cut], gradients, differentiable, state, count, constants, needs)
+    conditions = trace.requirements, trace.checks
+    return Joint(outputs[:cut], gradients, differentiable, state, count, constants, *conditions)
 
 
 def _gradients(results: list[Node], tangents: list[Node], leaves: list[Leaf]) -> dict[Leaf, Node]:

@@ -16,14 +16,14 @@ from snuggrad.engine.faults import index_test
 from snuggrad.engine.pipeline import plan_graph
 from snuggrad.pytorch.backend.passes import Pass
 from snuggrad.runtime.buffer import Buffer
-from snuggrad.runtime.faults import BAD_INDEX
+from snuggrad.runtime.faults import bad_index
 from snuggrad.runtime.host import host_bytes
 from snuggrad.runtime.registry import get_device
 
 
 class Launcher:
-    def __init__(self, work: Pass, place: Any, checks_indices: bool) -> None:
-        """`place` is PyTorch's device."""
+    def __init__(self, work: Pass, place: Any, checks: str | None) -> None:
+        """`place` is PyTorch's device. `checks` is None if the indices are known to be valid."""
         self._place, self._device = place, get_device(str(place))
         with torch.inference_mode(False):
             self._fault = torch.zeros((), dtype=torch.int32, device=place)
@@ -31,12 +31,13 @@ class Launcher:
             self._binding = ExternalBinding(
                 work.graph, work.plan, self._device, settings().tune, self._fault.data_ptr()
             )
-        self._checks_indices = checks_indices and self._binding.is_fallible
+        self._checks_indices = checks is not None and self._binding.is_fallible
+        self._message = bad_index(checks or "")
         self._index_test = None  # so that a bad index raises before any input is overwritten
         graph = work.graph
         if graph.state and place.type == "cpu" and (test := index_test(graph, [])):
             plan = plan_graph(test[0], self._device.target, work.plan.arena_bytes)
-            self._index_test = Launcher(Pass(test[0], plan, work.room), place, checks_indices)
+            self._index_test = Launcher(Pass(test[0], plan, work.room), place, checks)
         stream = self._device.stream()
         self._stream = None if stream is None else torch.cuda.ExternalStream(stream, place)
 
@@ -55,25 +56,24 @@ class Launcher:
             self._binding.run_at(inputs, outputs, sizes)
         if self._checks_indices and self._fault.item():
             self._fault.zero_()
-            raise IndexingError(BAD_INDEX)
+            raise IndexingError(self._message)
 
     def _run_in_stream_order(
         self, inputs: list[int], outputs: list[int], sizes: Mapping[Var, int]
     ) -> None:
         """The host never waits. A bad index is a device-side assertion, as it is in PyTorch."""
         assert self._stream is not None
-        with torch.cuda.device(self._place):  # which puts back the caller's device
-            theirs = torch.cuda.current_stream()
-            self._stream.wait_stream(theirs)
-            try:
-                self._binding.run_at(inputs, outputs, sizes)
-            except OutOfMemoryError:  # nothing has run
-                torch.cuda.empty_cache()
-                self._binding.run_at(inputs, outputs, sizes)
-            finally:
-                theirs.wait_stream(self._stream)
-            if self._checks_indices:
-                torch._assert_async(self._fault == 0, BAD_INDEX)
+        theirs = torch.cuda.current_stream(self._place)
+        self._stream.wait_stream(theirs)
+        try:
+            self._binding.run_at(inputs, outputs, sizes)
+        except OutOfMemoryError:  # nothing has run
+            torch.cuda.empty_cache()
+            self._binding.run_at(inputs, outputs, sizes)
+        finally:
+            theirs.wait_stream(self._stream)
+        if self._checks_indices:
+            torch._assert_async(self._fault == 0, self._message)
 
 
 def saved_memory(nbytes: int, place: Any) -> Any:

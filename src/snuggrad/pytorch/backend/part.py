@@ -7,9 +7,10 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from snuggrad.core.errors import OutOfMemoryError, SnuggradError
 from snuggrad.core.index import Var, evaluate, symbol
@@ -21,8 +22,6 @@ from snuggrad.pytorch.backend.options import Options, Unsupported
 from snuggrad.pytorch.backend.programs import Call, Programs
 from snuggrad.pytorch.backend.recording import Recording, Returned
 from snuggrad.pytorch.backend.sizes import Formula, Values, evaluated
-
-T = TypeVar("T")
 
 MAX_VARIANTS = 64
 MAX_CALLS = 256  # sets of sizes whose layouts are kept
@@ -78,6 +77,7 @@ class Part:
         tensors = [*given, *self._made(values)] if recording.made else given
         wanted = tuple(map(_requires_grad, given)) if recording.is_differentiated else ()
         try:
+            _check_modes(recording.device)
             self._check(call := self._call_for(values, wanted), tensors)
         except Unsupported as error:
             self._options.leave_to_pytorch([error.what])
@@ -111,20 +111,16 @@ class Part:
 
     def _lowered(self, symbols: dict[str, Any], wanted: tuple[bool, ...]) -> _Variant:
         values = {name: shown(x + 0) if isinstance(x, Var) else x for name, x in symbols.items()}
-        joint = self._compiled(joint_of, values, wanted)
+        joint = self._options.applied(joint_of, self._recording, values, wanted)
         return _Variant(symbols, wanted, joint)
 
-    def _compiled(self, work: Callable[..., T], *args: Any) -> T:
-        """Opening a GPU makes it the current one, which PyTorch must not notice."""
-        device = self._recording.device
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            return self._options.applied(work, self._recording, *args)
-
     def _call_for(self, values: Values, wanted: tuple[bool, ...]) -> Call:
-        key = wanted, *map(values.__getitem__, self._recording.symbols)
+        # A `checkpoint` around the call repeats it under hooks, and must get the same saved values.
+        may_repeat = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        key = wanted, may_repeat, *map(values.__getitem__, self._recording.symbols)
         call = self._calls.get(key)
         self._streak = self._streak + 1 if call and call is self._latest else 1
-        if not call or self._streak == STEADY_CALLS:
+        if not call or (self._streak == STEADY_CALLS and not may_repeat):
             call = self._calls.put(key, self._new_call(values, wanted, is_exact=bool(call)))
         self._latest = call
         return call
@@ -134,7 +130,8 @@ class Part:
         sizes = variant.sizes_for(values) or {}
         try:
             if variant.programs is None:
-                variant.programs = self._compiled(Programs, variant.joint, self._options)
+                given = self._recording, variant.joint, self._options
+                variant.programs = self._options.applied(Programs, *given)
         except OutOfMemoryError:
             if not sizes:
                 raise
@@ -163,6 +160,15 @@ class Part:
             if places != self._apart and overlap(tensors, self._written):
                 raise Unsupported("a graph that writes to inputs that share memory")
             self._apart = places
+
+
+def _check_modes(device: Any) -> None:
+    """Those that a caller may have entered, and that Dynamo's graph does not show."""
+    if forward_ad._current_level >= 0:
+        raise Unsupported("a graph with forward-mode gradients")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        # Its replays would use temporaries and sizes that we have since given up.
+        raise Unsupported("a call inside torch.cuda.graph")
 
 
 def _bounded(name: str, value: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,10 +35,11 @@ class Programs:
         self.target, writes = get_device(str(recording.device)).target, recording.writes
         self.passes = Passes(joint, {x.input for x in writes.values()}, self.target)
         work = self.passes.plan_forward(options.memory)
-        self.forward = Launcher(work, recording.device, checks_indices=True)
-        self.is_random = any(x.op == Input(joint.seed) for x in topological(work.graph.outputs))
+        self.forward = Launcher(work, recording.device, joint.checks)
         self.constants = [buffer_of(value_of(x)).block.handle for x in joint.constants]
         self.saved = self.passes.saved_slots
+        draws = any(x.op == Input(joint.seed) for x in topological(work.graph.outputs))
+        self.is_random = draws or joint.seed in self.saved
         self._backwards: dict[tuple[int, ...], tuple[Launcher, list[int]]] = {}
 
     def backward(self, tangents: tuple[int, ...]) -> tuple[Launcher, list[int]]:
@@ -48,7 +50,7 @@ class Programs:
 
     def _compile_backward(self, tangents: tuple[int, ...]) -> tuple[Launcher, list[int]]:
         found = self.passes.plan_backward(tangents)
-        return Launcher(found.work, self.recording.device, checks_indices=False), found.inputs
+        return Launcher(found.work, self.recording.device, checks=None), found.inputs
 
 
 class _Memory:
@@ -68,8 +70,22 @@ class _Memory:
     def holding(self, x: Any) -> Any:
         """`x` itself if kernels can read it as it lies, and otherwise a copy."""
         is_laid_out = x.stride() == self.strides or x.permute(self.layout.order).is_contiguous()
-        is_plain = self.is_local and not x.data_ptr() % self._alignment and not x.is_neg()
+        address = x.data_ptr()  # null for the zeros that autograd keeps without memory
+        is_plain = self.is_local and address and not address % self._alignment and not x.is_neg()
         return x if is_laid_out and is_plain else self.empty().copy_(x)
+
+    def restored(self, x: Any) -> Any:
+        """Of a saved tensor. A hook, or an assignment to `.data`, may have replaced its memory."""
+        found, saved = (
+            (x.dtype, tuple(x.shape), x.device),
+            (self.layout.dtype, self.shape, self._device),
+        )
+        if found != saved:
+            raise InputError(
+                f"The forward pass saved a tensor as {saved}, but it is now {found}. Convert or "
+                "move the model only after the backward pass."
+            )
+        return self.holding(x)
 
     def at_home(self, x: Any) -> Any:
         return x if self.is_local else x.to(self.layout.device)
@@ -92,6 +108,18 @@ class Call:
         padded = (-(-x // alignment) * alignment for x in nbytes)
         *self._offsets, self._packed_bytes = itertools.accumulate(padded, initial=0)
         self._rest = [0] * len(self._results) + programs.constants
+        self._saved = [
+            _Memory(replace(x, device=self._device), values, self._device, alignment)
+            for x in self._saved_layouts()
+        ]
+
+    def _saved_layouts(self) -> list[Layout]:
+        """Of the inputs, the seed and the results that are saved, and of the packed values."""
+        programs, recording = self.programs, self.programs.recording
+        by_slot = dict(enumerate([*recording.inputs, Layout((), (), torch.int64, None, None)]))
+        by_slot.update(enumerate(recording.results, programs.passes.first_output))
+        packed = Layout((self._packed_bytes,), (0,), torch.uint8, None, None)
+        return [*map(by_slot.__getitem__, programs.saved), packed]
 
     def __call__(self, tensors: Sequence[Any]) -> Sequence[Any]:
         """The results. One that has overwritten an input is None."""
@@ -134,16 +162,14 @@ class Call:
         if not present:
             return gradients
         launcher, reached = programs.backward(present)
-        first, held = programs.passes.first_output, dict(zip(programs.saved, saved, strict=False))
-        for slot, x in held.items():  # a hook on saved tensors may give back another layout
-            if slot != joint.seed:
-                own = self.inputs[slot] if slot < first else self._results[slot - first]
-                held[slot] = own.holding(x) if own.is_local else x
-        held |= {joint.tangent_slot(n): self._results[n].holding(tangents[n]) for n in present}
+        *tensors, packed = map(_Memory.restored, self._saved, saved)
+        held = dict(zip(programs.saved, tensors, strict=True))
+        for n in present:
+            held[joint.tangent_slot(n)] = self._results[n].holding(_dense(tangents[n]))
         addresses = [0] * (joint.seed + 1) + self._rest + [0] * len(self._results)
         for slot, x in held.items():
             addresses[slot] = x.data_ptr()
-        addresses += self._packed_addresses(saved[-1])
+        addresses += self._packed_addresses(packed)
         found = [self.inputs[n].empty() for n in reached]
         launcher.run(addresses, list(map(_address, found)), self._sizes)
         for n, x in zip(reached, found, strict=True):
@@ -152,6 +178,15 @@ class Call:
 
     def _packed_addresses(self, memory: Any) -> list[int]:
         return list(map(operator.add, self._offsets, itertools.repeat(memory.data_ptr())))
+
+
+def _dense(tangent: Any) -> Any:
+    if not torch._C._has_storage(tangent := tangent.to_dense()):
+        raise InputError(
+            "A graph that torch.compile has given to snuggrad takes one gradient at a time. Call "
+            "the model itself where is_grads_batched or vectorize is needed."
+        )
+    return tangent
 
 
 class _Function(torch.autograd.Function):  # type: ignore[misc]

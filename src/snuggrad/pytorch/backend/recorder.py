@@ -92,7 +92,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.values.name(result := op(*args), self._fresh[0])
             return result
         if op in _ARITHMETIC and isinstance(args[1], torch.SymFloat):
-            args = args[0], self._as_tensor(args[1], args[0]), *args[2:]
+            return self._with_changing_float(op, *args, **kwargs)
+        if torch.is_grad_enabled() and _has_sparse_gradient(op, args, kwargs):
+            raise Unsupported(f"{op} with a sparse gradient")
         if (name := name_of(op)) in _REWRITES:
             with self:
                 return _REWRITES[name](*args, **kwargs)
@@ -192,10 +194,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         with self:
             return fake.clone()
 
-    def _as_tensor(self, number: Any, other: Any) -> Any:
-        """So that one program serves every value."""
-        dtype = torch.float64 if other.dtype is torch.float64 else torch.float32
-        return self._made(number, (), dtype, other.device)
+    def _with_changing_float(self, op: Any, x: Any, number: Any, **kwargs: Any) -> Any:
+        """The number becomes an input, so that one program serves every value."""
+        dtype = torch.result_type(x, 1.0)
+        tensor = self._made(number, (), torch.promote_types(dtype, torch.float32), x.device)
+        with self:
+            return op(x, tensor, **kwargs).to(dtype)
 
     def _made(self, source: Any, shape: Any, dtype: Any, device: Any) -> Any:
         fake = torch.empty(shape, dtype=dtype, device=device)
@@ -217,6 +221,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._autocast = before
             for device in devices:
                 torch.set_autocast_enabled(device, False)
+
+
+def _has_sparse_gradient(op: Any, args: Any, kwargs: Any) -> bool:
+    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+    return given.get("sparse") is True or given.get("sparse_grad") is True
 
 
 def _as_float(x: Any, dtype: Any) -> Any:

@@ -23,6 +23,8 @@ from snuggrad.pytorch.masks import simplify_masks
 from snuggrad.pytorch.program import OperatorCall
 from snuggrad.pytorch.translate import Translation
 
+_ASSERTIONS = torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg
+
 
 @dataclass(frozen=True)
 class View:
@@ -90,7 +92,10 @@ def recording_of(recorder: Recorder, returned: Any, refused: dict[Any, str]) -> 
         return Returned(False, results.index(alias), views)
 
     places = torch.fx.node.map_aggregate(returned, place_of)
-    function, graph = function_of(recorder, results, refused), values.graph
+    graph = values.graph
+    # A failed assertion shows through the results, and there may be no other that has elements.
+    results += [Alias(x.args[0]) for x in graph.nodes if x.target in _ASSERTIONS][:1]
+    function = function_of(recorder, results, refused)
     nodes = graph.output_node().args[0]
     devices = [x.meta["val"].device for x in graph.nodes if torch.is_tensor(x.meta.get("val"))]
     device = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
