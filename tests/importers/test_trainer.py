@@ -43,7 +43,7 @@ def callback(**methods):
     return type("Callback", (transformers.TrainerCallback,), methods)()
 
 
-@pytest.mark.filterwarnings("ignore:activation_checkpointing has no effect")
+@pytest.mark.filterwarnings("ignore:.*_checkpointing has no effect")
 def test_a_language_model_follows_pytorch_with_one_program_for_all_lengths(
     tmp_path, capsys, traces
 ):
@@ -339,3 +339,69 @@ def test_a_loss_that_keeps_python_state_is_refused(tmp_path):
     with pytest.raises(InputError, match="changes the Trainer's count"):
         run.train()
     assert run.count == 0
+
+
+def test_a_hook_that_collects_activations_is_refused(tmp_path):
+    run, seen = support.trainer(Trainer, tmp_path), []
+    run.model.table.register_forward_hook(lambda _, inputs, output: seen.append(output))
+    with pytest.raises(InputError, match=r"hook on model\.table stores"):
+        run.evaluate()
+
+
+def test_a_trained_parameter_outside_the_model_is_refused(tmp_path):
+    run = support.trainer(Trainer, tmp_path)
+    run.projection = torch.nn.Linear(2, 2)
+    run.optimizer = torch.optim.SGD([*run.model.parameters(), run.projection.weight])
+    with pytest.raises(InputError, match="not the model's"):
+        run.train()
+
+
+def test_whatever_a_step_can_read_is_watched():
+    from snuggrad.transformers.guards import described, of_module
+
+    class Loss:
+        def compute(self):
+            return self.share
+
+    loss, options = Loss(), {"share": 0}
+    model = support.Tagger()
+    model.nested = {"loss": options}
+    hooked = torch.nn.Identity()
+    hooked.register_forward_hook(lambda _, inputs, output: output * options["share"])
+
+    class Closed(torch.nn.Module):
+        def forward(self, x):
+            return x * options["share"]
+
+    closed = Closed()
+
+    def look():
+        functions = loss.compute, functools.partial(print, options), lambda x=options: x
+        return [*map(described, functions), *map(of_module, (model, hooked, closed))]
+
+    before = look()
+    assert before == look()
+    loss.share = options["share"] = 1
+    assert all(old != new for old, new in zip(before, look(), strict=True))
+    before = of_module(model)
+    model.head.weight.register_hook(torch.neg)
+    assert before != of_module(model)
+
+
+def test_a_write_through_data_to_a_tensor_of_the_loss_is_seen(tmp_path):
+    def given():
+        teacher = torch.nn.Linear(support.VOCABULARY, 1)
+        teacher.weight.data, teacher.bias.data = torch.ones_like(teacher.weight), torch.ones(1)
+
+        def loss(outputs, labels, num_items_in_batch):
+            return teacher(outputs["logits"]).square().mean()
+
+        def end(self, args, state, control, **_):
+            if state.global_step == 1:
+                teacher.weight.data.mul_(0.5)
+            else:
+                teacher.bias.data = teacher.bias.data + 1
+
+        return {"compute_loss_func": loss, "callbacks": [callback(on_step_end=end)]}
+
+    support.compared(tmp_path, given=given, max_steps=3)

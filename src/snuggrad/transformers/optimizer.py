@@ -47,6 +47,16 @@ def require_kind(kind: Any) -> None:
         raise InputError(f"The optimizer is {name}. The Trainer runs only torch.optim's {known}.")
 
 
+def require_parameters_of(model: Any, optimizer: Any) -> None:
+    """transformers clips and clears only the model's gradients."""
+    own = {*map(id, model.parameters())}
+    if any(id(x) not in own for group in optimizer.param_groups for x in group["params"]):
+        raise InputError(
+            "The optimizer has a parameter that is not the model's. Make it an attribute of the "
+            "model, or after replacing a layer, set trainer.optimizer to None."
+        )
+
+
 class Mirror(MutableMapping[Any, dict[str, Any]]):
     """It is also the `state` of PyTorch's optimizer, and fetches each entry that is asked for."""
 
@@ -186,7 +196,4 @@ def _blank(x: Tensor) -> Any:
 
 
 def _layout(optimizer: Any, weights: Weights) -> list[list[Any]]:
-    try:
-        return [[weights.links[id(x)] for x in group["params"]] for group in optimizer.param_groups]
-    except KeyError:
-        raise InputError("The optimizer has a parameter that is not the model's.") from None
+    return [[weights.links[id(x)] for x in group["params"]] for group in optimizer.param_groups]

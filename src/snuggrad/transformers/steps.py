@@ -29,7 +29,7 @@ from snuggrad.nn.functional.precision import widened
 from snuggrad.nn.utils import clip_grad_norm_
 from snuggrad.pytorch.tensors import DTYPES, from_tensor
 from snuggrad.runtime.offloaded import Offloaded
-from snuggrad.transformers.optimizer import Mirror
+from snuggrad.transformers.optimizer import Mirror, require_parameters_of
 from snuggrad.transformers.programs import Data, Program, Programs
 from snuggrad.transformers.tracing import Batch, Step, Traced
 from snuggrad.transformers.weights import Link, Weights, empty, moved_out
@@ -80,6 +80,7 @@ class Steps:
 
     def follow(self, optimizer: Any, state_dtype: str | None) -> Mirror:
         """Catch up with what Python has done to the model and the optimizer."""
+        require_parameters_of(self.model, optimizer)
         self.weights.follow(Step(self.trainer))
         if self.mirror is None or not self.mirror.mirrors(optimizer, self.weights):
             self.mirror = Mirror(optimizer, self.weights, state_dtype)

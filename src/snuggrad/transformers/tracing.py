@@ -20,7 +20,7 @@ from snuggrad.pytorch.exporter import exported_graph
 from snuggrad.pytorch.huggingface import exportable
 from snuggrad.pytorch.program import ARGUMENT
 from snuggrad.pytorch.tensors import from_tensor, identity_of, without_memory
-from snuggrad.transformers.guards import Reads, of_module
+from snuggrad.transformers.guards import Constants, Reads, of_hooks, of_module
 from snuggrad.transformers.shapes import Spec
 from snuggrad.transformers.weights import Weights
 
@@ -78,40 +78,50 @@ class Traced:
     def __init__(
         self, trainer: Any, function: Callable[..., Any], batch: Batch, spec: Spec, weights: Weights
     ) -> None:
-        self.spec, self._reads = spec, Reads(trainer)
+        self.spec, self._reads, self._constants = spec, Reads(trainer), Constants()
         axes = ({n: x for n, x in enumerate(shape) if isinstance(x, Dim)} for shape in spec)
         self.dynamic = {"tensors": {n: own for n, own in enumerate(axes) if own}}
         model, names = trainer.model, ("tensors",)
-        step = Step(trainer, lambda tensors: function(model, *batch.with_tensors(tensors)))
+
+        def compute(tensors: Sequence[Any]) -> Any:
+            with self._constants:
+                return function(model, *batch.with_tensors(tensors))
+
+        step = Step(trainer, compute)
         call = Call(names, (batch.tensors,), {}, self.dynamic, False)
         with contextlib.ExitStack() as stack:
             linked = stack.enter_context(_on_the_host(step, weights))
             stack.enter_context(_as_traced(step, trainer.args.mixed_precision))
             members = dict(step.named_parameters(remove_duplicate=False))
             members |= step.named_buffers(remove_duplicate=False)
-            with self._reads.recording():
+            with self._reads.recording(), _with_pure_hooks(step):
                 self._graph, constants = exported_graph(step, call, _HOST, names)
             # A write to an argument changes only a copy of the batch.
             updates = self._graph.updates.keys()
             self._written = {path for path in updates if not path.startswith(ARGUMENT)}
             state, paths = members | constants, {*self._graph.state.values(), *self._written}
             found = {path: linked.get(identity_of(state[path])) for path in paths}
+            used = [x for x in self._constants.used.values() if identity_of(x) not in linked]
         if any(found[x] is not None and not state[x].requires_grad for x in paths - members.keys()):
-            raise InputError("The step reads a buffer or a frozen weight, but not from its module.")
+            raise InputError(
+                "The step reads a weight or a buffer through another reference, such as a list. "
+                "Read it from its module."
+            )
         self._state = {path: x for path, x in found.items() if x is not None}
         others = {path: state[path] for path in paths - self._state.keys()}
         if written := others.keys() & self._written:
             raise InputError(f"The step writes to {', '.join(written)}, which is no buffer.")
         self._state |= {path: from_tensor(x, path, weights.device) for path, x in others.items()}
-        self._constants = [(x, x._version) for x in others.values()]
+        known = {*map(identity_of, used)}
+        self._constants.watch(used + [x for x in others.values() if identity_of(x) not in known])
         self._links, self._modules = dict(weights.links), of_module(Step(trainer))
 
     def changes(self, modules: list[Any], weights: Weights) -> list[str]:
         """What differs from when it was traced. `modules` is what `of_module` gives now."""
         if modules != self._modules or weights.links != self._links:
             return ["model"]
-        is_written = any(x._version != version for x, version in self._constants)
-        return self._reads.changed() + ["tensors"] * is_written
+        is_written = self._constants.have_changed()
+        return self._reads.changed() + ["tensors outside its modules"] * is_written
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         graph, state = self._graph, self._state
@@ -120,6 +130,18 @@ class Traced:
         for path in sorted(self._written):
             point_at(state[path], value_of(updates[path].astype(state[path].dtype)))
         return result
+
+
+@contextlib.contextmanager
+def _with_pure_hooks(step: Step) -> Iterator[None]:
+    """A hook that collects activations would get one set, and without values."""
+    before = of_hooks(step)
+    yield
+    if paths := [old[0] for old, new in zip(before, of_hooks(step), strict=True) if old != new]:
+        raise InputError(
+            f"A hook on {paths[0]} stores something, but hooks run only when the step is traced, "
+            "on tensors without values. Return the tensor from the model, or call the model itself."
+        )
 
 
 @contextlib.contextmanager
