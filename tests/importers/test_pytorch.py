@@ -202,6 +202,45 @@ def test_a_module_is_followed_without_keeping_its_weights(torch):
     assert model._graph_for._exports == 3
 
 
+def test_an_export_sees_the_module_as_it_was_imported(torch):
+    peer = module_of(torch, lambda m, x: m.linear(x) * m.scale, linear=torch.nn.Linear(2, 2))
+    peer.scale, x = 1.2345, torch.randn(1, 2)
+    model, expected = sg.from_torch(peer, device="reference"), peer(x).detach()
+    peer.scale = 0
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert_close(model(x), expected, 1e-6)
+
+
+def test_the_modes_are_those_of_the_original_train(torch):
+    class Frozen(torch.nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[0].eval()
+            return self
+
+    model = sg.from_torch(Frozen(torch.nn.BatchNorm1d(2), torch.nn.Dropout()).eval()).train()
+    assert [x.training for x in model.modules()] == [True, False, True]
+
+
+def test_sizes_that_one_graph_cannot_serve(torch):
+    def imported(function):
+        return sg.from_torch(module_of(torch, function), dynamic=dynamic, device="reference")
+
+    def shifted(_, x):
+        y = torch.zeros_like(x)
+        y[..., 1:] = x[..., :-1].clone()
+        return y.sum()
+
+    dynamic = {"x": {1: sg.Dim("n", min=1, max=8)}}
+    model = imported(lambda _, x: x.sum() * (2 if x.shape[1] == 1 else 1))
+    assert [model(torch.ones(1, n)).item() for n in (4, 1)] == [4, 2]
+    model = imported(lambda _, x: x.sum() * (2 if x.shape[1] < 5 else 1))
+    with pytest.warns(UserWarning, match="Each shape"):
+        assert [model(torch.ones(1, n)).item() for n in (4, 6)] == [8, 6]
+    model = imported(shifted)
+    step = sg.jit(lambda x: model(x), dynamic=dynamic)
+    assert [step(sg.ones((2, n), device="reference")).item() for n in (4, 2, 1)] == [6, 2, 0]
+
+
 def test_generate_gives_the_tokens_of_transformers(torch, models):
     sizes = {"vocab_size": 50, "num_key_value_heads": 1, "sliding_window": 4, "eos_token_id": None}
     config = models.hf.MistralConfig(initializer_range=0.5, **sizes, **models.ENCODER)
@@ -407,6 +446,7 @@ def test_one_example_may_stand_for_two_arguments(torch):
     x = torch.zeros(3)
     model = sg.from_torch(torch.nn.L1Loss(), (x, x))
     assert model(x.numpy(), target=x.numpy() + 2).item() == 2
+    assert model([0.0, 0.0, 0.0], target=[1.0, 2.0, 6.0]).item() == 3
 
 
 def test_all_that_is_unsupported_is_listed_at_once(torch):

@@ -15,7 +15,7 @@ LABELS = [2, -1, 0, 1], [-1, -1, -1, -1], [1, 1, 2, 0]
 class Model(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function = function
+        self.function, self.has_seen = function, False
         self.w = torch.nn.Parameter(torch.tensor([2.0, -0.5, 1.0]))
 
     def forward(self, x, y):
@@ -51,11 +51,20 @@ class Doubled(torch.autograd.Function):
     backward = staticmethod(lambda context, g: g * 5)
 
 
+class Thrifty(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.x = x.detach()
+        return x.exp()
+
+    backward = staticmethod(lambda context, g: context.x.exp_().mul_(g))
+
+
 def functions(m, x, y, reverse=Reversed.apply):
     a, b, c = Clipped.apply(x, reverse(m.w), 0.7)
     Doubled.apply(z := x * m.w)
     again = torch.utils.checkpoint.checkpoint(torch.sin, z, use_reentrant=True)
-    return a * c + b[:, None] + again
+    return a * c + b[:, None] + again + Thrifty.apply(own := x + 1) / 9 + own
 
 
 def branches(m, x, y):
@@ -83,6 +92,13 @@ def selected(m, x, y):
     return z * loss
 
 
+def maybe_none_selected(m, x, y):
+    roots = (x[y == 0].abs() * y[0]).sqrt() * m.w[0]
+    looked_up = F.embedding(y[y >= 0], x * m.w)
+    error = F.mse_loss((x * m.w)[y != 0], x[y != 0])
+    return roots.sum() + looked_up.sum() / max(looked_up.shape[0], 1) + error
+
+
 def last_of_each_group(m, x, y):
     is_end = torch.stack([y < 9, y > 0, y <= 0], 1)
     torch._check(torch.unique_consecutive(is_end.sum(1)).numel() == 1)
@@ -98,7 +114,8 @@ def assigned(m, x, y):
 
 
 @pytest.mark.parametrize(
-    "function", [functions, branches, constants, selected, last_of_each_group, assigned]
+    "function",
+    [functions, branches, constants, selected, maybe_none_selected, last_of_each_group, assigned],
 )
 def test_results_and_gradients_match_for_all_values(function, capfd):
     peer = Model(function)
@@ -147,6 +164,11 @@ def test_checks_of_values_raise_when_the_model_runs():
     assert step(-x, np.array([-1])).item() == -2.5
 
 
+def test_a_mean_of_halves_counts_more_rows_than_they_can():
+    model = sg.from_torch(Model(lambda m, x, y: x[x > 0].mean()), device="reference")
+    assert sg.jit(model.forward)(sg.ones(70_000, dtype=sg.float16, device="reference"), 0) == 1
+
+
 def test_an_argument_is_written():
     model = sg.from_torch(Model(lambda m, x, y: x.add_(y) * 2))
     x = sg.ones(2)
@@ -161,9 +183,33 @@ def loop(m, x, y):
     return x
 
 
+def latching(m, x, y):
+    if y.any():
+        m.has_seen = True
+    return x * m.has_seen
+
+
+class Recomputed(torch.autograd.Function):
+    forward = staticmethod(lambda context, x, m: setattr(context, "m", m) or x * m.w)
+
+    @staticmethod
+    def backward(context, g):
+        with torch.enable_grad():
+            (context.m.w * 2).backward(g)
+        return g, None
+
+
+class Learning(Recomputed):
+    backward = staticmethod(lambda context, g: (context.m.w.sub_(g) * g, None))
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
+        (latching, "sets self.has_seen depending on"),
+        (lambda m, x, y: Recomputed.apply(x, m), "a call of backward"),
+        (lambda m, x, y: Learning.apply(x, m), "a backward that writes"),
+        (lambda m, x, y: F.layer_norm(z := x[x > 0], z.shape).sum(), "layer_norm cannot take"),
         (
             lambda m, x, y: sum(x[n] for n in range(y.max())),
             r"py:\d+, in .*range\(y.max.*\n.*values",

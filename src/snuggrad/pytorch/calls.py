@@ -25,7 +25,10 @@ class TensorSpec:
 
 
 class Call:
-    """Calls with the same `key` share a graph. `widens` is whether the weights are float32."""
+    """Calls with the same `key` share a graph. `widens` is whether the weights are float32.
+
+    A known size below `least` is fixed, whatever its `Dim`.
+    """
 
     def __init__(
         self,
@@ -34,8 +37,9 @@ class Call:
         kwargs: dict[str, Any],
         dynamic: DynamicSpec,
         widens: bool,
+        least: int = 0,
     ) -> None:
-        self._count, self._widens = len(args), widens
+        self._count, self._widens, self._least = len(args), widens, least
         self._sizes: dict[Dim, Any] = {}
         self._trees: dict[str, tuple[tuple[Any, ...], pytree.Structure]] = {}
         for name, value in by_name(positional, args, kwargs).items():
@@ -88,7 +92,7 @@ class Call:
             dim = dim or Dim(str(size), min=max(size.size.low, 0), max=size.size.high)
             fits, size = True, size.size
         else:
-            fits = dim is not None and dim.min <= size <= dim.max
+            fits = dim is not None and max(dim.min, self._least) <= size <= dim.max
         if dim and fits and self._sizes.setdefault(dim, size) == size:
             return dim if dim.min < dim.max else dim.max
         if isinstance(size, int):

@@ -41,6 +41,7 @@ class Decisions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.choices = list(wanted)
         self.places: list[str] = []  # of each choice
+        self.settled: dict[str, object] = {}  # the plain Python state that this way changes
         self._constants: list[Any] = []  # for each read, its value or None
         self._reads = self._chosen = 0
 
@@ -56,8 +57,17 @@ class Decisions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             try:
                 return bool(as_bool(condition))
             except GuardOnDataDependentSymNode:
-                if threading.get_ident() != tracer or not _is_asked_by_model():
+                if threading.get_ident() != tracer:
                     raise
+                asker, test = _asker(), condition.node.expr
+                if asker == "torch.nn.functional" and getattr(test, "rel_op", "") in ("==", "!="):
+                    # A loss compares the lengths of `x[mask]` and `y[mask]`.
+                    is_equal: bool = test.rel_op == "=="
+                    if not any(side.is_number for side in test.args):
+                        torch._check(condition if is_equal else torch.sym_not(condition))
+                        return is_equal
+                if asker.partition(".")[0] in ("torch", "snuggrad"):
+                    raise  # PyTorch's own code has ways to go on without an answer
             flag = torch.scalar_tensor(condition, dtype=torch.bool)
             choice = self._choose(flag)
             torch._check(condition if choice else torch.sym_not(condition))
@@ -109,12 +119,12 @@ class Decisions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return self.choices[number]
 
 
-def _is_asked_by_model() -> bool:
-    """PyTorch's own code has ways to go on without an answer."""
+def _asker() -> str:
+    """The module that wants a truth value."""
     frame: Any = sys._getframe(2)
     while frame.f_code.co_name == "__bool__":
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "snuggrad")
+    return str(frame.f_globals.get("__name__", ""))
 
 
 def _traced_constant(x: Any) -> Any:

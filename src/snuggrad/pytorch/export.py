@@ -6,11 +6,13 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.fx.experimental import _config as size_config
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from snuggrad.core.errors import InputError
 from snuggrad.frontend.base.sizes import Dim
@@ -66,9 +68,9 @@ def export(
             quietly(),
             _naming_arguments(module, len(args), kwargs),
             decisions.answering(module) if decisions else contextlib.nullcontext(),
-            tracing_functions(),
+            tracing_functions(module) as untraced,
             watching_autograd(module) as dropped,
-            checking_second_call(module) as frozen,
+            checking_second_call(module, decisions.settled if decisions else {}) as frozen,
             noting_no_grad(),
             WholeRecurrences(),
             StandIns(),
@@ -79,7 +81,22 @@ def export(
             hooks = module_hooks(module)
     except Exception as error:  # the model's own code runs here, and may raise anything
         raise explained(error, module) from None
-    return program, dropped + hooks + frozen
+    return program, untraced + dropped + hooks + frozen
+
+
+@contextlib.contextmanager
+def ignoring_strides() -> Iterator[None]:
+    """In the block, PyTorch does not ask whether a size such as `n - 1` is 1 to lay tensors out."""
+
+    def overlaps(x: Any) -> bool:
+        pairs = zip(x.shape, x.stride(), strict=True)
+        return any(statically_known_true(stride == 0) and size > 1 for size, stride in pairs)
+
+    with (
+        size_config.patch(backed_size_oblivious=True),
+        mock.patch.object(torch, "_debug_has_internal_overlap", overlaps),
+    ):
+        yield
 
 
 def _naming_arguments(module: Any, count: int, keywords: Iterable[str]) -> Any:

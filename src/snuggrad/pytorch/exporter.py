@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import hashlib
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 
@@ -17,20 +19,25 @@ from snuggrad.core.dtypes import DType, float32
 from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import config, settings
-from snuggrad.frontend.base.context import switched
+from snuggrad.frontend import array_api as xp
+from snuggrad.frontend.base import pytree
+from snuggrad.frontend.base.context import active, switched
 from snuggrad.frontend.jit.dynamic import DynamicSpec, by_argument
+from snuggrad.frontend.jit.foreign import is_array
+from snuggrad.frontend.tensor import Tensor
 from snuggrad.nn.module import Module
 from snuggrad.pytorch import export
 from snuggrad.pytorch.aliasing import refuse_shared_writes
 from snuggrad.pytorch.calls import Call
 from snuggrad.pytorch.decisions import Decisions
+from snuggrad.pytorch.failures import SizesDiffer
 from snuggrad.pytorch.forks import explored
 from snuggrad.pytorch.hooks import histories, tensor_hooks
 from snuggrad.pytorch.huggingface import exportable
 from snuggrad.pytorch.masks import simplify_masks
 from snuggrad.pytorch.module import WeightHolder, member
 from snuggrad.pytorch.names import Missing
-from snuggrad.pytorch.program import ExportedGraph
+from snuggrad.pytorch.program import ExportedGraph, by_name
 from snuggrad.pytorch.rewrites import rewrite_operators
 from snuggrad.pytorch.source import Source
 from snuggrad.pytorch.tensors import DTYPES, identity_of
@@ -54,6 +61,8 @@ class Exporter:
         self._device, self._offload = device, settings().offload
         self._graphs: Lru[Hashable, ExportedGraph] = Lru(MAX_GRAPHS)
         self._exports = 0
+        self._tensors: set[str] = set()  # the arguments whose examples were tensors
+        self._uneven: set[Hashable] = set()  # the keys for which `dynamic` cannot be kept
         self._constants: dict[str, Any] = {}  # of new graphs, until the model has copies
         self._steps: dict[Any, Any] = {}  # the programs of `generate`
 
@@ -73,7 +82,18 @@ class Exporter:
 
         return generate(model, self.source.without_weights(), self._steps, args, kwargs)
 
+    def modes_after(self, model: WeightHolder, mode: bool) -> dict[str, bool]:
+        """The modes by path after `train(mode)`, if the original has a `train` of its own."""
+        if not self.source.has_own_train:
+            return {}
+        return self.source.modes_after(self._modes(model), mode)
+
+    def _modes(self, root: Any) -> dict[str, bool]:
+        return {path: member(root, path).training for path in self.source.paths}
+
     def export_example(self, module: Any, args: Any, kwargs: Any) -> None:
+        named = by_name(self._positional, args, kwargs)
+        self._tensors = {name for name, x in named.items() if isinstance(x, Tensor) or is_array(x)}
         self._graph(module, lambda x: DTYPES[x.dtype], args, kwargs)
 
     def adopt_constants(self, model: WeightHolder) -> None:
@@ -89,14 +109,38 @@ class Exporter:
     def _graph(
         self, root: Any, dtype_of: Callable[[Any], DType], args: Any, kwargs: Any
     ) -> ExportedGraph:
-        modes = {path: member(root, path).training for path in self.source.paths}
+        modes = self._modes(root)
         dtypes = {x.path: dtype_of(member(root, x.path)) for x in self.source.weights.values()}
         widens = {x for x in dtypes.values() if x.is_float} <= {float32}
-        call = Call(self._positional, args, kwargs, self._dynamic, widens)
+        named = by_name(self._positional, args, kwargs)
+        named = {k: _as_tensor(x) if k in self._tensors else x for k, x in named.items()}
+        args, kwargs = (*named.values(),)[: len(args)], {k: named[k] for k in kwargs}
+        # Export takes a dynamic size to be at least 2, also where the model asks whether it is 1.
+        call = Call(self._positional, args, kwargs, self._dynamic, widens, least=2)
+        if call.key not in self._uneven:
+            try:
+                return self._exported(call, modes, dtypes, kwargs)
+            except SizesDiffer as error:
+                if active.capture:  # whose one program must serve all sizes
+                    raise
+                warnings.warn(f"Each shape is exported on its own. {error}", stacklevel=4)
+                self._uneven.add(call.key)
+        call = Call(self._positional, args, kwargs, {}, widens)
+        return self._exported(call, modes, dtypes, kwargs)
+
+    def _exported(
+        self, call: Call, modes: dict[str, bool], dtypes: dict[str, DType], kwargs: Any
+    ) -> ExportedGraph:
         key = call.key, *modes.values(), *dtypes.values()
         if graph := self._graphs.get(key):
             return graph
-        with self.source.module(modes, dtypes) as module, exportable(module, kwargs):
+        with (
+            # The graph outlives the blocks that this call happens to be in.
+            torch.inference_mode(False),
+            torch.autocast("cuda" if self.source.device.type == "cuda" else "cpu", enabled=False),
+            self.source.module(modes, dtypes) as module,
+            exportable(module, kwargs),
+        ):
             graph, constants = exported_graph(module, call, self.source.device, self._positional)
             graph = self._with_own_paths(graph, constants, module)
         self._exports += 1
@@ -104,7 +148,7 @@ class Exporter:
             warnings.warn(
                 f"from_torch has exported this {type(module).__name__} {MAX_GRAPHS} times. Pass "
                 "changing numbers as tensors, and name changing sizes in `dynamic`.",
-                stacklevel=5,
+                stacklevel=6,
             )
         return self._graphs.put(key, graph)
 
@@ -120,6 +164,12 @@ class Exporter:
             else:
                 self._constants[path] = constants[path]
         return _with_paths(graph, paths)
+
+
+def _as_tensor(x: Any) -> Any:
+    """A number, or lists of them, in the place of a tensor."""
+    is_numbers = all(isinstance(y, int | float | np.generic) for y in pytree.flatten(x)[0])
+    return xp.asarray(x) if is_numbers and not isinstance(x, dict) else x
 
 
 def exported_graph(
@@ -139,7 +189,12 @@ def exported_graph(
         constants.update({paths.get(path, path): x for path, x in own.items()})
         return _with_paths(graph, paths)
 
-    return explored(one_way), constants
+    try:
+        return explored(one_way), constants
+    except SizesDiffer as error:
+        with contextlib.suppress(InputError), export.ignoring_strides():
+            return explored(one_way), constants
+        raise error
 
 
 def _name_for(constant: Any) -> str:

@@ -14,6 +14,7 @@ from unittest import mock
 from snuggrad.core.errors import InputError
 from snuggrad.pytorch.frames import failing_place, is_raised_by_model
 
+_UNEVEN = "Constraints violated|ConstraintViolation"
 # A pattern in the error's type or text, what it means, and what to try.
 _CAUSES = [
     (
@@ -27,7 +28,7 @@ _CAUSES = [
         "Use PyTorch's operators there, or compute that part before the call.",
     ),
     (
-        "Constraints violated|ConstraintViolation",
+        _UNEVEN,
         "",
         "The model does not treat all these sizes alike. Narrow the Dim, give axes that must be "
         "equal the same one, or leave the axis out of `dynamic`.",
@@ -43,6 +44,10 @@ class ModelRaises(InputError):
     summary = ""
 
 
+class SizesDiffer(InputError):
+    """One graph does not serve all the sizes of a `Dim`."""
+
+
 def explained(error: Exception, module: Any) -> InputError:
     """PyTorch's error stays in its `__context__`."""
     place, text = failing_place(error), f"{type(error).__name__}: {error}"
@@ -54,7 +59,8 @@ def explained(error: Exception, module: Any) -> InputError:
         return raised
     usual = "", "Check that PyTorch runs this call. If it does, rewrite that line."
     cause, advice = next((x[1:] for x in _CAUSES if re.search(x[0], text)), usual)
-    return InputError("\n  ".join([*lines, cause or summary(error), advice]))
+    kind = SizesDiffer if re.search(_UNEVEN, text) else InputError
+    return kind("\n  ".join([*lines, cause or summary(error), advice]))
 
 
 def summary(error: BaseException) -> str:

@@ -44,6 +44,7 @@ def explored(export: Callable[[Decisions], ExportedGraph]) -> ExportedGraph:
 class _Explorer:
     export: Callable[[Decisions], ExportedGraph]
     ways: int = 0
+    settled: dict[str, object] | None = None  # by the first way that returns
 
     def after(self, wanted: list[bool]) -> ExportedGraph | ModelRaises:
         """All the ways that start with these choices."""
@@ -52,6 +53,7 @@ class _Explorer:
         try:
             found = self.export(decisions)
             self.ways += 1
+            self._require_same_state(decisions.settled)
         except ModelRaises as error:
             found = error
         places = decisions.places
@@ -72,6 +74,14 @@ class _Explorer:
             else:
                 found = _joined(other, found, number, places[number])
         return found
+
+    def _require_same_state(self, settled: dict[str, object]) -> None:
+        self.settled = settled if self.settled is None else self.settled
+        if differing := {path for path, _ in settled.items() ^ self.settled.items()}:
+            raise InputError(
+                f"The model sets {', '.join(sorted(differing))} depending on a tensor's values, "
+                "and a graph keeps no Python state. Keep it in a buffer."
+            )
 
 
 def _asserting(graph: ExportedGraph, number: int, message: str) -> ExportedGraph:

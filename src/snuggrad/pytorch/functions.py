@@ -7,6 +7,7 @@ gradients of the results, and ends in a `with_gradient` node, which gives the re
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,11 @@ from unittest import mock
 
 import torch
 from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
+
+from snuggrad.pytorch.names import Missing
+from snuggrad.pytorch.tensors import address_of
 
 _library = torch.library.Library("snuggrad", "FRAGMENT")
 _library.define("cotangent(Tensor result) -> Tensor")
@@ -32,7 +37,9 @@ _PYTORCHS = "torch._higher_order_ops", "torch._library", "torch.nn.modules._func
 
 
 @contextlib.contextmanager
-def tracing_functions() -> Iterator[None]:
+def tracing_functions(module: Any) -> Iterator[Missing]:
+    """Lists the functions that cannot be kept."""
+    lost: Missing = []
     tracer = threading.get_ident()
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,10 +47,10 @@ def tracing_functions() -> Iterator[None]:
             return super(_SingleLevelFunction, function).apply(*args, **kwargs)
         if function is CheckpointFunction:  # the planner chooses what to compute again
             return args[0](*args[2:])
-        return _traced(function, args, kwargs)
+        return _traced(function, args, kwargs, [*module.parameters(), *module.buffers()], lost)
 
     with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True):
-        yield
+        yield lost
 
 
 class _Context:
@@ -68,7 +75,9 @@ class _Context:
         """A result without a gradient always gets zeros."""
 
 
-def _traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _traced(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], state: list[Any], lost: Missing
+) -> Any:
     context = _Context(args)
     with torch.no_grad():
         if _is_setup_context_defined(function.setup_context):
@@ -89,9 +98,10 @@ def _traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         torch.zeros_like(x) if torch.is_tensor(x) and n not in tracked else cotangents[n]
         for n, x in enumerate(results)
     ]
-    is_vjp = function.vjp is not torch.autograd.Function.vjp
-    with torch.no_grad():
-        gradients = (function.vjp if is_vjp else function.backward)(context, *given)
+    versions = [x._version for x in state]
+    gradients = _backward(function, context, given, {address_of(x) for x in state})
+    if versions != [x._version for x in state]:
+        lost.append(("a backward that writes to a buffer or a weight", function.__name__))
     gradients = gradients if isinstance(gradients, tuple | list) else [gradients]
     if len(gradients) < len(args):
         raise TypeError(f"{function.__name__} gives {len(gradients)} gradients, not {len(args)}.")
@@ -107,6 +117,20 @@ def _traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     for n, x in zip(tracked, marked, strict=True):
         results[n] = results[n].copy_(x) if _among(results[n], context.dirty_tensors) else x
     return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def _backward(function: Any, context: _Context, given: list[Any], state: set[int]) -> Any:
+    """It runs ahead of the rest of the model, so it gets copies of what it might write to."""
+    copies: dict[int, Any] = {}
+
+    def own(x: Any) -> Any:
+        return x if address_of(x) in state else copies.setdefault(id(x), x.clone())
+
+    context = copy.copy(context)
+    vars(context).update(tree_map_only(torch.Tensor, own, vars(context)))
+    is_vjp = function.vjp is not torch.autograd.Function.vjp
+    with torch.no_grad():
+        return (function.vjp if is_vjp else function.backward)(context, *given)
 
 
 def _is_float(x: Any) -> bool:

@@ -99,6 +99,8 @@ class _TensorCalls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if func == tensor.grad_fn.__get__:
             if {"register_hook", "register_prehook"} & {*_caller().f_code.co_names}:
                 self.note(_TENSOR_HOOK)
+        elif func in (tensor.backward, torch.autograd.backward):
+            self.note("a call of backward (use torch.autograd.grad or torch.utils.checkpoint)")
         elif func == tensor.data.__set__ and _is_model(_caller()):
             if obstacle := self.assignments.assign(*args):
                 self.note(f"an assignment to .data {obstacle}")

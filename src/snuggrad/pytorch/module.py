@@ -72,6 +72,14 @@ class Imported(WeightHolder):
 
                 own[...] = value.numpy() if isinstance(own, np.ndarray) else to_torch(value)
 
+    def train(self, mode: bool = True) -> Self:
+        """Sets the modes that the original's `train` would."""
+        modes = self._graph_for.modes_after(self, mode)
+        super().train(mode)
+        for path, is_training in modes.items():
+            member(self, path).training = is_training
+        return self
+
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """That of transformers, with its arguments and its results, which are PyTorch's tensors."""
         return self._graph_for.generate(self, args, kwargs)

@@ -2,7 +2,8 @@
 
 `nonzero` or a mask gives a tensor of the greatest length that it could have, and its true length
 as a number on the device. The rows past that repeat the first, so that they are harmless to compute
-with, and whatever sums or stores rows leaves them out.
+with, and whatever sums or stores rows leaves them out. If there is no first row, they may hold
+anything, so they then pass no gradient and are no indices.
 """
 
 from __future__ import annotations
@@ -34,12 +35,13 @@ _ROW_BY_ROW = {
     "full",
 }
 _ROW_BY_ROW |= {"permute", "unsqueeze", "squeeze.dims", "expand", "select.int", "one_hot"}
-_ROW_BY_ROW |= {"linear", "mm", "addmm", "layer_norm", "rms_norm", "gelu", "silu", "dropout"}
+_ROW_BY_ROW |= {"linear", "mm", "addmm", "gelu", "silu", "dropout"}
 _ROW_BY_ROW |= {"sum.dim_IntList", "mean.dim", "amax", "amin", "argmax", "argmin", "logsumexp"}
 _ROW_BY_ROW |= {"linalg_vector_norm", "any.dim"}
 _AXIS_AT = {"slice.Tensor": 1, "cat": 1, "_softmax": 1, "_log_softmax": 1}
 _AXIS_AT |= {"softmax.int": 1, "log_softmax.int": 1}
 _LOOKUPS = {"index.Tensor", "index_select", "embedding", "gather"}
+_EXTREMES = {"python.sym_max": xp.maximum, "python.sym_min": xp.minimum}
 _SIZED = {"expand", "full", "view", "_unsafe_view"}
 
 
@@ -133,12 +135,11 @@ class _Call:
         return result
 
     def _plain(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = pytree.flatten(args)
-        return self.rule(*pytree.unflatten(structure, map(_whole, leaves)), **kwargs)
+        return self.rule(*_mapped(_whole, args), **kwargs)
 
     def _arithmetic(self, *args: Any) -> Any:
         factors = [x for x in args if not isinstance(x, Length | Tensor)]
-        result = self.rule(*map(_as_number, args))
+        result = _EXTREMES.get(self.name, self.rule)(*map(_as_number, args))
         return (
             Length(result, self._plain(*args)) if self.name == "python.mul" and factors else result
         )
@@ -155,15 +156,22 @@ class _Call:
                 return None
             before, after = math.prod(x.data.shape[x.axis + 1 :]), math.prod(data.shape[axis + 1 :])
             return Padded(data, axis, x.length * before // after)
+        if name in _LOOKUPS or name == "one_hot":
+            args = _mapped(_as_index, args)
         if name in _LOOKUPS and isinstance(x, Tensor):
             return _held(Padded(self._plain(*args, **kwargs), axis, first.length))
         if name == "cat":
             is_apart = all(isinstance(y, Padded) and y.axis != args[1] % y.data.ndim for y in x)
         elif name in _AXIS_AT or name == "gather":
             is_apart = isinstance(x, Padded) and x.axis != args[1] % x.data.ndim
+        elif name in ("layer_norm", "rms_norm"):
+            is_apart = isinstance(x, Padded) and x.axis < x.data.ndim - len(args[1])
         else:
             is_apart = self.is_pointwise or name in _ROW_BY_ROW
-        return Padded(self._plain(*args, **kwargs), axis, first.length) if is_apart else None
+        if not is_apart:
+            return None
+        args = _mapped(lambda y: _held_unless(first.length > 0, y), args)
+        return Padded(self._plain(*args, **kwargs), axis, first.length)
 
     def _reading(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """For an operator that leaves the padding out. None if this is not one."""
@@ -183,6 +191,9 @@ class _Call:
             ):
                 return self.rule(_filled(x, 0), *args, **kwargs)
             case "mean" | "mean.dim", Padded(), _ if self.axis is None:
+                if x.data.dtype.is_half:  # which cannot count the rows
+                    x = x.map(lambda data: data.astype(xp.float32))
+                    kwargs = dict.fromkeys(kwargs.keys() & {"dtype"}, xp.float32)
                 mean = self.rule(_filled(x, 0), *args, **kwargs)
                 return mean * x.data.shape[x.axis] / x.length
             case "cross_entropy_loss" | "nll_loss_forward", Padded(axis=0), (
@@ -256,9 +267,23 @@ def _without_masks(key: Any) -> tuple[Any, ...]:
 
 def _held(x: Padded) -> Padded:
     """The padding passes no gradient back, which might be NaN."""
-    if not x.data.dtype.is_float:
-        return x
-    return replace(x, data=xp.where(x.is_real, x.data, x.data.detach()))
+    return replace(x, data=_held_unless(x.is_real, x.data))
+
+
+def _held_unless(condition: Any, x: Any) -> Any:
+    is_tracked = isinstance(x, Tensor) and x.requires_grad
+    return xp.where(condition, x, x.detach()) if is_tracked else x
+
+
+def _as_index(x: Any) -> Any:
+    if isinstance(x, Padded) and x.data.dtype.is_integer:
+        return replace(x, data=xp.where(x.length > 0, x.data, xp.zeros_like(x.data)))
+    return x
+
+
+def _mapped(function: Rule, nest: Any) -> Any:
+    leaves, structure = pytree.flatten(nest)
+    return pytree.unflatten(structure, map(function, leaves))
 
 
 def _filled(x: Padded, value: Any) -> Any:

@@ -34,6 +34,7 @@ class Snapshot:
 
     def __init__(self, module: Any, describe: Callable[[Any], object] = id) -> None:
         self.values: dict[str, object] = {}  # by path
+        self._plain: set[str] = set()  # the paths of numbers, flags and strings
         self._describe = describe  # for tensors and dynamic sizes
         self._copies: list[tuple[Any, Any]] = []
         self._seen: dict[int, Any] = {}
@@ -41,6 +42,8 @@ class Snapshot:
         while pending:
             path, x = pending.popleft()
             self.values[path] = self._summary(x)
+            if isinstance(x, numbers.Number | str):
+                self._plain.add(path)
             if not isinstance(x, (*_PLAIN, *_OPAQUE, *_TRACED)) and id(x) not in self._seen:
                 self._seen[id(x)] = x
                 pending += self._parts(path, x)
@@ -48,6 +51,10 @@ class Snapshot:
     def differences(self, other: Snapshot) -> list[str]:
         paths = dict.fromkeys([*self.values, *other.values])
         return [x for x in paths if self.values.get(x, ...) != other.values.get(x, ...)]
+
+    def plain_changes(self, before: Snapshot) -> dict[str, object]:
+        paths = self._plain & before._plain
+        return {x: self.values[x] for x in paths if self.values[x] != before.values[x]}
 
     def restore(self) -> None:
         """Give each dict, list and set, and so each object, the members that it had."""

@@ -32,9 +32,12 @@ _EXTREMES = 0, 0x12DD9BB3
 
 
 @contextlib.contextmanager
-def checking_second_call(module: Any) -> Iterator[Missing]:
-    """Checks the call of `module` in the block, and then puts its attributes back."""
-    check, before = _Check(module), Snapshot(module)
+def checking_second_call(module: Any, settled: dict[str, object]) -> Iterator[Missing]:
+    """Checks the call of `module` in the block, and then puts its attributes back.
+
+    `settled` gets the numbers, flags and strings that the call replaces.
+    """
+    check, before = _Check(module, settled), Snapshot(module)
     try:
         with mock.patch.object(module, "_call_impl", check.call):
             yield check.lost
@@ -49,8 +52,8 @@ class _Outcome:
 
 
 class _Check:
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, settled: dict[str, object]) -> None:
+        self.module, self.settled = module, settled
         self.lost: Missing = []
         self.prints = Fingerprints()
         self.plain_call = module._call_impl
@@ -71,7 +74,9 @@ class _Check:
         self.start(self.leaves)
         with self.prints:
             result = self.plain_call(*args, **kwargs)
-        self.compare(self.outcome(result))
+        first = self.outcome(result)
+        self.settled.update(first.state.plain_changes(self.initial))
+        self.compare(first)
         return result
 
     def start(self, leaves: list[Any]) -> None:

@@ -67,6 +67,10 @@ class Source:
         self.weights: dict[Any, _Weight] = {}  # by `identity_of`
         self._parts: dict[str, _Part] = {}  # by their first path
         self._root = self._part(module, "", {})
+        self.has_own_train = any(
+            x.kind.train is not torch.nn.Module.train or "train" in x.attributes
+            for x in self._parts.values()
+        )
         self.device = next((x.device for x in self.weights.values()), torch.device("cpu"))
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -78,7 +82,7 @@ class Source:
 
     @contextlib.contextmanager
     def module(self, modes: Mapping[str, bool], dtypes: Mapping[str, DType]) -> Iterator[Any]:
-        """The module with its members as they were imported, in these modes and dtypes."""
+        """The module as it was imported, in these modes and dtypes."""
         made: dict[Any, Any] = {None: None}
         for part in self._parts.values():
             made[part] = part.rebuilt() if (module := part.original()) is None else module
@@ -90,8 +94,18 @@ class Source:
                         if x not in made:
                             made[x] = x.like(own[table].get(name), TORCH_DTYPES[dtypes[x.path]])
                 tables = {k: {n: made[x] for n, x in v.items()} for k, v in part.tables.items()}
-                stack.enter_context(mock.patch.dict(own, tables, training=modes[path]))
+                members = _attributes(part.attributes) | tables | {"training": modes[path]}
+                stack.enter_context(mock.patch.dict(own, members, clear=True))
             yield made[self._root]
+
+    def modes_after(self, modes: Mapping[str, bool], mode: bool) -> dict[str, bool]:
+        """What the module's own `train` makes of these, since it may keep some parts frozen."""
+        root = self.without_weights()
+        parts = {path: root.get_submodule(path) for path in self._parts}
+        for path, part in parts.items():
+            part.training = modes[path]
+        root.train(mode)
+        return {path: part.training for path, part in parts.items()}
 
     def without_weights(self) -> Any:
         """Another module like it, on the CPU, whose tensors have no values."""
