@@ -3,6 +3,7 @@
 SNUGGRAD_THREADS sets the threads of both sides. With one thread, times are the process's own.
 """
 
+import functools
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import time
 
 import numpy as np
-from harness import Report, check, chosen_parts
+from harness import Report, check, chosen_parts, in_turns
 
 import snuggrad as sg
 from snuggrad import nn
@@ -81,9 +82,13 @@ def lstm_times(steps, batch, inputs, hidden):
     net, x = sg.onnx.load(model, dims={"time": BOUND}), normal(steps, batch, inputs)
     sides = lambda: net(x)["y"].numpy(), lambda: session.run(None, {"x": x})[0]
     check("The LSTM", *(side() for side in sides), 1e-4)
-    # Each side runs in bursts, since the threads of the other spin for a while after it.
-    rounds = [[min(timed(side) for _ in range(10)) for side in sides] for _ in range(3)]
-    return np.min(rounds, axis=0)
+    return in_turns([functools.partial(best_of_a_burst, side) for side in sides], rounds=9)
+
+
+def best_of_a_burst(side):
+    """The other side's threads spin for a while after a call, and must first go to sleep."""
+    time.sleep(0.1)
+    return min(timed(side) for _ in range(10))
 
 
 class Block(nn.Module):

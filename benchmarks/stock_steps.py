@@ -92,6 +92,7 @@ def start(make, name, options, *arguments):
 
     torch.manual_seed(0)
     model, batch = MODELS[name](options.size)
+    batch = {key: x[: options.batch].clone() for key, x in batch.items()}
     own_growth(restart=True)
     began = time.perf_counter()
     _steps.append(make(model.train(), batch, options, *arguments))
@@ -154,6 +155,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--size", choices=("tiny", "cpu", "full"), help="by default, the device's")
+    parser.add_argument("--batch", type=int, help="at most this many examples")
     parser.add_argument("--dynamic", action="store_true", help="dynamic sizes beside fixed ones")
     parser.add_argument("--eager", action="store_true", help="the peer does not compile")
     parser.add_argument("--float32", action="store_true", help="without autocast on a GPU too")
