@@ -17,10 +17,9 @@ from snuggrad.frontend.base.handle import wrap
 from snuggrad.frontend.base.operands import allocated
 from snuggrad.frontend.base.sizes import as_size
 from snuggrad.models.generation import Generator, Sampling, checked_prompt
+from snuggrad.models.kv_cache import Cache
 from snuggrad.models.tokenizer import Messages, Tokenizer
 from snuggrad.nn import functional as F
-
-Cache = sg.Tensor  # KV cache by layer: keys and values, by head, position and feature
 
 
 class Decoder(nn.Module):
@@ -37,8 +36,8 @@ class Decoder(nn.Module):
         self.tokenizer: Tokenizer | None = None
         self._generator: Generator | None = None
 
-    def hidden(self, tokens: sg.Tensor, position: int = 0, cache: Cache | None = None) -> sg.Tensor:
-        """The last layer's output. With a `cache` of `position` tokens, `tokens` is one vector."""
+    def hidden(self, tokens: sg.Tensor, cache: Cache | None = None) -> sg.Tensor:
+        """The last layer's output. With a `cache`, the tokens follow those that it holds."""
         raise NotImplementedError
 
     def logits(self, hidden: sg.Tensor) -> sg.Tensor:
@@ -64,7 +63,7 @@ class Decoder(nn.Module):
         """The mean cross-entropy. Each target is the token that follows the one in its place."""
         return F.cross_entropy(self(tokens).reshape(-1, self.vocabulary), targets.reshape(-1))
 
-    def new_cache(self, length: int) -> Cache:
+    def new_cache(self, length: int) -> sg.Tensor:
         node, buffer = allocated(self.cache_shape(length), self.dtype, self.device)
         buffer.receive(lambda piece: piece.fill(0))  # a kernel would serve one length only
         return wrap(node)
@@ -73,13 +72,16 @@ class Decoder(nn.Module):
         layers, heads, features = self._cached
         return layers, 2, heads, length, features
 
-    def _end(self, tokens: sg.Tensor, position: int) -> int:
-        end: int = position + tokens.shape[-1]
+    def _positions(self, tokens: sg.Tensor, cache: Cache | None) -> sg.Tensor:
+        """Each token's place in its sequence. The result broadcasts to the shape of `tokens`."""
+        if cache is not None:
+            return cache.positions(tokens.shape[-1])
+        end = tokens.shape[-1]
         require(
             self.context - as_size(end),
             lambda: ShapeError(f"{end} tokens do not fit in the context of {self.context}."),
         )
-        return end
+        return sg.arange(end, device=self.device)
 
     @overload
     def generate(self, prompt: str | Messages, max_tokens: int = 64, **sampling: Any) -> str: ...
@@ -132,7 +134,6 @@ class Decoder(nn.Module):
 def attend(
     query: sg.Tensor,
     pairs: sg.Tensor | tuple[sg.Tensor, sg.Tensor],
-    position: int,
     cache: Cache | None,
     layer: int,
     *,
@@ -142,14 +143,12 @@ def attend(
 ) -> sg.Tensor:
     """Causal attention, from (..., head, position, feature) to (..., position, all features).
 
-    `pairs` are the keys and the values, which go into the `cache` at `position`. With a `window`, a
+    `pairs` are the keys and the values, which go into the `cache`. With a `window`, a
     query sees that many keys, its own included.
     """
     count, (keys, values) = query.shape[-2], pairs
     if cache is not None:
-        end = position + count
-        cache[layer, :, :, position:end] = sg.stack(pairs) if isinstance(pairs, tuple) else pairs
-        keys, values = cache[layer, 0, :, :end], cache[layer, 1, :, :end]
+        keys, values = cache.extended(layer, sg.stack(pairs) if isinstance(pairs, tuple) else pairs)
     seen = None
     if window or (cache is not None and not (isinstance(count, int) and count == 1)):
         places = sg.arange(keys.shape[-2], device=query.device)

@@ -14,6 +14,7 @@ import snuggrad as sg
 from snuggrad.core.errors import InputError
 from snuggrad.core.settings import settings
 from snuggrad.frontend.base.context import promise_valid_indices
+from snuggrad.models.kv_cache import Cache
 
 if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder
@@ -101,7 +102,7 @@ class Generator:
         @sg.no_grad()
         def prefill(tokens: sg.Tensor, position: int, cache: sg.Tensor) -> None:
             promise_valid_indices()  # as `checked_prompt` has seen to
-            model.hidden(tokens, position, cache)
+            model.hidden(tokens, Cache(cache, position))
 
         @sg.jit(tune=tune * (1 - PREFILL_SHARE), dynamic=dynamic)
         @sg.no_grad()
@@ -109,7 +110,7 @@ class Generator:
             """The token of each position lies at `position % len(ring)`. It adds the likeliest."""
             promise_valid_indices()
             here, after = position % len(ring), (position + 1) % len(ring)
-            hidden = model.hidden(sg.maximum(ring[here : here + 1], 0), position, cache)
+            hidden = model.hidden(sg.maximum(ring[here : here + 1], 0), Cache(cache, position))
             logits = model.logits(hidden)[0].astype(sg.float32)
             ring[after : after + 1] = sg.where(sg.isfinite(logits.max()), logits.argmax(), BROKEN)
             return logits, ring

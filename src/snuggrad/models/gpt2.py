@@ -70,13 +70,11 @@ class Attention(nn.Module):
         self.c_attn = Affine(config.n_embd, 3 * config.n_embd)
         self.c_proj = _to_residual(config.n_embd, config)
 
-    def forward(self, x: sg.Tensor, position: int, cache: Cache | None) -> Any:
+    def forward(self, x: sg.Tensor, cache: Cache | None) -> Any:
         parts = self.c_attn(x).reshape(*x.shape[:-1], 3, self.heads, self.features)
         parts, dropout = sg.moveaxis(parts, (-3, -4), (0, -2)), self.dropout * self.training
         return self.c_proj(
-            attend(
-                parts[0], parts[1:], position, cache, self.layer, scale=self.scale, dropout=dropout
-            )
+            attend(parts[0], parts[1:], cache, self.layer, scale=self.scale, dropout=dropout)
         )
 
 
@@ -97,8 +95,8 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.mlp, self.drop = MLP(config), nn.Dropout(config.resid_pdrop)
 
-    def forward(self, x: sg.Tensor, position: int, cache: Cache | None) -> Any:
-        x = x + self.drop(self.attn(self.ln_1(x), position, cache))
+    def forward(self, x: sg.Tensor, cache: Cache | None) -> Any:
+        x = x + self.drop(self.attn(self.ln_1(x), cache))
         return x + self.drop(self.mlp(self.ln_2(x)))
 
 
@@ -126,12 +124,13 @@ class GPT2(Decoder):
     def _last_norm(self) -> Any:
         return self.ln_f.weight
 
-    def hidden(self, tokens: sg.Tensor, position: int = 0, cache: Cache | None = None) -> sg.Tensor:
-        end = self._end(tokens, position)
-        embedded = self.wte(tokens).astype(self.dtype) + self.wpe.weight[position:end]
+    def hidden(self, tokens: sg.Tensor, cache: Cache | None = None) -> sg.Tensor:
+        positions = self._positions(tokens, cache)
+        places = self.wpe(positions) if cache else self.wpe.weight[: tokens.shape[-1]]
+        embedded = self.wte(tokens).astype(self.dtype) + places
         x: sg.Tensor = self.drop(embedded)
         for block in self.h:
-            x = block(x, position, cache)
+            x = block(x, cache)
         return x
 
     def logits(self, hidden: sg.Tensor) -> Any:

@@ -123,12 +123,12 @@ class Attention(nn.Module):
             self.q_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
             self.k_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
 
-    def forward(self, x: sg.Tensor, rope: RotaryTables, position: int, cache: Cache | None) -> Any:
+    def forward(self, x: sg.Tensor, rope: RotaryTables, cache: Cache | None) -> Any:
         query = rotated(self._by_head(self.q_proj(x), self.q_norm), rope)
         keys = rotated(self._by_head(self.k_proj(x), self.k_norm), rope)
         pairs, dropout = (keys, self._by_head(self.v_proj(x))), self.dropout * self.training
         return self.o_proj(
-            attend(query, pairs, position, cache, self.layer, dropout=dropout, window=self.window)
+            attend(query, pairs, cache, self.layer, dropout=dropout, window=self.window)
         )
 
     def _by_head(self, x: sg.Tensor, norm: nn.Module | None = None) -> sg.Tensor:
@@ -155,8 +155,8 @@ class Layer(nn.Module):
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, x: sg.Tensor, rope: RotaryTables, position: int, cache: Cache | None) -> Any:
-        x = x + self.self_attn(self.input_layernorm(x), rope, position, cache)
+    def forward(self, x: sg.Tensor, rope: RotaryTables, cache: Cache | None) -> Any:
+        x = x + self.self_attn(self.input_layernorm(x), rope, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -182,12 +182,11 @@ class Llama(Decoder):
     def _last_norm(self) -> Any:
         return self.model.norm.weight
 
-    def hidden(self, tokens: sg.Tensor, position: int = 0, cache: Cache | None = None) -> sg.Tensor:
-        config, end = self.config, self._end(tokens, position)
-        rope = config.rotary.tables(position, end, config.features, self.device)
+    def hidden(self, tokens: sg.Tensor, cache: Cache | None = None) -> sg.Tensor:
+        rope = self.config.rotary.tables(self._positions(tokens, cache), self.config.features)
         x: sg.Tensor = self.model.embed_tokens(tokens).astype(self.dtype)
         for layer in self.model.layers:
-            x = layer(x, rope, position, cache)
+            x = layer(x, rope, cache)
         return x
 
     def logits(self, hidden: sg.Tensor) -> Any:

@@ -14,9 +14,7 @@ import snuggrad as sg
 from snuggrad.core.errors import InputError
 from snuggrad.models.configs import given_fields
 
-RotaryTables = tuple[
-    sg.Tensor, sg.Tensor
-]  # the cosines and sines, by position and pair of features
+RotaryTables = tuple[sg.Tensor, sg.Tensor]  # cosines and sines of (..., position, pair of features)
 
 # `dynamic` only scales positions beyond the model's context, which no run reaches.
 _NEEDS = {
@@ -74,10 +72,11 @@ class Rotary:
             raise InputError(f"The rotary scaling {kind!r} needs {', '.join(absent)}.")
         return cls(**given)
 
-    def tables(self, start: int, end: int, features: int, device: str) -> RotaryTables:
+    def tables(self, positions: sg.Tensor, features: int) -> RotaryTables:
         """In float32 whatever the model's dtype, since bfloat16 cannot count past 256."""
-        frequencies = sg.asarray(self._frequencies(features).astype(np.float32), device=device)
-        angles = sg.arange(start, end, device=device).astype(sg.float32)[:, None] * frequencies
+        frequencies = self._frequencies(features).astype(np.float32)
+        on_device = sg.asarray(frequencies, device=positions.device)
+        angles = positions.astype(sg.float32)[..., None] * on_device
         if self.rope_type != "yarn":
             return angles.cos(), angles.sin()
         length = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
@@ -109,9 +108,9 @@ class Rotary:
 
 
 def rotated(x: sg.Tensor, tables: RotaryTables) -> sg.Tensor:
-    """`x` of (..., position, feature). The two halves of the features make the pairs."""
+    """`x` of (..., head, position, feature). The two halves of the features make the pairs."""
     halves = x.astype(sg.float32).reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
     signs = (sg.arange(2, device=x.device) * 2 - 1).astype(sg.float32)[:, None]
-    cosines, sines = (part[:, None] for part in tables)
+    cosines, sines = (part[..., None, :, None, :] for part in tables)
     result = halves * cosines + sg.flip(halves, axis=-2) * signs * sines
     return result.reshape(x.shape).astype(x.dtype)
