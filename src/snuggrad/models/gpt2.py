@@ -11,7 +11,8 @@ import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import InputError
 from snuggrad.models.configs import ACTIVATIONS, check_activation, given_fields
-from snuggrad.models.decoder import Cache, Decoder, attend
+from snuggrad.models.decoder import Decoder, attend
+from snuggrad.models.kv_cache import Cache
 from snuggrad.models.quantize import linear
 from snuggrad.nn.functional.dense import with_bias
 

@@ -11,7 +11,8 @@ import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import InputError
 from snuggrad.models.configs import ACTIVATIONS, check_activation, checked, given_fields
-from snuggrad.models.decoder import Cache, Decoder, attend
+from snuggrad.models.decoder import Decoder, attend
+from snuggrad.models.kv_cache import Cache
 from snuggrad.models.rotary import Rotary, RotaryTables, rotated
 from snuggrad.nn.functional.precision import widened
 
