@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 import snuggrad as sg
-from snuggrad.cli.generate import Precision, Quantization, Revision
 from snuggrad.cli.model_job import ModelJob, Training
+from snuggrad.cli.model_options import Precision, Quantization, Revision
 from snuggrad.cli.onnx_file import Bounds, Dims, is_onnx, onnx_planner
 from snuggrad.cli.options import OffloadFolder, UsesHost, offload_advice, offload_from
 from snuggrad.cli.progress import stage
