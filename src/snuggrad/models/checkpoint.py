@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import snuggrad as sg
@@ -19,25 +19,13 @@ from snuggrad.graph.node import Data, Node
 from snuggrad.models import hub
 from snuggrad.models.configs import FLOATS, named_dtype
 from snuggrad.models.decoder import Decoder
-from snuggrad.models.gpt2 import GPT2, GPT2Config
-from snuggrad.models.llama import RELATIVES, Llama, LlamaConfig
+from snuggrad.models.families import config_of, context_of, model_of
 from snuggrad.models.quantize import quantize_layers
+from snuggrad.models.stored_names import arranged
 from snuggrad.models.tokenizer import Tokenizer
 from snuggrad.models.weights import DTYPES, find_weights, largest_first, left_in_files
 from snuggrad.runtime.offloaded import tiers_of
 from snuggrad.runtime.registry import get_device
-
-# Keys that would change what a model computes, each with the value at which it does not.
-_UNSUPPORTED: dict[str, Any] = {
-    "add_cross_attention": False,
-    "auto_map": {},  # the model comes with code of its own
-    "is_causal": True,
-    "partial_rotary_factor": 1,
-    "per_layer_config": {},
-    "pruned_heads": {},
-    "quantization_config": {},
-    "rope_interleaved": False,
-}
 
 
 def load(
@@ -65,10 +53,8 @@ class Checkpoint:
         """`model` is a folder, or an id on the Hugging Face Hub."""
         self.repository = hub.Repository(model, revision)
         self._values = hub.read_json(self.repository.file(hub.CONFIG))
-        self.config = config = config_of(model, self._values)
-        self.context = (
-            config.n_positions if isinstance(config, GPT2Config) else config.max_position_embeddings
-        )
+        self.config = config_of(model, self._values)
+        self.context = context_of(self.config)
         self.dtype = named_dtype(self._values)
 
     @functools.cached_property
@@ -90,7 +76,7 @@ class Checkpoint:
     def blank(self, device: str) -> Decoder:
         """The model in float32. Its initial weights are lazy, so they are never computed."""
         with sg.config(device=device):
-            return GPT2(self.config) if isinstance(self.config, GPT2Config) else Llama(self.config)
+            return model_of(self.config)
 
     def load(
         self,
@@ -114,7 +100,7 @@ class Checkpoint:
         weights = None
         if self.repository.has_local_weights():  # so a config that does not fit them fails early
             weights = find_weights(
-                self.repository.weight_files(), shapes, model.PREFIX, model.TABLE
+                self.repository.weight_files(), shapes, model.PREFIX, model.TABLE, arranged
             )
         quantized = quantize_layers(model, quantize, model.TABLE)
         model.eval()
@@ -123,7 +109,7 @@ class Checkpoint:
             if dtype:
                 convert(model, dtype)
                 meanwhile(model)
-            weights = find_weights(files.result(), shapes, model.PREFIX, model.TABLE)
+            weights = find_weights(files.result(), shapes, model.PREFIX, model.TABLE, arranged)
         stored = DTYPES[weights[model.TABLE].dtype]
         dtype = dtype or (stored if stored in FLOATS else sg.float32)
         for name, weight in largest_first({name: weights.pop(name) for name in quantized}):
@@ -151,14 +137,3 @@ def convert(model: Decoder, dtype: DType) -> None:
     """Like `model.to`, but the scales of quantised weights keep their own dtype."""
     for parameter in model.parameters():
         point_at(parameter, value_of(parameter.detach().astype(dtype)))
-
-
-def config_of(model: str, values: Mapping[str, Any]) -> GPT2Config | LlamaConfig:
-    if (architecture := values.get("model_type")) not in (known := ("gpt2", *RELATIVES)):
-        raise InputError(
-            f"{model} has the architecture {architecture!r}. Supported are: {', '.join(known)}."
-        )
-    for key, harmless in _UNSUPPORTED.items():
-        if values.get(key) not in (None, harmless):
-            raise InputError(f"The config.json of {model} sets {key}, which is not supported.")
-    return (GPT2Config if architecture == "gpt2" else LlamaConfig).from_json(values)

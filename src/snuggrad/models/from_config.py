@@ -11,11 +11,10 @@ from snuggrad import nn
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.models import hub
-from snuggrad.models.checkpoint import config_of, convert
+from snuggrad.models.checkpoint import convert
 from snuggrad.models.configs import FLOATS, named_dtype
 from snuggrad.models.decoder import Decoder
-from snuggrad.models.gpt2 import GPT2, GPT2Config
-from snuggrad.models.llama import Llama
+from snuggrad.models.families import config_of, model_of
 from snuggrad.models.quantize import quantize_layers
 from snuggrad.runtime.registry import get_device
 
@@ -45,7 +44,7 @@ def blank(
     if dtype not in FLOATS:
         raise DTypeError(f"dtype may be float32, bfloat16 or float16, not {dtype}.")
     with sg.config(device=get_device(device).name):
-        made = GPT2(config) if isinstance(config, GPT2Config) else Llama(config)
+        made = model_of(config)
         weights = dict(made.named_parameters())
         nn.init.normal_(weights[made.TABLE], std=0.02)  # at 1, a tied head's logits are huge
     for key, quantized in quantize_layers(made, quantize, made.TABLE).items():

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,18 +39,25 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     start: int  # in the file
+    parts: tuple[Stored, ...] = ()  # if its bytes are those of several places, one after another
 
     def read(self) -> Any:
+        if self.parts:
+            whole = np.empty(self.shape, DTYPES[self.dtype].numpy)
+            self._copy(0, whole.reshape(-1).view(np.uint8))
+            return whole
         with _opened(self.path) as file:
             return read_array(file, self.key)
 
     def read_into(self, buffer: Buffer) -> None:
         """Through `Buffer.receive`, so the host holds no copy of the whole tensor."""
         own, wanted = DTYPES[self.dtype], buffer.dtype
+        done = 0
 
         def copy(piece: Bytes) -> None:
-            if file.readinto(piece.data) != len(piece):
-                raise InputError(f"{self.path} is truncated, in {self.key}.")
+            nonlocal done
+            self._copy(done, piece)
+            done += len(piece)
 
         def convert(piece: Bytes) -> None:
             values = piece.view(wanted.numpy)
@@ -59,9 +66,21 @@ class Stored:
                 copy(raw := np.empty(len(part) * own.itemsize, np.uint8))
                 part[:] = ready_for(raw.view(own.numpy), wanted)
 
-        with _reading(self.path), open(self.path, "rb") as file:
-            file.seek(self.start)
+        with _reading(self.path):
             buffer.receive(copy if own is wanted else convert)
+
+    def _copy(self, offset: int, piece: Bytes) -> None:
+        """Fills `piece` with the tensor's bytes from `offset` on."""
+        parts = self.parts or (self,)
+        nbytes = math.prod(parts[0].shape) * DTYPES[self.dtype].itemsize
+        while len(piece):
+            part, within = parts[offset // nbytes], offset % nbytes
+            wanted = piece[: nbytes - within]
+            with _reading(part.path), open(part.path, "rb") as file:
+                file.seek(part.start + within)
+                if file.readinto(wanted.data) != len(wanted):
+                    raise InputError(f"{part.path} is truncated, in {part.key}.")
+            offset, piece = offset + len(wanted), piece[len(wanted) :]
 
 
 @contextlib.contextmanager
@@ -89,16 +108,21 @@ def _contents(path: Path) -> Iterator[Stored]:
 
 
 def find_weights(
-    paths: Sequence[Path], shapes: Mapping[str, tuple[int, ...]], prefix: str, table: str
+    paths: Sequence[Path],
+    shapes: Mapping[str, tuple[int, ...]],
+    prefix: str,
+    table: str,
+    arranged: Callable[[Iterable[Stored]], Iterable[tuple[str, Stored]]],
 ) -> dict[str, Stored]:
     """Where each tensor of `shapes` lies. Names match with or without their `prefix`.
 
     If `shapes` has no head, the head is tied to the embedding, which is called `table`.
+    `arranged` gives the files' tensors the names and the shapes that the model has.
     """
     names = {name.removeprefix(prefix): name for name in shapes}
     found: dict[str, Stored] = {}
-    for stored in (stored for path in paths for stored in _contents(path)):
-        name = names.get(stored.key.removeprefix(prefix), stored.key)
+    for key, stored in arranged(stored for path in paths for stored in _contents(path)):
+        name = names.get(key.removeprefix(prefix), key)
         if name in found:
             raise InputError(f"{stored.key} is both in {found[name].path} and in {stored.path}.")
         found[name] = stored
@@ -138,7 +162,8 @@ def left_in_files(
     buffers: dict[str, Buffer] = {}
     for name, x in weights.items():
         size = math.prod(x.shape)
-        if DTYPES[x.dtype] is dtype and is_worth_offloading(nbytes := size * dtype.itemsize):
+        is_whole = DTYPES[x.dtype] is dtype and not x.parts
+        if is_whole and is_worth_offloading(nbytes := size * dtype.itemsize):
             with _reading(x.path):
                 extent = FileExtent(opened(x.path), x.start, nbytes)
             buffers[name] = Offloaded(device, size, dtype, extent, offload)
