@@ -6,15 +6,17 @@ operation that can make a huge value in one step is estimated before it runs.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from types import GeneratorType
+from dataclasses import dataclass
+from types import CodeType, GeneratorType
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes, pass_context
+from jinja2 import Template, TemplateError, meta, nodes, pass_context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -35,21 +37,55 @@ _MULTIPLYING = {
 _FORMATTING = {"format", "format_map", "strftime_now"}
 
 
-def render(template: str, names: Mapping[str, Any]) -> str:
-    """`names` are plain data, with `messages` among them."""
+@dataclass(frozen=True)
+class Compiled:
+    code: CodeType
+    variables: frozenset[str]  # those that it reads from outside
+    keys: frozenset[str]  # those that it may look up, such as in a message
+    expects_null_content: bool
+
+
+@functools.lru_cache(8)
+def compiled(template: str) -> Compiled:
     # These blocks only mark the replies for training, so they become ones that always run.
     source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
-    try:
+    with _blaming_the_template():
         if len(source) > MAX_SOURCE:
             raise TemplateError(f"it is longer than {MAX_SOURCE:,} characters.")
+        sandbox = _Sandbox({"messages": ()})
+        tree = sandbox.parse(source)
+        keys = frozenset(filter(None, map(_key, tree.find_all((nodes.Getattr, nodes.Getitem)))))
+        keys |= {x.value for x in tree.find_all(nodes.Const) if isinstance(x.value, str)}
+        tests = {(x.name, _key(x.node)) for x in tree.find_all(nodes.Test)}
+        tree = _Metering().visit(tree).set_environment(sandbox)
+        sandbox.started = time.thread_time()  # compiling evaluates what is constant
+        variables = frozenset(meta.find_undeclared_variables(tree))
+        return Compiled(sandbox.compile(tree), variables, keys, ("none", "content") in tests)
+
+
+def render(template: str, names: Mapping[str, Any]) -> str:
+    """`names` are plain data, with `messages` among them."""
+    code = compiled(template).code
+    with _blaming_the_template():
         sandbox = _Sandbox(names)
-        tree = _Metering().visit(sandbox.parse(source)).set_environment(sandbox)
-        compiled = sandbox.from_string(tree)
-        sandbox.started = time.thread_time()
-        return compiled.render(names, tools=None, documents=None)
+        runnable = Template.from_code(sandbox, code, sandbox.make_globals(None))
+        return runnable.render({"tools": None, "documents": None, **names})
+
+
+@contextlib.contextmanager
+def _blaming_the_template() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # a template can fail in any way that Python can
         cause = " ".join(str(error)[:1000].split()) or type(error).__name__
         raise InputError(f"The model's chat template failed: {cause}") from None
+
+
+def _key(node: nodes.Node) -> str | None:
+    match node:
+        case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=str(key))):
+            return key
+    return None
 
 
 class _Metering(NodeTransformer):

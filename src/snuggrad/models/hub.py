@@ -141,7 +141,7 @@ class Repository:
         # Other programs trust the mark, and a mirror may only lack a file that large.
         if self._cached(CONFIG) and not name.startswith("model") and (snapshot := self._snapshot()):
             with contextlib.suppress(OSError):
-                _marks(snapshot).mkdir(parents=True, exist_ok=True)
+                (_marks(snapshot) / name).parent.mkdir(parents=True, exist_ok=True)
                 (_marks(snapshot) / name).touch()
 
     def _missing(self, name: str) -> InputError:

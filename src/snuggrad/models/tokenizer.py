@@ -15,8 +15,9 @@ import tokenizers
 
 from snuggrad.core.errors import InputError
 from snuggrad.models import hub, tokenizer_config
+from snuggrad.models.chat_messages import Messages, Tools, objects, plain_message
 
-Messages = Sequence[Mapping[str, Any]]  # each with a "role" and a "content", at least
+__all__ = ["Messages", "Tokenizer"]
 
 # What `clean_up_tokenization_spaces` takes the spaces out of.
 _SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
@@ -84,21 +85,44 @@ class Tokenizer:
         is_asked = tokenizer_config.flag(self._settings, "clean_up_tokenization_spaces")
         return bool(is_asked) and not isinstance(self._inner.model, tokenizers.models.BPE)
 
-    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
-        """The conversation in the model's template. A control token in a message stays text."""
-        from snuggrad.models.chat_template import render  # a plain text needs no Jinja
+    def to_json(self) -> str:
+        """What `tokenizer.json` would hold, with the model's settings applied."""
+        return str(self._inner.to_str())
 
-        if self.chat_template is None:
+    def encode_chat(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool = True,
+        tools: Tools | None = None,
+        **template_options: Any,
+    ) -> list[int]:
+        """The conversation in the model's template, which also gets `tools` and the options.
+
+        A control token in any of them stays text.
+        """
+        from snuggrad.models.chat_template import compiled, render  # a plain text needs no Jinja
+
+        if tools is not None and (tools := objects("tools", tools)):
+            template_options["tools"] = tools
+        if (source := (tools and self._template_for_tools) or self.chat_template) is None:
             raise InputError(f"{self._model} has no chat template, so it only continues texts.")
-        keys = "role", "content"
-        for message in messages:
-            if not isinstance(message, Mapping) or any(
-                not isinstance(message.get(key), str) for key in keys
-            ):
-                raise InputError(f"A message needs a role and a content, unlike {message!r}.")
-        guarded = self._guarded(list(messages))
-        names = {"messages": guarded, "add_generation_prompt": add_generation_prompt}
-        text = _valid(render(self.chat_template, self._named_tokens | names))
+        template = compiled(source)
+        try:
+            no_content = None if template.expects_null_content else ""
+            plain = [plain_message(message, no_content) for message in messages]
+            names = self._guarded(template_options | {"messages": plain})
+        except RecursionError:
+            raise InputError("A message, a tool or an option is nested too deeply.") from None
+        unread = sorted(template_options.keys() - template.variables)
+        if "tool_calls" not in template.keys and any("tool_calls" in x for x in plain):
+            unread.append("tool_calls")
+        if unread:
+            raise InputError(
+                f"The chat template of {self._model} never reads {', '.join(unread):.200}, so "
+                "that would have no effect. Leave it out, or choose another model."
+            )
+        names["add_generation_prompt"] = add_generation_prompt
+        text = _valid(render(source, self._named_tokens | names))
         with self._blaming_the_file():
             if self._mark in text or self._inner.encode_special_tokens:
                 return self._encode_marked(text)
@@ -155,15 +179,31 @@ class Tokenizer:
             return hub.read_text(self._template_path)
         if self._doubt:
             raise InputError(f"{self._doubt} Or continue a text, as with --no-chat.")
+        if isinstance(template := self._settings.get("chat_template"), str | None):
+            return template
+        if (default := self._named_template("default")) is None:
+            raise InputError(f"The tokenizer_config.json of {self._model} has no default template.")
+        return default
+
+    @functools.cached_property
+    def _template_for_tools(self) -> str | None:
+        if not self._template_path:
+            return self._named_template("tool_use")
+        with contextlib.suppress(hub.DownloadError):  # offline, as in transformers
+            if path := self._model.optional_file("additional_chat_templates/tool_use.jinja"):
+                return hub.read_text(path)
+        return None
+
+    def _named_template(self, name: str) -> str | None:
         match self._settings.get("chat_template"):
-            case str() | None as template:
-                return template
+            case dict(by_name) if isinstance(by_name.get(name), str):
+                return str(by_name[name])
             case list(templates):
                 for named in templates:
                     match named:
-                        case {"name": "default", "template": str(template)}:
+                        case {"name": own, "template": str(template)} if own == name:
                             return template
-        raise InputError(f"The tokenizer_config.json of {self._model} has no default template.")
+        return None
 
     def _guarded(self, value: Any) -> Any:
         """A copy for the template, which may use more of a message, such as its `tool_calls`."""
