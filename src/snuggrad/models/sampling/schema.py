@@ -1,0 +1,112 @@
+"""Holds a reply to a JSON schema. llguidance says which tokens may come next, as a bitmask."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snuggrad.core.errors import InputError
+
+if TYPE_CHECKING:
+    from snuggrad.models.tokenizer import Tokenizer
+
+MAX_SCHEMA_LENGTH = 1 << 18  # characters of its JSON
+_OPTIONS = {
+    # These two would let through replies that do not validate. A schema may not turn them on.
+    "lenient": False,
+    "coerce_one_of": False,
+    # With free whitespace, a small model may write nothing else until the tokens run out.
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+}
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
+
+
+class Grammars:
+    """Compiles schemas for one vocabulary. Making it takes up to a second, so it is kept."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop_tokens: Collection[int]) -> None:
+        try:
+            import llguidance
+        except ImportError:
+            raise InputError(
+                "json_schema needs llguidance. Install it with `pip install 'snuggrad[schema]'`."
+            ) from None
+        self._llguidance, self.vocabulary = llguidance, vocabulary
+        self.stop_tokens = sorted(x for x in stop_tokens if 0 <= x < vocabulary)
+        try:
+            self.tokens = llguidance.LLTokenizer(
+                tokenizer.to_json(), eos_token=self.stop_tokens or None
+            )
+        except ValueError as error:
+            raise InputError(f"json_schema cannot be used with this tokenizer: {error}") from None
+
+    def start(self, schema: Mapping[str, Any]) -> Constraint:
+        matchers = self._llguidance.LLMatcher
+        try:
+            text = json.dumps(dict(schema), allow_nan=False)
+            if len(text) > MAX_SCHEMA_LENGTH:
+                raise ValueError(f"it has {len(text)} characters, of at most {MAX_SCHEMA_LENGTH}")
+            grammar = matchers.grammar_from_json_schema(text, overrides=_OPTIONS)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise _refusal(str(error)) from None
+        matcher = matchers(self.tokens, grammar, log_level=0)
+        if doubts := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
+            raise _refusal(doubts)
+        constraint = Constraint(self, matcher)
+        if constraint.error:
+            raise _refusal(constraint.error)
+        return constraint
+
+
+class Constraint:
+    """Where one reply stands in its schema. `mask` has a bit for each token that may come next."""
+
+    def __init__(self, grammars: Grammars, matcher: Any) -> None:
+        self._grammars, self._matcher = grammars, matcher
+        self.mask: NDArray[np.uint32] = np.zeros(mask_words(grammars.vocabulary), np.uint32)
+        self.is_complete = False
+        self.error = ""
+        self._update()
+
+    def advance(self, token: int) -> None:
+        if self.is_complete or token in self._grammars.stop_tokens:
+            self.is_complete = True
+        else:
+            self._matcher.consume_token(token)
+            self._update()
+
+    def _update(self) -> None:
+        matcher, mask, stop_tokens = self._matcher, self.mask, self._grammars.stop_tokens
+        # The model's vocabulary may be padded beyond the tokenizer's, or be the shorter one.
+        words = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(mask)]
+        mask[: len(words)] = words
+        mask[-1] &= 0xFFFFFFFF >> -self._grammars.vocabulary % 32
+        # A stop token may also be ordinary text, which must not end the reply halfway.
+        for token in (*stop_tokens, *self._grammars.tokens.eos_tokens):
+            mask[token // 32 : token // 32 + 1] &= ~np.uint32(1 << token % 32)
+        can_go_on, can_end = mask.any(), matcher.is_accepting()
+        if matcher.is_error() or not (can_go_on or can_end):
+            self.error = _brief(matcher.get_error()) or "no token can continue it"
+        elif can_end:
+            self.is_complete = not can_go_on
+            for token in stop_tokens:
+                mask[token // 32] |= np.uint32(1 << token % 32)
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(f"json_schema cannot be enforced: {_brief(cause)}.")
+
+
+def _brief(message: str) -> str:
+    """llguidance appends its state, and the whole grammar."""
+    return " ".join(message.partition("<state>")[0].split())[:400].rstrip(".")
