@@ -296,7 +296,7 @@ def test_a_bad_template_gets_one_message(folder, template, message):
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "longrope"}}, "scaling 'longrope'"),
+        ({"rope_scaling": {"type": "mrope"}}, "scaling 'mrope'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "needs low_freq_factor"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 2}}, "mscale"),
         ({"rope_theta": 0}, "out of range"),

@@ -12,9 +12,11 @@ import snuggrad as sg
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.nn import functional as F
+from snuggrad.nn.functional.precision import widened
 
 FLOATS = sg.float32, sg.bfloat16, sg.float16  # that a model may have
-ACTIVATIONS: dict[str, Callable[[sg.Tensor], sg.Tensor]] = {
+Activation = Callable[[sg.Tensor], sg.Tensor]
+ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": functools.partial(F.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": functools.partial(F.gelu, approximate="tanh"),
     "gelu": F.gelu,
@@ -28,9 +30,16 @@ _LIMITS = {
     **dict.fromkeys(("num_hidden_layers", "n_layer"), 512),
     **dict.fromkeys(("hidden_size", "intermediate_size", "n_embd", "n_inner"), 1 << 20),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "n_head", "head_dim"), 1 << 14),
+    "moe_intermediate_size": 1 << 20,
+    **dict.fromkeys(("num_experts", "num_local_experts"), 1 << 12),
     "vocab_size": 1 << 24,
     **dict.fromkeys(("max_position_embeddings", "n_positions"), 1 << 30),
 }
+
+
+def gated(activation: Activation, gate: sg.Tensor, up: sg.Tensor) -> sg.Tensor:
+    """A gated linear unit, such as SwiGLU, rounded once."""
+    return (activation(widened(gate)) * widened(up)).astype(up.dtype)
 
 
 def named_dtype(values: Mapping[str, Any]) -> DType | None:

@@ -1,136 +1,79 @@
-"""The Llama family (Llama, SmolLM, Mistral, Qwen2 and Qwen3), under Hugging Face's names."""
+"""Llama and its descendants, under Hugging Face's names.
+
+They share one decoder. Gemma 3 has more norms, Phi-3 fuses matrices, and Mixtral and Qwen3-MoE
+have experts in place of the MLP.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+import math
+from typing import Any
 
 import snuggrad as sg
 from snuggrad import nn
-from snuggrad.core.errors import InputError
-from snuggrad.models.configs import ACTIVATIONS, check_activation, checked, given_fields
+from snuggrad.models.configs import ACTIVATIONS, gated
 from snuggrad.models.decoder import Decoder, attend
+from snuggrad.models.experts import SparseMLP
 from snuggrad.models.kv_cache import Cache
-from snuggrad.models.rotary import Rotary, RotaryTables, rotated
+from snuggrad.models.llama_config import LlamaConfig as LlamaConfig
+from snuggrad.models.rotary import RotaryTables, rotated
+from snuggrad.nn import functional as F
 from snuggrad.nn.functional.precision import widened
 
-# For each model_type, what transformers assumes where config.json is silent, if not as for Llama.
-_QWEN = {
-    "vocab_size": 151936,
-    "intermediate_size": 22016,
-    "max_position_embeddings": 32768,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-}
-RELATIVES: dict[str, dict[str, int]] = {
-    "llama": {},
-    "mistral": {
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-    },
-    "qwen2": _QWEN | {"num_key_value_heads": 32},
-    "qwen3": _QWEN | {"num_key_value_heads": 32, "head_dim": 128},
-}
+
+class GemmaNorm(nn.Module):
+    """It scales by one plus its weight, which starts at zero."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        self.weight, self.eps = nn.Parameter(sg.zeros(size)), eps
+
+    def forward(self, input: sg.Tensor) -> sg.Tensor:
+        return F.rms_norm(input, self.weight.shape, 1 + widened(self.weight), self.eps)
 
 
-@dataclass(frozen=True)
-class LlamaConfig:
-    model_type: str = "llama"
-    vocab_size: int = 32000
-    hidden_size: int = 4096
-    intermediate_size: int = 11008
-    num_hidden_layers: int = 32
-    num_attention_heads: int = 32
-    num_key_value_heads: int = 0  # 0 means one for each query head
-    head_dim: int = 0  # 0 is an equal share of hidden_size
-    max_position_embeddings: int = 2048
-    hidden_act: str = "silu"
-    rms_norm_eps: float = 1e-6
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    attention_dropout: float = 0.0
-    tie_word_embeddings: bool = False
-    rotary: Rotary = Rotary()  # noqa: RUF009  (it is frozen)
-    windows: tuple[int | None, ...] = ()  # for each layer, how many keys a query sees
-
-    def __post_init__(self) -> None:
-        check_activation(self.hidden_act)
-        if self.num_attention_heads % self.key_heads:
-            raise InputError(
-                f"num_key_value_heads is {self.key_heads}, which does not divide the "
-                f"{self.num_attention_heads} heads."
-            )
-        if self.features % 2 or not self.features:
-            raise InputError(f"A head has {self.features} features, which do not make pairs.")
-
-    @property
-    def key_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
-
-    @property
-    def features(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
-        values = {**RELATIVES[values["model_type"]], **values}
-        plain = cls(**given_fields(cls, values))
-        rotary = Rotary.from_json(values, plain.max_position_embeddings)
-        return dataclasses.replace(plain, rotary=rotary, windows=_windows(values, plain))
-
-
-def _windows(values: Mapping[str, Any], config: LlamaConfig) -> tuple[int | None, ...]:
-    """Mistral has its window in every layer, and Qwen in its later ones if it asks for that."""
-    layers, window = config.num_hidden_layers, values.get("sliding_window")
-    is_qwen = config.model_type.startswith("qwen")
-    if is_qwen and not values.get("use_sliding_window"):
-        window = None
-    if (
-        window is not None
-        and checked("sliding_window", window, 1) >= config.max_position_embeddings
-    ):
-        return ()
-    if window and config.model_type == "llama":
-        raise InputError("config.json has a sliding_window, which the model_type 'llama' lacks.")
-    first = checked("max_window_layers", values["max_window_layers"], 0.0) if is_qwen else 0
-    by_kind = {"full_attention": None, "sliding_attention": window}
-    usual = [window if layer >= first else None for layer in range(layers)]
-    if (kinds := values.get("layer_types")) is None:
-        return tuple(usual)
-    if isinstance(kinds, list) and len(kinds) == layers and all(str(x) in by_kind for x in kinds):
-        named = [by_kind[kind] for kind in kinds]
-        if is_qwen or named == usual:
-            return tuple(named)
-    raise InputError(f"The layer_types {kinds!r} are not supported for {config.model_type}.")
+def _norm(config: LlamaConfig, size: int) -> GemmaNorm | nn.RMSNorm:
+    kind = GemmaNorm if config.model_type == "gemma3_text" else nn.RMSNorm
+    return kind(size, config.rms_norm_eps)
 
 
 class Attention(nn.Module):
     def __init__(self, config: LlamaConfig, layer: int) -> None:
-        width, self.features = config.hidden_size, config.features
+        family, width, self.features = config.model_type, config.hidden_size, config.features
         self.layer, self.dropout = layer, config.attention_dropout
         self.window = config.windows[layer] if config.windows else None
+        self.scale = 1 / math.sqrt(config.query_pre_attn_scalar or self.features)
         queries, keys = config.num_attention_heads * self.features, config.key_heads * self.features
-        has_bias = config.attention_bias or config.model_type == "qwen2"
-        self.q_proj = nn.Linear(width, queries, has_bias)
-        self.k_proj = nn.Linear(width, keys, has_bias)
-        self.v_proj = nn.Linear(width, keys, has_bias)
-        self.o_proj = nn.Linear(queries, width, has_bias and config.model_type != "qwen2")
+        has_bias = config.attention_bias or family == "qwen2"
+        self.qkv_proj, self._splits = None, (queries, queries + keys)
+        if family == "phi3":
+            self.qkv_proj = nn.Linear(width, queries + 2 * keys, has_bias)
+        else:
+            self.q_proj = nn.Linear(width, queries, has_bias)
+            self.k_proj = nn.Linear(width, keys, has_bias)
+            self.v_proj = nn.Linear(width, keys, has_bias)
+        self.o_proj = nn.Linear(queries, width, has_bias and family != "qwen2")
         self.q_norm = self.k_norm = None
-        if config.model_type == "qwen3":
-            self.q_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
-            self.k_norm = nn.RMSNorm(self.features, config.rms_norm_eps)
+        if family in ("qwen3", "qwen3_moe", "gemma3_text"):
+            self.q_norm, self.k_norm = _norm(config, self.features), _norm(config, self.features)
 
     def forward(self, x: sg.Tensor, rope: RotaryTables, cache: Cache | None) -> Any:
-        query = rotated(self._by_head(self.q_proj(x), self.q_norm), rope)
-        keys = rotated(self._by_head(self.k_proj(x), self.k_norm), rope)
-        pairs, dropout = (keys, self._by_head(self.v_proj(x))), self.dropout * self.training
-        return self.o_proj(
-            attend(query, pairs, cache, self.layer, dropout=dropout, window=self.window)
+        query, keys, values = self._projected(x)
+        mixed = attend(
+            rotated(self._by_head(query, self.q_norm), rope),
+            (rotated(self._by_head(keys, self.k_norm), rope), self._by_head(values)),
+            cache,
+            self.layer,
+            scale=self.scale,
+            dropout=self.dropout * self.training,
+            window=self.window,
         )
+        return self.o_proj(mixed)
+
+    def _projected(self, x: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor, sg.Tensor]:
+        if self.qkv_proj is None:
+            return self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        fused, (keys, values) = self.qkv_proj(x), self._splits
+        return fused[..., :keys], fused[..., keys:values], fused[..., values:]
 
     def _by_head(self, x: sg.Tensor, norm: nn.Module | None = None) -> sg.Tensor:
         x = x.reshape(*x.shape[:-1], x.shape[-1] // self.features, self.features)
@@ -140,32 +83,63 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         width, inner = config.hidden_size, config.intermediate_size
-        self.gate_proj = nn.Linear(width, inner, config.mlp_bias)
-        self.up_proj = nn.Linear(width, inner, config.mlp_bias)
+        self.gate_up_proj = None
+        if config.model_type == "phi3":
+            self.gate_up_proj = nn.Linear(width, 2 * inner, config.mlp_bias)
+        else:
+            self.gate_proj = nn.Linear(width, inner, config.mlp_bias)
+            self.up_proj = nn.Linear(width, inner, config.mlp_bias)
         self.down_proj = nn.Linear(inner, width, config.mlp_bias)
-        self.activation = ACTIVATIONS[config.hidden_act]
+        self.activation, self._inner = ACTIVATIONS[config.hidden_act], inner
 
     def forward(self, x: sg.Tensor) -> Any:
-        gate, up = self.gate_proj(x), self.up_proj(x)
-        return self.down_proj((self.activation(widened(gate)) * widened(up)).astype(up.dtype))
+        if self.gate_up_proj is None:
+            gate, up = self.gate_proj(x), self.up_proj(x)
+        else:
+            fused = self.gate_up_proj(x)
+            gate, up = fused[..., : self._inner], fused[..., self._inner :]
+        return self.down_proj(gated(self.activation, gate, up))
 
 
 class Layer(nn.Module):
     def __init__(self, config: LlamaConfig, layer: int) -> None:
-        self.self_attn, self.mlp = Attention(config, layer), MLP(config)
-        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        width, mixture = config.hidden_size, config.mixture
+        self.self_attn, self.dropout = Attention(config, layer), config.resid_pdrop
+        self.mlp: nn.Module = (
+            SparseMLP(mixture, width, ACTIVATIONS[config.hidden_act])
+            if mixture and layer in mixture.layers
+            else MLP(config)
+        )
+        self.input_layernorm = _norm(config, width)
+        self.post_attention_layernorm = _norm(config, width)
 
     def forward(self, x: sg.Tensor, rope: RotaryTables, cache: Cache | None) -> Any:
-        x = x + self.self_attn(self.input_layernorm(x), rope, cache)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        mixed = self.self_attn(self.input_layernorm(x), rope, cache)
+        x = x + F.dropout(mixed, self.dropout, self.training)
+        y = self.mlp(self.post_attention_layernorm(x))
+        return x + F.dropout(y, self.dropout, self.training)
+
+
+class GemmaLayer(Layer):
+    """Each block has a norm on both sides, so `post_attention_layernorm` is not the MLP's."""
+
+    def __init__(self, config: LlamaConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.pre_feedforward_layernorm = _norm(config, config.hidden_size)
+        self.post_feedforward_layernorm = _norm(config, config.hidden_size)
+
+    def forward(self, x: sg.Tensor, rope: RotaryTables, cache: Cache | None) -> Any:
+        x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), rope, cache))
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
 
 class Body(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
+        kind = GemmaLayer if config.model_type == "gemma3_text" else Layer
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Layer(config, n) for n in range(config.num_hidden_layers))
-        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.embed_tokens.padding_idx = config.pad_token_id
+        self.layers = nn.ModuleList(kind(config, n) for n in range(config.num_hidden_layers))
+        self.norm = _norm(config, config.hidden_size)
 
 
 class Llama(Decoder):
@@ -184,11 +158,17 @@ class Llama(Decoder):
         return self.model.norm.weight
 
     def hidden(self, tokens: sg.Tensor, cache: Cache | None = None) -> sg.Tensor:
-        rope = self.config.rotary.tables(self._positions(tokens, cache), self.config.features)
+        config, positions = self.config, self._positions(tokens, cache)
+        rotaries = config.rotaries or (config.rotary,) * config.num_hidden_layers
+        tables = {x: x.tables(positions, config.features) for x in dict.fromkeys(rotaries)}
         x: sg.Tensor = self.model.embed_tokens(tokens).astype(self.dtype)
-        for layer in self.model.layers:
-            x = layer(x, rope, cache)
+        if config.model_type == "gemma3_text":
+            # The model was trained with this factor rounded to its dtype.
+            x = x * float(self.dtype.numpy.type(math.sqrt(config.hidden_size)))
+        for layer, rotary in zip(self.model.layers, rotaries, strict=True):
+            x = layer(x, tables[rotary], cache)
         return x
 
     def logits(self, hidden: sg.Tensor) -> Any:
-        return self.lm_head(self.model.norm(hidden))
+        logits, cap = self.lm_head(self.model.norm(hidden)), self.config.final_logit_softcapping
+        return (sg.tanh(widened(logits) / cap) * cap).astype(logits.dtype) if cap else logits

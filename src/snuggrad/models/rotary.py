@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import snuggrad as sg
 from snuggrad.core.errors import InputError
-from snuggrad.models.configs import given_fields
+from snuggrad.models.configs import checked, given_fields
 
 RotaryTables = tuple[sg.Tensor, sg.Tensor]  # cosines and sines of (..., position, pair of features)
 
@@ -23,6 +23,7 @@ _NEEDS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
+    "longrope": ("short_factor", "long_factor"),
 }
 
 
@@ -38,6 +39,9 @@ class Rotary:
     beta_fast: float = 32.0
     truncate: bool = True
     attention_factor: float = 0.0  # 0 derives it from `factor`
+    short_factor: tuple[float, ...] = ()  # longrope: a divisor of each pair's frequency
+    long_factor: tuple[float, ...] = ()
+    partial_rotary_factor: float = 1.0  # the share of a head's features that turn
 
     def __post_init__(self) -> None:
         if not (
@@ -45,6 +49,9 @@ class Rotary:
             and self.factor > 0
             and 0 < self.low_freq_factor < self.high_freq_factor
             and 0 < self.beta_slow <= self.beta_fast
+            and 0 < self.partial_rotary_factor <= 1
+            and all(self.short_factor + self.long_factor)
+            and (self.rope_type != "longrope" or self.original_max_position_embeddings > 1)
         ):
             raise InputError(f"config.json has rotary settings that are out of range: {self}.")
 
@@ -59,9 +66,16 @@ class Rotary:
         inner.setdefault("rope_theta", values.get("rope_theta"))
         trained = "original_max_position_embeddings"
         inner[trained] = values.get(trained) or inner.get(trained, context)
-        if inner.get("partial_rotary_factor") == 1:
-            del inner["partial_rotary_factor"]
+        inner.setdefault("partial_rotary_factor", values.get("partial_rotary_factor"))
+        is_phi = values.get("model_type") == "phi3"
+        if is_phi and inner["rope_type"] in ("su", "yarn"):  # its first names for longrope
+            inner["rope_type"] = "longrope"
         given = given_fields(cls, inner)
+        if given.get("partial_rotary_factor", 1) != 1 and not is_phi:
+            raise InputError("config.json has a partial_rotary_factor, which only phi3 supports.")
+        if given["rope_type"] == "longrope":
+            given.setdefault("factor", context / given[trained])
+            given |= {x: _divisors(x, inner[x]) for x in _NEEDS["longrope"] if x in inner}
         if (kind := given["rope_type"]) not in _NEEDS:
             raise InputError(
                 f"The rotary scaling {kind!r} is not supported. These are: {', '.join(_NEEDS)}."
@@ -72,15 +86,46 @@ class Rotary:
             raise InputError(f"The rotary scaling {kind!r} needs {', '.join(absent)}.")
         return cls(**given)
 
+    def turned(self, features: int) -> int:
+        return int(features * self.partial_rotary_factor)
+
+    def check(self, features: int) -> None:
+        """Whether the settings fit heads of this size."""
+        if (turned := self.turned(features)) % 2 or not turned:
+            raise InputError(
+                f"partial_rotary_factor leaves {turned} features, which are not pairs."
+            )
+        for name in _NEEDS["longrope"] if self.rope_type == "longrope" else ():
+            if (count := len(getattr(self, name))) != turned // 2:
+                raise InputError(f"{name} has {count} numbers, but a head has {turned // 2} pairs.")
+
     def tables(self, positions: sg.Tensor, features: int) -> RotaryTables:
         """In float32 whatever the model's dtype, since bfloat16 cannot count past 256."""
-        frequencies = self._frequencies(features).astype(np.float32)
-        on_device = sg.asarray(frequencies, device=positions.device)
-        angles = positions.astype(sg.float32)[..., None] * on_device
-        if self.rope_type != "yarn":
+        plain, device = self._frequencies(self.turned(features)), positions.device
+        if self.rope_type == "longrope":
+            short, long = (
+                sg.asarray((plain / divisors).astype(np.float32), device=device)
+                for divisors in (self.short_factor, self.long_factor)
+            )
+            is_long = (positions >= self.original_max_position_embeddings).any(-1, keepdims=True)
+            frequencies = sg.where(is_long[..., None], long, short)
+        else:
+            frequencies = sg.asarray(plain.astype(np.float32), device=device)
+        angles = positions.astype(sg.float32)[..., None] * frequencies
+        if (length := self._length()) == 1:
             return angles.cos(), angles.sin()
-        length = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
         return angles.cos() * length, angles.sin() * length
+
+    def _length(self) -> float:
+        """What queries and keys are scaled by, to keep attention sharp over a longer context."""
+        stretch = math.log(max(self.factor, 1))
+        match self.rope_type:
+            case "yarn":
+                return self.attention_factor or 1 + 0.1 * stretch
+            case "longrope":
+                trained = math.log(self.original_max_position_embeddings)
+                return self.attention_factor or math.sqrt(1 + stretch / trained)
+        return 1
 
     def _frequencies(self, features: int) -> NDArray[Any]:
         """Radians per position, for each pair of features. Scaling lowers the low frequencies."""
@@ -107,8 +152,19 @@ class Rotary:
         return scaled
 
 
+def _divisors(name: str, values: Any) -> tuple[float, ...]:
+    if not isinstance(values, list):
+        raise InputError(f"config.json has {values!r:.80} for {name}, which must be a list.")
+    return tuple(checked(name, x, 1.0) for x in values)
+
+
 def rotated(x: sg.Tensor, tables: RotaryTables) -> sg.Tensor:
-    """`x` of (..., head, position, feature). The two halves of the features make the pairs."""
+    """`x` of (..., head, position, feature). The two halves of the features make the pairs.
+
+    Features beyond those of the tables stay as they are.
+    """
+    if (turned := 2 * tables[0].shape[-1]) < x.shape[-1]:
+        return sg.concat([rotated(x[..., :turned], tables), x[..., turned:]], axis=-1)
     halves = x.astype(sg.float32).reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
     signs = (sg.arange(2, device=x.device) * 2 - 1).astype(sg.float32)[:, None]
     cosines, sines = (part[..., None, :, None, :] for part in tables)
