@@ -8,7 +8,7 @@ import numpy as np
 from harness import Report, chosen_parts, seconds
 
 import snuggrad as sg
-from snuggrad.models.generation import Generator
+from snuggrad.models.generation.stepper import Stepper
 
 GPT2 = {"model_type": "gpt2", "vocab_size": 50304}
 SMALL_GPT = GPT2 | {"n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": 256}
@@ -42,9 +42,8 @@ def training(config, batch, tokens, autocasts=False, memory=None):
 
 def decoding(config, dtype=sg.bfloat16, quantize=None):
     config = config | {"n_positions": SHORT, "max_position_embeddings": SHORT}
-    generator = Generator(model := sg.models.blank(config, dtype, quantize))
-    cache = sg.zeros(model.cache_shape(SHORT), dtype=dtype)
-    return generator.step, (generator.on_device([1] * generator.ahead), SHORT - 1, cache)
+    stepper = Stepper(sg.models.blank(config, dtype, quantize), SHORT)
+    return stepper.programs.decode, stepper.arguments(1, SHORT - 1)
 
 
 def add(report, work, predicted, real):

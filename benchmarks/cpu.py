@@ -123,11 +123,10 @@ def greedy_tokens(library):
         assert gpt2.PROMPT == PROMPT
         return lambda: np.fromiter(gpt2.peer_steps(model), float, TOKENS)
     import snuggrad as sg
-    from snuggrad.models.checkpoint import Checkpoint
-    from snuggrad.models.generation import Generator, Sampling
 
-    generator = Generator(Checkpoint(MODEL).load(sg.float32, "cpu"), workloads.tune_seconds())
-    return lambda: np.fromiter(generator.generate(PROMPT, TOKENS, Sampling()), float)
+    model = sg.models.load(MODEL, sg.float32, device="cpu")
+    steps = workloads.greedy(model, PROMPT, TOKENS, workloads.tune_seconds())
+    return lambda: np.fromiter(steps(), float)
 
 
 def decoding(report, tune):

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 import transformers
 from harness import check
+from workloads import greedy
 
-from snuggrad.models.generation import Sampling
+from snuggrad.models.generation.stepper import Stepper
 
 PROMPT = [464, 3616, 286, 1204, 318]
 TOKENS = 64
@@ -39,20 +40,20 @@ def peer_steps(model):
         yield tokens.item()
 
 
-def our_steps(generator):
-    return generator.generate(PROMPT, TOKENS, Sampling())
+def our_steps(model, tune=0):
+    return greedy(model, PROMPT, TOKENS, tune)
 
 
-def check_against(generator, peer, tolerance, same_tokens=True):
+def check_against(model, peer, tolerance, same_tokens=True):
     """Gives the largest relative error of the logits at any position."""
-    tokens, device = list(peer_steps(peer)), generator.model.device
-    if same_tokens and list(our_steps(generator)) != tokens:
+    tokens, device = list(peer_steps(peer)), model.device
+    if same_tokens and list(our_steps(model)()) != tokens:
         sys.exit(f"GPT-2 on {device} gives other tokens than transformers")
-    sequence, cache = PROMPT + tokens, generator.model.new_cache(len(PROMPT) + TOKENS)
+    sequence, stepper = PROMPT + tokens, Stepper(model, len(PROMPT) + TOKENS)
     with torch.inference_mode():
         expected = peer(torch.tensor([sequence], device=peer.device)).logits[0].cpu().numpy()
-    steps = (generator.step(generator.on_device([x]), n, cache) for n, x in enumerate(sequence))
-    return check(f"GPT-2 on {device}", np.stack([x.numpy() for x, _ in steps]), expected, tolerance)
+    steps = [stepper.logits(x, n).numpy()[0] for n, x in enumerate(sequence)]
+    return check(f"GPT-2 on {device}", np.stack(steps), expected, tolerance)
 
 
 def tokens_per_second(steps):

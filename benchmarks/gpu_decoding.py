@@ -1,6 +1,5 @@
 """GPT-2's greedy decoding, beside compiled PyTorch with a static cache in a CUDA graph."""
 
-import functools
 import sys
 import tempfile
 
@@ -11,7 +10,7 @@ from harness import in_turns
 from torch.nn import functional as F
 
 import snuggrad as sg
-from snuggrad.models.generation import STEPS_AHEAD, Generator
+from snuggrad.models.generation.engine import STEPS_AHEAD
 
 LENGTH = len(gpt2.PROMPT) + gpt2.TOKENS
 
@@ -68,15 +67,14 @@ def measure(report, devices, tunes):
         if next(peer.steps()) != next(gpt2.peer_steps(oracle)):
             sys.exit("The peer's graph gives another token than transformers")
         for device in devices:
-            exact = Generator(sg.models.load(name, sg.float32, device=device))
+            exact = sg.models.load(name, sg.float32, device=device)
             error = gpt2.check_against(exact, oracle, 1e-4)
             report.add(f"{device}: GPT-2's float32 logits, largest error", f"{error:.1e}")
-            model = sg.models.load(name, sg.bfloat16, device=device)
             for tune in tunes if device == "cuda" else [0]:
-                generator = Generator(model, tune)
-                gpt2.check_against(generator, oracle, 0.1, same_tokens=False)
-                steps = functools.partial(gpt2.our_steps, generator), peer.steps
+                model = sg.models.load(name, sg.bfloat16, device=device)
+                steps = gpt2.our_steps(model, tune), peer.steps
                 ours, theirs = in_turns([lambda s=s: gpt2.tokens_per_second(s()) for s in steps], 7)
+                gpt2.check_against(model, oracle, 0.1, same_tokens=False)
                 work = labelled(f"{device}: GPT-2 decoding, bf16", tune)
                 speeds = f"{ours:.0f} tokens/s", f"{theirs:.0f} (compiled, in a graph)"
                 report.add(work, *speeds, ours / theirs)

@@ -16,7 +16,7 @@ from harness import Report, seconds
 
 import snuggrad as sg
 from snuggrad.core.named_targets import NAMED
-from snuggrad.models.generation import Generator
+from snuggrad.models.generation.stepper import Stepper
 from snuggrad.runtime.registry import get_device
 
 H100 = NAMED["h100"]
@@ -64,10 +64,8 @@ def training(job, length):
 
 
 def decoding(job, length):
-    model = sg.models.blank(job.config, sg.bfloat16)
-    generator = Generator(model)
-    cache = sg.zeros(model.cache_shape(generator.context), dtype=sg.bfloat16)
-    return generator.step, (generator.on_device([1] * generator.ahead), 5, cache)
+    stepper = Stepper(sg.models.blank(job.config, sg.bfloat16), 128)
+    return stepper.programs.decode, stepper.arguments(1, 5)
 
 
 def predict(report, name, job):

@@ -48,17 +48,18 @@ def peer_decoding(library):
 
 def our_decoding(library, quantize):
     import snuggrad as sg
-    from snuggrad.models.generation import Generator, Sampling
 
-    generator = Generator(sg.models.load(MODEL, quantize=quantize), workloads.tune_seconds())
-    return lambda: rate(generator.generate(PROMPT, TOKENS, Sampling()))
+    model = sg.models.load(MODEL, quantize=quantize)
+    steps = workloads.greedy(model, PROMPT, TOKENS, workloads.tune_seconds())
+    return lambda: rate(steps())
 
 
 def our_prefill(library, quantize):
     import snuggrad as sg
 
     model, prompt = sg.models.load(MODEL, quantize=quantize), list(range(500, 757))
-    return lambda: np.array(model.generate(prompt, 1))
+    steps = workloads.greedy(model, prompt, 1, workloads.tune_seconds())
+    return lambda: np.fromiter(steps(), float)
 
 
 def ours(work, quantize, tune=0):

@@ -8,9 +8,9 @@ import functools
 import time
 
 from harness import Report, check, chosen_parts, in_turns
+from workloads import greedy
 
 import snuggrad as sg
-from snuggrad.models.generation import Generator, Sampling
 
 GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_positions": 1024}
 GPT2 |= {"n_embd": 768, "n_layer": 12, "n_head": 12}
@@ -20,12 +20,12 @@ PROMPT, TOKENS = [46, 36, 28, 120, 31], 65
 
 def generator_on(device, config, tune):
     sg.random.seed(0)
-    return Generator(sg.models.blank(config, sg.bfloat16, device=device), tune)
+    return greedy(sg.models.blank(config, sg.bfloat16, device=device), PROMPT, TOKENS, tune)
 
 
 def for_each_token(generator, clock):
     """How far the clock moves, from when the first token is there."""
-    times = [clock() for _ in generator.generate(PROMPT, TOKENS, Sampling())]
+    times = [clock() for _ in generator()]
     return (times[-1] - times[0]) / (len(times) - 1)
 
 

@@ -61,17 +61,16 @@ def our_model():
 
 
 def our_decoder(shapes):
-    from snuggrad.models.generation import Generator
+    from snuggrad.models.generation.stepper import Stepper
 
     model = our_model()
     model.load_state_dict(workloads.seeded(shapes))
-    generator, cache = Generator(model, workloads.tune_seconds()), model.new_cache(CONTEXT)
-    return lambda x, n: generator.step(generator.on_device([x]), n, cache)[0]
+    return Stepper(model, CONTEXT, workloads.tune_seconds()).logits
 
 
 def decoding(library, shapes):
     step = (tinygrad_decoder if library == "tinygrad" else our_decoder)(shapes)
-    return lambda: np.stack([step(token, n).numpy() for n, token in enumerate(TOKENS)])
+    return lambda: np.stack([step(token, n).numpy().ravel() for n, token in enumerate(TOKENS)])
 
 
 def kernels(report, tune):

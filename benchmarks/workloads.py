@@ -155,3 +155,24 @@ def resnet(library, depth, shapes, batch):
         channels_last(images),
     )
     return torch.inference_mode()(lambda: torch_resnet(weights, x, False))
+
+
+def greedy(model, prompt, count, tune=0):
+    """A function that yields `count` ids, whatever stop tokens are among them."""
+    from snuggrad.models.generation.engine import Engine
+    from snuggrad.models.generation.sizing import Run
+    from snuggrad.models.sampling import Sampling
+
+    model.stop_tokens = ()
+    engine = Engine(model, 1, tune=tune, runs=[Run(len(prompt), count)])
+
+    def steps():
+        engine.pages.forget()  # or the prompt would be read only once
+        request = engine.submit(prompt, count, Sampling())
+        while not request.is_done:
+            engine.step()
+            yield from (token.id for token in request.take())
+        if request.error:
+            raise request.error
+
+    return steps

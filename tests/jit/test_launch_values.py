@@ -15,10 +15,11 @@ import snuggrad as sg
 from snuggrad.core.dtypes import bfloat16
 from snuggrad.core.named_targets import find_target
 from snuggrad.engine.pipeline import plan_graph
+from snuggrad.frontend.jit.arguments import without_data
 from snuggrad.fusion.displace import without_displacements
 from snuggrad.fusion.fuse import fuse
 from snuggrad.generators.families import default_configs
-from snuggrad.models.generation import Generator
+from snuggrad.models.generation.programs import Bounds, Programs
 from snuggrad.models.llama import Llama, LlamaConfig
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
@@ -95,10 +96,8 @@ def test_more_layers_make_no_more_kernels(target):
     def kernels(layers):
         config = LlamaConfig("llama", 64, 64, 128, layers, 4, 2, max_position_embeddings=256)
         with sg.config(device="meta"):
-            generator = Generator(Llama(config).eval())
-        cache = sg.zeros(generator.model.cache_shape(1), device="meta")
-        tokens = sg.zeros(1, dtype=sg.int64, device="meta")
-        traces = [f._trace((tokens, 0, cache), {})[0] for f in (generator.prefill, generator.step)]
+            programs = Programs(Llama(config).eval(), Bounds(256, 16, 1, 128))
+        traces = [f._trace(*without_data((x, {}), f._function))[0] for f, x in programs.calls()]
         return {call.kernel for x in traces for call in plan_graph(x.graph, target).calls}
 
     assert len(kernels(32)) <= len(kernels(4)) <= 35

@@ -15,7 +15,6 @@ from snuggrad.frontend.base.handle import node_of
 from snuggrad.generators.families import generate
 from snuggrad.generators.opencl_images import usable_defaults
 from snuggrad.models.checkpoint import Checkpoint
-from snuggrad.models.generation import Generator, Sampling
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import results
@@ -223,7 +222,7 @@ def test_kernels_that_use_images_are_searched_and_their_winners_used(images, dis
 def test_gpt2_gives_the_same_tokens(images, fast_device, capsys):
     def tokens(device):
         model = Checkpoint("openai-community/gpt2").load(sg.float32, device)
-        return list(Generator(model).generate([464, 3616, 286, 1204, 318] * 2, 8, Sampling()))
+        return model.generate([464, 3616, 286, 1204, 318] * 2, 8)
 
     with sg.config(debug=3):
         ours = tokens(images.name)

@@ -11,12 +11,11 @@ import numpy as np
 import pytest
 from helpers import assert_close
 from safetensors.numpy import save_file
+from stepwise import stepwise
 from tiny_gpt2 import CONFIG, tiny_weights, write_tiny_gpt2
 
 import snuggrad as sg
-from snuggrad.models import generation
 from snuggrad.models.checkpoint import Checkpoint
-from snuggrad.models.generation import Generator, Sampling
 
 
 def numpy_logits(tokens):
@@ -52,25 +51,17 @@ def folder(tmp_path):
 
 
 @pytest.mark.long("opencl")
-def test_logits_and_tokens_match_numpy_and_no_token_compiles(device, folder, monkeypatch):
-    monkeypatch.setattr(generation, "CHUNK", 4)
-    generator, prompt = (
-        Generator(Checkpoint(str(folder)).load(sg.float32, device)),
-        list(range(50, 61)),
-    )
-    list(generator.generate([1, 2], 1, Sampling()))
+def test_logits_and_tokens_match_numpy_and_no_token_compiles(device, folder):
+    model, prompt = sg.models.load(folder, sg.float32, device=device), list(range(50, 85))
+    model.stop_tokens = ()
+    model.generate([1, 2], 1)
     compiles = sg.counters().compiles
-    tokens = prompt + list(generator.generate(prompt, 100, Sampling()))
+    tokens = prompt + model.generate(prompt, 100)
     assert sg.counters().compiles == compiles
     expected = numpy_logits(tokens[:-1])
     assert len(tokens) == 41, "generation ends when the context is full"
     assert tokens[len(prompt) :] == expected.argmax(-1)[len(prompt) - 1 :].tolist()
-    cache = generator.model.new_cache(40)
-    logits = [
-        generator.step(generator.on_device([x]), n, cache)[0].numpy()
-        for n, x in enumerate(tokens[:-1])
-    ]
-    assert_close(logits, expected)
+    assert_close(stepwise(model, tokens[:-1], 0), expected)
 
 
 def test_text_streams_and_the_summary_goes_to_standard_error(command, folder):
@@ -152,12 +143,6 @@ def test_packed_gpt2_stays_near_its_logits(folder, kind):
     assert np.linalg.norm(logits - expected) < {"int8": 0.02, "int4": 0.25}[kind] * np.linalg.norm(
         expected
     )
-
-
-def test_draws_follow_the_softmax_of_the_top_k():
-    random, logits = np.random.default_rng(0), np.log(np.array([1, 4, 0.5, 16], np.float32))
-    draws = [Sampling(temperature=2, top_k=3).draw(logits, random) for _ in range(7000)]
-    np.testing.assert_allclose(np.bincount(draws), [1000, 2000, 0, 4000], rtol=0.08)
 
 
 def test_files_as_other_tools_save_them(command, folder):
@@ -250,15 +235,9 @@ def test_real_models_match_transformers(compiled, name):
     with torch.inference_mode():
         sequence = peer.generate(torch.tensor([prompt]), max_new_tokens=64, do_sample=False)
         expected, tokens = peer(sequence).logits[0].numpy(), sequence[0].tolist()
-    generator = Generator(Checkpoint(name).load(sg.float32, compiled))
-    assert prompt + list(generator.generate(prompt, 64, Sampling())) == tokens
-    cache = generator.model.new_cache(len(tokens))
-    for position, token in enumerate(tokens):
-        assert_close(
-            generator.step(generator.on_device([token]), position, cache)[0],
-            expected[position],
-            1e-4,
-        )
+    model = sg.models.load(name, sg.float32, device=compiled)
+    assert prompt + model.generate(prompt, 64) == tokens
+    assert_close(stepwise(model, tokens, 0), expected, 1e-4)
 
 
 @pytest.mark.parametrize(

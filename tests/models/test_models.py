@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from helpers import assert_close, sample
 from safetensors.numpy import load_file, save_file
+from stepwise import stepwise
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import snuggrad as sg
-from snuggrad.models import generation
 from snuggrad.models.checkpoint import Checkpoint
-from snuggrad.models.generation import Generator, Sampling
+from snuggrad.models.generation import sizing
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {
@@ -104,21 +104,8 @@ def with_template(folder, template=TEMPLATE):
     return Checkpoint(str(folder)).tokenizer
 
 
-def stepwise(generator, tokens, known):
-    """The logits after each token but the first `known`, which are read as a prompt."""
-    cache = generator.model.new_cache(len(tokens))
-    generator.prefill(generator.on_device(tokens[:known]), 0, cache)
-    steps = (
-        generator.step(generator.on_device([x]), n, cache)
-        for n, x in enumerate(tokens)
-        if n >= known
-    )
-    return np.stack([logits.numpy() for logits, _ in steps])
-
-
 @pytest.mark.long("opencl")
-def test_tokens_match_numpy_and_a_new_length_compiles_nothing(device, folder, monkeypatch):
-    monkeypatch.setattr(generation, "CHUNK", 4)
+def test_tokens_match_numpy_and_a_new_length_compiles_nothing(device, folder):
     model, prompt = sg.models.load(folder), list(range(30, 41))
     model.generate([1, 2], 1)
     compiles = sg.counters().compiles
@@ -127,7 +114,7 @@ def test_tokens_match_numpy_and_a_new_length_compiles_nothing(device, folder, mo
     assert len(tokens) == 25, "generation ends when the context is full"
     expected = numpy_logits(tokens[:-1], tiny_weights())
     assert tokens[len(prompt) :] == expected.argmax(-1)[len(prompt) - 1 :].tolist()
-    assert_close(stepwise(model._generator, tokens[:-1], 3), expected[3:], 1e-4)
+    assert_close(stepwise(model, tokens[:-1], 3), expected[3:], 1e-4)
 
 
 def test_a_sliding_window(folder):
@@ -135,14 +122,14 @@ def test_a_sliding_window(folder):
     model, tokens = sg.models.load(folder), list(range(20, 29))
     expected = numpy_logits(tokens, tiny_weights(), window=3)
     assert_close(model(sg.asarray(tokens)), expected, 1e-4)
-    assert_close(stepwise(Generator(model), tokens, 5), expected[5:], 1e-4)
+    assert_close(stepwise(model, tokens, 5), expected[5:], 1e-4)
 
 
 def test_a_run_past_the_usual_context_gets_longer_programs(folder, monkeypatch):
-    monkeypatch.setattr(generation, "USUAL_CONTEXT", 8)
+    monkeypatch.setattr(sizing, "USUAL_CONTEXT", 8)
     model = sg.models.load(folder, device="reference")
     short = model.generate([5, 6], 4)
-    assert model._generator.context == 8
+    assert model._generator._engine.context == 8
     assert len(longer := model.generate([5, 6], 12)) == 12
     assert longer[:4] == short
 
@@ -201,7 +188,7 @@ def test_quantized_weights_are_near_and_products_use_exactly_them(
             reach = 2 * np.abs(original).max(1, keepdims=True)
             assert (np.abs(weights[name] - original) <= reach / steps).all()
     tokens = list(range(20, 29))
-    assert_close(stepwise(Generator(model), tokens, 5), numpy_logits(tokens, weights)[5:], 1e-4)
+    assert_close(stepwise(model, tokens, 5), numpy_logits(tokens, weights)[5:], 1e-4)
 
 
 @pytest.mark.parametrize("key", ["leasts", "minimums"])
@@ -382,7 +369,7 @@ def test_bad_arguments(folder):
         (lambda: sg.models.load(folder, sg.int8), "not int8"),
         (lambda: model.generate([]), "0 tokens"),
         (lambda: model.generate([64]), "the id 64"),
-        (lambda: model.generate([[1, 2]]), "one sequence of ids"),
+        (lambda: model.generate([[[1, 2]]]), "one sequence of ids"),
         (lambda: model.generate([1], -1), "max_tokens"),
         (lambda: model.generate([1], top_p=2), "top_p"),
         (lambda: model.generate([1], temperature=float("nan")), "temperature"),
@@ -390,13 +377,6 @@ def test_bad_arguments(folder):
     ]:
         with pytest.raises(sg.SnuggradError, match=message):
             call()
-
-
-def test_top_p_keeps_the_fewest_tokens_that_reach_it():
-    random, logits = np.random.default_rng(0), np.log(np.array([1, 5, 0.5, 3.5], np.float32))
-    draws = [Sampling(1, top_p=0.8).draw(logits, random) for _ in range(3400)]
-    np.testing.assert_allclose(np.bincount(draws), [0, 2000, 0, 1400], rtol=0.08)
-    assert Sampling(1, top_p=0).draw(logits, random) == 1
 
 
 def scaling(kind, **settings):
@@ -435,7 +415,7 @@ def test_relatives_match_transformers(tmp_path, family, changes):
     expected = peer(torch.tensor(tokens), labels=torch.tensor(tokens))
     logits, ids = expected.logits.detach().numpy(), sg.asarray(tokens, device="reference")
     assert_close(model(ids), logits, 1e-4)
-    assert_close(stepwise(Generator(model), tokens[0].tolist(), 27), logits[0, 27:], 1e-4)
+    assert_close(stepwise(model, tokens[0].tolist(), 27), logits[0, 27:], 1e-4)
     expected.loss.backward()
     model.loss(ids[:, :-1], ids[:, 1:]).backward()
     for name, x in model.named_parameters():
@@ -443,14 +423,15 @@ def test_relatives_match_transformers(tmp_path, family, changes):
 
 
 @pytest.mark.peers
-def test_smollm2_answers_as_in_transformers(fast_device):
+def test_smollm2_answers_as_in_transformers(fast_device, monkeypatch):
+    monkeypatch.setattr(sizing, "CPU_CHUNK", 64)
     if fast_device == "reference":
         pytest.skip("too slow")
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     messages = [{"role": "user", "content": "Explain what a compiler does. Ça va? " * 12}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert len(prompt) > generation.CHUNK
+    assert len(prompt) > 2 * sizing.CPU_CHUNK
     peer = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     with torch.inference_mode():
         whole = peer.generate(torch.tensor([prompt]), max_new_tokens=32, do_sample=False)
@@ -460,19 +441,9 @@ def test_smollm2_answers_as_in_transformers(fast_device):
     assert model.generate(messages, 32) == tokenizer.decode(expected, skip_special_tokens=True)
 
 
-def test_tokens_that_are_read_many_at_a_time_are_the_same(folder):
-    """As on a GPU."""
-    generator = Generator(sg.models.load(folder))
-    expected = list(generator.generate([30, 31], 14, Sampling()))
-    drawn = list(generator.generate([30, 31], 6, Sampling(1, seed=0)))
-    generator.ahead = 4
-    assert list(generator.generate([30, 31], 14, Sampling())) == expected
-    assert list(generator.generate([30, 31], 6, Sampling(1, seed=0))) == drawn
-
-
 def test_a_model_that_is_converted_during_a_run_is_captured_again(folder):
     model = sg.models.load(folder, sg.bfloat16)
-    expected, tokens = model.generate([30], 2), model._stream([30], 2, Sampling())
+    expected, tokens = model.generate([30], 2), (x.id for x in model.stream([30], 2))
     first = next(tokens)
     model.lm_head.to(sg.float32)  # its old kernels would read these bytes as bfloat16
     assert [first, *tokens] == expected

@@ -1,5 +1,6 @@
 """Tokenizers: their settings, control tokens in messages, streaming, and limits on templates."""
 
+import itertools
 import json
 import random
 
@@ -11,7 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 import snuggrad as sg
 from snuggrad.models import chat_template
 from snuggrad.models.checkpoint import Checkpoint
-from snuggrad.models.generation import Generator
+from snuggrad.models.sampling import Choice, Token
 
 CONTROLS = ["<unk>", "<s>", "</s>"]
 PIECES = [*CONTROLS, *"▁ab<>/sntm.'", "▁a", "▁b", "s>", *(f"<0x{n:02X}>" for n in range(256))]
@@ -165,8 +166,9 @@ def test_what_is_settled_starts_every_later_text(tmp_path, kind):
 @pytest.mark.parametrize("cut", [0, 1])
 def test_streamed_bytes_are_printed_once(command, tmp_path, monkeypatch, cut):
     ids = write(tmp_path, "first").encode("世ď😀a世ď😀")[1:]
-    monkeypatch.setattr(Generator, "generate", lambda *_: iter(ids[: len(ids) - cut]))
-    arguments = "generate", "a", "--model", tmp_path, "--device", "reference"
+    chosen = itertools.cycle(ids[: len(ids) - cut])
+    monkeypatch.setattr(Choice, "read", lambda _: [Token(next(chosen))])
+    arguments = "generate", "a", "--model", tmp_path, "--max-tokens", len(ids) - cut
     text = json.loads(command(*arguments, "--json")[1])["text"]
     assert text == "a世ď😀a" + ("�" * 8 if cut else "世ď😀")
     assert command(*arguments)[1] == text + "\n"

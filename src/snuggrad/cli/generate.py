@@ -3,50 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import enum
-import functools
 import io
 import json
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import snuggrad as sg
-from snuggrad.cli.options import OffloadFolder, UsesHost, offload_from, offloading
-from snuggrad.cli.progress import progress_bars
-from snuggrad.core.dtypes import as_dtype
+from snuggrad.cli.model_options import ModelOptions, SamplingOptions, with_option_groups
 from snuggrad.core.errors import InputError
-from snuggrad.core.garbage import without_collection
-from snuggrad.core.settings import settings
 from snuggrad.core.units import format_bytes
 from snuggrad.models.checkpoint import Checkpoint
-from snuggrad.models.decoder import Decoder
-from snuggrad.models.generation import Generator, Sampling, checked_prompt
+from snuggrad.models.generation.engine import Engine
+from snuggrad.models.generation.request import checked_prompt
+from snuggrad.models.generation.sizing import Run
+from snuggrad.models.sampling import Sampling
 from snuggrad.runtime.registry import get_device
 
 EXAMPLE_PROMPT = "The meaning of life is"
 MAX_PIPED_BYTES = 4 << 20  # about a million tokens
 
 
-class Precision(enum.StrEnum):
-    float32 = enum.auto()
-    bfloat16 = enum.auto()
-    float16 = enum.auto()
-
-
-class Quantization(enum.StrEnum):
-    int8 = enum.auto()
-    int4 = enum.auto()
-
-
-Revision = Annotated[
-    str | None, typer.Option(help="A branch, a tag or a commit of a model on the Hub.")
-]
-
-
+@with_option_groups
 def generate(
+    options: ModelOptions,
+    drawing: SamplingOptions,
     prompt: Annotated[
         str | None,
         typer.Argument(
@@ -55,86 +38,42 @@ def generate(
             show_default=False,
         ),
     ] = None,
-    model: Annotated[
-        str, typer.Option(help="A Hugging Face id, or a folder.")
-    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    revision: Revision = None,
     chat: Annotated[
         bool | None, typer.Option(help="Use the chat template. By default, if there is one.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="The system message of the chat.")] = None,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda[:N], opencl[:N] or reference.")
-    ] = None,
-    dtype: Annotated[
-        Precision | None, typer.Option(help="Of weights and activations; by default the model's.")
-    ] = None,
-    quantize: Annotated[Quantization | None, typer.Option(help="Pack the weights.")] = None,
     max_tokens: Annotated[int, typer.Option(min=0, help="The most new tokens.")] = 64,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,
-    top_k: Annotated[int, typer.Option(min=0, help="Draw from this many tokens; 0 is all.")] = 50,
-    top_p: Annotated[
-        float, typer.Option(min=0, max=1, help="And from the likeliest with this probability.")
-    ] = 1.0,
-    seed: Annotated[int | None, typer.Option(min=0, help="Makes the draws repeatable.")] = None,
-    tune: Annotated[
-        float | None, typer.Option(min=0, metavar="SECONDS", help="Search for faster kernels.")
-    ] = None,
-    memory: Annotated[
-        str | None, typer.Option(help="The most of the device's memory to use, such as 8GB.")
-    ] = None,
-    uses_host: UsesHost = False,
-    folder: OffloadFolder = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Answer a message, or continue a text, with a model of the Llama family or GPT-2."""
-    sampling, prompt = Sampling(temperature, top_k, seed, top_p), _prompt_text(prompt)
-    with sg.config(tune=settings().tune if tune is None else tune):
-        seconds = settings().tune
-
-    @functools.cache
-    def generator_of(net: Decoder) -> Generator:
-        return Generator(net, seconds, len(ids) + max_tokens)
-
-    def compile_early(net: Decoder) -> None:
-        if not seconds:  # a search needs a quiet machine
-            generator_of(net).compile(len(ids))
-
-    def text_of(tokens: list[int], is_final: bool = True) -> str:
-        said = [token for token in tokens if token not in checkpoint.stop_tokens]
-        decode = checkpoint.tokenizer.decode if is_final else checkpoint.tokenizer.settled
-        return decode(said) if is_chat else prompt + decode(said, after=ids)
-
-    new: list[int] = []
-    times, shown = [], ""
-    # Only the model's own jit tunes. A collection after the start-up would stall the second token.
-    collector = contextlib.nullcontext() if seconds else without_collection()
-    tiers = offloading(offload := offload_from(uses_host, folder), device)
-    with sg.config(tune=0), tiers, collector, contextlib.ExitStack() as starting:
-        starting.enter_context(progress_bars(f"Starting {model}"))
-        chosen, checkpoint = get_device(device), Checkpoint(model, revision)
-        if memory is not None:
-            sg.memory.set_limit(memory, chosen.name)
-        ids, is_chat = _encoded(prompt, checkpoint, chat, system)
-        precision = as_dtype(dtype.value) if dtype else None
-        net = checkpoint.load(precision, chosen.name, quantize, compile_early)
-        generator = generator_of(net)
-        for token in generator.generate(ids, max_tokens, sampling):
-            times.append(time.perf_counter())
-            starting.close()
-            new.append(token)
-            if token in checkpoint.stop_tokens:
-                break
-            if not as_json:
-                shown = _stream(text_of(new, is_final=False), shown)
-    stopped = None
-    if not new or new[-1] not in checkpoint.stop_tokens:
+    """Answer a message, or continue a text, with a language model."""
+    sampling, prompt = Sampling.of(**drawing.values()), _prompt_text(prompt)
+    times: list[float] = []
+    with options.starting() as start:
+        ids, is_chat = _encoded(prompt, start.checkpoint, chat, system, drawing.template_options())
+        engine = start.load(
+            lambda model: Engine(model, 1, tune=start.tune, runs=[Run(len(ids), max_tokens)]),
+            lambda engine: engine.compile(len(ids), sampling),
+        )
+        request = engine.submit(ids, max_tokens, sampling, is_chat)
+        text = unshown = "" if is_chat else prompt
+        while not request.is_done:
+            engine.step()
+            for token in request.take():
+                times.append(time.perf_counter())
+                start.finish()
+                text += token.text
+                if not as_json:
+                    _show(unshown + token.text)
+                    unshown = ""
+        if request.error:
+            raise request.error
+    new, stopped = [token.id for token in request.tokens], None
+    if not new or request.tokens[-1].finish_reason == "length":
         stopped = f"at --max-tokens {max_tokens}, before the end of the text"
         if len(new) < max_tokens:
-            stopped = f"the context of {generator.context} tokens is full"
-    text = text_of(new)
+            stopped = f"the context of {engine.context} tokens is full"
     speed = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
-    peak = sg.memory.stats(chosen.name).peak_bytes
+    peak = sg.memory.stats(start.device).peak_bytes
     if as_json:
         print(
             json.dumps(
@@ -144,12 +83,18 @@ def generate(
         if stopped:
             print(f"stopped: {stopped}", file=sys.stderr)
         return
-    _stream(text + "\n", shown)
-    with sg.config(tune=0, offload=offload):
-        plan = generator.plan()
+    _show(unshown + "\n")
+    summary = _summary(engine, options, peak, speed) | ({"stopped": stopped} if stopped else {})
+    print(*(f"\n{name:<12} {value}" for name, value in summary.items()), sep="", file=sys.stderr)
+
+
+def _summary(engine: Engine, options: ModelOptions, peak: int, speed: float) -> dict[str, str]:
+    with sg.config(tune=0, offload=options.offload):
+        model, plan = engine.model, engine.programs.plan()
+    quantize = options.quantize
     summary = {
-        "device": f"{chosen.name} ({chosen.target.name})",
-        "precision": f"{net.dtype}" + (f", {quantize} weights" if quantize else ""),
+        "device": f"{model.device} ({get_device(model.device).target.name})",
+        "precision": f"{model.dtype}" + (f", {quantize} weights" if quantize else ""),
         "kernels": f"{len(plan.kernels)} for each token, {sg.counters().compiles} compiled",
         "temporaries": f"{format_bytes(plan.unshared_bytes)} unshared, "
         f"{format_bytes(plan.arena_bytes)} planned",
@@ -159,9 +104,7 @@ def generate(
     if away := plan.host_bytes + plan.disk_bytes:
         fetched = format_bytes(plan.fetched_bytes)
         summary["offloaded"] = f"{format_bytes(away)}; each token fetches {fetched}"
-    if stopped:
-        summary["stopped"] = stopped
-    print(*(f"\n{name:<12} {value}" for name, value in summary.items()), sep="", file=sys.stderr)
+    return summary
 
 
 def _prompt_text(given: str | None) -> str:
@@ -183,7 +126,11 @@ def _prompt_text(given: str | None) -> str:
 
 
 def _encoded(
-    prompt: str, checkpoint: Checkpoint, chat: bool | None, system: str | None
+    prompt: str,
+    checkpoint: Checkpoint,
+    chat: bool | None,
+    system: str | None,
+    options: dict[str, Any],
 ) -> tuple[list[int], bool]:
     """The prompt's tokens, and whether they are a conversation."""
     tokenizer, config = checkpoint.tokenizer, checkpoint.config
@@ -191,14 +138,14 @@ def _encoded(
         chat = system is not None or tokenizer.chat_template is not None
     if not chat and system is not None:
         raise InputError("--system is part of a chat, so it cannot go with --no-chat.")
+    if not chat and options:
+        raise InputError("--template-option is for a chat template, which this prompt has none of.")
     said = {"system": system, "user": prompt}
     messages = [{"role": role, "content": text} for role, text in said.items() if text is not None]
-    ids = tokenizer.encode_chat(messages) if chat else tokenizer.encode(prompt)
+    ids = tokenizer.encode_chat(messages, **options) if chat else tokenizer.encode(prompt)
     return checked_prompt(ids, config.vocab_size, checkpoint.context), chat
 
 
-def _stream(text: str, shown: str) -> str:
-    """Print what `text` has beyond `shown`."""
-    sys.stdout.buffer.write(text[len(shown) :].encode(sys.stdout.encoding, "replace"))
+def _show(text: str) -> None:
+    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
     sys.stdout.flush()
-    return text

@@ -10,19 +10,22 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import snuggrad as sg
-from snuggrad.cli.generate import Precision, Quantization, Revision
+from snuggrad.cli.model_options import Precision, Quantization, Revision
 from snuggrad.cli.onnx_file import Dims, is_onnx, load_onnx, random_inputs
 from snuggrad.cli.progress import progress_bars
 from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError
 from snuggrad.core.settings import settings
 from snuggrad.fusion.inspect import kernel_name
-from snuggrad.models.generation import CHUNK, PREFILL_SHARE, Generator
+from snuggrad.models.generation.programs import PREFILL_SHARE
+from snuggrad.models.generation.sizing import GPU_CHUNK
+from snuggrad.models.generation.stepper import Stepper
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.disk_cache import SEARCHES, cache_root
 from snuggrad.runtime.host import MetaDevice, ReferenceDevice
@@ -33,6 +36,7 @@ if TYPE_CHECKING:  # other commands start sooner without the search
     from snuggrad.search.testbed import Testbed
 
 COMPARING_SHARE = 0.04  # of the budget, for timing the whole model before and after
+USUAL_LENGTH = 128  # tokens of the prompt on which a language model is timed
 
 
 @dataclass(frozen=True)
@@ -127,16 +131,13 @@ def _language_work(
         device=device.name,
         revision=revision,
     )
-    generator = Generator(net)
-    known = max(min(CHUNK, generator.context) // 2, 1)
-    length = min(known + 1, generator.context)
-    cache, prompt, token = net.new_cache(length), *map(generator.on_device, ([0] * known, [0]))
-    sg.realize(cache)
+    stepper = Stepper(net, length := min(GPU_CHUNK + 1, net.context))
+    programs, arguments = stepper.programs, stepper.arguments(0, min(USUAL_LENGTH, length - 1))
+    sizes = [*programs.fixed_chunks, max(min(USUAL_LENGTH, length - 1), 1)]
+    share = PREFILL_SHARE / len(sizes)
     return [
-        Work(f"Reading {known} tokens", PREFILL_SHARE, lambda: generator.prefill(prompt, 0, cache)),
-        Work(
-            "Decoding a token", 1 - PREFILL_SHARE, lambda: generator.step(token, length - 1, cache)
-        ),
+        *(Work(f"Reading {n} tokens", share, partial(stepper.prefill, [0] * n)) for n in sizes),
+        Work("Decoding a token", 1 - PREFILL_SHARE, partial(programs.decode, *arguments)),
     ]
 
 

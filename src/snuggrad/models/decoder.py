@@ -5,19 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, overload
 
-import numpy as np
-
 import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.dtypes import DType
-from snuggrad.core.errors import InputError, ShapeError
-from snuggrad.core.settings import settings
+from snuggrad.core.errors import ShapeError
 from snuggrad.frontend.base.context import require
-from snuggrad.frontend.base.handle import wrap
-from snuggrad.frontend.base.operands import allocated
 from snuggrad.frontend.base.sizes import as_size
-from snuggrad.models.generation import Generator, Sampling, checked_prompt
-from snuggrad.models.kv_cache import Cache
+from snuggrad.models.generation.prompts import Generator, is_list_of_prompts
+from snuggrad.models.kv_cache import PAGE, Cache, TokenCache
+from snuggrad.models.sampling import Token
 from snuggrad.models.tokenizer import Messages, Tokenizer
 from snuggrad.nn import functional as F
 
@@ -63,19 +59,15 @@ class Decoder(nn.Module):
         """The mean cross-entropy. Each target is the token that follows the one in its place."""
         return F.cross_entropy(self(tokens).reshape(-1, self.vocabulary), targets.reshape(-1))
 
-    def new_cache(self, length: int) -> sg.Tensor:
-        node, buffer = allocated(self.cache_shape(length), self.dtype, self.device)
-        buffer.receive(lambda piece: piece.fill(0))  # a kernel would serve one length only
-        return wrap(node)
-
-    def cache_shape(self, length: int) -> tuple[int, ...]:
+    def pool_shape(self, pages: int) -> tuple[int, ...]:
         layers, heads, features = self._cached
-        return layers, 2, heads, length, features
+        return pages, layers, 2, heads, PAGE, features
 
     def _positions(self, tokens: sg.Tensor, cache: Cache | None) -> sg.Tensor:
         """Each token's place in its sequence. The result broadcasts to the shape of `tokens`."""
         if cache is not None:
-            return cache.positions(tokens.shape[-1])
+            own = cache.positions()  # the last page's padding may pass the context
+            return sg.minimum(own, self.context - 1) if self.context % PAGE else own
         end = tokens.shape[-1]
         require(
             self.context - as_size(end),
@@ -91,40 +83,33 @@ class Decoder(nn.Module):
         self, prompt: Sequence[int] | sg.Tensor, max_tokens: int = 64, **sampling: Any
     ) -> list[int]: ...
 
+    @overload
+    def generate(
+        self, prompt: Sequence[Any], max_tokens: int = 64, **sampling: Any
+    ) -> list[Any]: ...
+
     def generate(self, prompt: Any, max_tokens: int = 64, **sampling: Any) -> Any:
         """The continuation of a text, the reply to a list of messages, or the ids that follow ids.
 
-        It is greedy unless given a `temperature`, with which `top_k`, `top_p` and `seed` apply.
-        It ends after one of `stop_tokens`, after `max_tokens`, or when the context is full.
+        A list of such prompts runs as a batch, and gives a list. It is greedy unless given a
+        `temperature`. It ends after one of `stop_tokens`, before one of the strings in `stop`,
+        after `max_tokens`, or when the context is full. Messages may come with `tools` and
+        `template_options` for the chat template.
         """
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(x, dict) for x in prompt)
-        if not (is_chat or isinstance(prompt, str)):
-            return list(self._stream(prompt, max_tokens, Sampling(**sampling)))
-        if self.tokenizer is None:
-            raise InputError("Only a model from `load` has a tokenizer. Give token ids instead.")
-        ids = self.tokenizer.encode_chat(prompt) if is_chat else self.tokenizer.encode(prompt)
-        new = self._stream(ids, max_tokens, Sampling(**sampling))
-        said = [token for token in new if token not in self.stop_tokens]
-        return self.tokenizer.decode(said, after=() if is_chat else ids)
+        is_list = is_list_of_prompts(prompt)
+        replies = self._own_generator().generate(
+            list(prompt) if is_list else [prompt], max_tokens, sampling
+        )
+        return replies if is_list else replies[0]
 
-    def _stream(self, prompt: Any, max_tokens: int, sampling: Sampling) -> Iterator[int]:
-        """Each new token as soon as it is known. Dropout is off meanwhile."""
-        ids = checked_prompt(prompt, self.vocabulary, self.context)
-        if not isinstance(max_tokens, int | np.integer) or max_tokens < 0:
-            raise InputError(f"max_tokens must be a count, not {max_tokens!r}.")
-        length = min(len(ids) + int(max_tokens), self.context)
-        if self._generator is None or self._generator.context < length:
-            self._generator = Generator(self, settings().tune, length)
-        training = [module for module in self.modules() if module.training]
-        self.eval()
-        try:
-            for token in self._generator.generate(ids, max_tokens, sampling):
-                yield token
-                if token in self.stop_tokens:
-                    return
-        finally:
-            for module in training:
-                module.training = True
+    def stream(self, prompt: Any, max_tokens: int = 64, **sampling: Any) -> Iterator[Token]:
+        """Like `generate` for one prompt, but it yields each token as soon as it is known."""
+        return self._own_generator().stream(prompt, max_tokens, sampling)
+
+    def _own_generator(self) -> Generator:
+        if self._generator is None:
+            self._generator = Generator(self)
+        return self._generator
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own programs."""
@@ -146,13 +131,14 @@ def attend(
     `pairs` are the keys and the values, which go into the `cache`. With a `window`, a
     query sees that many keys, its own included.
     """
-    count, (keys, values) = query.shape[-2], pairs
+    keys, values = pairs
     if cache is not None:
-        keys, values = cache.extended(layer, sg.stack(pairs) if isinstance(pairs, tuple) else pairs)
+        cache.write(layer, sg.stack(pairs) if isinstance(pairs, tuple) else pairs)
+        keys, values = cache.read(layer)
     seen = None
-    if window or (cache is not None and not (isinstance(count, int) and count == 1)):
+    if window or not (cache is None or isinstance(cache, TokenCache)):
         places = sg.arange(keys.shape[-2], device=query.device)
-        own = places[keys.shape[-2] - count :, None]
+        own = places[:, None] if cache is None else cache.positions()[:, None, :, None]
         seen = (places <= own) & (places > own - window) if window else places <= own
     is_causal = cache is None and seen is None
     mixed = F.scaled_dot_product_attention(

@@ -85,6 +85,7 @@ class Allocator:
         self._used = self._held = self._peak = self._most_used = self._stranded = 0
         self._by_age: OrderedDict[Block, None] = OrderedDict()
         self._by_class: defaultdict[int, deque[Block]] = defaultdict(deque)  # oldest first
+        self._parked: dict[Block, None] = {}  # cached too, but with contents that may be wanted
         self._returned: deque[Block] = deque()
         self._unreserved: deque[int] = deque()
         # It never waits for the lock: the garbage collector may call it even inside `take`.
@@ -146,6 +147,22 @@ class Allocator:
         """Return a block from `take_exact` straight to the driver."""
         self._used -= block.nbytes
         self._release(block)
+
+    @_exclusive
+    def park(self, block: Block) -> None:
+        """Count a block as cached. It is not reused, and is evicted after all others."""
+        self._parked[block] = None
+        self._used -= block.nbytes
+        self._collect()
+
+    @_exclusive
+    def unpark(self, block: Block) -> bool:
+        """Take it back, unless it has been evicted."""
+        if is_kept := block in self._parked:
+            del self._parked[block]
+            self._used += block.nbytes
+            self._most_used = max(self._most_used, self._used)
+        return is_kept
 
     @_exclusive
     def trim(self) -> None:
@@ -262,8 +279,12 @@ class Allocator:
 
     def _shrink_to(self, held: int) -> None:
         """Evict until this much is held, or the cache is empty."""
-        while self._held > held and self._by_age:
-            oldest = self._oldest_of(self._by_class[_size_class(next(iter(self._by_age)).nbytes)])
+        while self._held > held and (self._by_age or self._parked):
+            oldest = next(iter(self._by_age or self._parked))
+            if oldest in self._parked:
+                del self._parked[oldest]
+            else:
+                self._oldest_of(self._by_class[_size_class(oldest.nbytes)])
             if whole := oldest if oldest.position is None else self._slabs.merge(oldest):
                 self._release(whole)
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType, uint8
+from snuggrad.core.signals import uninterrupted
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device
 from snuggrad.runtime.faults import Fault, error_of
@@ -36,11 +37,11 @@ class Buffer:
         "size",
     )
 
-    def __init__(self, device: Device, size: int, dtype: DType) -> None:
+    def __init__(self, device: Device, size: int, dtype: DType, block: Block | None = None) -> None:
         self.device, self.size, self.dtype = device, size, dtype
         self.faults: tuple[Fault, ...] = ()  # of the runs that its values depend on
         self.is_fixed = False  # something holds its address, so it cannot be offloaded
-        self.block: Block = device.take(size * dtype.itemsize)
+        self.block: Block = block or device.take(size * dtype.itemsize)
         # Python swallows a Ctrl-C raised inside a finaliser, so this one runs no Python code.
         self.__del__ = partial(methodcaller("give_back", self.block), device.allocator)
 
@@ -147,6 +148,25 @@ class Borrowed(Buffer):
         self.device, self.size, self.dtype, self.owner = device, size, dtype, owner
         self.block, self.is_fixed = Block(handle, size * dtype.itemsize), True
         self.faults = owner.faults if isinstance(owner, Buffer) else ()
+
+
+class Parked:
+    """Takes over a buffer's memory, whose contents the allocator keeps until it needs the room."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        """Nothing may use `buffer` afterwards."""
+        self._parts = buffer.device, buffer.size, buffer.dtype, buffer.block
+        uninterrupted(self._take_over, buffer)
+
+    def _take_over(self, buffer: Buffer) -> None:
+        buffer.__del__ = int  # type: ignore[assignment]
+        buffer.device.allocator.park(buffer.block)
+
+    def reclaimed(self) -> Buffer | None:
+        device, *_, block = self._parts
+        return uninterrupted(
+            lambda: Buffer(*self._parts) if device.allocator.unpark(block) else None
+        )
 
 
 class Loan:

@@ -9,6 +9,7 @@ import itertools
 import os
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -26,7 +27,7 @@ from snuggrad.engine.room import with_one_retry
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, ambient
 from snuggrad.frontend.base.floats import FloatTape
-from snuggrad.frontend.base.handle import Handle
+from snuggrad.frontend.base.handle import Handle, value_of
 from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.jit.arguments import (
     Arguments,
@@ -58,6 +59,7 @@ from snuggrad.runtime.device import while_locked
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+Stamp = list[object]
 
 MAX_CAPTURES = 32
 MAX_VARIANTS = 4  # for the same arguments: in training or evaluation, with or without gradients
@@ -164,6 +166,17 @@ class Jitted(Generic[P, R]):
 
         first, *others = attempt(least := min(max(dim.min, 1), dim.max))
         return largest_fitting(attempt, least, dim.max, None if others else first.plan)
+
+    def _stamp(self, *args: Any) -> Stamp:
+        """Two are equal only if such a call would compute the same function of its arguments.
+
+        Each write gives a tensor a new node, unless another library makes it.
+        """
+        trace, _ = self._trace(*without_data((args, {}), self._function))
+        nodes = [value_of(x) for x in trace.captured]
+        if any(x.reads_shared for x in nodes):
+            return [object()]
+        return [weakref.ref(trace.guards), *map(weakref.ref, nodes)]
 
     @overload
     def __get__(self, instance: None, owner: type) -> Self: ...

@@ -13,7 +13,7 @@ from snuggrad.core.errors import IndexingError, InputError, ShapeError
 from snuggrad.core.index import Size, ceil_divide, high, minimum
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, broadcast_shapes, product
-from snuggrad.frontend.base.context import require
+from snuggrad.frontend.base.context import active, require
 from snuggrad.frontend.base.handle import Handle, exclusively, node_of, point_at, wrap
 from snuggrad.frontend.base.operands import apply, as_node, as_number, filled, size_node, upload
 from snuggrad.frontend.base.sizes import Dynamic, as_integer, as_size
@@ -101,7 +101,7 @@ def _set_item(x: Handle, key: Any, value: Any) -> None:
             "one step, as in `cache[layer, :, pos] = k`, or take a `.copy()` first."
         )
     node = node_of(x)
-    selection, values = _select(node, key), _as_values(value, node)
+    selection, values = _select(node, key, _scatters_in_place(key)), _as_values(value, node)
     view, indices = selection.view(node), list(selection.indices.values())
     if _is_one_fill(selection, values):
         mask = build.reshape(indices[0], view.shape[:1] + (1,) * len(selection.others))
@@ -113,6 +113,17 @@ def _set_item(x: Handle, key: Any, value: Any) -> None:
     else:
         view = _arranged(values, selection, view.shape)
     point_at(x, selection.written(node, view))
+
+
+def _scatters_in_place(key: Any) -> bool:
+    """Whether `jit` writes `x[rows, 3] = y` in place, taking the integers as index tensors."""
+    parts = key if isinstance(key, tuple) else (key,)
+    tensors = [x for x in parts if isinstance(x, Handle)]
+    return (
+        bool(tensors and active.capture and not active.capture.is_eager)
+        and all(x.dtype.is_integer for x in tensors)
+        and all(isinstance(x, Handle | Dynamic) or type(x) is int for x in parts)
+    )
 
 
 def _inverse(order: list[int]) -> list[int]:
@@ -148,7 +159,7 @@ def _arranged(values: Node, selection: _Selection, gathered: Shape) -> Node:
     return build.permute(build.reshape(build.broadcast(values, padded), shape), _inverse(order))
 
 
-def _select(x: Node, key: Any) -> _Selection:
+def _select(x: Node, key: Any, gathers_integers: bool = False) -> _Selection:
     parts = [_as_part(part, x.device) for part in (key if isinstance(key, tuple) else (key,))]
     used = sum(map(_axes_used, parts))
     ellipses = sum(part is Ellipsis for part in parts)
@@ -173,6 +184,11 @@ def _select(x: Node, key: Any) -> _Selection:
                 selection.shape.append(product(covered))
                 for size in covered:
                     selection.add(0, 1, size)
+            elif gathers_integers:
+                index = build.arange(1, x.device, _position(part, size := next(sizes)))
+                selection.indices[len(selection.shape)] = build.reshape(index, ())
+                selection.shape.append(size)
+                selection.add(0, 1, size)
             else:
                 selection.add(_position(part, next(sizes)), 1, 1)
     # Index tensors stay in their place if they stand together, and otherwise go first.

@@ -1,0 +1,140 @@
+"""The programs of generation: prefill, decoding of one sequence, and decoding of a batch.
+
+Positions, lengths and pages are run-time values, so no token and no prompt compiles anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import snuggrad as sg
+from snuggrad.frontend.base.context import promise_valid_indices
+from snuggrad.frontend.jit.function import Jitted, Stamp
+from snuggrad.models.kv_cache import PAGE, BatchCache, ChunkCache, TokenCache, pages_for
+from snuggrad.runtime.registry import get_device
+
+if TYPE_CHECKING:
+    from snuggrad.models.decoder import Decoder
+
+PREFILL_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
+LEAST_FIXED_CHUNK = 256  # tokens
+
+Call = tuple[Jitted[..., Any], tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Bounds:
+    context: int  # tokens of one sequence
+    pages: int  # of the pool
+    batch: int  # sequences that decode together
+    chunk: int  # prompt tokens in one call, a multiple of PAGE
+
+
+class Programs:
+    def __init__(self, model: Decoder, bounds: Bounds, tune: float = 0) -> None:
+        self.model, self.bounds = model, bounds
+        self.fixed_chunks = _fixed_chunks(model, bounds.chunk)
+        widest, rows = pages_for(bounds.context), sg.Dim("rows", min=2, max=max(bounds.batch, 2))
+        width = sg.Dim("width", min=1, max=widest)
+        paged: dict[str, Any] = {
+            "pool": {0: sg.Dim("pages", min=1, max=bounds.pages)},
+            "table": {1: width},
+        }
+        position = sg.Dim("position", max=bounds.context - 1)
+        chunk = sg.Dim("chunk", min=1, max=min(self.fixed_chunks, default=bounds.chunk) // PAGE)
+
+        # The engine checks the prompt's ids and makes the tables, so no index can be bad.
+        @sg.no_grad()
+        def prefill(tokens: sg.Tensor, table: sg.Tensor, pool: sg.Tensor) -> None:
+            """`tokens` is (page, token)."""
+            promise_valid_indices()
+            count = tokens.shape[0]
+            model.hidden(tokens.reshape(1, count * PAGE), ChunkCache(pool, table, count))
+
+        @sg.no_grad()
+        def decode(
+            token: sg.Tensor, position: int, page: int, table: sg.Tensor, pool: sg.Tensor
+        ) -> sg.Tensor:
+            promise_valid_indices()
+            hidden = model.hidden(token[:, None], TokenCache(pool, table, position, page))
+            return model.logits(hidden[:, 0]).astype(sg.float32)
+
+        @sg.no_grad()
+        def decode_batch(
+            tokens: sg.Tensor, starts: sg.Tensor, steps: int, table: sg.Tensor, pool: sg.Tensor
+        ) -> sg.Tensor:
+            """The positions are `starts + steps`, so that a run of steps uploads them once."""
+            promise_valid_indices()
+            hidden = model.hidden(tokens[:, None], BatchCache(pool, table, starts + steps))
+            return model.logits(hidden[:, 0]).astype(sg.float32)
+
+        reading = tune * PREFILL_SHARE / (1 + len(self.fixed_chunks))
+        decoding = tune * (1 - PREFILL_SHARE) / min(bounds.batch, 2)
+        alone = {"position": position, "page": sg.Dim("page", max=bounds.pages - 1)}
+        together = {"tokens": {0: rows}, "starts": {0: rows}, "table": {0: rows, 1: width}}
+        self._prefill = sg.jit(prefill, tune=reading, dynamic=paged | {"tokens": {0: chunk}})
+        self._prefill_fixed = sg.jit(prefill, tune=reading, dynamic=paged)
+        self.decode = sg.jit(decode, tune=decoding, dynamic=paged | alone)
+        self.decode_batch = sg.jit(
+            decode_batch, tune=decoding, dynamic=paged | together | {"steps": position}
+        )
+
+    def chunk_for(self, tokens: int) -> int:
+        """How many tokens the next call takes of so many, with padding to a whole page."""
+        padded = pages_for(tokens) * PAGE
+        fitting = (size for size in self.fixed_chunks if size <= padded)
+        return max(fitting, default=min(padded, self.bounds.chunk))
+
+    def prefill(self, ids: Sequence[int], pages: Sequence[int], pool: sg.Tensor) -> None:
+        """`ids` go into the last of `pages`. Decoding overwrites their padding."""
+        tokens = np.pad(ids, (0, -len(ids) % PAGE)).reshape(-1, PAGE)
+        self._reader_of(tokens.size)(self.upload(tokens), self.upload([pages], np.int32), pool)
+
+    def upload(self, values: Any, dtype: type = np.int64) -> sg.Tensor:
+        return sg.asarray(np.asarray(values, dtype), device=self.model.device)
+
+    def calls(self, prompt_length: int | None = None) -> list[Call]:
+        """Those that a prompt of this length needs, or all. Decoding of one sequence is first."""
+        model = self.model
+        pool = sg.Spec(model.pool_shape(1), model.dtype, model.device)
+
+        def ids(*shape: int, dtype: Any = sg.int64) -> sg.Spec:
+            return sg.Spec(shape, dtype, model.device)
+
+        calls: list[Call] = [(self.decode, (ids(1), 0, 0, ids(1, 1, dtype=sg.int32), pool))]
+        if self.bounds.batch > 1:
+            table = ids(2, 1, dtype=sg.int32)
+            calls.append((self.decode_batch, (ids(2), ids(2), 0, table, pool)))
+        sizes = {PAGE, *self.fixed_chunks} if prompt_length is None else set()
+        left = (prompt_length or 0) - 1
+        while left > 0:
+            left -= (size := self.chunk_for(left))
+            sizes.add(size if size in self.fixed_chunks else PAGE)
+        for size in sorted(sizes):
+            arguments = ids(size // PAGE, PAGE), ids(1, size // PAGE, dtype=sg.int32), pool
+            calls.append((self._reader_of(size), arguments))
+        return calls
+
+    def plan(self) -> sg.Plan:
+        """Of decoding one sequence."""
+        function, arguments = self.calls(1)[0]
+        return function.plan(*arguments)
+
+    def stamp(self) -> Stamp:
+        """It changes with the model's weights and settings, which outdates what is cached."""
+        function, arguments = self.calls(1)[0]
+        return function._stamp(*arguments)
+
+    def _reader_of(self, size: int) -> Jitted[..., None]:
+        return self._prefill_fixed if size in self.fixed_chunks else self._prefill
+
+
+def _fixed_chunks(model: Decoder, chunk: int) -> tuple[int, ...]:
+    """TMA's products need fixed sizes, so there the bulk of a prompt gets programs of its own."""
+    if not (model.dtype.is_half and get_device(model.device).target.has_wgmma):
+        return ()
+    return tuple(size for size in (chunk, chunk // 4 // PAGE * PAGE) if size >= LEAST_FIXED_CHUNK)
