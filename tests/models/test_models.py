@@ -188,7 +188,7 @@ def test_quantized_weights_are_near_and_products_use_exactly_them(
             reach = 2 * np.abs(original).max(1, keepdims=True)
             assert (np.abs(weights[name] - original) <= reach / steps).all()
     tokens = list(range(20, 29))
-    assert_close(stepwise(model, tokens, 5), numpy_logits(tokens, weights)[5:], 1e-4)
+    assert_close(model(sg.asarray(tokens)), numpy_logits(tokens, weights), 1e-4)
 
 
 @pytest.mark.parametrize("key", ["leasts", "minimums"])

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import factors_of
+from snuggrad.fusion.block_scaled import inlined_and_materialized
 from snuggrad.fusion.custom import operands_of
 from snuggrad.fusion.layout import copied_source, image_source, uses_tensor_cores
 from snuggrad.graph import node as ops
@@ -89,6 +90,8 @@ def choose_materialized(
     if target.image_channel_bytes:
         factors = [x for node in order if isinstance(node.op, ops.Contract) for x in node.inputs]
         materialized |= {source for x in factors if (source := image_source(x))}
+    dequantizing, codes = inlined_and_materialized(order)
+    materialized |= codes
     uses, repeated = _uses(order, materialized)
     most_loads = max((target.max_operands - 8) // (2 * CONCAT_INPUTS), 1)
     inlined: dict[Node, Expression] = {}
@@ -115,7 +118,8 @@ def choose_materialized(
                 or (node in repeated and own.work > 0 and own.reads_results)
             )
         )
-        if (is_large and not isinstance(node.op, ops.Reshape)) or is_wasteful:
+        is_stored = (is_large and not isinstance(node.op, ops.Reshape)) or is_wasteful
+        if is_stored and node not in dequantizing:
             materialized.add(node)
         inlined[node] = Expression(loads=frozenset({node})) if node in materialized else own
     return materialized

@@ -13,6 +13,7 @@ from snuggrad.core.target import Target
 from snuggrad.graph.node import Cast, Node, View
 
 WORD = 4  # bytes
+BLOCK_PANEL = 16  # columns of block-scaled weights whose words are interleaved, on every processor
 
 
 def bytes_behind(x: Node) -> Node | None:

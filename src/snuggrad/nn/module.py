@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -31,6 +31,16 @@ class Parameter(Tensor):
 class IncompatibleKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class StateLayout(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In a state dict."""
+
+    def plain(self, stored: Tensor) -> Tensor: ...
+
+    def stored(self, plain: Any) -> Any: ...
 
 
 class Module(Stateful):
@@ -129,13 +139,22 @@ class Module(Stateful):
     def _state(self) -> dict[str, Tensor]:
         return dict(self._named(lambda x: [*x._members(Parameter), *x._own_buffers(True)]))
 
+    def _state_layouts(self) -> Iterable[tuple[str, StateLayout]]:
+        """Its own tensors that lie in another order on their device than in a state dict."""
+        return ()
+
+    def _after_move(self) -> None:
+        """`to` has moved its tensors, whose layouts may not suit their new device."""
+
     @atomic
     def state_dict(self) -> dict[str, Tensor]:
         """The values as they are now. Further training does not change them.
 
         Sharded parameters are gathered onto the CPU, so all ranks must call it then.
         """
-        return {name: _snapshot(x) for name, x in self._state().items()}
+        layouts = dict(self._named(lambda x: x._state_layouts()))
+        state = {name: _snapshot(x) for name, x in self._state().items()}
+        return state | {name: layout.plain(state[name]) for name, layout in layouts.items()}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
@@ -157,15 +176,17 @@ class Module(Stateful):
             for kind, names in zip(("missing", "unexpected"), keys, strict=True)
             if names and strict
         ]
+        layouts = dict(self._named(lambda x: x._state_layouts()))
         faults += [
             f"{name} has the shape {shape}, not {x.shape}"
-            for name, x in own.items()
+            for name, x in (own | layouts).items()
             if name in state_dict and (shape := tuple(np.shape(state_dict[name]))) != x.shape
         ]
         if faults:
             raise InputError(
                 f"The state dict does not fit this {type(self).__name__} ({'; '.join(faults)})."
             )
+        state_dict |= {n: x.stored(state_dict[n]) for n, x in layouts.items() if n in state_dict}
         overwrite((x, state_dict[name]) for name, x in own.items() if name in state_dict)
         return keys
 
@@ -208,7 +229,7 @@ class Module(Stateful):
         for x in tensors + [x.grad for x in tensors if x.grad is not None]:
             wanted = dtype if x.dtype.is_float else None
             point_at(x, value_of(asarray(x.detach(), dtype=wanted, device=device)))
-        return self
+        return self.apply(lambda module: module._after_move())
 
     def extra_repr(self) -> str:
         settings = vars(self).items()
