@@ -63,6 +63,23 @@ def test_writes_to_slices_share_their_kernels(compiled):
     assert_close(x, expected)
 
 
+def test_an_integer_among_index_tensors_is_written_in_place(device):
+    state, expected = sg.zeros((6, 3, 512)), np.zeros((6, 3, 512), np.float32)
+
+    @sg.jit(dynamic={"at": sg.Dim("at", max=2)})
+    def write(rows, at, x):
+        state[rows, at] = x
+        state[-1, rows % 3] = 2 * x[0]
+
+    arguments = sg.asarray([4, -6]), 1, sg.asarray(x := sample(2, 512))
+    write(*arguments)
+    expected[[4, 0], 1], expected[-1, [1, 0]] = x, 2 * x[0]
+    assert_close(state, expected)
+    assert write.plan(*arguments).arena_bytes < 6 * 512 * 4
+    with pytest.raises(sg.SnuggradError, match="index"):
+        write(sg.asarray([4, 6]), *arguments[1:])
+
+
 def test_padded_slices_share_their_kernels(compiled):
     data, weight = sample(6, 4, 6, 6), sample(4, 4, 3, 3)
 

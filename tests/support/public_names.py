@@ -17,7 +17,7 @@ LOADED_LATE = "distributed", "from_torch", "models", "onnx"
 ONLY = {
     "DType": {"itemsize", "name", "numpy"},
     "Dim": {"max", "min", "name"},
-    "GPT2": {"forward", "generate", "loss"},
+    "GPT2": {"forward", "generate", "loss", "stream"},
     "GPT2Config": set(),
     "Target": set(),
 }

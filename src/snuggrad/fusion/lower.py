@@ -81,6 +81,9 @@ class Body:
         position: list[Size] = []
         checks = []
         for index, size in zip(indices, shape, strict=False):
+            if (only := _only_position(index)) is not None and within(only, size) == only:
+                position.append(only)  # which can then move into the launch, like a slice's start
+                continue
             ref = self.element(index, offset, valid)
             value = list(self.values)[ref]
             if isinstance(value, ir.Position) and within(value.index, size) == value.index:
@@ -132,6 +135,12 @@ class Body:
     def _is_zero_unless(self, ref: Ref, conditions: Conditions) -> bool:
         value = list(self.values)[ref]
         return isinstance(value, ir.Load) and set(conditions) <= set(value.valid)
+
+
+def _only_position(index: Node) -> Size | None:
+    while isinstance(index.op, ops.Reshape | ops.Broadcast):
+        index = index.inputs[0]
+    return index.op.start if isinstance(index.op, ops.Arange) and index.size == 1 else None
 
 
 def _unproven(condition: Size) -> Conditions:
