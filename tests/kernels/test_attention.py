@@ -5,13 +5,19 @@ import random
 
 import numpy as np
 import pytest
-from attention_cases import CASES, Case, inputs_of, with_gradients
-from helpers import CUDA_TARGET, assert_close, largest, plan_of, sample
+from attention_cases import (
+    CASES,
+    Case,
+    assert_each_close,
+    attention_kernels,
+    inputs_of,
+    with_gradients,
+)
+from helpers import CUDA_TARGET, assert_close, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.frontend.base.sizes import as_size
-from snuggrad.fusion.kernel import Attention
 from snuggrad.generators import attention
 from snuggrad.generators.families import default_configs, generate
 from snuggrad.graph import build
@@ -22,25 +28,10 @@ from snuggrad.search.bench import Bench, arguments_of
 TOLERANCES = {sg.float32: 1e-5, sg.float16: 3e-3, sg.bfloat16: 2e-2}
 
 
-def assert_each_close(actual, expected, tolerance, head_axes=(-2, -1)):
-    """For a result and its gradients. The result is compared by row, and they by head.
-
-    A row of a gradient is a multiple of the differences between each weight's gradient and their
-    mean. These cancel, and for a query that sees one key they cancel entirely.
-    """
-    for n, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        assert_close(ours, theirs, tolerance, scale=largest(theirs, head_axes) if n else 0)
-
-
 def assert_like_reference(function, arrays, dtype, jitted=None, **options):
     given = (sg.asarray(x, device="reference") if isinstance(x, np.ndarray) else x for x in arrays)
     actual = (jitted or sg.jit(function))(*arrays)
     assert_each_close(actual, function(*given), TOLERANCES[dtype], **options)
-
-
-def attention_kernels(function, *arrays, **options):
-    calls = plan_of(function, *arrays, **options).calls
-    return [call.kernel for call in calls if isinstance(call.kernel.anchor, Attention)]
 
 
 @pytest.mark.parametrize("name", CASES)

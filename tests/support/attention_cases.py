@@ -3,12 +3,14 @@
 import dataclasses
 
 import numpy as np
-from helpers import sample
+from helpers import assert_close, largest, plan_of, sample
 
 import snuggrad as sg
 from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.fusion.kernel import Attention
 from snuggrad.graph import build
 from snuggrad.graph.node import AttentionGradient
+from snuggrad.nn import functional as F
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,3 +82,44 @@ def inputs_of(case, dtype):
         words = np.random.default_rng(0).integers
         arrays += [words(2**32, size=x, dtype=np.uint32) for x in ((*queries, 1), (1, case.keys))]
     return arrays
+
+
+def paged(query, pool, table, own, window):
+    """A layer's attention on a pool of pages: (page, layer, key or value, head, place, feature)."""
+    (batch, width), (heads, page, features) = table.shape, pool.shape[3:]
+    keys, values = (
+        pool[:, 1, n][table].swapaxes(1, 2).reshape(batch, heads, width * page, features)
+        for n in range(2)
+    )
+    places = sg.arange(width * page)
+    seen = (places <= own) & (places > own - window)
+    return F.scaled_dot_product_attention(query, keys, values, seen, enable_gqa=True)
+
+
+def paged_inputs(lengths, count, page, window, heads=(6, 2), features=24, dtype=sg.float32):
+    """The last `count` tokens of each row are its queries. All that they do not see is NaN."""
+    batch, width = len(lengths), -(-max(lengths) // page) + 1
+    table = np.random.default_rng(0).permutation(batch * width).reshape(batch, width)
+    pool = np.full((batch * width, 2, 2, heads[1], page, features), np.nan, dtype.numpy)
+    for row, length in enumerate(lengths):
+        places = np.arange(max(length - count + 1 - window, 0), length)
+        pairs = sample(len(places), 2, heads[1], features, dtype=dtype, seed=row)
+        pool[table[row, places // page], 1, :, :, places % page] = pairs
+    own = np.reshape(lengths, (batch, 1, 1, 1)) - count + np.arange(count)[:, None]
+    query = sample(batch, heads[0], count, features, dtype=dtype, seed=9)
+    return query, pool, table.astype(np.int32), own, np.array(window)
+
+
+def assert_each_close(actual, expected, tolerance, head_axes=(-2, -1)):
+    """For a result and its gradients. The result is compared by row, and they by head.
+
+    A row of a gradient is a multiple of the differences between each weight's gradient and their
+    mean. These cancel, and for a query that sees one key they cancel entirely.
+    """
+    for n, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert_close(ours, theirs, tolerance, scale=largest(theirs, head_axes) if n else 0)
+
+
+def attention_kernels(function, *arrays, **options):
+    calls = plan_of(function, *arrays, **options).calls
+    return [call.kernel for call in calls if isinstance(call.kernel.anchor, Attention)]

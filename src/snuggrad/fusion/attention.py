@@ -12,8 +12,8 @@ The parts `query`, `key` and `value` are the gradients of those inputs. `delta` 
 features of the result times its gradient. The statistics of the online softmax let the backward
 pass recompute each query's weights: `row_max` is its largest score, and `inverse_sum` is one over
 the softmax's denominator, or zero if every key is masked. Where tensor cores take 16-bit floats
-with no bias, there is only `logsumexp`, in base 2. With dropout, the inputs end in `query_seed` and
-`key_seed`, from which each kernel computes the mask.
+with no bias, there is only `logsumexp`, in base 2. The bounds `first` and `stop` may follow. With
+dropout, the inputs end in `query_seed` and `key_seed`, from which each kernel computes the mask.
 """
 
 from __future__ import annotations
@@ -29,13 +29,16 @@ from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.kernel import Call
 from snuggrad.fusion.layout import ALIGNED, behind_views, with_rows_contiguous
 from snuggrad.fusion.lower import Body
+from snuggrad.fusion.paging import page_lookup
 from snuggrad.graph import build
 from snuggrad.graph.attention_gradient import attention_gradients
+from snuggrad.graph.attention_scores import without_unseen
 from snuggrad.graph.decompose import decompose_attention, slice_along
 from snuggrad.graph.formula import Term, apply, where, widened
-from snuggrad.graph.node import Attend, Attention, AttentionGradient, Node
+from snuggrad.graph.node import Attend, Attention, AttentionGradient, Fill, Gather, Node
 
 MAX_FEATURES = 256
+BOUNDS = "first", "stop"
 _MATRICES = ("query", "key", "value", "gradient")
 _STATISTICS = ("logsumexp", "row_max", "inverse_sum", "delta")  # one for each query
 
@@ -46,7 +49,7 @@ def lower_attention(node: Node, target: Target) -> Node:
     assert isinstance(node.op, Attention)
     if not _can_fuse(node.inputs, target):
         return decompose_attention(node)
-    inputs = _by_head(node.inputs, target)
+    inputs = _by_head(node.op, node.inputs, target)
     if not node.op.dropout and (splits := _splits(node.inputs, target)) > 1:
         return _shaped_like(node, _merged_splits(node.op, inputs, splits))
     op, beside = Attend(node.op, "result", "forward"), _heads_side_by_side(node.inputs)
@@ -57,15 +60,15 @@ def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
     attention, operand, (result, gradient, *given) = of.attention, of.operand, node.inputs
     if not _can_fuse(given, target):
         return attention_gradients(attention, gradient, result, tuple(given))[operand]
-    query, key, value, *rest = inputs = _by_head(given, target)
-    bias, _ = attention.without_seeds(rest)
+    query, key, value, *rest = inputs = _by_head(attention, given, target)
+    bias = attention.unpacked(rest)[0]
     delta = (widened(result) * widened(gradient)).reduce(Op.ADD, 3).node
     gradient = _padded(
         build.reshape(gradient, (*query.shape[:2], gradient.shape[3])), query.shape[2]
     )
     gradient = with_rows_contiguous(gradient) if _is_copied(given, target) else gradient
     is_folded = target.has_mma and query.dtype.is_half and attention.scale > 0 and not bias
-    is_folded = is_folded and not has_few_queries(query.shape[1])
+    is_folded = is_folded and not has_few_queries(query.shape[1]) and not attention.softcap
     names = ("logsumexp",) if is_folded else ("row_max", "inverse_sum")
     statistics = [_forward(attention, name, inputs, splits=1) for name in names]
     delta = build.reshape(delta, statistics[0].shape)
@@ -116,6 +119,19 @@ def _is_copied(inputs: Sequence[Node], target: Target) -> bool:
         and all(isinstance(size, int) for size in (*query.shape, *key.shape))
         and max(high(key.shape[3]), high(value.shape[3])) % ALIGNED == 0
         and min(high(query.shape[2]), high(key.shape[2])) >= 16
+        and not (page_lookup(key) or page_lookup(value))
+    )
+
+
+def _may_use_tma(inputs: Sequence[Node], target: Target) -> bool:
+    """True wherever `HopperAttention` can apply."""
+    query, key, value = inputs[:3]
+    return (
+        target.has_wgmma
+        and query.dtype.is_half
+        and all(isinstance(size, int) for size in (*query.shape, *key.shape))
+        and min(high(query.shape[2]), high(key.shape[2])) >= 16
+        and not (page_lookup(key) or page_lookup(value))
     )
 
 
@@ -168,7 +184,10 @@ def _merged_splits(attention: Attention, inputs: Sequence[Node], splits: int) ->
     return build.reshape(result.node, inputs[0].shape)
 
 
-def _by_head(inputs: Sequence[Node], target: Target) -> list[Node]:
+def _by_head(attention: Attention, inputs: Sequence[Node], target: Target) -> list[Node]:
+    if _may_use_tma(inputs, target):  # which fetches whole blocks, whatever the bounds
+        bounds = attention.unpacked(inputs)[1]
+        inputs = [inputs[0], *(without_unseen(x, bounds) for x in inputs[1:3]), *inputs[3:]]
     batch, heads = inputs[0].shape[:2]
     width = max(high(x.shape[3]) for x in inputs[:3])
 
@@ -227,11 +246,12 @@ def _forward(attention: Attention, part: str, inputs: Sequence[Node], splits: in
 def _named_inputs(node: Node) -> dict[str, Node]:
     assert isinstance(node.op, Attend)
     names: tuple[str, ...] = _MATRICES[:3]
-    inputs, seeds = node.op.attention.without_seeds(node.inputs)
+    inputs, bounds, seeds = node.op.attention.unpacked(node.inputs)
     if node.op.kernel != "forward":  # with a bias there are never `logsumexp`, so the count tells
         statistics = ("logsumexp",) if len(inputs) == 6 else ("row_max", "inverse_sum")
         names = (*_MATRICES, *statistics, "delta")
     named = dict(zip((*names, "bias", "mask"), inputs, strict=False))
+    named |= dict(zip(BOUNDS, bounds, strict=False))
     return named | dict(zip(("query_seed", "key_seed"), seeds, strict=False))
 
 
@@ -239,7 +259,26 @@ def factors_of(node: Node) -> tuple[Node, ...]:
     """The inputs that tensor cores may read."""
     if not node.inputs[0].dtype.is_half or high(node.inputs[0].shape[1]) < 16:
         return ()
-    return tuple(x for name, x in _named_inputs(node).items() if name in _MATRICES)
+    named = _named_inputs(node).items()
+    return tuple(x for name, x in named if name in _MATRICES and not _is_paged(name, x))
+
+
+def _is_paged(name: str, x: Node) -> bool:
+    return name in ("key", "value") and bool(page_lookup(x))
+
+
+def inlined_in(node: Node) -> set[Node]:
+    """What must not be materialised for this part: the gathers of a paged KV cache."""
+    named = _named_inputs(node)
+    return {x for name in ("key", "value") for x in page_lookup(named[name])}
+
+
+def stored_for(node: Node) -> set[Node]:
+    """What must be materialised: the pools of pages, and the bounds, which tuning has to set."""
+    named = _named_inputs(node)
+    pools = [x.inputs[0] for x in inlined_in(node) if isinstance(x.op, Gather)]
+    sources = (behind_views(x, 0)[0] for x in (*pools, *(named[x] for x in BOUNDS if x in named)))
+    return {x for x in sources if not isinstance(x.op, Fill)}
 
 
 def _splits_of(node: Node) -> Size:
@@ -282,6 +321,16 @@ def attention_call(parts: Sequence[Node], materialized: Container[Node]) -> Call
     of = first.op.attention
     zeroes = of.zeroes_masked_rows or split.extent != 1  # `_merged_splits` decides
     anchor = ir.Attention(
-        batch, query, key, feature, split, of.scale, of.diagonal, operands, zeroes, of.dropout
+        batch,
+        query,
+        key,
+        feature,
+        split,
+        of.scale,
+        of.diagonal,
+        operands,
+        zeroes,
+        of.dropout,
+        of.softcap,
     )
     return body.to_call(anchor, results)

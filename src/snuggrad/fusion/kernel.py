@@ -190,6 +190,7 @@ class Attention:
     operands: tuple[tuple[str, Ref], ...]
     zeroes_masked_rows: bool = True  # a row of -inf gives zeros, or else NaN
     dropout: float = 0.0
+    softcap: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -316,6 +317,12 @@ class Kernel:
             if ref in needed:
                 needed.update(self.sources[ref])
         return sorted(needed)
+
+    def unchecked(self, ref: Ref) -> Ref:
+        """A gathered value, without the copy that ties it to the checks of its indices."""
+        value = self.values[ref]
+        is_copy = isinstance(value, Apply) and value.op is Op.COPY
+        return arguments_of(value)[-1] if is_copy else ref
 
     def loads(self, *refs: Ref) -> list[Load]:
         values = (self.values[ref] for ref in self.needed_by(*refs)) if refs else self.values

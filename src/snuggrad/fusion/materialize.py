@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
-from snuggrad.fusion.attention import factors_of
+from snuggrad.fusion.attention import factors_of, inlined_in, stored_for
 from snuggrad.fusion.block_scaled import inlined_and_materialized
 from snuggrad.fusion.custom import operands_of
 from snuggrad.fusion.layout import copied_source, image_source, uses_tensor_cores
@@ -85,7 +85,10 @@ def choose_materialized(
     passed = (x for node in order if isinstance(node.op, Custom) for x in operands_of(node))
     materialized |= {x for x in passed if not isinstance(x.op, ops.Parameter)}
     factors = [x for node in order if uses_tensor_cores(node, target) for x in node.inputs]
-    factors += [x for node in order if isinstance(node.op, ops.Attend) for x in factors_of(node)]
+    attending = [node for node in order if isinstance(node.op, ops.Attend)]
+    factors += [x for node in attending for x in factors_of(node)]
+    materialized.update(*map(stored_for, attending))
+    paged = set[Node]().union(*map(inlined_in, attending))
     materialized |= {source for x in factors if (source := copied_source(x, target))}
     if target.image_channel_bytes:
         factors = [x for node in order if isinstance(node.op, ops.Contract) for x in node.inputs]
@@ -110,6 +113,7 @@ def choose_materialized(
         )
         is_wasteful = (
             _work(node)
+            and node not in paged
             and (own.reads_tensors or (node in repeated and own.draws))
             and (
                 (uses[node] > 1 and not own.is_worth_repeating(node))

@@ -6,6 +6,7 @@ import math
 
 from snuggrad.core.operators import Op
 from snuggrad.graph import build
+from snuggrad.graph.attention_scores import capped, without_hidden, without_unseen
 from snuggrad.graph.dropout import dropped
 from snuggrad.graph.formula import Term, apply, where, widened
 from snuggrad.graph.node import Attention, Node
@@ -15,8 +16,9 @@ def attention_gradients(
     op: Attention, g: Node, result: Node, inputs: tuple[Node, ...]
 ) -> list[Node]:
     """Those of the query, the key, the value and, if there is one, the bias."""
-    inputs, seeds = op.without_seeds(inputs)
-    (query, key, value), bias, masks = inputs[:3], inputs[3:4], inputs[4:]
+    inputs, bounds, seeds = op.unpacked(inputs)
+    query, bias, masks = inputs[0], inputs[3:4], inputs[4:]
+    key, value = (without_unseen(x, bounds) for x in inputs[1:3])
     batch, heads, queries, _ = query.shape
     key_heads, keys = key.shape[1:3]
     scores = (batch, heads, queries, keys)
@@ -31,12 +33,16 @@ def attention_gradients(
     def masked(x: Term) -> Term:
         return where(Term(masks[0]), x, 0) if masks else x
 
-    products = masked(pairs(build.optimization_barrier(query), key))
-    weights = build.cast(_weights(op, products, bias).node, g.dtype)
+    products = capped(op, masked(pairs(build.optimization_barrier(query), key)) * op.scale)
+    logits = without_hidden(op, sum(map(widened, bias), products), bounds)
+    weights = build.cast(_weights(op, logits).node, g.dtype)
     # The weighted mean of the weights' gradients, found without a pass over them.
     mean = (widened(g) * widened(result)).reduce(Op.ADD, 3)
     of_scores = widened(weights) * (dropped(pairs(g, value), op.dropout, seeds) - mean)
-    scaled = rows(build.cast((masked(of_scores) * op.scale).node, g.dtype))
+    of_products = masked(of_scores)
+    if op.softcap:
+        of_products *= 1 - products * products * op.softcap**-2
+    scaled = rows(build.cast((of_products * op.scale).node, g.dtype))
     kept = (
         build.cast(dropped(widened(weights), op.dropout, seeds).node, g.dtype) if seeds else weights
     )
@@ -52,12 +58,7 @@ def _transposed(x: Node) -> Node:
     return build.permute(x, (0, 1, 3, 2))
 
 
-def _weights(op: Attention, products: Term, bias: tuple[Node, ...]) -> Term:
-    scores = sum(map(widened, bias), products * op.scale)
-    if op.diagonal is not None:
-        shape, device = scores.node.shape, scores.node.device
-        last_seen = Term(build.positions(shape, 2, device, start=op.diagonal))
-        scores = where(Term(build.positions(shape, 3, device)) <= last_seen, scores, -math.inf)
+def _weights(op: Attention, scores: Term) -> Term:
     top = Term(build.reduce(Op.MAXIMUM, build.detached(scores.node), [3]))
     is_fully_masked = top.equals(-math.inf)
     powers = apply(Op.EXP, scores - where(is_fully_masked, 0, top))

@@ -239,10 +239,12 @@ def attention(
     diagonal: Size | None,
     zeroes_masked_rows: bool = True,
     dropout: float = 0.0,
+    is_bounded: bool = False,
+    softcap: float = 0.0,
 ) -> Node:
     query, _, value = inputs[:3]
     shape = (*query.shape[:3], value.shape[3])
-    op = ops.Attention(scale, diagonal, zeroes_masked_rows, dropout)
-    inputs, seeds = op.without_seeds(inputs)
-    inputs += tuple(broadcast(x, (*shape[:2], *x.shape[-2:])) for x in seeds)
+    op = ops.Attention(scale, diagonal, zeroes_masked_rows, dropout, is_bounded, softcap)
+    inputs, bounds, seeds = op.unpacked(inputs)
+    inputs += tuple(broadcast(x, (*shape[:2], *x.shape[-2:])) for x in (*bounds, *seeds))
     return derive(op, tuple(inputs), shape, query.dtype)

@@ -9,6 +9,7 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import with_size
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
+from snuggrad.graph.attention_scores import capped, without_hidden, without_unseen
 from snuggrad.graph.build import cast, elementwise, filled_like, reshape
 from snuggrad.graph.dropout import dropped
 from snuggrad.graph.formula import Term
@@ -17,23 +18,20 @@ from snuggrad.graph.node import Attention, Node
 
 def decompose_attention(node: Node) -> Node:
     assert isinstance(node.op, Attention)
-    inputs, seeds = node.op.without_seeds(node.inputs)
-    query, key, value = inputs[:3]
+    inputs, bounds, seeds = node.op.unpacked(node.inputs)
+    query, key, value = *inputs[:2], without_unseen(inputs[2], bounds)
     batch, heads, queries, features = query.shape
     key_heads, keys = key.shape[1:3]
     # The heads that share their keys become more rows of one product.
     rows = (batch, key_heads, heads // key_heads * queries)
     scores = build.matmul(reshape(query, (*rows, features)), build.permute(key, (0, 1, 3, 2)))
     scores = cast(reshape(scores, (batch, heads, queries, keys)), node.dtype.computed_as)
-    scores = elementwise(Op.MULTIPLY, scores, filled_like(scores, node.op.scale))
+    scores = capped(node.op, Term(scores) * node.op.scale).node
     for mask in inputs[4:]:
         scores = elementwise(Op.WHERE, mask, scores, filled_like(scores, 0))
     for bias in inputs[3:4]:
         scores = elementwise(Op.ADD, scores, cast(bias, scores.dtype))
-    if node.op.diagonal is not None:
-        last_seen = build.positions(scores.shape, 2, node.device, start=node.op.diagonal)
-        seen = elementwise(Op.LESS_EQUAL, build.positions(scores.shape, 3, node.device), last_seen)
-        scores = elementwise(Op.WHERE, seen, scores, filled_like(scores, -math.inf))
+    scores = without_hidden(node.op, Term(scores), bounds).node
     softmax = Term(_softmax(scores, node.op.zeroes_masked_rows))
     weights = cast(dropped(softmax, node.op.dropout, seeds).node, node.dtype)
     return reshape(build.matmul(reshape(weights, (*rows, keys)), value), node.shape)

@@ -164,12 +164,20 @@ def _attention(
     gradient: Array | None = None,
 ) -> list[Any]:
     """The result and, given its gradient, those of the query, key and value of each head."""
-    given, seeds = op.without_seeds(operands)
+    given, bounds, seeds = op.unpacked(operands)
     inputs = [_widened(x, dtype) for x in given]
     query, key, value = inputs[:3]
     mask = inputs[4] != 0 if inputs[4:] else True
     key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
-    scores = np.where(mask, query @ key.swapaxes(2, 3) * op.scale, 0) + sum(inputs[3:4])
+    is_seen: Any = True
+    if bounds:
+        is_seen = (bounds[0] <= np.arange(key.shape[2])) & (np.arange(key.shape[2]) < bounds[1])
+        key, value = (np.where(is_seen.any(axis=2)[..., None], x, 0) for x in (key, value))
+    scores, slope = query @ key.swapaxes(2, 3) * op.scale, op.scale
+    if op.softcap:
+        bent = np.tanh(scores / op.softcap)
+        scores, slope = bent * op.softcap, (1 - bent * bent) * op.scale
+    scores = np.where(is_seen, np.where(mask, scores, 0) + sum(inputs[3:4]), -np.inf)
     if op.diagonal is not None:
         diagonal = index.evaluate(op.diagonal, sizes)
         scores = np.where(np.tri(scores.shape[2], scores.shape[3], diagonal, bool), scores, -np.inf)
@@ -189,7 +197,7 @@ def _attention(
         return [dropped(weights) @ value]
     of_weights = dropped(gradient @ value.mT)
     delta = (of_weights * weights).sum(axis=3, keepdims=True)
-    of_scores = np.where(mask, op.scale * weights * (of_weights - delta), 0)
+    of_scores = np.where(mask, slope * weights * (of_weights - delta), 0)
     weights = dropped(weights)
     return [weights @ value, of_scores @ key, of_scores.mT @ query, weights.mT @ gradient]
 

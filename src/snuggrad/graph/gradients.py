@@ -106,7 +106,7 @@ def _of_attention(op: ops.Attention, g: Node, result: Node, inputs: tuple[Node, 
         build.derive(ops.AttentionGradient(op, n), operands, x.shape, x.dtype)
         for n, x in enumerate(inputs[:3])
     ]
-    has_bias = len(op.without_seeds(inputs)[0]) > 3
+    has_bias = len(op.unpacked(inputs)[0]) > 3
     return whole + attention_gradients(op, g, result, inputs)[3:] if has_bias else whole
 
 

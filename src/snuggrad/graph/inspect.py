@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from snuggrad.core.dtypes import bool_, int64, uint32
+from snuggrad.core.dtypes import bool_, int32, int64, uint32
 from snuggrad.core.errors import VerificationError
 from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.shapes import with_size
@@ -95,10 +95,10 @@ def _is_well_formed(node: Node) -> bool:
             return is_typed and shapes == [(batch, m, k), (batch, k, n)]
         case (ops.Attention() as attention) | ops.AttentionGradient(attention):
             factors = 3 if isinstance(node.op, ops.Attention) else 5
-            given, seeds = attention.without_seeds(dtypes)
+            given, bounds, seeds = attention.unpacked(dtypes)
             is_bias_fit = set(given[factors : factors + 1]) <= {node.dtype, node.dtype.computed_as}
             is_bias_fit &= set(given[factors + 1 :]) <= {bool_} and set(seeds) <= {uint32}
-            is_even = set(dtypes[:factors]) == {node.dtype}
+            is_even = set(dtypes[:factors]) == {node.dtype} and set(bounds) <= {int32}
             return is_even and is_bias_fit and all(len(shape) == 4 for shape in shapes)
         case ops.Attend():
             return all(len(shape) == 3 for shape in (node.shape, *shapes))

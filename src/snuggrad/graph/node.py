@@ -244,6 +244,9 @@ class Attention:
     Beside 16-bit floats, the bias may be float32. A boolean mask may follow the bias. Where it is
     false, the score is the bias alone.
 
+    If it `is_bounded`, two int32 columns come next: each query sees the keys from its `first` up
+    to but without its `stop`. What lies outside the bounds of all of a head's queries may be NaN.
+
     With `dropout` on the weights, the last two inputs are the seeds of `graph/dropout.py`: one for
     each query as a column, and one for each key as a row.
     """
@@ -252,11 +255,14 @@ class Attention:
     diagonal: Size | None
     zeroes_masked_rows: bool = True  # a row of -inf gives zeros, or else NaN as in a plain softmax
     dropout: float = 0.0
+    is_bounded: bool = False
+    softcap: float = 0.0  # if set, a score is `softcap * tanh(score / softcap)` before the bias
 
-    def without_seeds(self, inputs: Sequence[T]) -> tuple[tuple[T, ...], tuple[T, ...]]:
-        """The inputs before dropout's seeds, and those seeds."""
-        count = len(inputs) - (2 if self.dropout else 0)
-        return tuple(inputs[:count]), tuple(inputs[count:])
+    def unpacked(self, inputs: Sequence[T]) -> tuple[tuple[T, ...], tuple[T, ...], tuple[T, ...]]:
+        """The inputs before the bounds, the bounds, and dropout's seeds."""
+        seeds = len(inputs) - (2 if self.dropout else 0)
+        bounds = seeds - (2 if self.is_bounded else 0)
+        return tuple(inputs[:bounds]), tuple(inputs[bounds:seeds]), tuple(inputs[seeds:])
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from snuggrad.core.dtypes import DType, int32, int64
 from snuggrad.core.image import Image
 from snuggrad.core.index import Var, evaluate, high
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Contraction, Kernel, Merge, Scatter
+from snuggrad.fusion.kernel import Attention, Contraction, Kernel, Merge, Scatter
 from snuggrad.search.workload import typical_sizes
 
 GUARD = 256  # guard elements after each output, to catch out-of-bounds stores
@@ -76,6 +76,13 @@ def arguments_of(
         )
         for n, x in enumerate(kernel.operands)
     ]
+    if isinstance(anchor, Attention):  # bounds that leave most keys to be seen
+        keys = evaluate(anchor.key.extent, sizes)
+        ranges = {"first": (0, keys // 16), "stop": (keys // 2, keys)}
+        for name, ref in anchor.operands:
+            for load in kernel.loads(ref) if name in ranges else ():
+                least, most = ranges[name]
+                arguments[load.operand] = replace(arguments[load.operand], least=least, most=most)
     for n, image in kernel.images.items():  # a store past an image's edge has no guard to hit
         arguments[n] = replace(arguments[n], size=image.size, image=image)
     arguments += [Argument(int64, 1, least=value, most=value) for value in sizes.values()]

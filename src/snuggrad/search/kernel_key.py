@@ -27,7 +27,7 @@ _ANCHORS: dict[type, tuple[str, str]] = {
     ir.Merge: ("Merging", "row column width runs key"),
     ir.Attention: ("Attending", "batch query key feature split scale diagonal operands"),
 }
-_LEFT_OUT = {"zeroes_masked_rows", "dropout"}  # the same config is best for any value
+_LEFT_OUT = {"zeroes_masked_rows", "dropout", "softcap"}  # the same config is best for any value
 # The parts and operands of attention that are stored under another name.
 _PARTS = {"row_max": "tops", "inverse_sum": "shares", "logsumexp": "log_sums", "delta": "dots"}
 

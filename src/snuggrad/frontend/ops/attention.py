@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from snuggrad.core.dtypes import bool_
 from snuggrad.core.errors import DTypeError, ShapeError
+from snuggrad.core.index import minimum
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, broadcast_shapes, product
 from snuggrad.frontend.base.context import product_dtype
@@ -16,6 +17,7 @@ from snuggrad.frontend.base.operands import as_node, promoted
 from snuggrad.frontend.base.sizes import shown
 from snuggrad.graph import build
 from snuggrad.graph.node import Node
+from snuggrad.graph.patterns.key_ranges import Masking, as_masking
 
 if TYPE_CHECKING:
     from snuggrad.frontend.tensor import Tensor
@@ -57,15 +59,25 @@ def scaled_dot_product_attention(
     inputs = [
         batched(x, (n, *x.shape[-2:])) for x, n in ((q, heads), (k, key_heads), (v, key_heads))
     ]
+    masking = Masking(None)
     if attn_mask is not None:
-        bias, scores = _as_bias(as_node(attn_mask, q.device), q), (heads, q.shape[-2], k.shape[-2])
-        if broadcast_shapes(bias.shape, batch + scores) != batch + scores:
-            raise ShapeError(f"A mask of shape {bias.shape} does not fit {shapes}.")
-        inputs.append(batched(bias, scores))
+        mask, scores = as_node(attn_mask, q.device), (heads, q.shape[-2], k.shape[-2])
+        if not (mask.dtype is bool_ or mask.dtype.is_float):
+            raise DTypeError(f"An attention mask must be bool or floating, not {mask.dtype}.")
+        if broadcast_shapes(mask.shape, batch + scores) != batch + scores:
+            raise ShapeError(f"A mask of shape {mask.shape} does not fit {shapes}.")
+        masking = as_masking(mask, *scores[1:])
+        inputs += [batched(_as_bias(masking.mask, q), scores)] if masking.mask else []
+        inputs += [batched(x, (*scores[:2], 1)) for x in masking.bounds]
+    diagonal = masking.diagonal
+    if is_causal:
+        diagonal = 0 if diagonal is None else minimum(diagonal, 0)
     scale = 1 / math.sqrt(max(shown(q.shape[-1]), 1)) if scale is None else float(scale)
     if dropout:
         inputs += draw_seeds((product(batch), heads, q.shape[-2], k.shape[-2]), q.device)
-    result = build.attention(inputs, scale, 0 if is_causal else None, dropout=float(dropout))
+    result = build.attention(
+        inputs, scale, diagonal, dropout=float(dropout), is_bounded=bool(masking.bounds)
+    )
     return wrap(build.reshape(result, (*batch, *result.shape[1:])[-rank:]))
 
 
@@ -73,7 +85,5 @@ def _as_bias(mask: Node, query: Node) -> Node:
     if mask.dtype is bool_:
         seen, hidden = (build.constant(x, (), query.dtype, query.device) for x in (0, -math.inf))
         return build.elementwise(Op.WHERE, mask, seen, hidden)
-    if not mask.dtype.is_float:
-        raise DTypeError(f"An attention mask must be bool or floating, not {mask.dtype}.")
     # In 16 bits, a wider mask would lose its digits, and a finite one could become infinite.
     return build.cast(mask, mask.dtype if mask.dtype is query.dtype else query.dtype.computed_as)

@@ -6,17 +6,17 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from snuggrad.core.dtypes import float32
+from snuggrad.core.dtypes import float32, int32
 from snuggrad.core.index import (
     Size,
     ceil_divide,
     divide,
-    minimum,
     within,
 )
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Kernel
+from snuggrad.generators.attention.bounds import Range, Span
 from snuggrad.generators.attention.decode_common import dot, is_decoding, key_range, shares_keys
 from snuggrad.generators.attention.operands import (
     LOWEST,
@@ -24,6 +24,7 @@ from snuggrad.generators.attention.operands import (
     larger,
     weight,
 )
+from snuggrad.generators.attention.pages import Pages
 from snuggrad.generators.config import (
     Config,
     length_of,
@@ -70,38 +71,54 @@ class CpuDecoding(Config):
 
 
 class DecodingTask:
+    """Blocks start at multiples of their size, so a query's result depends only on its keys."""
+
     def __init__(self, knobs: CpuDecoding, frame: Frame, most_queries: int) -> None:
         self.knobs, self.code, self.parts = knobs, frame.code, Parts(frame)
-        self.anchor, self.lanes = self.parts.anchor, frame.code.target.vector_bytes // 4
+        code, self.pages = self.code, Pages(frame)
+        self.anchor, self.lanes = self.parts.anchor, code.target.vector_bytes // 4
         chunks = -(-length_of(self.anchor.feature) // self.lanes)
         self.chunks = [n * self.lanes + lane(self.lanes) for n in range(chunks)]
         self.pitch, rows = chunks * self.lanes, knobs.heads * most_queries
-        self.queries, self.totals = (self.code.local(float32, rows * self.pitch) for _ in range(2))
-        self.row_max, self.sums = (self.code.local(float32, rows) for _ in range(2))
-        self.scores = self.code.local(float32, knobs.block)
-        self.partial = self.code.local(float32, knobs.block * self.lanes)
+        # The heads that use a key while it is in registers.
+        room = max((code.target.vector_registers - 4) // chunks - 1, 1)
+        self.together = max(n for n in range(1, room + 1) if knobs.heads % n == 0)
+        self.queries, self.totals = (code.local(float32, rows * self.pitch) for _ in range(2))
+        self.row_max, self.sums = (code.local(float32, rows) for _ in range(2))
+        self.scores = code.local(float32, self.together * knobs.block)
+        self.rescales = code.local(float32, self.together)
+        self.partial = code.local(float32, self.together * knobs.block * self.lanes)
 
     def run(self, first_head: Size, split: Size) -> None:
         code, knobs, anchor, parts = self.code, self.knobs, self.anchor, self.parts
-        queries = anchor.query.extent
+        queries, rows = anchor.query.extent, knobs.heads * anchor.query.extent
+        shared = within(first_head, anchor.batch.extent)
 
         def place(row: Size) -> tuple[Size, Size]:
             query, head = divide(row, knobs.heads)
             return within(first_head + head, anchor.batch.extent), within(query, queries)
 
-        with code.loop(knobs.heads * queries) as row:
+        with code.loop(rows) as row:
             for chunk in self.chunks:
                 query = code.multiply(parts.features("query", *place(row), chunk), anchor.scale)
                 code.store(self.queries, row * self.pitch + chunk, query)
                 code.store(self.totals, row * self.pitch + chunk, 0)
             code.store(self.row_max, row, LOWEST)
             code.store(self.sums, row, 0)
-        first, stop = key_range(parts, split, queries - 1)
-        with code.loop(ceil_divide(stop - first, knobs.block)) as block:
-            start = first + block * knobs.block
-            with code.loop(knobs.heads * queries) as row:
-                self.take_block(row, *place(row), start, minimum(knobs.block, stop - start))
-        with code.loop(knobs.heads * queries) as row:
+        keys = self.keys_of_all(shared, split)
+        with code.loop(ceil_divide(keys.stop, knobs.block), keys.first // knobs.block) as block:
+            start = block * knobs.block
+            with code.loop(queries) as number:
+                own = keys if queries == 1 else key_range(parts, shared, number, split)
+                own = own.cut_to(start, start + knobs.block)
+                groups = knobs.heads // self.together
+                with code.when(own.stop - own.first - 1), code.loop(groups) as group:
+                    row = number * knobs.heads + group * self.together
+                    self.multiply_keys(row, shared, start, own)
+                    with code.loop(self.together) as head:
+                        self.weigh(row + head, head, *place(row + head), start, own)
+                    self.add_values(row, shared, start, own)
+        with code.loop(rows) as row:
             inverse_sum = parts.inverse_sum(code.load(self.sums, row))
             parts.store("row_max", code.load(self.row_max, row), *place(row), split=split)
             parts.store("inverse_sum", inverse_sum, *place(row), split=split)
@@ -111,57 +128,75 @@ class DecodingTask:
                 )
                 parts.store("result", result, *place(row), chunk, split)
 
-    def take_block(self, row: Size, batch: Size, query: Size, start: Size, keys: Size) -> None:
-        code, parts, lanes, vectors = (
-            self.code,
-            self.parts,
-            self.lanes,
-            ceil_divide(keys, self.lanes),
-        )
+    def keys_of_all(self, batch: Size, split: Size) -> Range:
+        code, queries = self.code, self.anchor.query.extent
+        if queries == 1:
+            return key_range(self.parts, batch, 0, split)
+        span = Span(code)
+        with code.loop(queries) as query:
+            own = key_range(self.parts, batch, query, split)
+            span.add(*(code.convert(code.position(x), int32) for x in (own.first, own.stop)))
+        return span.total(lambda _, x: x, self.anchor.key.extent)
 
-        def features(name: str, key: Size) -> list[Value]:
-            key = within(start + key, self.anchor.key.extent)
-            return [parts.features(name, batch, key, chunk) for chunk in self.chunks]
+    def multiply_keys(self, row: Size, batch: Size, start: Size, keys: Range) -> None:
+        """For each head and key, leave a vector whose lanes add up to their score."""
+        code, lanes = self.code, self.lanes
+        queries = [
+            [code.load(self.queries, (row + head) * self.pitch + chunk) for chunk in self.chunks]
+            for head in range(self.together)
+        ]
+        with self.pages.each_key(batch, keys.first, keys.stop, ["key"]) as (key, page):
+            own = [self.parts.features("key", batch, key, x, page) for x in self.chunks]
+            for head, query in enumerate(queries):
+                line = head * self.knobs.block + key - start
+                code.store(self.partial, line * lanes + lane(lanes), dot(code, query, own))
 
-        own = [code.load(self.queries, row * self.pitch + chunk) for chunk in self.chunks]
-        with code.loop(keys, unroll=2) as key:
-            code.store(
-                self.partial, key * lanes + lane(lanes), dot(code, own, features("key", key))
-            )
-        with code.loop(vectors * lanes, start=keys) as key:
-            code.store(self.partial, key * lanes + lane(lanes), 0)
+    def weigh(
+        self, row: Size, head: Size, batch: Size, query: Size, start: Size, keys: Range
+    ) -> None:
+        """One step of the online softmax, which leaves the weights in `scores`."""
+        code, parts, lanes, line = self.code, self.parts, self.lanes, head * self.knobs.block
+        vectors = ceil_divide(keys.stop - start, lanes), (keys.first - start) // lanes
         before = code.load(self.row_max, row)
         largest = code.register(before, float32, lanes)
-        with code.loop(vectors) as vector:
-            square = [(vector * lanes + n) * lanes + lane(lanes) for n in range(lanes)]
+        with code.loop(*vectors) as vector:
+            square = [(line + vector * lanes + n) * lanes + lane(lanes) for n in range(lanes)]
             scores = _sums_of_lanes(code, [code.load(self.partial, offset) for offset in square])
-            key = vector * lanes + lane(lanes)
-            scores = parts.masked(scores, batch, query, start + key)
+            key = start + vector * lanes + lane(lanes)
+            scores = parts.masked(parts.capped(scores), batch, query, key)
             if "bias" in parts.refs:
-                scores = code.add(scores, parts.at_scores("bias", batch, query, start + key))
-            is_seen = code.holds([keys - 1 - key, *parts.sees(query, start + key)])
-            scores = code.select(is_seen, scores, -math.inf)
-            code.store(self.scores, key, scores)
+                scores = code.add(scores, parts.at_scores("bias", batch, query, key))
+            is_seen = code.holds([key - keys.first, keys.stop - 1 - key])
+            scores = code.select(is_seen, scores, -math.inf)  # the other lanes hold stale sums
+            code.store(self.scores, line + key - start, scores)
             code.assign(largest, larger(code, code.read(largest), scores))
         row_max = across_lanes(code, Op.MAXIMUM, code.read(largest))
         rescale, added = weight(code, before, row_max), code.register(0, float32, lanes)
-        with code.loop(vectors) as vector:
-            key = vector * lanes + lane(lanes)
-            weights = weight(code, code.load(self.scores, key), row_max)
-            code.store(self.scores, key, weights)
+        with code.loop(*vectors) as vector:
+            at = line + vector * lanes + lane(lanes)
+            weights = weight(code, code.load(self.scores, at), row_max)
+            code.store(self.scores, at, weights)
             code.assign(added, code.add(code.read(added), weights))
         total = across_lanes(code, Op.ADD, code.read(added))
         code.store(self.sums, row, code.multiply_add(code.load(self.sums, row), rescale, total))
         code.store(self.row_max, row, row_max)
-        totals = [code.register(0, float32, lanes) for _ in self.chunks]
-        with code.loop(keys, unroll=2) as key:
-            factor = code.load(self.scores, key)
-            for part, value in zip(totals, features("value", key), strict=True):
-                code.assign(part, code.multiply_add(value, factor, code.read(part)))
-        for part, chunk in zip(totals, self.chunks, strict=True):
-            at = row * self.pitch + chunk
-            rescaled = code.multiply_add(code.load(self.totals, at), rescale, code.read(part))
-            code.store(self.totals, at, rescaled)
+        code.store(self.rescales, head, rescale)
+
+    def add_values(self, row: Size, batch: Size, start: Size, keys: Range) -> None:
+        code, heads = self.code, range(self.together)
+        totals = [[code.register(0, float32, self.lanes) for _ in self.chunks] for _ in heads]
+        with self.pages.each_key(batch, keys.first, keys.stop, ["value"]) as (key, page):
+            own = [self.parts.features("value", batch, key, x, page) for x in self.chunks]
+            for head in heads:
+                factor = code.load(self.scores, head * self.knobs.block + key - start)
+                for total, value in zip(totals[head], own, strict=True):
+                    code.assign(total, code.multiply_add(value, factor, code.read(total)))
+        for head in heads:
+            rescale = code.load(self.rescales, head)
+            for total, chunk in zip(totals[head], self.chunks, strict=True):
+                at = (row + head) * self.pitch + chunk
+                rescaled = code.multiply_add(code.load(self.totals, at), rescale, code.read(total))
+                code.store(self.totals, at, rescaled)
 
 
 def _sums_of_lanes(code: Builder, square: list[Value]) -> Value:

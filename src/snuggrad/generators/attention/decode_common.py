@@ -12,13 +12,15 @@ from snuggrad.core.index import (
     substitute,
     variables,
 )
-from snuggrad.fusion.attention import has_few_queries
-from snuggrad.fusion.kernel import Attention, Kernel
+from snuggrad.fusion.attention import BOUNDS, has_few_queries
+from snuggrad.fusion.kernel import Attention, Kernel, indices_of
+from snuggrad.generators.attention.bounds import Range, as_range, bounds_of
 from snuggrad.generators.attention.operands import (
     Parts,
     at_least,
     is_backward,
 )
+from snuggrad.generators.attention.pages import CACHED
 from snuggrad.generators.config import (
     length_of,
 )
@@ -36,20 +38,25 @@ def is_decoding(kernel: Kernel) -> bool:
 
 
 def shares_keys(kernel: Kernel, heads: int) -> bool:
-    """Whether each group of that many heads reads the same keys, as in grouped-query attention."""
+    """Whether each group of that many heads sees the same keys and values (grouped-query)."""
     anchor = kernel.anchor_as(Attention)
     runs, own = exact_quotient(anchor.batch.extent, heads), counter("own", heads)
     if runs is None:
         return False
     place = {anchor.batch: counter("run", runs) * heads + own}
-    loads = kernel.loads(dict(anchor.operands)["key"])
-    return not any(own in variables(substitute(load.offset, place)) for load in loads)
+    shared = (ref for name, ref in anchor.operands if name in (*CACHED, *BOUNDS))
+    indices = (x for ref in kernel.needed_by(*shared) for x in indices_of(kernel.values[ref]))
+    return not any(own in variables(substitute(x, place)) for x in indices)
 
 
-def key_range(parts: Parts, split: Size, last_query: Size) -> tuple[Size, Size]:
-    """The keys of one split (Flash-Decoding). Splits divide the keys that are not masked."""
-    seen, splits = at_least(parts.keys_seen(last_query), 0), length_of(parts.anchor.split)
-    return split * seen // splits, (split + 1) * seen // splits
+def key_range(parts: Parts, batch: Size, query: Size, split: Size) -> Range:
+    """The keys of one split (Flash-Decoding). Splits divide the keys that the query sees."""
+    seen, splits = Range(0, parts.keys_seen(query)), length_of(parts.anchor.split)
+    if parts.is_bounded:
+        own = as_range(parts.code, bounds_of(parts, batch, query), parts.anchor.key.extent)
+        seen = own.cut_to(0, seen.stop)
+    count = at_least(seen.stop - seen.first, 0)
+    return Range(*(seen.first + n * count // splits for n in (split, split + 1)))
 
 
 def dot(code: Builder, lefts: list[Value], rights: list[Value]) -> Value:

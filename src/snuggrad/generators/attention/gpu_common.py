@@ -15,7 +15,14 @@ from collections.abc import Sequence
 from snuggrad.core.dtypes import float32
 from snuggrad.core.index import Size, Var, ceil_divide, divide, high, minimum
 from snuggrad.core.operators import Op
+from snuggrad.fusion.attention import BOUNDS
 from snuggrad.fusion.kernel import Kernel
+from snuggrad.generators.attention.bounds import Range, is_between
+from snuggrad.generators.attention.gpu_skipping import (
+    Spans,
+    spans_of_key_block,
+    spans_of_query_block,
+)
 from snuggrad.generators.attention.operands import (
     LOG2_E,
     LOWEST,
@@ -27,6 +34,7 @@ from snuggrad.generators.attention.operands import (
     weight,
     zero_unless,
 )
+from snuggrad.generators.attention.pages import Pages
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import Epilogue, FragmentRow
 from snuggrad.graph.dropout import scale_of
@@ -74,6 +82,7 @@ class RowBlock(abc.ABC):
         self.top = (
             row_block if self.is_key_block else row_blocks - 1 - row_block
         ) * height  # longest first
+        self.pages, self.spans = Pages(frame), self._spans() if self.parts.is_bounded else None
         self.first, self.blocks = self._blocks_seen()
         # One FMA can scale a score, convert it to base 2 and subtract the row's maximum. That is
         # too inexact for float32, and overflows on a bias such as the lowest float.
@@ -82,6 +91,7 @@ class RowBlock(abc.ABC):
             frame.code.target.has_mma
             and frame.kernel.values[refs["query"]].dtype.is_half
             and anchor.scale > 0
+            and not anchor.softcap
             and {*refs, *self.parts.stores}.isdisjoint(("bias", "row_max", "inverse_sum"))
         )
 
@@ -125,18 +135,27 @@ class RowBlock(abc.ABC):
     def left(self, step: Size) -> Size:
         return (self.first + step) * self.block
 
+    def key_room(self, axis: Var, position: Size) -> Size | None:
+        """Negative at the keys that must be loaded as zeros, since they may be NaN."""
+        return self.spans.keys.room(position) if self.spans and axis is self.anchor.key else None
+
     def combine(self, a: Value, b: Value, is_maximum: bool) -> Value:
         return larger(self.code, a, b) if is_maximum else self.code.add(a, b)
 
+    def _spans(self) -> Spans:
+        find = spans_of_key_block if self.is_key_block else spans_of_query_block
+        return find(self.parts, self.batch, self.top, self.height)
+
     def _blocks_seen(self) -> tuple[Size, Size]:
         """The first streamed block that is not wholly masked, and how many there are to visit."""
-        diagonal, count = self.anchor.diagonal, ceil_divide(self.column.extent, self.block)
-        if diagonal is None:
-            return 0, count
-        if self.is_key_block:
-            first = at_least((self.top - diagonal) // self.block, 0)
-            return first, count - first
-        return 0, minimum(count, ceil_divide(self.top + self.height + diagonal, self.block))
+        diagonal = self.anchor.diagonal
+        columns = self.spans.columns if self.spans else Range(0, self.column.extent)
+        first, stop = columns.first // self.block, ceil_divide(columns.stop, self.block)
+        if diagonal is not None and self.is_key_block:
+            first = at_least((self.top - diagonal) // self.block, first)
+        elif diagonal is not None:
+            stop = minimum(stop, ceil_divide(self.top + self.height + diagonal, self.block))
+        return first, stop - first
 
     def _forward(self) -> None:
         code, rows = self.code, self.own_rows
@@ -144,7 +163,7 @@ class RowBlock(abc.ABC):
         row_max = code.register(-math.inf if self.is_folded else LOWEST, float32, rows)
         total = code.register(0, float32, rows)
         with code.loop(self.blocks) as step:
-            (scores,) = self._scores(step)
+            (scores,), _ = self._scores(step)
             before = code.read(row_max)
             code.assign(
                 row_max, larger(code, before, self.over_row(self._by_row(scores, True), True))
@@ -176,7 +195,7 @@ class RowBlock(abc.ABC):
         code = self.code
         sums = {part: code.register(0, float32, self.sum_lanes) for part in self.parts.stores}
         with code.loop(self.blocks) as step:
-            scores, of_weights = self._scores(step)
+            (scores, of_weights), slopes = self._scores(step)
             names = (
                 ("logsumexp", "delta") if self.is_folded else ("row_max", "inverse_sum", "delta")
             )
@@ -187,6 +206,7 @@ class RowBlock(abc.ABC):
                 weights = code.multiply(self._weights(scores, given[0]), given[1])
             of_weights = self._dropped(self.parts.rescaled(of_weights), step)
             of_scores = code.multiply(weights, code.subtract(of_weights, delta))
+            of_scores = code.multiply(of_scores, slopes) if slopes else of_scores
             weights = self._dropped(weights, step) if "value" in sums else weights
             if "mask" in self.parts.refs:
                 of_scores = self._masked(of_scores, step)
@@ -228,12 +248,19 @@ class RowBlock(abc.ABC):
         is_kept = self.parts.is_kept(*(self._elements(name, step, x.lanes) for name in SEEDS))
         return self.code.select(is_kept, x, 0)
 
-    def _scores(self, step: Size) -> list[Value]:
-        """The products. The first are masked, and unless `is_folded` also scaled and biased."""
+    def _scores(self, step: Size) -> tuple[list[Value], Value | None]:
+        """The products, and the derivative of any soft-capping.
+
+        The first products are masked, and unless `is_folded` also scaled, capped and biased.
+        """
         code, scale, products = self.code, self.anchor.scale, self.products(step)
-        scores = products[0]
+        scores, slopes = products[0], None
         if "mask" in self.parts.refs:
             code.assign(scores, self._masked(code.read(scores), step))
+        if self.anchor.softcap:
+            capped, scale = self.parts.capped(code.multiply(code.read(scores), scale)), 1
+            code.assign(scores, capped)
+            slopes = self.parts.cap_slope(capped)
         if "bias" in self.parts.refs:
             bias = self._elements("bias", step, scores.lanes)
             code.assign(scores, code.multiply_add(code.read(scores), scale, bias))
@@ -249,7 +276,18 @@ class RowBlock(abc.ABC):
                 exists = self._exists(query if self.is_key_block else key)
                 is_seen = code.holds([*exists, *self.parts.sees(query, key)])
                 code.assign(scores, code.select(is_seen, code.read(scores), -math.inf))
-        return [code.read(total) for total in products]
+        if self.spans:
+            self._hide_outside_bounds(scores, step, self.spans.whole)
+        return [code.read(total) for total in products], slopes
+
+    def _hide_outside_bounds(self, scores: Register, step: Size, whole: Range | None) -> None:
+        code, left, right = self.code, self.left(step), self.left(step + 1)
+        crosses = [-1 - minimum(left - whole.first, whole.stop - right)] if whole else []
+        with code.when(*crosses):
+            first, stop = (self._elements(name, step, scores.lanes) for name in BOUNDS)
+            _, key = self._places(step, lane(scores.lanes) + 0)
+            is_seen = is_between(code, first, stop, key)
+            code.assign(scores, code.select(is_seen, code.read(scores), -math.inf))
 
     def _exists(self, column: Size) -> list[Size]:
         # Without conditional barriers, a block is visited even if there are no columns at all.

@@ -30,6 +30,7 @@ from snuggrad.generators.attention.operands import (
     larger,
     weight,
 )
+from snuggrad.generators.attention.pages import CACHED, Pages
 from snuggrad.generators.config import (
     Config,
     first_fitting,
@@ -39,7 +40,7 @@ from snuggrad.generators.config import (
     round_up_power,
     unless_idle,
 )
-from snuggrad.generators.frame import Frame
+from snuggrad.generators.frame import Frame, Point
 from snuggrad.generators.gpu.group_reduce import GroupReducer
 from snuggrad.loops import intrinsics
 from snuggrad.loops.builder import Builder
@@ -138,9 +139,13 @@ class _Group:
         self.batches = [run * knobs.heads + head for head in range(knobs.heads)]
         self.feature = self.code.thread % self.team * self.lanes + lane(self.lanes)
         self.reducer = GroupReducer(self.code, self.team, 1)
-        self.first, self.stop = key_range(self.parts, self.split, self.query)
+        self.pages = Pages(frame)
+        self.seen = key_range(self.parts, self.batches[0], self.query, self.split)
+        # A team takes neighbours on a page, so that it looks the page up once for them all.
+        self.run_length = math.gcd(self.pages.size, knobs.keys)
+        self.first = self.seen.first // self.run_length * self.run_length
         # At least one step, since some back ends do not allow a conditional barrier.
-        self.steps = at_least(ceil_divide(self.stop - self.first, self.teams * knobs.keys), 1)
+        self.steps = at_least(ceil_divide(self.seen.stop - self.first, self.teams * knobs.keys), 1)
 
     def run(self) -> None:
         code, cluster = self.code, self.knobs.cluster
@@ -163,14 +168,21 @@ class _Group:
         softmaxes = [_OnlineSoftmax(code, self.lanes) for _ in self.batches]
         with code.loop(ceil_divide(self.steps - self.member, knobs.cluster)) as turn:
             start = self.first + (turn * knobs.cluster + self.member) * knobs.keys * self.teams
-            places = [start + n * self.teams + code.thread // self.team for n in range(knobs.keys)]
+            team, length = code.thread // self.team, self.run_length
+            runs = [start + (n * self.teams + team) * length for n in range(knobs.keys // length)]
+            pages = [self.pages.of(self.batches[0], first) for first in runs]
+            places = [first + n for first in runs for n in range(length)]
             keys, values = (
-                [parts.features(name, self.batches[0], key, self.feature) for key in places]
-                for name in ("key", "value")
+                [self.cached(name, key, pages[n // length]) for n, key in enumerate(places)]
+                for name in CACHED
             )
             for batch, query, softmax in zip(self.batches, queries, softmaxes, strict=True):
                 softmax.add(self.scores(batch, query, keys, places), values)
         return softmaxes
+
+    def cached(self, name: str, key: Size, page: Point | None) -> Value:
+        room = self.seen.room(key) if self.parts.is_bounded else None
+        return self.parts.features(name, self.batches[0], key, self.feature, page, room)
 
     def scores(
         self, batch: Size, query: Value, keys: list[Value], places: list[Size]
@@ -181,9 +193,11 @@ class _Group:
         scores = []
         for score, key in zip(_scalars(code, whole), places, strict=True):
             bias = parts.at_scores("bias", batch, self.query, key) if "bias" in parts.refs else 0
-            score = parts.masked(score, batch, self.query, key)
-            score = code.multiply_add(score, self.anchor.scale, bias)
-            scores.append(code.select(code.holds([self.stop - 1 - key]), score, -math.inf))
+            score, scale = parts.masked(score, batch, self.query, key), self.anchor.scale
+            if self.anchor.softcap:
+                score, scale = parts.capped(code.multiply(score, scale)), 1
+            is_seen = code.holds([key - self.seen.first, self.seen.stop - 1 - key])
+            scores.append(code.select(is_seen, code.multiply_add(score, scale, bias), -math.inf))
         return scores
 
     def merged_teams(self, softmaxes: list[_OnlineSoftmax]) -> _Partials:

@@ -6,15 +6,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from snuggrad.core.dtypes import float32, int32
 from snuggrad.core.index import Size, Var, minimum, variables
 from snuggrad.core.operators import Op
+from snuggrad.fusion.attention import BOUNDS
 from snuggrad.fusion.kernel import Attention, Kernel, Load, Product, Ref, Store
-from snuggrad.generators.frame import Frame
+from snuggrad.generators.frame import Frame, Point
 from snuggrad.graph import dropout
 from snuggrad.loops import intrinsics
+from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.builder import Builder, Operand
 from snuggrad.loops.ir import Value
 
@@ -50,16 +52,33 @@ class Parts:
         self.frame, self.code, self.kernel = frame, frame.code, frame.kernel
         self.anchor = frame.kernel.anchor_as(Attention)
         self.refs: dict[str, Ref] = dict(self.anchor.operands)
-        self.stores = stores_by_part(frame.kernel)
+        self.stores, self.is_bounded = stores_by_part(frame.kernel), "stop" in self.refs
 
     def row_axis(self, name: str) -> Var:
         return self.anchor.key if name in ("key", "value") else self.anchor.query
 
-    def features(self, name: str, batch: Size, row: Size, feature: Size) -> Value:
+    def at(
+        self, axes: Mapping[Var, Size], page: Point | None = None, room: Size | None = None
+    ) -> Point:
+        """A point, perhaps on a `page`. Where `room` is negative, its key is past the end."""
+        point = page.moved(axes) if page else self.frame.at(axes)
+        if room is not None:
+            point.guards[self.anchor.key] = room
+        return point
+
+    def features(
+        self,
+        name: str,
+        batch: Size,
+        row: Size,
+        feature: Size,
+        page: Point | None = None,
+        room: Size | None = None,
+    ) -> Value:
         """Elements of a matrix in float32. Past its last row or feature, they are zero."""
         anchor, axis = self.anchor, self.row_axis(name)
-        point = self.frame.at({anchor.batch: batch, axis: row, anchor.feature: feature})
-        source = self.kernel.values[self.refs[name]]
+        point = self.at({anchor.batch: batch, axis: row, anchor.feature: feature}, page, room)
+        source = self.kernel.values[self.kernel.unchecked(self.refs[name])]
         value = self.code.convert(point.value(self.refs[name]), float32)
         for edge in (axis, anchor.feature):
             if not (isinstance(source, Load) and edge in variables(source.offset)):  # zero already
@@ -67,11 +86,11 @@ class Parts:
         return value
 
     def at_scores(self, name: str, batch: Size, query: Size, key: Size = 0) -> Value:
-        """A seed, or in float32 the bias or a query's statistic. Out of bounds, it is undefined."""
+        """A seed or a bound, or in float32 the bias or a statistic. Undefined past an end."""
         anchor = self.anchor
         point = self.frame.at({anchor.batch: batch, anchor.query: query, anchor.key: key})
         value = point.value(self.refs[name])
-        return value if name in SEEDS else self.code.convert(value, float32)
+        return value if name in (*SEEDS, *BOUNDS) else self.code.convert(value, float32)
 
     def is_kept(self, query_seed: Value, key_seed: Value) -> Value:
         """Dropout's mask, as `graph/dropout.py` defines it."""
@@ -83,6 +102,18 @@ class Parts:
         """Times dropout's factor. Weights go without it, and the sums over them get it."""
         p = self.anchor.dropout
         return self.code.multiply(x, dropout.scale_of(p)) if p else x
+
+    def capped(self, scores: Value) -> Value:
+        """Soft-capping, if there is any, of scores that are scaled already."""
+        if not (cap := self.anchor.softcap):
+            return scores
+        code = self.code
+        return code.multiply(compute(code, Op.TANH, code.multiply(scores, 1 / cap)), cap)
+
+    def cap_slope(self, capped: Value) -> Value:
+        """The derivative of soft-capping, from its result."""
+        code = self.code
+        return code.multiply_add(code.multiply(capped, -(self.anchor.softcap**-2)), capped, 1)
 
     def masked(self, products: Value, batch: Size, query: Size, key: Size) -> Value:
         """Zero where the mask, if there is one, is false."""

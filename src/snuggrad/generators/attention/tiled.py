@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from snuggrad.core.dtypes import float32
-from snuggrad.core.index import Size, divide
+from snuggrad.core.index import Size, Var, divide
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Kernel
@@ -103,7 +104,7 @@ class TiledAttention(Config):
     def build(self, frame: Frame) -> None:
         row_block = _TiledRowBlock(self, frame)
         with unless_idle(frame.code, row_block.room):
-            row_block.fill(row_block.resident, row_block.top, row_block.height)
+            row_block.fill(row_block.resident, row_block.row, row_block.top, row_block.height)
             row_block.run()
 
 
@@ -149,22 +150,29 @@ class _TiledRowBlock(RowBlock):
     def over_row(self, value: Value, is_maximum: bool) -> Value:
         return self.reducer.combine(Op.MAXIMUM if is_maximum else Op.ADD, value)
 
-    def fill(self, tiles: dict[str, Memory], first: Size, lines: int) -> None:
+    def fill(self, tiles: dict[str, Memory], axis: Var, first: Size, lines: int) -> None:
         code, down = self.code, self.knobs.down
-        steps = -(-lines // down)
-        with code.loop(steps, unroll=min(steps, 4)) as step:
-            line = step * down + self.y
-            values = [
-                (memory, feature, self.parts.features(name, self.batch, first + line, feature))
-                for name, memory in tiles.items()
-                for feature in self.own_features()
-            ]
-            for memory, feature, value in values:
-                code.store(memory, line * self.pitch + feature, value, [lines - 1 - line])
+        steps, is_keys = -(-lines // down), axis is self.anchor.key
+        # The lines that a thread takes from one page share a look at the table.
+        shared = math.gcd(self.pages.size, lines) if is_keys else 1
+        run = shared // down if shared % down == 0 else 1
+        with code.loop(steps // run, unroll=max(min(steps, 4) // run, 1)) as outer:
+            top = outer * run * down + self.y
+            page = self.pages.of(self.batch, first + top) if is_keys else None
+            with code.loop(run, unroll=min(run, 4)) as step:
+                line = top + step * down
+                place, room = (self.batch, first + line), self.key_room(axis, first + line)
+                values = [
+                    (memory, feature, self.parts.features(name, *place, feature, page, room))
+                    for name, memory in tiles.items()
+                    for feature in self.own_features()
+                ]
+                for memory, feature, value in values:
+                    code.store(memory, line * self.pitch + feature, value, [lines - 1 - line])
 
     def products(self, step: Size) -> list[Register]:
         code, rows, columns = self.code, self.own_rows, self.knobs.thread_columns
-        self.fill(self.streamed, self.left(step), self.block)
+        self.fill(self.streamed, self.column, self.left(step), self.block)
         code.barrier()
         products = [code.register(0, float32, rows * columns) for _ in self.resident]
         with code.loop(-(-length_of(self.anchor.feature) // RUN), unroll=2) as run:

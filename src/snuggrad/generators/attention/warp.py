@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -18,7 +19,7 @@ from snuggrad.generators.attention.gpu_common import (
 )
 from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.config import Config, length_of, unless_idle
-from snuggrad.generators.frame import Frame
+from snuggrad.generators.frame import Frame, Point
 from snuggrad.generators.gpu.mma_tiles import STAGED_COLUMNS, STAGING_BYTES, Epilogue, SharedTile
 from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Register, Value
@@ -98,18 +99,31 @@ class _WarpRowBlock(FragmentRowBlock):
         return self.warp_top(), self.warp_top() + 15
 
     def start(self) -> None:
-        for tile in self.resident:
-            tile.fill(self.corner(self.row, self.top), 0)
+        self._fill(self.resident, self.row, self.top, 0)
         self._fetch(0)
         self._wait()
         if len(self.resident) == 1 and self.width <= 128:
             k_steps = range(0, self.width, 16)
             self.held = {k: self.resident[0].square(0, self.warp_top(), k) for k in k_steps}
 
+    def _fill(self, tiles: list[SharedTile], axis: Var, first: Size, copy: Size) -> None:
+        page = functools.cache(lambda number: self.pages.of(self.batch, number * self.pages.size))
+
+        def at(axes: Mapping[Var, Size]) -> Point:
+            if axis is not self.anchor.key:
+                return self.frame.at(axes)
+            # In a transposed tile the keys lie along the lanes, and may be on several pages.
+            own = (
+                page(axes[axis] // self.pages.size) if self.code.lanes_of(axes[axis]) == 1 else None
+            )
+            return self.parts.at(axes, own, self.key_room(axis, axes[axis]))
+
+        for tile in tiles:
+            tile.fill(self.corner(axis, first), copy, at, is_cut_along=axis if self.spans else None)
+
     def _fetch(self, step: Size) -> None:
         with self.code.when(self.blocks - 1 - step):
-            for tile in self.streamed:
-                tile.fill(self.corner(self.column, self.left(step)), step % 2)
+            self._fill(self.streamed, self.column, self.left(step), step % 2)
         intrinsics.commit_copies(self.code)
 
     def _wait(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import float32
@@ -10,7 +10,7 @@ from snuggrad.core.index import Size, Var, counter, divide, substitute, variable
 from snuggrad.fusion.kernel import Kernel, Load, Product, Ref, Store
 from snuggrad.fusion.layout import ALIGNED, Layout, layout_of
 from snuggrad.generators.config import is_contiguous
-from snuggrad.generators.frame import Frame
+from snuggrad.generators.frame import Frame, Point
 from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Value, lane
 
@@ -30,7 +30,8 @@ def plain_layout(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Layout | 
 def _is_in_aligned_pieces(kernel: Kernel, ref: Ref, axis: Var) -> bool:
     """Whether a value is loaded in aligned pieces of 16 bytes, each wholly valid or wholly not."""
     load = kernel.values[ref]
-    if not isinstance(load, Load) or kernel.sources[ref] or axis.extent % ALIGNED != 0:
+    is_looked_up = any(axis in kernel.varies_with[x] for x in kernel.sources[ref])
+    if not isinstance(load, Load) or is_looked_up or axis.extent % ALIGNED != 0:
         return False
     step = counter("step", ALIGNED)
     place = {axis: counter("piece", axis.extent // ALIGNED) * ALIGNED + step}
@@ -57,21 +58,32 @@ class SharedTile:
             frame.kernel.values[ref].dtype, copies * self.lines * self.pitch
         )
 
-    def fill(self, corner: Mapping[Var, Size], copy: Size) -> None:
+    def fill(
+        self,
+        corner: Mapping[Var, Size],
+        copy: Size,
+        at: Callable[[Mapping[Var, Size]], Point] | None = None,
+        is_cut_along: Var | None = None,
+    ) -> None:
         """Fill a stage with the tile at `corner`, which has a position for every axis.
 
-        Plain loads use cp.async, so the caller must commit them and wait.
+        Plain loads use cp.async, so the caller must commit them and wait. `at` stands in for
+        `Frame.at`. It may look up pages, and mask any position on the axis that `is_cut_along`.
         """
         code, kernel, threads = self.code, self.frame.kernel, self.code.thread.high + 1
-        load, pieces = kernel.values[self.ref], self.lines * self.width // ALIGNED
-        is_copied = _is_in_aligned_pieces(kernel, self.ref, self.inner)
+        ref = kernel.unchecked(self.ref) if at else self.ref
+        load, pieces = kernel.values[ref], self.lines * self.width // ALIGNED
+        is_copied = (
+            _is_in_aligned_pieces(kernel, ref, self.inner) and is_cut_along is not self.inner
+        )
         waiting = []
         for first in range(0, pieces, threads):
             room = pieces - 1 - first - code.thread
             line, piece = divide((first + code.thread) % pieces, self.width // ALIGNED)
             along = piece * ALIGNED + (0 if is_copied else lane(ALIGNED))
             place = {self.outer: corner[self.outer] + line, self.inner: corner[self.inner] + along}
-            point, offset = self.frame.at({**corner, **place}), self._offset(copy, line, along)
+            point = (at or self.frame.at)({**corner, **place})
+            offset = self._offset(copy, line, along)
             if is_copied and isinstance(load, Load):
                 source = code.address(self.frame.operands[load.operand], point.index(load.offset))
                 is_valid = code.holds((*point.guards.values(), *map(point.index, load.valid)))
