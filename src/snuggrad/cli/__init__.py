@@ -9,11 +9,13 @@ import typer
 
 from snuggrad import __version__
 from snuggrad.cli import cache
+from snuggrad.cli.chat import chat
 from snuggrad.cli.devices import devices
 from snuggrad.cli.generate import generate
 from snuggrad.cli.pack import pack
 from snuggrad.cli.plan import plan
 from snuggrad.cli.run import run
+from snuggrad.cli.serve import serve
 from snuggrad.cli.tune import tune
 from snuggrad.core.errors import SnuggradError
 from snuggrad.core.system import prepare_streams
@@ -25,6 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(chat)
+app.command()(serve)
 app.command()(run)
 app.command()(plan)
 app.command()(tune)

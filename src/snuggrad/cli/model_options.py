@@ -46,6 +46,10 @@ class Quantization(enum.StrEnum):
 Revision = Annotated[
     str | None, typer.Option(help="A branch, a tag or a commit of a model on the Hub.")
 ]
+Context = Annotated[
+    int | None,
+    typer.Option(min=1, help="The most tokens of a sequence. By default, as many as fit."),
+]
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

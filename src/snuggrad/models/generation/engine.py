@@ -43,13 +43,14 @@ class Engine:
         tune: float = 0,
         *,
         runs: Sequence[sizing.Run] = (),
+        grows: bool = False,
     ) -> None:
         """It plans, and allocates nothing. The weights need not have their values yet.
 
-        For a server, the pool gets what `memory` leaves, and is allocated at once. Given the
-        `runs` that are to come, it is planned for those and grows as they need it.
+        For a server, the pool gets what `memory` leaves, and is allocated at once unless it
+        `grows`. Given the `runs` that are to come, it is planned for those and always grows.
         """
-        self.model, self.grows = model, bool(runs)
+        self.model, self.grows = model, grows or bool(runs)
         self.sampler = Sampler(model.vocabulary, model.device, max_batch)
         limit = None if memory is None else parse_bytes(memory)
         reserved = self.sampler.nbytes

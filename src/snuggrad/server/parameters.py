@@ -1,0 +1,246 @@
+"""Reads the body of a request into a job: OpenAI's parameters, each honoured or refused by name."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from snuggrad.models.decoder import Decoder
+from snuggrad.models.generation.request import checked_prompt
+from snuggrad.models.sampling import Sampling
+from snuggrad.models.sampling.options import MAX_LOGPROBS
+from snuggrad.models.tokenizer import Tokenizer
+from snuggrad.server.engine_thread import Order
+from snuggrad.server.errors import ApiError, blaming, quoted
+from snuggrad.server.fields import Fields, parse_json
+from snuggrad.server.options import ServerOptions
+from snuggrad.server.token_bytes import token_bytes
+from snuggrad.server.tools import Tools, read_tools
+
+COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+# For a provider's records and routing, so they change no reply.
+_LABELS = "user", "metadata", "safety_identifier", "prompt_cache_key"
+_NOT_TEMPLATE_OPTIONS = "self", "messages", "tools", "add_generation_prompt"
+
+
+@dataclass(frozen=True)
+class Job:
+    orders: list[Order]  # `n` for the first prompt, then `n` for the next
+    n: int
+    streams: bool
+    streams_usage: bool
+    returns_ids: bool
+    echoes: list[str] | None = None  # the text of each prompt
+    tools: Tools | None = None
+    token_bytes: dict[int, bytes] | None = None  # if there are log-probabilities
+
+
+@dataclass(frozen=True)
+class Reader:
+    """It touches nothing of the engine, so any thread may use it."""
+
+    model: Decoder
+    context: int
+    capacity: int  # the most sequences that the server holds
+    options: ServerOptions
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, self.options.name):
+            message = f"This server has the model {self.options.name!r}, not {quoted(name)}."
+            raise ApiError(message, "model", status=404, code="model_not_found")
+
+    def completion(self, data: bytes) -> Job:
+        body = self._opened(data)
+        given = _prompts(body)
+        job = self._job(body, len(given))
+        sampling = self._sampling(body, body.count("logprobs", 0, MAX_LOGPROBS))
+        max_tokens = _first(body.count("max_tokens", 0), self.options.max_tokens, COMPLETION_TOKENS)
+        body.only("suffix", "")
+        body.only("best_of", 1, job.n)
+        if (echoes := body.take("echo", bool)) and sampling.logprobs is not None:
+            raise body.error("echo", "cannot go with logprobs: a prompt's tokens are not scored.")
+        body.finish()
+        with blaming("prompt"):
+            ids = [self._tokenizer("prompt").encode(x) if isinstance(x, str) else x for x in given]
+        for prompt in ids:
+            job.orders.extend(self._orders(prompt, "prompt", job.n, max_tokens, sampling))
+        if echoes:
+            texts = [x if isinstance(x, str) else self._tokenizer("echo").decode(x) for x in given]
+            job = dataclasses.replace(job, echoes=texts)
+        return self._with_token_bytes(job)
+
+    def chat(self, data: bytes) -> Job:
+        body = self._opened(data)
+        if not (messages := [_message(message) for message in body.each("messages")]):
+            raise body.error("messages", "is required, and must hold at least one message.")
+        job, tools = self._job(body, 1), read_tools(body)
+        sampling = self._sampling(body, _chat_logprobs(body), tools)
+        limits = body.count("max_completion_tokens", 0), body.count("max_tokens", 0)
+        if None not in limits and limits[0] != limits[1]:
+            raise body.error("max_tokens", "differs from max_completion_tokens. Give only one.")
+        max_tokens = _first(*limits, self.options.max_tokens, self.context)
+        template = body.inner("chat_template_kwargs")
+        for name in _NOT_TEMPLATE_OPTIONS:
+            template.only(name)
+        body.only("modalities", ["text"])
+        body.only("store", False)
+        body.only("service_tier", "auto", "default")
+        body.finish()
+        options = {**self.options.template_options, **template.rest}
+        with blaming("messages"):
+            tokenizer = self._tokenizer("messages")
+            ids = tokenizer.encode_chat(
+                messages, tools=tools.declared if tools else None, **options
+            )
+        job.orders.extend(self._orders(ids, "messages", job.n, max_tokens, sampling))
+        return self._with_token_bytes(dataclasses.replace(job, tools=tools))
+
+    def _opened(self, data: bytes) -> Fields:
+        try:
+            body = Fields(parse_json(data))
+        except ValueError as error:
+            raise ApiError(f"The request cannot be read as JSON: {error}.") from None
+        self.check_name(body.take("model", str))
+        for name in _LABELS:
+            body.rest.pop(name, None)
+        return body
+
+    def _job(self, body: Fields, prompts: int) -> Job:
+        """With no orders yet."""
+        if (count := (n := body.count("n", 1) or 1) * prompts) > self.capacity:
+            raise body.error(
+                "n" if n > 1 else "prompt",
+                f"asks for {quoted(count)} sequences, but this server holds {self.capacity}.",
+            )
+        stream = body.inner("stream_options")
+        streams_usage = bool(stream.take("include_usage", bool))
+        stream.only("include_obfuscation", False)
+        stream.finish()
+        returns_ids = bool(body.take("return_token_ids", bool)) or self.model.tokenizer is None
+        return Job([], n, bool(body.take("stream", bool)), streams_usage, returns_ids)
+
+    def _sampling(self, body: Fields, logprobs: int | None, tools: Tools | None = None) -> Sampling:
+        top_k, seed = body.count("top_k", -1), body.count("seed", -(1 << 63), (1 << 64) - 1)
+        given = {
+            "temperature": body.number("temperature", 0),
+            "top_p": body.number("top_p", 0, 1),
+            "top_k": top_k and max(top_k, 0),  # some clients write -1 for all
+            "min_p": body.number("min_p", 0, 1),
+            "seed": seed and seed % (1 << 64),
+            "repetition_penalty": body.number("repetition_penalty", 0),
+            "presence_penalty": body.number("presence_penalty", -2, 2),
+            "frequency_penalty": body.number("frequency_penalty", -2, 2),
+            "logit_bias": self._logit_bias(body),
+            "logprobs": logprobs,
+            "stop": _stop(body),
+        }
+        values = {"temperature": 1.0, **self.options.sampling}
+        values |= {name: value for name, value in given.items() if value is not None}
+        if "response_format" in body.rest:
+            values["json_schema"] = _schema(body.inner("response_format"))
+        if tools and tools.schema:
+            values["json_schema"] = tools.schema
+        elif tools and values.get("json_schema") is not None:
+            raise body.error("response_format", 'leaves no room for tool_choice "auto" to call.')
+        if given["stop"] is None and values.get("json_schema") is not None:
+            values.pop("stop", None)  # the server's own are for free text
+        for name, value in values.items():
+            with blaming("response_format" if name == "json_schema" else name):
+                Sampling(**{name: value})
+        with blaming(None):
+            return Sampling(**values)
+
+    def _logit_bias(self, body: Fields) -> dict[int, float] | None:
+        biases, last = body.inner("logit_bias"), self.model.vocabulary - 1
+        for key in biases.rest:
+            if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) <= last):
+                raise body.error("logit_bias", f"takes ids from 0 to {last}, not {quoted(key)}.")
+        return {int(x): biases.number(x, -100, 100) or 0.0 for x in list(biases.rest)} or None
+
+    def _orders(
+        self, ids: list[int], param: str, n: int, max_tokens: int, sampling: Sampling
+    ) -> list[Order]:
+        if len(ids) > self.context:
+            message = f"The prompt has {len(ids)} tokens, but the context holds {self.context}."
+            raise ApiError(message, param, code="context_length_exceeded")
+        with blaming(param):
+            ids = checked_prompt(ids, self.model.vocabulary, self.context)
+        samplings = [sampling] * n
+        if sampling.seed is not None:  # or all choices would be the same
+            seeds = ((sampling.seed + index) % (1 << 64) for index in range(1, n))
+            samplings[1:] = (dataclasses.replace(sampling, seed=seed) for seed in seeds)
+        return [
+            Order(ids, min(max_tokens, self.context), x, param == "messages") for x in samplings
+        ]
+
+    def _with_token_bytes(self, job: Job) -> Job:
+        is_scored = job.orders[0].sampling.logprobs is not None
+        return dataclasses.replace(job, token_bytes=self._token_bytes) if is_scored else job
+
+    @functools.cached_property
+    def _token_bytes(self) -> dict[int, bytes]:
+        return token_bytes(self.model.tokenizer) if self.model.tokenizer else {}
+
+    def _tokenizer(self, param: str) -> Tokenizer:
+        if self.model.tokenizer is None:
+            raise ApiError("This model has no tokenizer, so it takes only token ids.", param)
+        return self.model.tokenizer
+
+
+def _first(*counts: int | None) -> int:
+    return next(count for count in counts if count is not None)
+
+
+def _prompts(body: Fields) -> list[str | list[int]]:
+    def is_prompt(value: Any) -> bool:
+        is_ids = isinstance(value, list) and all(type(x) is int for x in value)
+        return is_ids or isinstance(value, str)
+
+    if (given := body.rest.pop("prompt", None)) is None:
+        raise body.error("prompt", "is required.")
+    if is_prompt(given):
+        return [given]
+    if isinstance(given, list) and all(map(is_prompt, given)):
+        return given
+    raise body.error("prompt", "must be a string, a list of token ids, or a list of either.")
+
+
+def _message(message: Fields) -> dict[str, Any]:
+    """The members that are not named here, such as `tool_call_id`, are the template's to use."""
+    role = message.one_of("role", "system", "developer", "user", "assistant", "tool")
+    message.only("audio")
+    message.only("function_call")
+    return {"role": "system" if role == "developer" else role} | message.rest
+
+
+def _chat_logprobs(body: Fields) -> int | None:
+    is_wanted, top = body.take("logprobs", bool), body.count("top_logprobs", 0, MAX_LOGPROBS)
+    if top and not is_wanted:
+        raise body.error("top_logprobs", "needs logprobs to be true.")
+    return top or 0 if is_wanted else None
+
+
+def _stop(body: Fields) -> tuple[str, ...] | None:
+    if (given := body.rest.pop("stop", None)) is None:
+        return None
+    texts = given if isinstance(given, list) else [given]
+    if not all(isinstance(text, str) for text in texts):
+        raise body.error("stop", f"must be a string or a list of strings, not {quoted(given)}.")
+    return tuple(filter(None, texts))
+
+
+def _schema(wanted: Fields) -> dict[str, Any] | None:
+    schema = None
+    if (kind := wanted.one_of("type", "text", "json_object", "json_schema")) == "json_object":
+        schema = {"type": "object"}
+    elif kind == "json_schema":
+        described = wanted.inner("json_schema")
+        schema = described.require("schema", dict)
+        described.take("name", str)
+        described.take("description", str)
+        described.take("strict", bool)  # the schema is always enforced
+        described.finish()
+    wanted.finish()
+    return schema
