@@ -186,6 +186,102 @@ def test_a_config_that_would_run_wrongly_is_refused_by_name(family, changes, mes
         sg.models.blank(config_for(family, **changes), device="meta")
 
 
+def test_longrope_generates_no_further_than_its_cache_is_valid():
+    model = sg.models.blank(config_for("phi4"), device="reference")
+    assert len(model.generate(TOKENS[1, :14].tolist(), 9)) == 3
+    with pytest.raises(sg.SnuggradError, match="holds 1 to 16"):
+        model.generate(TOKENS[1].tolist())
+
+
+def on_reference(folder, **options):
+    return sg.models.load(folder, device="reference", **options)
+
+
+def logits_of(model, tokens=TOKENS):
+    return model(sg.asarray(tokens, device=model.device)).numpy()
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma3", "phi4"))]
+)
+def test_compiled_programs_agree_with_the_reference(tmp_path, family):
+    """With dynamic lengths, and through the cache in a batch."""
+    config = config_for(family)
+    saved(tmp_path, config, random_weights(config))
+    model, expected = sg.models.load(tmp_path, device="cpu"), on_reference(tmp_path)
+    forward = sg.jit(sg.no_grad()(model.forward), dynamic={"tokens": {1: sg.Dim("n", max=20)}})
+    for tokens in (TOKENS, TOKENS[:, :1], TOKENS[:, :9]):
+        assert_close(forward(sg.asarray(tokens, device="cpu")), logits_of(expected, tokens), 1e-4)
+    prompts = [TOKENS[0, :9].tolist(), TOKENS[1, :4].tolist()]
+    assert model.generate(prompts, 6) == [expected.generate(x, 6) for x in prompts]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "phi4", "mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_adapters_train_save_and_merge(tmp_path, family, quantize):
+    config = config_for(family)
+    saved(tmp_path, config, random_weights(config))
+    model, other = (on_reference(tmp_path, quantize=quantize) for _ in range(2))
+    for module in (*model.modules(), *other.modules()):
+        module.rounds_activations = False  # which a merged layer does not
+    before, adapters = logits_of(model), sg.models.add_lora(model, 2)
+    assert not any(".gate." in name for name in adapters), "routers are left alone"
+    assert any(".experts." in name for name in adapters) == bool(model.config.mixture)
+    ids = sg.asarray(TOKENS, device="reference")
+    model.loss(ids[:, :-1], ids[:, 1:]).backward()
+    assert all(x.grad.numpy().any() for name, x in adapters.items() if "lora_B" in name)
+    sg.optim.SGD(adapters.values(), 0.1).step()
+    after = logits_of(model)
+    assert not np.allclose(after, before, atol=1e-3)
+    sg.models.save_lora(model, tmp_path / "lora")
+    sg.models.load_lora(other, tmp_path / "lora")
+    sg.models.merge_lora(other)
+    assert_close(logits_of(other), after, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantized_experts_are_used_exactly_and_their_router_is_kept(tmp_path, kind):
+    config = config_for("mixtral", num_hidden_layers=1)
+    saved(tmp_path, config, weights := random_weights(config))
+    model, plain = sg.models.load(tmp_path, quantize=kind, device="cpu"), on_reference(tmp_path)
+    assert [x for x, y in model.named_parameters() if y.ndim > 1] == [
+        "model.layers.0.mlp.gate.weight"
+    ]
+    packed = {name: x for name, x in model.named_modules() if name in weights}
+    plain.load_state_dict({k: x.dequantized().numpy() for k, x in packed.items()}, strict=False)
+    for x in packed.values():
+        x.rounds_activations = False
+    ours, theirs = (x.model.layers[0].mlp for x in (model, plain))
+    for x in (sample(1, 32), sample(30, 32)):
+        expected = theirs(sg.asarray(x, device="reference")).numpy()
+        assert_close(sg.jit(ours)(sg.asarray(x, device="cpu")), expected, 1e-4)
+
+
+WIDE = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 32, "mlp_only_layers": []}
+
+
+@pytest.mark.parametrize("target", [None, "h100"])
+@pytest.mark.parametrize("tokens", [1, 4, 64])
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_no_kernel_copies_an_expert(quantize, tokens, target):
+    config = config_for("qwen3_moe", **WIDE)
+    mlp = sg.models.blank(config, sg.bfloat16, quantize, device="meta").model.layers[0].mlp
+    x = sg.Spec((tokens, 512), sg.bfloat16, "meta")
+    plan = sg.jit(sg.no_grad()(mlp.forward)).plan(x, target=target)
+    assert plan.arena_bytes < tokens * 3 * 16 * 512 * 4, "a few rows for each choice"
+
+
+@pytest.mark.long
+def test_offloaded_experts_are_fetched_only_when_chosen(tmp_path):
+    config = config_for("qwen3_moe", **WIDE | {"hidden_size": 128, "num_hidden_layers": 1})
+    saved(tmp_path, config, one_by_one(random_weights(config)))
+    expected, stack = on_reference(tmp_path), 32 * 512 * 128 * 4
+    model = sg.models.load(tmp_path, device="cpu", offload=tmp_path)
+    forward = sg.jit(sg.no_grad()(model.forward), memory=2 * stack, offload=tmp_path)
+    for tokens in (TOKENS[:1, :1], TOKENS):
+        assert_close(forward(sg.asarray(tokens, device="cpu")), logits_of(expected, tokens), 1e-4)
+
+
 def peer_for(config, folder):
     """A random model of transformers, which writes its own config and names to `folder`."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")

@@ -19,6 +19,7 @@ from snuggrad.core.index import (
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import flatten, product
 from snuggrad.core.target import Target
+from snuggrad.fusion.batch_gather import reads_in_place
 from snuggrad.fusion.im2col import ALIGNED as ALIGNED
 from snuggrad.fusion.im2col import patches_of
 from snuggrad.fusion.lower import Body, view_offset
@@ -99,6 +100,8 @@ def copied_source(matrices: Node, target: Target) -> Node | None:
 
     They must then have a `Layout`, or be `Patches`. Tensor cores take their operands only that way.
     """
+    if reads_in_place(matrices):
+        return None
     source, offset, axes = _traced(matrices)
     image = _behind_padding(source)
     if target.has_wgmma and len(axes) == 3 and not isinstance(image.op, ops.Fill):
@@ -122,7 +125,8 @@ def _behind_padding(node: Node) -> Node:
 def with_layout(matrices: Node, target: Target) -> Node:
     """`matrices`, copied and padded if cp.async or TMA need that, unless they are broadcast."""
     source, offset, axes = _traced(matrices)
-    if copied_source(matrices, target) or high(source.size) < high(matrices.size):
+    is_kept = reads_in_place(matrices) or high(source.size) < high(matrices.size)
+    if is_kept or copied_source(matrices, target):
         return matrices
     order = (0, 2, 1) if runs_along(offset, axes[1]) else (0, 1, 2)
     return build.permute(_copied(build.permute(matrices, order)), order)
@@ -131,7 +135,8 @@ def with_layout(matrices: Node, target: Target) -> Node:
 def image_source(matrices: Node) -> Node | None:
     """The node behind a GEMM's operand that could be materialised in an OpenCL image."""
     source = _traced(matrices)[0]
-    return source if source.dtype in IN_IMAGES and not isinstance(source.op, ops.Fill) else None
+    is_stored = not (isinstance(source.op, ops.Fill) or reads_in_place(source))
+    return source if source.dtype in IN_IMAGES and is_stored else None
 
 
 def with_image_source(matrices: Node, target: Target) -> Node:

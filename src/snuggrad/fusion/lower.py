@@ -6,7 +6,15 @@ import functools
 from collections.abc import Container, Mapping
 
 from snuggrad.core.dtypes import bool_, int64
-from snuggrad.core.index import Size, counter, is_nonnegative, recombined, substitute, within
+from snuggrad.core.index import (
+    Size,
+    counter,
+    is_nonnegative,
+    recombined,
+    substitute,
+    variables,
+    within,
+)
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, flatten, product, strides_of, unflatten, with_size
 from snuggrad.fusion import kernel as ir
@@ -70,6 +78,8 @@ class Body:
                 which, rest = unflatten(offset, (inputs[1].size, trailing))
                 start, checks = self.look_up(inputs[1:], inputs[0].shape, which, valid)
                 value = self.element(inputs[0], start * trailing + rest, valid)
+                if node.op.is_in_place and self._are_used(checks):
+                    return value  # a plain load, as cp.async needs
                 # A bad index is reported even where the source is the same at every position.
                 return self.add(ir.Apply(dtype, Op.COPY, (*checks, value))) if checks else value
         raise AssertionError(f"{node} must be materialised before it is used")
@@ -131,6 +141,11 @@ class Body:
             result, start = value, start + length
         assert result is not None
         return result
+
+    def _are_used(self, lookups: list[Ref]) -> bool:
+        values = list(self.values)
+        used = {var for x in values if isinstance(x, ir.Load) for var in variables(x.offset)}
+        return all(x.var in used for ref in lookups if isinstance(x := values[ref], ir.Lookup))
 
     def _is_zero_unless(self, ref: Ref, conditions: Conditions) -> bool:
         value = list(self.values)[ref]

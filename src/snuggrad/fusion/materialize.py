@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import factors_of, inlined_in, stored_for
+from snuggrad.fusion.batch_gather import IN_PLACE, stored_for_gathers
 from snuggrad.fusion.block_scaled import inlined_and_materialized
 from snuggrad.fusion.custom import operands_of
 from snuggrad.fusion.layout import copied_source, image_source, uses_tensor_cores
@@ -46,6 +47,7 @@ class Expression:
     nodes: frozenset[Node] = frozenset()
     loads: frozenset[Node] = frozenset()
     shifts: int = 0
+    indices: frozenset[Node] = frozenset()  # those of `loads` that only choose whole matrices
 
     @functools.cached_property
     def work(self) -> int:
@@ -72,7 +74,9 @@ class Expression:
 
     @property
     def reads_results(self) -> bool:
-        return any(not isinstance(x.op, ops.Parameter | ops.Input) for x in self.loads)
+        return any(
+            not isinstance(x.op, ops.Parameter | ops.Input) for x in self.loads - self.indices
+        )
 
 
 def choose_materialized(
@@ -82,6 +86,7 @@ def choose_materialized(
     materialized |= {
         unreshaped(x.inputs[0]) for x in order if isinstance(x.op, ops.Update | ops.Scatter)
     }
+    materialized |= stored_for_gathers(order)
     passed = (x for node in order if isinstance(node.op, Custom) for x in operands_of(node))
     materialized |= {x for x in passed if not isinstance(x.op, ops.Parameter)}
     factors = [x for node in order if uses_tensor_cores(node, target) for x in node.inputs]
@@ -166,12 +171,14 @@ def _uses(order: Sequence[Node], materialized: set[Node]) -> tuple[Counter[Node]
 
 
 def _expression(node: Node, inputs: Sequence[Expression]) -> Expression:
+    indices = [x.loads if n and node.op == IN_PLACE else x.indices for n, x in enumerate(inputs)]
     loads = {node} if isinstance(node.op, ops.Parameter) else set()
     is_view = isinstance(node.op, ops.Permute | ops.Slice | ops.Windows | ops.Concat | ops.Gather)
     return Expression(
         nodes=frozenset({node}.union(*(x.nodes for x in inputs))),
         loads=frozenset(loads.union(*(x.loads for x in inputs))),
         shifts=sum(x.shifts + (is_view and x.reads_tensors and x.work > 0) for x in inputs),
+        indices=frozenset().union(*indices),
     )
 
 
@@ -183,6 +190,6 @@ def _work(node: Node) -> int:
             return 8 if op in C_FUNCTIONS or op is Op.THREEFRY else 1
         case ops.Concat() if sum(not isinstance(x.op, ops.Fill) for x in node.inputs) == 1:
             return 0  # padding is only a condition on the load
-        case ops.Gather() | ops.Concat():
+        case ops.Gather(is_in_place=False) | ops.Concat():
             return 2
     return 0

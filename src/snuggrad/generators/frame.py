@@ -28,6 +28,15 @@ class Frame:
         for symbol in kernel.symbols:
             code.bind_to(symbol, code.load(code.parameter(int64), 0))
         self.fault = code.parameter(int32, is_written=True) if kernel.lookups else None
+        self.hoisted: dict[Var, tuple[Value, Size]] = {}
+
+    def hoist_lookups(self, axes: Mapping[Var, Size]) -> Point:
+        """Make the lookups that depend only on `axes`. Every later point must lie there too."""
+        point = self.at(axes)
+        for var, ref in self.kernel.lookups.items():
+            if self.kernel.varies_with[ref] <= axes.keys():
+                self.hoisted[var] = point.value(ref), point.positions[var]
+        return point
 
     def at(self, axes: Mapping[Var, Size], known: Mapping[Ref, Value] | None = None) -> Point:
         return Point(self, axes, known or {})
@@ -51,6 +60,8 @@ class Point:
         self.guards = {axis: left for axis, left in room.items() if not is_nonnegative(left)}
         self.positions = {axis: substitute(position, {}) for axis, position in axes.items()}
         self.values = dict(known)
+        for var, (value, position) in frame.hoisted.items():
+            self.values[self.kernel.lookups[var]], self.positions[var] = value, position
 
     def moved(self, axes: Mapping[Var, Size]) -> Point:
         """This point with a position on further axes. What it has evaluated still holds."""

@@ -125,6 +125,8 @@ class Concat:
 class Gather:
     """`source[indices]` for inputs `(source, *indices)`: one index for each leading axis."""
 
+    is_in_place: bool = False  # it is inlined like a view. Only `fusion/batch_gather.py` sets it
+
 
 @dataclass(frozen=True, slots=True)
 class Update:

@@ -11,6 +11,7 @@ import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import InputError
 from snuggrad.models.configs import Activation, checked, gated
+from snuggrad.models.quantize import linear
 from snuggrad.nn import functional as F
 from snuggrad.nn.functional.grouped import Tiles
 from snuggrad.nn.functional.precision import widened
@@ -59,14 +60,16 @@ class Mixture:
 class GroupedLinear(nn.Module):
     """A linear layer for each expert, in one weight of (experts, outputs, inputs)."""
 
+    bias = None
+
     def __init__(self, experts: int, inputs: int, outputs: int, device: str | None = None) -> None:
         self.experts, self.in_features, self.out_features = experts, inputs, outputs
-        self.weight = nn.Parameter(sg.zeros((experts, outputs, inputs), device=device))
+        self.weight: Any = nn.Parameter(sg.zeros((experts, outputs, inputs), device=device))
         nn.init.uniform_(self.weight, -1 / math.sqrt(inputs), 1 / math.sqrt(inputs))
 
-    def forward(self, tiles: sg.Tensor, owners: sg.Tensor) -> sg.Tensor:
-        """Each of `tiles`, of (tile, row, input), goes through the expert that `owners` names."""
-        return tiles @ F.embedding(owners, self.weight).mT
+    def forward(self, x: sg.Tensor, tiles: Tiles) -> sg.Tensor:
+        """`x` is (tile, row, input)."""
+        return tiles.multiply(x, lambda rows: linear(rows, self.weight, tiles.owners))
 
 
 class Experts(nn.Module):
@@ -76,13 +79,13 @@ class Experts(nn.Module):
         self.down_proj = GroupedLinear(mixture.experts, mixture.inner, width)
         self.activation = activation
 
-    def forward(self, tiles: sg.Tensor, owners: sg.Tensor) -> Any:
-        gate, up = self.gate_proj(tiles, owners), self.up_proj(tiles, owners)
-        return self.down_proj(gated(self.activation, gate, up), owners)
+    def forward(self, x: sg.Tensor, tiles: Tiles) -> Any:
+        gate, up = self.gate_proj(x, tiles), self.up_proj(x, tiles)
+        return self.down_proj(gated(self.activation, gate, up), tiles)
 
 
 class Router(nn.Linear):
-    """It is small, and a slight change in it picks other experts. So it is never quantised."""
+    is_quantizable = False  # it is small, and a slight change in it picks other experts
 
 
 class SparseMLP(nn.Module):
@@ -101,5 +104,5 @@ class SparseMLP(nn.Module):
         if mixture.normalizes:
             weights = weights / weights.sum(-1, keepdims=True)
         tiles = Tiles(choices, mixture.experts)
-        results = tiles.collect(self.experts(tiles.dispatch(tokens), tiles.owners))
+        results = tiles.collect(self.experts(tiles.dispatch(tokens), tiles))
         return (widened(results) * weights[..., None]).sum(1).astype(results.dtype).reshape(x.shape)

@@ -12,36 +12,44 @@ import numpy as np
 import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import InputError
+from snuggrad.models.experts import GroupedLinear, Router
 from snuggrad.models.gpt2 import Affine
-from snuggrad.models.quantize import QuantizedLinear
+from snuggrad.models.quantize import Quantized, QuantizedLinear, linear
 from snuggrad.models.weights import HEAD
 from snuggrad.nn import functional as F
+from snuggrad.nn.functional.grouped import Tiles
 
-Linear = nn.Linear | Affine | QuantizedLinear
+Linear = nn.Linear | Affine | QuantizedLinear | GroupedLinear
 _A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
 class LoRA(nn.Module):
     """`base(x) + alpha / rank * lora_B(lora_A(x))`, where `lora_B` starts at zero.
 
-    The adapters are kept in float32, and multiply in the dtype of the activations.
+    The adapters are kept in float32, and multiply in the dtype of the activations. Over a stack
+    of experts, each has adapters of its own.
     """
 
     def __init__(self, base: Linear, rank: int, alpha: float, dropout: float) -> None:
         self.base, self.rank, self.alpha, self.dropout = base, rank, alpha, dropout
         self.in_features, self.out_features = _features(base)
-        device = (base.weight.codes if isinstance(base, QuantizedLinear) else base.weight).device
-        self.lora_A = nn.Linear(self.in_features, rank, False, device)
-        self.lora_B = nn.Linear(rank, self.out_features, False, device)
+        self.lora_A = _like(base, self.in_features, rank)
+        self.lora_B = _like(base, rank, self.out_features)
         nn.init.zeros_(self.lora_B.weight)
         self.train(base.training)
 
-    def forward(self, x: sg.Tensor) -> sg.Tensor:
-        y: sg.Tensor = self.base(x)
-        low = F.linear(
-            F.dropout(x, self.dropout, self.training), self.lora_A.weight.astype(x.dtype)
-        )
-        return y + F.linear(low * (self.alpha / self.rank), self.lora_B.weight.astype(x.dtype))
+    def forward(self, x: sg.Tensor, tiles: Tiles | None = None) -> sg.Tensor:
+        y: sg.Tensor = self.base(x, tiles) if tiles else self.base(x)
+        a, b = (part.weight.astype(x.dtype) for part in (self.lora_A, self.lora_B))
+        owners = tiles.owners if tiles else None
+        low = linear(F.dropout(x, self.dropout, self.training), a, owners)
+        return y + linear(low * (self.alpha / self.rank), b, owners)
+
+
+def _like(base: Linear, inputs: int, outputs: int) -> nn.Linear | GroupedLinear:
+    if isinstance(base, GroupedLinear):
+        return GroupedLinear(base.experts, inputs, outputs, base.weight.device)
+    return nn.Linear(inputs, outputs, False, base.weight.device)
 
 
 def add_lora(
@@ -55,7 +63,8 @@ def add_lora(
     """Freeze `model`, and give adapters to its linear layers. Returns the adapters by name.
 
     A target is a layer's name or its last parts, such as `"q_proj"`. By default every linear layer
-    but `lm_head` is one. The adapters' product is scaled by `alpha / rank`, or by 1.
+    but `lm_head` and the routers of experts is one. The adapters' product is scaled by
+    `alpha / rank`, or by 1.
     """
     _check(rank, alpha := rank if alpha is None else alpha, dropout)
     _refuse_adapted(model)
@@ -82,17 +91,20 @@ def load_lora(model: nn.Module, path: str | os.PathLike[str]) -> dict[str, nn.Pa
         if name not in layers:
             raise InputError(f"{path} adapts {name}, which is no linear layer of this model.")
         match own, saved.get(name + _A), saved.get(name + _B):
-            case {"alpha": alpha, "dropout": dropout}, sg.Tensor(ndim=2) as a, sg.Tensor() as b:
-                _check(len(a), alpha, dropout)
+            case {"alpha": alpha, "dropout": dropout}, sg.Tensor(ndim=2 | 3) as a, sg.Tensor() as b:
+                _check(rank := a.shape[-2], alpha, dropout)
             case _:
                 raise InputError(f"{path} does not have all of the adapter of {name}.")
-        inputs, outputs = _features(layers[name])
-        if (a.shape[1], b.shape) != (inputs, (outputs, len(a))):
+        inputs, outputs = _features(base := layers[name])
+        stack = (base.experts,) if isinstance(base, GroupedLinear) else ()
+        if (a.shape, b.shape) != ((*stack, rank, inputs), (*stack, outputs, rank)):
             raise InputError(
                 f"{path} has adapters of {a.shape} and {b.shape} for {name}, which has {inputs} "
-                f"inputs and {outputs} outputs."
+                f"inputs and {outputs} outputs"
+                + "".join(f" for each of {n} experts" for n in stack)
+                + "."
             )
-        adapted.append(layer := LoRA(layers[name], len(a), alpha, dropout))
+        adapted.append(layer := LoRA(base, rank, alpha, dropout))
         layer.lora_A.load_state_dict({"weight": a})
         layer.lora_B.load_state_dict({"weight": b})
     _install(model, adapted)
@@ -119,9 +131,12 @@ def merge_lora(model: nn.Module) -> None:
 def _merged(layer: LoRA, dtype: Any) -> Linear:
     """`dtype` is for a quantised layer, which has none of its own."""
     base = layer.base
+    plain: Linear
     if isinstance(base, QuantizedLinear):
         weight, is_transposed = base.weight.dequantized(), base.weight.is_transposed
         plain = (Affine if is_transposed else nn.Linear)(*_features(base)).train(base.training)
+    elif isinstance(base.weight, Quantized):  # a stack of experts
+        weight, is_transposed, plain = base.weight.dequantized(), False, base
     else:
         is_transposed, plain, dtype = isinstance(base, Affine), base, base.weight.dtype
         weight = base.weight.T if is_transposed else base.weight
@@ -156,7 +171,7 @@ def _features(layer: Linear) -> tuple[int, int]:
 
 def _linear_layers(model: nn.Module) -> dict[str, Linear]:
     """Not a subclass with a `forward` of its own, into whose weight nothing can be merged."""
-    plain = nn.Linear.forward, Affine.forward, QuantizedLinear.forward
+    plain = nn.Linear.forward, Affine.forward, QuantizedLinear.forward, GroupedLinear.forward
     return {
         name: x
         for name, x in model.named_modules()
@@ -167,7 +182,7 @@ def _linear_layers(model: nn.Module) -> dict[str, Linear]:
 def _targeted(model: nn.Module, targets: str | Iterable[str] | None) -> list[Linear]:
     layers = _linear_layers(model)
     if targets is None:
-        names = [name for name in layers if f"{name}.weight" != HEAD]
+        names = [x for x in layers if f"{x}.weight" != HEAD and not isinstance(layers[x], Router)]
     else:
         ends = [f".{x}" for x in ([targets] if isinstance(targets, str) else targets)]
         names = [name for name in layers if f".{name}".endswith(tuple(ends))]

@@ -86,6 +86,11 @@ class Rotary:
             raise InputError(f"The rotary scaling {kind!r} needs {', '.join(absent)}.")
         return cls(**given)
 
+    @property
+    def switch(self) -> int | None:
+        """For longrope, the length past which a sequence has the long factors at every position."""
+        return self.original_max_position_embeddings if self.rope_type == "longrope" else None
+
     def turned(self, features: int) -> int:
         return int(features * self.partial_rotary_factor)
 

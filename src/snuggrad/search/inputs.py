@@ -14,6 +14,7 @@ from snuggrad.core.image import Image
 from snuggrad.core.index import Var, evaluate, high
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Contraction, Kernel, Merge, Scatter
+from snuggrad.generators.matmul.grouped import length_of_rows
 from snuggrad.search.workload import typical_sizes
 
 GUARD = 256  # guard elements after each output, to catch out-of-bounds stores
@@ -85,6 +86,10 @@ def arguments_of(
                 arguments[load.operand] = replace(arguments[load.operand], least=least, most=most)
     for n, image in kernel.images.items():  # a store past an image's edge has no guard to hit
         arguments[n] = replace(arguments[n], size=image.size, image=image)
+    if isinstance(anchor, Contraction) and (length := length_of_rows(kernel)) is not None:
+        rows = evaluate(anchor.row.extent, sizes)  # a grouped matmul's tiles are mostly full
+        for n in {x.operand for x in kernel.loads(length) if not kernel.lookups_in(x.offset)}:
+            arguments[n] = replace(arguments[n], least=rows // 2, most=rows)
     arguments += [Argument(int64, 1, least=value, most=value) for value in sizes.values()]
     if kernel.lookups:  # the flag for an index out of range
         arguments.append(Argument(int32, 1, is_written=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -26,6 +27,7 @@ from snuggrad.generators.matmul.cpu_bytes import (
     space_of,
 )
 from snuggrad.generators.matmul.cpu_packing import KTile, Reader, Sizes
+from snuggrad.generators.matmul.grouped import begin_matrix
 from snuggrad.generators.matmul.operands import finish, sum_dtype
 from snuggrad.loops.ir import lane
 
@@ -252,23 +254,31 @@ class _Blocks:
             row_panels = (down + 1) * all_row_panels // cuts - first_row_panel
             panels = minimum(sizes.panels, all_panels - across * sizes.panels)
             first_column = across * sizes.panels * sizes.width
+            needed = begin_matrix(self.frame, batch)
+
+            def unless_padding(row: Size) -> AbstractContextManager[None]:
+                return code.when(0 if needed is None else needed - 1 - row)
+
             with code.loop(k_tiles) as number:
                 start = number * sizes.block_k
                 k_tile = KTile(batch, start, minimum(sizes.block_k, anchor.k.extent - start))
                 self.left.begin_k_tile(
                     k_tile, first_row_panel * sizes.rows, row_panels * sizes.rows
                 )
-                self.right.begin_k_tile(k_tile, first_column, panels)
+                with unless_padding(first_row_panel * sizes.rows):
+                    self.right.begin_k_tile(k_tile, first_column, panels)
                 with code.loop(row_panels) as row_panel:
                     row = (first_row_panel + row_panel) * sizes.rows
-                    self.left.begin_row_panel(row)
+                    with unless_padding(row):
+                        self.left.begin_row_panel(row)
                     with code.loop(panels) as panel:
                         kept = 0 if k_tiles == 1 else (row_panel * sizes.panels + panel) * self.tile
                         column = first_column + panel * sizes.width
                         if knobs.prefetches:
                             with code.when(number - (k_tiles - 1)):
                                 self.prefetch_epilogue(batch, row, column)
-                        self.multiply_row_panel(k_tile, row, panel, kept)
+                        with unless_padding(row):
+                            self.multiply_row_panel(k_tile, row, panel, kept)
                         with code.when(number - (k_tiles - 1)):
                             self.store(batch, row, column, kept)
 

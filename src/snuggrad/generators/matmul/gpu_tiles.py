@@ -11,6 +11,7 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel
 from snuggrad.generators.config import length_of, unless_idle
 from snuggrad.generators.frame import Frame
+from snuggrad.generators.matmul.grouped import begin_matrix
 from snuggrad.generators.matmul.operands import Side, finish, sides_of, sum_dtype
 from snuggrad.loops.ir import Value, lane
 
@@ -37,6 +38,9 @@ class BlockTile:
         self._room = product(grid) - 1 - group
         self.batch, down, across = unflatten(group, grid)
         self.row, self.column = down * rows, across * columns
+        needed = begin_matrix(frame, self.batch)
+        # 0 for a block of padding, whose main loop is empty, and otherwise 1.
+        self.is_needed = 1 if needed is None else minimum(-minimum(self.row - needed, 0), 1)
 
     def unless_idle(self) -> contextlib.AbstractContextManager[None]:
         return unless_idle(self.code, self._room)
@@ -62,7 +66,7 @@ class BlockTile:
             code.barrier()
 
         stage([side.fetch(self.batch, 0) for side in (left, right)], buffer=0)
-        with code.loop(k_tiles) as k_tile:
+        with code.loop(k_tiles * self.is_needed) as k_tile:
             following = within(
                 minimum(k_tile + 1, k_tiles - 1), k_tiles
             )  # so that it needs no mask

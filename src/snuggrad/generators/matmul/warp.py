@@ -94,7 +94,7 @@ class WarpMatmul(Config):
 
         def fetch(k_tile: Size) -> None:
             corner = {anchor.batch: batch, anchor.k: k_tile * self.block_k}
-            with code.when(anchor.k.top - k_tile * self.block_k):
+            with code.when(anchor.k.top - k_tile * self.block_k, block.is_needed - 1):
                 left.fill(corner | {anchor.row: row}, k_tile % self.stages)
                 right.fill(corner | {anchor.column: column}, k_tile % self.stages)
             intrinsics.commit_copies(code)
@@ -107,7 +107,7 @@ class WarpMatmul(Config):
             }
             with code.loop(self.stages - 1) as k_tile:
                 fetch(k_tile)
-            with code.loop(ceil_divide(anchor.k.extent, self.block_k)) as k_tile:
+            with code.loop(ceil_divide(anchor.k.extent, self.block_k) * block.is_needed) as k_tile:
                 intrinsics.wait_for_copies(code, self.stages - 2)
                 code.barrier()
                 fetch(k_tile + self.stages - 1)
