@@ -119,6 +119,7 @@ def test_every_operation_that_a_function_can_make_is_tested():
     seen = set().union(*(kinds(*case) for case in FUNCTIONS.values()))
     leaves = {ops.Input, ops.Parameter}
     elsewhere = {ops.Merge, ops.Attend, ops.Transfer}  # only fusion makes the first two
+    elsewhere |= {ops.Draw}  # only the sampler of language models makes it
     assert set(typing.get_args(ops.Operation)) - seen <= leaves | elsewhere
 
 

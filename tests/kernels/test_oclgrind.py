@@ -29,7 +29,7 @@ from snuggrad.search.inputs import arguments_of, scratch_data
 from snuggrad.search.workload import small_sizes
 
 PORTABLE = "GpuMap RowSweep TiledMatmul DirectMatmul PackedMatmul GpuDecoding TiledAttention"
-PORTABLE += " OwnedScatter SerialScan RankMerge"
+PORTABLE += " OwnedScatter SerialScan RankMerge PivotDraw"
 ATTENTION = [
     Case(2, 1, 19, 37, 12, diagonal=18, batch=1),
     Case(1, 1, 9, 40, 5, bias="holes", value_features=11, batch=1, dtype=sg.bfloat16),

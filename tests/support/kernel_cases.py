@@ -1,6 +1,7 @@
 """A small program for each kind of kernel."""
 
 import snuggrad as sg
+from snuggrad.cli.self_test import draw_case
 from snuggrad.core.operators import Op
 from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.graph import build
@@ -24,5 +25,6 @@ CASES = {
     "half attention": (F.scaled_dot_product_attention, [(1, 2, 200, 64), *[(1, 2, 328, 64)] * 2]),
     "scan": (lambda x: wrap(build.scan(Op.ADD, node_of(x), 1)), [(5, 33, 9)]),
     "sort": (lambda x: wrap(build.argsort(node_of(x), 1)).astype(sg.int32), [(5, 23)]),
+    "draw": (draw_case, [(5, 333), (5, 5)]),
     "matmul turned": (lambda a, b: a.T @ b.T, [(130, 36), (52, 130)]),
 }

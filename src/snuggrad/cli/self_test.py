@@ -20,8 +20,10 @@ import snuggrad as sg
 from snuggrad import Tensor
 from snuggrad.core.dtypes import DType
 from snuggrad.core.target import Target
+from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.generators.config import Config
 from snuggrad.generators.opencl_images import usable_defaults
+from snuggrad.graph import build
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 from snuggrad.runtime.vetting import Outcome
@@ -61,6 +63,14 @@ def _scatter(x: Tensor, rows: Tensor) -> Tensor:
     return x
 
 
+def draw_case(scores: Tensor, noise: Tensor) -> Tensor:
+    """Any `noise` gives valid settings, with and without top-k and top-p."""
+    spans = sg.asarray([3, 1.5 * scores.shape[1], 2, 8, 1], device=scores.device)
+    settings = (abs(noise).astype(sg.float32) * 7 % 1) * spans
+    settings[:, 1] = sg.floor(settings[:, 1]) + 1
+    return wrap(build.draw(node_of(scores.astype(sg.float32)), node_of(settings)))
+
+
 def _attention_gradients(*inputs: Tensor) -> Any:
     return sg.grad(lambda q, k, v: (attend(q, k, v, is_causal=True) ** 2).sum(), (0, 1, 2))(*inputs)
 
@@ -94,6 +104,7 @@ CASES = QUICK | {
     "scatter": Case(_scatter, [(150, 21), (140, 21)]),
     "scan": Case(lambda x: sg.cumulative_sum(x, axis=1), [(5, 33, 9)]),
     "sort": Case(sg.sort, [(5, 23)]),
+    "sampling": Case(draw_case, [(12, 2501), (12, 5)]),
     "float64": Case(lambda x: sg.sqrt(x * x + 1).sum(1), [(9, 75)], sg.float64),
 }
 

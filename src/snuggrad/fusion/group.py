@@ -11,6 +11,7 @@ from snuggrad.core.index import Size, counter, exact_quotient, high, stride_alon
 from snuggrad.core.shapes import Shape, flatten, product
 from snuggrad.fusion import kernel as ir
 from snuggrad.fusion.attention import attention_call, kernel_of
+from snuggrad.fusion.draw import draw_call
 from snuggrad.fusion.kernel import Call, Ref
 from snuggrad.fusion.lower import Body, view_offset
 from snuggrad.fusion.materialize import ANCHORED
@@ -85,7 +86,7 @@ class Group:
         first, grown = self.members[0], replace(self, members=(*self.members, node))
         if (key := sibling_key(first)) is not None:
             return grown if key == sibling_key(node) else None
-        if isinstance(first.op, ops.Update | ops.Scatter | ops.Scan):
+        if isinstance(first.op, ops.Update | ops.Scatter | ops.Scan | ops.Draw):
             return None
         if isinstance(node.op, ops.Reduce):
             own = Group.of(node)
@@ -156,6 +157,8 @@ class Group:
         """`written` are the nodes that another kernel or the caller reads."""
         if isinstance(self.members[0].op, ops.Attend):
             return attention_call(self.members, materialized)
+        if isinstance(self.members[0].op, ops.Draw):
+            return draw_call(self.members[0], materialized)
         call = self._lowered(materialized, written)
         if isinstance(self.anchor, ir.Map):
             best = _affine_map(self.anchor, list(call.kernel.indices()))

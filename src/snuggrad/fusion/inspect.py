@@ -52,6 +52,8 @@ def _format_value(value: ir.Value, kernel: Kernel) -> str:
             return f"{op} %{argument} over column"
         case ir.Product(), ir.Contraction(left=left, right=right):
             return f"add %{left} * %{right} over depth"
+        case ir.Product(), ir.Draw(score=score, peak=peak, value=settings):
+            return f"draw from %{score} with peaks %{peak} and settings %{settings}"
         case ir.Product(_, part), ir.Attention(scale=scale, diagonal=diagonal, operands=operands):
             named = " ".join(f"{name}=%{ref}" for name, ref in operands)
             return f"{part} of attention {named} scale={scale} diagonal={diagonal}"
@@ -78,7 +80,7 @@ def verify_kernel(kernel: Kernel) -> None:
                 require(isinstance(kernel.anchor, ir.Rows), "A reduction has no rows")
             case ir.Product():
                 require(
-                    isinstance(kernel.anchor, ir.Contraction | ir.Attention),
+                    isinstance(kernel.anchor, ir.Contraction | ir.Draw | ir.Attention),
                     "A product has no anchor",
                 )
     require(bool(kernel.stores), "Nothing is stored")

@@ -101,7 +101,7 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Product:
-    """The result of a `Contraction` anchor or one of an `Attention` anchor, before rounding."""
+    """The result of a `Contraction` or a `Draw`, or one of an `Attention`, before rounding."""
 
     dtype: DType
     part: str = ""
@@ -174,6 +174,19 @@ class Merge:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """Samples a column of each row, as the graph's `Draw` does. The `Product` is that column."""
+
+    row: Var
+    column: Var
+    setting: Var
+    chunk: int
+    score: Ref
+    peak: Ref  # the largest score in the column's chunk
+    value: Ref  # of the setting
+
+
+@dataclass(frozen=True)
 class Attention:
     """FlashAttention or its gradients. Each `Product` names a part.
 
@@ -219,7 +232,7 @@ class Nested:
 
 
 Opaque = OnHost | UserSource | Nested
-Anchor = Opaque | Map | Rows | Contraction | Scatter | Scan | Merge | Attention
+Anchor = Opaque | Map | Rows | Contraction | Scatter | Scan | Merge | Draw | Attention
 
 
 @dataclass(frozen=True)
@@ -331,6 +344,7 @@ class Kernel:
     @property
     def points(self) -> int:
         shared = self.anchor.split if isinstance(self.anchor, Attention) else None
+        shared = self.anchor.setting if isinstance(self.anchor, Draw) else shared
         return high(product([axis.extent for axis in self.axes if axis is not shared]))
 
     def can_overwrite(self, loaded: int, store: Store) -> bool:
@@ -344,7 +358,7 @@ class Kernel:
                 output = store.operand - self.stores[0].operand
                 is_once = arguments.count(loaded) == 1
                 return is_once and region.can_donate(arguments.index(loaded), output)
-            case UserSource() | Scatter() | Merge() | Attention():
+            case UserSource() | Scatter() | Merge() | Draw() | Attention():
                 return False
             case Rows(column=column) if column not in variables(store.offset):
                 # All threads that share the row read it, so only the one that writes may need it.

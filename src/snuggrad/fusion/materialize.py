@@ -26,6 +26,7 @@ from snuggrad.graph.walk import unreshaped
 ANCHORED = (
     Custom
     | ops.Merge
+    | ops.Draw
     | ops.Attend
     | ops.Scan
     | ops.Reduce
@@ -163,7 +164,7 @@ def _uses(order: Sequence[Node], materialized: set[Node]) -> tuple[Counter[Node]
         for source in set(node.inputs):
             uses[source] += uses[node] if is_transparent else 1
         is_repeating = isinstance(
-            node.op, ops.Broadcast | ops.Windows | ops.Contract | ops.Attend | ops.Merge
+            node.op, ops.Broadcast | ops.Windows | ops.Contract | ops.Attend | ops.Merge | ops.Draw
         )
         if is_repeating or (is_transparent and node in repeated):
             repeated.update(node.inputs)

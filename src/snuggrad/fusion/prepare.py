@@ -13,6 +13,7 @@ from snuggrad.fusion.attention import lower_attention
 from snuggrad.fusion.batch_gather import with_gathers_in_place
 from snuggrad.fusion.channels_last import with_channels_last
 from snuggrad.fusion.custom import with_real_operands
+from snuggrad.fusion.draw import with_peaks
 from snuggrad.fusion.layout import (
     behind_views,
     split_k,
@@ -65,6 +66,8 @@ def _decomposed(node: Node, target: Target) -> Node:
             return split_scan(node)
         case ops.Sort():
             return merge_sort(node)
+        case ops.Draw(chunk=0):
+            return with_peaks(node)
         case Custom():
             return with_real_operands(node)
     return node

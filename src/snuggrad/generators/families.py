@@ -13,6 +13,7 @@ from snuggrad.fusion.inspect import kernel_name, verify_kernel
 from snuggrad.fusion.kernel import Kernel, UserSource
 from snuggrad.generators import attention
 from snuggrad.generators.config import Config
+from snuggrad.generators.draw import PivotDraw
 from snuggrad.generators.elementwise.cpu_transpose import CpuTranspose
 from snuggrad.generators.elementwise.map import CpuMap, GpuMap
 from snuggrad.generators.frame import Frame
@@ -53,6 +54,7 @@ FAMILIES: tuple[type[Config], ...] = (
     OwnedScatter,
     SerialScan,
     RankMerge,
+    PivotDraw,
 )
 
 

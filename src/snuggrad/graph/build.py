@@ -187,6 +187,10 @@ def argsort(x: Node, axis: int) -> Node:
     return derive(ops.Sort(axis), (x,), x.shape, int64)
 
 
+def draw(scores: Node, settings: Node) -> Node:
+    return derive(ops.Draw(), (detached(scores), detached(settings)), scores.shape[:1], int64)
+
+
 def window_count(length: Size, size: Size, step: int, dilation: int) -> Size:
     return (length - (size - 1) * dilation - 1) // step + 1
 

@@ -117,6 +117,9 @@ def _compute(
             return _function(op).accumulate(wide, axis, wide.dtype)
         case ops.Sort(axis):
             return np.argsort(_widened(inputs[0], node.inputs[0].dtype), axis, kind="stable")
+        case ops.Draw():
+            rows = zip(*(_widened(x, float32) for x in inputs[:2]), strict=True)
+            return np.array([_draw(scores, *settings) for scores, settings in rows], np.int64)
         case ops.Windows(axis, step, dilation):
             return np.take(inputs[0], _window_places(shape[axis:], step, dilation), axis)
         case ops.Fold(axis, step, dilation):
@@ -139,6 +142,24 @@ def _compute(
             by_head = _attention(inputs[2:], dtype, attention, sizes, gradient)[1 + operand]
             return by_head.reshape(*shape[:2], by_head.shape[1] // shape[1], *shape[2:]).sum(2)
     raise AssertionError(f"{node} has no value of its own")
+
+
+def _draw(
+    scores: Array, scale: float, top_k: float, top_p: float, margin: float, uniform: float
+) -> int:
+    if not np.isfinite(top := scores.max()):
+        return -1
+    order = np.argsort(-scores, kind="stable")
+    kept = order[scores[order] >= scores[order[min(int(top_k), len(order)) - 1]]]
+    weights = np.exp((scores - top) * scale)
+    if top_p < 1:
+        totals = weights[kept].cumsum()
+        kept = kept[: np.searchsorted(totals, top_p * totals[-1]) + 1]
+    else:
+        kept = np.sort(kept)
+    kept = kept[(scores[kept] >= top - margin) & (weights[kept] > 0)]
+    totals = weights[kept].cumsum()
+    return int(kept[np.searchsorted(totals, uniform * totals[-1])])
 
 
 def _concrete(shape: Shape, sizes: Mapping[Var, int]) -> tuple[int, ...]:

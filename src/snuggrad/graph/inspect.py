@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from snuggrad.core.dtypes import bool_, int32, int64, uint32
+from snuggrad.core.dtypes import bool_, float32, int32, int64, uint32
 from snuggrad.core.errors import VerificationError
 from snuggrad.core.operators import Op, result_dtype
 from snuggrad.core.shapes import with_size
@@ -102,6 +102,9 @@ def _is_well_formed(node: Node) -> bool:
             return is_even and is_bias_fit and all(len(shape) == 4 for shape in shapes)
         case ops.Attend():
             return all(len(shape) == 3 for shape in (node.shape, *shapes))
+        case ops.Draw():
+            is_typed = set(dtypes) == {float32} and node.dtype is int64
+            return is_typed and shapes[1] == (*node.shape, 5) and shapes[0][:-1] == node.shape
         case ops.Merge():
             return same_shape and dtypes[1] is node.dtype
         case Custom(UserKernel(outputs=outputs), output):

@@ -190,6 +190,25 @@ class Merge:
 
 
 @dataclass(frozen=True, slots=True)
+class Draw:
+    """Sampling: a column for each row of `scores`, or -1 where the row's maximum is not finite.
+
+    The inputs are float32 matrices `(scores, settings)`. A row's settings are, in order:
+
+    scale    a column's weight is `exp(score * scale)`
+    top_k    keep the scores that reach the k-th largest
+    top_p    of those, keep the fewest that have this share of the weight, largest and first first
+    margin   of those, keep the scores that are within this of the maximum
+    uniform  take the column at which their running weight reaches this share of its total. It runs
+             from the largest score down if `top_p < 1`, and else from left to right
+
+    Fusion adds a third input, with the maximum of each `chunk` columns.
+    """
+
+    chunk: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Fold:
     """The reverse of `Windows`: two axes become one, and what overlaps is added."""
 
@@ -304,6 +323,7 @@ Operation = (
     | Scan
     | Sort
     | Merge
+    | Draw
     | Fold
     | Conv
     | ConvImage

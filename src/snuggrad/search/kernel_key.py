@@ -25,6 +25,7 @@ _ANCHORS: dict[type, tuple[str, str]] = {
     ir.Scatter: ("Scattering", "step column op"),
     ir.Scan: ("Scanning", "outer row column op"),
     ir.Merge: ("Merging", "row column width runs key"),
+    ir.Draw: ("Drawing", "row column setting chunk score peak value"),
     ir.Attention: ("Attending", "batch query key feature split scale diagonal operands"),
 }
 _LEFT_OUT = {"zeroes_masked_rows", "dropout", "softcap"}  # the same config is best for any value
@@ -90,6 +91,8 @@ def _value(value: ir.Value, kernel: Kernel) -> str:
             return f"{op.value} %{argument} over column"
         case ir.Product(), ir.Contraction(left=left, right=right):
             return f"add %{left} * %{right} over depth"
+        case ir.Product(), ir.Draw():
+            return "draw"
         case ir.Product(_, part), ir.Attention(scale=scale, diagonal=diagonal, operands=operands):
             named = " ".join(f"{_PARTS.get(name, name)}=%{ref}" for name, ref in operands)
             return f"{_PARTS.get(part, part)} of attention {named} {scale=} {diagonal=}"

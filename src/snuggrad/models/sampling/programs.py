@@ -9,41 +9,31 @@ from collections.abc import Callable
 from typing import Any
 
 import snuggrad as sg
+from snuggrad.core.dtypes import DType
 from snuggrad.frontend.base.context import promise_valid_indices
+from snuggrad.frontend.base.handle import node_of, wrap
+from snuggrad.graph import build
 from snuggrad.models.sampling.options import MAX_LOGPROBS
 from snuggrad.models.sampling.schema import mask_words
 
-TURNS = 32  # choices that one upload of options and uniform numbers serves
-BROKEN = -1  # in the log, in place of a token, where the scores are not finite
-SETTINGS = 4  # the columns before a row's uniform numbers: 1 / temperature, top_k, top_p, min_p
+# A row's tape has its settings for the graph's `Draw`, and a queue. Each choice takes a uniform
+# number from the queue's front, and puts its token at the back, where float32 holds any id exactly.
+# So the host uploads once for many choices, and one read fetches all their tokens.
+SETTINGS, TURNS = 4, 60
+BROKEN = -1  # on the tape, in place of a token, where the scores are not finite
 
 
-def greedy(scores: sg.Tensor, log: sg.Tensor, turn: int) -> sg.Tensor:
-    return _logged(sg.where(sg.isfinite(scores.max(1)), scores.argmax(1), BROKEN), log, turn)
+def greedy(scores: sg.Tensor, tape: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor]:
+    return _advanced(tape, sg.where(sg.isfinite(scores.max(1)), scores.argmax(1), BROKEN))
 
 
-def draw(scores: sg.Tensor, table: sg.Tensor, log: sg.Tensor, turn: int) -> sg.Tensor:
-    scale, top_k, top_p, min_p = (table[:, n : n + 1] for n in range(SETTINGS))
-    uniform, top = table[:, SETTINGS + turn][:, None], scores.max(1, keepdims=True)
-    order = sg.argsort(scores, descending=True)
-    least = sg.take_along_axis(scores, sg.take_along_axis(order, top_k.astype(sg.int64) - 1))
-    order = sg.where(top_p < 1, order, sg.arange(scores.shape[1], device=scores.device))
-    ordered = sg.take_along_axis(scores, order)
-    weights = sg.where(ordered >= least, sg.exp((ordered - top) * scale), 0)
-    totals = sg.cumulative_sum(weights, 1, include_initial=True)
-    is_kept = (totals[:, :-1] < top_p * totals[:, -1:]) | (totals[:, :-1] == 0) | (top_p >= 1)
-    weights = sg.where(is_kept & (weights >= min_p), weights, 0)
-    totals = sg.cumulative_sum(weights, 1)
-    place = ((totals >= uniform * totals[:, -1:]) & (weights > 0)).argmax(1, keepdims=True)
-    return _logged(
-        sg.where(sg.isfinite(top), sg.take_along_axis(order, place), BROKEN)[:, 0], log, turn
-    )
+def draw(scores: sg.Tensor, tape: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor]:
+    return _advanced(tape, wrap(build.draw(node_of(scores), node_of(tape[:, : SETTINGS + 1]))))
 
 
-def _logged(chosen: sg.Tensor, log: sg.Tensor, turn: int) -> sg.Tensor:
-    """The log lets the host fetch the tokens of many turns at once."""
-    log[:, turn] = chosen
-    return sg.maximum(chosen, 0)
+def _advanced(tape: sg.Tensor, chosen: sg.Tensor) -> tuple[sg.Tensor, sg.Tensor]:
+    parts = tape[:, :SETTINGS], tape[:, SETTINGS + 1 :], chosen[:, None].astype(sg.float32)
+    return sg.maximum(chosen, 0), sg.concat(parts, 1)
 
 
 def adjust(
@@ -82,48 +72,67 @@ def logprobs(scores: sg.Tensor, tokens: sg.Tensor) -> sg.Tensor:
 
     The ids of a vocabulary are exact in float32.
     """
-    likeliest = sg.topk(scores, min(MAX_LOGPROBS, scores.shape[1])).indices
-    ids = sg.concat([tokens[:, None], likeliest], 1)
-    shifted = scores - scores.max(1, keepdims=True)
-    values = sg.take_along_axis(shifted, ids) - sg.log(sg.exp(shifted).sum(1, keepdims=True))
+    rows, length = scores.shape
+    chunk = max(1 << (length // MAX_LOGPROBS).bit_length() // 2, 1)  # as many chunks as candidates
+    chunks = -(-length // chunk)
+    padded = sg.nn.functional.pad(scores, (0, chunks * chunk - length), value=-math.inf)
+    peaks = padded.reshape(rows, chunks, chunk).max(2)
+    # The n likeliest tokens lie in the n chunks that have the highest peaks.
+    best = _largest(peaks, sg.arange(chunks, device=scores.device)[None])
+    candidates = best[:, :, None] * chunk + sg.arange(chunk, device=scores.device)
+    candidates = candidates.reshape(rows, best.shape[1] * chunk)
+    likeliest = _largest(sg.take_along_axis(padded, candidates), candidates)
+    ids, top = sg.concat([tokens[:, None], likeliest], 1), peaks.max(1, keepdims=True)
+    total = sg.exp(scores - top).sum(1, keepdims=True)
+    values = sg.take_along_axis(padded, ids) - top - sg.log(total)
     return sg.stack([ids.astype(sg.float32), values], 2)
 
 
+def _largest(values: sg.Tensor, ids: sg.Tensor) -> sg.Tensor:
+    """The ids of each row's largest values, the lower id first in a tie. Each counts its rank."""
+    ids = ids.astype(sg.int32)
+    own, other = values[:, :, None], values[:, None, :]
+    is_ahead = (other > own) | ((other == own) & (ids[:, None, :] < ids[:, :, None]))
+    ranks = is_ahead.sum(2, dtype=sg.int32)
+    places = sg.arange(min(MAX_LOGPROBS, values.shape[1]), dtype=sg.int32, device=values.device)
+    return (
+        sg.where(ranks[:, None, :] == places[:, None], ids[:, None, :], 0).max(2).astype(sg.int64)
+    )
+
+
 class Programs:
-    """The functions above under `jit`, and the sizes of their arguments, by name."""
+    """The functions above under `jit`. The name of an argument says what it holds."""
 
     def __init__(self, vocabulary: int, device: str, max_batch: int) -> None:
-        def spec(dtype: Any, *shape: int) -> sg.Spec:
+        def spec(dtype: DType, *shape: int) -> sg.Spec:
             return sg.Spec(shape, dtype, device)
 
         by_row = {
             "scores": spec(sg.float32, max_batch, vocabulary),
-            "table": spec(sg.float32, max_batch, SETTINGS + TURNS),
-            "log": spec(sg.int64, max_batch, TURNS),
+            "tape": spec(sg.float32, max_batch, SETTINGS + TURNS),
             "tokens": spec(sg.int64, max_batch),
             "slots": spec(sg.int64, max_batch),
             "penalties": spec(sg.float32, max_batch, 3),
             "masks": spec(sg.uint32, max_batch, mask_words(vocabulary)),
         }
-        self.specs: dict[str, Any] = by_row | {
+        self._largest: dict[str, Any] = by_row | {
             "counts": spec(sg.int32, max_batch, vocabulary),
             "biases": spec(sg.float32, max_batch, vocabulary),
             "own_counts": spec(sg.int32, vocabulary),
             "own_biases": spec(sg.float32, vocabulary),
-            "turn": 0,
             "slot": 0,
         }
-        self._dynamic: dict[str, Any] = {"turn": sg.Dim("turn", max=TURNS - 1)}
+        self._dynamic: dict[str, Any] = {}
         if max_batch > 1:
-            self._dynamic |= {key: {0: sg.Dim("rows", min=1, max=max_batch)} for key in by_row}
-            self._dynamic["slot"] = sg.Dim("slot", max=max_batch - 1)
+            rows, slot = sg.Dim("rows", min=1, max=max_batch), sg.Dim("slot", max=max_batch - 1)
+            self._dynamic = {name: {0: rows} for name in by_row} | {"slot": slot}
         self.greedy, self.draw = self._jit(greedy), self._jit(draw)
         self.adjust, self.count = self._jit(adjust), self._jit(count)
         self.fill_slot, self.constrain = self._jit(fill_slot), self._jit(constrain)
         self.logprobs = self._jit(logprobs)
 
     def largest_arguments(self, program: Any) -> list[Any]:
-        return [self.specs[name] for name in inspect.signature(program).parameters]
+        return [self._largest[name] for name in inspect.signature(program).parameters]
 
     def _jit(self, function: Callable[..., Any]) -> Any:
         @functools.wraps(function)
@@ -133,4 +142,16 @@ class Programs:
 
         names = inspect.signature(function).parameters
         dynamic = {name: x for name, x in self._dynamic.items() if name in names}
+        # A search would time them on noise, and the draw's time depends on its data.
         return sg.jit(promised, dynamic=dynamic, tune=0, offload=False)
+
+
+def device_bytes(vocabulary: int, max_batch: int, unread: int) -> int:
+    """A bound on all that the programs take besides the logits, with so many unread choices."""
+    scores = 4 * vocabulary
+    # The counts and biases, and the scores after `adjust` and after `constrain`.
+    each_row = 4 * scores + 4 * mask_words(vocabulary)
+    each_row += 8192 + 32 * math.isqrt(MAX_LOGPROBS * vocabulary)  # the arena
+    each_row += unread * (4 * (SETTINGS + TURNS) + 8 * (1 + MAX_LOGPROBS) + 32)
+    padding = (5 * unread + 32) * 1024  # each small block is aligned
+    return (max_batch * each_row + padding) * 9 // 8  # a block that is reused may be larger

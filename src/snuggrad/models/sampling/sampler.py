@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 import snuggrad as sg
 from snuggrad.core.errors import InputError
 from snuggrad.models.sampling.draws import Draws
-from snuggrad.models.sampling.options import MAX_LOGPROBS, Sampling, Token
-from snuggrad.models.sampling.programs import BROKEN, SETTINGS, TURNS, Programs
+from snuggrad.models.sampling.options import Sampling, Token
+from snuggrad.models.sampling.programs import BROKEN, SETTINGS, TURNS, Programs, device_bytes
 from snuggrad.models.sampling.schema import Grammars, mask_words
 
 if TYPE_CHECKING:
@@ -36,8 +36,7 @@ class Sampler:
     @property
     def nbytes(self) -> int:
         """The most memory that it takes on the device, with every option, apart from the logits."""
-        scores = 4 * self.max_batch * self.vocabulary
-        return 24 * scores + MAX_UNREAD * self.max_batch * 4096 + 8 * MAX_LOGPROBS
+        return device_bytes(self.vocabulary, self.max_batch, MAX_UNREAD)
 
     def compile(self, sampling: Sampling | None = None) -> None:
         """Build the programs that such a request needs, or those of all requests."""
@@ -78,19 +77,17 @@ class Sampler:
 
     def choose(self, logits: sg.Tensor, rows: Sequence[Draws]) -> Choice:
         """Launch the choice of a token for each row of `logits`. Read choices in their order."""
-        programs, batch, scores = self._programs, self._batch_of(list(rows)), logits
         if logits.shape != (len(rows), self.vocabulary):
             raise InputError(
                 f"The logits have the shape {logits.shape}, not {len(rows), self.vocabulary}."
             )
+        programs, batch, scores = self._programs, self._batch_of(list(rows)), logits
         if batch.adjustments:
             scores = programs.adjust(scores, *batch.adjustments, *self._history)
         if batch.has_schema:
             scores = programs.constrain(scores, self._masks(rows))
-        if batch.table is None:
-            tokens = programs.greedy(scores, batch.log, batch.turns)
-        else:
-            tokens = programs.draw(scores, batch.table, batch.log, batch.turns)
+        program = programs.greedy if batch.is_greedy else programs.draw
+        tokens, batch.tape = program(scores, batch.tape)
         if batch.adjustments:
             programs.count(tokens, batch.adjustments[0], self._history[0])
         logprobs = programs.logprobs(logits, tokens) if batch.has_logprobs else None
@@ -153,14 +150,12 @@ class _Batch:
         self.rows, self.turns = rows, 0
         self.has_schema = any(draws.constraint for draws in rows)
         self.has_logprobs = any(x.logprobs is not None for x in options)
-        self.log = upload(np.zeros((len(rows), TURNS)), np.int64)
-        self._fetched: list[list[int]] = []
-        self.table: sg.Tensor | None = None
-        if any(x.temperature for x in options):
-            table = np.empty((len(rows), SETTINGS + TURNS), np.float32)
-            table[:, :SETTINGS] = [_settings(x, vocabulary) for x in options]
-            table[:, SETTINGS:] = [draws.next_uniforms(TURNS) for draws in rows]
-            self.table = upload(table, np.float32)
+        self.is_greedy = not any(x.temperature for x in options)
+        tape = np.empty((len(rows), SETTINGS + TURNS), np.float32)
+        tape[:, :SETTINGS] = [_settings(x, vocabulary) for x in options]
+        tape[:, SETTINGS:] = [draws.next_uniforms(TURNS) for draws in rows]
+        self.tape = upload(tape, np.float32)
+        self._fetched = np.empty((len(rows), 0), np.float32)
         self.adjustments: tuple[sg.Tensor, ...] = ()
         if max(slots) >= 0:
             penalties = [
@@ -169,16 +164,17 @@ class _Batch:
             self.adjustments = upload(slots, np.int64), upload(penalties, np.float32)
 
     def tokens_at(self, turn: int) -> list[int]:
-        if turn >= len(self._fetched):
-            self._fetched = self.log.numpy().T[: self.turns].tolist()
-        return self._fetched[turn]
+        if turn >= self._fetched.shape[1]:
+            self._fetched = self.tape.numpy()[:, -self.turns :]
+        return list(map(int, self._fetched[:, turn].tolist()))
 
 
 def _settings(sampling: Sampling, vocabulary: int) -> tuple[float, ...]:
     if not sampling.temperature:
         return 1, 1, 0, 0  # the nucleus of top_p=0 is the first of the likeliest tokens
     scale = min(max(1 / float(sampling.temperature), 1e-30), 1e30)  # finite in float32, and not 0
-    return scale, min(sampling.top_k or vocabulary, vocabulary), sampling.top_p, sampling.min_p
+    margin = min(-math.log(sampling.min_p) / scale, 1e38) if sampling.min_p else math.inf
+    return scale, min(sampling.top_k or vocabulary, vocabulary), sampling.top_p, margin
 
 
 class Choice:
@@ -202,6 +198,7 @@ class Choice:
 def _result(draws: Draws, token: int, pairs: NDArray[np.float32] | None) -> Token | InputError:
     sampling, constraint = draws.sampling, draws.constraint
     draws.reply.append(max(token, 0))
+    draws.launched = max(draws.launched, len(draws.reply))  # it may have been released since
     if constraint and token != BROKEN:
         constraint.advance(token)
     if constraint and constraint.error:
@@ -210,7 +207,7 @@ def _result(draws: Draws, token: int, pairs: NDArray[np.float32] | None) -> Toke
     alternatives: tuple[tuple[int, float], ...] = ()
     if pairs is not None and sampling.logprobs is not None:
         (_, logprob), *others = pairs[: 1 + sampling.logprobs].tolist()
-        alternatives = tuple((int(other), value) for other, value in others)
+        alternatives = tuple((int(other), value) for other, value in others if value > -math.inf)
     if token == BROKEN or math.isnan(logprob or 0):
         has_bans = -math.inf in (sampling.logit_bias or {}).values()
         return InputError(
