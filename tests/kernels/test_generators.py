@@ -8,7 +8,7 @@ from helpers import CUDA_TARGET, plan_of, sample
 from kernel_cases import CASES, scatter
 
 import snuggrad as sg
-from snuggrad.fusion.kernel import Map
+from snuggrad.fusion.kernel import Draw, Map
 from snuggrad.generators import attention
 from snuggrad.generators.families import FAMILIES, build_function, default_configs, generate
 from snuggrad.loops.inspect import format_function
@@ -23,9 +23,8 @@ def kernel_of(case, target=None, dtype=sg.float32):
     function, shapes = CASES[case]
     dtype = sg.bfloat16 if case.startswith("half") and not dtype.is_half else dtype
     calls = plan_of(function, *(sample(*s, dtype=dtype) for s in shapes), target=target).calls
-    return max(
-        (call.kernel for call in calls), key=lambda kernel: not isinstance(kernel.anchor, Map)
-    )
+    ranks = {Map: 0, Draw: 2}  # a draw comes after the reduction that finds its peaks
+    return max((call.kernel for call in calls), key=lambda x: ranks.get(type(x.anchor), 1))
 
 
 def random_configs(kernel, target, count):

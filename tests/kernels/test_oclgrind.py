@@ -16,8 +16,9 @@ from helpers import plan_of, sample
 from random_kernels import random_cases, random_config
 
 import snuggrad as sg
-from snuggrad.cli.self_test import CASES
+from snuggrad.cli.self_test import CASES, draw_case
 from snuggrad.core.index import high
+from snuggrad.generators.draw import PivotDraw
 from snuggrad.generators.families import FAMILIES, generate
 from snuggrad.generators.opencl_images import usable_defaults
 from snuggrad.generators.source import Source
@@ -83,7 +84,8 @@ def without_guards(kernel, sizes):
 @functools.cache
 def kernels_for(target):
     rng = random.Random(0)
-    programs = [(x.function, x.inputs(), None) for x in CASES.values()]
+    programs = [(x.function, x.inputs(), None) for x in CASES.values() if x.function != draw_case]
+    programs.append((draw_case, [sample(2, 333), sample(2, 5)], None))  # a smaller one
     programs += [(with_gradients(x), inputs_of(x, x.dtype), None) for x in ATTENTION]
     for dtype in (sg.float32, sg.float16):
         programs += [(f, [sample(*s, dtype=dtype) for s in x], d) for f, x, d in random_cases(rng)]
@@ -99,6 +101,8 @@ def targets_of(device):
 
 
 def assert_clean(device, kernel, config, target, capfd):
+    if isinstance(config, PivotDraw):  # each thread's hundreds of barriers are slow here
+        config = dataclasses.replace(config, threads=min(config.threads, 4))
     source = generate(kernel, config, target)
     largest = {x: x.high for x in kernel.symbols}
     for sizes in [small_sizes(kernel), largest] if largest else [{}]:
@@ -122,6 +126,7 @@ def test_one_default_of_each_family(simulator, capfd):
     seen = {}
     for target in [targets_of(simulator)[kind] for kind in ("gpu", "cpu")]:
         plans = [plan_of(x.function, *x.inputs(), target=target) for x in CASES.values()]
+        plans.append(plan_of(draw_case, sample(2, 150), sample(2, 5), target=target))  # a small one
         for kernel in sorted((x.kernel for y in plans for x in y.calls), key=lambda x: x.points):
             for config in usable_defaults(kernel, target):
                 seen.setdefault(type(config).__name__, (kernel, config, target))

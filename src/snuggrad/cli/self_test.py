@@ -104,7 +104,7 @@ CASES = QUICK | {
     "scatter": Case(_scatter, [(150, 21), (140, 21)]),
     "scan": Case(lambda x: sg.cumulative_sum(x, axis=1), [(5, 33, 9)]),
     "sort": Case(sg.sort, [(5, 23)]),
-    "sampling": Case(draw_case, [(12, 2501), (12, 5)]),
+    "sampling": Case(draw_case, [(6, 4501), (6, 5)]),
     "float64": Case(lambda x: sg.sqrt(x * x + 1).sum(1), [(9, 75)], sg.float64),
 }
 

@@ -52,7 +52,9 @@ class PivotDraw(Config):
             best = cls(min(target.vector_bytes // 2, 32), 1, tasks, cache_in_local=True)
             return config.first_fitting([best, replace(best, cache_in_local=False)], kernel, target)
         # More threads would read faster, but most of the time goes into sums across them.
-        options = (cls(4, threads, 1, False) for threads in powers_of_two(1, 256)[::-1])
+        wanted = config.round_up_power(length_of(kernel.anchor_as(Draw).column) // 128)
+        most = max(min(wanted, 256), target.subgroup)
+        options = (cls(4, threads, 1, False) for threads in powers_of_two(1, most)[::-1])
         return config.first_fitting(options, kernel, target)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
