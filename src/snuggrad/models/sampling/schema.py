@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from snuggrad.models.tokenizer import Tokenizer
 
 MAX_SCHEMA_LENGTH = 1 << 18  # characters of its JSON
-MAX_UNUSED_TOKENS = 4096  # that a tokenizer has beyond its model's vocabulary
 _OPTIONS = {
     # These two would let through replies that do not validate. A schema may not turn them on.
     "lenient": False,
@@ -44,10 +43,9 @@ class Grammars:
             ) from None
         self._llguidance, self.vocabulary = llguidance, vocabulary
         self.stop_tokens = sorted(x for x in stop_tokens if 0 <= x < vocabulary)
-        # Its own stop token lies beyond the model's ids, where no mask reaches.
-        size = vocabulary + MAX_UNUSED_TOKENS
+        end = min(self.stop_tokens, default=None)  # it needs one, and `Constraint` sees to them all
         try:
-            self.tokens = llguidance.LLTokenizer(tokenizer.to_json(), size, eos_token=size - 1)
+            self.tokens = llguidance.LLTokenizer(tokenizer.to_json(), eos_token=end)
         except ValueError as error:
             raise InputError(f"json_schema cannot be used with this tokenizer: {error}") from None
 
@@ -88,11 +86,13 @@ class Constraint:
 
     def _update(self) -> None:
         matcher, mask, stop_tokens = self._matcher, self.mask, self._grammars.stop_tokens
-        mask[:] = np.frombuffer(matcher.compute_bitmask(), np.uint32, len(mask))
+        # The model's vocabulary may be padded beyond the tokenizer's, or be the shorter one.
+        words = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(mask)]
+        mask[: len(words)], mask[len(words) :] = words, 0
         mask[-1] &= 0xFFFFFFFF >> -self._grammars.vocabulary % 32
         # A stop token may also be ordinary text, which must not end the reply halfway.
-        for token in stop_tokens:
-            mask[token // 32] &= ~np.uint32(1 << token % 32)
+        for token in (*stop_tokens, self._grammars.tokens.eos_token):
+            mask[token // 32 : token // 32 + 1] &= ~np.uint32(1 << token % 32)
         can_go_on, can_end = mask.any(), matcher.is_accepting()
         if matcher.is_error() or not (can_go_on or can_end):
             self.error = _brief(matcher.get_error()) or "no token can continue it"
