@@ -24,7 +24,7 @@ from snuggrad.generators.attention.operands import (
     larger,
     weight,
 )
-from snuggrad.generators.attention.pages import Pages
+from snuggrad.generators.attention.pages import Ahead, Pages
 from snuggrad.generators.config import (
     Config,
     length_of,
@@ -114,10 +114,10 @@ class DecodingTask:
                 groups = knobs.heads // self.together
                 with code.when(own.stop - own.first - 1), code.loop(groups) as group:
                     row = number * knobs.heads + group * self.together
-                    self.multiply_keys(row, shared, start, own)
+                    self.multiply_keys(row, shared, start, own, Ahead("value", 0, keys.stop))
                     with code.loop(self.together) as head:
                         self.weigh(row + head, head, *place(row + head), start, own)
-                    self.add_values(row, shared, start, own)
+                    self.add_values(row, shared, start, own, Ahead("key", knobs.block, keys.stop))
         with code.loop(rows) as row:
             inverse_sum = parts.inverse_sum(code.load(self.sums, row))
             parts.store("row_max", code.load(self.row_max, row), *place(row), split=split)
@@ -138,14 +138,14 @@ class DecodingTask:
             span.add(*(code.convert(code.position(x), int32) for x in (own.first, own.stop)))
         return span.total(lambda _, x: x, self.anchor.key.extent)
 
-    def multiply_keys(self, row: Size, batch: Size, start: Size, keys: Range) -> None:
+    def multiply_keys(self, row: Size, batch: Size, start: Size, keys: Range, ahead: Ahead) -> None:
         """For each head and key, leave a vector whose lanes add up to their score."""
         code, lanes = self.code, self.lanes
         queries = [
             [code.load(self.queries, (row + head) * self.pitch + chunk) for chunk in self.chunks]
             for head in range(self.together)
         ]
-        with self.pages.each_key(batch, keys.first, keys.stop, ["key"]) as (key, page):
+        with self.pages.each_key(batch, keys, ["key"], ahead) as (key, page):
             own = [self.parts.features("key", batch, key, x, page) for x in self.chunks]
             for head, query in enumerate(queries):
                 line = head * self.knobs.block + key - start
@@ -182,10 +182,10 @@ class DecodingTask:
         code.store(self.row_max, row, row_max)
         code.store(self.rescales, head, rescale)
 
-    def add_values(self, row: Size, batch: Size, start: Size, keys: Range) -> None:
+    def add_values(self, row: Size, batch: Size, start: Size, keys: Range, ahead: Ahead) -> None:
         code, heads = self.code, range(self.together)
         totals = [[code.register(0, float32, self.lanes) for _ in self.chunks] for _ in heads]
-        with self.pages.each_key(batch, keys.first, keys.stop, ["value"]) as (key, page):
+        with self.pages.each_key(batch, keys, ["value"], ahead) as (key, page):
             own = [self.parts.features("value", batch, key, x, page) for x in self.chunks]
             for head in heads:
                 factor = code.load(self.scores, head * self.knobs.block + key - start)

@@ -110,7 +110,7 @@ class Panels:
             with code.loop(margin[1], start=margin[0]) as line:
                 for name, chunk in places:
                     self.local[name][line, chunk] = 0
-        with self.pages.each_key(self.batch, keys.first, keys.stop, CACHED) as (key, page):
+        with self.pages.each_key(self.batch, keys, CACHED) as (key, page):
             for name, chunk in places:
                 value = self.parts.features(name, self.batch, key, self.along(chunk), page)
                 self.local[name][key - start, chunk] = value

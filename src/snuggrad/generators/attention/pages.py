@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from snuggrad.core.index import Size, ceil_divide, minimum, within
+from snuggrad.core.index import Size, ceil_divide, minimum, variables, within
 from snuggrad.fusion.kernel import Attention, Lookup, indices_of
 from snuggrad.fusion.paging import page_size
-from snuggrad.generators.attention.operands import at_least
+from snuggrad.generators.attention.bounds import Range
+from snuggrad.generators.config import length_of
 from snuggrad.generators.frame import Frame, Point
 
 CACHED = "key", "value"
+_LINE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """What to prefetch beside each key, since hardware cannot guess where the next page lies."""
+
+    name: str
+    keys: int  # how far ahead
+    stop: Size  # the table need not be valid past this key
 
 
 class Pages:
@@ -43,16 +55,30 @@ class Pages:
 
     @contextlib.contextmanager
     def each_key(
-        self, batch: Size, first: Size, stop: Size, names: Sequence[str], unroll: int = 1
+        self, batch: Size, keys: Range, names: Sequence[str], ahead: Ahead | None = None
     ) -> Iterator[tuple[Size, Point | None]]:
         """A loop over keys that exist, each with its page."""
-        code, size, keys = self.frame.code, self.size, self.anchor.key.extent
+        code, size, extent = self.frame.code, self.size, self.anchor.key.extent
         if size == 1:
-            with code.loop(stop, start=first, unroll=unroll) as key:
-                yield within(key, keys), None
+            with code.loop(keys.stop, start=keys.first) as key:
+                yield within(key, extent), None
             return
-        with code.loop(ceil_divide(stop, size), start=first // size) as number:
+        with code.loop(ceil_divide(keys.stop, size), start=keys.first // size) as number:
             start = number * size
             page = self.of(batch, start, names)
-            with code.loop(minimum(stop - start, size), at_least(first - start, 0), unroll) as step:
-                yield within(start + step, keys), page
+            if ahead:
+                later = minimum(number + -(-ahead.keys // size), (ahead.stop - 1) // size) * size
+                coming = self.of(batch, later, [ahead.name])
+            steps = Range(keys.first - start, keys.stop - start).cut_to(0, size)
+            with code.loop(steps.stop, steps.first) as step:
+                if ahead and coming:
+                    self._prefetch(ahead.name, coming.moved({self.anchor.key: later + step}))
+                yield within(start + step, extent), page
+
+    def _prefetch(self, name: str, key: Point) -> None:
+        kernel, feature = self.frame.kernel, self.anchor.feature
+        loads = kernel.loads(dict(self.anchor.operands)[name])
+        for load in (x for x in loads if feature in variables(x.offset)):
+            for first in range(0, length_of(feature), _LINE_BYTES // load.dtype.itemsize):
+                offset = key.moved({feature: first}).index(load.offset)
+                self.frame.code.prefetch(self.frame.operands[load.operand], offset)
