@@ -1,6 +1,7 @@
 """The server on the loopback, with a tiny model and the `openai` client. All share one engine."""
 
 import contextlib
+import gc
 import http.client
 import json
 import random
@@ -15,7 +16,7 @@ import pytest
 from tiny_chat import CONTEXT, STOP_TOKEN, write_tiny_chat
 
 import snuggrad as sg
-from snuggrad.core.errors import DeviceError
+from snuggrad.core.errors import DeviceError, InputError
 from snuggrad.models.generation.engine import Engine
 from snuggrad.models.generation.pool import page_bytes
 from snuggrad.models.sampling import Sampling
@@ -38,6 +39,8 @@ ENDLESS = {"prompt": "a", "max_tokens": 1000, "logit_bias": {str(STOP_TOKEN): -1
 def planned(tmp_path_factory):
     """An engine whose budget holds a context and a half, so that requests compete for pages."""
     model = sg.models.load(write_tiny_chat(tmp_path_factory.mktemp("tiny")), device="cpu")
+    gc.collect()
+    sg.memory.release_cache("cpu")  # what earlier tests left would count against the budget
     with pytest.raises(sg.OutOfMemoryError) as refusal:
         Engine(model, BATCH, memory=1)
     budget = refusal.value.required_bytes + 10 * page_bytes(model)
@@ -186,6 +189,8 @@ def test_sampling_options_reach_the_engine(engine, start):
     assert [x.text for x in reply.choices] == expected and expected[0] != expected[1]
     (letter,) = engine.model.tokenizer.encode("x")
     assert site.complete("one", logit_bias={letter: 100}).choices[0].text == "x" * 16
+    held = site.complete("one", max_tokens=3, logit_bias={letter: 100}, stop="xy", logprobs=0)
+    assert held.choices[0].logprobs.text_offset == [0, 1, 2]
     (stopped,) = site.complete("one", logit_bias={letter: 100}, stop="xxx").choices
     assert (stopped.text, stopped.finish_reason) == ("", "stop")
 
@@ -285,6 +290,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "user", "content": "\ud800"}]}, "UTF-8"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
     ({"messages": [{"role": "user", "content": "a" * CONTEXT}]}, f"holds {CONTEXT}"),
+    ({"messages": [{"role": "user", "content": "a" * 99999}]}, "has over"),
     ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs.tools"),
     ({"chat_template_kwargs": {"thinking": True}}, "never reads thinking"),
     ({"response_format": {"type": "xml"}}, "response_format.type"),
@@ -302,6 +308,7 @@ BAD_TEXTS = [
     ({"prompt": None}, "prompt"),
     ({"prompt": []}, "0 tokens"),
     ({"prompt": [1, "a"]}, "prompt"),
+    ({"prompt": "a" * 99999}, "has over"),
     ({"prompt": [256]}, "id 256"),
     ({"prompt": [1 << 70]}, "prompt"),
     ({"suffix": "a"}, "suffix"),
@@ -412,18 +419,19 @@ def test_a_reader_that_stalls_holds_no_pages_and_is_dropped(engine, site, monkey
         assert not silent.recv(1)
 
 
+def failing(error):
+    def fail(*arguments):
+        raise error
+
+    return fail
+
+
 def test_an_error_fails_its_own_request_only(engine, site, monkeypatch):
-    def failing(error):
-        def fail(*arguments):
-            raise error
-
-        return fail
-
     with monkeypatch.context() as patch:
         patch.setattr(parameters, "read_tools", failing(KeyError("a bug")))
         assert_refused(site.ask(CHAT, {"messages": HELLO}), 500, "a bug")
     with monkeypatch.context() as patch:
-        patch.setattr(engine.sampler, "choose", failing(DeviceError("a fault")))
+        patch.setattr(engine.sampler, "choose", failing(InputError("a fault")))
         assert_refused(site.ask(CHAT, {"messages": HELLO, "n": 2}), 500, "a fault")
         with pytest.raises(openai.APIError, match="a fault"):
             list(site.chat(stream=True))
@@ -431,17 +439,18 @@ def test_an_error_fails_its_own_request_only(engine, site, monkeypatch):
     site.until_empty()
 
 
-@pytest.mark.parametrize("dies", [False, True])
-def test_the_end_of_the_engine_ends_each_request_clearly(engine, slow, monkeypatch, dies):
+@pytest.mark.parametrize("error", [None, RuntimeError("broken"), DeviceError("broken")], ids=repr)
+def test_the_end_of_the_engine_ends_each_request_clearly(engine, slow, monkeypatch, error):
     with listener.Server(engine, ServerOptions("tiny", port=0)) as server:
         site = Site(server, "none")
         whole, streamed = site.begin(TEXT, ENDLESS), site.chat(stream=True, max_tokens=99)
         site.until(running=2)
-        if dies:
-            monkeypatch.setattr(engine, "step", lambda: 1 / 0)
-            with pytest.raises(ZeroDivisionError):
+        if error:
+            monkeypatch.setattr(engine.sampler, "choose", failing(error))
+            slow.set()
+            with pytest.raises(type(error), match="broken"):
                 server.wait()
-    status, word = (500, "engine failed: division") if dies else (503, "shutting down")
+    status, word = (500, "engine failed: broken") if error else (503, "shutting down")
     response = whole.getresponse()
     assert_refused((response.status, json.load(response)), status, word)
     with site.client, pytest.raises(openai.APIError, match=word):

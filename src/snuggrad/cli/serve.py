@@ -86,6 +86,8 @@ def serve(
             Engine.compile,
         )
         engine.submit([0], 0, sampling)  # so that a bad schema fails now
+        with contextlib.suppress(InputError):  # the first schema would stall all streams
+            engine.submit([0], 0, Sampling(json_schema={"type": "object"}))
         engine.reserve()
         start.finish()
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)

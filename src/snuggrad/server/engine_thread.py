@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from snuggrad.core.errors import InputError
+from snuggrad.core.errors import DeviceError, InputError
 from snuggrad.models.generation.engine import Engine
 from snuggrad.models.generation.request import Request
 from snuggrad.models.sampling import Sampling, Token
@@ -129,7 +129,10 @@ class EngineThread:
         if request not in self._owners:  # another sequence of its ticket has failed
             return
         ticket, index = self._owners[request]
+        if isinstance(request.error, DeviceError):  # every later request would fail too
+            raise request.error
         if request.error:
+            _log.error("A request failed: %s", request.error)
             self._fail(ticket, ApiError(str(request.error), status=500))
         else:
             news = News(index, request.take(), request.is_done, request.cached_tokens)

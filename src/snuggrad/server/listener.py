@@ -104,26 +104,33 @@ class Server:
 class _Connection(H11Protocol):
     """Drops a client that stalls, which uvicorn would keep for ever."""
 
-    _timer: asyncio.TimerHandle | None = None
-
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         with contextlib.suppress(OSError):  # asyncio leaves Nagle's delay on for such a socket
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.loop.call_later(STALL_SECONDS, self._drop_if_silent)
+        self._reading = self._writing = self.loop.call_later(STALL_SECONDS, self._drop_if_silent)
+
+    def on_response_complete(self) -> None:
+        self._reading.cancel()
+        self._reading = self.loop.call_later(STALL_SECONDS, self._drop_if_silent)
+        super().on_response_complete()
 
     def _drop_if_silent(self) -> None:
-        if not self.cycle:
+        if not self.cycle or self.cycle.response_complete:
             self.transport.abort()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._timer = self.loop.call_later(STALL_SECONDS, self.transport.abort)
+        self._writing = self.loop.call_later(STALL_SECONDS, self.transport.abort)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        if self._timer:
-            self._timer.cancel()
+        self._writing.cancel()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._reading.cancel()
+        self._writing.cancel()
 
     def send_400_response(self, msg: str) -> None:
         """What is not even HTTP gets OpenAI's error form too."""

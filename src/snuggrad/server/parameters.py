@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from snuggrad.server.token_bytes import token_bytes
 from snuggrad.server.tools import Tools, read_tools
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+SLICE = 1 << 13  # characters
 # For a provider's records and routing, so they change no reply.
 _LABELS = "user", "metadata", "safety_identifier", "prompt_cache_key"
 _NOT_TEMPLATE_OPTIONS = "self", "messages", "tools", "add_generation_prompt"
@@ -63,9 +65,9 @@ class Reader:
             raise body.error("echo", "cannot go with logprobs: a prompt's tokens are not scored.")
         body.finish()
         with blaming("prompt"):
-            ids = [self._tokenizer("prompt").encode(x) if isinstance(x, str) else x for x in given]
-        for prompt in ids:
-            job.orders.extend(self._orders(prompt, "prompt", job.n, max_tokens, sampling))
+            for prompt in given:
+                ids = self._encoded(prompt) if isinstance(prompt, str) else prompt
+                job.orders.extend(self._orders(ids, "prompt", job.n, max_tokens, sampling))
         if echoes:
             texts = [x if isinstance(x, str) else self._tokenizer("echo").decode(x) for x in given]
             job = dataclasses.replace(job, echoes=texts)
@@ -89,11 +91,12 @@ class Reader:
         body.only("service_tier", "auto", "default")
         body.finish()
         options = {**self.options.template_options, **template.rest}
+        declared = tools.declared if tools else None
         with blaming("messages"):
             tokenizer = self._tokenizer("messages")
-            ids = tokenizer.encode_chat(
-                messages, tools=tools.declared if tools else None, **options
-            )
+            said = json.dumps([messages, declared, options], ensure_ascii=False)
+            self._refuse_if_huge(said, "messages")
+            ids = tokenizer.encode_chat(messages, tools=declared, **options)
         job.orders.extend(self._orders(ids, "messages", job.n, max_tokens, sampling))
         return self._with_token_bytes(dataclasses.replace(job, tools=tools))
 
@@ -159,12 +162,30 @@ class Reader:
                 raise body.error("logit_bias", f"takes ids from 0 to {last}, not {quoted(key)}.")
         return {int(x): biases.number(x, -100, 100) or 0.0 for x in list(biases.rest)} or None
 
+    def _encoded(self, prompt: str) -> list[int]:
+        self._refuse_if_huge(prompt, "prompt")
+        return self._tokenizer("prompt").encode(prompt)
+
+    def _refuse_if_huge(self, text: str, param: str) -> None:
+        """Counts in slices, since megabytes at once take a gigabyte, and the GIL for seconds.
+
+        The bound is loose, because a template may drop text, such as earlier turns' reasoning.
+        """
+        bound, count = 4 * self.context + (1 << 16), 0
+        for start in range(0, len(text), SLICE) if len(text) > bound // 4 else ():
+            count += len(self._tokenizer(param).encode(text[start : start + SLICE]))
+            if count > bound:
+                raise self._too_long(f"over {bound}", param)
+
+    def _too_long(self, tokens: int | str, param: str) -> ApiError:
+        message = f"The prompt has {tokens} tokens, but the context holds {self.context}."
+        return ApiError(message, param, code="context_length_exceeded")
+
     def _orders(
         self, ids: list[int], param: str, n: int, max_tokens: int, sampling: Sampling
     ) -> list[Order]:
         if len(ids) > self.context:
-            message = f"The prompt has {len(ids)} tokens, but the context holds {self.context}."
-            raise ApiError(message, param, code="context_length_exceeded")
+            raise self._too_long(len(ids), param)
         with blaming(param):
             ids = checked_prompt(ids, self.model.vocabulary, self.context)
         samplings = [sampling] * n
@@ -210,6 +231,9 @@ def _prompts(body: Fields) -> list[str | list[int]]:
 def _message(message: Fields) -> dict[str, Any]:
     """The members that are not named here, such as `tool_call_id`, are the template's to use."""
     role = message.one_of("role", "system", "developer", "user", "assistant", "tool")
+    if isinstance(parts := message.rest.get("content"), list):
+        for index, part in enumerate(parts):  # before an image is taken for a long text
+            Fields(part, f"{message.path}.content[{index}]").one_of("type", "text")
     message.only("audio")
     message.only("function_call")
     return {"role": "system" if role == "developer" else role} | message.rest

@@ -20,7 +20,7 @@ Json = dict[str, Any]
 @dataclass
 class _Choice:
     finder: CallFinder | None
-    offset: int = 0  # characters so far
+    offset: int = 0  # characters so far, for `text_offset`
     tokens: int = 0
     cached_tokens: int = 0
     finish_reason: str | None = None
@@ -70,9 +70,8 @@ class Reply:
     def _advance(self, news: News) -> Json:
         """What `news` adds to its choice."""
         job, choice, tokens = self._job, self._choices[news.index], news.tokens
-        logprobs = None if job.token_bytes is None else self._logprobs(tokens, choice.offset)
+        logprobs = None if job.token_bytes is None else self._logprobs(tokens, choice)
         text = "".join(token.text for token in tokens)
-        choice.offset += len(text)
         if job.echoes and not choice.tokens:
             text = job.echoes[news.index // job.n] + text
         choice.tokens += len(tokens)
@@ -105,7 +104,7 @@ class Reply:
             message["refusal"] = None
         return message | ({"tool_calls": calls} if calls else {})
 
-    def _logprobs(self, tokens: list[Token], offset: int) -> Json:
+    def _logprobs(self, tokens: list[Token], choice: _Choice) -> Json:
         """A stop token is not part of the text, so it is left out."""
         said = [token for token in tokens if token.id not in self._model.stop_tokens]
         own = [self._scored(token.id, token.logprob) for token in said]
@@ -114,9 +113,9 @@ class Reply:
             content = [x | {"top_logprobs": top} for x, top in zip(own, tops, strict=True)]
             return {"content": content, "refusal": None}
         offsets = []
-        for token in said:
-            offsets.append(offset)
-            offset += len(token.text)
+        for scored in own:  # by its own bytes, since a token's text may have been held back
+            offsets.append(choice.offset)
+            choice.offset += sum(byte >> 6 != 0b10 for byte in scored["bytes"])
         return {
             "tokens": [x["token"] for x in own],
             "token_logprobs": [x["logprob"] for x in own],
