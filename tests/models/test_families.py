@@ -261,14 +261,14 @@ WIDE = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 32, "ml
 
 
 @pytest.mark.parametrize("target", [None, "h100"])
-@pytest.mark.parametrize("tokens", [1, 4, 64])
+@pytest.mark.parametrize("tokens", [1, 4, 256])
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_no_kernel_copies_an_expert(quantize, tokens, target):
     config = config_for("qwen3_moe", **WIDE)
     mlp = sg.models.blank(config, sg.bfloat16, quantize, device="meta").model.layers[0].mlp
     x = sg.Spec((tokens, 512), sg.bfloat16, "meta")
     plan = sg.jit(sg.no_grad()(mlp.forward)).plan(x, target=target)
-    assert plan.arena_bytes < tokens * 3 * 16 * 512 * 4, "a few rows for each choice"
+    assert plan.arena_bytes < tokens * 3 * 8 * 512 * 4, "a few rows for each choice"
 
 
 @pytest.mark.long

@@ -62,8 +62,8 @@ def stored_for_gathers(order: Sequence[Node]) -> set[Node]:
 
 
 def reads_in_place(node: Node) -> bool:
-    """Whether `node` is such a gather, behind views and casts."""
-    return _behind(node, ops.View | ops.Cast).op == IN_PLACE
+    """Whether `node` is such a gather, behind views and casts, or the codes of one dequantised."""
+    return _behind(node, ops.View | ops.Cast | ops.Bitcast | ops.Elementwise).op == IN_PLACE
 
 
 def _behind(node: Node, kinds: type | UnionType) -> Node:
