@@ -207,7 +207,6 @@ def test_an_interrupt_leaves_the_model_usable(method, monkeypatch):
     assert_greedy(prompt, model.generate(prompt, 5))
 
 
-@pytest.mark.xfail(reason="attention does not read pages in place yet")
 def test_a_sequence_that_overflows_spoils_no_other(device):
     model = new_model(device)
     with sg.no_grad():
@@ -231,7 +230,6 @@ def test_chunks_of_fixed_sizes_as_for_tma(monkeypatch):
     assert [chunk_for(n) for n in (1, 16, 17, 48, 49, 109)] == [16, 16, 32, 32, 64, 64]
 
 
-@pytest.mark.xfail(reason="attention does not read pages in place yet")
 def test_the_plan_sizes_the_pool_and_the_budget_holds():
     model = new_model(head_dim=64, max_position_embeddings=4096)
     sg.realize(list(model.parameters()))
@@ -252,7 +250,6 @@ def test_the_plan_sizes_the_pool_and_the_budget_holds():
         sg.memory.set_limit(None, "cpu")
 
 
-@pytest.mark.xfail(reason="attention does not read pages in place yet")
 def test_no_program_copies_the_pool():
     model = sg.models.blank(CONFIG | {"max_position_embeddings": 8192}, device="meta")
     for function, arguments in programs.Programs(model, programs.Bounds(8192, 512, 2, 16)).calls():
