@@ -41,6 +41,8 @@ class Target:
     image_height: int = 0
     image_pitch: int = 1  # a row of an image takes a multiple of this many bytes
     has_vnni: bool = False  # x86's dot product of four bytes, at the full width of its vectors
+    has_pmaddubsw: bool = False  # x86's of two bytes, likewise, whose sum saturates at 16 bits
+    has_sdot: bool = False  # Arm's dot product of four signed bytes
     has_fma: bool = True  # x86 processors from before 2013, and many Atoms, do not
     converts_float16: bool = True  # to and from float32 with an instruction: F16C on x86
 

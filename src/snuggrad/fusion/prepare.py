@@ -11,6 +11,7 @@ from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import lower_attention
 from snuggrad.fusion.batch_gather import with_gathers_in_place
+from snuggrad.fusion.block_scaled import rounded_activations
 from snuggrad.fusion.channels_last import with_channels_last
 from snuggrad.fusion.custom import with_real_operands
 from snuggrad.fusion.draw import with_peaks
@@ -78,6 +79,8 @@ def _without_vector_products(node: Node, target: Target) -> Node:
     if not isinstance(node.op, ops.Contract) or 1 not in node.shape[1:]:
         return node
     left, right = node.inputs
+    if target.capabilities.has_byte_dot and rounded_activations(node):
+        return node  # one family serves any number of rows, and gives each the same bits
     if (
         target.capabilities.has_byte_dot
         and node.shape[2] != 1

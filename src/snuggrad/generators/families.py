@@ -19,6 +19,7 @@ from snuggrad.generators.elementwise.map import CpuMap, GpuMap
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.dependent_launch import is_dependent_launch, prefetched_operands
 from snuggrad.generators.matmul.cpu import PackedMatmul
+from snuggrad.generators.matmul.cpu_blocks import BlockScaledMatmul
 from snuggrad.generators.matmul.direct import DirectMatmul
 from snuggrad.generators.matmul.hopper import HopperMatmul
 from snuggrad.generators.matmul.tf32 import Tf32Matmul
@@ -44,6 +45,7 @@ FAMILIES: tuple[type[Config], ...] = (
     TiledStencil,
     StreamedRows,
     RowSweep,
+    BlockScaledMatmul,
     PackedMatmul,
     HopperMatmul,
     *attention.FAMILIES,

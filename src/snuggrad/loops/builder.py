@@ -220,9 +220,15 @@ class Builder:
         is_fused = a.dtype.is_float and self.target.has_fma
         return self.apply(Op.FMA, a, b, c) if is_fused else self.add(self.multiply(a, b), c)
 
-    def byte_dot(self, unsigned: Value, signed: Value, total: Value) -> Value:
+    def byte_dot(
+        self, unsigned: Value, signed: Value, total: Value, is_small: bool = False
+    ) -> Value:
+        """With `is_small`, the `unsigned` bytes are below 128, or for `sdot` signed."""
+        target = self.target
+        small = "sdot" if target.has_sdot else "pmaddubsw" if target.has_pmaddubsw else ""
+        instruction = "vpdpbusd" if target.has_vnni else small if is_small else ""
         unsigned, signed = (self.splat(x, total.lanes) for x in (unsigned, signed))
-        dot = ir.ByteDot(total, unsigned, signed, self.target.has_vnni)
+        dot = ir.ByteDot(total, unsigned, signed, instruction)
         return self._define(dot, total.dtype, total.lanes)
 
     def less(self, a: Operand, b: Operand) -> Value:

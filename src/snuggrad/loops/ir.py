@@ -209,9 +209,9 @@ class ByteDot:
     """CPUs only: `total` plus the dot product of the four bytes in each lane of two values."""
 
     total: Value
-    unsigned: Value
+    unsigned: Value  # but signed for `sdot`
     signed: Value
-    uses_vnni: bool
+    instruction: str  # vpdpbusd, pmaddubsw, sdot, or nothing for portable code
 
 
 Expression = (

@@ -39,6 +39,11 @@ _INSTRUCTIONS = {
 _INTRINSICS = {Op.ABS: "fabs"} | {
     op: op.value for op in (Op.FMA, Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.COPYSIGN)
 }
+_PAIR_SUMS = {  # pmaddubsw and pmaddwd, by the lanes of the result
+    4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+    8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+}
 
 
 def print_llvm(function: ir.Function) -> str:
@@ -193,11 +198,13 @@ class _Printer(MemoryPrinter):
 
     def byte_dot(self, dot: ir.ByteDot) -> str:
         kind, lanes, total = type_of(dot.total), dot.total.lanes, self.values[dot.total]
-        if dot.uses_vnni:
+        if dot.instruction == "vpdpbusd":
             arguments = ((kind, self.values[x]) for x in (dot.total, dot.unsigned, dot.signed))
             return self.call(kind, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", *arguments)
+        if dot.instruction:
+            return self.small_byte_dot(dot)
         # The even bytes, then the odd ones, as 16-bit pairs. LLVM makes `pmaddwd` or `smlal` of
-        # that. `pmaddubsw` would be faster, but it saturates.
+        # that. `pmaddubsw` would be faster, but it saturates for large bytes.
         halves, wide, eight = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>", "splat (i16 8)"
         for up in (eight, "zeroinitializer"):
             factors = []
@@ -215,6 +222,21 @@ class _Printer(MemoryPrinter):
             summed = self.let(f"freeze {kind} {self.let(f'add {kind} {pair[0]}, {pair[1]}')}")
             total = self.let(f"add {kind} {total}, {summed}")
         return total
+
+    def small_byte_dot(self, dot: ir.ByteDot) -> str:
+        kind, lanes, total = type_of(dot.total), dot.total.lanes, self.values[dot.total]
+        bytes_, halves = f"<{4 * lanes} x i8>", f"<{2 * lanes} x i16>"
+        factors = [
+            (bytes_, self.let(f"bitcast {self.typed(x)} to {bytes_}"))
+            for x in (dot.unsigned, dot.signed)
+        ]
+        if dot.instruction == "sdot":
+            return self.call(kind, "llvm.aarch64.neon.sdot.v4i32.v16i8", (kind, total), *factors)
+        of_bytes, of_halves = _PAIR_SUMS[lanes]
+        pairs, ones = self.call(halves, f"llvm.x86.{of_bytes}", *factors), "splat (i16 1)"
+        sums = self.call(kind, f"llvm.x86.{of_halves}", (halves, pairs), (halves, ones))
+        # `freeze` keeps the additions in order. Regrouped, they would need more registers.
+        return self.let(f"freeze {kind} {self.let(f'add {kind} {total}, {sums}')}")
 
     def operation(self, op: Op, arguments: tuple[ir.Value, ...]) -> str:
         last = arguments[-1]

@@ -138,6 +138,8 @@ def describe(processor: Processor) -> Target:
         vector_bytes=vector_bytes,
         vector_registers=16 if is_x86 and vector_bytes < 64 else 32,
         has_vnni=("+avx512vnni" if vector_bytes == 64 else "+avxvnni") in features,
+        has_pmaddubsw={64: "+avx512bw", 32: "+avx2", 16: "+ssse3"}[vector_bytes] in features,
+        has_sdot="+dotprod" in features,
         has_fma=not is_x86 or "+fma" in features or "+fma4" in features,
         converts_float16=not is_x86 or "+f16c" in features,
     )
