@@ -57,6 +57,22 @@ def _layer(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return x @ weight + bias
 
 
+def block_scaled_product(left_scales: Tensor, right_scales: Tensor) -> Tensor:
+    """Of random int8 codes, with a scale for each 32. The right ones lie in panels."""
+    (rows, blocks, _), columns = left_scales.shape, len(right_scales)
+    random = np.random.default_rng(0)
+    left, panels = (
+        sg.asarray(random.integers(-128, 128, shape, np.int8), device=left_scales.device)
+        for shape in ((rows, blocks, 32), (columns // 16, blocks * 8, 16, 4))
+    )
+    right = panels.swapaxes(1, 2).reshape(columns, blocks, 32)
+    left, right = (
+        (codes.astype(sg.float32) * scales.astype(sg.float32)).reshape(-1, blocks * 32)
+        for codes, scales in ((left, left_scales), (right, right_scales))
+    )
+    return left @ right[:-5].T
+
+
 def _scatter(x: Tensor, rows: Tensor) -> Tensor:
     x = x + 1
     x[sg.arange(rows.shape[0]) * 7 % x.shape[0]] = rows
@@ -92,6 +108,7 @@ CASES = QUICK | {
     "bfloat16 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], sg.bfloat16),
     "TF32 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], settings={"tf32": True}),
     "matmul in images": Case(_layer, [(10, 32), (32, 24), (24,)], settings={"images": True}),
+    "block-scaled matmul": Case(block_scaled_product, [(17, 3, 1), (48, 3, 1)]),
     "convolution": Case(lambda x, w: F.conv2d(x, w, padding=1), [(2, 8, 7, 5), (12, 8, 3, 3)]),
     "depthwise convolution": Case(
         lambda x, w: F.conv2d(x, w, padding=1, groups=20), [(1, 20, 9, 11), (20, 1, 3, 3)]

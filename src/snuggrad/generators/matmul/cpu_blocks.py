@@ -21,12 +21,14 @@ from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of, powers_of_two
 from snuggrad.generators.frame import Frame, Point, across_lanes
 from snuggrad.generators.matmul.block_operands import BlockScaled, block_operands, word_vector
+from snuggrad.generators.matmul.grouped import begin_matrix, length_of_rows
 from snuggrad.generators.matmul.operands import finish
 from snuggrad.graph.block_scaled import BLOCK
 from snuggrad.loops.ir import Register, Value, lane
 
 _LINE = 64  # bytes
 _FEW_ROWS = 64
+_EXCESS = 3  # a tile has less than so many times the rows that it is needed for
 
 
 @dataclass(frozen=True)
@@ -153,26 +155,25 @@ class _Tiles:
             batch, block = divide(number, blocks)
             batch, top = within(batch, anchor.batch.extent), block * row_tiles // blocks
             count = minimum((block + 1) * row_tiles // blocks - top, knobs.row_tiles)
-            start, first = self.frame.at({anchor.batch: batch}), top * knobs.rows
-            for ref in self.frame.kernel.lookups.values():
-                if self.frame.kernel.varies_with[ref] <= {anchor.batch}:
-                    start.value(ref)
+            first, needed = top * knobs.rows, begin_matrix(self.frame, batch)
             rows = minimum(count * knobs.rows, anchor.row.extent - first)
-            self.staged.fill(start, first, minimum(count * knobs.rows, 3 * rows))
+            wanted = rows if needed is None else minimum(rows, needed - first)
+            start = self.frame.at({anchor.batch: batch})
+            self.staged.fill(start, first, minimum(count * knobs.rows, _EXCESS * wanted))
             leftmost = -minimum(number * across - begin, 0)
             with (
                 code.loop(minimum(end - number * across, across), start=leftmost) as tile,
                 code.loop(count) as row_tile,
             ):
                 down, column = row_tile * knobs.rows, tile * self.width
-                self.multiply_any(start, down, minimum(rows - down, knobs.rows), column)
+                self.multiply_any(start, down, minimum(wanted - down, knobs.rows), column)
                 self.store(batch, first + down, minimum(rows - down, knobs.rows), column)
 
     def multiply_any(self, start: Point, down: Size, rows: Size, column: Size) -> None:
         """A few heights of the tile serve all numbers of rows."""
         most, extent = self.knobs.rows, self.anchor.row.extent
         heights = {1, most // 4 or 1, -(-most // 2), most}
-        if isinstance(extent, int):
+        if isinstance(extent, int) and length_of_rows(self.frame.kernel) is None:
             heights = {most, extent % most or most}
         for below, height in itertools.pairwise([0, *sorted(heights)]):
             with self.code.when(rows - below - 1, height - rows):
