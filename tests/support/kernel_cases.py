@@ -1,8 +1,7 @@
 """A small program for each kind of kernel."""
 
 import snuggrad as sg
-from snuggrad.cli.self_test import draw_case
-from snuggrad.cli.self_test import block_scaled_product
+from snuggrad.cli.self_test import block_scaled_product, draw_case
 from snuggrad.core.operators import Op
 from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.graph import build
