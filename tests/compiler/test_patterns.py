@@ -69,6 +69,10 @@ FUSED = {
         F.softmax(sg.where(b > 1, -2, sg.where(seen(), q @ k.mT, -math.inf) + b)) @ v
     ),
     "learned fill": lambda q, k, v, b: F.softmax(sg.where(seen(), q @ k.mT, b)) @ v,
+    "capped": lambda q, k, v, b: F.softmax((q @ k.mT).tanh()) @ v,
+    "capped as in Gemma 2": lambda q, k, v, b: (
+        F.softmax(sg.where(seen(), (q @ k.mT * USUAL / 1.5).tanh() * 1.5 + b, -1e4)) @ v
+    ),
     "own softmax": lambda q, k, v, b: own_softmax(q @ k.mT * USUAL) @ v,
     "einsum": lambda q, k, v, b: sg.einsum(
         "bhij,bhjd->bhid", F.softmax(sg.einsum("bhid,bhjd->bhij", q, k)), v
@@ -81,7 +85,8 @@ UNFUSED = {
     "custom scores": lambda q, k, v, b: F.softmax(doubled(q @ k.mT)) @ v,
     "custom softmax": lambda q, k, v, b: straight_through(q @ k.mT) @ v,
     "other axis": lambda q, k, v, b: F.softmax(q @ k.mT, -2) @ v,
-    "capped": lambda q, k, v, b: F.softmax((q @ k.mT).tanh()) @ v,
+    "capped bias": lambda q, k, v, b: F.softmax((q @ k.mT + b).tanh()) @ v,
+    "negative cap": lambda q, k, v, b: F.softmax((q @ k.mT).tanh() * -2) @ v,
 }
 
 

@@ -104,6 +104,37 @@ def test_dropout_stores_neither_weights_nor_mask(name):
         assert max(x.size for call in plan.calls for x in call.kernel.operands) < 512 * 512
 
 
+def learned_bias(x, table, padding):
+    """As in T5: two layers share a bias, to which each example's padding is added."""
+
+    def loss(table):
+        y, bias = x, table + padding
+        for _ in range(2):
+            y = F.scaled_dot_product_attention(y, x, x, bias.astype(x.dtype))
+        return (y * x).sum()
+
+    return [sg.grad(loss)(table)]
+
+
+@pytest.mark.parametrize("table", [(2, 70, 70), (1, 20, 20)], ids=str)
+def test_the_gradient_of_a_shared_bias(fast_device, table):
+    rows = {0: sg.Dim("batch", min=0, max=7)}
+    jitted = sg.jit(learned_bias, dynamic={"x": rows, "padding": rows})
+    for batch in (7, 2, 0):
+        padding = np.where(sample(batch, 1, 1, table[2]) > 1, -np.inf, 0).astype(np.float32)
+        arrays = [sample(batch, 2, table[1], 8), sample(*table), padding]
+        assert_like_reference(learned_bias, arrays, sg.float32, jitted)
+
+
+@pytest.mark.parametrize("target", [None, CUDA_TARGET], ids=["cpu", "cuda"])
+def test_the_gradient_of_a_shared_bias_is_not_stored_for_each_example(target):
+    x = sg.zeros((32, 8, 512, 16), dtype=sg.bfloat16)
+    plan = plan_of(
+        learned_bias, x, sg.zeros((8, 512, 512)), sg.zeros((32, 1, 1, 512)), target=target
+    )
+    assert max(x.size for call in plan.calls for x in call.kernel.operands) < 4 * 8 * 512 * 512
+
+
 def test_neither_a_budget_nor_vmap_parts_dropout_from_its_gradient():
     def step(x):
         def total(weights):
@@ -271,6 +302,7 @@ def test_defaults_stay_within_small_limits(local_bytes, features):
         ("ragged and grouped", "sm_80"),
         ("few queries", "sm_75"),
         ("dropout", "sm_90"),
+        pytest.param("everything", "sm_90", marks=pytest.mark.long),
     ],
 )
 def test_cuda_kernels_compile_without_a_gpu(name, architecture):

@@ -11,7 +11,7 @@ import re
 
 import numpy as np
 import pytest
-from attention_cases import Case, inputs_of, with_gradients
+from attention_cases import Case, inputs_of, paged, paged_inputs, with_gradients
 from helpers import plan_of, sample
 from random_kernels import random_cases, random_config
 
@@ -35,6 +35,7 @@ ATTENTION = [
     Case(2, 1, 19, 37, 12, diagonal=18, batch=1),
     Case(1, 1, 9, 40, 5, bias="holes", value_features=11, batch=1, dtype=sg.bfloat16),
     Case(2, 1, 3, 75, 24, diagonal=72, batch=1),
+    Case(1, 1, 9, 70, 5, bias="holes", batch=1, window=30, softcap=2, learns_bias=True),
 ]
 IN_PLACE = [  # each result overwrites the first argument
     (F.softmax, [(74, 24)]),
@@ -87,6 +88,7 @@ def kernels_for(target):
     programs = [(x.function, x.inputs(), None) for x in CASES.values() if x.function != draw_case]
     programs.append((draw_case, [sample(2, 333), sample(2, 5)], None))  # a smaller one
     programs += [(with_gradients(x), inputs_of(x, x.dtype), None) for x in ATTENTION]
+    programs += [(paged, paged_inputs([40, 9], n, 16, 25, (2, 1), 8), None) for n in (1, 9)]
     for dtype in (sg.float32, sg.float16):
         programs += [(f, [sample(*s, dtype=dtype) for s in x], d) for f, x, d in random_cases(rng)]
     calls = (c for f, x, d in programs for c in plan_of(f, *x, dynamic=d, target=target).calls)

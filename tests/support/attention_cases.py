@@ -27,6 +27,9 @@ class Case:
     scale: float = 0.2
     dtype: sg.DType = sg.float32  # the one for devices that treat all alike
     dropout: float = 0.0
+    window: int = 0  # if set, each query has bounds, at most this far apart
+    softcap: float = 0.0
+    learns_bias: bool = False
 
 
 CASES = {
@@ -43,6 +46,13 @@ CASES = {
     "dropout and a mask": Case(2, 2, 45, 275, 24, bias="holes", dropout=0.5),
     "dropout in decoding": Case(1, 1, 2, 7000, 80, batch=1, dropout=0.3),
     "dropout, too wide to fuse": Case(2, 1, 9, 12, 260, dropout=0.3),
+    "everything": Case(
+        4, 2, 70, 290, 16, 250, "holes", dropout=0.2, window=200, softcap=1.5, learns_bias=True
+    ),
+    "everything, too wide to fuse": Case(
+        2, 1, 9, 30, 260, 25, "holes", window=20, softcap=1.5, learns_bias=True
+    ),
+    "capped decoding in windows": Case(4, 2, 3, 300, 16, window=100, softcap=1.5),
     "one query": Case(6, 2, 1, 333, 64, dtype=sg.bfloat16),
     "few queries": Case(2, 1, 4, 75, 40, diagonal=71, bias="holes"),
     "split keys": Case(1, 1, 4, 7000, 80, diagonal=6990, bias="holes", batch=1),
@@ -54,11 +64,12 @@ def with_gradients(case):
         nodes = [node_of(x) for x in inputs]
         if case.bias:
             nodes[3] = build.broadcast(nodes[3], (*nodes[0].shape[:3], nodes[1].shape[2]))
-        result = build.attention(nodes, case.scale, case.diagonal, dropout=case.dropout)
+        options = case.dropout, bool(case.window), case.softcap
+        result = build.attention(nodes, case.scale, case.diagonal, True, *options)
         sources = (result, node_of(gradient), *result.inputs)
         gradients = (
             build.derive(AttentionGradient(result.op, n), sources, x.shape, x.dtype)
-            for n, x in enumerate(nodes[:3])
+            for n, x in enumerate(nodes[: 3 + case.learns_bias])
         )
         return [wrap(node) for node in (result, *gradients)]
 
@@ -78,6 +89,10 @@ def inputs_of(case, dtype):
         bias = np.zeros((2, 1, 1, case.keys), dtype.numpy)
         bias[0, ..., :200] = bias[1] = sg.finfo(dtype).min
         arrays.append(bias)
+    if case.window:  # they move along the keys, and some are empty or reach past an end
+        lengths = np.random.default_rng(0).integers(-2, case.window, (*queries[::2], 1))[:, None]
+        stops = np.linspace(case.window // 2, case.keys + 9, case.queries)[:, None] + 0 * lengths
+        arrays += [x.astype(np.int32) for x in (stops - lengths, stops)]
     if case.dropout:
         words = np.random.default_rng(0).integers
         arrays += [words(2**32, size=x, dtype=np.uint32) for x in ((*queries, 1), (1, case.keys))]

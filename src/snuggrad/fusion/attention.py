@@ -7,8 +7,9 @@ An `Attend` node is one part of a kernel. Its inputs are batches of matrices, on
     query      query                        query, key, value, gradient, statistics, delta[, ...]
     keys       key, value                   the same
     backward   query, key, value            the same
+    bias       bias                         the same
 
-The parts `query`, `key` and `value` are the gradients of those inputs. `delta` is the sum over the
+The parts after the first row are the gradients of those inputs. `delta` is the sum over the
 features of the result times its gradient. The statistics of the online softmax let the backward
 pass recompute each query's weights: `row_max` is its largest score, and `inverse_sum` is one over
 the softmax's denominator, or zero if every key is masked. Where tensor cores take 16-bit floats
@@ -39,6 +40,7 @@ from snuggrad.graph.node import Attend, Attention, AttentionGradient, Fill, Gath
 
 MAX_FEATURES = 256
 BOUNDS = "first", "stop"
+BIAS = 3  # its number among the operands
 _MATRICES = ("query", "key", "value", "gradient")
 _STATISTICS = ("logsumexp", "row_max", "inverse_sum", "delta")  # one for each query
 
@@ -47,7 +49,7 @@ def lower_attention(node: Node, target: Target) -> Node:
     if isinstance(node.op, AttentionGradient):
         return _lower_gradient(node, node.op, target)
     assert isinstance(node.op, Attention)
-    if not _can_fuse(node.inputs, target):
+    if not can_fuse(node.inputs, target):
         return decompose_attention(node)
     inputs = _by_head(node.op, node.inputs, target)
     if not node.op.dropout and (splits := _splits(node.inputs, target)) > 1:
@@ -56,10 +58,9 @@ def lower_attention(node: Node, target: Target) -> Node:
     return _shaped_like(node, _matrices(op, inputs, inputs[0].shape, node.dtype, beside))
 
 
-def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
-    attention, operand, (result, gradient, *given) = of.attention, of.operand, node.inputs
-    if not _can_fuse(given, target):
-        return attention_gradients(attention, gradient, result, tuple(given))[operand]
+def _gradient_inputs(node: Node, attention: Attention, target: Target) -> tuple[Node, ...]:
+    """What the backward kernels read, for an `AttentionGradient`."""
+    result, gradient, *given = node.inputs
     query, key, value, *rest = inputs = _by_head(attention, given, target)
     bias = attention.unpacked(rest)[0]
     delta = (widened(result) * widened(gradient)).reduce(Op.ADD, 3).node
@@ -72,9 +73,29 @@ def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
     names = ("logsumexp",) if is_folded else ("row_max", "inverse_sum")
     statistics = [_forward(attention, name, inputs, splits=1) for name in names]
     delta = build.reshape(delta, statistics[0].shape)
-    operands = (query, key, value, gradient, *statistics, delta, *rest)
-    kernel = "backward" if _takes_whole_heads(key, target) else "keys" if operand else "query"
-    op, shape = Attend(attention, _MATRICES[operand], kernel), inputs[operand].shape
+    return query, key, value, gradient, *statistics, delta, *rest
+
+
+def bias_gradient(node: Node, matrices: Size, dtype: DType, target: Target) -> Node:
+    """An `AttentionGradient` of the bias, in which head `n` adds to matrix `n % matrices`."""
+    assert isinstance(node.op, AttentionGradient)
+    inputs = _gradient_inputs(node, node.op.attention, target)
+    op = Attend(node.op.attention, "bias", "bias")
+    return build.derive(op, inputs, (matrices, *node.shape[2:]), dtype)
+
+
+def _lower_gradient(node: Node, of: AttentionGradient, target: Target) -> Node:
+    attention, operand, (result, gradient, *given) = of.attention, of.operand, node.inputs
+    if not can_fuse(given, target):
+        return attention_gradients(attention, gradient, result, tuple(given))[operand]
+    if operand == BIAS:
+        heads = node.shape[0] * node.shape[1]
+        return build.reshape(bias_gradient(node, heads, node.dtype, target), node.shape)
+    operands = _gradient_inputs(node, attention, target)
+    kernel = (
+        "backward" if _takes_whole_heads(operands[1], target) else "keys" if operand else "query"
+    )
+    op, shape = Attend(attention, _MATRICES[operand], kernel), operands[operand].shape
     batch, heads = node.shape[:2]
     if (group_size := given[0].shape[1] // heads) == 1:
         beside = _heads_side_by_side(given)
@@ -95,7 +116,7 @@ def max_cluster_size(target: Target) -> int:
     return 8 if target.has_wgmma else 1
 
 
-def _can_fuse(inputs: Sequence[Node], target: Target) -> bool:
+def can_fuse(inputs: Sequence[Node], target: Target) -> bool:
     query, key, value = inputs[:3]
     features = key.shape[3], value.shape[3]
     width = max(map(high, features))
@@ -283,6 +304,8 @@ def stored_for(node: Node) -> set[Node]:
 
 def _splits_of(node: Node) -> Size:
     assert isinstance(node.op, Attend)
+    if node.op.kernel == "bias":
+        return node.shape[0]
     return node.shape[1] // node.inputs[0].shape[1] if node.op.kernel == "forward" else 1
 
 
@@ -317,9 +340,13 @@ def attention_call(parts: Sequence[Node], materialized: Container[Node]) -> Call
         assert isinstance(node.op, Attend)
         value = body.add(ir.Product(float32, node.op.part))
         value = body.add(ir.Convert(node.dtype, value)) if node.dtype.is_half else value
-        results[node] = offset(node.op.part, node, below=split * queries), value
+        if node.op.part == "bias":
+            results[node] = flatten((split, query, key), node.shape), value
+        else:
+            results[node] = offset(node.op.part, node, below=split * queries), value
     of = first.op.attention
-    zeroes = of.zeroes_masked_rows or split.extent != 1  # `_merged_splits` decides
+    is_merged = first.op.kernel == "forward" and split.extent != 1
+    zeroes = of.zeroes_masked_rows or is_merged  # `_merged_splits` decides
     anchor = ir.Attention(
         batch,
         query,

@@ -197,7 +197,8 @@ class Attention:
     query: Var
     key: Var
     feature: Var
-    split: Var  # if there are several, each takes an even share of the unmasked keys
+    # Several take even shares of the unmasked keys or, for the gradient of the bias, of the heads.
+    split: Var
     scale: float
     diagonal: Size | None
     operands: tuple[tuple[str, Ref], ...]

@@ -10,6 +10,7 @@ from snuggrad.core.operators import Op, identity
 from snuggrad.core.shapes import product, strides_of, with_size
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import lower_attention
+from snuggrad.fusion.attention_bias import with_bias_gradients_summed
 from snuggrad.fusion.batch_gather import with_gathers_in_place
 from snuggrad.fusion.block_scaled import rounded_activations
 from snuggrad.fusion.channels_last import with_channels_last
@@ -37,6 +38,7 @@ def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     """Needs a verified graph. Gives outputs that are distinct, and each computed by a kernel."""
     outputs = with_gathers_in_place(simplify(outputs))
     outputs = _simplified_if_new(with_channels_last(outputs, target), outputs)
+    outputs = _simplified_if_new(with_bias_gradients_summed(outputs, target), outputs)
     outputs = _rewritten(outputs, lambda node: _decomposed(node, target))
     outputs = _rewritten(outputs, lambda node: _without_vector_products(node, target))
     if not target.capabilities.uses_thread_pool:

@@ -184,7 +184,7 @@ def _attention(
     sizes: Mapping[Var, int],
     gradient: Array | None = None,
 ) -> list[Any]:
-    """The result and, given its gradient, those of the query, key and value of each head."""
+    """The result and, given its gradient, those of the query, key, value and bias of each head."""
     given, bounds, seeds = op.unpacked(operands)
     inputs = [_widened(x, dtype) for x in given]
     query, key, value = inputs[:3]
@@ -218,9 +218,9 @@ def _attention(
         return [dropped(weights) @ value]
     of_weights = dropped(gradient @ value.mT)
     delta = (of_weights * weights).sum(axis=3, keepdims=True)
-    of_scores = np.where(mask, slope * weights * (of_weights - delta), 0)
-    weights = dropped(weights)
-    return [weights @ value, of_scores @ key, of_scores.mT @ query, weights.mT @ gradient]
+    of_bias = weights * (of_weights - delta)
+    of_scores, weights = np.where(mask, slope * of_bias, 0), dropped(weights)
+    return [weights @ value, of_scores @ key, of_scores.mT @ query, weights.mT @ gradient, of_bias]
 
 
 def _window_places(shape: Sequence[int], step: int, dilation: int) -> Array:

@@ -102,12 +102,10 @@ def _of_attention(op: ops.Attention, g: Node, result: Node, inputs: tuple[Node, 
     operands = (result, g, *inputs)
     if any(isinstance(x, Tracked) for x in operands):
         return attention_gradients(op, g, result, inputs)
-    whole = [
+    return [
         build.derive(ops.AttentionGradient(op, n), operands, x.shape, x.dtype)
-        for n, x in enumerate(inputs[:3])
+        for n, x in enumerate(op.unpacked(inputs)[0][:4])
     ]
-    has_bias = len(op.unpacked(inputs)[0]) > 3
-    return whole + attention_gradients(op, g, result, inputs)[3:] if has_bias else whole
 
 
 def _placed(g: Node, starts: Shape, steps: tuple[int, ...], whole: Node) -> Node:

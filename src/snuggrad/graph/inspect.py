@@ -96,9 +96,13 @@ def _is_well_formed(node: Node) -> bool:
         case (ops.Attention() as attention) | ops.AttentionGradient(attention):
             factors = 3 if isinstance(node.op, ops.Attention) else 5
             given, bounds, seeds = attention.unpacked(dtypes)
-            is_bias_fit = set(given[factors : factors + 1]) <= {node.dtype, node.dtype.computed_as}
+            is_bias_fit = set(given[factors : factors + 1]) <= {dtypes[0], dtypes[0].computed_as}
             is_bias_fit &= set(given[factors + 1 :]) <= {bool_} and set(seeds) <= {uint32}
-            is_even = set(dtypes[:factors]) == {node.dtype} and set(bounds) <= {int32}
+            is_even = set(dtypes[:factors]) == {dtypes[0]} and set(bounds) <= {int32}
+            is_even &= (
+                node.dtype
+                is dtypes[2 + node.op.operand if isinstance(node.op, ops.AttentionGradient) else 0]
+            )
             return is_even and is_bias_fit and all(len(shape) == 4 for shape in shapes)
         case ops.Attend():
             return all(len(shape) == 3 for shape in (node.shape, *shapes))

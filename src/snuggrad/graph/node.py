@@ -288,10 +288,10 @@ class Attention:
 
 @dataclass(frozen=True, slots=True)
 class AttentionGradient:
-    """For inputs `(result, its gradient, q, k, v, ...)`, the gradient of `q`, `k` or `v`."""
+    """For inputs `(result, its gradient, q, k, v, ...)`, the gradient of one of the latter."""
 
     attention: Attention
-    operand: int  # 0, 1 or 2
+    operand: int  # 0 to 3, for `q`, `k`, `v` and the bias
 
 
 @dataclass(frozen=True, slots=True)

@@ -88,8 +88,9 @@ def sources_along(node: Node, axis: int) -> Axes | None:
             return same if axis < own else None
         case ops.Gather():
             return (None, *same[1:]) if axis < len(node.inputs[1].shape) else None
-        case ops.Attend():
-            return same if axis == 0 else None
+        case ops.Attend(_, part):
+            sums_heads = part == "bias" and node.shape[0] != node.inputs[0].shape[0]
+            return same if axis == 0 and not sums_heads else None
         case ops.Contract():
             return ((0, 0), (1, None), (None, 2))[axis]
     return None

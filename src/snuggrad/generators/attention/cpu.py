@@ -38,7 +38,8 @@ class BlockedAttention(Config):
     """A query block is packed once. Each key block is packed, and multiplied with all its panels.
 
     A task takes one query block, or for the gradients of keys and values one key block, or for all
-    three gradients a whole head. So no two write to one place, and results are deterministic.
+    three gradients a whole head, or for that of the bias one of each block in several heads. So no
+    two write to one place, and results are deterministic.
     """
 
     rows: int  # of the register tile: keys or features
@@ -112,6 +113,8 @@ class BlockedAttention(Config):
         if is_backward(kernel):
             sizes |= {"gradient.T": transposed, "of scores": scores}
             sizes |= {"slopes": scores} if anchor.softcap else {}
+        if "bias" in parts:
+            sizes["of bias"] = self.query_panels * (block + lanes), width
         if parts & {"key", "value"}:
             owned = -(-length_of(anchor.key) // block) * block if "query" in parts else block
             sizes |= dict.fromkeys(("query", "gradient"), (self.query_panels * width, pitch))
@@ -119,29 +122,34 @@ class BlockedAttention(Config):
         return sizes
 
     def build(self, frame: Frame) -> None:
-        code, anchor, stores = (
-            frame.code,
-            frame.kernel.anchor_as(Attention),
-            stores_by_part(frame.kernel),
+        code, anchor = frame.code, frame.kernel.anchor_as(Attention)
+        parts, width = (
+            stores_by_part(frame.kernel).keys(),
+            self.vectors * code.target.vector_bytes // 4,
         )
-        height = self.query_panels * self.vectors * code.target.vector_bytes // 4
-        if stores.keys().isdisjoint(CACHED):
-            pieces = ceil_divide(anchor.query.extent, height)
-        else:
-            pieces = (
-                1 if "query" in stores else ceil_divide(anchor.key.extent, self.tiles * self.rows)
-            )
+        query_blocks = ceil_divide(anchor.query.extent, self.query_panels * width)
+        key_blocks = ceil_divide(anchor.key.extent, self.tiles * self.rows)
+        owners: Size = anchor.batch.extent
+        pieces = query_blocks
+        if "bias" in parts:
+            owners, pieces = anchor.split.extent, query_blocks * key_blocks
+        elif not parts.isdisjoint(CACHED):
+            pieces = 1 if "query" in parts else key_blocks
         tasks = 1 if frame.kernel.points < 1 << 16 else 32 * code.target.cores
-        with spread(code, anchor.batch.extent * pieces, tasks) as item:
-            batch, piece = divide(item, pieces)
-            _Task(self, frame, within(batch, anchor.batch.extent)).run(piece)
+        with spread(code, owners * pieces, tasks) as item:
+            owner, piece = divide(item, pieces)
+            task = _Task(self, frame, within(owner, owners))
+            if "bias" in parts:
+                task.sum_bias_gradient(*divide(piece, key_blocks))
+            else:
+                task.run(piece)
 
 
 class _Task:
     """Key blocks start at multiples of their size, so no query's result depends on another's."""
 
     def __init__(self, knobs: BlockedAttention, frame: Frame, batch: Size) -> None:
-        self.knobs, self.code, self.parts, self.batch = knobs, frame.code, Parts(frame), batch
+        self.knobs, self.code, self.parts = knobs, frame.code, Parts(frame)
         sizes = knobs.local_sizes(frame.kernel, frame.code.target.vector_bytes // 4)
         tile = RegisterTile(knobs.rows, knobs.vectors, knobs.unroll)
         self.panels, self.anchor = Panels(self.parts, batch, tile, sizes), self.parts.anchor
@@ -168,7 +176,33 @@ class _Task:
                 total = panels.local[f"of {part}"][line, chunk]
                 total = self.parts.rescaled(total) if part == "value" else total
                 key = within(owned.first + line, anchor.key.extent)
-                self.parts.store(part, total, self.batch, key, panels.along(chunk))
+                self.parts.store(part, total, panels.batch, key, panels.along(chunk))
+
+    def sum_bias_gradient(self, query_block: Size, key_block: Size) -> None:
+        code, panels, lanes, owner = self.code, self.panels, self.panels.lanes, self.panels.batch
+        top, start = query_block * self.knobs.query_panels * self.width, key_block * self.block
+        owned = Range(0, self.anchor.key.extent).cut_to(start, start + self.block)
+        query_panels, squares = self.panels_from(top), ceil_divide(owned.stop - start, lanes)
+        with code.loop(query_panels) as panel, code.loop(squares * lanes) as line:
+            for column in range(self.knobs.vectors):
+                panels.of_bias(panel)[line, column] = 0
+        with self.parts.heads_summed_in(owner) as head, code.when(self.anchor.batch.top - head):
+            panels.batch = within(head, self.anchor.batch.extent)
+            self.take_query_block(top, owned)
+        with code.loop(query_panels * self.knobs.vectors) as n, code.loop(squares) as square:
+            panel, vector = divide(n, self.knobs.vectors)
+            key, total = start + panels.along(square), panels.of_bias(panel).below(square * lanes)
+            panels.local["square"].transpose(
+                lambda line: total[line, vector],
+                lambda row, x: self.parts.store_bias(
+                    x, owner, top + n * lanes + row, key, only_if=[owned.stop - 1 - key]
+                ),
+            )
+
+    def panels_from(self, top: Size) -> Size:
+        """How many panels the query block at `top` has."""
+        left = ceil_divide(self.anchor.query.extent - top, self.width)
+        return minimum(self.knobs.query_panels, left)
 
     def unless_few_queries(self) -> contextlib.AbstractContextManager[None]:
         """A dynamic length may leave most of a panel empty. Then the queries go one at a time."""
@@ -177,7 +211,7 @@ class _Task:
             return contextlib.nullcontext()
         task = DecodingTask(CpuDecoding(heads=1, block=64), self.parts.frame, few)
         with code.when(few - queries):
-            task.run(self.batch, split=0)
+            task.run(self.panels.batch, split=0)
         return code.when(queries - few - 1)
 
     def keys_seen(self, top: Size, query_panels: Size) -> Range:
@@ -188,16 +222,13 @@ class _Task:
             return Range(0, stop)
         span = Span(code, panels.lanes)
         with code.loop(query_panels * self.knobs.vectors) as vector:
-            span.add(*bounds_of(parts, self.batch, top + panels.along(vector)))
+            span.add(*bounds_of(parts, panels.batch, top + panels.along(vector)))
         keys = span.total(functools.partial(across_lanes, code), self.anchor.key.extent)
         return keys.cut_to(0, stop)
 
     def take_query_block(self, top: Size, owned: Range) -> None:
         """Attend from the query block at `top` to the `owned` keys."""
-        code, panels = self.code, self.panels
-        query_panels = minimum(
-            self.knobs.query_panels, ceil_divide(self.anchor.query.extent - top, self.width)
-        )
+        code, panels, query_panels = self.code, self.panels, self.panels_from(top)
         keys = self.keys_seen(top, query_panels).cut_to(owned.first, owned.stop)
         has_total = not self.parts.stores.keys().isdisjoint(("result", "query"))
         with code.when(

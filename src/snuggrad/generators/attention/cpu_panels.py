@@ -57,6 +57,7 @@ class Panels:
             name: Matrix(self.code, self.code.local(float32, lines * pitch), pitch)
             for name, (lines, pitch) in sizes.items()
         }
+        self.score_lines = sizes["scores"][0]
         self.is_backward = is_backward(parts.kernel)
         self.summed = [part for part in CACHED if part in parts.stores]
 
@@ -65,6 +66,10 @@ class Panels:
 
     def transposed(self, name: str, panel: Size) -> Matrix:
         return self.local[f"{name}.T"].below(panel * self.chunks * self.lanes)
+
+    def of_bias(self, panel: Size) -> Matrix:
+        """The sums for a panel's scores."""
+        return self.local["of bias"].below(panel * self.score_lines)
 
     def in_tiles(self, keys: Size) -> Size:
         return ceil_divide(keys, self.tile.rows) * self.tile.rows

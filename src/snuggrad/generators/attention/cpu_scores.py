@@ -161,6 +161,9 @@ class Scores:
                 scores[key, n] = dropped(own, key)
                 of_weight = dropped(self.parts.rescaled(of_scores[key, n]), key)
                 of_score = code.multiply(own, code.subtract(of_weight, dot))
+                if "of bias" in self.local:
+                    total_of_bias = panels.of_bias(pair.panel).below(owned)
+                    total_of_bias[key, n] = code.add(total_of_bias[key, n], of_score)
                 if "slopes" in self.local:
                     of_score = code.multiply(of_score, self.local["slopes"][key, n])
                 of_scores[key, n] = self.masked(of_score, key, n)

@@ -8,17 +8,19 @@ two work-groups write to one place, and results are deterministic.
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from snuggrad.core.dtypes import float32
+from snuggrad.core.dtypes import float32, int16
 from snuggrad.core.index import Size, Var, ceil_divide, divide, high, minimum
 from snuggrad.core.operators import Op
 from snuggrad.fusion.attention import BOUNDS
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.attention.bounds import Range, is_between
 from snuggrad.generators.attention.gpu_skipping import (
+    OpenBlocks,
     Spans,
     spans_of_key_block,
     spans_of_query_block,
@@ -35,6 +37,7 @@ from snuggrad.generators.attention.operands import (
     zero_unless,
 )
 from snuggrad.generators.attention.pages import Pages
+from snuggrad.generators.config import length_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import Epilogue, FragmentRow
 from snuggrad.graph.dropout import scale_of
@@ -61,9 +64,11 @@ class RowBlock(abc.ABC):
     those, a run of lanes is adjacent in one row, and the next run is in the next row.
     """
 
+    blocks: Size  # that it streams
     own_rows: int
     score_run: int
     sum_run: int
+    score_lanes: int
     sum_lanes: int
 
     def __init__(self, frame: Frame, height: int, block: int) -> None:
@@ -76,14 +81,26 @@ class RowBlock(abc.ABC):
         self.resident_names = [name for name in resident if name in refs]
         self.streamed_names = [name for name in streamed if name in refs]
         row_blocks = at_least(ceil_divide(self.row.extent, height), 1)  # or `top` could be negative
-        group = self.launch(high(anchor.batch.extent * row_blocks))
-        self.room = anchor.batch.extent * row_blocks - 1 - group  # negative where it has no work
+        # For the gradient of the bias, a work-group takes one block of scores of several heads.
+        self.sums_heads = "bias" in self.parts.stores
+        owners = anchor.batch.extent
+        if self.sums_heads:
+            column_blocks = at_least(ceil_divide(self.column.extent, block), 1)
+            owners = anchor.split.extent * column_blocks
+        group = self.launch(high(owners * row_blocks))
+        self.room = owners * row_blocks - 1 - group  # negative where it has no work
         self.batch, row_block = divide(group, row_blocks)
         self.top = (
             row_block if self.is_key_block else row_blocks - 1 - row_block
         ) * height  # longest first
-        self.pages, self.spans = Pages(frame), self._spans() if self.parts.is_bounded else None
-        self.first, self.blocks = self._blocks_seen()
+        self.pages, self._lefts = Pages(frame), dict[Size, Size]()
+        self.open_blocks: OpenBlocks | None = None
+        self.spans: Spans | None = None
+        if self.sums_heads:
+            (self.batch, self.first), self.blocks = divide(self.batch, column_blocks), 1
+        else:
+            self.spans = self._spans()
+            self.first, self.blocks = self._blocks_seen()
         # One FMA can scale a score, convert it to base 2 and subtract the row's maximum. That is
         # too inexact for float32, and overflows on a bias such as the lowest float.
         self.factor = LOG2_E * anchor.scale
@@ -126,14 +143,53 @@ class RowBlock(abc.ABC):
     @abc.abstractmethod
     def store(self, part: str, sums: Value) -> None: ...
 
+    def start(self) -> None:  # noqa: B027 (Hopper's producer does it)
+        """Load the resident block."""
+
     def run(self) -> None:
+        if self.sums_heads:
+            self._bias_gradient()
+            return
+        self.start()
         if "gradient" in self.parts.refs:
             self._backward()
         else:
             self._forward()
 
+    def skip_hidden_blocks(self, spare_bytes: int) -> None:
+        """Visit no block in which the bias is all -inf, if local memory has room for their list."""
+        code, parts, most = self.code, self.parts, -(-length_of(self.column) // self.block)
+        may_skip = "bias" in parts.refs and self.anchor.zeroes_masked_rows and not self.sums_heads
+        if not (may_skip and 1 < most <= int16.highest and OpenBlocks.nbytes(most) <= spare_bytes):
+            return
+        anchor, varying = self.anchor, parts.kernel.varies_with[parts.refs["bias"]]
+        sizes = {self.row: self.height, self.column: self.block}
+        queries, keys = (sizes[x] if x in varying else 1 for x in (anchor.query, anchor.key))
+
+        def is_open(block: Size, element: Size) -> Value:
+            corner = {self.row: self.top, self.column: (self.first + block) * self.block}
+            down, across = divide(element, keys)
+            query, key = corner[anchor.query] + down, corner[anchor.key] + across
+            bias = parts.at_scores("bias", self.batch, query, key)
+            exists = code.holds([anchor.query.top - query, anchor.key.top - key])
+            return code.select(exists, code.apply(Op.NOT_EQUAL, bias, -math.inf), False)
+
+        self.open_blocks = OpenBlocks(code, most)
+        self.blocks = self.open_blocks.find(self.blocks, queries * keys, is_open)
+
     def left(self, step: Size) -> Size:
-        return (self.first + step) * self.block
+        """Where the streamed block of that step starts."""
+        if step in self._lefts:
+            return self._lefts[step]
+        return (self.first + (self.open_blocks[step] if self.open_blocks else step)) * self.block
+
+    @contextlib.contextmanager
+    def _steps(self) -> Iterator[Size]:
+        # Without conditional barriers, the loop must not be empty.
+        may_be_empty = self.code.target.capabilities.allows_conditional_barriers
+        with self.code.loop(self.blocks if may_be_empty else at_least(self.blocks, 1)) as step:
+            self._lefts = {step: self.left(step)}
+            yield step
 
     def key_room(self, axis: Var, position: Size) -> Size | None:
         """Negative at the keys that must be loaded as zeros, since they may be NaN."""
@@ -142,9 +198,11 @@ class RowBlock(abc.ABC):
     def combine(self, a: Value, b: Value, is_maximum: bool) -> Value:
         return larger(self.code, a, b) if is_maximum else self.code.add(a, b)
 
-    def _spans(self) -> Spans:
+    def _spans(self) -> Spans | None:
         find = spans_of_key_block if self.is_key_block else spans_of_query_block
-        return find(self.parts, self.batch, self.top, self.height)
+        return (
+            find(self.parts, self.batch, self.top, self.height) if self.parts.is_bounded else None
+        )
 
     def _blocks_seen(self) -> tuple[Size, Size]:
         """The first streamed block that is not wholly masked, and how many there are to visit."""
@@ -162,7 +220,7 @@ class RowBlock(abc.ABC):
         result = code.register(0, float32, self.sum_lanes)
         row_max = code.register(-math.inf if self.is_folded else LOWEST, float32, rows)
         total = code.register(0, float32, rows)
-        with code.loop(self.blocks) as step:
+        with self._steps() as step:
             (scores,), _ = self._scores(step)
             before = code.read(row_max)
             code.assign(
@@ -194,18 +252,8 @@ class RowBlock(abc.ABC):
     def _backward(self) -> None:
         code = self.code
         sums = {part: code.register(0, float32, self.sum_lanes) for part in self.parts.stores}
-        with code.loop(self.blocks) as step:
-            (scores, of_weights), slopes = self._scores(step)
-            names = (
-                ("logsumexp", "delta") if self.is_folded else ("row_max", "inverse_sum", "delta")
-            )
-            *given, delta = (self._elements(name, step, scores.lanes) for name in names)
-            if self.is_folded:
-                weights = self._weights(scores, code.apply(Op.NEGATIVE, given[0]))
-            else:
-                weights = code.multiply(self._weights(scores, given[0]), given[1])
-            of_weights = self._dropped(self.parts.rescaled(of_weights), step)
-            of_scores = code.multiply(weights, code.subtract(of_weights, delta))
+        with self._steps() as step:
+            weights, of_scores, slopes = self._score_gradients(step)
             of_scores = code.multiply(of_scores, slopes) if slopes else of_scores
             weights = self._dropped(weights, step) if "value" in sums else weights
             if "mask" in self.parts.refs:
@@ -217,6 +265,33 @@ class RowBlock(abc.ABC):
         for part, total in sums.items():
             scale = scale_of(self.anchor.dropout) if part == "value" else self.anchor.scale
             self.store(part, code.multiply(code.read(total), scale))
+
+    def _bias_gradient(self) -> None:
+        code, owner, run = self.code, self.batch, self.score_run
+        total = code.register(0, float32, self.score_lanes)
+        with self.parts.heads_summed_in(owner) as self.batch:
+            self.spans = self._spans()
+            self.start()
+            of_scores = self._score_gradients(0)[1]
+            exists = code.holds([self.anchor.batch.top - self.batch])
+            code.assign(total, code.add(code.read(total), code.select(exists, of_scores, 0)))
+            self.accumulate(0, [])
+        for first in range(0, total.lanes, run):
+            own = code.shuffle([code.read(total)], range(first, first + run))
+            self.parts.store_bias(own, owner, *self._places(0, first + lane(run)))
+
+    def _score_gradients(self, step: Size) -> tuple[Value, Value, Value | None]:
+        """The weights, the gradient of their scores, and the derivative of any soft-capping."""
+        code = self.code
+        (scores, of_weights), slopes = self._scores(step)
+        names = ("logsumexp", "delta") if self.is_folded else ("row_max", "inverse_sum", "delta")
+        *given, delta = (self._elements(name, step, scores.lanes) for name in names)
+        if self.is_folded:
+            weights = self._weights(scores, code.apply(Op.NEGATIVE, given[0]))
+        else:
+            weights = code.multiply(self._weights(scores, given[0]), given[1])
+        of_weights = self._dropped(self.parts.rescaled(of_weights), step)
+        return weights, code.multiply(weights, code.subtract(of_weights, delta)), slopes
 
     def _weights(self, scores: Value, shift: Value) -> Value:
         """`shift` is the row's maximum, or if `is_folded` what that adds to the base-2 exponent."""
@@ -267,7 +342,7 @@ class RowBlock(abc.ABC):
         elif not self.is_folded:
             code.assign(scores, code.multiply(code.read(scores), scale))
         rows = [self.top + row for row in self.rows_nearby()]
-        columns = [self.left(step), self.left(step + 1) - 1]
+        columns = [self.left(step), self.left(step) + self.block - 1]
         queries, keys = (columns, rows) if self.is_key_block else (rows, columns)
         worst = [*self._exists(columns[1]), *self.parts.sees(queries[0], keys[1])]
         if is_whole := code.holds(worst):
@@ -281,8 +356,10 @@ class RowBlock(abc.ABC):
         return [code.read(total) for total in products], slopes
 
     def _hide_outside_bounds(self, scores: Register, step: Size, whole: Range | None) -> None:
-        code, left, right = self.code, self.left(step), self.left(step + 1)
-        crosses = [-1 - minimum(left - whole.first, whole.stop - right)] if whole else []
+        code, left = self.code, self.left(step)
+        crosses = (
+            [-1 - minimum(left - whole.first, whole.stop - left - self.block)] if whole else []
+        )
         with code.when(*crosses):
             first, stop = (self._elements(name, step, scores.lanes) for name in BOUNDS)
             _, key = self._places(step, lane(scores.lanes) + 0)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from snuggrad.core.dtypes import int32
-from snuggrad.core.index import Size, ceil_divide
+from snuggrad.core.dtypes import bool_, int16, int32
+from snuggrad.core.index import Size, ceil_divide, minimum
 from snuggrad.core.operators import Op
 from snuggrad.generators.attention.bounds import Range, Span, bounds_of
 from snuggrad.generators.attention.operands import Parts
 from snuggrad.generators.gpu.group_reduce import GroupReducer
 from snuggrad.loops.arithmetic import compute
+from snuggrad.loops.builder import Builder
+from snuggrad.loops.ir import Value
 
 
 @dataclass(frozen=True)
@@ -49,3 +52,52 @@ def spans_of_key_block(parts: Parts, batch: Size, top: Size, height: int) -> Spa
         queries.total(reducer.combine, anchor.query.extent),
         whole=None,
     )
+
+
+class OpenBlocks:
+    """The streamed blocks in which the bias is not all -inf, listed in local memory.
+
+    One element shows that most such blocks are open. Only the others are read whole.
+    """
+
+    def __init__(self, code: Builder, most: int) -> None:
+        self.code, self.most = code, most
+        self.listed, self.flags = (code.local(int16, most) for _ in range(2))
+
+    @staticmethod
+    def nbytes(most: int) -> int:
+        return 4 * most + 128
+
+    def find(self, blocks: Size, elements: int, is_open: Callable[[Size, Size], Value]) -> Size:
+        """Lists them and gives their number. `is_open` takes a block, and an element of it."""
+        code, threads = self.code, self.code.thread.high + 1
+        with code.loop(-(-self.most // threads)) as step:
+            block = step * threads + code.thread
+            flag = code.convert(is_open(block, 0), int16)
+            for memory in self.listed, self.flags:  # the first stays as it is for the next loop
+                code.store(memory, block, flag, [self.most - 1 - block])
+        code.barrier()
+        blocks = minimum(blocks, self.most)
+        with (
+            code.loop(blocks) as block,
+            code.when_true(code.equal(code.load(self.listed, block), 0)),
+        ):
+            found, steps = code.register(False, bool_), -(-elements // threads)
+            with code.loop(steps, unroll=min(steps, 8)) as step:
+                own = is_open(block, (step * threads + code.thread) % elements)
+                code.assign(found, code.apply(Op.OR, code.read(found), own))
+            with code.when_true(code.read(found)):
+                code.store(self.flags, block, 1)
+        code.barrier()
+        count = code.register(0, int32)
+        with code.loop(blocks) as block:
+            place, number = code.bind(code.read(count), self.most), code.position(block)
+            # A hidden block is overwritten by the next, or else lies past the end of the list.
+            code.store(self.listed, place + 0, code.convert(number, int16), [-code.thread])
+            flag = code.convert(code.load(self.flags, block), int32)
+            code.assign(count, code.add(code.read(count), flag))
+        code.barrier()
+        return code.bind(code.read(count), self.most + 1) + 0
+
+    def __getitem__(self, step: Size) -> Size:
+        return self.code.bind(self.code.load(self.listed, step), self.most) + 0

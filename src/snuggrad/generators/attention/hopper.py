@@ -16,7 +16,7 @@ from snuggrad.generators.attention.gpu_common import (
     accumulator_count,
     is_key_block,
 )
-from snuggrad.generators.attention.operands import is_backward, is_whole
+from snuggrad.generators.attention.operands import is_backward, is_whole, stores_by_part
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu import tma_pipeline
@@ -53,6 +53,7 @@ class HopperAttention(Config):
 
         return (
             _width(kernel) <= 128
+            and "bias" not in stores_by_part(kernel)
             and min(low(anchor.query.extent), low(anchor.key.extent)) >= 16
             and all(can_fetch(name, ref) for name, ref in anchor.operands if name in rows)
         )

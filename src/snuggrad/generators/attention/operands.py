@@ -5,11 +5,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from snuggrad.core.dtypes import float32, int32
-from snuggrad.core.index import Size, Var, minimum, variables
+from snuggrad.core.index import Size, Var, ceil_divide, minimum, variables
 from snuggrad.core.operators import Op
 from snuggrad.fusion.attention import BOUNDS
 from snuggrad.fusion.kernel import Attention, Kernel, Load, Product, Ref, Store
@@ -40,7 +41,8 @@ def is_backward(kernel: Kernel) -> bool:
 
 def is_whole(kernel: Kernel) -> bool:
     """Whether it is attention whose keys are not split."""
-    return isinstance(kernel.anchor, Attention) and kernel.anchor.split.extent == 1
+    anchor = kernel.anchor
+    return isinstance(anchor, Attention) and (anchor.split.extent == 1 or is_backward(kernel))
 
 
 def at_least(size: Size, least: Size) -> Size:
@@ -152,6 +154,26 @@ class Parts:
             anchor, product = self.anchor, self.kernel.needed_by(store.value)[0]
             axes = {anchor.batch: batch, self.row_axis(part): row, anchor.feature: feature}
             self.frame.at(axes | {anchor.split: split}, {product: value}).store([store], only_if)
+
+    @contextlib.contextmanager
+    def heads_summed_in(self, owner: Size) -> Iterator[Size]:
+        """A loop over the heads that add to one matrix of the bias's gradient.
+
+        All owners take the same steps, and at least one, so the last head may lie past the end.
+        """
+        heads, owners = self.anchor.batch.extent, self.anchor.split.extent
+        steps = 1 if heads == owners else at_least(ceil_divide(heads, owners), 1)
+        with self.code.loop(steps) as step:
+            yield step * owners + owner
+
+    def store_bias(
+        self, gradient: Value, owner: Size, query: Size, key: Size, only_if: Iterable[Size] = ()
+    ) -> None:
+        anchor, store = self.anchor, self.stores["bias"]
+        axes = {anchor.split: owner, anchor.query: query, anchor.key: key}
+        self.frame.at(axes, {self.kernel.needed_by(store.value)[0]: gradient}).store(
+            [store], only_if
+        )
 
 
 def zero_unless(code: Builder, mask: Value, x: Value) -> Value:

@@ -19,7 +19,7 @@ from snuggrad.generators.attention.gpu_common import (
     accumulator_count,
     is_key_block,
 )
-from snuggrad.generators.attention.operands import at_least, is_backward, is_whole
+from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.attention.warp import WarpAttention
 from snuggrad.generators.config import Config, first_fitting, length_of, round_up_power, unless_idle
 from snuggrad.generators.frame import Frame
@@ -104,7 +104,10 @@ class TiledAttention(Config):
     def build(self, frame: Frame) -> None:
         row_block = _TiledRowBlock(self, frame)
         with unless_idle(frame.code, row_block.room):
-            row_block.fill(row_block.resident, row_block.row, row_block.top, row_block.height)
+            target = frame.code.target
+            row_block.skip_hidden_blocks(
+                target.local_bytes - self.local_bytes(frame.kernel, target)
+            )
             row_block.run()
 
 
@@ -115,10 +118,7 @@ class _TiledRowBlock(RowBlock):
         self.knobs, self.width, self.own_rows = knobs, knobs.width(frame.kernel), knobs.thread_rows
         super().__init__(frame, knobs.down * self.own_rows, knobs.across * knobs.thread_columns)
         code, self.pitch = self.code, self.width + RUN
-        if (
-            not code.target.capabilities.allows_conditional_barriers
-        ):  # so the loop must not be empty
-            self.blocks = at_least(self.blocks, 1)
+        self.score_lanes = self.own_rows * knobs.thread_columns
         self.sum_lanes = self.own_rows * self.width // knobs.across
         self.y, self.x = divide(code.thread + 0, knobs.across)
         self.resident = {
@@ -149,6 +149,9 @@ class _TiledRowBlock(RowBlock):
 
     def over_row(self, value: Value, is_maximum: bool) -> Value:
         return self.reducer.combine(Op.MAXIMUM if is_maximum else Op.ADD, value)
+
+    def start(self) -> None:
+        self.fill(self.resident, self.row, self.top, self.height)
 
     def fill(self, tiles: dict[str, Memory], axis: Var, first: Size, lines: int) -> None:
         code, down = self.code, self.knobs.down
@@ -196,6 +199,9 @@ class _TiledRowBlock(RowBlock):
     def accumulate(self, step: Size, additions: Sequence[Addition]) -> None:
         """Scores pass through local memory, since a thread's features need its whole rows."""
         code, rows, pitch = self.code, self.own_rows, self.block + RUN
+        if not additions:
+            code.barrier()
+            return
         for (_, scores, _), memory in zip(additions, self.weights, strict=True):
             across, down = divide(lane(scores.lanes) + 0, rows)
             code.store(memory, self.own_row(down) * pitch + self.own_column(across), scores)

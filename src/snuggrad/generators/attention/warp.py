@@ -52,24 +52,27 @@ class WarpAttention(Config):
         shapes = ((4, 64), (4, 32), (4, 16), (2, 16), (1, 16))
         return next(c for shape in shapes if (c := cls(*shape)).fits(kernel, target))
 
+    def local_bytes(self, kernel: Kernel) -> int:
+        lines = (1 + is_backward(kernel)) * 16 * self.warps + 4 * self.block
+        return (lines + 64) * (_width(kernel) + 8) * 2 + self.warps * STAGING_BYTES
+
     def fits(self, kernel: Kernel, target: Target) -> bool:
         width, resident = _width(kernel), 1 + is_backward(kernel)
-        lines = resident * 16 * self.warps + 4 * self.block
-        nbytes = (lines + 64) * (width + 8) * 2 + self.warps * STAGING_BYTES
         by_column = self.block // 2 if is_key_block(kernel) else 0
         registers = (
             width // 2 * accumulator_count(kernel) + resident * self.block // 2 + by_column + 40
         )
         return (
             self.warps * intrinsics.WARP <= target.max_threads
-            and nbytes <= target.local_bytes
+            and self.local_bytes(kernel) <= target.local_bytes
             and (registers <= 232 or self.block == 16)  # even with spills, tensor cores win
         )
 
     def build(self, frame: Frame) -> None:
         row_block = _WarpRowBlock(self, frame)
         with unless_idle(frame.code, row_block.room):
-            row_block.start()
+            spare_bytes = frame.code.target.local_bytes - self.local_bytes(frame.kernel)
+            row_block.skip_hidden_blocks(spare_bytes)
             row_block.run()
 
 
@@ -77,7 +80,7 @@ class _WarpRowBlock(FragmentRowBlock):
     def __init__(self, knobs: WarpAttention, frame: Frame) -> None:
         self.knobs, self.width = knobs, _width(frame.kernel)
         super().__init__(frame, 16 * knobs.warps, knobs.block)
-        self.sum_lanes = self.width // 2
+        self.score_lanes, self.sum_lanes = knobs.block // 2, self.width // 2
         self.resident = self._tiles(self.resident_names, self.row, self.height, copies=1)
         self.streamed = self._tiles(self.streamed_names, self.column, knobs.block, copies=2)
         self.epilogue = Epilogue(frame, self.row, self.anchor.feature, knobs.warps)

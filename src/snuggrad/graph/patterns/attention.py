@@ -2,7 +2,7 @@
 
 The replacement is one `Attention` node, which the back ends run as FlashAttention. It keeps the
 formula's special cases: a fill replaces a score, even a NaN, and a row of `-inf` gives NaN.
-Dropout on the weights keeps its mask.
+Dropout on the weights keeps its mask, and `cap * tanh(scores / cap)` is soft-capping.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from snuggrad.graph.patterns.matching import (
 )
 from snuggrad.graph.tape import detached
 
-_MAX_STEPS = 12  # from the product of queries and keys to the softmax
+_MAX_STEPS = 16  # from the product of queries and keys to the softmax
 _DIVIDE, _WHERE = build.ELEMENTWISE[Op.DIVIDE], build.ELEMENTWISE[Op.WHERE]
 
 _Scaling = tuple[Op, Node]  # multiply or divide, and the fill to do that by
@@ -39,13 +39,14 @@ _Scaling = tuple[Op, Node]  # multiply or divide, and the fill to do that by
 
 @dataclass(frozen=True)
 class _Scores:
-    """`where(mask, scaled(query @ keys), 0) + bias`. The mask and the bias have its shape."""
+    """`where(mask, capped(scaled(query @ keys)), 0) + bias`. Mask and bias have its shape."""
 
     query: Node
     keys: Node  # in its columns
     scalings: tuple[_Scaling, ...] = ()
     bias: Node | None = None
     mask: Node | None = None  # never without a bias
+    cap: tuple[_Scaling, ...] | None = None  # after a `tanh`, the scalings that follow it
 
 
 def may_be_softmax(node: Node) -> bool:
@@ -83,7 +84,8 @@ def _attention(weights: Node, value: Node) -> Node | None:
         or weights.shape[-1] != keys
         or scores.query.dtype is not value.dtype
         or (scores.bias and scores.bias.dtype.itemsize > value.dtype.computed_as.itemsize)
-        or not (factors := _factors(scores))
+        or (softcap := _softcap(scores)) is None
+        or not (factors := _factors(scores, softcap or 1))
     ):
         return None
     lead = weights.shape[:-2] if weights.shape[-2:] == (queries, keys) else (batch,)
@@ -99,7 +101,9 @@ def _attention(weights: Node, value: Node) -> Node | None:
         if weights.shape[-2:] != (queries, keys):
             return None
         inputs.append(build.reshape(build.broadcast(x, (*lead, *sizes)), (*heads, *sizes)))
-    result = build.attention(inputs, scale, None, zeroes_masked_rows=False, dropout=dropout)
+    result = build.attention(
+        inputs, scale, None, zeroes_masked_rows=False, dropout=dropout, softcap=softcap
+    )
     return build.reshape(result, (*weights.shape[:-1], value.shape[3]))
 
 
@@ -156,6 +160,8 @@ def _scores(node: Node, steps: int) -> _Scores | None:
         if not (found := _scores(x, steps - 1)):
             return None
         bias = found.bias and _apply(scaling, found.bias)
+        if found.cap is not None:
+            return replace(found, cap=(*found.cap, scaling), bias=bias)
         return replace(found, scalings=(*found.scalings, scaling), bias=bias)
     match definition(node):
         case ops.Contract(), (query, keys):
@@ -165,6 +171,8 @@ def _scores(node: Node, steps: int) -> _Scores | None:
         case ops.Reshape(), (x,) if found := _scores(x, steps - 1):
             bias, mask = (y and build.reshape(y, node.shape) for y in (found.bias, found.mask))
             return replace(found, bias=bias, mask=mask)
+        case ops.Elementwise(Op.TANH), (x,) if found := _scores(x, steps - 1):
+            return None if found.bias or found.cap is not None else replace(found, cap=())
         case ops.Elementwise(Op.ADD), (a, b):
             for x, term in (a, b), (b, a):
                 if found := _scores(x, steps - 1):
@@ -181,15 +189,24 @@ def _scores(node: Node, steps: int) -> _Scores | None:
     return None
 
 
-def _factors(scores: _Scores) -> tuple[Node, Node, float] | None:
+def _softcap(scores: _Scores) -> float | None:
+    """Zero if there is no `tanh`, and None if what multiplies it cannot be compiled in."""
+    if scores.cap is None:
+        return 0.0
+    cap = _product(scores.cap)
+    return cap if cap and 2.0**-32 < cap < 2.0**32 else None
+
+
+def _factors(scores: _Scores, cap: float) -> tuple[Node, Node, float] | None:
     """The query, the keys, and the scale that is compiled into the kernel.
 
     Only the usual scale, one over the root of the head size, is compiled in. Any other may change
-    from call to call, so the query is multiplied by it.
+    from call to call, so the query is multiplied by it. The kernel divides by the `cap` itself.
     """
     (query, first), (keys, second) = _unscaled(scores.query), _unscaled(scores.keys)
     usual = 1 / math.sqrt(max(high(query.shape[2]), 1))
     if (scale := _product(scalings := (*first, *second, *scores.scalings))) is not None:
+        scale *= cap
         tolerance = max((tolerance_of(fill.dtype) for _, fill in scalings), default=0)
         if math.isclose(scale, usual, rel_tol=tolerance):
             return query, keys, scale
@@ -200,7 +217,7 @@ def _factors(scores: _Scores) -> tuple[Node, Node, float] | None:
         query = build.cast(query, query.dtype.computed_as)
         for scaling in scores.scalings:
             query = _apply(scaling, query)
-    return build.cast(query, scores.query.dtype), scores.keys, 1.0
+    return build.cast(query, scores.query.dtype), scores.keys, float(cap)
 
 
 def _scaled(node: Node) -> tuple[Node, _Scaling] | None:
