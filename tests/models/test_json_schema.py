@@ -36,7 +36,7 @@ def replies(sampler, tokenizer, schemas, stop_tokens, seed, favourites=()):
     for _ in range(120):
         scores = random.normal(size=(len(active), VOCABULARY)).astype(np.float32)
         scores[:, [VOCABULARY - 1, *favourites]] += 9
-        tokens = sampler.choose(sg.asarray(scores), active).read()
+        tokens = sampler.choose(sg.asarray(scores, device=sampler.device), active).read()
         for draws, token in list(zip(active, tokens, strict=True)):
             texts[draws] += streams[draws].add(token.id)
             if token.finish_reason or streams[draws].is_stopped:
@@ -71,6 +71,12 @@ def test_replies_validate(device, tmp_path):
                 assert len(value["tags"]) <= 2 and {*value["tags"]} <= {"a b", "世", None}
 
 
+def test_a_control_token_in_a_schema_is_text(tmp_path):
+    tokenizer, schemas = write(tmp_path, "first"), [{"const": "a</s> b"}]
+    found = replies(Sampler(VOCABULARY, "reference"), tokenizer, schemas, [2], seed=1)
+    assert found == [('"a</s> b"', True)]
+
+
 def nested(depth):
     schema = {}
     for _ in range(depth):
@@ -90,6 +96,9 @@ def nested(depth):
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"const": {1, 2}}, "not JSON serializable"),
         ({"description": "a" * 2**18}, "at most 262144"),
+        ({"properties": {str(n): {} for n in range(1001)}}, "1001 keys"),
+        ({"$ref": "#"}, "no token can satisfy it"),
+        ({"minProperties": 2}, "can repeat a key"),
         (nested(5000), "recursion"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

@@ -30,12 +30,14 @@ class PivotDraw(Config):
     """
 
     lanes: int
+    unroll: int  # vectors that a thread has in flight
     threads: int
     tasks: int  # CPUs only
     cache_in_local: bool  # compute each weight once
 
     CHOICES: ClassVar = {
         "lanes": powers_of_two(1, 32),
+        "unroll": (1, 2, 4),
         "threads": powers_of_two(1, 512),
         "tasks": config.TASKS,
         "cache_in_local": (False, True),
@@ -49,12 +51,12 @@ class PivotDraw(Config):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         if target.capabilities.has_simd_registers:
             tasks = config.natural_tasks(kernel.points, target)
-            best = cls(min(target.vector_bytes // 2, 32), 1, tasks, cache_in_local=True)
+            best = cls(min(target.vector_bytes // 2, 32), 1, 1, tasks, cache_in_local=True)
             return config.first_fitting([best, replace(best, cache_in_local=False)], kernel, target)
         # More threads would read faster, but most of the time goes into sums across them.
         wanted = config.round_up_power(length_of(kernel.anchor_as(Draw).column) // 128)
-        most = max(min(wanted, 256), target.subgroup)
-        options = (cls(4, threads, 1, False) for threads in powers_of_two(1, most)[::-1])
+        most, unroll = max(min(wanted, 256), target.subgroup), 4 if wanted >= 256 else 1
+        options = (cls(4, unroll, threads, 1, False) for threads in powers_of_two(1, most)[::-1])
         return config.first_fitting(options, kernel, target)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
@@ -63,6 +65,7 @@ class PivotDraw(Config):
         words = chunks * (1 + anchor.chunk * self.cache_in_local) + 2 * MAX_SUMS * self.threads
         return (
             self.threads <= target.max_threads
+            and self.lanes * self.unroll <= 32  # which bounds the time to compile
             and (self.threads == 1 or self.threads >= target.subgroup)
             and (target.capabilities.uses_thread_pool or self.tasks == 1)
             and 4 * words + 512 <= target.local_bytes
@@ -79,7 +82,7 @@ class PivotDraw(Config):
                 self._draw(frame, row)
 
     def _draw(self, frame: Frame, number: Size) -> None:
-        code, row = frame.code, Row(frame, number, self.lanes, self.cache_in_local)
+        code, row = frame.code, Row(frame, number, self.lanes, self.unroll, self.cache_in_local)
         top_k, top_p, margin, uniform = map(row.setting, range(1, 5))
         has_top_k = code.less(top_k, code.convert(code.position(row.length), float32))
         has_top_p = code.less(top_p, 1)

@@ -18,7 +18,7 @@ from snuggrad.loops.arithmetic import compute
 from snuggrad.loops.ir import Value, lane
 
 MAX_SUMS = 8  # in one sweep
-BLOCK = 64  # turns that are summed by themselves, so that small weights are not rounded away
+BLOCK = 64  # steps that are summed by themselves, so that small weights are not rounded away
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Item:
 
 @dataclass(frozen=True)
 class Items:
-    """In each turn from `start` to `stop`, each thread reads one vector."""
+    """In each turn from `start` to `stop`, each thread reads one vector. More may be read."""
 
     read: Callable[[Size], tuple[Value, Value]]  # the scores and weights from this place on
     stop: Size
@@ -42,9 +42,12 @@ class Items:
 class Row:
     """Every thread must make every call, and all get the same results."""
 
-    def __init__(self, frame: Frame, number: Size, lanes: int, caches_weights: bool) -> None:
+    def __init__(
+        self, frame: Frame, number: Size, lanes: int, unroll: int, caches_weights: bool
+    ) -> None:
         self.frame, self.code, self.anchor = frame, frame.code, frame.kernel.anchor_as(Draw)
         code, self.lanes, self.chunk = frame.code, lanes, self.anchor.chunk
+        self.unroll = unroll
         self.point = frame.at({self.anchor.row: number})
         self.length, self.threads = self.anchor.column.extent, code.thread.high + 1
         self.width, self.chunks = self.threads * lanes, high(ceil_divide(self.length, self.chunk))
@@ -148,14 +151,18 @@ class Row:
         return self.sums(items, len(pivots), terms)
 
     def sums(self, items: Items, count: int, terms: Callable[[Item], list[Value]]) -> list[Value]:
-        code, unroll = self.code, 1 if self.threads == 1 else 4  # a GPU needs loads in flight
-        totals = [code.register(0, float32, self.lanes) for _ in range(count)]
-        with code.loop(ceil_divide(items.stop - items.start, BLOCK)) as block:
-            parts = [code.register(0, float32, self.lanes) for _ in range(count)]
-            first = items.start + block * BLOCK
-            with code.loop(minimum(first + BLOCK, items.stop), first, unroll) as turn:
-                for part, term in zip(parts, terms(self._at(items, turn)), strict=True):
-                    code.assign(part, code.add(code.read(part), term))
+        code, unroll = self.code, min(self.unroll, max(high(items.stop), 1))
+        lanes = self.lanes if code.target.capabilities.has_simd_registers else 1
+        steps = ceil_divide(items.stop - items.start, unroll)
+        totals = [code.register(0, float32, lanes) for _ in range(count)]
+        with code.loop(ceil_divide(steps, BLOCK)) as block:
+            parts = [code.register(0, float32, lanes) for _ in range(count)]
+            with code.loop(minimum((block + 1) * BLOCK, steps), start=block * BLOCK) as step:
+                read = [self._at(items, items.start + step * unroll + n) for n in range(unroll)]
+                for item in read:
+                    for part, term in zip(parts, terms(item), strict=True):
+                        term = term if lanes > 1 else across_lanes(code, Op.ADD, term)
+                        code.assign(part, code.add(code.read(part), term))
             for total, part in zip(totals, parts, strict=True):
                 code.assign(total, code.add(code.read(total), code.read(part)))
         own = [across_lanes(code, Op.ADD, code.read(total)) for total in totals]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +15,13 @@ from snuggrad.core.errors import InputError
 if TYPE_CHECKING:
     from snuggrad.models.tokenizer import Tokenizer
 
+NO_WAY = "no token can satisfy it"
 MAX_SCHEMA_LENGTH = 1 << 18  # characters of its JSON
+MAX_KEYS = 1000  # in one object of it, such as `properties`: the time to compile is quadratic
+# They replace a schema's own, which could let through replies that do not validate.
 _OPTIONS = {
-    # These two would let through replies that do not validate. A schema may not turn them on.
-    "lenient": False,
-    "coerce_one_of": False,
     # With free whitespace, a small model may write nothing else until the tokens run out.
     "whitespace_flexible": False,
-    "whitespace_pattern": None,
     "item_separator": ", ?",
     "key_separator": ": ?",
 }
@@ -50,15 +50,17 @@ class Grammars:
             raise InputError(f"json_schema cannot be used with this tokenizer: {error}") from None
 
     def start(self, schema: Mapping[str, Any]) -> Constraint:
-        matchers = self._llguidance.LLMatcher
         try:
-            text = json.dumps(dict(schema), allow_nan=False)
+            text = json.dumps({**schema, "x-guidance": _OPTIONS}, allow_nan=False)
             if len(text) > MAX_SCHEMA_LENGTH:
                 raise ValueError(f"it has {len(text)} characters, of at most {MAX_SCHEMA_LENGTH}")
-            grammar = matchers.grammar_from_json_schema(text, overrides=_OPTIONS)
+            json.loads(text, object_hook=_check_keys)
         except (TypeError, ValueError, RecursionError) as error:
             raise _refusal(str(error)) from None
-        matcher = matchers(self.tokens, grammar, log_level=0)
+        # Forcing would tokenise the schema's fixed text, which may give a control or a stop token.
+        grammar = f'%llguidance {{"no_forcing": true}}\nstart: %json {text}'
+        limits = self._llguidance.LLParserLimits(max_items_in_row=8 * MAX_KEYS)
+        matcher = self._llguidance.LLMatcher(self.tokens, grammar, log_level=0, limits=limits)
         if doubts := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
             raise _refusal(doubts)
         constraint = Constraint(self, matcher)
@@ -95,11 +97,18 @@ class Constraint:
             mask[token // 32 : token // 32 + 1] &= ~np.uint32(1 << token % 32)
         can_go_on, can_end = mask.any(), matcher.is_accepting()
         if matcher.is_error() or not (can_go_on or can_end):
-            self.error = _brief(matcher.get_error()) or "no token can continue it"
+            self.error = _brief(matcher.get_error()) or NO_WAY
         elif can_end:
             self.is_complete = not can_go_on
             for token in stop_tokens:
                 mask[token // 32] |= np.uint32(1 << token % 32)
+
+
+def _check_keys(part: dict[str, Any]) -> None:
+    if len(part) > MAX_KEYS:
+        raise ValueError(f"an object in it has {len(part)} keys, of at most {MAX_KEYS}")
+    if isinstance(least := part.get("minProperties"), int | float) and least > 1:
+        raise ValueError("minProperties may be at most 1, since a reply can repeat a key")
 
 
 def _refusal(cause: str) -> InputError:
@@ -107,5 +116,7 @@ def _refusal(cause: str) -> InputError:
 
 
 def _brief(message: str) -> str:
-    """llguidance appends its state, and the whole grammar."""
-    return " ".join(message.partition("<state>")[0].split())[:400].rstrip(".")
+    """Without llguidance's state, and its pointers into a grammar that the user has not written."""
+    message = re.split(r"<state>|<backtrace>|\n +\d+ \|", message)[0]
+    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
+    return " ".join(message.replace("NoExtensionBias", NO_WAY).split())[:400].rstrip(".")
