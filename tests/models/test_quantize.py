@@ -1,11 +1,17 @@
 """Packed weights: their values, their products, and what they take."""
 
+import dataclasses
+
 import gguf
 import numpy as np
 import pytest
+from helpers import CUDA_TARGET, plan_of
 
 import snuggrad as sg
+from snuggrad.generators.families import default_configs, generate
+from snuggrad.generators.matmul.cpu_blocks import BlockScaledMatmul
 from snuggrad.models.quantize import GGUF_KINDS, KINDS, Quantized, linear
+from snuggrad.runtime.registry import get_device
 
 # Where a block's float16 fields start.
 FLOATS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
@@ -110,3 +116,69 @@ def test_what_does_not_fit_is_refused():
     ]:
         with pytest.raises(sg.SnuggradError, match=message):
             call()
+
+
+def kernel_of(kind, rows, target):
+    weight, _ = packed(kind, (40, 256), "cpu")
+    x = sg.zeros((rows, 256), device="cpu")
+    return plan_of(lambda x: integer_product(x, weight), x, target=target).calls[-1].kernel
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_integer_dot_products_serve_every_kind(kind):
+    target = get_device("cpu").target
+    for rows in (1, 9):
+        assert BlockScaledMatmul.applies(kernel_of(kind, rows, target), target)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q6_K"])
+def test_other_processors_give_the_same_bits(kind, monkeypatch):
+    """Without VNNI, also where every product is the largest, which `pmaddubsw` could saturate."""
+    device, (weight, _), x = get_device("cpu"), packed(kind, (40, 256), "cpu"), activations(5, 256)
+    for name, part in weight.named_buffers():
+        if name in ("codes", "highs"):
+            part[0] = part.dtype.highest
+    x[0] = 1
+    results = []
+    for lacks in ({}, {"has_vnni": False}, {"has_vnni": False, "has_pmaddubsw": False}):
+        monkeypatch.setattr(device, "_target", dataclasses.replace(device._target, **lacks))
+        product = sg.jit(lambda x: integer_product(x, weight))
+        results.append(product(sg.asarray(x, device="cpu")).numpy())
+    assert all(np.array_equal(result, results[0]) for result in results)
+
+
+def on_h100(kind, rows, function=integer_product):
+    weight = Quantized(kind, sg.zeros((8192, 1024), device="meta"))
+    x = sg.zeros((rows, 1024), dtype=sg.bfloat16, device="meta")
+    kernels = [
+        x.kernel for x in plan_of(lambda x: function(x, weight), x, target=CUDA_TARGET).calls
+    ]
+    return [(kernel, default_configs(kernel, CUDA_TARGET)[0]) for kernel in kernels]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_multiplies_on_tensor_cores_and_decodes_with_wide_loads(kind):
+    def families(*arguments):
+        return [type(config).__name__ for _, config in on_h100(kind, *arguments)]
+
+    assert families(2048) == ["GpuMap", "HopperMatmul"]
+    assert families(32) == ["WarpMatmul"]
+    training = sg.grad(lambda x, weight: (linear(x, weight) ** 2).sum())
+    assert "HopperMatmul" not in families(2048, training)  # its temporary would be long-lived
+    ((_, config),) = on_h100(kind, 1)
+    assert (config.lanes, config.height) == (8 if kind in ("int8", "Q8_0") else 16, 2)
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_the_widest_kind_compiles_for_cuda(rows):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from snuggrad.runtime.cuda.compiler import compile_cuda
+
+    ((kernel, config),) = on_h100("Q5_K", rows)
+    assert compile_cuda(generate(kernel, config, CUDA_TARGET).text, "sm_90").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("Q4_0", 1), ("Q5_K", 1), ("Q6_K", 3)])
+def test_float_products_on_every_device(compiled, kind, rows):
+    (weight, values), x = packed(kind, (21, 256)), activations(rows, 256)
+    assert_product(linear(sg.asarray(x), weight).numpy(), x, values)

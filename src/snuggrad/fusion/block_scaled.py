@@ -40,7 +40,7 @@ def dequantizing(operand: Node) -> set[Node]:
     if not _integers(_behind_views(root.inputs[0]) if isinstance(root.op, ops.Cast) else root):
         return set()
     found: set[Node] = set()
-    pending, is_packed = [root], False
+    pending, is_packed = [operand], False
     while pending:
         node = pending.pop()
         if isinstance(node.op, ops.Input):
@@ -51,6 +51,11 @@ def dequantizing(operand: Node) -> set[Node]:
             found.add(node)
             pending += node.inputs[:1] if isinstance(node.op, ops.Gather) else node.inputs
     return found if is_packed else set()
+
+
+def dequantized_root(operand: Node) -> Node | None:
+    """The last of those nodes that is no view."""
+    return _behind_views(operand) if dequantizing(operand) else None
 
 
 def rounded_activations(product: Node) -> tuple[Node, Node] | None:

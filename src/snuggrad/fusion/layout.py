@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.image import IN_IMAGES, image_for
@@ -20,6 +22,7 @@ from snuggrad.core.operators import Op
 from snuggrad.core.shapes import flatten, product
 from snuggrad.core.target import Target
 from snuggrad.fusion.batch_gather import reads_in_place
+from snuggrad.fusion.block_scaled import dequantized_root
 from snuggrad.fusion.im2col import ALIGNED as ALIGNED
 from snuggrad.fusion.im2col import patches_of
 from snuggrad.fusion.lower import Body, view_offset
@@ -29,6 +32,7 @@ from snuggrad.graph.decompose import slice_along
 from snuggrad.graph.node import Node
 
 MIN_SIDE = 32  # of a product that is worth tensor cores
+MAX_FUSED_ROWS = 128  # one block of rows, so that a product dequantises each weight once
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,22 @@ def uses_tensor_cores(node: Node, target: Target) -> bool:
         return False
     sizes = (*node.shape, node.inputs[0].shape[2])
     return all(isinstance(size, int) for size in sizes) and min(map(high, sizes[1:])) >= MIN_SIDE
+
+
+def fetched_factors(order: Sequence[Node], target: Target) -> Iterator[Node]:
+    """The operands that tensor cores should fetch from memory, with cp.async or TMA.
+
+    Packed weights are dequantised into a temporary only for many rows, which repay that. If two
+    products share them, as in training, the temporary would live from the one to the other.
+    """
+    products = [x for x in order if isinstance(x.op, ops.Contract) and x.inputs[0].dtype.is_half]
+    packed = {x: dequantized_root(x.inputs[1]) for x in products if target.has_mma}
+    readers = Counter(packed.values())
+    for node, weights in packed.items():
+        if uses_tensor_cores(node, target):
+            yield from node.inputs[: 1 if weights else 2]
+        if weights and readers[weights] == 1 and high(node.shape[1]) > MAX_FUSED_ROWS:
+            yield node.inputs[1]
 
 
 def copied_source(matrices: Node, target: Target) -> Node | None:

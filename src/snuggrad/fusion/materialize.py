@@ -16,7 +16,7 @@ from snuggrad.fusion.attention import factors_of, inlined_in, stored_for
 from snuggrad.fusion.batch_gather import IN_PLACE, stored_for_gathers
 from snuggrad.fusion.block_scaled import inlined_and_materialized
 from snuggrad.fusion.custom import operands_of
-from snuggrad.fusion.layout import copied_source, image_source, uses_tensor_cores
+from snuggrad.fusion.layout import copied_source, fetched_factors, image_source
 from snuggrad.graph import node as ops
 from snuggrad.graph.build import CONCAT_INPUTS
 from snuggrad.graph.custom import Custom
@@ -90,7 +90,7 @@ def choose_materialized(
     materialized |= stored_for_gathers(order)
     passed = (x for node in order if isinstance(node.op, Custom) for x in operands_of(node))
     materialized |= {x for x in passed if not isinstance(x.op, ops.Parameter)}
-    factors = [x for node in order if uses_tensor_cores(node, target) for x in node.inputs]
+    factors = list(fetched_factors(order, target))
     attending = [node for node in order if isinstance(node.op, ops.Attend)]
     factors += [x for node in attending for x in factors_of(node)]
     materialized.update(*map(stored_for, attending))

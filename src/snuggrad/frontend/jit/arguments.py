@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -178,15 +179,19 @@ def without_data(values: Any, function: Any) -> Any:
     leaves, structure = pytree.flatten(values)
     if not any(isinstance(leaf, Spec) or is_array(leaf) for leaf in leaves):
         return values
-    guards = Guards()
-    for value in (*leaves, function):
-        guards.watch(value, "")
-    usual = next((x.device for x in guards.tensors()), None)
+
+    @functools.cache
+    def usual() -> str | None:
+        """It takes a walk through all that the function can reach."""
+        guards = Guards()
+        for value in (*leaves, function):
+            guards.watch(value, "")
+        return next((x.device for x in guards.tensors()), None)
 
     def stand_in(leaf: Any) -> Any:
         if not (isinstance(leaf, Spec) or is_array(leaf)):
             return leaf
-        device = get_device((leaf.device or usual) if isinstance(leaf, Spec) else None)
+        device = get_device((leaf.device or usual()) if isinstance(leaf, Spec) else None)
         return wrap(build.constant(0, tuple(leaf.shape), dtype_of(leaf), device.name))
 
     return pytree.unflatten(structure, map(stand_in, leaves))

@@ -23,7 +23,7 @@ from snuggrad.loops.ir import Value
 class Dequantization:
     """A sum of `(integer * scale + minimum) * other`, in float32."""
 
-    integer: Ref  # of 8 bits or fewer
+    integer: Ref  # of a few bits
     scale: Ref
     minimum: Ref | None
     other: Ref
@@ -39,6 +39,8 @@ def dequantization_of(kernel: Kernel, reduction: Reduction) -> Dequantization | 
     def is_loaded(ref: Ref) -> bool:
         """A loaded value is zero past the end of a row."""
         value = kernel.values[ref]
+        if isinstance(value, Apply) and value.op in (Op.MULTIPLY, Op.COPY):  # two levels; a gather
+            return all(map(is_loaded, value.arguments[-1 if value.op is Op.COPY else 0 :]))
         return is_loaded(value.argument) if isinstance(value, Convert) else isinstance(value, Load)
 
     for weight, other in sides(reduction.argument, Op.MULTIPLY) if reduction.op is Op.ADD else []:
@@ -63,6 +65,10 @@ def _is_small(kernel: Kernel, ref: Ref) -> bool:
         masks = (kernel.values[argument] for argument in value.arguments)
         if any(isinstance(mask, Literal) and mask.bits < 256 for mask in masks):
             return value.dtype.is_integer
+    if isinstance(value, Apply) and value.op in (Op.OR, Op.SHIFT_LEFT, Op.SUBTRACT):  # bit fields
+        return all(_is_small(kernel, argument) for argument in value.arguments)
+    if isinstance(value, Literal):
+        return value.dtype.is_integer and value.bits <= 32
     return value.dtype.is_integer and value.dtype.itemsize == 1
 
 
