@@ -147,9 +147,15 @@ def attention(draw, x):
         most_keys = draw.side()
         shape = draw.bound(x, 0), key_heads, most_keys, size
         key, value = (draw.operand(shape, x.dtype)[:batch] for _ in range(2))
+        if draw.chance(0.3):
+            key, value = _through_pages(draw, shape, batch, x.dtype)
     if draw.may_write and draw.dynamic_axis is None and draw.chance(0.5):
         key, value, most_keys = *_through_caches(draw, key, value), None
-    mask, kind = None, draw.choice(["none", "causal", "boolean", "additive"])
+    mask, kind = None, draw.choice(["none", "causal", "boolean", "additive", "range"])
+    if kind == "range":  # every query sees some key
+        own = draw.indices((draw.bound(x, 0), 1, most, 1), most_keys or 9)[:batch, :, :length]
+        own, places = own % sg.full((), key.shape[2]), sg.arange(key.shape[2])
+        mask = (places <= own) & (places > own - draw.choice([1, 7, 1000]))
     if most_keys and kind in ("boolean", "additive"):
         rows = draw.choice([1, most])
         if kind == "boolean":  # every query sees the first key
@@ -159,15 +165,27 @@ def attention(draw, x):
         mask = mask[: length if rows > 1 else 1, : key.shape[2]]
     scale, is_spelled = draw.choice([size**-0.5, size**-0.5, 0.11]), draw.chance(0.4)
     softmax, fill = draw.choice([F.softmax, _spelled_softmax]), draw.choice([-math.inf, -1e4])
+    cap = draw.choice([2, 30]) if is_spelled and draw.chance(0.3) else 0
     if draw.is_oracle:  # a gradient through the maximum would cancel the rounding that it measures
         softmax, is_spelled = F.softmax, True
     if is_spelled:
-        y = _spelled_attention(query, key, value, mask, kind == "causal", scale, softmax, fill)
+        y = _spelled_attention(query, key, value, mask, kind == "causal", scale, cap, softmax, fill)
     else:
         y = F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=kind == "causal", scale=scale, enable_gqa=group > 1
         )
     return y.swapaxes(1, 2).reshape(batch, length, key_heads * group * size)
+
+
+def _through_pages(draw, shape, batch, dtype):
+    """Keys and values of that shape, gathered from a pool by a table that may repeat pages."""
+    (rows, heads, keys, size), page = shape, draw.choice([4, 12, 16, 64])
+    width = -(-keys // page)
+    pool = draw.operand((width + 1, 2, heads, page, size), dtype)
+    table = draw.indices((rows, width), width + 1)[:batch]
+    for n in range(2):
+        pages = pool[:, n][table].swapaxes(1, 2)
+        yield pages.reshape(batch, heads, width * page, size)[:, :, :keys]
 
 
 def _through_caches(draw, *news):
@@ -180,7 +198,7 @@ def _through_caches(draw, *news):
         yield cache[:, :, : start + count]
 
 
-def _spelled_attention(query, key, value, mask, is_causal, scale, softmax, fill):
+def _spelled_attention(query, key, value, mask, is_causal, scale, cap, softmax, fill):
     if (group := query.shape[1] // key.shape[1]) > 1:
         shape = *key.shape[:2], group, *key.shape[2:]
         key, value = (
@@ -188,6 +206,7 @@ def _spelled_attention(query, key, value, mask, is_causal, scale, softmax, fill)
             for x in (key, value)
         )
     scores = query @ key.mT * scale
+    scores = sg.tanh(scores / cap) * cap if cap else scores
     if is_causal:
         mask = sg.arange(key.shape[2]) <= sg.arange(query.shape[2])[:, None]
     if mask is not None:

@@ -36,7 +36,7 @@ from snuggrad.graph.attention_gradient import attention_gradients
 from snuggrad.graph.attention_scores import without_unseen
 from snuggrad.graph.decompose import decompose_attention, slice_along
 from snuggrad.graph.formula import Term, apply, where, widened
-from snuggrad.graph.node import Attend, Attention, AttentionGradient, Fill, Gather, Node
+from snuggrad.graph.node import Attend, Attention, AttentionGradient, Fill, Node
 
 MAX_FEATURES = 256
 BOUNDS = "first", "stop"
@@ -295,10 +295,9 @@ def inlined_in(node: Node) -> set[Node]:
 
 
 def stored_for(node: Node) -> set[Node]:
-    """What must be materialised: the pools of pages, and the bounds, which tuning has to set."""
+    """The bounds must be materialised, so that the autotuner can give them realistic values."""
     named = _named_inputs(node)
-    pools = [x.inputs[0] for x in inlined_in(node) if isinstance(x.op, Gather)]
-    sources = (behind_views(x, 0)[0] for x in (*pools, *(named[x] for x in BOUNDS if x in named)))
+    sources = (behind_views(named[x], 0)[0] for x in BOUNDS if x in named)
     return {x for x in sources if not isinstance(x.op, Fill)}
 
 

@@ -18,9 +18,11 @@ from snuggrad.core.index import (
 from snuggrad.core.shapes import flatten, product
 from snuggrad.fusion.layout import behind_views, runs_along
 from snuggrad.graph import node as ops
+from snuggrad.graph.custom import Custom
 from snuggrad.graph.node import Node
 
 MIN_PAGE = 4  # keys
+_STORED = ops.Input | ops.Update | ops.Scatter | Custom
 
 
 def page_lookup(matrices: Node) -> tuple[Node, ...]:
@@ -28,11 +30,11 @@ def page_lookup(matrices: Node) -> tuple[Node, ...]:
 
     Attention then reads the pool in place. For any other matrices, there are none.
     """
-    found, node = [], matrices
-    while isinstance(node.op, ops.View | ops.Cast):
-        found += [node] if isinstance(node.op, ops.Cast) else []
-        node = node.inputs[0]
+    node, casts = _behind_casts(matrices)
     if not isinstance(node.op, ops.Gather):
+        return ()
+    source, more_casts = _behind_casts(node.inputs[0])
+    if not isinstance(source.op, _STORED):  # or it would be computed anew for every use
         return ()
     axes = [counter(f"axis{n}", size) for n, size in enumerate(matrices.shape)]
     _, offset = behind_views(matrices, flatten(axes, matrices.shape), casts_too=True)
@@ -41,9 +43,18 @@ def page_lookup(matrices: Node) -> tuple[Node, ...]:
     is_paged = (
         axes[-1] not in variables(entry)
         and page_size([entry], axes[-2]) >= MIN_PAGE
-        and runs_along(behind_views(pool, rest)[1], axes[-1])
+        and runs_along(behind_views(pool, rest, casts_too=True)[1], axes[-1])
     )
-    return (node, *found) if is_paged else ()
+    return (node, *casts, *more_casts) if is_paged else ()
+
+
+def _behind_casts(node: Node) -> tuple[Node, list[Node]]:
+    """The first node that is neither a view nor a cast, and the casts on the way there."""
+    casts = []
+    while isinstance(node.op, ops.View | ops.Cast):
+        casts += [node] if isinstance(node.op, ops.Cast) else []
+        node = node.inputs[0]
+    return node, casts
 
 
 def page_size(indices: Iterable[Size], key: Var) -> int:
