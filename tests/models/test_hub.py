@@ -9,6 +9,7 @@ import sys
 import threading
 
 import pytest
+from tiny_gguf import write_tiny_gguf
 from tiny_gpt2 import write_tiny_gpt2
 
 TEMPLATE = "{% for x in messages %}<{{ x.content }}>{% endfor %}"
@@ -16,16 +17,34 @@ TEMPLATE = "{% for x in messages %}<{{ x.content }}>{% endfor %}"
 
 class Mirror(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self, has_body=False):
-        server, (revision, name) = self.server, self.path.split("/")[-2:]
+        server, path = self.server, self.path.partition("?")[0]
+        if path.startswith("/api/"):
+            return self.list_files(path.partition("/revision/")[2] or "main")
+        revision, name = path.split("/", 5)[4:]
         server.asked.append(name)
         data = server.revisions.get(revision, {}).get(name)
-        self.send_response(server.failures.get(name) or (404 if data is None else 200))
+        span = has_body and server.has_ranges and self.headers["Range"]
+        status = 404 if data is None else 206 if span else 200
+        self.send_response(server.failures.get(name) or status)
         if data is not None:
             self.send_header("ETag", hashlib.sha1(data).hexdigest())
             self.send_header("X-Repo-Commit", server.commits.get(revision, revision.ljust(40, "0")))
+        if span:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
+            data = data[first : last + 1]
+        elif has_body:
+            server.downloaded.append(name)
         self.send_header("Content-Length", str(len(data or b"")))
         self.end_headers()
         self.wfile.write(data if data and has_body else b"")
+
+    def list_files(self, revision):
+        names = self.server.revisions.get(revision)
+        files = {"id": "some/tiny", "siblings": [{"rfilename": x} for x in names or ()]}
+        self.send_response(200 if names else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps(files).encode())
 
     def do_GET(self):
         self.do_HEAD(has_body=True)
@@ -41,6 +60,7 @@ def hub(tmp_path, tmp_path_factory):
         "main": {x.name: x.read_bytes() for x in write_tiny_gpt2(tmp_path).iterdir()}
     }
     server.asked, server.failures, server.commits = [], {}, {}
+    server.downloaded, server.has_ranges = [], True
     settings = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HUB_CACHE": str(tmp_path_factory.mktemp("hub")),
@@ -50,13 +70,15 @@ def hub(tmp_path, tmp_path_factory):
         "NO_PROXY": "127.0.0.1",
     }
 
-    def generate(*options, **more):
-        command = [sys.executable, "-m", "snuggrad", "generate", "hi", "--model", "some/tiny"]
-        command += ["--max-tokens", "3", "--temperature", "0", "--device", "reference", *options]
-        env = os.environ | settings | more
+    def run(*arguments, **more):
+        command, env = [sys.executable, "-m", "snuggrad", *arguments], os.environ | settings | more
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
 
-    server.generate = generate
+    def generate(*options, model="some/tiny", **more):
+        usual = "--max-tokens", "3", "--temperature", "0", "--device", "reference"
+        return run("generate", "hi", "--model", model, *usual, *options, **more)
+
+    server.run, server.generate = run, generate
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -107,3 +129,19 @@ def test_all_files_are_of_one_commit_though_the_branch_moves(hub):
     hub.revisions[first], hub.commits["main"] = dict(hub.revisions["main"]), "b" * 40
     hub.revisions["main"]["model.safetensors"] = b"of another commit"
     assert hub.generate().stdout.startswith("hi")
+
+
+@pytest.mark.long
+def test_a_gguf_file_is_planned_by_its_header_and_downloaded_once(hub, tmp_path):
+    write_tiny_gguf(tmp_path / "x-Q4_0.gguf", kind="Q4_0", split_max_tensors=6)
+    parts = {f"small/{x.name}": x.read_bytes() for x in sorted(tmp_path.glob("*.gguf"))}
+    whole = write_tiny_gguf(tmp_path / "x.gguf").read_bytes()
+    hub.revisions["main"] = parts | {"x-Q8_0.gguf": whole}
+    assert "models: small/x-Q4_0-00001-of-00002.gguf, x-Q8_0.gguf." in hub.generate().stderr
+    assert hub.run("plan", "some/tiny/x-Q8_0.gguf").returncode == 0 and not hub.downloaded
+    first = hub.generate(model="some/tiny:q4_0")
+    assert "Q4_0 weights" in first.stderr and hub.downloaded == list(parts)
+    hub.asked.clear()
+    assert hub.generate(model="some/tiny:q4_0").stdout == first.stdout and not hub.asked
+    hub.has_ranges = False
+    assert "Q8_0 weights" in hub.generate(model="some/tiny/x-Q8_0.gguf").stderr

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from formats import tuned_programs
+from formats import saved_model, tuned_programs
 from formats.write import OPTIMIZERS, Training, values
 from helpers import assert_close
 
@@ -50,6 +50,15 @@ def test_training_goes_on_as_it_did_then(folder, name):
         for _ in range(2):
             training.step()
         assert_same(training.state(), saved["two steps later"])
+
+
+def test_a_saved_model_gives_what_it_gave_then():
+    folders = sorted(FOLDERS[0].parent.glob("model-*"))
+    assert folders
+    with sg.config(device="reference"):
+        for folder in folders:
+            results = saved_model.results(sg.models.load(folder))
+            assert_same(results, sg.load(folder / "results.safetensors"))
 
 
 def test_the_first_tuning_export_still_matches_every_kernel(disk_cache):

@@ -14,6 +14,7 @@ from snuggrad.cli.devices import devices
 from snuggrad.cli.generate import generate
 from snuggrad.cli.pack import pack
 from snuggrad.cli.plan import plan
+from snuggrad.cli.quantize import quantize
 from snuggrad.cli.run import run
 from snuggrad.cli.serve import serve
 from snuggrad.cli.tune import tune
@@ -32,6 +33,7 @@ app.command()(serve)
 app.command()(run)
 app.command()(plan)
 app.command()(tune)
+app.command()(quantize)
 app.command()(pack)
 app.command()(devices)
 app.add_typer(cache.app, name="cache")

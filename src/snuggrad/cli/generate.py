@@ -91,10 +91,9 @@ def generate(
 def _summary(engine: Engine, options: ModelOptions, peak: int, speed: float) -> dict[str, str]:
     with sg.config(tune=0, offload=options.offload):
         model, plan = engine.model, engine.programs.plan()
-    quantize = options.quantize
     summary = {
         "device": f"{model.device} ({get_device(model.device).target.name})",
-        "precision": f"{model.dtype}" + (f", {quantize} weights" if quantize else ""),
+        "precision": model.precision,
         "kernels": f"{len(plan.kernels)} for each token, {sg.counters().compiles} compiled",
         "temporaries": f"{format_bytes(plan.unshared_bytes)} unshared, "
         f"{format_bytes(plan.arena_bytes)} planned",

@@ -88,7 +88,7 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[str, typer.Option(help="A Hugging Face id, or a folder.")] = (
+    model: Annotated[str, typer.Option(help="A Hugging Face id, a folder or a GGUF file.")] = (
         "HuggingFaceTB/SmolLM2-135M-Instruct"
     )
     revision: Revision = None

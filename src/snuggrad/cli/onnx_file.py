@@ -18,6 +18,7 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import InputError
 from snuggrad.core.system import physical_memory
 from snuggrad.core.target import Target
+from snuggrad.models.gguf.names import is_gguf
 
 if TYPE_CHECKING:
     from snuggrad.onnx import Model
@@ -35,9 +36,13 @@ Bounds = Annotated[
 
 
 def is_onnx(model: str) -> bool:
-    """Whether it names an ONNX file, rather than a Hugging Face id or a folder."""
+    """Whether it names an ONNX file, rather than a language model."""
     path = Path(model)
-    return path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
+    return (
+        not is_gguf(path)
+        if path.is_file()
+        else path.suffix.lower() == ".onnx" and not path.is_dir()
+    )
 
 
 def _importer() -> ModuleType:

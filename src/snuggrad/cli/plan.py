@@ -47,7 +47,7 @@ class StateDType(enum.StrEnum):
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or an ONNX file.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, a GGUF or ONNX file.")],
     revision: Revision = None,
     train: Annotated[
         bool, typer.Option("--train", help="A step of AdamW, not a forward pass.")

@@ -47,7 +47,7 @@ class Work:
 
 
 def tune(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or an ONNX file.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, a GGUF or ONNX file.")],
     revision: Revision = None,
     seconds: Annotated[float, typer.Option(help="The budget for the whole model.")] = 60,
     device: Annotated[str | None, typer.Option(help="cpu, cuda[:N] or opencl[:N].")] = None,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -31,8 +32,6 @@ def save(value: Any, path: str | os.PathLike[str]) -> None:
     The file appears whole or not at all. Other programs see each tensor under its keys, joined
     with dots.
     """
-    from safetensors import SafetensorError, safe_open
-
     tensors: dict[str, Any] = {}
     try:
         structure = json.dumps(_described(value, "", tensors, 0))
@@ -40,6 +39,17 @@ def save(value: Any, path: str | os.PathLike[str]) -> None:
         raise InputError(str(error)) from None
     tensors = _snapshot(tensors)
     realize(tensors)
+    _save(tensors, structure, path)
+
+
+def save_one_by_one(tensors: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    """Like `save`, but it empties `tensors`, so that only one that is lazy takes memory at once."""
+    _save(tensors, json.dumps(_described(tensors, "", {}, 0)), path)
+
+
+def _save(tensors: dict[str, Any], structure: str, path: str | os.PathLike[str]) -> None:
+    from safetensors import SafetensorError, safe_open
+
     dtypes = {name: _dtype_of(name, x) for name, x in tensors.items()}
     with files.replacing(path) as draft:
         try:
@@ -55,21 +65,49 @@ def save(value: Any, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
     """What `save` wrote or, for any other safetensors file, a dict of its tensors."""
+    with _opened(path) as file:
+        metadata = file.metadata() or {}
+        is_ours = any(key in metadata for key in (_VERSION, _STRUCTURE, _CHECKSUMS))
+        checksums = _verified_checksums(file, path) if is_ours else None
+        tensors = {
+            name: asarray(_verified_array(file, name, checksums, path), device=device)
+            for name in file.keys()  # noqa: SIM118
+        }
+        return _rebuilt(json.loads(metadata[_STRUCTURE]), tensors) if is_ours else tensors
+
+
+class SavedTensors:
+    """Reads the tensors of a file of `save` one at a time, onto the host."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path
+        with _opened(path) as file:
+            self._checksums = _verified_checksums(file, path)
+            self.shapes = {x: tuple(file.get_slice(x).get_shape()) for x in self._checksums}
+
+    def read(self, name: str) -> NDArray[Any]:
+        with _opened(self.path) as file:
+            return _verified_array(file, name, self._checksums, self.path)
+
+
+def _verified_array(
+    file: Any, name: str, checksums: dict[str, int] | None, path: str | os.PathLike[str]
+) -> NDArray[Any]:
+    array: NDArray[Any] = read_array(file, name)
+    if checksums is not None and checksums[name] != _checksum(array):
+        raise InputError(f"{path} is damaged: {name} does not match its checksum.")
+    return array
+
+
+@contextlib.contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
     if not os.path.isfile(path):
         raise InputError(f"There is no file {path}.")
     try:
         with safe_open(path, "numpy", backend="pread") as file:
-            metadata, tensors = file.metadata() or {}, {}
-            is_ours = any(key in metadata for key in (_VERSION, _STRUCTURE, _CHECKSUMS))
-            checksums = _verified_checksums(file, path) if is_ours else {}
-            for name in file.keys():  # noqa: SIM118
-                array = read_array(file, name)
-                if is_ours and checksums[name] != _checksum(array):
-                    raise InputError(f"{path} is damaged: {name} does not match its checksum.")
-                tensors[name] = asarray(array, device=device)
-        return _rebuilt(json.loads(metadata[_STRUCTURE]), tensors) if is_ours else tensors
+            yield file
     except SnuggradError:
         raise
     except OSError as error:
@@ -129,7 +167,7 @@ def _write(
     file.seek(8 + room)
     checksums = {}
     for name in entries:
-        array = np.asarray(tensors[name], dtypes[name].numpy, order="C")
+        array = np.asarray(tensors.pop(name), dtypes[name].numpy, order="C")
         checksums[name] = _checksum(array)
         file.write(array.reshape(-1).view(np.uint8).data)
         del array

@@ -6,6 +6,7 @@ from snuggrad.models.gpt2 import GPT2, GPT2Config
 from snuggrad.models.lora import add_lora, load_lora, merge_lora, save_lora
 from snuggrad.models.resnet import ResNet
 from snuggrad.models.sampling import Token
+from snuggrad.models.saved import save
 
 __all__ = [
     "GPT2",
@@ -17,5 +18,6 @@ __all__ = [
     "load",
     "load_lora",
     "merge_lora",
+    "save",
     "save_lora",
 ]

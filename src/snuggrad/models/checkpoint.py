@@ -1,10 +1,9 @@
-"""A model in Hugging Face's layout. Its weights are read last, after all other checks."""
+"""Loads a model from any format. Its weights are read last, after all other checks."""
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import snuggrad as sg
@@ -17,13 +16,17 @@ from snuggrad.frontend.base.handle import point_at, value_of
 from snuggrad.frontend.base.operands import allocated
 from snuggrad.graph.node import Data, Node
 from snuggrad.models import hub
-from snuggrad.models.configs import FLOATS, named_dtype
+from snuggrad.models.configs import FLOATS
 from snuggrad.models.decoder import Decoder
-from snuggrad.models.families import config_of, context_of, model_of
-from snuggrad.models.quantize import quantize_layers
-from snuggrad.models.stored_names import arranged
+from snuggrad.models.families import context_of, model_of
+from snuggrad.models.gguf.names import find_gguf
+from snuggrad.models.origin import Origin
+from snuggrad.models.quantize import KINDS, Quantized, quantize_layers
+from snuggrad.models.safetensors_source import SafetensorsSource
+from snuggrad.models.saved import SavedSource, is_saved
+from snuggrad.models.source import Layout, Source
 from snuggrad.models.tokenizer import Tokenizer
-from snuggrad.models.weights import DTYPES, find_weights, largest_first, left_in_files
+from snuggrad.models.weights import largest_first, left_in_files
 from snuggrad.runtime.offloaded import tiers_of
 from snuggrad.runtime.registry import get_device
 
@@ -37,8 +40,9 @@ def load(
     revision: str | None = None,
     offload: OffloadArgument = None,
 ) -> Decoder:
-    """A language model from a folder or the Hugging Face Hub, as a module in evaluation mode.
+    """A language model from a folder, a GGUF file or the Hub, as a module in evaluation mode.
 
+    A GGUF file on the Hub is "owner/repo/file.gguf" or "owner/repo:Q4_K_M".
     `dtype` is that of weights and activations, and by default the checkpoint's own. `quantize` is
     `"int8"` or `"int4"`, which quantises and freezes the matrices. `revision` is a branch, a tag
     or a commit of a model on the Hub. `offload` is that of `jit`, and holds for the weights and
@@ -50,28 +54,18 @@ def load(
 
 class Checkpoint:
     def __init__(self, model: str, revision: str | None = None) -> None:
-        """`model` is a folder, or an id on the Hugging Face Hub."""
-        self.repository = hub.Repository(model, revision)
-        self._values = hub.read_json(self.repository.file(hub.CONFIG))
-        self.config = config_of(model, self._values)
+        """`model` is a folder, a GGUF file, or the name of either on the Hugging Face Hub."""
+        self.source = _source_of(model, revision)
+        self.config, self.dtype = self.source.config, self.source.dtype
         self.context = context_of(self.config)
-        self.dtype = named_dtype(self._values)
 
-    @functools.cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        start = self._values.get("bos_token_id")
-        return Tokenizer(self.repository, start if isinstance(start, int) else None)
+        return self.source.tokenizer
 
-    @functools.cached_property
+    @property
     def stop_tokens(self) -> tuple[int, ...]:
-        generating = hub.read_json(self.repository.optional_file("generation_config.json"))
-        stops: list[Any] = []
-        for values in (generating, self._values):
-            given = values.get("eos_token_id")
-            stops += given if isinstance(given, list) else [] if given is None else [given]
-        if not all(type(token) is int for token in stops):
-            raise InputError(f"eos_token_id must be an id or a list of ids, not {stops}.")
-        return tuple(dict.fromkeys(stops + self.tokenizer.end_of_turn()))
+        return self.source.stop_tokens
 
     def blank(self, device: str) -> Decoder:
         """The model in float32. Its initial weights are lazy, so they are never computed."""
@@ -92,28 +86,27 @@ class Checkpoint:
         if dtype is not None and as_dtype(dtype) not in FLOATS:
             raise DTypeError(f"dtype may be float32, bfloat16 or float16, not {dtype}.")
         dtype = self.dtype if dtype is None else as_dtype(dtype)
-        model = self.blank(device)
+        model, source = self.blank(device), self.source
         model.offloads = bool(offload := settings().offload)
         model.tokenizer, model.stop_tokens = self.tokenizer, self.stop_tokens
-        parameters = dict(model.named_parameters())
-        shapes = {name: x.shape for name, x in parameters.items()}
-        weights = None
-        if self.repository.has_local_weights():  # so a config that does not fit them fails early
-            weights = find_weights(
-                self.repository.weight_files(), shapes, model.PREFIX, model.TABLE, arranged
-            )
-        quantized = quantize_layers(model, quantize, model.TABLE)
+        parameters, layout = dict(model.named_parameters()), layout_of(model)
+        # If they are here, a config that does not fit the weights fails early.
+        weights = source.weights(layout) if source.is_local else None
+        kept, quantized = pack_layers(model, source.values, source.kinds(layout), quantize)
         model.eval()
         if weights is None:
-            files = in_background(self.repository.weight_files)
+            downloading = in_background(lambda: source.weights(layout))
             if dtype:
                 convert(model, dtype)
                 meanwhile(model)
-            weights = find_weights(files.result(), shapes, model.PREFIX, model.TABLE, arranged)
-        stored = DTYPES[weights[model.TABLE].dtype]
-        dtype = dtype or (stored if stored in FLOATS else sg.float32)
-        for name, weight in largest_first({name: weights.pop(name) for name in quantized}):
-            quantized[name].quantize(weight.read())
+            weights = downloading.result()
+        stored = weights[model.TABLE].floats
+        dtype = dtype or (stored if stored and stored in FLOATS else sg.float32)
+        for name, weight in largest_first({name: weights.pop(name) for name in kept | quantized}):
+            if name in kept:
+                source.fill(kept[name], weight)
+            else:
+                quantized[name].quantize(weight.read())
         if Tier.DISK in tiers_of(get_device(device), offload):
             for name, buffer in left_in_files(weights, dtype, get_device(device), offload).items():
                 shape = weights.pop(name).shape
@@ -131,6 +124,36 @@ class Checkpoint:
         meanwhile(model)
         reading.result()
         return model
+
+
+def _source_of(model: str, revision: str | None) -> Source:
+    if found := find_gguf(model, revision):
+        from snuggrad.models.gguf.source import GgufSource  # the gguf package is slow to import
+
+        return GgufSource(*found)
+    repository = hub.Repository(model, revision)
+    values = hub.read_json(repository.file(hub.CONFIG))
+    return (SavedSource if is_saved(values) else SafetensorsSource)(repository, values)
+
+
+def layout_of(model: Decoder) -> Layout:
+    shapes = {name: x.shape for name, x in model.named_parameters()}
+    return Layout(shapes, model.PREFIX, model.TABLE)
+
+
+def pack_layers(
+    model: Decoder, values: Mapping[str, Any], kinds: Mapping[str, str], quantize: str | None
+) -> tuple[dict[str, Quantized], dict[str, Quantized]]:
+    """The empty matrices that keep their stored `kinds`, and those of the rest for `quantize`."""
+    kept = quantize_layers(model, {k: x for k, x in kinds.items() if x in KINDS}, model.TABLE)
+    quantized = quantize_layers(model, quantize, model.TABLE)
+    if quantize is not None and not quantized:
+        raise InputError(
+            f"The model is quantised already, so quantize={str(quantize)!r} would have no effect. "
+            "Leave it out, or load the model's unquantised weights."
+        )
+    model.origin = Origin(values, {name: x for name, x in kinds.items() if name not in kept})
+    return kept, quantized
 
 
 def convert(model: Decoder, dtype: DType) -> None:

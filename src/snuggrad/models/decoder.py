@@ -13,6 +13,7 @@ from snuggrad.frontend.base.context import require
 from snuggrad.frontend.base.sizes import as_size
 from snuggrad.models.generation.prompts import Generator, is_list_of_prompts
 from snuggrad.models.kv_cache import PAGE, Cache, TokenCache
+from snuggrad.models.origin import Origin, precision_of
 from snuggrad.models.sampling import Token
 from snuggrad.models.tokenizer import Messages, Tokenizer
 from snuggrad.nn import functional as F
@@ -24,6 +25,7 @@ class Decoder(nn.Module):
     PREFIX: ClassVar[str]  # of names in a file, which some files have and some do not
     TABLE: ClassVar[str]  # the name of the tokens' embedding
     offloads = False  # whether it was loaded with `offload`
+    origin: Origin | None = None
 
     def __init__(self, vocabulary: int, context: int, cached: tuple[int, int, int]) -> None:
         """`cached` is the KV cache's number of layers, its KV heads, and the head size."""
@@ -51,6 +53,11 @@ class Decoder(nn.Module):
     @property
     def dtype(self) -> DType:
         return self._last_norm.dtype
+
+    @property
+    def precision(self) -> str:
+        """A line for people: the dtype, the packed kinds, and what was converted at load."""
+        return precision_of(self, self.dtype, self.origin)
 
     def forward(self, tokens: sg.Tensor) -> sg.Tensor:
         return self.logits(self.hidden(tokens))

@@ -14,10 +14,16 @@ from snuggrad.core.activity import current_listener
 from snuggrad.core.errors import InputError
 
 CONFIG, WEIGHTS, SHARDS = "config.json", "model.safetensors", "model.safetensors.index.json"
+SAVED = "snuggrad.safetensors"  # the weights that `sg.models.save` writes
+TIMEOUT = 30  # seconds without a byte
 
 
 class MissingFile(InputError):
     """The folder or the Hub says that the model has no such file."""
+
+
+class MissingConfig(InputError):
+    """The Hub has no config.json for the model, or no such model."""
 
 
 class DownloadError(InputError):
@@ -34,24 +40,28 @@ class Repository:
     def __str__(self) -> str:
         return self.name if self.revision is None else f"{self.name} at {self.revision}"
 
-    def file(self, name: str) -> Path:
-        folder = Path(self.name).expanduser()
-        if os.path.isdir(folder):
-            if self.revision is not None:
-                raise InputError(f"{self.name} is a folder, so it has no revisions.")
+    @property
+    def is_folder(self) -> bool:
+        return os.path.isdir(os.path.expanduser(self.name))
+
+    @property
+    def is_path(self) -> bool:
+        """Whether the name cannot be an id on the Hub."""
+        path = Path(os.path.expanduser(self.name))
+        looks_so = self.name.startswith((".", "~")) or path.anchor or "\\" in self.name
+        return bool(looks_so) or os.path.exists(path)
+
+    def file(self, name: str, beside: str = CONFIG) -> Path:
+        """A download is of the same commit as the file `beside`, if that was downloaded."""
+        if folder := self._folder():
             if not (folder / name).is_file():
                 raise MissingFile(f"The folder {self.name} has no {name}.")
             return folder / name
-        is_path = self.name.startswith((".", "~")) or folder.anchor or "\\" in self.name
-        if is_path or os.path.exists(folder):
-            raise InputError(
-                f"{self.name} is not a folder. Name a model's folder, or its id on the Hub."
-            )
         match self._cached(name):
             case str(path):
                 return Path(path)
             case None:
-                return self._download(name)
+                return self._download(name, beside)
         raise self._missing(name)
 
     def optional_file(self, name: str) -> Path | None:
@@ -61,9 +71,35 @@ class Repository:
         except MissingFile:
             return None
 
+    def is_cached(self, name: str) -> bool:
+        return isinstance(self._cached(name), str)
+
     def has_local_weights(self) -> bool:
-        is_folder = os.path.isdir(os.path.expanduser(self.name))
-        return is_folder or any(isinstance(self._cached(x), str) for x in (WEIGHTS, SHARDS))
+        return self.is_folder or any(map(self.is_cached, (WEIGHTS, SHARDS, SAVED)))
+
+    def listing(self) -> list[str]:
+        """The names of its files. On the Hub, those in its folders too."""
+        if folder := self._folder():
+            try:
+                return [x.name for x in folder.iterdir() if x.is_file()]
+            except OSError as error:
+                raise InputError(f"{self.name} cannot be listed: {error.strerror}.") from None
+        from huggingface_hub import model_info  # unlike list_repo_files, it does not retry
+
+        try:
+            info = model_info(self.name, revision=self.revision, timeout=TIMEOUT)
+            return [x.rfilename for x in info.siblings or ()]
+        except Exception as error:  # the client passes on the errors of its HTTP library
+            raise DownloadError(
+                f"{self.name!r} is not a folder, and its files could not be listed "
+                f"({_cause(error)}). Check the model's name and the network, or name a file, as in "
+                f"{self.name}/FILE.gguf."
+            ) from None
+
+    def cached_listing(self) -> list[str]:
+        if not (root := self._snapshot()):
+            return []
+        return [x.relative_to(root).as_posix() for x in root.rglob("*") if x.is_file()]
 
     def weight_files(self) -> list[Path]:
         """The one safetensors file, or the shards that the index names."""
@@ -74,7 +110,8 @@ class Repository:
             if not self.has_local_weights():
                 raise
         if not (index := self.optional_file(SHARDS)):
-            raise InputError(f"{self} has no {WEIGHTS}, and no {SHARDS}.")
+            hint = "" if self.is_folder else f" Name a GGUF file as in {self.name}:Q4_K_M."
+            raise InputError(f"{self} has no {WEIGHTS}, and no {SHARDS}.{hint}")
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict) or not shards:
             raise InputError(f"{index} has no weight_map.")
@@ -82,6 +119,19 @@ class Repository:
             if not isinstance(name, str) or name != Path(name).name:
                 raise InputError(f"{index} names {name!r}, which is not a file beside it.")
         return [self.file(name) for name in sorted(set(shards.values()))]
+
+    def _folder(self) -> Path | None:
+        """None for a model on the Hub."""
+        if self.is_folder:
+            if self.revision is not None:
+                raise InputError(f"{self.name} is a folder, so it has no revisions.")
+            return Path(self.name).expanduser()
+        if self.is_path:
+            raise InputError(
+                f"{self.name} is not a folder. Name a model's folder, a GGUF file, or an id on the "
+                "Hub."
+            )
+        return None
 
     def _cached(self, name: str) -> object:
         """The path as a string, None if the Hub was never asked, or else a mark that it said no."""
@@ -103,7 +153,7 @@ class Repository:
             commit = (root / "refs" / (commit or "main")).read_text()
         return root / "snapshots" / commit if commit and commit.isalnum() else None
 
-    def _download(self, name: str) -> Path:
+    def _download(self, name: str, beside: str) -> Path:
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
         try:
@@ -112,7 +162,7 @@ class Repository:
             revision, bar = self.revision, _progress_bar(name)
             # If the branch has moved on, this file must still be of the same commit as the others.
             if (
-                self._cached(CONFIG)
+                self._cached(beside)
                 and (own := self._snapshot())
                 and own.name != latest.commit_hash
             ):
@@ -130,7 +180,7 @@ class Repository:
             if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
                 self._mark_missing(name)
                 raise self._missing(name) from None
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            cause = _cause(error)
             raise DownloadError(
                 f"{self.name!r} is not a folder, and its {name} could not be downloaded ({cause}). "
                 "Check the model's name and the network."
@@ -139,18 +189,23 @@ class Repository:
     def _mark_missing(self, name: str) -> None:
         """Leave the mark of the Hub's cache layout, so that a later run needs no network."""
         # Other programs trust the mark, and a mirror may only lack a file that large.
-        if self._cached(CONFIG) and not name.startswith("model") and (snapshot := self._snapshot()):
+        is_large = name.startswith("model") or name == SAVED or name.lower().endswith(".gguf")
+        if self._cached(CONFIG) and not is_large and (snapshot := self._snapshot()):
             with contextlib.suppress(OSError):
                 (_marks(snapshot) / name).parent.mkdir(parents=True, exist_ok=True)
                 (_marks(snapshot) / name).touch()
 
     def _missing(self, name: str) -> InputError:
         if name == CONFIG:
-            return InputError(
+            return MissingConfig(
                 f"Unknown model {str(self)!r}: it is not a folder, and the Hugging Face Hub has no "
                 f"{CONFIG} for it."
             )
         return MissingFile(f"{self} has no {name} on the Hugging Face Hub.")
+
+
+def _cause(error: Exception) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0]
 
 
 def _marks(snapshot: Path) -> Path:

@@ -8,13 +8,11 @@ import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import tokenizers
 
 from snuggrad.core.errors import InputError
-from snuggrad.models import hub, tokenizer_config
 from snuggrad.models.chat_messages import Messages, Tools, objects, plain_message
 
 __all__ = ["Messages", "Tokenizer"]
@@ -23,30 +21,48 @@ __all__ = ["Messages", "Tokenizer"]
 _SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
 
 
-class Tokenizer:
-    """A model's tokenizer and chat template. `tokenizer.json` is read when it is first needed."""
+class TokenizerSource(Protocol):
+    name: str  # of the model, for messages
+    place: str  # of the tokenizer
 
-    def __init__(self, model: hub.Repository, start_token: int | None = None) -> None:
-        self._model, self._start_token = model, start_token
-        self._path = model.optional_file("tokenizer.json")
-        self._settings = hub.read_json(model.optional_file("tokenizer_config.json"))
+    @property
+    def exists(self) -> bool: ...
+
+    @property
+    def start_token(self) -> int | None:
+        """It stands for an empty text."""
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The control tokens that have a role, such as `eos_token`."""
+
+    @property
+    def cleans_spaces(self) -> bool: ...
+
+    def build(self) -> Any:
+        """A `tokenizers.Tokenizer`."""
+
+    def template(self, name: str) -> str | None:
+        """The chat template that is called "default" or "tool_use"."""
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template. Each is read when it is first needed."""
+
+    def __init__(self, source: TokenizerSource) -> None:
+        self._source = source
         # It goes into each control token in a message. No filter of a template changes digits.
         self._mark = str(secrets.randbits(128))
-        self._template_path: Path | None = None
-        self._doubt = ""  # why it is not known whether there is a file with a template
-        try:
-            self._template_path = model.optional_file("chat_template.jinja")
-        except hub.DownloadError as error:
-            # Another program may have filled the cache, and left no mark that the file is absent.
-            if not model.has_local_weights():
-                raise
-            self._doubt = "" if self._settings.get("chat_template") else str(error)
+
+    @property
+    def start_token(self) -> int | None:
+        return self._source.start_token
 
     def encode(self, text: str) -> list[int]:
         """With the tokens that the model expects around a text, such as one for its start."""
         with self._blaming_the_file():
             ids: list[int] = self._inner.encode(_valid(text)).ids
-        return ids or ([] if self._start_token is None else [self._start_token])
+        return ids or ([] if self.start_token is None else [self.start_token])
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add to that of `after`, on which a leading space may depend."""
@@ -82,12 +98,27 @@ class Tokenizer:
 
     @functools.cached_property
     def _cleans_spaces(self) -> bool:
-        is_asked = tokenizer_config.flag(self._settings, "clean_up_tokenization_spaces")
-        return bool(is_asked) and not isinstance(self._inner.model, tokenizers.models.BPE)
+        return self._source.cleans_spaces and not isinstance(
+            self._inner.model, tokenizers.models.BPE
+        )
 
     def to_json(self) -> str:
         """What `tokenizer.json` would hold, with the model's settings applied."""
         return str(self._inner.to_str())
+
+    def files(self) -> dict[str, str]:
+        """The texts, by name, of files in Hugging Face's layout that give this tokenizer."""
+        if not self._source.exists:
+            return {}
+        templates = {"default": self.chat_template, "tool_use": self._template_for_tools}
+        named = [{"name": name, "template": x} for name, x in templates.items() if x is not None]
+        settings = self._source.named_tokens | {
+            "chat_template": named or None,
+            "clean_up_tokenization_spaces": self._cleans_spaces,
+            "split_special_tokens": self._inner.encode_special_tokens,
+        }
+        text = json.dumps(settings, indent=1)
+        return {"tokenizer.json": self.to_json(), "tokenizer_config.json": text}
 
     def encode_chat(
         self,
@@ -105,7 +136,9 @@ class Tokenizer:
         if tools is not None and (tools := objects("tools", tools)):
             template_options["tools"] = tools
         if (source := (tools and self._template_for_tools) or self.chat_template) is None:
-            raise InputError(f"{self._model} has no chat template, so it only continues texts.")
+            raise InputError(
+                f"{self._source.name} has no chat template, so it only continues texts."
+            )
         template = compiled(source)
         try:
             no_content = None if template.expects_null_content else ""
@@ -118,11 +151,11 @@ class Tokenizer:
             unread.append("tool_calls")
         if unread:
             raise InputError(
-                f"The chat template of {self._model} never reads {', '.join(unread):.200}, so "
-                "that would have no effect. Leave it out, or choose another model."
+                f"The chat template of {self._source.name} never reads {', '.join(unread):.200}, "
+                "so that would have no effect. Leave it out, or choose another model."
             )
         names["add_generation_prompt"] = add_generation_prompt
-        text = _valid(render(source, self._named_tokens | names))
+        text = _valid(render(source, self._source.named_tokens | names))
         with self._blaming_the_file():
             if self._mark in text or self._inner.encode_special_tokens:
                 return self._encode_marked(text)
@@ -151,59 +184,17 @@ class Tokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(parts))
 
     def end_of_turn(self) -> list[int]:
-        """The id that ends a reply, if any. Some chat models leave it out of their config."""
-        may_chat = self._path and not self._doubt and self.chat_template
-        end = may_chat and self._named_tokens.get("eos_token")
+        """The id of `eos_token`, if there is one."""
+        end = self._source.named_tokens.get("eos_token")
         return [] if not end or (token := self._inner.token_to_id(end)) is None else [token]
 
     @functools.cached_property
-    def _named_tokens(self) -> dict[str, str]:
-        named = tokenizer_config.named_tokens(self._all_settings)
-        return {name: token.content for name, token in named.items()}
-
-    @functools.cached_property
-    def _all_settings(self) -> dict[str, Any]:
-        """Older models name their tokens in a file of its own. Only a chat is worth a download."""
-        may_chat = self._template_path or self._settings.get("chat_template")
-        if "added_tokens_decoder" in self._settings or not (may_chat or self._is_folder):
-            return self._settings
-        return self._settings | hub.read_json(self._model.optional_file("special_tokens_map.json"))
-
-    @property
-    def _is_folder(self) -> bool:
-        return Path(self._model.name).expanduser().is_dir()
-
-    @functools.cached_property
     def chat_template(self) -> str | None:
-        if self._template_path:
-            return hub.read_text(self._template_path)
-        if self._doubt:
-            raise InputError(f"{self._doubt} Or continue a text, as with --no-chat.")
-        if isinstance(template := self._settings.get("chat_template"), str | None):
-            return template
-        if (default := self._named_template("default")) is None:
-            raise InputError(f"The tokenizer_config.json of {self._model} has no default template.")
-        return default
+        return self._source.template("default")
 
     @functools.cached_property
     def _template_for_tools(self) -> str | None:
-        if not self._template_path:
-            return self._named_template("tool_use")
-        with contextlib.suppress(hub.DownloadError):  # offline, as in transformers
-            if path := self._model.optional_file("additional_chat_templates/tool_use.jinja"):
-                return hub.read_text(path)
-        return None
-
-    def _named_template(self, name: str) -> str | None:
-        match self._settings.get("chat_template"):
-            case dict(by_name) if isinstance(by_name.get(name), str):
-                return str(by_name[name])
-            case list(templates):
-                for named in templates:
-                    match named:
-                        case {"name": own, "template": str(template)} if own == name:
-                            return template
-        return None
+        return self._source.template("tool_use")
 
     def _guarded(self, value: Any) -> Any:
         """A copy for the template, which may use more of a message, such as its `tool_calls`."""
@@ -228,20 +219,13 @@ class Tokenizer:
 
     @functools.cached_property
     def _controls(self) -> dict[int, str]:
-        added, named = self._inner.get_added_tokens_decoder(), self._named_tokens.values()
+        added, named = self._inner.get_added_tokens_decoder(), self._source.named_tokens.values()
         return {n: x.content for n, x in added.items() if x.special or x.content in named}
 
     @functools.cached_property
     def _inner(self) -> Any:
-        text = hub.read_text(self._path or self._model.file("tokenizer.json"))
         with self._blaming_the_file():
-            tokenizer = tokenizers.Tokenizer.from_str(text)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        is_older = "added_tokens_decoder" not in self._settings and self._is_folder
-        older = hub.read_json(self._model.optional_file("added_tokens.json") if is_older else None)
-        tokenizer_config.configure(tokenizer, self._all_settings, older)
-        return tokenizer
+            return self._source.build()
 
     @contextlib.contextmanager
     def _blaming_the_file(self) -> Iterator[None]:
@@ -253,7 +237,7 @@ class Tokenizer:
             if type(error) is not Exception and type(error).__name__ != "PanicException":
                 raise
             cause = " ".join(str(error).split())
-            raise InputError(f"{self._path} is not a usable tokenizer: {cause}") from None
+            raise InputError(f"{self._source.place} is not a usable tokenizer: {cause}") from None
 
 
 def _valid(text: str) -> str:

@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from snuggrad.core.activity import report_progress
@@ -32,14 +33,42 @@ CONVERTED_AT_ONCE = 1 << 20  # elements
 _DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 
+class Weight(Protocol):
+    """A parameter in a file of any format."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def floats(self) -> DType | None:
+        """The dtype in which it is stored, if that is known and not a quantised type."""
+
+    def read(self) -> NDArray[Any]: ...
+
+    def read_into(self, buffer: Buffer) -> None:
+        """It takes no lock, so another thread may call it."""
+
+    def place(self, dtype: DType) -> tuple[Path, int] | None:
+        """The file and the offset of its values in `dtype`, if they lie there in one piece."""
+
+
 @dataclass(frozen=True)
 class Stored:
+    """A tensor in a safetensors file."""
+
     path: Path
     key: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     start: int  # in the file
     parts: tuple[Stored, ...] = ()  # if its bytes are those of several places, one after another
+
+    @property
+    def floats(self) -> DType:
+        return DTYPES[self.dtype]
+
+    def place(self, dtype: DType) -> tuple[Path, int] | None:
+        return (self.path, self.start) if self.floats is dtype and not self.parts else None
 
     def read(self) -> Any:
         if self.parts:
@@ -81,6 +110,18 @@ class Stored:
                 if file.readinto(wanted.data) != len(wanted):
                     raise InputError(f"{part.path} is truncated, in {part.key}.")
             offset, piece = offset + len(wanted), piece[len(wanted) :]
+
+
+def receive_array(buffer: Buffer, array: NDArray[Any]) -> None:
+    """Like `Buffer.write`, but it takes no lock."""
+    values = np.ascontiguousarray(ready_for(array, buffer.dtype), buffer.dtype.numpy)
+    rest = values.reshape(-1).view(np.uint8)
+
+    def copy(piece: Bytes) -> None:
+        nonlocal rest
+        piece[:], rest = rest[: len(piece)], rest[len(piece) :]
+
+    buffer.receive(copy)
 
 
 @contextlib.contextmanager
@@ -155,22 +196,22 @@ def _check(found: Mapping[str, Stored], shapes: Mapping[str, tuple[int, ...]], p
 
 
 def left_in_files(
-    weights: Mapping[str, Stored], dtype: DType, device: Device, offload: Offload
+    weights: Mapping[str, Weight], dtype: DType, device: Device, offload: Offload
 ) -> dict[str, Buffer]:
     """Offloaded buffers for those that need no converting. A plan brings in what fits."""
     opened = functools.cache(SourceFile)
     buffers: dict[str, Buffer] = {}
     for name, x in weights.items():
         size = math.prod(x.shape)
-        is_whole = DTYPES[x.dtype] is dtype and not x.parts
-        if is_whole and is_worth_offloading(nbytes := size * dtype.itemsize):
-            with _reading(x.path):
-                extent = FileExtent(opened(x.path), x.start, nbytes)
+        if is_worth_offloading(nbytes := size * dtype.itemsize) and (place := x.place(dtype)):
+            path, start = place
+            with _reading(path):
+                extent = FileExtent(opened(path), start, nbytes)
             buffers[name] = Offloaded(device, size, dtype, extent, offload)
     return buffers
 
 
-def largest_first(weights: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
+def largest_first(weights: Mapping[str, Weight]) -> Iterator[tuple[str, Weight]]:
     """Largest first, while there is the most free memory for their copies on the host."""
     for count, name in enumerate(sorted(weights, key=lambda x: -math.prod(weights[x].shape)), 1):
         yield name, weights[name]
