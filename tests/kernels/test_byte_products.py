@@ -12,7 +12,7 @@ import snuggrad as sg
 from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.frontend.weight_layout import product_layout, uploaded
 from snuggrad.generators.families import default_configs, generate
-from snuggrad.generators.matmul.cpu_bytes import byte_factors
+from snuggrad.generators.matmul.cpu_words import byte_factors
 from snuggrad.runtime.registry import get_device
 from snuggrad.search.bench import Bench, arguments_of
 

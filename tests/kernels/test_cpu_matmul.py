@@ -198,3 +198,22 @@ def test_a_transposing_map_takes_dynamic_sizes():
     turn = sg.jit(lambda x: x.T + 1, dynamic={"x": sizes})
     for shape in [(2, 3), (65, 17), (90, 90)]:
         assert_close(turn(sample(*shape)), sample(*shape).T + 1)
+
+
+@pytest.mark.parametrize("case", ["strided", "transposed", "three channels"])
+def test_pairs_of_bfloat16_give_the_exact_sums(case):
+    """Small integers, so that no order of summation rounds. Two cases have an odd K."""
+    if not get_device().target.has_bfloat16_dot:
+        pytest.skip("needs a processor with a fast vdpbf16ps")
+    function, shapes = CASES[case]
+    shapes = [(100, 99), (33, 70)] if case == "strided" else shapes
+    shapes = [(3, 9, 9, 3), (27, 16)] if case == "three channels" else shapes
+    arrays = [np.sign(sample(*shape, seed=n)) for n, shape in enumerate(shapes)]
+    halves = [x.astype(sg.bfloat16.numpy) for x in arrays]
+    kernel, target = (
+        plan_of(lambda *x: function(sg, *x), *halves).calls[-1].kernel,
+        get_device().target,
+    )
+    assert "dpbf16ps" in generate(kernel, PackedMatmul.default(kernel, target), target).text
+    result = function(sg, *map(sg.asarray, halves)).astype(sg.float32)
+    np.testing.assert_array_equal(result.numpy(), function(np, *arrays))

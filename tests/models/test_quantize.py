@@ -3,6 +3,7 @@
 import dataclasses
 
 import gguf
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from helpers import CUDA_TARGET, plan_of
@@ -11,6 +12,8 @@ import snuggrad as sg
 from snuggrad.generators.families import default_configs, generate
 from snuggrad.generators.matmul.cpu_blocks import BlockScaledMatmul
 from snuggrad.models.quantize import GGUF_KINDS, KINDS, Quantized, linear
+from snuggrad.runtime.cpu.compiler import Compiler, Processor
+from snuggrad.runtime.cpu.device import describe
 from snuggrad.runtime.registry import get_device
 
 # Where a block's float16 fields start.
@@ -182,3 +185,20 @@ def test_the_widest_kind_compiles_for_cuda(rows):
 def test_float_products_on_every_device(compiled, kind, rows):
     (weight, values), x = packed(kind, (21, 256)), activations(rows, 256)
     assert_product(linear(sg.asarray(x), weight).numpy(), x, values)
+
+
+@pytest.mark.parametrize(
+    ("kind", "triple", "name", "features", "instruction"),
+    [
+        ("Q4_0", "x86_64-linux-gnu", "haswell", "+sse2,+avx,+avx2,+fma,+f16c", "vpmaddubsw"),
+        ("Q4_K", "x86_64-linux-gnu", "alderlake", "+sse2,+avx,+fma,+f16c,+avxvnni", "vpdpbusd"),
+        ("Q8_0", "aarch64-linux-gnu", "neoverse-n1", "+neon,+dotprod", "sdot"),
+    ],
+)
+def test_other_processors_use_their_dot_products(kind, triple, name, features, instruction):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = describe(processor := Processor(triple, name, features))
+    kernel = kernel_of(kind, 3, target)
+    source = generate(kernel, default_configs(kernel, target)[0], target)
+    assert instruction in Compiler(processor).assembly(source.text)

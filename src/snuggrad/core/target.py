@@ -43,6 +43,7 @@ class Target:
     has_vnni: bool = False  # x86's dot product of four bytes, at the full width of its vectors
     has_pmaddubsw: bool = False  # x86's of two bytes, likewise, whose sum saturates at 16 bits
     has_sdot: bool = False  # Arm's dot product of four signed bytes
+    has_bfloat16_dot: bool = False  # AVX-512's of two bfloat16, where it is faster than two FMAs
     has_fma: bool = True  # x86 processors from before 2013, and many Atoms, do not
     converts_float16: bool = True  # to and from float32 with an instruction: F16C on x86
 

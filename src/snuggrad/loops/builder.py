@@ -231,6 +231,10 @@ class Builder:
         dot = ir.ByteDot(total, unsigned, signed, instruction)
         return self._define(dot, total.dtype, total.lanes)
 
+    def pair_dot(self, left: Value, right: Value, total: Value) -> Value:
+        left, right = (self.splat(x, total.lanes) for x in (left, right))
+        return self._define(ir.PairDot(total, left, right), total.dtype, total.lanes)
+
     def less(self, a: Operand, b: Operand) -> Value:
         return self.apply(Op.LESS, a, b)
 

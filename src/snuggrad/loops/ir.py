@@ -214,6 +214,15 @@ class ByteDot:
     instruction: str  # vpdpbusd, pmaddubsw, sdot, or nothing for portable code
 
 
+@dataclass(frozen=True)
+class PairDot:
+    """x86 only: the same for the two bfloat16 in each lane. Subnormal numbers count as zero."""
+
+    total: Value
+    left: Value
+    right: Value
+
+
 Expression = (
     Literal
     | Operation
@@ -229,6 +238,7 @@ Expression = (
     | Exchange
     | Lanewise
     | ByteDot
+    | PairDot
 )
 
 # Statements

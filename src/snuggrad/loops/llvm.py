@@ -192,6 +192,13 @@ class _Printer(MemoryPrinter):
                 return self.let(f"shufflevector {both}, <{lanes} x i32> <{order}>")
             case ir.ByteDot():
                 return self.byte_dot(expression)
+            case ir.PairDot(total, left, right):
+                kind, pairs = type_of(total), f"<{2 * lanes} x bfloat>"
+                sides = (self.let(f"bitcast {self.typed(x)} to {pairs}") for x in (left, right))
+                name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}"
+                return self.call(
+                    kind, name, (kind, self.values[total]), *((pairs, x) for x in sides)
+                )
             case ir.Lanewise(intrinsic):
                 raise ir.missing_intrinsic(intrinsic, self.function, "LLVM IR")
         raise AssertionError(f"A CPU has no {expression}")

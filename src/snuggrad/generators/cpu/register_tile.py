@@ -33,9 +33,10 @@ def add_products(
     """The GEMM micro-kernel. `sums` are indexed by row and vector.
 
     An element of the left operand is a scalar, which is broadcast, and one of the right is a
-    vector. With `in_words`, each holds four bytes.
+    vector. With `in_words`, each holds four bytes, or two bfloat16 if the sums are floats.
     """
-    step = code.byte_dot if in_words else code.multiply_add
+    dot = code.pair_dot if sums[0, 0].dtype.is_float else code.byte_dot
+    step = dot if in_words else code.multiply_add
     rows, vectors = (max(places) + 1 for places in zip(*sums, strict=True))
     with code.loop(k_size, unroll=unroll) as k:
         across = [rights(vector, k) for vector in range(vectors)]

@@ -19,14 +19,14 @@ from snuggrad.generators.cpu.register_tile import add_products, registers_for
 from snuggrad.generators.cpu.strides import plain_load, runs_of, step_within
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul import cpu_packing as operands
-from snuggrad.generators.matmul.cpu_bytes import (
+from snuggrad.generators.matmul.cpu_packing import KTile, Reader, Sizes
+from snuggrad.generators.matmul.cpu_words import (
     PrepackedWords,
-    byte_factors,
     is_prepacked,
     sides_in_space,
     space_of,
+    word_factors,
 )
-from snuggrad.generators.matmul.cpu_packing import KTile, Reader, Sizes
 from snuggrad.generators.matmul.grouped import begin_matrix
 from snuggrad.generators.matmul.operands import finish, sum_dtype
 from snuggrad.loops.ir import lane
@@ -83,7 +83,7 @@ class PackedMatmul(Config):
         vectors = width // lanes
         rows = min(tile_rows(vectors, target), 8)
         block_k, packs_right = 32 * lanes, not _is_in_panels(kernel, width)
-        if byte_factors(kernel, target):
+        if word_factors(kernel, target):
             packs_right = not is_prepacked(kernel, target, width)
         elif packs_right and m <= 6 * rows and _is_right_streamed(kernel, width):
             # So few row panels cannot repay packing. Memory is read fastest as a few long streams.
@@ -236,7 +236,7 @@ class _Blocks:
                 knobs.readers(kernel, code.target, sizes), sides_in_space(frame), strict=True
             )
         )
-        self.in_words = bool(byte_factors(kernel, code.target))
+        self.in_words = bool(word_factors(kernel, code.target))
         self.sums = code.local(self.dtype, _kept_tiles(self.anchor, sizes) * self.tile)
 
     def run(self) -> None:

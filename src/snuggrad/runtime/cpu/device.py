@@ -140,6 +140,7 @@ def describe(processor: Processor) -> Target:
         has_vnni=("+avx512vnni" if vector_bytes == 64 else "+avxvnni") in features,
         has_pmaddubsw={64: "+avx512bw", 32: "+avx2", 16: "+ssse3"}[vector_bytes] in features,
         has_sdot="+dotprod" in features,
+        has_bfloat16_dot="+avx512bf16" in features and processor.name.startswith("znver"),
         has_fma=not is_x86 or "+fma" in features or "+fma4" in features,
         converts_float16=not is_x86 or "+f16c" in features,
     )

@@ -1,7 +1,7 @@
-"""Products of 8-bit integers in the CPU's GEMM.
+"""Products of 8-bit integers, and of bfloat16, in the CPU's GEMM.
 
-Four neighbours along K count as one element: an int32 word. So blocking and packing are those of
-any product, with a K that is a quarter as long, and a step is a dot product of two words (VNNI).
+Four or two neighbours along K count as one element: a 32-bit word. So blocking and packing are
+those of any product, with a shorter K, and a step is a dot product of two words.
 """
 
 from __future__ import annotations
@@ -10,18 +10,21 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-from snuggrad.core.dtypes import int8, int32, uint8
+from snuggrad.core.dtypes import bfloat16, int8, int32, uint8, uint16
 from snuggrad.core.index import Size, ceil_divide, counter, is_nonnegative, recombined, substitute
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Convert, Kernel, Load, Ref
 from snuggrad.fusion.weight_packing import WORD
+from snuggrad.generators.config import is_contiguous, length_of
 from snuggrad.generators.cpu.register_tile import Factors
 from snuggrad.generators.cpu.strides import plain_load, runs_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul.cpu_packing import Reader
-from snuggrad.generators.matmul.operands import Side, sides_of
+from snuggrad.generators.matmul.operands import Side, sides_of, sum_dtype
 from snuggrad.loops.ir import Value, lane
+
+_FEW_ROWS = 48
 
 
 def byte_factors(kernel: Kernel, target: Target) -> tuple[Ref, Ref] | None:
@@ -38,17 +41,27 @@ def byte_factors(kernel: Kernel, target: Target) -> tuple[Ref, Ref] | None:
     return None
 
 
-def space_of(kernel: Kernel, target: Target) -> Contraction:
-    """The anchor, with K counted in words if the factors are bytes."""
+def word_factors(kernel: Kernel, target: Target) -> tuple[Ref, Ref] | None:
+    """Those, or bfloat16 operands. Few rows cannot repay making pairs of what lies apart."""
     anchor = kernel.anchor_as(Contraction)
-    if not byte_factors(kernel, target):
+    if not (target.has_bfloat16_dot and kernel.values[anchor.left].dtype is bfloat16):
+        return byte_factors(kernel, target)
+    is_paired = is_contiguous(kernel.loads(anchor.right), anchor.k)
+    return (anchor.left, anchor.right) if is_paired or length_of(anchor.row) > _FEW_ROWS else None
+
+
+def space_of(kernel: Kernel, target: Target) -> Contraction:
+    """The anchor, with K counted in words if the factors are packed in them."""
+    anchor = kernel.anchor_as(Contraction)
+    if not (factors := word_factors(kernel, target)):
         return anchor
-    return replace(anchor, k=counter("word", ceil_divide(anchor.k.extent, WORD)))
+    word = WORD // kernel.values[factors[0]].dtype.itemsize
+    return replace(anchor, k=counter("word", ceil_divide(anchor.k.extent, word)))
 
 
 def sides_in_space(frame: Frame) -> tuple[Side, Side]:
     kernel, target = frame.kernel, frame.code.target
-    if not (factors := byte_factors(kernel, target)):
+    if not (factors := word_factors(kernel, target)):
         return sides_of(frame)
     space, (left, right) = space_of(kernel, target), factors
     return WordSide(frame, space, left, space.row), WordSide(frame, space, right, space.column)
@@ -66,8 +79,8 @@ def is_prepacked(kernel: Kernel, target: Target, width: int) -> bool:
     offset = recombined(substitute(load.offset, at))
     room = kernel.operands[load.operand].size - 1 - offset
     is_inside = is_nonnegative(offset) and is_nonnegative(room)
-    is_contiguous = offset - substitute(offset, {byte: 0}) == byte + 0
-    return is_inside and is_contiguous and load.operand not in kernel.displaced
+    is_in_order = offset - substitute(offset, {byte: 0}) == byte + 0
+    return is_inside and is_in_order and load.operand not in kernel.displaced
 
 
 class PrepackedWords(Reader):
@@ -96,48 +109,54 @@ class PrepackedWords(Reader):
 
 @dataclass(frozen=True)
 class WordSide(Side):
-    """An operand of bytes, which `ref` names. Positions along K are those of words."""
+    """An operand of narrow elements, which `ref` names. Positions along K are those of words."""
 
     @property
-    def _bytes(self) -> Side:
+    def word(self) -> int:
+        return WORD // self.frame.kernel.values[self.ref].dtype.itemsize
+
+    @property
+    def _elements(self) -> Side:
         return Side(self.frame, self.frame.kernel.anchor_as(Contraction), self.ref, self.outer)
 
     @property
     def is_k_contiguous(self) -> bool:
-        return self._bytes.is_k_contiguous
+        return self._elements.is_k_contiguous
 
     def prefetch(self, batch: Size, outer: Size, k: Size) -> None:
-        self._bytes.prefetch(batch, outer, k * WORD)
+        self._elements.prefetch(batch, outer, k * self.word)
 
     def load(self, batch: Size, outer: Size, k: Size) -> Value:
-        code = self.frame.code
+        code, dtype = self.frame.code, sum_dtype(self.frame.kernel)
         if (lanes := code.lanes_of(k)) > 1:
-            first = substitute(k, {lane(lanes): 0}) * WORD
-            width = self._contiguous(lanes * WORD)
+            first = substitute(k, {lane(lanes): 0}) * self.word
+            width = self._contiguous(lanes * self.word)
             parts = [
                 self._load(batch, outer, first + at + lane(width))
-                for at in range(0, lanes * WORD, width)
+                for at in range(0, lanes * self.word, width)
             ]
             while len(parts) > 1:
                 pairs = zip(parts[::2], parts[1::2], strict=True)
                 parts = [code.shuffle(pair, range(2 * parts[0].lanes)) for pair in pairs]
-            return code.regroup(parts[0], int32)
-        parts = []
-        for byte in range(WORD):
-            part = code.reinterpret(self._load(batch, outer, k * WORD + byte), uint8)
-            parts.append(code.apply(Op.SHIFT_LEFT, code.convert(part, int32), 8 * byte))
-        return functools.reduce(functools.partial(code.apply, Op.OR), parts)
+            return code.regroup(parts[0], dtype)
+        parts, bits = [], uint8 if self.word == WORD else uint16
+        for n in range(self.word):
+            part = code.reinterpret(self._load(batch, outer, k * self.word + n), bits)
+            parts.append(code.apply(Op.SHIFT_LEFT, code.convert(part, int32), bits.bits * n))
+        return code.reinterpret(
+            functools.reduce(functools.partial(code.apply, Op.OR), parts), dtype
+        )
 
     def _contiguous(self, most: int) -> int:
-        """The bytes to load at once: in a window, no more than lie in one pixel."""
-        k, load = self._bytes.anchor.k, plain_load(self.frame.kernel, self.ref)
+        """The elements to load at once: in a window, no more than lie in one pixel."""
+        k, load = self._elements.anchor.k, plain_load(self.frame.kernel, self.ref)
         run = runs_of(load, k).length if load else k.extent
         width = math.gcd(run, most) if isinstance(run, int) and run != k.extent else most
-        return width if width >= WORD else most
+        return width if width >= self.word else most
 
     def _load(self, batch: Size, outer: Size, k: Size) -> Value:
-        """Bytes. Past the end of K, they are zero."""
-        code, anchor = self.frame.code, self._bytes.anchor
+        """Elements. Past the end of K, they are zero."""
+        code, anchor = self.frame.code, self._elements.anchor
         point = self.frame.at({anchor.batch: batch, self.outer: outer, anchor.k: k})
         value = code.select(point.is_inside(anchor.k), point.value(self.ref), 0)
         return code.splat(value, code.lanes_of(outer, k))
