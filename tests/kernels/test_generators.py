@@ -45,7 +45,8 @@ def test_legal_configs_agree_with_the_default(compiled, case):
         pytest.skip("only tensor cores treat 16-bit floats differently")
     device, kernel = get_device(), kernel_of(case)
     bench = Bench(device, arguments_of(kernel), is_cold=False)
-    for config in random_configs(kernel, device.target, 2 if compiled == "opencl" else 12):
+    is_slow_to_compile = compiled == "opencl" or case == "draw"
+    for config in random_configs(kernel, device.target, 2 if is_slow_to_compile else 12):
         assert config.is_legal(kernel, device.target)
         assert bench.measure(generate(kernel, config, device.target), cutoff=0) is not None, config
 

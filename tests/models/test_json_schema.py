@@ -46,6 +46,7 @@ def replies(sampler, tokenizer, schemas, stop_tokens, seed, favourites=()):
     return [(texts[x] + streams[x].flush(), x not in active) for x in rows]
 
 
+@pytest.mark.long("opencl")
 def test_replies_validate(device, tmp_path):
     sampler = Sampler(VOCABULARY, device, 4)
     for kind in ("bytes", "first"):

@@ -14,6 +14,8 @@ from snuggrad.core.errors import InputError
 from snuggrad.models.sampling import Sampler, Sampling, Token
 from snuggrad.models.sampling.programs import TURNS, Programs
 
+pytestmark = pytest.mark.long("opencl")
+
 VOCABULARY, BATCH = 4501, 24  # no chunk divides it
 PROMPT = [3, 7, 7, 4500]
 CUTOFFS = [

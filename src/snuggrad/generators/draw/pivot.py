@@ -55,7 +55,9 @@ class PivotDraw(Config):
             return config.first_fitting([best, replace(best, cache_in_local=False)], kernel, target)
         # More threads would read faster, but most of the time goes into sums across them.
         wanted = config.round_up_power(length_of(kernel.anchor_as(Draw).column) // 128)
-        most, unroll = max(min(wanted, 256), target.subgroup), 4 if wanted >= 256 else 1
+        most = max(min(wanted, 256), target.subgroup)
+        # Intel's OpenCL compiler for CPUs has crashed on the unrolled kernel.
+        unroll = 4 if wanted >= 256 and target.capabilities.has_large_register_file else 1
         options = (cls(4, unroll, threads, 1, False) for threads in powers_of_two(1, most)[::-1])
         return config.first_fitting(options, kernel, target)
 
