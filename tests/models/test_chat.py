@@ -63,6 +63,7 @@ def test_the_template_gets_everything_as_text(said, messages, options, expected)
 def test_a_template_that_tests_for_null_content_gets_it(said):
     template = "{{ messages[0].tool_calls | length if messages[0]['content'] is none }}"
     assert said(template, calling("{}")) == "1"
+    assert said(template + "{{ messages[0].content | length }}", calling("{}")) == "0"
 
 
 def test_tools_choose_the_template_for_them(said, tmp_path):

@@ -13,8 +13,8 @@ Messages = Sequence[Mapping[str, Any]]  # each with a "role", and a "content" or
 Tools = Sequence[Mapping[str, Any]]  # the JSON schema of each function
 
 
-def plain_message(message: Any, no_content: str | None) -> dict[str, Any]:
-    """With one text as its content. One that only calls tools gets `no_content` there."""
+def plain_message(message: Any) -> dict[str, Any]:
+    """With one text as its content. One that only calls tools has None there."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise _incomplete(message)
     plain = dict(message)
@@ -27,7 +27,7 @@ def plain_message(message: Any, no_content: str | None) -> dict[str, Any]:
         case list() | tuple() as parts:
             return plain | {"content": "\n".join(map(_text_of, parts))}
         case None if calls:
-            return plain | {"content": no_content}
+            return plain | {"content": None}
     raise _incomplete(message)
 
 

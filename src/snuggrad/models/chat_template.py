@@ -65,7 +65,17 @@ def compiled(template: str) -> Compiled:
 
 def render(template: str, names: Mapping[str, Any]) -> str:
     """`names` are plain data, with `messages` among them."""
-    code = compiled(template).code
+    own, messages = compiled(template), names["messages"]
+    # Most templates would print a content of None, but some know a call of tools only by that.
+    if own.expects_null_content and any(x["content"] is None for x in messages):
+        with contextlib.suppress(InputError):
+            return _run(own.code, names)
+    return _run(
+        own.code, {**names, "messages": [x | {"content": x["content"] or ""} for x in messages]}
+    )
+
+
+def _run(code: CodeType, names: Mapping[str, Any]) -> str:
     with _blaming_the_template():
         sandbox = _Sandbox(names)
         runnable = Template.from_code(sandbox, code, sandbox.make_globals(None))

@@ -26,9 +26,11 @@ from snuggrad.models.safetensors_source import SafetensorsSource
 from snuggrad.models.saved import SavedSource, is_saved
 from snuggrad.models.source import Layout, Source
 from snuggrad.models.tokenizer import Tokenizer
-from snuggrad.models.weights import largest_first, left_in_files
+from snuggrad.models.weights import for_each, largest_first, left_in_files
 from snuggrad.runtime.offloaded import tiers_of
 from snuggrad.runtime.registry import get_device
+
+MAX_PACKING_THREADS = 8  # each holds a tensor twice
 
 
 def load(
@@ -102,11 +104,12 @@ class Checkpoint:
             weights = downloading.result()
         stored = weights[model.TABLE].floats
         dtype = dtype or (stored if stored and stored in FLOATS else sg.float32)
-        for name, weight in largest_first({name: weights.pop(name) for name in kept | quantized}):
-            if name in kept:
-                source.fill(kept[name], weight)
-            else:
-                quantized[name].quantize(weight.read())
+        # With offloading, memory is scarce, and the order decides which weights stay on the device.
+        threads = 1 if offload else min(get_device("cpu").target.cores, MAX_PACKING_THREADS)
+        stored_packed = {name: weights.pop(name) for name in kept}
+        for_each(stored_packed, lambda name, weight: source.fill(kept[name], weight), threads)
+        for name, weight in largest_first({name: weights.pop(name) for name in quantized}):
+            quantized[name].quantize(weight.read())
         if Tier.DISK in tiers_of(get_device(device), offload):
             for name, buffer in left_in_files(weights, dtype, get_device(device), offload).items():
                 shape = weights.pop(name).shape

@@ -139,13 +139,12 @@ class Tokenizer:
             raise InputError(
                 f"{self._source.name} has no chat template, so it only continues texts."
             )
-        template = compiled(source)
         try:
-            no_content = None if template.expects_null_content else ""
-            plain = [plain_message(message, no_content) for message in messages]
-            names = self._guarded(template_options | {"messages": plain})
+            plain = self._guarded([plain_message(message) for message in messages])
+            names = self._source.named_tokens | self._guarded(template_options)
         except RecursionError:
             raise InputError("A message, a tool or an option is nested too deeply.") from None
+        template = compiled(source)
         unread = sorted(template_options.keys() - template.variables)
         if "tool_calls" not in template.keys and any("tool_calls" in x for x in plain):
             unread.append("tool_calls")
@@ -154,8 +153,8 @@ class Tokenizer:
                 f"The chat template of {self._source.name} never reads {', '.join(unread):.200}, "
                 "so that would have no effect. Leave it out, or choose another model."
             )
-        names["add_generation_prompt"] = add_generation_prompt
-        text = _valid(render(source, self._source.named_tokens | names))
+        names |= {"messages": plain, "add_generation_prompt": add_generation_prompt}
+        text = _valid(render(source, names))
         with self._blaming_the_file():
             if self._mark in text or self._inner.encode_special_tokens:
                 return self._encode_marked(text)

@@ -6,7 +6,9 @@ import contextlib
 import functools
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from snuggrad.core.activity import report_progress
+from snuggrad.core.background import in_background
 from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64
 from snuggrad.core.errors import InputError
 from snuggrad.core.tiers import Offload, is_worth_offloading
@@ -209,6 +212,22 @@ def left_in_files(
                 extent = FileExtent(opened(path), start, nbytes)
             buffers[name] = Offloaded(device, size, dtype, extent, offload)
     return buffers
+
+
+def for_each(
+    weights: Mapping[str, Weight], work: Callable[[str, Weight], None], threads: int
+) -> None:
+    """Largest first, and several at once, since NumPy lets other threads run."""
+    running: deque[Future[None]] = deque()
+    try:
+        for name, weight in largest_first(weights):
+            running.append(in_background(functools.partial(work, name, weight)))
+            if len(running) == threads:
+                running.popleft().result()
+    finally:
+        wait(running)  # so that none takes memory after an error
+    for future in running:
+        future.result()
 
 
 def largest_first(weights: Mapping[str, Weight]) -> Iterator[tuple[str, Weight]]:
