@@ -42,7 +42,9 @@ def rounded_in_blocks(input: Node) -> Node:
     The last axis has whole blocks. One value that is not finite spoils its block.
     """
     x = Term(in_blocks(input, BLOCK))
-    scales = apply(Op.ABS, x).reduce(Op.MAXIMUM, len(input.shape)) / 127
+    # Sizes have the order of their bits, with NaN last, and integers are faster to compare.
+    largest = Term(build.bitcast(apply(Op.ABS, x).node, int32)).reduce(Op.MAXIMUM, len(input.shape))
+    scales = Term(build.bitcast(largest.node, float32)) / 127
     steps = apply(Op.RINT, x / scales)
     # Zeros and infinities give steps that are NaN, and a subnormal scale some that are too large.
     steps = where(steps > -127, steps, -127)

@@ -45,6 +45,7 @@ _FUNCTION = 25
 _VECTOR_DIVISION = 28  # or a root, on a CPU, whose divider takes a few lanes at a time
 _SOFTMAX, _SOFTMAX_GRADIENT = 8, 13  # for each score, on a GPU with its own instruction for exp2
 _TILES = (128, 128), (64, 128), (64, 64), (32, 64), (16, 32)  # of a GPU's products
+_INTEGER_GAIN = 3  # over float32: four products an instruction, less the scaling of each block
 _REFERENCE = 4096  # the side of the product whose rate is a GPU's
 
 
@@ -217,6 +218,18 @@ def _product_rate(kernel: Kernel, factor: Ref, rates: Rates) -> float:
     return rates.half if family.applies(kernel, rates.target) else rates.mma
 
 
+def _has_integer_dots(kernel: Kernel, rates: Rates) -> bool:
+    """Whether it is a block-scaled product with a dot product of four bytes in one instruction."""
+    target = rates.target
+    if not (target and (target.has_vnni or target.has_sdot)):
+        return False
+    if not any(x.dtype.itemsize == 1 for x in kernel.operands):
+        return False
+    from snuggrad.generators.matmul.block_operands import block_operands
+
+    return block_operands(kernel) is not None
+
+
 def _product_seconds(kernel: Kernel, rates: Rates, sizes: Sizes) -> float:
     anchor = kernel.anchor_as(Contraction)
     batch, rows, columns, depth = (_at(x.extent, sizes) for x in kernel.axes)
@@ -224,6 +237,9 @@ def _product_seconds(kernel: Kernel, rates: Rates, sizes: Sizes) -> float:
     left, right = (kernel.needed_by(x) for x in (anchor.left, anchor.right))
     epilogue = kernel.needed_by(*(store.value for store in kernel.stores))
     others = _instructions_in(kernel, epilogue, rates, sizes)
+    if _has_integer_dots(kernel, rates):
+        operations = 2 * batch * rows * columns * depth
+        return operations / (_INTEGER_GAIN * rate) + others / _instruction_rate(rates)
     if _is_cpu(rates):  # each operand is computed and packed about once
         others += _instructions_in(kernel, {*left, *right}, rates, sizes)
         return 2 * batch * rows * columns * depth / rate + others / _instruction_rate(rates)

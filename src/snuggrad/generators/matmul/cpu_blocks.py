@@ -68,7 +68,9 @@ class BlockScaledMatmul(Config):
         rows = max(n for n in cls.CHOICES["rows"] if n <= most)
         in_cache = max(target.core_cache_bytes // (3 * k * rows), 4)
         row_tiles = min(config.round_down_power(in_cache), config.round_up_power(-(-m // rows)), 16)
-        tasks = config.natural_tasks(kernel.points // 4, target)
+        tasks = config.natural_tasks(kernel.points // 2, target)
+        if m <= _FEW_ROWS and target.cores.bit_count() == 1:  # each task starts a cold stream
+            tasks = min(tasks, max(config.round_down_power(kernel.points // m >> 19), target.cores))
         best = cls(rows, vectors, row_tiles, tasks, 16)
         smaller = replace(best, row_tiles=1), replace(best, rows=1, row_tiles=1)
         return config.first_fitting((best, *smaller, cls(1, 1, 1, tasks, 0)), kernel, target)
