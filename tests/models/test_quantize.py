@@ -134,14 +134,14 @@ def test_integer_dot_products_serve_every_kind(kind):
         assert BlockScaledMatmul.applies(kernel_of(kind, rows, target), target)
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q6_K"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q6_K"])
 def test_other_processors_give_the_same_bits(kind, monkeypatch):
     """Without VNNI, also where every product is the largest, which `pmaddubsw` could saturate."""
     device, (weight, _), x = get_device("cpu"), packed(kind, (40, 256), "cpu"), activations(5, 256)
     for name, part in weight.named_buffers():
         if name in ("codes", "highs"):
             part[0] = part.dtype.highest
-    x[0] = 1
+    x[0], x[1] = 1, -1
     results = []
     for lacks in ({}, {"has_vnni": False}, {"has_vnni": False, "has_pmaddubsw": False}):
         monkeypatch.setattr(device, "_target", dataclasses.replace(device._target, **lacks))
@@ -202,3 +202,12 @@ def test_other_processors_use_their_dot_products(kind, triple, name, features, i
     kernel = kernel_of(kind, 3, target)
     source = generate(kernel, default_configs(kernel, target)[0], target)
     assert instruction in Compiler(processor).assembly(source.text)
+
+
+def test_only_a_row_that_is_not_finite_gives_such_results():
+    (weight, values), x = packed("Q8_0", (40, 256), "cpu"), activations(5, 256)
+    x[0, 3], x[1, 70], x[2], x[3] = np.nan, -np.inf, 0, 1e-44
+    ours = integer_product(sg.asarray(x, device="cpu"), weight).numpy()
+    assert not np.isfinite(ours[:2]).any()
+    assert (np.abs(ours[2:4]) < 1e-38).all()
+    assert_product(ours[4:], rounded(x[4:]), values)

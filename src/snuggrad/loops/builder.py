@@ -16,6 +16,8 @@ from snuggrad.core.dtypes import (
     bool_,
     float16,
     float32,
+    int16,
+    int32,
     int64,
 )
 from snuggrad.core.index import Size, Var, counter, high, is_nonnegative, low, substitute, variables
@@ -221,15 +223,17 @@ class Builder:
         return self.apply(Op.FMA, a, b, c) if is_fused else self.add(self.multiply(a, b), c)
 
     def byte_dot(
-        self, unsigned: Value, signed: Value, total: Value, is_small: bool = False
+        self, unsigned: Value, signed: Value, total: Value, uses_sdot: bool = False
     ) -> Value:
-        """With `is_small`, the `unsigned` bytes are below 128, or for `sdot` signed."""
-        target = self.target
-        small = "sdot" if target.has_sdot else "pmaddubsw" if target.has_pmaddubsw else ""
-        instruction = "vpdpbusd" if target.has_vnni else small if is_small else ""
+        """With `uses_sdot`, both are signed."""
+        instruction = "sdot" if uses_sdot else "vpdpbusd" if self.target.has_vnni else ""
         unsigned, signed = (self.splat(x, total.lanes) for x in (unsigned, signed))
         dot = ir.ByteDot(total, unsigned, signed, instruction)
         return self._define(dot, total.dtype, total.lanes)
+
+    def pair_sums(self, left: Value, right: Value) -> Value:
+        wide = int32 if left.dtype is int16 else int16
+        return self._define(ir.PairSums(left, right), wide, left.lanes // 2)
 
     def pair_dot(self, left: Value, right: Value, total: Value) -> Value:
         left, right = (self.splat(x, total.lanes) for x in (left, right))
@@ -271,7 +275,7 @@ class Builder:
         return self._define(ir.Reinterpret(value), dtype, value.lanes)
 
     def regroup(self, value: Value, dtype: DType) -> Value:
-        """The bytes of a vector, as lanes of a wider dtype."""
+        """The bytes of a vector, as lanes of another width."""
         lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
         return self._define(ir.Reinterpret(value), dtype, lanes)
 

@@ -211,7 +211,18 @@ class ByteDot:
     total: Value
     unsigned: Value  # but signed for `sdot`
     signed: Value
-    instruction: str  # vpdpbusd, pmaddubsw, sdot, or nothing for portable code
+    instruction: str  # vpdpbusd, sdot, or nothing for portable code
+
+
+@dataclass(frozen=True)
+class PairSums:
+    """x86 only: products, of which each two neighbours are added in a lane of twice the width.
+
+    It takes uint8 by int8 (pmaddubsw), whose sum saturates, or int16 by int16 (pmaddwd).
+    """
+
+    left: Value
+    right: Value
 
 
 @dataclass(frozen=True)
@@ -239,6 +250,7 @@ Expression = (
     | Lanewise
     | ByteDot
     | PairDot
+    | PairSums
 )
 
 # Statements

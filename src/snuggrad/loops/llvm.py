@@ -39,10 +39,10 @@ _INSTRUCTIONS = {
 _INTRINSICS = {Op.ABS: "fabs"} | {
     op: op.value for op in (Op.FMA, Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.COPYSIGN)
 }
-_PAIR_SUMS = {  # pmaddubsw and pmaddwd, by the lanes of the result
-    4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
-    8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-    16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+_PAIR_SUMS = {  # by the bytes of a vector, and of a lane of the result
+    16: {2: "ssse3.pmadd.ub.sw.128", 4: "sse2.pmadd.wd"},
+    32: {2: "avx2.pmadd.ub.sw", 4: "avx2.pmadd.wd"},
+    64: {2: "avx512.pmaddubs.w.512", 4: "avx512.pmaddw.d.512"},
 }
 
 
@@ -192,6 +192,10 @@ class _Printer(MemoryPrinter):
                 return self.let(f"shufflevector {both}, <{lanes} x i32> <{order}>")
             case ir.ByteDot():
                 return self.byte_dot(expression)
+            case ir.PairSums(left, right):
+                name = "llvm.x86." + _PAIR_SUMS[lanes * dtype.itemsize][dtype.itemsize]
+                pair = ((type_of(x), self.values[x]) for x in (left, right))
+                return self.call(type_of(result), name, *pair)
             case ir.PairDot(total, left, right):
                 kind, pairs = type_of(total), f"<{2 * lanes} x bfloat>"
                 sides = (self.let(f"bitcast {self.typed(x)} to {pairs}") for x in (left, right))
@@ -208,18 +212,20 @@ class _Printer(MemoryPrinter):
         if dot.instruction == "vpdpbusd":
             arguments = ((kind, self.values[x]) for x in (dot.total, dot.unsigned, dot.signed))
             return self.call(kind, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", *arguments)
-        if dot.instruction:
-            return self.small_byte_dot(dot)
+        if dot.instruction == "sdot":
+            cast = (f"bitcast {self.typed(x)} to <16 x i8>" for x in (dot.unsigned, dot.signed))
+            factors = [("<16 x i8>", self.let(x)) for x in cast]
+            return self.call(kind, "llvm.aarch64.neon.sdot.v4i32.v16i8", (kind, total), *factors)
         # The even bytes, then the odd ones, as 16-bit pairs. LLVM makes `pmaddwd` or `smlal` of
         # that. `pmaddubsw` would be faster, but it saturates for large bytes.
         halves, wide, eight = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>", "splat (i16 8)"
         for up in (eight, "zeroinitializer"):
-            factors = []
+            wides = []
             for value, shift in ((dot.unsigned, "lshr"), (dot.signed, "ashr")):
                 x = self.let(f"bitcast {self.typed(value)} to {halves}")
                 x = self.let(f"{shift} {halves} {self.let(f'shl {halves} {x}, {up}')}, {eight}")
-                factors.append(self.let(f"sext {halves} {x} to {wide}"))
-            products, pair = self.let(f"mul nsw {wide} {', '.join(factors)}"), []
+                wides.append(self.let(f"sext {halves} {x} to {wide}"))
+            products, pair = self.let(f"mul nsw {wide} {', '.join(wides)}"), []
             for first in (0, 1):
                 picks = ", ".join(f"i32 {n}" for n in range(first, 2 * lanes, 2))
                 pair.append(
@@ -229,21 +235,6 @@ class _Printer(MemoryPrinter):
             summed = self.let(f"freeze {kind} {self.let(f'add {kind} {pair[0]}, {pair[1]}')}")
             total = self.let(f"add {kind} {total}, {summed}")
         return total
-
-    def small_byte_dot(self, dot: ir.ByteDot) -> str:
-        kind, lanes, total = type_of(dot.total), dot.total.lanes, self.values[dot.total]
-        bytes_, halves = f"<{4 * lanes} x i8>", f"<{2 * lanes} x i16>"
-        factors = [
-            (bytes_, self.let(f"bitcast {self.typed(x)} to {bytes_}"))
-            for x in (dot.unsigned, dot.signed)
-        ]
-        if dot.instruction == "sdot":
-            return self.call(kind, "llvm.aarch64.neon.sdot.v4i32.v16i8", (kind, total), *factors)
-        of_bytes, of_halves = _PAIR_SUMS[lanes]
-        pairs, ones = self.call(halves, f"llvm.x86.{of_bytes}", *factors), "splat (i16 1)"
-        sums = self.call(kind, f"llvm.x86.{of_halves}", (halves, pairs), (halves, ones))
-        # `freeze` keeps the additions in order. Regrouped, they would need more registers.
-        return self.let(f"freeze {kind} {self.let(f'add {kind} {total}, {sums}')}")
 
     def operation(self, op: Op, arguments: tuple[ir.Value, ...]) -> str:
         last = arguments[-1]

@@ -19,6 +19,7 @@ from snuggrad.fusion.kernel import Contraction, Kernel
 from snuggrad.fusion.weight_packing import BLOCK_PANEL, WORD
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of, powers_of_two
+from snuggrad.generators.cpu.byte_products import add_byte_products
 from snuggrad.generators.frame import Frame, Point, across_lanes
 from snuggrad.generators.matmul.block_operands import BlockScaled, block_operands, word_vector
 from snuggrad.generators.matmul.grouped import begin_matrix, length_of_rows
@@ -64,6 +65,7 @@ class BlockScaledMatmul(Config):
         m, k = length_of(anchor.row), length_of(anchor.k)
         # Few rows are bound by memory, which is read fastest as one stream: a panel at a time.
         vectors = max(BLOCK_PANEL // _lanes(target), 2 if m > _FEW_ROWS else 1)
+        vectors = 1 if m > 1 and target.vector_registers <= 16 else vectors  # or the tile spills
         most = min(((target.vector_registers - 1) // vectors - 1) // 2, m)
         rows = max(n for n in cls.CHOICES["rows"] if n <= most)
         in_cache = max(target.core_cache_bytes // (3 * k * rows), 4)
@@ -216,15 +218,17 @@ class _Tiles:
             )
             for row, vector in totals
         }
-        is_small = right.highest - staged.offset < 128
+
+        def weights(vector: int, step: int) -> Value:
+            codes = word_vector(self.at(start, columns[vector], k + step), right.integer, lanes)
+            return code.subtract(codes, staged.offset % 256)
+
+        def word(row: int, step: int) -> Value:
+            return code.load(staged.words, (down + row) * staged.pitch + (k + step) // WORD)
+
         # Words 16 apart share their bytes, which then need a register only briefly.
-        for step in sorted(range(0, staged.group, WORD), key=lambda step: step % 16):
-            points = [self.at(start, column, k + step) for column in columns]
-            words = [self.weights(point) for point in points]
-            for row in places:
-                left = code.load(staged.words, (down + row) * staged.pitch + (k + step) // WORD)
-                for vector, word in enumerate(words):
-                    sums[row, vector] = code.byte_dot(word, left, sums[row, vector], is_small)
+        steps = sorted(range(0, staged.group, WORD), key=lambda step: step % 16)
+        add_byte_products(code, sums, word, weights, steps, right.highest - staged.offset)
         for (row, vector), total in totals.items():
             point = self.at(start, columns[vector] + lane(lanes), k)
             scale = code.multiply(point.value(right.scale), code.load(staged.scales, places[row]))
@@ -239,11 +243,6 @@ class _Tiles:
         """The last panel's padding is read like any column, and never stored."""
         anchor = self.anchor
         return start.moved({anchor.column: within(column, anchor.column.extent), anchor.k: k})
-
-    def weights(self, point: Point) -> Value:
-        code = self.code
-        codes = word_vector(point, self.right.integer, self.lanes)
-        return code.regroup(code.subtract(codes, self.staged.offset % 256), int32)
 
     def prefetch(self, start: Point, columns: list[Size], block: Size) -> None:
         """The weights that are so many blocks ahead, in this column tile or a later one."""
