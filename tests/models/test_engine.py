@@ -5,6 +5,7 @@ import functools
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -54,8 +55,9 @@ def run(engine, *requests):
 
 
 def engine_with(model, pages, batch=4, ahead=1):
-    engine = Engine(model, batch)
-    engine.programs = programs.Programs(model, programs.Bounds(120, pages, batch, 32))
+    small = programs.Programs(model, programs.Bounds(120, pages, batch, 32))
+    with mock.patch.object(sizing, "for_serving", return_value=small):
+        engine = Engine(model, batch)
     engine.ahead = ahead
     return engine
 
@@ -141,6 +143,16 @@ def test_a_changed_model_does_not_find_its_old_keys(change):
         change(model)
     after = model.generate(prompt, 8)
     assert before != after == copy.deepcopy(model).generate(prompt, 8)
+
+
+def test_pages_of_a_stream_whose_model_changed_are_not_found():
+    model, prompt = new_model(), prompt_of(20)
+    tokens = model.stream(prompt, 30)
+    said = [next(tokens).id for _ in range(5)]
+    with sg.no_grad():
+        assigned(model)
+    longer = prompt + said + [token.id for token in tokens]
+    assert model.generate(longer, 8) == copy.deepcopy(model).generate(longer, 8)
 
 
 def test_weights_that_another_library_writes_are_never_cached():

@@ -7,18 +7,19 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from snuggrad.core.errors import InputError, OutOfMemoryError, SnuggradError
 from snuggrad.core.signals import uninterrupted
 from snuggrad.core.units import format_bytes, parse_bytes
+from snuggrad.frontend.base.context import ambient
+from snuggrad.frontend.base.versions import Version
 from snuggrad.frontend.jit.function import Stamp
 from snuggrad.models.generation import sizing
+from snuggrad.models.generation.launcher import Launcher
 from snuggrad.models.generation.pages import BlockTable, Pages
 from snuggrad.models.generation.pool import Pool, page_bytes
 from snuggrad.models.generation.request import Request, checked_count, checked_prompt
 from snuggrad.models.kv_cache import PAGE, pages_for
-from snuggrad.models.sampling import Choice, Sampler, Sampling, TextStream
+from snuggrad.models.sampling import Sampler, Sampling, TextStream, Token
 
 if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder
@@ -65,9 +66,11 @@ class Engine:
         self.running: list[Request] = []
         self.pages, self._pool = Pages(), Pool(model)
         self._stamp: Stamp = []
+        self._glance: object = None  # at the modules' attributes and the settings
+        self._launcher = Launcher(self.programs, self.sampler)
         self._news: dict[Request, None] = {}
         self._cancelled: deque[Request] = deque()
-        self._is_reserved = self._is_stepping = False
+        self._is_reserved = self._is_stepping = self._is_checked = False
 
     @property
     def is_idle(self) -> bool:
@@ -171,9 +174,17 @@ class Engine:
             self.reserve()
         if not self._pool.reclaim():
             self._drop_pool()
-        if (stamp := self.programs.stamp()) != self._stamp:
+        self._is_checked = False
+        if (glance := (Version.current, ambient())) != self._glance:
+            self._check_model()
+            self._glance = glance
+
+    def _check_model(self) -> None:
+        """Before a page is looked for or published. It is too slow to do for every token."""
+        if not self._is_checked and (stamp := self.programs.stamp()) != self._stamp:
             self.pages.forget()
             self._stamp = stamp
+        self._is_checked = True
 
     def _prefill(self) -> None:
         budget = self.programs.bounds.chunk
@@ -184,6 +195,7 @@ class Engine:
             ids, pages = request.ids[table.length : end], table.pages[: pages_for(end)]
             self.programs.prefill(ids, pages, self._pool.tensor)
             table.length, budget = end, budget - pages_for(count) * PAGE
+            self._check_model()
             self.pages.publish(table, request.ids)
 
     def _next_to_read(self) -> Request | None:
@@ -194,6 +206,7 @@ class Engine:
         return self.running[-1]
 
     def _admit(self) -> bool:
+        self._check_model()
         request, length = self.waiting[0], len(self.waiting[0].ids)
         table = self.pages.longest_prefix(request.ids, length - 1)
         # With room for the next steps of all, it is not preempted at once.
@@ -227,20 +240,26 @@ class Engine:
         for request in batch:
             while request in self.running and not self._extend(request, steps):
                 self._preempt(self.running[-1])
-        if batch := [request for request in batch if request in self.running]:
-            launch = self._launch_alone if len(batch) == 1 else self._launch_together
-            for choice in launch(batch, steps):
-                for request, token in zip(batch, choice.read(), strict=True):
-                    if request.is_done:
-                        continue
-                    self._news[request] = None
-                    if isinstance(token, SnuggradError):
-                        self._finish(request, token)
-                    elif request.add(token):
-                        self._finish(request)
-        for request in batch:
-            if not request.is_done:
-                self.pages.publish(request.table, request.ids)
+        if not (batch := [request for request in batch if request in self.running]):
+            return
+        choices = self._launcher.launch(batch, steps, self._pool.tensor)
+        if any(request.table.length % PAGE + steps >= PAGE for request in batch):
+            self._check_model()  # while the device is busy
+        for choice in choices:
+            for request, token in zip(batch, choice.read(), strict=True):
+                if not request.is_done:
+                    self._deliver(request, token)
+
+    def _deliver(self, request: Request, token: Token | SnuggradError) -> None:
+        self._news[request] = None
+        if isinstance(token, SnuggradError):
+            self._finish(request, token)
+            return
+        is_last = request.add(token)
+        if not request.table.length % PAGE:
+            self.pages.publish(request.table, request.ids)
+        if is_last:
+            self._finish(request)
 
     def _steps_for(self, batch: list[Request]) -> int:
         """Running ahead must not delay a first token, or the rest of a prompt."""
@@ -255,40 +274,12 @@ class Engine:
             self.pages.extend(table, length)
         return has_room
 
-    def _launch_alone(self, batch: list[Request], steps: int) -> list[Choice]:
-        programs, (request,) = self.programs, batch
-        token, pages, choices = programs.upload(request.ids[-1:]), request.table.pages, []
-        table = programs.upload([pages], np.int32)
-        for position in range(request.table.length, request.table.length + steps):
-            page = pages[position // PAGE]
-            logits = programs.decode(token, position, page, table, self._pool.tensor)
-            choices.append(self.sampler.choose(logits, [request.draws]))
-            token = choices[-1].tokens
-            del logits  # so that the next step gets the same memory, and patches no launch
-        return choices
-
-    def _launch_together(self, batch: list[Request], steps: int) -> list[Choice]:
-        programs, draws, choices = self.programs, [x.draws for x in batch], []
-        rows = [request.table.pages for request in batch]
-        width = max(map(len, rows))
-        table = programs.upload([row + row[-1:] * (width - len(row)) for row in rows], np.int32)
-        tokens = programs.upload([request.ids[-1] for request in batch])
-        starts = programs.upload([request.table.length for request in batch])
-        for step in range(steps):
-            logits = programs.decode_batch(tokens, starts, step, table, self._pool.tensor)
-            choices.append(self.sampler.choose(logits, draws))
-            tokens = choices[-1].tokens
-            del logits
-        return choices
-
     def _preempt(self, request: Request) -> None:
         self._leave(request)
         self.waiting.appendleft(request)
 
     def _finish(self, request: Request, error: SnuggradError | None = None) -> None:
         if request in self.running:
-            if not error:
-                self.pages.publish(request.table, request.ids)
             self._leave(request)
         elif request in self.waiting:
             self.waiting.remove(request)
@@ -296,6 +287,7 @@ class Engine:
 
     def _leave(self, request: Request) -> None:
         self.running.remove(request)
+        self._launcher.forget()
         self.pages.release(request.table)
         self.sampler.release(request.draws)
         request.table = BlockTable(b"")
@@ -303,6 +295,7 @@ class Engine:
     def _abandon(self, error: SnuggradError) -> None:
         """With none running, the error is that of the first that waits."""
         failed, self.running = self.running, []
+        self._launcher.forget()
         if not failed and self.waiting:
             failed = [self.waiting.popleft()]
         for request in failed:
