@@ -20,6 +20,7 @@ from snuggrad.core.errors import DeviceError, InputError
 from snuggrad.models.generation.engine import Engine
 from snuggrad.models.generation.pool import page_bytes
 from snuggrad.models.sampling import Sampling
+from snuggrad.models.sampling.schema import Grammars
 
 openai = pytest.importorskip("openai")
 listener = pytest.importorskip("snuggrad.server.listener")
@@ -258,6 +259,22 @@ def test_schemas_and_forced_tool_calls(site):
     ]
     shown = 'u:héllo;a:{"unit": "C"};t:21;a:'
     assert lengths == [len(shown.encode()), len(f"(f)(g){shown}".encode())]
+
+
+def test_a_schema_is_compiled_once_and_not_on_the_engines_thread(site, monkeypatch):
+    threads, compile_ = [], Grammars._compile
+
+    def noting(self, text):
+        threads.append(threading.current_thread().name)
+        return compile_(self, text)
+
+    monkeypatch.setattr(Grammars, "_compile", noting)
+    allowed = ["north", "south", "east", "west"]
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": allowed}}}
+    choices = site.chat(response_format=wanted, n=BATCH + 2, temperature=99, seed=0).choices
+    replies = {json.loads(choice.message.content) for choice in choices}
+    assert len(replies) > 1 and replies <= set(allowed)
+    assert len(threads) == 1 and threads[0].startswith("snuggrad-reader")
 
 
 TOOL = {"type": "function", "function": {"name": "f"}}

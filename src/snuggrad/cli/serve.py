@@ -86,7 +86,7 @@ def serve(
             Engine.compile,
         )
         engine.submit([0], 0, sampling)  # so that a bad schema fails now
-        with contextlib.suppress(InputError):  # the first schema would stall all streams
+        with contextlib.suppress(InputError):  # or the first schema would wait for its index
             engine.submit([0], 0, Sampling(json_schema={"type": "object"}))
         engine.reserve()
         start.finish()

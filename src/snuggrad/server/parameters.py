@@ -10,8 +10,9 @@ from typing import Any
 
 from snuggrad.models.decoder import Decoder
 from snuggrad.models.generation.request import checked_prompt
-from snuggrad.models.sampling import Sampling
+from snuggrad.models.sampling import Sampler, Sampling
 from snuggrad.models.sampling.options import MAX_LOGPROBS
+from snuggrad.models.sampling.schema import Constraint
 from snuggrad.models.tokenizer import Tokenizer
 from snuggrad.server.engine_thread import Order
 from snuggrad.server.errors import ApiError, blaming, quoted
@@ -37,13 +38,15 @@ class Job:
     echoes: list[str] | None = None  # the text of each prompt
     tools: Tools | None = None
     token_bytes: dict[int, bytes] | None = None  # if there are log-probabilities
+    constraint: Constraint | None = None  # while it lives, the engine finds the schema compiled
 
 
 @dataclass(frozen=True)
 class Reader:
-    """It touches nothing of the engine, so any thread may use it."""
+    """It changes nothing of the engine's sequences, so any thread may use it."""
 
     model: Decoder
+    sampler: Sampler
     context: int
     capacity: int  # the most sequences that the server holds
     options: ServerOptions
@@ -71,7 +74,7 @@ class Reader:
         if echoes:
             texts = [x if isinstance(x, str) else self._tokenizer("echo").decode(x) for x in given]
             job = dataclasses.replace(job, echoes=texts)
-        return self._with_token_bytes(job)
+        return self._prepared(job)
 
     def chat(self, data: bytes) -> Job:
         body = self._opened(data)
@@ -98,7 +101,7 @@ class Reader:
             self._refuse_if_huge(said, "messages")
             ids = tokenizer.encode_chat(messages, tools=declared, **options)
         job.orders.extend(self._orders(ids, "messages", job.n, max_tokens, sampling))
-        return self._with_token_bytes(dataclasses.replace(job, tools=tools))
+        return self._prepared(dataclasses.replace(job, tools=tools))
 
     def _opened(self, data: bytes) -> Fields:
         try:
@@ -196,9 +199,13 @@ class Reader:
             Order(ids, min(max_tokens, self.context), x, param == "messages") for x in samplings
         ]
 
-    def _with_token_bytes(self, job: Job) -> Job:
-        is_scored = job.orders[0].sampling.logprobs is not None
-        return dataclasses.replace(job, token_bytes=self._token_bytes) if is_scored else job
+    def _prepared(self, job: Job) -> Job:
+        """Does here the slow work that would stall every stream on the engine's thread."""
+        model, sampling = self.model, job.orders[0].sampling
+        with blaming("tools" if job.tools else "response_format" if sampling.json_schema else None):
+            draws = self.sampler.start(sampling, (), model.tokenizer, model.stop_tokens)
+        spelled = None if sampling.logprobs is None else self._token_bytes
+        return dataclasses.replace(job, token_bytes=spelled, constraint=draws.constraint)
 
     @functools.cached_property
     def _token_bytes(self) -> dict[int, bytes]:

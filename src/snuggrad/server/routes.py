@@ -39,7 +39,7 @@ class Routes:
         self._model, self._driver = engine.model, driver
         self._options, self._is_local = options, is_local
         self._capacity = engine.max_batch + options.queue
-        self._reader = Reader(engine.model, engine.context, self._capacity, options)
+        self._reader = Reader(engine.model, engine.sampler, engine.context, self._capacity, options)
         self._readers = ThreadPoolExecutor(READERS, "snuggrad-reader")
         self._card = {"id": options.name, "object": "model", "created": int(time.time())}
         self._card |= {"owned_by": "snuggrad", "max_model_len": engine.context}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +44,7 @@ class Grammars:
                 "json_schema needs llguidance. Install it with `pip install 'snuggrad[schema]'`."
             ) from None
         self._llguidance, self.vocabulary = llguidance, vocabulary
+        self._compiled: WeakValueDictionary[str, Constraint] = WeakValueDictionary()
         self.stop_tokens = sorted(x for x in stop_tokens if 0 <= x < vocabulary)
         end = min(self.stop_tokens, default=None)  # it needs one, and `Constraint` sees to them all
         try:
@@ -50,13 +53,20 @@ class Grammars:
             raise InputError(f"json_schema cannot be used with this tokenizer: {error}") from None
 
     def start(self, schema: Mapping[str, Any]) -> Constraint:
+        """Any thread may call it. A schema is not compiled again while a constraint of it lives."""
         try:
             text = json.dumps({**schema, "x-guidance": _OPTIONS}, allow_nan=False)
             if len(text) > MAX_SCHEMA_LENGTH:
                 raise ValueError(f"it has {len(text)} characters, of at most {MAX_SCHEMA_LENGTH}")
-            json.loads(text, object_hook=_check_keys)
+            if not (compiled := self._compiled.get(text)):
+                json.loads(text, object_hook=_check_keys)
         except (TypeError, ValueError, RecursionError) as error:
             raise _refusal(str(error)) from None
+        if not compiled:
+            compiled = self._compiled[text] = self._compile(text)
+        return compiled.forked()
+
+    def _compile(self, text: str) -> Constraint:
         # Forcing would tokenise the schema's fixed text, which may give a control or a stop token.
         grammar = f'%llguidance {{"no_forcing": true}}\nstart: %json {text}'
         limits = self._llguidance.LLParserLimits(max_items_in_row=8 * MAX_KEYS)
@@ -77,12 +87,21 @@ class Constraint:
         self.mask: NDArray[np.uint32] = np.zeros(mask_words(grammars.vocabulary), np.uint32)
         self.is_complete = False
         self.error = ""
+        self._origin: Constraint | None = None
         self._update()
+
+    def forked(self) -> Constraint:
+        """For one reply. It copies the matcher only at its first token, so waiting costs little."""
+        fork = copy.copy(self)
+        fork.mask, fork._origin = self.mask.copy(), self
+        return fork
 
     def advance(self, token: int) -> None:
         if self.is_complete or token in self._grammars.stop_tokens:
             self.is_complete = True
         else:
+            if self._origin and self._matcher is self._origin._matcher:
+                self._matcher = self._matcher.deep_copy()
             self._matcher.consume_token(token)
             self._update()
 
