@@ -15,6 +15,7 @@ from tiny_chat import CONTEXT, write_tiny_chat
 
 import snuggrad as sg
 from snuggrad.cli.chat import harmless
+from snuggrad.cli.model_options import SamplingOptions
 from snuggrad.models.generation.engine import Engine
 
 
@@ -68,6 +69,17 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(chat, monkeypatch):
     ]
     assert not status and replies == [("interrupted", 2), ("length", 6)]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_options_that_need_a_temperature(capsys):
+    SamplingOptions(temperature=0).sampling()
+    assert not capsys.readouterr().err
+    greedy = SamplingOptions(temperature=0, top_p=0.5, seed=0)
+    assert greedy.sampling().temperature == 0
+    assert "--top-p and --seed can have no effect" in capsys.readouterr().err
+    assert greedy.values()["top_p"] == 0.5  # for a server's requests that have a temperature
+    with pytest.raises(sg.SnuggradError, match="--min-p can have no effect"):
+        SamplingOptions(temperature=0, min_p=0.1).sampling()
 
 
 def test_control_characters_are_spelled_out():

@@ -46,7 +46,7 @@ def chat(
     ] = False,
 ) -> None:
     """Talk with a language model. Each line is a message, and /help lists the commands."""
-    sampling, template = Sampling.of(**drawing.values()), drawing.template_options()
+    sampling, template = drawing.sampling(), drawing.template_options()
     opening = [] if system is None else [{"role": "system", "content": system}]
     with options.starting() as start:
         tokenizer = start.checkpoint.tokenizer

@@ -19,7 +19,6 @@ from snuggrad.models.checkpoint import Checkpoint
 from snuggrad.models.generation.engine import Engine
 from snuggrad.models.generation.request import checked_prompt
 from snuggrad.models.generation.sizing import Run
-from snuggrad.models.sampling import Sampling
 from snuggrad.runtime.registry import get_device
 
 EXAMPLE_PROMPT = "The meaning of life is"
@@ -46,7 +45,7 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Answer a message, or continue a text, with a language model."""
-    sampling, prompt = Sampling.of(**drawing.values()), _prompt_text(prompt)
+    sampling, prompt = drawing.sampling(), _prompt_text(prompt)
     times: list[float] = []
     with options.starting() as start:
         ids, is_chat = _encoded(prompt, start.checkpoint, chat, system, drawing.template_options())

@@ -8,6 +8,7 @@ import enum
 import functools
 import inspect
 import json
+import sys
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from snuggrad.core.tiers import Offload
 from snuggrad.models import hub
 from snuggrad.models.checkpoint import Checkpoint
 from snuggrad.models.decoder import Decoder
+from snuggrad.models.sampling import Sampling
 from snuggrad.runtime.registry import get_device
 
 T = TypeVar("T")
@@ -180,19 +182,21 @@ class SamplingOptions:
     ] = None
 
     def values(self) -> dict[str, Any]:
-        """The arguments of `Sampling`. Greedy decoding leaves out top-k, top-p and the seed."""
-        values: dict[str, Any] = {"temperature": self.temperature}
-        if self.temperature:
-            values |= {"top_k": self.top_k, "top_p": self.top_p, "seed": self.seed}
-        if self.min_p:
-            values["min_p"] = self.min_p
-        if self.repetition_penalty != 1:
-            values["repetition_penalty"] = self.repetition_penalty
-        if self.stop:
-            values["stop"] = tuple(self.stop)
-        if self.json_schema:
-            values["json_schema"] = hub.read_json(self.json_schema)
-        return values
+        """The arguments of `Sampling`."""
+        values = dataclasses.asdict(self)
+        del values["template_option"]
+        return values | {"json_schema": self.json_schema and hub.read_json(self.json_schema)}
+
+    def sampling(self) -> Sampling:
+        """For a command whose temperature is final, so that an idle option is a mistake."""
+        names = () if self.temperature else ("top_k", "top_p", "min_p", "seed")
+        if idle := [x for x in names if getattr(self, x) != getattr(SamplingOptions, x)]:
+            flags = " and ".join(f"--{name.replace('_', '-')}" for name in idle)
+            message = f"{flags} can have no effect at --temperature 0, which takes the likeliest."
+            if self.min_p:
+                raise InputError(message)
+            print(message, file=sys.stderr)  # the others have always been accepted
+        return Sampling(**self.values())
 
     def template_options(self) -> dict[str, Any]:
         """A value is read as JSON, or as Python's True or False, and otherwise is a string."""

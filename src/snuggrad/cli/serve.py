@@ -77,7 +77,7 @@ def serve(
         drawing.values(),
         drawing.template_options(),
     )
-    sampling = Sampling.of(**serving.sampling)
+    sampling = Sampling(**serving.sampling)  # a request may bring the temperature for the rest
     listening_socket(host, port).close()  # a port that is taken fails before the long wait
     with options.starting() as start:
         _try_tokenizer(start.checkpoint.tokenizer, serving)
