@@ -22,6 +22,7 @@ class Work:
     key_heads: int = 0
     is_causal: bool = False
     is_padded: bool = False  # a boolean mask hides the last few keys of each text
+    window: int = 0  # a causal mask that is made of `arange`, and shows each query so many keys
     has_gradients: bool = False  # then both passes are timed together
 
     @property
@@ -29,6 +30,7 @@ class Work:
         words = [
             "causal" if self.is_causal else "",
             "padded" if self.is_padded else "",
+            f"window {self.window}" if self.window else "",
             "x".join(map(str, self.shape)),
             self.dtype,
             f"against {self.key_heads or self.shape[1]}x{self.keys}" if self.keys else "",
@@ -42,6 +44,8 @@ ON_CPUS = [
     Work((1, 12, 1024, 64), is_causal=True, has_gradients=True),
     Work((16, 4, 256, 64), is_causal=True, has_gradients=True),
     Work((8, 12, 128, 32), is_padded=True),
+    Work((1, 12, 2048, 64), window=256),
+    Work((1, 12, 2048, 64), window=256, has_gradients=True),
     Work((1, 12, 197, 64)),
     Work((1, 12, 1, 64), keys=1024),
     Work((16, 12, 1, 64), keys=1024),
@@ -52,6 +56,8 @@ ON_GPUS = [
     Work((4, 16, 4096, 128), "bfloat16", is_causal=True, has_gradients=True),
     Work((32, 12, 512, 64), "bfloat16", is_padded=True),
     Work((32, 12, 512, 64), "bfloat16", is_padded=True, has_gradients=True),
+    Work((4, 16, 4096, 128), "bfloat16", window=1024),
+    Work((4, 16, 4096, 128), "bfloat16", window=1024, has_gradients=True),
     Work((8, 12, 1024, 64), is_causal=True),
     Work((8, 12, 1024, 64), is_causal=True, has_gradients=True),
     Work((32, 32, 1, 128), "bfloat16", keys=2048, key_heads=8),
@@ -69,23 +75,24 @@ def arrays_of(work):
     return [random.standard_normal(shape, np.float32) for shape in shapes], mask
 
 
-def attend(functional, work, mask, *inputs):
-    return functional.scaled_dot_product_attention(
+def attend(library, work, mask, *inputs):
+    if work.window:
+        places = library.arange(work.shape[2], device=inputs[0].device)
+        mask = (places <= places[:, None]) & (places > places[:, None] - work.window)
+    return library.nn.functional.scaled_dot_product_attention(
         *inputs, mask, is_causal=work.is_causal, enable_gqa=bool(work.key_heads)
     )
 
 
 def ours(work, mask, gradient, *inputs):
     if not work.has_gradients:
-        return [attend(sg.nn.functional, work, mask, *inputs)]
-    return sg.grad(
-        lambda *x: (attend(sg.nn.functional, work, mask, *x) * gradient).sum(), (0, 1, 2)
-    )(*inputs)
+        return [attend(sg, work, mask, *inputs)]
+    return sg.grad(lambda *x: (attend(sg, work, mask, *x) * gradient).sum(), (0, 1, 2))(*inputs)
 
 
 def theirs(work, mask, gradient, *inputs):
     inputs = [x.detach().requires_grad_(work.has_gradients) for x in inputs]
-    result = attend(torch.nn.functional, work, mask, *inputs)
+    result = attend(torch, work, mask, *inputs)
     return torch.autograd.grad(result, inputs, gradient) if work.has_gradients else [result]
 
 

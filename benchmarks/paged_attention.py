@@ -18,7 +18,7 @@ from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 
 HEADS, KEY_HEADS, FEATURES, PAGE, LAYERS = 9, 3, 64, 16, 30
-WORK = [(1, 128), (1, 512), (1, 2000), (512, 512), (512, 2000)]  # queries and keys
+WORK = [(1, 128), (1, 512), (1, 2000), (32, 2000), (512, 512), (512, 2000)]  # queries and keys
 
 
 def attend(query, keys, values, own):
@@ -90,7 +90,7 @@ def least_seconds(function, clock):
 
 
 def compare(queries, keys, options, report):
-    random, pages, layers = np.random.default_rng(0), keys // PAGE, LAYERS if queries == 1 else 2
+    random, pages, layers = np.random.default_rng(0), keys // PAGE, LAYERS if queries < 64 else 2
     query = random.standard_normal((1, HEADS, queries, FEATURES), np.float32)
     cache = random.standard_normal((layers, 2, KEY_HEADS, keys, FEATURES), np.float32)
     own, table = np.arange(keys - queries, keys).reshape(1, 1, -1, 1), random.permutation(pages)

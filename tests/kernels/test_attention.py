@@ -105,17 +105,18 @@ def test_dropout_stores_neither_weights_nor_mask(name):
 
 
 def learned_bias(x, table, padding):
-    """As in T5: two layers share a bias, to which each example's padding is added."""
+    """As in T5: two layers share a bias, and each example's padding is added or replaces it."""
 
     def loss(table):
-        y, bias = x, table + padding
-        for _ in range(2):
+        y, shared = x, table + padding
+        for bias in shared, sg.where(padding < 0, 0.5, shared):
             y = F.scaled_dot_product_attention(y, x, x, bias.astype(x.dtype))
         return (y * x).sum()
 
     return [sg.grad(loss)(table)]
 
 
+@pytest.mark.long("20")
 @pytest.mark.parametrize("table", [(2, 70, 70), (1, 20, 20)], ids=str)
 def test_the_gradient_of_a_shared_bias(fast_device, table):
     rows = {0: sg.Dim("batch", min=0, max=7)}
@@ -129,10 +130,10 @@ def test_the_gradient_of_a_shared_bias(fast_device, table):
 @pytest.mark.parametrize("target", [None, CUDA_TARGET], ids=["cpu", "cuda"])
 def test_the_gradient_of_a_shared_bias_is_not_stored_for_each_example(target):
     x = sg.zeros((32, 8, 512, 16), dtype=sg.bfloat16)
-    plan = plan_of(
-        learned_bias, x, sg.zeros((8, 512, 512)), sg.zeros((32, 1, 1, 512)), target=target
-    )
-    assert max(x.size for call in plan.calls for x in call.kernel.operands) < 4 * 8 * 512 * 512
+    arrays = x, sg.zeros((8, 512, 512)), sg.zeros((32, 1, 1, 512))
+    kernels = attention_kernels(learned_bias, *arrays, target=target)
+    sizes = [k.operands[store.operand].size for k in kernels for store in k.stores]
+    assert 8 * 512 * 512 <= max(sizes) < 4 * 8 * 512 * 512
 
 
 def test_neither_a_budget_nor_vmap_parts_dropout_from_its_gradient():

@@ -126,6 +126,7 @@ def test_masks_become_bounds_with_the_same_meaning(name):
         )
 
 
+@pytest.mark.long("float64")
 @pytest.mark.parametrize("dtype", [sg.float32, sg.float64], ids=str)
 def test_gradients_ignore_what_lies_outside_the_bounds(fast_device, dtype):
     def gradients(g, q, k, v, own):

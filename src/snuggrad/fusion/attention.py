@@ -8,6 +8,7 @@ An `Attend` node is one part of a kernel. Its inputs are batches of matrices, on
     keys       key, value                   the same
     backward   query, key, value            the same
     bias       bias                         the same
+    gated      bias                         the same, and a gate
 
 The parts after the first row are the gradients of those inputs. `delta` is the sum over the
 features of the result times its gradient. The statistics of the online softmax let the backward
@@ -76,11 +77,18 @@ def _gradient_inputs(node: Node, attention: Attention, target: Target) -> tuple[
     return query, key, value, gradient, *statistics, delta, *rest
 
 
-def bias_gradient(node: Node, matrices: Size, dtype: DType, target: Target) -> Node:
-    """An `AttentionGradient` of the bias, in which head `n` adds to matrix `n % matrices`."""
+def bias_gradient(
+    node: Node, matrices: Size, dtype: DType, target: Target, gate: Node | None = None
+) -> Node:
+    """An `AttentionGradient` of the bias, in which head `n` adds to matrix `n % matrices`.
+
+    A `gate` has an element for each score. Where it is false, nothing is added.
+    """
     assert isinstance(node.op, AttentionGradient)
     inputs = _gradient_inputs(node, node.op.attention, target)
-    op = Attend(node.op.attention, "bias", "bias")
+    if gate:
+        inputs += (build.reshape(gate, (inputs[0].shape[0], *node.shape[2:])),)
+    op = Attend(node.op.attention, "bias", "gated" if gate else "bias")
     return build.derive(op, inputs, (matrices, *node.shape[2:]), dtype)
 
 
@@ -267,13 +275,15 @@ def _forward(attention: Attention, part: str, inputs: Sequence[Node], splits: in
 def _named_inputs(node: Node) -> dict[str, Node]:
     assert isinstance(node.op, Attend)
     names: tuple[str, ...] = _MATRICES[:3]
-    inputs, bounds, seeds = node.op.attention.unpacked(node.inputs)
+    count = len(node.inputs) - (node.op.kernel == "gated")
+    inputs, bounds, seeds = node.op.attention.unpacked(node.inputs[:count])
     if node.op.kernel != "forward":  # with a bias there are never `logsumexp`, so the count tells
         statistics = ("logsumexp",) if len(inputs) == 6 else ("row_max", "inverse_sum")
         names = (*_MATRICES, *statistics, "delta")
     named = dict(zip((*names, "bias", "mask"), inputs, strict=False))
     named |= dict(zip(BOUNDS, bounds, strict=False))
-    return named | dict(zip(("query_seed", "key_seed"), seeds, strict=False))
+    named |= dict(zip(("query_seed", "key_seed"), seeds, strict=False))
+    return named | dict(zip(("gate",), node.inputs[count:], strict=False))
 
 
 def factors_of(node: Node) -> tuple[Node, ...]:
@@ -303,7 +313,7 @@ def stored_for(node: Node) -> set[Node]:
 
 def _splits_of(node: Node) -> Size:
     assert isinstance(node.op, Attend)
-    if node.op.kernel == "bias":
+    if node.op.part == "bias":
         return node.shape[0]
     return node.shape[1] // node.inputs[0].shape[1] if node.op.kernel == "forward" else 1
 
@@ -327,7 +337,7 @@ def attention_call(parts: Sequence[Node], materialized: Container[Node]) -> Call
         if name == "key_seed":
             return flatten((batch, 0, key), node.shape)
         if name not in (*_MATRICES, "result"):
-            column = key if name in ("bias", "mask") else 0
+            column = key if name in ("bias", "mask", "gate") else 0
             return flatten((batch, below + row, column), node.shape)
         outer, beside = divide(batch + 0, node.shape[2] // features)
         return flatten((outer, below + row, beside * features + feature), node.shape)

@@ -6,7 +6,9 @@ otherwise be stored for every example, which takes as much memory as the scores.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Container, Sequence
 
 from snuggrad.core.dtypes import float32
 from snuggrad.core.index import Size, exact_quotient, high
@@ -16,65 +18,70 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.attention import BIAS, bias_gradient, can_fuse
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
+from snuggrad.graph.formula import Term, where
 from snuggrad.graph.node import Node
-from snuggrad.graph.walk import rewrite, topological
+from snuggrad.graph.walk import rewrite
 
-_ADD = ops.Elementwise(Op.ADD)
+_ADD, _WHERE = build.ELEMENTWISE[Op.ADD], build.ELEMENTWISE[Op.WHERE]
+_MAX_DEPTH = 200  # of the operations between a gradient and its sum
 _TILE = 64  # the usual side of a block of scores
 
 
 def with_bias_gradients_summed(outputs: Sequence[Node], target: Target) -> list[Node]:
-    sums: set[Node] = set()  # that have such a gradient among their terms
+    depths: dict[Node, int] = {}  # of the sums that have such a gradient among their terms
 
     def rule(node: Node) -> Node:
-        match node.op:
-            case ops.AttentionGradient(_, operand) if operand == BIAS:
-                sums.update([node] if can_fuse(node.inputs[2:], target) else [])
-            case ops.Reshape() | ops.Cast() | ops.Elementwise(Op.ADD):
-                if node.dtype.computed_as is float32 and not sums.isdisjoint(node.inputs):
-                    sums.add(node)
-            case ops.Reduce(Op.ADD, axis) if (
-                node.inputs[0] in sums and product(node.shape[:axis]) == 1
-            ):
-                return _summed(node, sums, target)
+        if isinstance(node.op, ops.AttentionGradient):
+            if node.op.operand == BIAS and can_fuse(node.inputs[2:], target):
+                depths[node] = 0
+        elif below := [depths[x] for x in node.inputs if x in depths]:
+            if node.op == ops.Reduce(Op.ADD, 0):
+                return _summed(node, depths, target)
+            if _is_linear(node) and max(below) < _MAX_DEPTH:
+                depths[node] = max(below) + 1
         return node
 
     return rewrite(outputs, rule)
 
 
-def _summed(total: Node, sums: set[Node], target: Target) -> Node:
+def _is_linear(node: Node) -> bool:
+    """Whether it only adds terms, or zeroes some of their elements."""
+    if node.op == _WHERE:
+        return any(x.op == ops.Constant(0) for x in node.inputs[1:])
+    is_plain = node.op == _ADD or isinstance(node.op, ops.Reshape | ops.Cast)
+    return is_plain and node.dtype.computed_as is float32
+
+
+def _summed(total: Node, sums: Container[Node], target: Target) -> Node:
     """The reduction `total`, moved into each of its terms."""
-    assert isinstance(total.op, ops.Reduce)
-    (source,), axis, found = total.inputs, total.op.axis, dict[Node, Node]()
+    shape = total.inputs[0].shape
 
-    def reduced(term: Node) -> Node:
-        if term in found:
-            return found[term]
-        whole = build.reshape(build.cast(term, float32), source.shape)
-        return build.reduce(Op.ADD, whole, [axis])
+    @functools.cache
+    def reduced(term: Node, gate: Node | None) -> Node:
+        """Of the elements for which `gate` is true."""
+        if term in sums and isinstance(term.op, ops.AttentionGradient):
+            if matrices := exact_quotient(total.size, product(term.shape[2:])):
+                return build.reshape(_in_kernel(term, gate, matrices, target), total.shape)
+        elif term in sums and term.op == _WHERE:
+            condition, chosen, other = term.inputs
+            if chosen.op == ops.Constant(0):
+                condition, chosen = build.elementwise(Op.NOT, condition), other
+            own = build.reshape(condition, shape)
+            return reduced(chosen, build.elementwise(Op.AND, gate, own) if gate else own)
+        elif term in sums:
+            parts = (Term(reduced(x, gate)) for x in term.inputs)
+            return functools.reduce(operator.add, parts).node
+        whole = Term(build.reshape(build.cast(term, float32), shape))
+        return (where(Term(gate), whole, 0) if gate else whole).reduce(Op.ADD, 0).node
 
-    terms, pending = set[Node](), [source]
-    while pending:
-        if (node := pending.pop()) in sums and node not in terms:
-            terms.add(node)
-            pending += () if isinstance(node.op, ops.AttentionGradient) else node.inputs
-    for node in filter(terms.__contains__, topological([source])):
-        if node.op == _ADD:
-            found[node] = build.elementwise(Op.ADD, *map(reduced, node.inputs))
-        elif not isinstance(node.op, ops.AttentionGradient):
-            found[node] = reduced(node.inputs[0])
-        elif matrices := exact_quotient(total.size, product(node.shape[2:])):
-            found[node] = build.reshape(_in_kernel(node, matrices, target), total.shape)
-        else:
-            return total  # the sum is over queries too
-    return found[source]
+    return reduced(total.inputs[0], None)
 
 
-def _in_kernel(gradient: Node, matrices: Size, target: Target) -> Node:
+def _in_kernel(gradient: Node, gate: Node | None, matrices: Size, target: Target) -> Node:
     """Where the result has too few blocks for the cores, shares of the batch are summed apart."""
     heads, queries, keys = product(gradient.shape[:2]), *gradient.shape[2:]
     blocks = high(matrices) * -(-high(queries) // _TILE) * -(-high(keys) // _TILE)
     wanted = target.cores if target.capabilities.uses_thread_pool else 4 * target.cores
     shares = max(min(wanted // blocks, high(heads) // high(matrices)), 1)
-    partial = bias_gradient(gradient, shares * matrices, float32, target)
+    partial = bias_gradient(gradient, shares * matrices, float32, target, gate)
     return build.reduce(Op.ADD, build.reshape(partial, (shares, matrices, queries, keys)), [0])

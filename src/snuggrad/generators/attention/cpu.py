@@ -108,8 +108,7 @@ class BlockedAttention(Config):
         sizes = {"query.T": transposed, "total.T": transposed, "scores": scores}
         sizes |= dict.fromkeys(("key", "value"), (block, pitch)) | {"square": (lanes, lanes)}
         sizes |= dict.fromkeys(("sums", *GIVEN), (self.query_panels, width))
-        if "mask" in dict(anchor.operands):
-            sizes["mask"] = scores
+        sizes |= {name: scores for name, _ in anchor.operands if name in ("mask", "gate")}
         if is_backward(kernel):
             sizes |= {"gradient.T": transposed, "of scores": scores}
             sizes |= {"slopes": scores} if anchor.softcap else {}

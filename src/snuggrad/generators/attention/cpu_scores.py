@@ -39,8 +39,8 @@ class Scores:
         code, parts, scores = self.code, self.parts, self.scores
         has_bias = "bias" in parts.refs
         is_open = self.pack("bias", scores) if has_bias else None
-        if "mask" in self.local:
-            self.pack("mask", self.local["mask"])
+        for name in filter(self.local.__contains__, ("mask", "gate")):
+            self.pack(name, self.local[name])
         with code.when_true(is_open) if is_open else contextlib.nullcontext():
             with self.panels.dots(self.pair, "key", "query") as sums:
                 for line, n, total in sums:
@@ -53,8 +53,8 @@ class Scores:
                 self.hide_outside_bounds()
             yield
 
-    def masked(self, x: Value, line: Size, vector: Size) -> Value:
-        mask = self.local.get("mask")
+    def masked(self, x: Value, line: Size, vector: Size, name: str = "mask") -> Value:
+        mask = self.local.get(name)
         return x if mask is None else zero_unless(self.code, mask[line, vector], x)
 
     def hide_future(self) -> None:
@@ -162,8 +162,10 @@ class Scores:
                 of_weight = dropped(self.parts.rescaled(of_scores[key, n]), key)
                 of_score = code.multiply(own, code.subtract(of_weight, dot))
                 if "of bias" in self.local:
-                    total_of_bias = panels.of_bias(pair.panel).below(owned)
-                    total_of_bias[key, n] = code.add(total_of_bias[key, n], of_score)
+                    of_bias = panels.of_bias(pair.panel).below(owned)
+                    of_bias[key, n] = code.add(
+                        of_bias[key, n], self.masked(of_score, key, n, "gate")
+                    )
                 if "slopes" in self.local:
                     of_score = code.multiply(of_score, self.local["slopes"][key, n])
                 of_scores[key, n] = self.masked(of_score, key, n)

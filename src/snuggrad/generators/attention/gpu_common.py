@@ -273,6 +273,8 @@ class RowBlock(abc.ABC):
             self.spans = self._spans()
             self.start()
             of_scores = self._score_gradients(0)[1]
+            if "gate" in self.parts.refs:
+                of_scores = zero_unless(code, self._elements("gate", 0, total.lanes), of_scores)
             exists = code.holds([self.anchor.batch.top - self.batch])
             code.assign(total, code.add(code.read(total), code.select(exists, of_scores, 0)))
             self.accumulate(0, [])

@@ -53,7 +53,7 @@ def as_masking(mask: Node, queries: Size, keys: Size) -> Masking:
     if not found.firsts and len(found.stops) == 1:
         diagonal = _diagonal(found.stops[0])
         # Under a diagonal, kernels read keys that no query sees. So there must be none.
-        if diagonal is not None and is_nonnegative(queries + diagonal - keys):
+        if diagonal is not None and queries + diagonal == keys:
             return Masking(rest, diagonal)
     shape = (*shape[:-1], 1)
     first = build.constant(0, shape, int32, mask.device)
