@@ -12,10 +12,10 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.generators.attention.gpu_common import (
     Addition,
-    FragmentRowBlock,
     accumulator_count,
     is_key_block,
 )
+from snuggrad.generators.attention.gpu_fragments import FragmentRowBlock
 from snuggrad.generators.attention.operands import is_backward, is_whole, stores_by_part
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.frame import Frame

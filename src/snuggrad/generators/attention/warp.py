@@ -13,10 +13,10 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.generators.attention.gpu_common import (
     Addition,
-    FragmentRowBlock,
     accumulator_count,
     is_key_block,
 )
+from snuggrad.generators.attention.gpu_fragments import FragmentRowBlock
 from snuggrad.generators.attention.operands import is_backward, is_whole
 from snuggrad.generators.config import Config, length_of, unless_idle
 from snuggrad.generators.frame import Frame, Point
