@@ -280,6 +280,8 @@ def test_offloaded_experts_are_fetched_only_when_chosen(tmp_path):
     forward = sg.jit(sg.no_grad()(model.forward), memory=2 * stack, offload=tmp_path)
     for tokens in (TOKENS[:1, :1], TOKENS):
         assert_close(forward(sg.asarray(tokens, device="cpu")), logits_of(expected, tokens), 1e-4)
+    plan = forward.plan(sg.asarray(TOKENS[:1, :1], device="cpu"))
+    assert plan.disk_bytes >= 2 * stack and plan.fetched_bytes + plan.arena_bytes < stack / 4
 
 
 def peer_for(config, folder):
