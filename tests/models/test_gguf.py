@@ -108,7 +108,7 @@ def test_an_architecture_gives_the_logits_of_its_original(tmp_path, name):
     original = sg.models.blank(config)
     original.load_state_dict(weights, strict=False)  # a tied head has no entry
     model = sg.models.load(write_gguf(tmp_path / "x.gguf", metadata, tensors))
-    assert model.precision == "float32"
+    assert (model.precision, model.context) == ("float32", original.context)
     assert_close(logits(model), logits(original))
 
 

@@ -71,12 +71,12 @@ def hub(tmp_path, tmp_path_factory):
     }
 
     def run(*arguments, **more):
-        command, env = [sys.executable, "-m", "snuggrad", *arguments], os.environ | settings | more
+        command, env = [sys.executable, *arguments], os.environ | settings | more
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
 
     def generate(*options, model="some/tiny", **more):
         usual = "--max-tokens", "3", "--temperature", "0", "--device", "reference"
-        return run("generate", "hi", "--model", model, *usual, *options, **more)
+        return run("-m", "snuggrad", "generate", "hi", "--model", model, *usual, *options, **more)
 
     server.run, server.generate = run, generate
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -132,16 +132,21 @@ def test_all_files_are_of_one_commit_though_the_branch_moves(hub):
 
 
 @pytest.mark.long
-def test_a_gguf_file_is_planned_by_its_header_and_downloaded_once(hub, tmp_path):
+def test_a_gguf_file_is_known_by_its_header_and_downloaded_once(hub, tmp_path):
     write_tiny_gguf(tmp_path / "x-Q4_0.gguf", kind="Q4_0", split_max_tensors=6)
     parts = {f"small/{x.name}": x.read_bytes() for x in sorted(tmp_path.glob("*.gguf"))}
     whole = write_tiny_gguf(tmp_path / "x.gguf").read_bytes()
     hub.revisions["main"] = parts | {"x-Q8_0.gguf": whole}
-    assert "models: small/x-Q4_0-00001-of-00002.gguf, x-Q8_0.gguf." in hub.generate().stderr
-    assert hub.run("plan", "some/tiny/x-Q8_0.gguf").returncode == 0 and not hub.downloaded
-    first = hub.generate(model="some/tiny:q4_0")
-    assert "Q4_0 weights" in first.stderr and hub.downloaded == list(parts)
+
+    def python(code):
+        return hub.run("-c", f"import snuggrad as sg; {code}").stderr
+
+    blank = "sg.models.blank('some/tiny/x-Q8_0.gguf', device='meta'); sg.models.blank('some/tiny')"
+    assert "models: small/x-Q4_0-00001-of-00002.gguf, x-Q8_0.gguf." in python(blank)
+    assert not hub.downloaded
+    load = "sg.models.load('some/tiny:q4_0', device='reference')"
+    assert not python(load) and hub.downloaded == list(parts)
     hub.asked.clear()
-    assert hub.generate(model="some/tiny:q4_0").stdout == first.stdout and not hub.asked
     hub.has_ranges = False
-    assert "Q8_0 weights" in hub.generate(model="some/tiny/x-Q8_0.gguf").stderr
+    assert not python(f"{load}; {load.replace('q4', 'q8')}")
+    assert set(hub.asked) == {"x-Q8_0.gguf"}

@@ -54,6 +54,13 @@ def test_a_gguf_model_keeps_its_tokenizer_and_moves_between_layouts(tmp_path):
         assert ids == original.tokenizer.encode_chat(CHAT, **options)
 
 
+def test_each_device_holds_the_bits_of_a_file(compiled, tmp_path):
+    path = write_tiny_gguf(tmp_path / "x.gguf")
+    sg.models.save(sg.models.load(path, device=compiled), tmp_path / "saved")
+    model = sg.models.load(tmp_path / "saved", device=compiled)
+    assert_same_bits(model, sg.models.load(path, device="reference"))
+
+
 def test_adapters_must_be_merged_first(tmp_path):
     model = sg.models.blank(LLAMA, quantize="int8")
     sg.models.add_lora(model, targets=["q_proj", "lm_head"])
