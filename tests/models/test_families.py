@@ -9,6 +9,8 @@ from helpers import assert_close, sample
 from safetensors.numpy import save_file
 
 import snuggrad as sg
+from snuggrad.models.generation.engine import Engine
+from snuggrad.models.sampling import Sampling
 
 SIZES = {
     "vocab_size": 64,
@@ -186,11 +188,21 @@ def test_a_config_that_would_run_wrongly_is_refused_by_name(family, changes, mes
         sg.models.blank(config_for(family, **changes), device="meta")
 
 
-def test_longrope_generates_no_further_than_its_cache_is_valid():
-    model = sg.models.blank(config_for("phi4"), device="reference")
-    assert len(model.generate(TOKENS[1, :14].tolist(), 9)) == 3
-    with pytest.raises(sg.SnuggradError, match="holds 1 to 16"):
-        model.generate(TOKENS[1].tolist())
+@pytest.mark.parametrize("ahead", [1, 5])
+def test_longrope_reads_a_sequence_again_when_it_passes_the_first_context(tmp_path, ahead):
+    """The prompts share a page, which must not serve both sides of that point."""
+    config = config_for("phi4", original_max_position_embeddings=21, num_hidden_layers=2)
+    model = on_reference(saved(tmp_path, config, random_weights(config)))
+    engine = Engine(model, max_batch=4)
+    engine.ahead, ids = ahead, TOKENS.reshape(-1).tolist()
+    requests = [engine.submit(ids[:n], 7, Sampling()) for n in (18, 22, 21, 9)]
+    while not engine.is_idle:
+        engine.step()
+    for request in requests:
+        tokens = list(request.prompt)
+        for _ in range(7):
+            tokens.append(int(logits_of(model, tokens)[-1].argmax()))
+        assert request.ids == tokens
 
 
 def on_reference(folder, **options):
@@ -331,7 +343,7 @@ def test_families_match_transformers(tmp_path, family, changes):
     for name, x in peer.named_parameters():
         np.testing.assert_allclose(gradients[name], x.grad.numpy(), 1e-3, 1e-5, err_msg=name)
     prompt = TOKENS[1, :7].tolist()
-    assert model.generate(prompt, 8) == greedy(peer, prompt, 8)
+    assert model.generate(prompt, 13) == greedy(peer, prompt, 13)
 
 
 @pytest.mark.peers

@@ -25,6 +25,7 @@ class Decoder(nn.Module):
     PREFIX: ClassVar[str]  # of names in a file, which some files have and some do not
     TABLE: ClassVar[str]  # the name of the tokens' embedding
     offloads = False  # whether it was loaded with `offload`
+    longrope_switch: int | None = None  # past this length, all keys of a sequence change
     origin: Origin | None = None
 
     def __init__(self, vocabulary: int, context: int, cached: tuple[int, int, int]) -> None:

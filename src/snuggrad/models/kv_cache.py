@@ -29,6 +29,10 @@ class Cache(abc.ABC):
     def positions(self) -> sg.Tensor:
         """Of the call's tokens. It broadcasts to (sequence, token)."""
 
+    def furthest(self) -> sg.Tensor:
+        """The position of each sequence's last token, which a later call may bring."""
+        return self.positions()
+
     @abc.abstractmethod
     def write(self, layer: int, pairs: sg.Tensor) -> None:
         """`pairs` is (keys or values, sequence, head, token, feature)."""
@@ -50,6 +54,10 @@ class ChunkCache(Cache):
     """For prefill: the tokens fill the last `count` pages of one sequence."""
 
     count: int
+    last: int
+
+    def furthest(self) -> sg.Tensor:
+        return sg.arange(self.last, self.last + 1, device=self.pool.device)[None]
 
     def positions(self) -> sg.Tensor:
         end = self.table.shape[1] * PAGE

@@ -7,13 +7,10 @@ have experts in place of the MLP.
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 import snuggrad as sg
 from snuggrad import nn
-from snuggrad.core.index import high
-from snuggrad.frontend.base.sizes import as_size
 from snuggrad.models.configs import ACTIVATIONS, gated
 from snuggrad.models.decoder import Decoder, attend
 from snuggrad.models.experts import SparseMLP
@@ -150,9 +147,8 @@ class Llama(Decoder):
 
     def __init__(self, config: LlamaConfig) -> None:
         cached = config.num_hidden_layers, config.key_heads, config.features
-        # Past its first context, longrope turns every position anew, which outdates a cache.
-        context = min(config.max_position_embeddings, config.rotary.switch or sys.maxsize)
-        super().__init__(config.vocab_size, context, cached)
+        super().__init__(config.vocab_size, config.max_position_embeddings, cached)
+        self.longrope_switch = config.rotary.switch
         self.config, self.model = config, Body(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
@@ -162,16 +158,13 @@ class Llama(Decoder):
     def _last_norm(self) -> Any:
         return self.model.norm.weight
 
-    def _positions(self, tokens: sg.Tensor, cache: Cache | None) -> sg.Tensor:
-        """Without a cache, longrope has its whole context."""
-        if cache is None and high(as_size(tokens.shape[-1])) <= self.config.max_position_embeddings:
-            return sg.arange(tokens.shape[-1], device=self.device)
-        return super()._positions(tokens, cache)
-
     def hidden(self, tokens: sg.Tensor, cache: Cache | None = None) -> sg.Tensor:
         config, positions = self.config, self._positions(tokens, cache)
         rotaries = config.rotaries or (config.rotary,) * config.num_hidden_layers
-        tables = {x: x.tables(positions, config.features) for x in dict.fromkeys(rotaries)}
+        furthest = positions if cache is None else cache.furthest()
+        tables = {
+            x: x.tables(positions, furthest, config.features) for x in dict.fromkeys(rotaries)
+        }
         x: sg.Tensor = self.model.embed_tokens(tokens).astype(self.dtype)
         if config.model_type == "gemma3_text":
             # The model was trained with this factor rounded to its dtype.

@@ -104,15 +104,18 @@ class Rotary:
             if (count := len(getattr(self, name))) != turned // 2:
                 raise InputError(f"{name} has {count} numbers, but a head has {turned // 2} pairs.")
 
-    def tables(self, positions: sg.Tensor, features: int) -> RotaryTables:
-        """In float32 whatever the model's dtype, since bfloat16 cannot count past 256."""
+    def tables(self, positions: sg.Tensor, furthest: sg.Tensor, features: int) -> RotaryTables:
+        """In float32 whatever the model's dtype, since bfloat16 cannot count past 256.
+
+        The largest of `furthest` along its last axis is the position of each sequence's last token.
+        """
         plain, device = self._frequencies(self.turned(features)), positions.device
         if self.rope_type == "longrope":
             short, long = (
                 sg.asarray((plain / divisors).astype(np.float32), device=device)
                 for divisors in (self.short_factor, self.long_factor)
             )
-            is_long = (positions >= self.original_max_position_embeddings).any(-1, keepdims=True)
+            is_long = (furthest >= self.original_max_position_embeddings).any(-1, keepdims=True)
             frequencies = sg.where(is_long[..., None], long, short)
         else:
             frequencies = sg.asarray(plain.astype(np.float32), device=device)

@@ -193,7 +193,7 @@ class Engine:
             count = min(self.programs.chunk_for(request.unread), request.unread)
             end = table.length + count
             ids, pages = request.ids[table.length : end], table.pages[: pages_for(end)]
-            self.programs.prefill(ids, pages, self._pool.tensor)
+            self.programs.prefill(ids, pages, self._pool.tensor, len(request.ids) - 1)
             table.length, budget = end, budget - pages_for(count) * PAGE
             self._check_model()
             self.pages.publish(table, request.ids)
@@ -208,7 +208,8 @@ class Engine:
     def _admit(self) -> bool:
         self._check_model()
         request, length = self.waiting[0], len(self.waiting[0].ids)
-        table = self.pages.longest_prefix(request.ids, length - 1)
+        salt = b"long" if length > (self.model.longrope_switch or length) else b""
+        table = self.pages.longest_prefix(request.ids, length - 1, salt)
         # With room for the next steps of all, it is not preempted at once.
         planned = length + min(self.ahead, request.remaining - 1)
         if not self._has_room(self.pages.needed(table, planned) + len(self.running)):
@@ -216,7 +217,7 @@ class Engine:
                 return False
             self._drop_pool()  # a larger one did not fit beside it
             self._grow_to(pages_for(length + request.remaining - 1))
-            table = self.pages.longest_prefix(request.ids, length - 1)
+            table = self.pages.longest_prefix(request.ids, length - 1, salt)
         request.table = table
         self.running.append(self.waiting.popleft())
         self.pages.claim(table)
@@ -260,12 +261,15 @@ class Engine:
             self.pages.publish(request.table, request.ids)
         if is_last:
             self._finish(request)
+        elif request.table.length == self.model.longrope_switch:  # so it is read again
+            self._preempt(request)
 
     def _steps_for(self, batch: list[Request]) -> int:
         """Running ahead must not delay a first token, or the rest of a prompt."""
         if len(batch) < len(self.running) or any(x.draws.needs_host or not x.tokens for x in batch):
             return 1
-        return min([self.ahead, *(request.remaining for request in batch)])
+        limits = [(self.model.longrope_switch or 0) - request.table.length for request in batch]
+        return min([self.ahead, *(x.remaining for x in batch), *(x for x in limits if x > 0)])
 
     def _extend(self, request: Request, steps: int) -> bool:
         table = request.table

@@ -58,9 +58,9 @@ class Pages:
         self._by_key.clear()
         self._key_of.clear()
 
-    def longest_prefix(self, ids: Sequence[int], length: int) -> BlockTable:
+    def longest_prefix(self, ids: Sequence[int], length: int, salt: bytes = b"") -> BlockTable:
         """The stored pages of the first `length` of `ids`, as far as they go. See `claim`."""
-        table = BlockTable(self._root)
+        table = BlockTable(self._root + salt)
         for key in table.following_keys(ids, length):
             if (page := self._by_key.get(key)) is None:
                 break

@@ -49,11 +49,11 @@ class Programs:
 
         # The engine checks the prompt's ids and makes the tables, so no index can be bad.
         @sg.no_grad()
-        def prefill(tokens: sg.Tensor, table: sg.Tensor, pool: sg.Tensor) -> None:
+        def prefill(tokens: sg.Tensor, last: int, table: sg.Tensor, pool: sg.Tensor) -> None:
             """`tokens` is (page, token)."""
             promise_valid_indices()
             count = tokens.shape[0]
-            model.hidden(tokens.reshape(1, count * PAGE), ChunkCache(pool, table, count))
+            model.hidden(tokens.reshape(1, count * PAGE), ChunkCache(pool, table, count, last))
 
         @sg.no_grad()
         def decode(
@@ -74,10 +74,11 @@ class Programs:
 
         reading = tune * PREFILL_SHARE / (1 + len(self.fixed_chunks))
         decoding = tune * (1 - PREFILL_SHARE) / min(bounds.batch, 2)
+        read = paged | {"last": position}
         alone = {"position": position, "page": sg.Dim("page", max=bounds.pages - 1)}
         together = {"tokens": {0: rows}, "starts": {0: rows}, "table": {0: rows, 1: width}}
-        self._prefill = sg.jit(prefill, tune=reading, dynamic=paged | {"tokens": {0: chunk}})
-        self._prefill_fixed = sg.jit(prefill, tune=reading, dynamic=paged)
+        self._prefill = sg.jit(prefill, tune=reading, dynamic=read | {"tokens": {0: chunk}})
+        self._prefill_fixed = sg.jit(prefill, tune=reading, dynamic=read)
         self.decode = sg.jit(decode, tune=decoding, dynamic=paged | alone)
         self.decode_batch = sg.jit(
             decode_batch, tune=decoding, dynamic=paged | together | {"steps": position}
@@ -89,10 +90,15 @@ class Programs:
         fitting = (size for size in self.fixed_chunks if size <= padded)
         return max(fitting, default=min(padded, self.bounds.chunk))
 
-    def prefill(self, ids: Sequence[int], pages: Sequence[int], pool: sg.Tensor) -> None:
-        """`ids` go into the last of `pages`. Decoding overwrites their padding."""
+    def prefill(self, ids: Sequence[int], pages: Sequence[int], pool: sg.Tensor, last: int) -> None:
+        """`ids` go into the last of `pages`. Decoding overwrites their padding.
+
+        `last` is the position of the whole sequence's last token.
+        """
         tokens = np.pad(ids, (0, -len(ids) % PAGE)).reshape(-1, PAGE)
-        self._reader_of(tokens.size)(self.upload(tokens), self.upload([pages], np.int32), pool)
+        self._reader_of(tokens.size)(
+            self.upload(tokens), last, self.upload([pages], np.int32), pool
+        )
 
     def upload(self, values: Any, dtype: type = np.int64) -> sg.Tensor:
         return sg.asarray(np.asarray(values, dtype), device=self.model.device)
@@ -115,7 +121,7 @@ class Programs:
             left -= (size := self.chunk_for(left))
             sizes.add(size if size in self.fixed_chunks else PAGE)
         for size in sorted(sizes):
-            arguments = ids(size // PAGE, PAGE), ids(1, size // PAGE, dtype=sg.int32), pool
+            arguments = ids(size // PAGE, PAGE), 0, ids(1, size // PAGE, dtype=sg.int32), pool
             calls.append((self._reader_of(size), arguments))
         return calls
 

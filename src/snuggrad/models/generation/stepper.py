@@ -30,7 +30,9 @@ class Stepper:
         start = 0
         while start < len(ids):
             end = min(start + self.programs.chunk_for(len(ids) - start), len(ids))
-            self.programs.prefill(ids[start:end], self._pages[: pages_for(end)], self._pool)
+            self.programs.prefill(
+                ids[start:end], self._pages[: pages_for(end)], self._pool, len(ids) - 1
+            )
             start = end
 
     def arguments(self, token: int, position: int) -> tuple[Any, ...]:
