@@ -5,6 +5,7 @@ import importlib
 import pytest
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("expecttest")  # which PyTorch's samples import
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 LAYERS = "ctc_loss embedding_bag max_pool3d adaptive_max_pool2d fractional_max_pool2d"
 COMPILED = """masked_scatter scatter_reduce.amax index_reduce.prod unfold var_mean cummax mode
