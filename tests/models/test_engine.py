@@ -16,6 +16,7 @@ from snuggrad.models.generation import programs, sizing
 from snuggrad.models.generation.engine import Engine
 from snuggrad.models.generation.pool import Pool, page_bytes
 from snuggrad.models.sampling import Sampling
+from snuggrad.runtime.registry import get_device
 
 CONFIG = {"model_type": "llama", "vocab_size": 96, "hidden_size": 32, "intermediate_size": 64}
 CONFIG |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -194,6 +195,48 @@ def test_a_pool_that_cannot_be_copied_is_replaced(monkeypatch):
     reply = new_model().generate([5, 6], 70)
     assert len(reply) == 70
     assert_greedy([5, 6], reply)
+
+
+def test_a_paused_stream_delays_no_other_call():
+    model = new_model()
+    paused = model.stream([1], 100)
+    next(paused)
+    (request,) = model._generator._engine.running
+    assert_greedy([2, 3], model.generate([2, 3], 4))
+    assert len(request.tokens) == 1
+    assert len(list(paused)) == 99
+
+
+def test_a_stream_refuses_bad_options_at_once():
+    for options, message in [({"logit_bias": {96: 1}}, "token 96"), ({"stop": "a"}, "tokenizer")]:
+        with pytest.raises(sg.SnuggradError, match=message):
+            shared_model().stream([1], **options)
+    assert shared_model().generate(np.zeros((0, 3), int)) == []
+
+
+def test_an_engine_that_no_longer_fits_is_planned_again(monkeypatch):
+    model = shared_model()
+    expected, old = model.generate([5, 6], 3), model._generator._engine
+
+    def refused(*_):
+        raise sg.OutOfMemoryError("full")
+
+    monkeypatch.setattr(old.programs, "prefill", refused)
+    assert model.generate([5, 6], 3) == expected
+    monkeypatch.setattr(programs.Programs, "prefill", refused)
+    with pytest.raises(sg.OutOfMemoryError):
+        model.generate([5, 6], 3)
+
+
+def test_the_pool_of_a_model_that_is_gone_is_reused():
+    allocator = get_device("cpu").allocator
+    gc.collect()
+    allocator.stats()
+    before = set(allocator._parked)
+    new_model().generate([5, 6], 3)
+    gc.collect()
+    allocator.stats()
+    assert set(allocator._parked) <= before
 
 
 def test_streams_and_threads_share_a_model():

@@ -88,6 +88,8 @@ class Allocator:
         self._parked: dict[Block, None] = {}  # cached too, but with contents that may be wanted
         self._returned: deque[Block] = deque()
         self._unreserved: deque[int] = deque()
+        self._unwanted: deque[Block] = deque()
+        self.abandon: Callable[[Block], None] = self._unwanted.append  # a block that was parked
         # It never waits for the lock: the garbage collector may call it even inside `take`.
         self.give_back: Callable[[Block], None] = self._returned.append
 
@@ -207,6 +209,10 @@ class Allocator:
         while self._unreserved:
             nbytes = self._unreserved.popleft()
             self._used, self._held = self._used - nbytes, self._held - nbytes
+        while self._unwanted:
+            if (block := self._unwanted.popleft()) in self._parked:
+                del self._parked[block]
+                self._cache(block)
         while self._returned:
             try:
                 block = self._returned.popleft()

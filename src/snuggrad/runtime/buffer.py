@@ -153,20 +153,27 @@ class Borrowed(Buffer):
 class Parked:
     """Takes over a buffer's memory, whose contents the allocator keeps until it needs the room."""
 
+    __slots__ = ("__del__", "_parts")
+
     def __init__(self, buffer: Buffer) -> None:
         """Nothing may use `buffer` afterwards."""
         self._parts = buffer.device, buffer.size, buffer.dtype, buffer.block
         uninterrupted(self._take_over, buffer)
 
     def _take_over(self, buffer: Buffer) -> None:
-        buffer.__del__ = int  # type: ignore[assignment]
-        buffer.device.allocator.park(buffer.block)
+        allocator = buffer.device.allocator
+        allocator.park(buffer.block)
+        del buffer.__del__
+        self.__del__ = partial(allocator.abandon, buffer.block)
 
     def reclaimed(self) -> Buffer | None:
+        """It may be called once."""
+        return uninterrupted(self._reclaimed)
+
+    def _reclaimed(self) -> Buffer | None:
         device, *_, block = self._parts
-        return uninterrupted(
-            lambda: Buffer(*self._parts) if device.allocator.unpark(block) else None
-        )
+        del self.__del__
+        return Buffer(*self._parts) if device.allocator.unpark(block) else None
 
 
 class Loan:

@@ -31,8 +31,7 @@ FIRST_PAGES = 16  # of a pool that grows
 class Engine:
     """Serves requests within what was planned. One thread drives it, by calling `step`.
 
-    When pages run out, the youngest request gives its own back
-    and waits, and later has its tokens read again.
+    When pages run out, the youngest request gives its own back and waits, and is later read again.
     """
 
     def __init__(
@@ -76,13 +75,12 @@ class Engine:
     def is_idle(self) -> bool:
         return not (self.waiting or self.running)
 
-    def suits(self, runs: Sequence[sizing.Run]) -> bool:
+    def suits(self, runs: Sequence[sizing.Run], batch: int) -> bool:
         """Whether it serves them about as well as one that is planned for them."""
-        wanted = sizing.bounds_for(self.model, runs, min(len(runs), self.max_batch))
         return (
             max(run.length(self.model) for run in runs) <= self.context
-            and (len(runs) == 1 or self.max_batch > 1)
-            and wanted.pages <= self._wanted_pages
+            and batch <= self.max_batch
+            and sizing.bounds_for(self.model, runs, batch).pages <= self._wanted_pages
         )
 
     def compile(self, prompt_length: int | None = None, sampling: Sampling | None = None) -> None:

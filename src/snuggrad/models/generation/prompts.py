@@ -11,19 +11,19 @@ import numpy as np
 
 import snuggrad as sg
 from snuggrad import nn
-from snuggrad.core.errors import InputError
+from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.forks import fork_safe_lock
 from snuggrad.core.settings import settings
 from snuggrad.frontend.base.versions import Version
 from snuggrad.models.generation.engine import Engine
 from snuggrad.models.generation.request import Request, checked_count, checked_prompt
-from snuggrad.models.generation.sizing import Run, offloads
+from snuggrad.models.generation.sizing import Run, offloads, round_up
 from snuggrad.models.sampling import Sampling, Token
 
 if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder
 
-MAX_BATCH = 32  # of a list's prompts that decode together
+MAX_BATCH = 32  # sequences that decode together
 TEMPLATE_ARGUMENTS = "tools", "template_options"
 
 
@@ -79,12 +79,9 @@ class Generator:
         encoded, sampling = self._checked(prompts, max_tokens, options)
         if sampling.logprobs is not None:
             raise InputError("`generate` returns no log-probabilities. Use `stream` for them.")
-        with self._submitted(encoded, max_tokens, sampling) as (engine, requests):
-            for request in requests:
-                while not request.is_done:
-                    self._step(engine)
-                if request.error:
-                    raise request.error
+        if not encoded:
+            return []
+        *_, requests = self._rounds(encoded, max_tokens, sampling, is_stream=False)
         return [
             "".join(x.text for x in request.tokens)
             if prompt.is_text
@@ -97,18 +94,9 @@ class Generator:
         if is_list_of_prompts(prompt):
             raise InputError("`stream` takes one prompt. Give a list of them to `generate`.")
         encoded, sampling = self._checked([prompt], max_tokens, options)
-
-        def tokens() -> Iterator[Token]:
-            with self._submitted(encoded, max_tokens, sampling, True) as (engine, (request,)):
-                is_done = False
-                while not is_done:
-                    self._step(engine)
-                    is_done = request.is_done
-                    yield from request.take()
-                if request.error:
-                    raise request.error
-
-        return tokens()
+        rounds = self._rounds(encoded, max_tokens, sampling, is_stream=True)
+        next(rounds)
+        return (token for (request,) in rounds for token in request.take())
 
     def _checked(
         self, prompts: list[Any], max_tokens: int, options: dict[str, Any]
@@ -117,9 +105,31 @@ class Generator:
         checked_count(max_tokens)
         return [_encoded(self._model, prompt, options) for prompt in prompts], sampling
 
+    def _rounds(
+        self, prompts: list[Prompt], max_tokens: int, sampling: Sampling, is_stream: bool
+    ) -> Iterator[list[Request]]:
+        """Yields the requests once they are submitted, and again after each step."""
+        while True:
+            kept = self._engine
+            with self._submitted(prompts, max_tokens, sampling, is_stream) as (engine, requests):
+                yield requests
+                is_done, error = False, None
+                while not (is_done or error):
+                    with self._running():
+                        engine.step()
+                        is_done = all(request.is_done for request in requests)
+                        error = next((x.error for x in requests if x.error), None)
+                    yield requests
+            if not error:
+                return
+            is_shown = is_stream and requests[0].tokens
+            if is_shown or engine is not kept or not isinstance(error, OutOfMemoryError):
+                raise error
+            self._engine = None  # it was planned when more was free, or for a shorter prompt
+
     @contextlib.contextmanager
     def _submitted(
-        self, prompts: list[Prompt], max_tokens: int, sampling: Sampling, is_stream: bool = False
+        self, prompts: list[Prompt], max_tokens: int, sampling: Sampling, is_stream: bool
     ) -> Iterator[tuple[Engine, list[Request]]]:
         requests: list[Request] = []
         with self._running():
@@ -140,17 +150,16 @@ class Generator:
 
     def _engine_for(self, runs: list[Run]) -> Engine:
         model, engine = self._model, self._engine
-        batch = 1 if len(runs) == 1 else MAX_BATCH
+        others = (
+            len(engine.running) + len(engine.waiting) if engine else 0
+        )  # such as paused streams
+        batch = min(round_up(len(runs) + others), MAX_BATCH)
         made_for = model.device, model.dtype, offloads(model)
-        if not (engine and made_for == self._made_for and engine.suits(runs)):
+        if not (engine and made_for == self._made_for and engine.suits(runs, batch)):
             self._engine = None
             engine = self._engine = Engine(model, batch, tune=settings().tune, runs=runs)
             self._made_for = made_for
         return engine
-
-    def _step(self, engine: Engine) -> None:
-        with self._running():
-            engine.step()
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

@@ -60,8 +60,8 @@ def bounds_for(model: Decoder, runs: Sequence[Run], batch: int) -> Bounds:
     """They are round, so that other runs find the same programs."""
     lengths = sorted(run.length(model) for run in runs)
     usual = OFFLOADED_CONTEXT if offloads(model) else USUAL_CONTEXT
-    context = min(max(usual, _round_up(lengths[-1])), model.context)
-    pages = max(pages_for(context), _round_up(sum(map(pages_for, lengths[-batch:]))) * (batch > 1))
+    context = min(max(usual, round_up(lengths[-1])), model.context)
+    pages = max(pages_for(context), round_up(sum(map(pages_for, lengths[-batch:]))) * (batch > 1))
     return Bounds(context, pages, batch, _largest_chunk(model, context))
 
 
@@ -92,7 +92,7 @@ def for_serving(
     return _fitted(model, wanted, least, tune, reserved, limit, None)
 
 
-def _round_up(count: int) -> int:
+def round_up(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 

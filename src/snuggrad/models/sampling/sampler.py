@@ -59,7 +59,10 @@ class Sampler:
         tokenizer: Tokenizer | None = None,
         stop_tokens: Collection[int] = (),
     ) -> Draws:
-        """A new sequence. It raises for options that this model cannot serve."""
+        """A new sequence. It raises for options that this model cannot serve.
+
+        Any thread may call it, so it must touch neither the device nor the batch.
+        """
         if (last := max(sampling.logit_bias or [0])) >= self.vocabulary:
             raise InputError(
                 f"logit_bias has the token {last}, but ids go from 0 to {self.vocabulary - 1}."
