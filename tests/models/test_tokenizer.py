@@ -3,6 +3,8 @@
 import itertools
 import json
 import random
+import sys
+import time
 
 import pytest
 import tokenizers
@@ -10,6 +12,7 @@ from tiny_tokenizers import KINDS, PIECES, write
 from tokenizers import models
 
 import snuggrad as sg
+from snuggrad.core.background import in_background
 from snuggrad.models import chat_template
 from snuggrad.models.checkpoint import Checkpoint
 from snuggrad.models.sampling import Choice, Token
@@ -193,3 +196,29 @@ def test_the_limits_grow_with_the_conversation():
         {%- endif %}{% endfor %}{{ n.text | trim }}"""
     expected = ("user:" + "acd" * 2000) * 200
     assert chat_template.render(template, {"messages": messages}) == expected
+
+
+@pytest.mark.parametrize("ending", [None, "", "<s>"], ids=["text", "chat", "marked"])
+def test_other_threads_run_while_a_worker_encodes(tmp_path, ending):
+    tokenizer, text = write(tmp_path, next(iter(KINDS)), chat_template=TEMPLATE), "a b " * 5000
+    turns = 0
+
+    def encode():
+        return tokenizer.encode(text) if ending is None else chat(tokenizer, text + ending)
+
+    def work():
+        for _ in range(20):  # a busy machine may leave the main thread out for a while
+            before, ids = turns, encode()
+            if turns > before:
+                return ids
+
+    expected, interval = encode(), sys.getswitchinterval()
+    sys.setswitchinterval(100)  # so the worker keeps the GIL unless it releases it
+    try:
+        encoding = in_background(work)
+        while not encoding.done():
+            turns += 1
+            time.sleep(0.001)
+    finally:
+        sys.setswitchinterval(interval)
+    assert encoding.result() == expected

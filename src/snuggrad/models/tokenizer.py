@@ -7,6 +7,7 @@ import functools
 import json
 import re
 import secrets
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -61,7 +62,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """With the tokens that the model expects around a text, such as one for its start."""
         with self._blaming_the_file():
-            ids: list[int] = self._inner.encode(_valid(text)).ids
+            ids: list[int] = _encoding(self._inner, _valid(text), adds_tokens=True).ids
         return ids or ([] if self.start_token is None else [self.start_token])
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
@@ -158,10 +159,10 @@ class Tokenizer:
         with self._blaming_the_file():
             if self._mark in text or self._inner.encode_special_tokens:
                 return self._encode_marked(text)
-            return list(self._inner.encode(text, add_special_tokens=False).ids)
+            return list(_encoding(self._inner, text, adds_tokens=False).ids)
 
     def _encode_marked(self, text: str) -> list[int]:
-        encoding, ids = self._unmarking.encode(text, add_special_tokens=False), []
+        encoding, ids = _encoding(self._unmarking, text, adds_tokens=False), []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token in self._controls and self._mark in text[start:end]:
                 # The vocabulary itself has the control token as a piece, so spell that out.
@@ -237,6 +238,17 @@ class Tokenizer:
                 raise
             cause = " ".join(str(error).split())
             raise InputError(f"{self._source.place} is not a usable tokenizer: {cause}") from None
+
+
+def _encoding(tokenizer: Any, text: str, adds_tokens: bool) -> Any:
+    """On a worker thread it releases the GIL, so that a long prompt pauses no other stream.
+
+    Only `encode_batch` does that. But it starts a thread pool, of which some versions of tokenizers
+    warn at each later fork, so the main thread does without.
+    """
+    if threading.current_thread() is threading.main_thread():
+        return tokenizer.encode(text, add_special_tokens=adds_tokens)
+    return tokenizer.encode_batch([text], add_special_tokens=adds_tokens)[0]
 
 
 def _valid(text: str) -> str:
