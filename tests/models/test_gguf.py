@@ -14,6 +14,7 @@ from tiny_gguf import (
     Type,
     blocks_of,
     converted,
+    finish,
     interleaving,
     random_weights,
     write_gguf,
@@ -23,6 +24,9 @@ from tiny_gguf import (
 import snuggrad as sg
 from snuggrad.core.errors import DeviceError
 from snuggrad.models.checkpoint import Checkpoint
+from snuggrad.models.gguf.header import read_header
+from snuggrad.models.hub import Repository
+from snuggrad.models.ranges import File
 
 IDS = list(range(3, 23))
 GPT2 = {"n_embd": 32, "n_inner": 64, "n_layer": 1, "n_head": 2, "n_positions": 32}
@@ -100,6 +104,37 @@ def case(name):
 
 def logits(model):
     return model(sg.asarray(IDS, device=model.device)).numpy()
+
+
+@pytest.mark.parametrize("alignment", [32, 256])
+def test_the_header_is_what_the_gguf_package_reads(tmp_path, alignment):
+    writer = gguf.GGUFWriter(path := tmp_path / "x.gguf", "llama")
+    writer.add_custom_alignment(alignment)
+    samples = {gguf.GGUFValueType.STRING: ["é 世", "", "a\0"]}
+    for kind, dtype in gguf.GGUFReader.gguf_scalar_to_np.items():
+        samples[kind] = np.array([-1, 0, 100]).astype(dtype).tolist()
+    samples[gguf.GGUFValueType.FLOAT32] = [1e-5, -1.1]
+    for kind, values in samples.items():
+        writer.add_key_value(kind.name, values[0], kind)
+        writer.add_key_value(f"{kind.name}s", values, gguf.GGUFValueType.ARRAY, kind)
+    for kind in Type:
+        blocks = np.zeros((2, 3, 5 * gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+        writer.add_tensor(kind.name, blocks, raw_dtype=kind)
+    finish(writer)
+    ours, theirs = read_header(File(Repository(str(tmp_path)), path.name)), gguf.GGUFReader(path)
+    fields = {key: x.contents() for key, x in theirs.fields.items() if not key.startswith("GGUF.")}
+    assert list(ours.metadata) == list(fields)
+    for key, expected in fields.items():
+        if isinstance(expected, list):
+            assert (
+                list(ours.metadata.get(key, list if key == "STRINGs" else np.ndarray)) == expected
+            )
+        else:  # we give a float32 as its shortest decimal
+            value = ours.metadata.get(key, type(expected))
+            assert (float(np.float32(value)) if key == "FLOAT32" else value) == expected
+    assert [(x.name, x.shape[::-1], x.type, x.start, x.nbytes) for x in ours.tensors] == [
+        (x.name, tuple(x.shape), x.tensor_type, x.data_offset, x.n_bytes) for x in theirs.tensors
+    ]
 
 
 @pytest.mark.parametrize("name", CASES)

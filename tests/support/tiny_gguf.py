@@ -109,11 +109,15 @@ def write_gguf(path, metadata, tensors, **options):
             writer.add_tensor(name, x[0], raw_dtype=Type[x[1]])
         elif x is not None:
             writer.add_tensor(name, x)
+    finish(writer)
+    return path
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def write_tiny_gguf(path, changes=None, tensor_changes=None, kind="Q8_0", **options):
