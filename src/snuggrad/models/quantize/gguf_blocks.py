@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -49,15 +48,18 @@ def parts_of(rows: Array, kind: str) -> dict[str, Array]:
 
 def _unpacked(packed: Array, bits: int, length: int) -> Array:
     """Each `length` bytes give their lowest fields, then their next ones."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    fields: Array = packed.reshape(-1, 1, length) >> shifts & (1 << bits) - 1
-    return fields
+    words = packed.view(np.uint64).reshape(-1, length // 8)  # NumPy is slow along short axes
+    mask = np.uint64(((1 << bits) - 1) * 0x0101010101010101)
+    planes = [(words >> np.uint64(shift) & mask).view(f"V{length}") for shift in range(0, 8, bits)]
+    return np.stack(planes, 1).view(np.uint8)
 
 
 def _packed(fields: Array, bits: int) -> Array:
     """The reverse of `_unpacked`, for runs of `RUN` fields."""
-    fields = fields.reshape(-1, 8 // bits, RUN * bits // 8)
-    return functools.reduce(np.bitwise_or, (fields[:, n] << n * bits for n in range(8 // bits)))
+    length = RUN * bits // 8
+    runs = fields.reshape(-1).view(f"V{length}").reshape(-1, 8 // bits)
+    planes = np.ascontiguousarray(runs.T).view(np.uint32)
+    return np.asarray(sum(plane << n * bits for n, plane in enumerate(planes))).view(np.uint8)
 
 
 def _six_bit_pairs(packed: Array) -> tuple[Array, Array]:

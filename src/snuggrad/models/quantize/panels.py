@@ -36,7 +36,11 @@ class Panels:
         if missing := -rows % self.width:
             plain = xp.pad(plain, [*[(0, 0)] * len(stack), (0, missing), (0, 0), (0, 0)])
         shape = (*stack, (rows + missing) // self.width, self.width, -1, self.word)
-        return xp.reshape(plain, shape).swapaxes(-3, -2)
+        panels = xp.reshape(plain, shape).swapaxes(-3, -2)
+        if xp is sg or self.word == 1 or panels.strides[-1] != panels.itemsize:
+            return panels
+        words = panels.view(f"u{self.word * panels.itemsize}")  # which are copied whole, so faster
+        return np.ascontiguousarray(words).view(panels.dtype)
 
     def plain(self, stored: sg.Tensor) -> sg.Tensor:
         """A view. The axes before the matrix may be any."""
