@@ -99,3 +99,16 @@ def test_a_damaged_or_later_folder_gets_one_message(tmp_path, changes, message):
     weights.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     with pytest.raises(sg.SnuggradError, match=message):
         sg.models.load(tmp_path)
+
+
+def test_converting_a_model_leaves_its_packed_weights_as_they_are(tmp_path):
+    path = write_tiny_gguf(tmp_path / "x.gguf")
+    sg.models.save(sg.models.load(path, sg.float32).to(sg.bfloat16), tmp_path / "saved")
+    assert_same_bits(sg.models.load(tmp_path / "saved"), sg.models.load(path, sg.bfloat16))
+
+
+def test_a_model_of_several_dtypes_is_refused(tmp_path):
+    model = sg.models.load(write_tiny_gguf(tmp_path / "x.gguf"))
+    model.model.layers[0].to(sg.float32)
+    with pytest.raises(sg.SnuggradError, match=r"layers\.0\..* is float32, but .* bfloat16"):
+        sg.models.save(model, tmp_path / "saved")

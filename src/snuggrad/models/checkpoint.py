@@ -12,7 +12,7 @@ from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.core.settings import offload_or_setting, settings
 from snuggrad.core.tiers import OffloadArgument, Tier
-from snuggrad.frontend.base.handle import point_at, value_of
+from snuggrad.frontend.base.handle import point_at
 from snuggrad.frontend.base.operands import allocated
 from snuggrad.graph.node import Data, Node
 from snuggrad.models import hub
@@ -99,7 +99,7 @@ class Checkpoint:
         if weights is None:
             downloading = in_background(lambda: source.weights(layout))
             if dtype:
-                convert(model, dtype)
+                model.to(dtype)
                 meanwhile(model)
             weights = downloading.result()
         stored = weights[model.TABLE].floats
@@ -157,9 +157,3 @@ def pack_layers(
         )
     model.origin = Origin(values, {name: x for name, x in kinds.items() if name not in kept})
     return kept, quantized
-
-
-def convert(model: Decoder, dtype: DType) -> None:
-    """Like `model.to`, but the scales of quantised weights keep their own dtype."""
-    for parameter in model.parameters():
-        point_at(parameter, value_of(parameter.detach().astype(dtype)))

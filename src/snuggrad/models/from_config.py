@@ -11,7 +11,7 @@ import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError
-from snuggrad.models.checkpoint import Checkpoint, convert, layout_of, pack_layers
+from snuggrad.models.checkpoint import Checkpoint, layout_of, pack_layers
 from snuggrad.models.configs import FLOATS, named_dtype
 from snuggrad.models.decoder import Decoder
 from snuggrad.models.families import config_of, model_of
@@ -57,8 +57,7 @@ def blank(
             matrix.assign(weights[key].detach())
         else:
             _randomize(matrix)
-    convert(made, dtype)
-    return made.eval()
+    return made.to(dtype).eval()
 
 
 def _randomize(matrix: Quantized) -> None:

@@ -47,6 +47,12 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
     values = {key: x for key, x in model.origin.values.items() if key != "torch_dtype"}
     values["tie_word_embeddings"] = HEAD not in tensors and HEAD not in matrices
     _check_layers({name: x.shape for name, x in tensors.items()}, set(matrices), values)
+    for name, x in tensors.items():
+        if x.dtype is not model.dtype:
+            raise InputError(
+                f"{name} is {x.dtype}, but would load again in the model's {model.dtype}. Convert "
+                "the whole model first, with `model.to(dtype)`."
+            )
     for name, matrix in matrices.items():
         tensors |= {f"{name}.{part}": x for part, x in matrix.state_dict().items()}
     texts = model.tokenizer.files() if model.tokenizer else {}

@@ -49,6 +49,7 @@ class Module(Stateful):
     training: bool
     _buffers: dict[str, bool]  # whether each belongs in the state dict
     _state_aliases: ClassVar[Mapping[str, str]] = {}  # other keys that load, and what each means
+    _is_packed: ClassVar[bool] = False  # its buffers are one format, whose dtypes `to` keeps
     forward: Callable[..., Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -226,8 +227,9 @@ class Module(Stateful):
         if active.capture:
             raise CaptureError("A module cannot be moved or converted inside jit.")
         tensors = [*self.parameters(), *self.buffers()]
+        packed = {id(x) for own in self.modules() if own._is_packed for x in own.buffers()}
         for x in tensors + [x.grad for x in tensors if x.grad is not None]:
-            wanted = dtype if x.dtype.is_float else None
+            wanted = dtype if x.dtype.is_float and id(x) not in packed else None
             point_at(x, value_of(asarray(x.detach(), dtype=wanted, device=device)))
         return self.apply(lambda module: module._after_move())
 

@@ -36,6 +36,7 @@ class Quantized(nn.Module):
     leasts: sg.Tensor  # the minimums, under the key that stored state dicts have
 
     _state_aliases: ClassVar[Mapping[str, str]] = {"minimums": "leasts"}
+    _is_packed = True
 
     def __init__(self, kind: str, like: sg.Tensor, is_transposed: bool = False) -> None:
         """With `is_transposed`, `like` and what `quantize` takes are (..., inputs, outputs)."""
