@@ -97,6 +97,7 @@ MASKS = {
     "distance": (lambda k, q, x: (x - k < 3) & (x - k >= 0), "bounds"),
     "int32": (lambda k, q, x: sg.arange(9, dtype=sg.int32) < x.astype(sg.int32) - 1, "bounds"),
     "far limits": (lambda k, q, x: (k <= x * 0 + (2**63 - 1)) & (k > x * 0 + -(2**63)), "bounds"),
+    "far offsets": (lambda k, q, x: (k + 2**62 <= x + 2**62) & (k - 2**62 > q - 2**62), "bounds"),
     "band": (lambda k, q, x: sg.triu(sg.tril(sg.ones((5, 9), dtype=sg.bool), 2), -1), "bounds"),
     "additive": (lambda k, q, x: sg.where(k > x, -np.inf, 0.0)[None, :, :9], "bounds"),
     "with holes": (lambda k, q, x: (k <= x) & (k % 3 != 1), "bounds and mask"),

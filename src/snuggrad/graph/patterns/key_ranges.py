@@ -21,7 +21,7 @@ from snuggrad.graph.node import Node
 from snuggrad.graph.patterns.matching import definition, number_of
 
 _MAX_DEPTH = 16  # of the operations that make a mask
-_FAR = 1 << 61  # beyond any key, and yet the difference of two such numbers does not overflow
+_FAR = 1 << 32  # beyond any key
 
 
 @dataclass(frozen=True)
@@ -124,13 +124,20 @@ def _compared(a: Node, b: Node, is_strict: bool, depth: int) -> Ranges | None:
     """The keys for which `a <= b`, or `a < b`."""
     if not ((left := _line(a, depth)) and (right := _line(b, depth))):
         return None
-    x, y = (apply(Op.MINIMUM, apply(Op.MAXIMUM, Term(z), -_FAR), _FAR) for _, z in (left, right))
+    x, y = Term(left[1]), Term(right[1])
     match left[0] - right[0]:
         case 1:
-            return Ranges(stops=((y - x + (not is_strict)).node,))
+            return Ranges(stops=((_difference(y, x) + (not is_strict)).node,))
         case -1:
-            return Ranges(firsts=((x - y + is_strict).node,))
+            return Ranges(firsts=((_difference(x, y) + is_strict).node,))
     return None
+
+
+def _difference(a: Term, b: Term) -> Term:
+    """`a - b`, which saturates at `_FAR` and so never overflows."""
+    least = apply(Op.MAXIMUM, b, int64.lowest + _FAR) - _FAR
+    most = apply(Op.MINIMUM, b, int64.highest - _FAR) + _FAR
+    return apply(Op.MINIMUM, apply(Op.MAXIMUM, a, least), most) - b
 
 
 def _line(node: Node, depth: int) -> tuple[int, Node] | None:
