@@ -103,6 +103,18 @@ def test_attention_keeps_its_value_and_gradients(fast_device, name):
     assert_unchanged(results, function, operands())
 
 
+def test_a_cap_does_not_overflow_the_gradient_of_float16_queries():
+    def function(q, k, v):
+        capped = ((q @ k.mT).astype(sg.float32) * 0.1 / 50).tanh() * 50
+        return F.softmax(capped).astype(v.dtype) @ v * 4096  # as a loss is scaled
+
+    arrays = operands(dtype=sg.float16)[:3]
+    with sg.config(device="reference"):
+        results = with_gradients(function, arrays)
+    assert has(ops.Attention, results[0])
+    assert_unchanged(results, rounded_once(function), arrays)
+
+
 @pytest.mark.parametrize("fill", [-3e38, -math.inf])
 @pytest.mark.parametrize("queries", [1, 20])
 def test_a_fill_replaces_a_score_that_is_nan(device, fill, queries):

@@ -201,7 +201,8 @@ def _factors(scores: _Scores, cap: float) -> tuple[Node, Node, float] | None:
     """The query, the keys, and the scale that is compiled into the kernel.
 
     Only the usual scale, one over the root of the head size, is compiled in. Any other may change
-    from call to call, so the query is multiplied by it. The kernel divides by the `cap` itself.
+    from call to call, so the query is multiplied by it. The kernel divides by the `cap` itself, so
+    that a query of 16 bits does not underflow, nor its gradient overflow.
     """
     (query, first), (keys, second) = _unscaled(scores.query), _unscaled(scores.keys)
     usual = 1 / math.sqrt(max(high(query.shape[2]), 1))
@@ -210,14 +211,15 @@ def _factors(scores: _Scores, cap: float) -> tuple[Node, Node, float] | None:
         tolerance = max((tolerance_of(fill.dtype) for _, fill in scalings), default=0)
         if math.isclose(scale, usual, rel_tol=tolerance):
             return query, keys, scale
-    query, scale = scores.query, _product(scores.scalings)
+    scalings = (*scores.scalings, *(scores.cap or ()))
+    query, scale = scores.query, _product(scalings)
     if query.dtype is float16 and (scale is None or abs(scale) > 1):  # the query could overflow
         return None
-    if scores.scalings:
+    if scalings:
         query = build.cast(query, query.dtype.computed_as)
-        for scaling in scores.scalings:
+        for scaling in scalings:
             query = _apply(scaling, query)
-    return build.cast(query, scores.query.dtype), scores.keys, float(cap)
+    return build.cast(query, scores.query.dtype), scores.keys, 1.0
 
 
 def _scaled(node: Node) -> tuple[Node, _Scaling] | None:
