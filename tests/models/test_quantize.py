@@ -9,6 +9,7 @@ import pytest
 from helpers import CUDA_TARGET, plan_of
 
 import snuggrad as sg
+from snuggrad.fusion.kernel import Contraction
 from snuggrad.generators.families import default_configs, generate
 from snuggrad.generators.matmul.cpu_blocks import BlockScaledMatmul
 from snuggrad.models.quantize import GGUF_KINDS, KINDS, Quantized, linear
@@ -148,6 +149,15 @@ def test_other_processors_give_the_same_bits(kind, monkeypatch):
         product = sg.jit(lambda x: integer_product(x, weight))
         results.append(product(sg.asarray(x, device="cpu")).numpy())
     assert all(np.array_equal(result, results[0]) for result in results)
+
+
+def test_a_vector_product_with_one_scale_for_each_tensor_is_a_sum():
+    def product(x, w, scale):  # as an ONNX model in QDQ form has it
+        return (x.astype(sg.float32) * scale) @ (w.astype(sg.float32) * scale)
+
+    arrays = np.ones((8, 64), np.int8), np.ones((64, 1), np.int8), np.float32(0.1)
+    plan = plan_of(product, *map(sg.asarray, arrays), target=get_device("cpu").target)
+    assert not any(isinstance(call.kernel.anchor, Contraction) for call in plan.calls)
 
 
 def on_h100(kind, rows, function=integer_product):

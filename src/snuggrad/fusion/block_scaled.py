@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from snuggrad.core.dtypes import float32, int8
 from snuggrad.core.operators import Op
 from snuggrad.graph import node as ops
+from snuggrad.graph.block_scaled import BLOCK
 from snuggrad.graph.node import Node
 
 _INLINED = ops.View | ops.Elementwise | ops.Cast | ops.Gather | ops.Fill | ops.Arange
@@ -61,7 +62,7 @@ def dequantized_root(operand: Node) -> Node | None:
 def rounded_activations(product: Node) -> tuple[Node, Node] | None:
     """The left operand and its int8 codes, if both operands of `product` are block-scaled."""
     left = _behind_views(product.inputs[0])
-    codes = _integers(left)
+    codes = _integers(left) if left.shape[-1:] == (BLOCK,) else None
     return (
         (left, codes) if codes and codes.dtype is int8 and dequantizing(product.inputs[1]) else None
     )
