@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +26,7 @@ from snuggrad.engine.profile import recordings
 from snuggrad.engine.program import Program
 from snuggrad.planning.plan import Home, Place
 from snuggrad.runtime.allocator import Block
-from snuggrad.runtime.buffer import Borrowed, Buffer
+from snuggrad.runtime.buffer import Borrowed, Buffer, Inputs
 from snuggrad.runtime.device import Device, Launch, Region, Replay
 from snuggrad.runtime.faults import Fault, error_of
 
@@ -83,6 +85,8 @@ class Binding:
         self._flags_read = 0
         self._replays: dict[range, Replay] = {}  # of each run of launches
         self._blocks: list[Block | None] = []
+        self._token: object = None  # of the `Inputs` that those were taken from
+        self._may_overlap = True  # whether one of those inputs was another library's
         # For each block, the run, launch, argument and offset of each use.
         self._users: dict[int, list[tuple[range, int, int, Size]]] = {}
         offsets = (x for step in program.steps for x in step.displacements.values())
@@ -137,7 +141,15 @@ class Binding:
     ) -> list[Buffer]:
         program, device, self._call_sizes = self.program, self.device, sizes
         outputs: list[Buffer] = []
-        blocks: list[Block | None] = [inputs[slot].block for slot in self._input_slots]
+        token, self._token = self._token, None
+        if type(inputs) is Inputs and inputs.token is token:
+            changed = inputs[: inputs.arguments]
+            slots = self._input_slots[: bisect.bisect_left(self._input_slots, len(changed))]
+            blocks = self._blocks[: len(self._input_slots)]
+            blocks[: len(slots)] = [inputs[slot].block for slot in slots]
+            may_overlap = self._may_overlap or Borrowed in map(type, changed)
+        else:
+            blocks, may_overlap = [inputs[slot].block for slot in self._input_slots], True
         for slot, overwritten, size, dtype in self._outputs:
             if overwritten is None:
                 size = size if type(size) is int else evaluate(size, sizes)
@@ -160,8 +172,10 @@ class Binding:
         elif program.arenas:  # last, since taking any other memory may release them
             blocks += device.arenas(program.arenas)
         if blocks != self._blocks or (self._sizes and not self._sizes.items() <= sizes.items()):
-            self._refuse_overlaps(inputs)
+            if may_overlap:
+                self._refuse_overlaps(inputs)
             self._move_to(blocks, {symbol: sizes[symbol] for symbol in self._sizes})
+        self._token = inputs.token if type(inputs) is Inputs else None
         return outputs
 
     def _new_output(self, slot: int, size: int, dtype: DType) -> Buffer:
@@ -254,7 +268,9 @@ class Binding:
     def _refuse_overlaps(self, inputs: Sequence[Buffer]) -> None:
         """Kernels write state in place, on the promise that no other input lies in its memory."""
         if written := self.program.state.values():
-            for slot in [n for n, buffer in enumerate(inputs) if type(buffer) is Borrowed]:
+            borrowed = [n for n, buffer in enumerate(inputs) if type(buffer) is Borrowed]
+            self._may_overlap = bool(borrowed)
+            for slot in borrowed:
                 others = range(len(inputs)) if slot in written else written
                 if any(inputs[slot].overlaps(inputs[other]) for other in others if other != slot):
                     raise CaptureError(
@@ -266,8 +282,10 @@ class Binding:
         before, self._blocks = self._blocks, []  # if this is interrupted, the next call starts over
         is_resized, self._sizes = sizes != self._sizes, sizes
         if before:
-            for number, block in enumerate(blocks):
-                if block and ((has_moved := block is not before[number]) or is_resized):
+            moved = itertools.compress(itertools.count(), map(operator.is_not, blocks, before))
+            for number in range(len(blocks)) if is_resized else moved:
+                if block := blocks[number]:
+                    has_moved = block is not before[number]
                     for steps, launch, argument, offset in self._users.get(number, ()):
                         if has_moved or type(offset) is not int:
                             region = Region(block, evaluate(offset, sizes))

@@ -6,6 +6,7 @@ built on it, which marks that to be computed at once and not when it is read.
 
 from __future__ import annotations
 
+from snuggrad.core.relocations import relocating
 from snuggrad.engine.realize import buffer_of, realize
 from snuggrad.graph.node import Data, Node
 from snuggrad.graph.walk import unreshaped
@@ -36,7 +37,9 @@ def written_through(before: Node, node: Node) -> Node:
     if values is not memory:
         values.check()
         values = values.copy() if values.overlaps(memory) else values
+        relocating()
         before.replace_with_data(memory.copy())  # for a gradient that still needs the old value
+        relocating()
         memory.fill_from(values)
     elif node is before:
         return node

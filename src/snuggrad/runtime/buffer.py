@@ -150,6 +150,15 @@ class Borrowed(Buffer):
         self.faults = owner.faults if isinstance(owner, Buffer) else ()
 
 
+class Inputs(list[Buffer]):
+    """A call's buffers. Past its arguments, they lie where they did in the last with this token."""
+
+    def __init__(self, arguments: list[Buffer], others: list[Buffer], token: object) -> None:
+        super().__init__(arguments)
+        self.extend(others)
+        self.arguments, self.token = len(arguments), token
+
+
 class Parked:
     """Takes over a buffer's memory, whose contents the allocator keeps until it needs the room."""
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import OutOfMemoryError
+from snuggrad.core.relocations import relocating
 from snuggrad.core.settings import settings
 from snuggrad.core.signals import uninterrupted
 from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below, widest
@@ -202,6 +203,7 @@ def _become_offloaded(buffer: Any, extent: Extent, offload: Offload) -> None:
     give_back, buffer.extent, buffer.offload = buffer.__del__, extent, offload
     del buffer.__del__, buffer.block
     buffer.__class__ = Offloaded
+    relocating()
     give_back()
 
 
@@ -220,3 +222,4 @@ def _take_block(buffer: Any, twin: Any) -> None:
     buffer.__class__ = Buffer
     buffer.block, buffer.__del__ = twin.block, twin.__del__
     del twin.__del__, buffer.extent
+    relocating()

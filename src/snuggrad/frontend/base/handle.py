@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CaptureError, DTypeError
 from snuggrad.core.index import evaluate
+from snuggrad.core.relocations import relocating
 from snuggrad.engine import realize as engine
 from snuggrad.engine.external_memory import is_shared, snapshot, written_through
 from snuggrad.frontend.base.context import ACROSS_JIT, Capture, GradientSlot, Slot, active, switched
@@ -169,8 +170,10 @@ def make_sharded(tensor: Handle, sharding: Sharding) -> None:
 
 def _rename(tensor: Handle, node: Node) -> None:
     before_write(tensor, "_node", _rename)
+    relocating()
     tensor._node = node
     Changes.count += 1
+    relocating()
 
 
 def point_at(tensor: Handle, node: Node) -> None:
@@ -202,7 +205,7 @@ def point_at(tensor: Handle, node: Node) -> None:
         or node.device != before.device
     ):
         Changes.count += 1
-    _name(tensor, node)
+    _name_again(tensor, node)
 
 
 def is_leaf(tensor: Handle) -> bool:
@@ -330,7 +333,8 @@ def flush(tensors: Iterable[Handle]) -> None:
         tensor = owner()
         if tensor is not None and tensor._node is node and engine.buffer_of(node).is_faulty():
             is_spoiled_too = engine.buffer_of(before).is_faulty()
-            _name(tensor, flushed if is_spoiled_too else before)  # which no rollback must undo
+            # No rollback must undo this.
+            _name_again(tensor, flushed if is_spoiled_too else before)
     _deferred.writes.clear()
     for node in nodes:
         engine.buffer_of(node).check()
@@ -365,6 +369,12 @@ def _name(tensor: Handle, node: Node) -> None:
             tensor._node = _with_value(tensor._node, snapshot(node))
     elif node.depth > MAX_PENDING and active.may_flush and node.device != "meta":
         engine.realize([node])
+
+
+def _name_again(tensor: Handle, node: Node) -> None:
+    relocating()
+    _name(tensor, node)
+    relocating()
 
 
 def _with_value(node: Node, value: Node) -> Node:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 
+from snuggrad.core.relocations import relocating
 from snuggrad.engine.realize import buffer_of
 from snuggrad.frontend.base.handle import Changes, Handle
 from snuggrad.graph.node import Data, Node, Reshape
@@ -28,6 +29,7 @@ def take_ownership(tensor: Handle) -> bool:
     del node, root
     if (survivor := previous()) is None:
         return False
+    relocating()  # the survivor may be another tensor's
     try:
         survivor.replace_with_data(copy_of(buffer := buffer_of(twin), buffer.device))
     except BaseException:
@@ -35,4 +37,6 @@ def take_ownership(tensor: Handle) -> bool:
             tensor._node = survivor
         twin.op, twin.inputs = Reshape(), (survivor,)  # another thread may have taken the twin
         raise
+    finally:
+        relocating()
     return True

@@ -10,6 +10,7 @@ from typing import Any
 from snuggrad.core.dtypes import DType, Number
 from snuggrad.core.errors import CaptureError, IndexingError
 from snuggrad.core.index import Var, evaluate
+from snuggrad.core.relocations import Memo
 from snuggrad.core.signals import uninterrupted
 from snuggrad.core.tiers import Offload, Tier
 from snuggrad.engine.executable import Executable
@@ -37,12 +38,13 @@ from snuggrad.frontend.weight_layout import Packing
 from snuggrad.graph.node import Data, Graph, Input, Node
 from snuggrad.graph.tape import Tracked
 from snuggrad.graph.walk import topological
-from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.buffer import Buffer, Inputs
 from snuggrad.runtime.device import Device, while_locked
 from snuggrad.runtime.faults import bad_index
 from snuggrad.runtime.offloaded import move_out
 from snuggrad.runtime.registry import get_device
 
+MANY_TENSORS = 16  # from outside, from which on it pays to remember their buffers
 STALE: Any = object()
 
 
@@ -223,7 +225,10 @@ class Trace:
 
     def _buffers(self, tensors: Sequence[Handle]) -> list[Any]:
         try:
-            return [tensor._node.op.buffer for tensor in tensors]  # type: ignore[union-attr]
+            if self.packed or self.gradients.inputs or len(self.captured) < MANY_TENSORS:
+                return _buffers_of(tensors)
+            token, captured = self._captured_buffers.get(lambda: _buffers_of(self.captured))
+            return Inputs(_buffers_of(tensors[: -len(captured)]), captured, token)
         except AttributeError:  # not all are computed yet
             pass
         for slot, tier in self.offloaded.items():  # one at a time, as they would not fit together
@@ -231,6 +236,10 @@ class Trace:
                 move_out(buffer, tier, self.offload)
         realize([tensor._node for tensor in tensors])
         return [buffer_of(tensor._node) for tensor in tensors]
+
+    @functools.cached_property
+    def _captured_buffers(self) -> Memo[list[Buffer]]:
+        return Memo()
 
     def _returned(
         self, tensors: list[Handle], buffers: list[Buffer], sizes: Mapping[Var, int]
@@ -303,6 +312,10 @@ class Trace:
                 "The function writes to a tensor that it reaches both as an argument and "
                 "from outside. Pass it one way only, or pass a `.copy()`."
             )
+
+
+def _buffers_of(tensors: Sequence[Handle]) -> list[Buffer]:
+    return [tensor._node.op.buffer for tensor in tensors]  # type: ignore[union-attr]
 
 
 def _refuse_bad_indices(verdicts: Sequence[Buffer], checks: str) -> None:

@@ -13,6 +13,7 @@ import snuggrad as sg
 from snuggrad import nn
 from snuggrad.core.errors import InputError
 from snuggrad.frontend.base.handle import value_of, wrap
+from snuggrad.frontend.base.versions import VersionedDict
 from snuggrad.fusion.weight_packing import BLOCK_PANEL, WORD
 from snuggrad.models.quantize import gguf_blocks
 from snuggrad.models.quantize.kinds import GGUF_KINDS, KINDS, OWN_KINDS
@@ -131,7 +132,7 @@ class Quantized(nn.Module):
     def _layouts_on(self, device: str) -> dict[str, Panels]:
         kind, width = KINDS[self.kind], BLOCK_PANEL if device == "cpu" else 1
         weights = math.ceil(self.inputs / kind.block) * kind.block
-        return {
+        layouts = {
             name: Panels(
                 (*self.shape[:-1], weights // part.weights, part.length),
                 width,
@@ -139,6 +140,7 @@ class Quantized(nn.Module):
             )
             for name, part in kind.parts.items()
         }
+        return VersionedDict(layouts)  # which `jit` need not compare on every call
 
     def _state_layouts(self) -> Iterable[tuple[str, Panels]]:
         return self._layouts.items()
