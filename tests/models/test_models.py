@@ -370,6 +370,7 @@ def test_bad_arguments(folder):
         (lambda: model.generate([]), "0 tokens"),
         (lambda: model.generate([64]), "the id 64"),
         (lambda: model.generate([[[1, 2]]]), "one sequence of ids"),
+        (lambda: model.generate([{"role": "user"}], template_options={"tools": 1}), "among the"),
         (lambda: model.generate([1], -1), "max_tokens"),
         (lambda: model.generate([1], top_p=2), "top_p"),
         (lambda: model.generate([1], temperature=float("nan")), "temperature"),

@@ -29,6 +29,7 @@ from snuggrad.models import hub
 from snuggrad.models.checkpoint import Checkpoint
 from snuggrad.models.decoder import Decoder
 from snuggrad.models.sampling import Sampling
+from snuggrad.models.tokenizer import checked_template_options
 from snuggrad.runtime.registry import get_device
 
 T = TypeVar("T")
@@ -209,4 +210,4 @@ class SamplingOptions:
                 options[name] = json.loads(text.lower() if text in ("True", "False") else text)
             except (ValueError, RecursionError):
                 options[name] = text
-        return options
+        return dict(checked_template_options(options))

@@ -18,6 +18,7 @@ from snuggrad.models.chat_messages import Messages, Tools, objects, plain_messag
 
 __all__ = ["Messages", "Tokenizer"]
 
+NOT_TEMPLATE_OPTIONS = "self", "messages", "tools", "add_generation_prompt"
 # What `clean_up_tokenization_spaces` takes the spaces out of.
 _SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
 
@@ -45,6 +46,15 @@ class TokenizerSource(Protocol):
 
     def template(self, name: str) -> str | None:
         """The chat template that is called "default" or "tool_use"."""
+
+
+def checked_template_options(options: Any) -> Mapping[str, Any]:
+    """A user's, as keywords for `encode_chat`."""
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise InputError(f"The template's options are a dict by name, unlike {options!r:.80}.")
+    if taken := [name for name in NOT_TEMPLATE_OPTIONS if name in options]:
+        raise InputError(f"{taken[0]} cannot be given among the template's options.")
+    return options
 
 
 class Tokenizer:

@@ -13,7 +13,7 @@ from snuggrad.models.generation.request import checked_prompt
 from snuggrad.models.sampling import Sampler, Sampling
 from snuggrad.models.sampling.options import MAX_LOGPROBS
 from snuggrad.models.sampling.schema import Constraint
-from snuggrad.models.tokenizer import Tokenizer
+from snuggrad.models.tokenizer import NOT_TEMPLATE_OPTIONS, Tokenizer
 from snuggrad.server.engine_thread import Order
 from snuggrad.server.errors import ApiError, blaming, quoted
 from snuggrad.server.fields import Fields, parse_json
@@ -25,7 +25,6 @@ COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 SLICE = 1 << 13  # characters
 # For a provider's records and routing, so they change no reply.
 _LABELS = "user", "metadata", "safety_identifier", "prompt_cache_key"
-_NOT_TEMPLATE_OPTIONS = "self", "messages", "tools", "add_generation_prompt"
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Reader:
             raise body.error("max_tokens", "differs from max_completion_tokens. Give only one.")
         max_tokens = _first(*limits, self.options.max_tokens, self.context)
         template = body.inner("chat_template_kwargs")
-        for name in _NOT_TEMPLATE_OPTIONS:
+        for name in NOT_TEMPLATE_OPTIONS:
             template.only(name)
         body.only("modalities", ["text"])
         body.only("store", False)

@@ -19,6 +19,7 @@ from snuggrad.models.generation.engine import Engine
 from snuggrad.models.generation.request import Request, checked_count, checked_prompt
 from snuggrad.models.generation.sizing import Run, offloads, round_up
 from snuggrad.models.sampling import Sampling, Token
+from snuggrad.models.tokenizer import checked_template_options
 
 if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder
@@ -50,13 +51,13 @@ def _encoded(model: Decoder, prompt: Any, options: Mapping[str, Any]) -> Prompt:
     tools, more = (options.get(name) for name in TEMPLATE_ARGUMENTS)
     if not is_chat and (tools or more):
         raise InputError("`tools` and `template_options` apply only to a list of messages.")
-    if not isinstance(more or {}, Mapping):
-        raise InputError(f"`template_options` is a dict, not {type(more).__name__}.")
     if is_text := is_chat or isinstance(prompt, str):
         if (tokenizer := model.tokenizer) is None:
             raise InputError("Only a model from `load` has a tokenizer. Give token ids instead.")
         if is_chat:
-            prompt = tokenizer.encode_chat(prompt, tools=tools, **more or {})
+            prompt = tokenizer.encode_chat(
+                prompt, tools=tools, **checked_template_options(more or {})
+            )
         else:
             prompt = tokenizer.encode(prompt)
     return Prompt(checked_prompt(prompt, model.vocabulary, model.context), is_text, is_chat)

@@ -26,7 +26,7 @@ _ENDS = {
     *("<eos>", "<end_of_turn>"),
 }
 _HARMLESS = {
-    "add_sep_token": False,
+    **{f"add_{role}_token": False for role in ("sep", "cls", "mask", "padding", "unknown")},
     "remove_extra_whitespaces": False,
     "normalizer.lowercase": False,
     "normalizer.strip_accents": False,
