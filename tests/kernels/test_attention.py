@@ -136,6 +136,16 @@ def test_the_gradient_of_a_shared_bias_is_not_stored_for_each_example(target):
     assert 8 * 512 * 512 <= max(sizes) < 4 * 8 * 512 * 512
 
 
+def test_a_budget_slices_the_gradient_of_a_bias_that_heads_share():
+    def step(x, bias):
+        return sg.grad(lambda bias: F.scaled_dot_product_attention(x, x, x, bias).sum())(bias)
+
+    x, bias = sg.asarray(sample(4, 2, 96, 4)), sg.asarray(sample(4, 1, 1, 96))
+    tight = sg.jit(step, memory=8 * 96 * 96 * 4 // 2)  # half of the scores
+    assert tight.plan(x, bias).slices > 1
+    assert_close(tight(x, bias), step(x, bias), 1e-5, scale=1)
+
+
 def test_neither_a_budget_nor_vmap_parts_dropout_from_its_gradient():
     def step(x):
         def total(weights):

@@ -174,10 +174,16 @@ def _find_cuts(order: Sequence[Node], large: int, is_deep: bool) -> dict[Node, _
             for position, x in enumerate(node.inputs)
             if x in cuts and cuts[x].axis is not None and (is_inside or x in big)
         }
-        starts = node in big and isinstance(node.op, ops.Contract)
+        starts = node in big and _starts_cuts(node)
         if (given or starts) and (cut := _choose_cut(node, given, held[node])):
             cuts[node] = cut
     return cuts
+
+
+def _starts_cuts(node: Node) -> bool:
+    """A matmul, or the gradient of attention's bias, which is as large as the scores."""
+    op = node.op
+    return isinstance(op, ops.Contract) or (isinstance(op, ops.Attend) and op.part == "bias")
 
 
 def _choose_cut(node: Node, given: dict[int, _Cut], held: int) -> _Cut | None:
