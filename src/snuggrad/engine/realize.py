@@ -13,7 +13,7 @@ from snuggrad.core.settings import settings
 from snuggrad.core.shapes import flatten, strides_of
 from snuggrad.engine.executable import Executable, make_executable, make_offloading, make_tighter
 from snuggrad.engine.offloading import off_device
-from snuggrad.engine.room import with_one_retry
+from snuggrad.engine.room import with_retries
 from snuggrad.graph import node as ops
 from snuggrad.graph.node import Graph, Node
 from snuggrad.graph.structure import structure_of
@@ -96,7 +96,7 @@ def _compute(wanted: list[Node], device: Device) -> None:
             executable = _executables.put(key, tighter)
         return tighter is not None
 
-    results = with_one_retry(lambda: executable.run(buffers, scalars, {}), plan_again)
+    results = with_retries(lambda: executable.run(buffers, scalars, {}), plan_again)
     for node, buffer in zip(outputs, results, strict=True):
         node.replace_with_data(buffer)
 

@@ -1,4 +1,4 @@
-"""How much memory a device has left for a call, and the one retry when it turns out to be less."""
+"""How much memory a device has left for a call, and the retries when it turns out to be less."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from snuggrad.runtime.device import Device
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+# A new plan may fall short too: a small tensor that it offloads leaves only a hole in its slab.
+RETRIES = 3
 
 
 def free_bytes(device: Device, was_refused: bool = False) -> int:
@@ -24,17 +26,18 @@ def free_bytes(device: Device, was_refused: bool = False) -> int:
     return stats.limit_bytes - stats.used_bytes + device.arena_bytes - stranded
 
 
-def with_one_retry(
+def with_retries(
     run: Callable[[*Ts], T], plan_again: Callable[[*Ts], bool], *arguments: *Ts
 ) -> T:
     """A call takes all its memory before its first launch, so nothing has run if it is refused.
 
     Less is free then than when it was planned. `plan_again` says if it has found a plan for that.
     """
-    try:
-        return uninterrupted(run, *arguments, allows_ctrl_c=True)
-    except OutOfMemoryError as error:
-        traceback.clear_frames(error.__traceback__)  # which hold the outputs that it had taken
-        if not plan_again(*arguments):
-            raise
+    for _ in range(RETRIES):
+        try:
+            return uninterrupted(run, *arguments, allows_ctrl_c=True)
+        except OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # which hold the outputs that it had taken
+            if not plan_again(*arguments):
+                raise
     return uninterrupted(run, *arguments, allows_ctrl_c=True)

@@ -23,7 +23,7 @@ from snuggrad.core.settings import config, offload_or_setting, settings
 from snuggrad.core.signals import uninterrupted
 from snuggrad.core.target import Target
 from snuggrad.core.tiers import Offload, OffloadArgument
-from snuggrad.engine.room import with_one_retry
+from snuggrad.engine.room import with_retries
 from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active, ambient
 from snuggrad.frontend.base.floats import FloatTape
@@ -207,7 +207,7 @@ class Jitted(Generic[P, R]):
         if not trace.executable:
             self._compile(trace, tensors)
         replay = _replay_offloading if trace.offload else Trace.replay
-        result: R = with_one_retry(replay, self._plan_again, trace, tensors, numbers, sizes)
+        result: R = with_retries(replay, self._plan_again, trace, tensors, numbers, sizes)
         return result
 
     def _offload(self, trace: Trace, tensors: list[Handle]) -> Offload:
