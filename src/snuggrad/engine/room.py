@@ -26,9 +26,7 @@ def free_bytes(device: Device, was_refused: bool = False) -> int:
     return stats.limit_bytes - stats.used_bytes + device.arena_bytes - stranded
 
 
-def with_retries(
-    run: Callable[[*Ts], T], plan_again: Callable[[*Ts], bool], *arguments: *Ts
-) -> T:
+def with_retries(run: Callable[[*Ts], T], plan_again: Callable[[*Ts], bool], *arguments: *Ts) -> T:
     """A call takes all its memory before its first launch, so nothing has run if it is refused.
 
     Less is free then than when it was planned. `plan_again` says if it has found a plan for that.

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 CPU_CHUNK, GPU_CHUNK = 512, 2048  # tokens; products gain little from more rows
 ARENA_SHARE = 0.25  # of what the weights leave, past which the chunk shrinks before the pool does
 SLACK_SHARE = 1 / 128  # of the same, for the rounding of small blocks
+AMPLE_SHARE = 1 / 16  # a pool within it needs no trial plan, which would delay the first token
 USUAL_CONTEXT = 8192  # memory is planned for the longest run, so longer ones get other programs
 OFFLOADED_CONTEXT = 128  # where a cache that is planned but unused would push weights out
 LEAST_CONTEXT = 1024  # of a server that is not told one
@@ -69,6 +70,10 @@ def for_runs(
     model: Decoder, runs: Sequence[Run], batch: int, tune: float, reserved: int
 ) -> Programs:
     wanted, least = bounds_for(model, runs, batch), max(run.length(model) for run in runs)
+    ample = AMPLE_SHARE * _spare_bytes(model, None) - reserved
+    largest_buffer = get_device(model.device).target.max_buffer_bytes
+    if wanted.pages * page_bytes(model) <= min(ample, largest_buffer):
+        return Programs(model, wanted, tune)
     longest = max(run.prompt_length for run in runs)
     return _fitted(model, wanted, least, tune, reserved, None, longest)
 
