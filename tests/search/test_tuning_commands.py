@@ -53,7 +53,7 @@ def test_a_language_model_is_tuned_once_for_generate_too(run, folder, short):
     before = sg.counters().candidates_timed
     first = run("tune", folder, *options)
     assert first["candidates_timed"] > before
-    assert [x["name"] for x in first["programs"]] == ["Reading 20 tokens", "Decoding a token"]
+    assert [x["name"] for x in first["programs"]] == ["Reading 39 tokens", "Decoding a token"]
     for program in first["programs"]:
         assert program["before_seconds"] > 0 < program["after_seconds"]
         assert any(x["config"] for x in program["kernels"])
