@@ -112,6 +112,15 @@ def disk_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def fast_device(device, request):
     """Like `device`, for broad sweeps: without a CPU's OpenCL driver, which compiles slowly."""
+    return _unless_slow(device, request)
+
+
+@pytest.fixture
+def fast_compiled(compiled, request):
+    return _unless_slow(compiled, request)
+
+
+def _unless_slow(device, request):
     from snuggrad.runtime import registry
 
     if device.startswith("opencl") and not request.config.getoption("--slow"):

@@ -14,8 +14,6 @@ from snuggrad.core.errors import InputError
 from snuggrad.models.sampling import Sampler, Sampling, Token
 from snuggrad.models.sampling.programs import TURNS, Programs
 
-pytestmark = pytest.mark.long("opencl")
-
 VOCABULARY, BATCH = 4501, 24  # no chunk divides it
 PROMPT = [3, 7, 7, 4500]
 CUTOFFS = [
@@ -112,14 +110,14 @@ def replies(sampler, samplings, steps):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_seed_draws_the_token_that_sorting_gives(device, kind):
+def test_each_seed_draws_the_token_that_sorting_gives(fast_device, kind):
     for temperatures in ((0.8, 1.5), (1e-300, 1e300)):
         pairs = enumerate((t, x) for t in temperatures for x in CUTOFFS)
         # At the extreme, weights differ by less than rounding, and min_p=1 keeps the best alone.
         samplings = [Sampling(t, seed=n, **x) for n, (t, x) in pairs]
         samplings = [x for x in samplings if x.temperature < 2 or x.min_p < 1]
         steps = [scores_of(kind, seed) for seed in range(4)]
-        found = replies(sampler_on(device), samplings, [[x] * len(samplings) for x in steps])
+        found = replies(sampler_on(fast_device), samplings, [[x] * len(samplings) for x in steps])
         for sampling, reply in zip(samplings, found, strict=True):
             random = np.random.default_rng(sampling.seed)
             for token, scores in zip(reply, steps, strict=True):
@@ -127,11 +125,13 @@ def test_each_seed_draws_the_token_that_sorting_gives(device, kind):
 
 
 @pytest.mark.parametrize("cutoffs", [{"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.2}], ids=str)
-def test_frequencies_match_the_distribution(compiled, cutoffs):
+def test_frequencies_match_the_distribution(fast_compiled, cutoffs):
     scores = np.full(VOCABULARY, -20, np.float32)
     scores[[4000, 17, 18, 900, 2, 4500, 33]] = 3, 2, 2, 2, 1, 1, 0  # each cutoff falls in a tie
     samplings = [Sampling(1.1, seed=n, **cutoffs) for n in range(BATCH)]
-    found = replies(sampler_on(compiled), samplings, [np.tile(scores, (BATCH, 1))] * (TURNS + 9))
+    found = replies(
+        sampler_on(fast_compiled), samplings, [np.tile(scores, (BATCH, 1))] * (TURNS + 9)
+    )
     counts = np.bincount([x.id for reply in found for x in reply], minlength=VOCABULARY)
     ids, chances = distribution(scores, samplings[0])
     expected = chances * counts.sum()
@@ -140,21 +140,21 @@ def test_frequencies_match_the_distribution(compiled, cutoffs):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
-def test_penalties_count_tokens_that_the_host_has_not_read(device, temperature):
+def test_penalties_count_tokens_that_the_host_has_not_read(fast_device, temperature):
     scores = scores_of("peaked") - 22
     scores[[3, 7, 11, 4500]] = 2, -1, 50, 6
     base = {"temperature": temperature, "seed": 1}
     samplings = [Sampling(**base, **{name: x}) for name, x in PENALTIES.items()]
     samplings += [Sampling(**base), Sampling(**base, **PENALTIES)]
-    found = replies(sampler_on(device), samplings, [[scores] * len(samplings)] * 16)
+    found = replies(sampler_on(fast_device), samplings, [[scores] * len(samplings)] * 16)
     for sampling, reply in zip(samplings, found, strict=True):
         random, ids = np.random.default_rng(1), [x.id for x in reply]
         for n, token in enumerate(ids):
             assert_drawn(token, adjusted(scores, sampling, ids[:n]), sampling, random.random())
 
 
-def test_a_reply_does_not_depend_on_its_batch_or_on_being_resumed(compiled):
-    sampler, sampling = sampler_on(compiled), Sampling(0.9, 200, 5, **PENALTIES)
+def test_a_reply_does_not_depend_on_its_batch_or_on_being_resumed(fast_compiled):
+    sampler, sampling = sampler_on(fast_compiled), Sampling(0.9, 200, 5, **PENALTIES)
     steps = [scores_of("peaked", n % 3) for n in range(TURNS + 5)]
     (alone,) = replies(sampler, [sampling], [[x] for x in steps])
     own, found = sampler.start(sampling, PROMPT), []
@@ -172,12 +172,12 @@ def test_a_reply_does_not_depend_on_its_batch_or_on_being_resumed(compiled):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_logprobs_are_those_of_the_model(device, kind):
+def test_logprobs_are_those_of_the_model(fast_device, kind):
     scores, samplings = scores_of(kind), [Sampling(2.0, logprobs=n) for n in (20, 3, 0, None)]
     samplings.append(Sampling(logprobs=2, **PENALTIES))
     exact = scores - np.logaddexp.reduce(scores.astype(np.float64))
     likeliest = [x for x in np.argsort(-scores, kind="stable") if scores[x] > -np.inf]
-    found = replies(sampler_on(device), samplings, [[scores] * len(samplings)])
+    found = replies(sampler_on(fast_device), samplings, [[scores] * len(samplings)])
     for sampling, (token,) in zip(samplings, found, strict=True):
         wanted = likeliest[: sampling.logprobs or 0]
         assert token.top_logprobs == tuple((x, pytest.approx(exact[x], abs=1e-5)) for x in wanted)
@@ -186,11 +186,11 @@ def test_logprobs_are_those_of_the_model(device, kind):
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_p": 0.9, "logprobs": 2}], ids=str)
-def test_scores_that_are_not_finite_spoil_only_their_row(device, options):
+def test_scores_that_are_not_finite_spoil_only_their_row(fast_device, options):
     scores, sampling = np.array([scores_of("peaked")] * 5), Sampling(seed=1, **options)
     scores[0, -1], scores[2, 40], scores[3] = np.nan, np.inf, -np.inf
-    (alone,) = replies(sampler_on(device), [sampling], [scores[1:2]])
-    found = replies(sampler_on(device), [sampling] * 5, [scores])
+    (alone,) = replies(sampler_on(fast_device), [sampling], [scores[1:2]])
+    found = replies(sampler_on(fast_device), [sampling] * 5, [scores])
     assert found[1] == found[4] == alone
     assert all("not finite" in str(found[n][0]) for n in (0, 2, 3))
 
@@ -202,8 +202,8 @@ def test_a_vocabulary_may_be_smaller_than_the_alternatives():
     assert (token.id, [x for x, _ in token.top_logprobs]) == (1, [1, 2, 0])
 
 
-def test_options_and_rows_compile_nothing_and_stay_within_nbytes(compiled):
-    sampler = sampler_on(compiled)
+def test_options_and_rows_compile_nothing_and_stay_within_nbytes(fast_compiled):
+    sampler = sampler_on(fast_compiled)
     sampler.compile()
     vars(sampler).pop("_history", None)
     logits = sg.asarray(np.array([scores_of("flat")] * BATCH))
