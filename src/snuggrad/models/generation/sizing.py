@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder
 
 CPU_CHUNK, GPU_CHUNK = 512, 2048  # tokens; products gain little from more rows
+UNSKIPPED_CHUNK = 128  # where idle work-groups run too, the shortest prompt costs a whole chunk
 ARENA_SHARE = 0.25  # of what the weights leave, past which the chunk shrinks before the pool does
 SLACK_SHARE = 1 / 128  # of the same, for the rounding of small blocks
 AMPLE_SHARE = 1 / 16  # a pool within it needs no trial plan, which would delay the first token
@@ -54,7 +55,9 @@ def _spare_bytes(model: Decoder, limit: int | None) -> int:
 
 
 def _largest_chunk(model: Decoder, context: int) -> int:
-    return min(CPU_CHUNK if is_host(model) else GPU_CHUNK, pages_for(context) * PAGE)
+    skips_idle = get_device(model.device).target.capabilities.allows_conditional_barriers
+    chunk = CPU_CHUNK if is_host(model) else GPU_CHUNK if skips_idle else UNSKIPPED_CHUNK
+    return min(chunk, pages_for(context) * PAGE)
 
 
 def bounds_for(model: Decoder, runs: Sequence[Run], batch: int) -> Bounds:
