@@ -18,6 +18,7 @@ from snuggrad.frontend.base.spec import Spec
 from snuggrad.frontend.buffer import Buffer
 from snuggrad.frontend.control_flow import cond, scan, while_loop
 from snuggrad.frontend.dlpack import from_dlpack
+from snuggrad.frontend.exported import load_exported
 from snuggrad.frontend.jit.function import jit
 from snuggrad.frontend.jit.plan import Plan
 from snuggrad.frontend.serialization import load, save
@@ -47,6 +48,7 @@ __all__ = [
     "jit",
     "kernel",
     "load",
+    "load_exported",
     "memory",
     "nn",
     "no_grad",

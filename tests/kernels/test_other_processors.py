@@ -3,7 +3,6 @@
 import dataclasses
 import re
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from helpers import plan_of, sample
@@ -20,12 +19,6 @@ NEHALEM = Processor("x86_64-linux-gnu", "nehalem", "+sse2,+sse4.2,-avx,-fma,-f16
 SANDY_BRIDGE = Processor("x86_64-linux-gnu", "sandybridge", "+sse2,+avx,-fma,-f16c")
 
 
-def compiler_for(processor):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return Compiler(processor)
-
-
 def layer_for(processor):
     """The source of a product, an exponential and conversions of float16."""
     target, x = describe(processor), sample(32, 32, dtype=sg.float16)
@@ -35,19 +28,19 @@ def layer_for(processor):
 
 @pytest.mark.parametrize("processor", [NEHALEM, SANDY_BRIDGE], ids=lambda x: x.name)
 def test_older_x86_calls_no_helpers(processor):
-    assembly = compiler_for(processor).assembly(layer_for(processor))
+    assembly = Compiler(processor).assembly(layer_for(processor))
     assert "mulps" in assembly and not re.search(r"^\s*call", assembly, re.MULTILINE)
 
 
 def test_kernels_and_the_pool_compile_to_mach_o():
-    compiler = compiler_for(APPLE)
+    compiler = Compiler(APPLE)
     for text in (layer_for(APPLE), pool.source_for(APPLE.triple)):
         assert compiler.compile(text)[:8] == bytes.fromhex("cffaedfe0c000001")  # for 64-bit Arm
 
 
 def test_the_pool_orders_memory_on_arm():
     """An emulator on x86 reorders nothing, so the instructions are read."""
-    assembly = compiler_for(APPLE).assembly(pool.source_for(APPLE.triple))
+    assembly = Compiler(APPLE).assembly(pool.source_for(APPLE.triple))
     work, run = (set(re.findall(r"^\t(\w+)", x, re.MULTILINE)) for x in assembly.split("_run:"))
     assert {"casa", "ldaddl", "isb"} <= work  # it acquires a task, and releases what that wrote
     assert run & {"stlr", "stlur"} and run & {"ldar", "ldapr", "ldapur"}

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from formats import saved_model, tuned_programs
+from formats import exported, saved_model, tuned_programs
 from formats.write import OPTIMIZERS, Training, values
 from helpers import assert_close
 
 import snuggrad as sg
+from snuggrad.export.processors import NAMED, obstacle
 from snuggrad.search import results
 from snuggrad.search.export import parse_export, pin
 
@@ -31,7 +32,7 @@ def assert_same(actual, expected):
 
 
 def test_there_are_samples():
-    assert FOLDERS
+    assert FOLDERS and [*FOLDERS[0].parent.glob("export-*")]
 
 
 @each_version
@@ -59,6 +60,15 @@ def test_a_saved_model_gives_what_it_gave_then():
         for folder in folders:
             results = saved_model.results(sg.models.load(folder))
             assert_same(results, sg.load(folder / "results.safetensors"))
+
+
+@pytest.mark.parametrize("folder", sorted(FOLDERS[0].parent.glob("export-*")), ids=lambda x: x.name)
+def test_an_export_gives_what_it_gave_then(folder, compiled):
+    kind = compiled.partition(":")[0]
+    if kind == "cuda" or (kind == "cpu" and obstacle(NAMED["x86-64"])):
+        pytest.skip("the samples are for OpenCL, and for Linux on x86-64")
+    results = exported.results(sg.load_exported(folder / kind, device=compiled))
+    assert_same(results, sg.load(folder / "results.safetensors"))
 
 
 def test_the_first_tuning_export_still_matches_every_kernel(disk_cache):

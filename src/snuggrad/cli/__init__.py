@@ -11,6 +11,7 @@ from snuggrad import __version__
 from snuggrad.cli import cache
 from snuggrad.cli.chat import chat
 from snuggrad.cli.devices import devices
+from snuggrad.cli.export import export
 from snuggrad.cli.generate import generate
 from snuggrad.cli.pack import pack
 from snuggrad.cli.plan import plan
@@ -34,6 +35,7 @@ app.command()(run)
 app.command()(plan)
 app.command()(tune)
 app.command()(quantize)
+app.command()(export)
 app.command()(pack)
 app.command()(devices)
 app.add_typer(cache.app, name="cache")

@@ -58,6 +58,20 @@ def load_onnx(path: str | Path, **options: Any) -> Model:
     return _of_tensors(_importer().load(path, **options))
 
 
+def load_onnx_for(
+    target: Target | None,
+    path: str | Path,
+    device: str,
+    bounds: list[str] | None,
+    dtype: DType | None,
+    memory: int | str | None,
+    tune: float | None = None,
+) -> Model:
+    """With the weights laid out for `target`."""
+    options = bounds_from(bounds), dtype, memory, tune
+    return _of_tensors(_importer().load_for(target, path, device, *options))
+
+
 def _of_tensors(net: Model) -> Model:
     for name, port in (net.inputs | net.outputs).items():
         if port.is_sequence or port.is_optional:
@@ -98,6 +112,11 @@ def random_inputs(net: Model, dims: list[str] | None) -> dict[str, NDArray[Any]]
     return arrays
 
 
+def example_specs(net: Model, dims: list[str] | None) -> dict[str, sg.Spec]:
+    """A size that has a bound is at that, unless `dims` gives it."""
+    return _specs(net, net.dims | _sizes(net, dims))
+
+
 def onnx_planner(
     path: str | Path,
     dims: list[str] | None,
@@ -112,8 +131,7 @@ def onnx_planner(
 
     @functools.cache
     def loaded(budget: int | None) -> Model:
-        net = _importer().load_for(target, path, "meta", bounds_from(bounds), dtype, budget)
-        return _of_tensors(net)
+        return load_onnx_for(target, path, "meta", bounds, dtype, budget)
 
     sizes = _sizes(loaded(None), dims)
     firsts = {port.shape[0] for port in loaded(None).inputs.values() if port.shape}

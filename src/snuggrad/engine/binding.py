@@ -19,15 +19,16 @@ from snuggrad.core.settings import settings
 from snuggrad.engine.control import clipped, follow, has_while, runs_of
 from snuggrad.engine.debug import TIMES, show_launch
 from snuggrad.engine.fallback import LoadedKernels
-from snuggrad.engine.faults import FaultMarker
+from snuggrad.engine.faults import Marker
 from snuggrad.engine.host_steps import PlacedStep, Stages, finish, take_step
 from snuggrad.engine.images import ProgramImages
 from snuggrad.engine.profile import recordings
 from snuggrad.engine.program import Program
+from snuggrad.generators.source import Source
 from snuggrad.planning.plan import Home, Place
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Borrowed, Buffer, Inputs
-from snuggrad.runtime.device import Device, Launch, Region, Replay
+from snuggrad.runtime.device import Device, Launch, Loaded, Region, Replay
 from snuggrad.runtime.faults import Fault, error_of
 
 FLAGS_PER_CHECK = 1024  # after so many, a run that a bad index may have made endless is given up
@@ -51,20 +52,20 @@ class Binding:
         program: Program,
         device: Device,
         host_steps: Sequence[PlacedStep],
-        marker: FaultMarker | None,
+        marker: Marker | None,
         segments: Sequence[range] | None = None,
         offloaded: Collection[Place] = (),
-        copies: int = 0,
+        linked: Mapping[Source, Loaded] | None = None,
     ) -> None:
         """With no `marker`, the caller answers for the indices and the inputs.
 
-        A segment of launches is replayed at once. By default, each span is one. The first `copies`
-        launches are in none, and run only when `ProgramImages` needs them.
+        A segment of launches is replayed at once. By default, each span is one. The program's
+        `copies` are in none. `linked` has the kernels, if they were compiled ahead of time.
         """
         self._marker = marker
         self.program, self.device, self._host_steps = program, device, host_steps
         cuts = (at for step in host_steps for at in (step.beside.start, step.beside.stop))
-        spans = [range(*x) for x in itertools.pairwise([copies, *cuts, len(program.steps)])]
+        spans = [range(*x) for x in itertools.pairwise([program.copies, *cuts, len(program.steps)])]
         self._segments = spans if segments is None else segments
         self._segment_scripts = [clipped(program.script, x) for x in self._segments]
         self._call_sizes: Mapping[Var, int] = {}
@@ -77,7 +78,7 @@ class Binding:
         in_use = [Place(Home.INPUT, x) for x in self._input_slots]
         in_use += [Place(Home.OUTPUT, x) for x in self._output_slots]
         self._numbers = {place: number for number, place in enumerate(in_use)}
-        self._kernels = LoadedKernels(program.steps, device)
+        self._kernels = LoadedKernels(program.steps, device, linked)
         self._checks_indices = any(step.checks_indices for step in program.steps)
         # A program that writes state has had its indices tested before it runs.
         self._may_spin = has_while(program.script) and not program.state
@@ -94,7 +95,7 @@ class Binding:
         self._outputs = [
             (n, program.state.get(n), *output) for n, output in enumerate(program.outputs)
         ]
-        self._images, self._copies = ProgramImages(program, device, copies), copies
+        self._images = ProgramImages(program, device)
         written = [Place(Home.INPUT, slot) for slot in program.state.values()]
         written += [Place(Home.OUTPUT, slot) for slot in self._output_slots]
         self._written = [*(x for x in written if x in self._numbers), *self._images.temporaries]
@@ -292,7 +293,7 @@ class Binding:
                             self._replays[steps].rebind(launch, argument, region)
         else:
             self._replays, self._users = {}, {}
-            runs = [range(n, n + 1) for n in range(self._copies)]
+            runs = [range(n, n + 1) for n in range(self.program.copies)]
             for steps in runs + [x for script in self._segment_scripts for x in runs_of(script)]:
                 for launch, step in enumerate(steps):
                     for argument, (number, offset) in enumerate(self._arguments(step)):

@@ -15,9 +15,8 @@ from snuggrad.core.errors import IndexingError
 from snuggrad.core.index import Var, evaluate
 from snuggrad.core.tiers import Offload
 from snuggrad.engine.binding import Binding
-from snuggrad.engine.control import spliced
 from snuggrad.engine.faults import FaultMarker
-from snuggrad.engine.host_steps import Stages, finish, take_step, without_host_steps
+from snuggrad.engine.host_steps import Stages, finish, take_step
 from snuggrad.engine.offloading import in_place
 from snuggrad.engine.room import free_bytes
 from snuggrad.graph.custom import Custom
@@ -66,19 +65,13 @@ def make_executable(
         return _Interpreter(graph, device)
     if isinstance(device, MetaDevice):
         return _Shapes(graph, device)
-    from snuggrad.engine.pipeline import build_program, plan_graph
+    from snuggrad.engine.pipeline import lowered, plan_graph
 
-    plan, copies = plan or plan_graph(graph, device.target, _room(graph, device)), 0
-    if device.target.image_channel_bytes:
-        from snuggrad.planning.opencl_images import with_copies_first
-
-        plan, copies = with_copies_first(plan, graph.state.values())
-    plan, script = spliced(plan)
-    kernels, host_steps = without_host_steps(plan)
+    plan = plan or plan_graph(graph, device.target, _room(graph, device))
+    program, host_steps, plan = lowered(graph, plan, device, tune)
     marker = None if is_checked else FaultMarker(graph)
-    program = build_program(graph, kernels, script, device, tune)
     if not (plan.swaps or plan.offloaded):
-        return Binding(program, device, host_steps, marker, copies=copies)
+        return Binding(program, device, host_steps, marker)
     from snuggrad.engine.swapping import SwappingBinding
 
     return SwappingBinding(program, device, host_steps, marker, plan, offload)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from snuggrad.core.errors import CompileError
@@ -25,12 +25,20 @@ _Built = tuple[Source, Loaded]
 
 
 class LoadedKernels:
-    def __init__(self, steps: Sequence[LaunchStep], device: Device) -> None:
+    def __init__(
+        self,
+        steps: Sequence[LaunchStep],
+        device: Device,
+        linked: Mapping[Source, Loaded] | None = None,
+    ) -> None:
         self._device, self._target = device, device.target
         self._kernels = {step.source: step.kernel for step in steps}
         self._built: dict[Source, _Built]  # what stands for each of the program's sources
         self._untried: dict[Source, Iterator[Source]] = {}
         sources = [*self._kernels]
+        if linked:
+            self._built = {source: (source, linked[source]) for source in sources}
+            return
         try:
             self._built = dict(zip(sources, self._checked(sources), strict=True))
         except KernelRefused:
@@ -77,12 +85,12 @@ class LoadedKernels:
         raise refusal from None
 
 
-def smaller_sources(kernel: Kernel, refused: Source, target: Target) -> Iterator[Source]:
+def smaller_sources(kernel: Kernel | None, refused: Source, target: Target) -> Iterator[Source]:
     """The defaults for ever smaller devices. Subgroups go first, then threads and local memory."""
     from snuggrad.generators.families import generate
     from snuggrad.generators.opencl_images import usable_defaults
 
-    if isinstance(kernel.anchor, UserSource):
+    if kernel is None or isinstance(kernel.anchor, UserSource):
         return
     seen = {refused}
     for smaller in _smaller_targets(replace(target, subgroup=1), refused.threads):

@@ -18,7 +18,17 @@ from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.faults import Fault, merged
 
 
-class FaultMarker:
+class Marker:
+    """For a program whose graph is not known: a fault of a run spoils all its outputs."""
+
+    is_fallible = True
+
+    def mark(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], own: Fault | None) -> None:
+        for buffer in outputs:
+            buffer.faults = (own,) if own else ()
+
+
+class FaultMarker(Marker):
     """Passes the faults of a run, and those of its inputs, to the outputs that depend on them."""
 
     def __init__(self, graph: Graph) -> None:

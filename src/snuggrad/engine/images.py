@@ -15,10 +15,10 @@ from snuggrad.runtime.images import Original
 
 
 class ProgramImages:
-    """The first `copies` launches fill images from inputs. Each is skipped while they hold that."""
+    """Each of a program's `copies` is skipped while its images hold what it would write."""
 
-    def __init__(self, program: Program, device: Device, copies: int) -> None:
-        self._device, self._copies = device, program.steps[:copies]
+    def __init__(self, program: Program, device: Device) -> None:
+        self._device, self._copies = device, program.steps[: program.copies]
         images = {x.arguments[n]: image for x in program.steps for n, image in x.source.images}
         self._images = dict(sorted(images.items(), key=lambda pair: pair[0].arena))
         self._buffers = program.arenas[: len(program.arenas) - len(images)]  # images come last

@@ -15,8 +15,9 @@ from snuggrad.core.garbage import without_collection
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.engine.compile_cache import remembered_plan, remembered_source
-from snuggrad.engine.control import Script
+from snuggrad.engine.control import Script, spliced
 from snuggrad.engine.debug import show_program
+from snuggrad.engine.host_steps import PlacedStep, without_host_steps
 from snuggrad.engine.program import LaunchStep, Program
 from snuggrad.fusion.displace import with_displacements
 from snuggrad.fusion.fuse import fuse
@@ -100,6 +101,21 @@ def _fitted(
     if settings().plan_memory:
         return fit_to_budget(outputs, state, target, room)
     return plan_memory(fuse(outputs, target), state, target, reuse=False)
+
+
+def lowered(
+    graph: Graph, plan: MemoryPlan, device: Device, tune: float
+) -> tuple[Program, list[PlacedStep], MemoryPlan]:
+    """The program of a plan's kernels, its host steps, and the plan in the order of both."""
+    copies = 0
+    if device.target.image_channel_bytes:
+        from snuggrad.planning.opencl_images import with_copies_first
+
+        plan, copies = with_copies_first(plan, graph.state.values())
+    plan, script = spliced(plan)
+    kernels, host_steps = without_host_steps(plan)
+    program = build_program(graph, kernels, script, device, tune)
+    return replace(program, copies=copies), host_steps, plan
 
 
 def build_program(

@@ -16,7 +16,7 @@ from snuggrad.planning.plan import Place
 @dataclass(frozen=True)
 class LaunchStep:
     source: Source
-    kernel: Kernel  # from which a smaller source is made, should the driver refuse this one
+    kernel: Kernel | None  # from which a smaller source is made, should the driver refuse this one
     arguments: tuple[Place, ...]
     displacements: Mapping[int, Size]  # the bytes by which some arguments lie past their place
     checks_indices: bool  # then the device's fault flag is one more argument
@@ -33,6 +33,7 @@ class Program:
     parameters: tuple[DType, ...]  # in the parameter block, the symbols follow them
     symbols: tuple[Var | int, ...]  # a skew is known already
     arenas: tuple[int, ...]  # the bytes of each; none if there are no temporaries
+    copies: int = 0  # the first steps, which fill images from inputs and run only when due
 
     @property
     def arena_bytes(self) -> int:

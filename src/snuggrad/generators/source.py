@@ -29,3 +29,14 @@ class Source:
     @property
     def grid(self) -> tuple[tuple[int, int], ...]:
         return self.axes or ((self.groups, self.threads),)
+
+    @property
+    def global_size(self) -> tuple[int, ...]:
+        return tuple(groups * threads for groups, threads in self.grid)
+
+    @property
+    def local_size(self) -> tuple[int, ...] | None:
+        """OpenCL's. None lets the driver choose, for one thread with no local memory."""
+        if self.threads == 1 and not self.local_bytes and not self.axes:
+            return None
+        return tuple(threads for _, threads in self.grid)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, overload
 
@@ -113,6 +114,20 @@ class Decoder(nn.Module):
     def stream(self, prompt: Any, max_tokens: int = 64, **sampling: Any) -> Iterator[Token]:
         """Like `generate` for one prompt, but it yields each token as soon as it is known."""
         return self._own_generator().stream(prompt, max_tokens, sampling)
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        target: sg.Target | str | os.PathLike[str] | None = None,
+        context: int | None = None,
+        memory: int | str | None = None,
+        tune: float = 0,
+    ) -> None:
+        """Write it as a C library that generates token ids, for sequences up to `context`."""
+        from snuggrad.models.generation.export import export_model
+
+        export_model(self, folder, target, context, memory, tune)
 
     def _own_generator(self) -> Generator:
         if self._generator is None:

@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnx.inliner
@@ -36,6 +36,9 @@ from snuggrad.onnx.values import Port, ValuesNeeded, as_tensor
 from snuggrad.onnx.weights import place
 from snuggrad.runtime.registry import get_device
 
+if TYPE_CHECKING:
+    from snuggrad.frontend.jit.export import Entry
+
 
 class StagedModel(Model):
     def __init__(
@@ -60,6 +63,9 @@ class StagedModel(Model):
 
     def _plan(self, specs: list[sg.Spec], form: Form, target: Any, data: Data | None) -> sg.Plan:
         return self._stages_for(form.lengths).plan(specs, form.shapes, form.sizes, target, data)
+
+    def _entry(self, specs: list[sg.Spec], form: Form) -> Entry:
+        return self._stages_for(form.lengths).entry(specs, form.shapes, form.sizes)
 
     def _stages_for(self, lengths: Lengths) -> Stages:
         if stages := self._stages.get(lengths):

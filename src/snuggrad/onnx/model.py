@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from snuggrad.core.errors import DTypeError, InputError, ShapeError
 from snuggrad.core.index import Var
 from snuggrad.core.shapes import Shape
 from snuggrad.frontend.autograd import is_differentiated
+from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.context import active
 from snuggrad.frontend.jit.function import Jitted
 from snuggrad.graph.tape import GradientError
@@ -22,6 +25,10 @@ from snuggrad.onnx.containers import Lengths, lengths_of, tensors_in
 from snuggrad.onnx.limits import check_size
 from snuggrad.onnx.stages import jit_by_position
 from snuggrad.onnx.values import Port
+
+if TYPE_CHECKING:
+    from snuggrad.export.layout import Layout
+    from snuggrad.frontend.jit.export import Entry
 
 Data = Callable[[], list[sg.Tensor]]  # gives the inputs of a plan, if it needs their values
 
@@ -78,6 +85,31 @@ class Model:
         with sg.config(device=self.device), sg.no_grad():
             data = functools.partial(self._tensors, given) if has_data else None
             return self._plan(specs, form, target, data)
+
+    def export(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Write the model as a C library, as under `jit`. The sizes in `dims` stay dynamic."""
+        target = None if "target" in self.inputs else kwargs.pop("target", None)
+        self._export(folder, args, kwargs, target)
+
+    def _export(
+        self, folder: str | os.PathLike[str], args: Any, kwargs: dict[str, Any], target: Any
+    ) -> Layout:
+        from snuggrad.frontend.jit.export import export
+
+        if any(x.is_sequence or x.is_optional for x in (self.inputs | self.outputs).values()):
+            raise InputError("An export takes and gives tensors, not sequences or optionals.")
+        given, form = self._checked(args, kwargs)
+        specs = [sg.Spec(x.shape, as_dtype(x.dtype), self.device) for x in given]
+        with sg.config(device=self.device), sg.no_grad():
+            entry = self._entry(specs, form)
+        leaves = [((name,), x) for name, (_, x) in zip(self.inputs, entry.leaves, strict=False)]
+        returned = pytree.flatten(dict(zip(self.outputs, entry.returned[0], strict=True)))
+        return export(
+            folder, [dataclasses.replace(entry, leaves=leaves, returned=returned)], target
+        )
+
+    def _entry(self, specs: list[sg.Spec], form: Form) -> Entry:
+        return self._jitted._entry("run", specs, {})
 
     def _run(self, tensors: list[sg.Tensor], form: Form) -> list[Any]:
         return self._jitted(*tensors)

@@ -11,7 +11,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,9 @@ from snuggrad.onnx.guards import Guards, Sizes
 from snuggrad.onnx.interpreter import run_node
 from snuggrad.onnx.symbolic import is_symbolic, of_sizes, with_sizes
 from snuggrad.onnx.values import ValuesNeeded, as_tensor
+
+if TYPE_CHECKING:
+    from snuggrad.frontend.jit.export import Entry
 
 MAX_VARIANTS = 32  # that are kept at each fork of the tree
 
@@ -159,6 +162,30 @@ class Stages:
 
         self._walk(specs, shapes, sizes, call, has_data=data is not None)
         return in_sequence(plans, keeps_arena=not self._has_budget)
+
+    def entry(self, specs: list[sg.Spec], shapes: Sequence[Shape], sizes: Sizes) -> Entry:
+        """For an export, which is one program. A call that breaks a guard is an error there."""
+        entries = []
+
+        def call(stage: _Stage, arguments: list[Any]) -> list[Any]:
+            entry = stage.jitted._entry("run", arguments, {})
+            if cut := stage.cut:
+                raise _refusal((cut.eager or cut.reads)[0].label, "exported")
+            needs = [
+                (x, f"The model was exported for sizes where {x} is not negative.")
+                for x in sorted(stage.guards.conditions, key=repr)
+            ]
+            for size, label in stage.guards.fixed.items():
+                warnings.warn(
+                    f"{label} needs the size {size.text!r} to be fixed, so the export takes only "
+                    f"{sizes[size]}.",
+                    stacklevel=6,
+                )
+            entries.append(dataclasses.replace(entry, requirements=[*entry.requirements, *needs]))
+            return []
+
+        self._walk(specs, shapes, sizes, call, has_data=False)
+        return entries[0]
 
     def _walk(
         self,

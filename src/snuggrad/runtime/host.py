@@ -128,9 +128,12 @@ class ReferenceDevice(HostDevice, _WithoutKernels):
 class MetaDevice(_WithoutKernels):
     """Its tensors have shapes and no data, so a model of any size can be built and planned."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target | None = None) -> None:
+        """With a `target`, it stands for a device that is not present."""
         endless = 1 << 62
-        super().__init__("meta", Target("llvm", "meta", "", 1, endless, endless, 0, 0), "")
+        super().__init__(
+            "meta", target or Target("llvm", "meta", "", 1, endless, endless, 0, 0), ""
+        )
         self.allocator.limit = endless  # whatever SNUGGRAD_MEMORY_LIMIT says
 
     def allocate(self, nbytes: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,12 @@ class Arguments:
         """For each argument, its part of `key` and its floats."""
         pairs = zip(self.key, self._trees, strict=True)
         return [(*key, *[x for x in leaves if type(x) is float]) for key, (leaves, _) in pairs]
+
+    def leaves(self) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """Each with its argument's name, and the keys that lead to it there."""
+        for key, (leaves, structure) in zip(self.key, self._trees, strict=True):
+            for path, leaf in zip(pytree.paths(structure), leaves, strict=True):
+                yield (key[0], *path), leaf
 
     def rebuilt(self, stand_ins: Sequence[Handle], floats: Iterable[float]) -> list[Any]:
         """The arguments as the function sees them while it is captured."""
@@ -172,6 +178,17 @@ def with_tensors(values: Any) -> Any:
     if not any(map(is_array, leaves)):
         return values
     return pytree.unflatten(structure, (copy_of(x) if is_array(x) else x for x in leaves))
+
+
+def without_repeats(values: Any) -> Any:
+    """`values` with a copy of each tensor that comes again."""
+    leaves, structure = pytree.flatten(values)
+    firsts = {id(x): n for n, x in reversed(list(enumerate(leaves)))}
+    own: list[Any] = [
+        x.copy() if isinstance(x, Handle) and firsts[id(x)] != n else x  # type: ignore[attr-defined]
+        for n, x in enumerate(leaves)
+    ]
+    return pytree.unflatten(structure, own)
 
 
 def without_data(values: Any, function: Any) -> Any:

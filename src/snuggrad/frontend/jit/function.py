@@ -11,7 +11,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from snuggrad.core.dtypes import Number
 from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError
@@ -34,6 +34,7 @@ from snuggrad.frontend.jit.arguments import (
     quick_key,
     with_tensors,
     without_data,
+    without_repeats,
 )
 from snuggrad.frontend.jit.budget import (
     Budget,
@@ -55,6 +56,9 @@ from snuggrad.frontend.jit.prepack import wanted_layouts
 from snuggrad.frontend.jit.trace import STALE, Trace
 from snuggrad.frontend.weight_layout import prepack
 from snuggrad.runtime.device import while_locked
+
+if TYPE_CHECKING:
+    from snuggrad.frontend.jit.export import Entry
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -143,6 +147,17 @@ class Jitted(Generic[P, R]):
             prepack(tensor, layout)
         self._traces, self._recent = Lru(MAX_CAPTURES), None
 
+    def export(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Write the program for this call as a C library, with the tensors that it uses.
+
+        It runs nothing, and a `Spec` may stand for a tensor. `target=` is `"cpu"`, `"opencl"`, or a
+        kind of processor such as `"x86-64-v3"` or `"aarch64"`; by default the function's device.
+        """
+        from snuggrad.frontend.jit.export import export  # which imports the whole compiler
+
+        target = _named_target(kwargs)
+        export(folder, [self._entry("run", args, kwargs)], target)
+
     def largest(self, name: str, /, *args: Any, **kwargs: Any) -> int:
         """The largest bound of the `Dim` called `name`, up to its own, with which this call fits.
 
@@ -166,6 +181,16 @@ class Jitted(Generic[P, R]):
 
         first, *others = attempt(least := min(max(dim.min, 1), dim.max))
         return largest_fitting(attempt, least, dim.max, None if others else first.plan)
+
+    def _entry(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Entry:
+        from snuggrad.frontend.jit.export import Entry
+
+        given = without_data(without_repeats((tuple(args), kwargs)), self._function)
+        return Entry.of(name, *self._trace(*given), self._options.memory, self._seconds)
+
+    @property
+    def _seconds(self) -> float:
+        return settings().tune if self._options.tune is None else self._options.tune
 
     def _stamp(self, *args: Any) -> Stamp:
         """Two are equal only if such a call would compute the same function of its arguments.
@@ -225,9 +250,8 @@ class Jitted(Generic[P, R]):
     def _compile(self, trace: Trace, tensors: list[Handle], was_refused: bool = False) -> None:
         def build() -> None:
             if was_refused or not trace.executable:  # or another thread was quicker
-                seconds = settings().tune if self._options.tune is None else self._options.tune
                 memory, offload = self._options.memory, self._offload(trace, tensors)
-                compile_trace(trace, tensors, memory, offload, seconds, was_refused)
+                compile_trace(trace, tensors, memory, offload, self._seconds, was_refused)
 
         while_locked(trace.devices, build)
 
@@ -330,12 +354,14 @@ def _replay_offloading(trace: Trace, *call: Any) -> Any:
         return trace.replay(*call)
 
 
-def _take_target(kwargs: dict[str, Any]) -> Target | None:
+def _named_target(kwargs: dict[str, Any]) -> Any:
     """A keyword `target` that names no device, such as a tensor of labels, is the function's."""
-    if isinstance(kwargs.get("target", ...), Target | str | os.PathLike | None):
-        given = kwargs.pop("target")
-        return None if given is None else find_target(given)
-    return None
+    is_ours = isinstance(kwargs.get("target", ...), Target | str | os.PathLike | None)
+    return kwargs.pop("target") if is_ours else None
+
+
+def _take_target(kwargs: dict[str, Any]) -> Target | None:
+    return None if (given := _named_target(kwargs)) is None else find_target(given)
 
 
 class _Methods:

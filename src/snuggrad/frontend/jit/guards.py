@@ -94,6 +94,10 @@ class Guards:
         """Those that it has come across."""
         return (x.value for x in self._reach.seen.values() if isinstance(x.value, Handle))
 
+    def objects(self) -> Iterator[tuple[Any, str]]:
+        """All that it has come across, nearest first, and what the function calls each."""
+        return ((x.value, x.name) for x in self._reach.seen.values())
+
 
 class _Bulk:
     """State that takes too long to compare on every call, once it has proved to be constant.

@@ -204,7 +204,7 @@ class Trace:
         if not self._tensors_hold(arguments):
             return STALE
         tensors = self.tensors_of(arguments)
-        self._refuse_aliases(tensors, arguments)
+        self.refuse_aliases(tensors, arguments)
         buffers, last_check = self._buffers(tensors), None
         for device in self.devices:
             for slot in () if device.faults.is_clean else self._read_slots:
@@ -300,7 +300,7 @@ class Trace:
     def _captured_ids(self) -> set[int]:
         return set(map(id, self.captured))
 
-    def _refuse_aliases(self, tensors: list[Handle], arguments: list[Handle]) -> None:
+    def refuse_aliases(self, tensors: list[Handle], arguments: list[Handle]) -> None:
         varying = [*map(id, arguments), *[id(tensors[slot]) for slot in self.gradients.inputs]]
         if self._captured_ids.isdisjoint(varying) and len(set(varying)) == len(varying):
             return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,10 +45,22 @@ def _new_linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=HAS_JITLINK, suppress_errors=True)
 
 
+def _parsed(text: str, context: Any) -> Any:
+    try:
+        module = llvm.parse_assembly(text, context)
+        module.verify()
+    except RuntimeError as error:
+        raise CompileError(f"LLVM refused a kernel: {error}\n{text}") from None
+    return module
+
+
 class Compiler:
     def __init__(self, processor: Processor | None = None) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        if processor:  # which may be of another architecture
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         self.processor = processor = processor or this_processor()
         self.identity = f"LLVM {llvm.llvm_version_info} {processor}"
         # Windows has LLVM's older linker, which may put sections over 2 GB apart, and then aborts
@@ -68,24 +80,23 @@ class Compiler:
             self._is_resident = False
             release_library_pages("libllvmlite")
 
-    def compile(self, text: str) -> bytes:
-        return bytes(self._emit(text, self._machine.emit_object))
+    def compile(self, *texts: str) -> bytes:
+        """One object file for all these modules."""
+        return bytes(self._emit(texts, self._machine.emit_object))
 
     def assembly(self, text: str) -> str:
-        return str(self._emit(text, self._machine.emit_assembly))
+        return str(self._emit([text], self._machine.emit_assembly))
 
-    def _emit(self, text: str, emit: Callable[[Any], Any]) -> Any:
+    def _emit(self, texts: Sequence[str], emit: Callable[[Any], Any]) -> Any:
         self._is_resident = True
         # The generators have chosen the vectors and the unrolling already.
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         with llvm.create_context() as context:
-            try:
-                module = llvm.parse_assembly(text, context)
-                module.verify()
-            except RuntimeError as error:
-                raise CompileError(f"LLVM refused a kernel: {error}\n{text}") from None
+            module = _parsed(texts[0], context)
+            for text in texts[1:]:
+                module.link_in(_parsed(text, context))
             module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
             with module, llvm.create_pass_builder(self._machine, options) as passes:
                 pipeline = passes.getModulePassManager()

@@ -18,7 +18,7 @@ from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.generators.source import Source
 from snuggrad.runtime.cpu import pool
-from snuggrad.runtime.cpu.compiler import LLVM_LOCK, Compiler, Processor
+from snuggrad.runtime.cpu.compiler import LLVM_LOCK, Compiler, Linked, Processor
 from snuggrad.runtime.device import Launch, Loaded, Region, Replay
 from snuggrad.runtime.host import HostDevice
 from snuggrad.runtime.kernels import BINARIES
@@ -59,6 +59,11 @@ class CpuDevice(HostDevice):
     def load(self, source: Source, binary: bytes) -> Loaded:
         _ = self.pool  # built later, it would page LLVM back in while the arena is live
         return Loaded(self._compiler.link(binary, source.name), lambda: binary)
+
+    def load_all(self, names: Sequence[str], binary: bytes) -> list[Loaded]:
+        """The kernels of these names, from one object file."""
+        linked = self._compiler.link(binary, *names)
+        return [Loaded(Linked((x,), linked.library), lambda: binary) for x in linked.addresses]
 
     def assembly(self, source: Source) -> str:
         return self._compiler.assembly(source.text)

@@ -89,6 +89,10 @@ class OpenClDevice(DriverDevice):
     def max_group_sizes(self) -> tuple[int, ...]:
         return tuple(self.device.max_work_item_sizes)
 
+    @property
+    def has_exact_half(self) -> bool:
+        return self._compiler.has_exact_half
+
     @functools.cached_property
     def timed_queue(self) -> Any:
         return cl.CommandQueue(

@@ -12,7 +12,6 @@ import numpy as np
 import pyopencl as cl
 
 from snuggrad.core.errors import DeviceError
-from snuggrad.generators.source import Source
 from snuggrad.runtime.device import KernelRefused, Launch, Region, Replay
 from snuggrad.runtime.opencl import native
 
@@ -35,17 +34,6 @@ def tick_seconds(platform: str) -> float:
     ratio = (ctypes.c_uint32 * 2)()
     ctypes.CDLL(None).mach_timebase_info(ratio)
     return 1e-9 * float(ratio[0] / ratio[1])
-
-
-def _grid_of(source: Source) -> tuple[int, ...]:
-    return tuple(groups * threads for groups, threads in source.grid)
-
-
-def _group_of(source: Source) -> tuple[int, ...] | None:
-    """The work-group size. None lets the driver choose, for one thread with no local memory."""
-    if source.threads == 1 and not source.local_bytes and not source.axes:
-        return None
-    return tuple(threads for _, threads in source.grid)
 
 
 class BoundKernels(Replay):
@@ -83,7 +71,7 @@ class BoundKernels(Replay):
         while (number := len(events)) < len(self.launches):
             kernel, source = self._kernels[number], self.launches[number].source
             try:
-                shape = _grid_of(source), _group_of(source)
+                shape = source.global_size, source.local_size
                 events.append(cl.enqueue_nd_range_kernel(queue, kernel, *shape))
             except cl.Error as error:
                 self._after_refusal(number, error.code)
@@ -95,7 +83,7 @@ class BoundKernels(Replay):
         source, loaded = self.launches[number].source, self.launches[number].loaded
         self.device.check_limits(source, loaded)
         kernel = self._kernels[number] = cl.Kernel(loaded.handle.program, source.name)
-        grid, group, row = _grid_of(source), _group_of(source), self._table[number]
+        grid, group, row = source.global_size, source.local_size, self._table[number]
         row[:3] = kernel.int_ptr, len(grid), group is not None
         row[3:][: len(grid)], row[6:][: len(grid)] = grid, group or 0
         for argument, region in enumerate(self._regions[number]):
