@@ -17,7 +17,7 @@ import snuggrad as sg
 from snuggrad.models.generation.stepper import Stepper
 
 ROUNDS = 15
-MODELS = Path(tempfile.gettempdir(), "snuggrad-onnx")
+MODELS = Path.home() / ".cache/snuggrad-exports"  # as in onnx_models.py
 LANGUAGE_MODEL, PROMPT, NEW = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 64
 
 # For each line of numbers, it runs CALL and answers with the seconds. At the end it writes `out`.

@@ -1,7 +1,7 @@
 """Writes a sample of an export, for any x86-64 processor and for a plain OpenCL device.
 
-When the format changes, run `python tests/formats/exported.py NAME`. Only what Python reads is kept,
-since the C files depend on nothing outside their folder.
+When the format changes, run `python tests/formats/exported.py NAME`. Only what Python reads is
+kept, since the C files depend on nothing outside their folder.
 """
 
 import sys
