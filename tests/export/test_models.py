@@ -160,7 +160,8 @@ def test_logits_stop_tokens_and_overflow(tmp_path):
 @pytest.mark.parametrize("context", [12, 40])
 def test_the_command_on_a_language_model(context, command, tmp_path):
     model, folder = write_tiny_gpt2(tmp_path), tmp_path / "tiny"
-    assert not command("export", model, "--output", folder, "--context", context)[0]
+    _, printed, _ = command("export", model, "--output", folder, "--context", context, "--json")
+    assert json.loads(printed)["context"] == context
     expected = sg.models.load(model).generate([5, 6, 7], min(20, context - 2))
     printed = run(build(folder), folder / "weights.bin", 20, 5, 6, 7).stdout
     assert [*map(int, printed.split())] == expected

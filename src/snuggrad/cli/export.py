@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -53,6 +54,7 @@ def export(
         float | None, typer.Option(min=0, metavar="SECONDS", help="Search for faster kernels.")
     ] = None,
     revision: Revision = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Compile a model into a C library that needs no Python."""
     from snuggrad.export.destination import find_destination
@@ -78,19 +80,35 @@ def export(
 
             decoder = Checkpoint(model, revision).load(kind, device, quantize)
             layout = export_model(decoder, output, target, context, memory, seconds)
-    print(_summary(layout, output), file=sys.stderr)
+    report = _report(layout, output)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print(_summary(report), file=sys.stderr)
 
 
-def _summary(layout: Layout, folder: Path) -> str:
+def _report(layout: Layout, folder: Path) -> dict[str, Any]:
     bundle = layout.bundle
-    needs = f"An instance takes {format_bytes(layout.device_bytes)} of the device."
-    if layout.threads:
-        needs = f"An instance takes an arena of {format_bytes(layout.arena_bytes)} beside them."
-    if bundle.generation:
-        needs += f" Its context is {bundle.generation.context:,} tokens."
-    library = next((x.name for x in folder.glob(f"lib{bundle.name}.*")), None)
-    linked = f"{library} is linked" if library else "No library is linked, so build it with CMake"
+    return {
+        "header": str(folder / f"{bundle.name}.h"),
+        "library": next(map(str, folder.glob(f"lib{bundle.name}.*")), None),
+        "kernels": len(bundle.kernels),
+        "weights_bytes": bundle.weights.nbytes,
+        "arena_bytes": layout.arena_bytes,
+        "device_bytes": None if layout.threads else layout.device_bytes,
+        "context": bundle.generation and bundle.generation.context,
+    }
+
+
+def _summary(report: dict[str, Any]) -> str:
+    needs = f"an arena of {format_bytes(report['arena_bytes'])} beside them"
+    if report["device_bytes"]:
+        needs = f"{format_bytes(report['device_bytes'])} of the device"
+    if report["context"]:
+        needs += f", for a context of {report['context']:,} tokens"
+    library = f"{report['library']} is linked" if report["library"] else "Build it with CMake"
     return (
-        f"{folder} has {len(bundle.kernels)} kernels and {format_bytes(bundle.weights.nbytes)} of "
-        f"weights. {needs}\n{linked}. Start from {bundle.name}.h and example.c."
+        f"Exported {report['kernels']} kernels and {format_bytes(report['weights_bytes'])} of "
+        f"weights. An instance takes {needs}.\n{library}. Start from {report['header']} and "
+        "example.c."
     )
