@@ -163,13 +163,14 @@ def smollm(report, folder, tune):
     (stepper := Stepper(model, PROMPT)).prefill(prompt[:-1])
     logits = stepper.logits(prompt[-1], PROMPT - 1).numpy()
     call = """int64_t length = a;
-    CHECK(sg_model_generate(model, x[0], &length, a + b, 0));
+    if (!bytes) ++*(int64_t *)x[0];  /* or the prompt would be found in the cache */
+    CHECK(sg_model_generate(model, x[0], &length, a + b));
     if (bytes) CHECK(sg_model_logits(model, x[1]));
     if (bytes && b > 1) __builtin_memcpy(x[1], x[0], bytes)"""
     program = Program(folder, call, [np.pad(prompt, (0, NEW)), logits])
     program.require_bits(logits, PROMPT, 1)
     program.require_bits(ids, PROMPT, NEW)
-    firsts = iter(range(1000, 9000))  # or Python would find the prompt in its cache
+    firsts = iter(range(1000, 9000))
     for work, length, count in (("prefill", PROMPT, 1), ("decoding", 1, NEW)):
         compare(
             report,

@@ -103,6 +103,29 @@ def test_nothing_is_allocated_after_the_threads_start(exported):
     assert run(program, exported[0] / "weights.bin").stdout == "1 0 3"
 
 
+def test_a_forked_child_can_call_and_destroy(exported):
+    main = """
+    #define _POSIX_C_SOURCE 200809L
+    #include <string.h>
+    #include <sys/wait.h>
+    #include <unistd.h>
+    #include "sg_small.h"
+    static int64_t ids[64];
+    static float out[2][64 * 64];
+    int main(int argc, char **argv) {
+      sg_small *model;
+      int status;
+      sg_small_create(&model, &(snuggrad_options){.weights_path = argv[argc - 1]});
+      sg_small_run(model, ids, out[0], 64);
+      if (fork()) return wait(&status) < 0 || status;
+      alarm(60);
+      sg_small_run(model, ids, out[1], 64);
+      sg_small_destroy(model);
+      return !!memcmp(out[0], out[1], sizeof out[0]);
+    }"""
+    assert run(build(exported[0], main), exported[0] / "weights.bin").returncode == 0
+
+
 def test_two_exports_in_one_program_of_cpp(tmp_path):
     main = """
     #include <cstdio>

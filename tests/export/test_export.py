@@ -5,6 +5,7 @@ import functools
 import json
 import shutil
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -402,7 +403,7 @@ class TestFromPython:
             ((good, 5), "goes from 0 to 4"),
             ((good, 1.5), "must be an integer"),
             ((good,), "No value is given for count"),
-            ((good, 1, "mean"), "compiled in as 'sum'"),
+            ((good, 1, "mean"), "pass 'sum' in its place"),
             ((good, 1, "sum", 0), "unknown"),
             ((good | {"y": sample(1)}, 1), r"takes no batch\['y'\]"),
             ((good | {"x": sample(5)}, 1), "must be 4, not 5"),
@@ -432,6 +433,25 @@ class TestFromPython:
             with pytest.raises(sg.SnuggradError, match=words):
                 loads(name, change)
 
+    def test_positions_are_those_of_the_signature(self, tmp_path):
+        def function(model, none, a, b, scale=1.0, dtype=None, n=2):
+            return (model(a) - b)[:n].astype(dtype) * scale
+
+        model, (a, b) = nn.Linear(3, 3), (sample(3, seed=n) for n in range(2))
+        jitted = sg.jit(function, dynamic={"n": sg.Dim("n", max=3)})
+        jitted.export(tmp_path, model, [], dtype=sg.float16, b=b, a=a, scale=np.float16(3))
+        loaded, rest = sg.load_exported(tmp_path), ([], a, b, np.float16(3), sg.float16, 3)
+        assert_same_bits([loaded(None, *rest), loaded(b=b, a=a, n=3)], [jitted(model, *rest)] * 2)
+        assert "*in_a, const float *in_b" in next(tmp_path.glob("sg_*.c")).read_text()
+        with pytest.raises(sg.SnuggradError, match="pass None in its place"):
+            loaded(model, *rest)
+
+    def test_weights_that_share_their_data(self, tmp_path):
+        sg.realize(square := sg.asarray(sample(4, 4)))
+        flat = square.reshape(16)
+        (function := sg.jit(lambda x: (x + 1, flat, square))).export(tmp_path, np.zeros((), "f"))
+        assert_same_bits(sg.load_exported(tmp_path)(np.float32(2)), function(np.array(2, "f")))
+
     def test_state_that_was_read_keeps_its_value(self, tmp_path):
         count = sg.ones(3)
         sg.jit(lambda: count.__iadd__(1)).export(tmp_path)
@@ -446,6 +466,15 @@ class TestRefusals:
         with pytest.raises(sg.SnuggradError, match="adds to gradients"):
             sg.jit(lambda x: model(x).sum().backward()).export(tmp_path / "new", sample(2, 24))
         assert not [*tmp_path.iterdir()]
+
+    def test_inputs_that_would_become_weights(self, tmp_path):
+        with pytest.warns(match="tensors in batch, a SimpleNamespace"):
+            sg.jit(lambda batch: batch.x + 1).export(tmp_path, types.SimpleNamespace(x=sg.ones(2)))
+
+    def test_a_renamed_folder_loses_its_old_files(self, tmp_path):
+        sg.jit(sg.exp).export(tmp_path / "one", sample(2))
+        sg.jit(sg.exp).export((tmp_path / "one").rename(tmp_path / "two"), sample(2))
+        assert not [*tmp_path.glob("two/*one*")]
 
     def test_several_devices(self, tmp_path):
         with pytest.raises(sg.SnuggradError, match="one device"):

@@ -58,6 +58,11 @@ def test_an_onnx_file(layer, command, tmp_path):
         assert_same_bits(Instance(tmp_path / "out")(x, scale, batch=batch), expected)
 
 
+def test_open_sizes_are_named(layer, command, tmp_path):
+    summary = command("export", layer, "--output", tmp_path / "out", "--dim", "width=3")[2]
+    assert "takes only 1 for batch." in summary
+
+
 def test_sizes_that_were_taken_to_be_equal_are_checked(tmp_path):
     model = parsed("(float[a] x, float[b] y) => (float[a] z) { z = Add(x, y) }")
     sg.onnx.load(model, dims={"a": 9, "b": 9}).export(tmp_path, normal(3), normal(3))
@@ -122,8 +127,13 @@ def test_generation(config, tmp_path, monkeypatch):
         assert instance.generate(PROMPT[:length], 30) == expected
         assert loaded.generate(PROMPT[:length], 30) == expected
     ids = PROMPT[:9] + instance.generate(PROMPT[:9], 10)
-    more = instance.generate(ids + PROMPT[:20], 5, cached=len(ids) - 1)
-    assert more == model.generate(ids + PROMPT[:20], 5)
+    # Each shares a start with the last: it goes on, goes back past longrope's switch, or differs.
+    for own in (ids + PROMPT[:20], ids, ids, [*ids[:17], 0, 1], [0, *ids]):
+        assert instance.generate(own, 4) == model.generate(own, 4)
+    instance.call("write_state", np.zeros_like(instance.state()))
+    assert instance.generate(own, 4) == model.generate(own, 4)
+    instance(np.array([5]), function="decode", position=1)
+    assert instance.generate(own, 4) == model.generate(own, 4)
     for ids, code in (([], Code.BAD_SIZE), ([0] * 73, Code.BAD_SIZE), ([1, 96], Code.BAD_INDEX)):
         with refused(code):
             instance.generate(ids, 1)
@@ -152,6 +162,8 @@ def test_logits_stop_tokens_and_overflow(tmp_path):
     assert_same_bits(instance(function="logits"), [stepper.logits(PROMPT[19], 19)[0]])
     with sg.no_grad():
         model._last_norm[0] = np.inf
+    with pytest.raises(sg.SnuggradError, match="2 tokens or more"):
+        model.export(tmp_path / "short", context=1)
     model.export(tmp_path / "broken", context=16)
     with refused(Code.NOT_FINITE):
         Instance(tmp_path / "broken").generate([1], 1)

@@ -146,9 +146,9 @@ class Instance:
         self.call("read_state", data := np.full(self.layout.state_bytes, 1, np.uint8))
         return data
 
-    def generate(self, ids, max_tokens, cached=0):
+    def generate(self, ids, max_tokens):
         room, length = np.array([*ids, *[0] * max_tokens], np.int64), c_int64(len(ids))
-        self.call("generate", room, POINTER(c_int64)(length), len(room), cached)
+        self.call("generate", room, POINTER(c_int64)(length), len(room))
         return room[len(ids) : length.value].tolist()
 
 

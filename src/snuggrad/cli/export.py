@@ -11,7 +11,7 @@ import typer
 
 import snuggrad as sg
 from snuggrad.cli.model_options import Precision, Quantization, Revision
-from snuggrad.cli.onnx_file import Bounds, Dims, example_specs, is_onnx, load_onnx_for
+from snuggrad.cli.onnx_file import Bounds, Dims, example_specs, is_onnx, load_onnx_for, open_sizes
 from snuggrad.cli.progress import progress_bars
 from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError
@@ -61,6 +61,7 @@ def export(
 
     seconds = settings().tune if tune is None else tune
     kind = as_dtype(dtype.value) if dtype else None
+    at_one: list[str] = []
     options = sg.config(threads=threads or settings().threads, tune=0, offload=False)
     with options, progress_bars(f"Exporting {model}"):
         destination = find_destination(target, "cpu")
@@ -73,6 +74,7 @@ def export(
             described = destination.device.target
             net = load_onnx_for(described, model, device, bounds, kind, memory, seconds)
             layout = net._export(output, (), example_specs(net, dims), target)
+            at_one = open_sizes(net, dims)
         else:
             if dims or bounds:
                 raise InputError("--dim and --bound are for ONNX files, not language models.")
@@ -80,7 +82,10 @@ def export(
 
             decoder = Checkpoint(model, revision).load(kind, device, quantize)
             layout = export_model(decoder, output, target, context, memory, seconds)
-    report = _report(layout, output)
+    if at_one:
+        advice = "--bound NAME=SIZE makes a size dynamic, and --dim fixes it at another"
+        print(f"The export takes only 1 for {', '.join(at_one)}. {advice}.", file=sys.stderr)
+    report = _report(layout, output.expanduser())
     if as_json:
         print(json.dumps(report))
     else:

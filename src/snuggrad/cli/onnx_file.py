@@ -117,6 +117,15 @@ def example_specs(net: Model, dims: list[str] | None) -> dict[str, sg.Spec]:
     return _specs(net, net.dims | _sizes(net, dims))
 
 
+def open_sizes(net: Model, dims: list[str] | None) -> list[str]:
+    """The inputs' named sizes that have neither a bound nor a value."""
+    return sorted(_names(net) - net.dims.keys() - _sizes(net, dims).keys())
+
+
+def _names(net: Model) -> set[str]:
+    return {n for port in net.inputs.values() for n in port.shape or () if isinstance(n, str)}
+
+
 def onnx_planner(
     path: str | Path,
     dims: list[str] | None,
@@ -147,8 +156,7 @@ def onnx_planner(
 
 
 def _sizes(net: Model, dims: list[str] | None) -> dict[str, int]:
-    names = {n for port in net.inputs.values() for n in port.shape or () if isinstance(n, str)}
-    given = named_values("--dim", dims)
+    names, given = _names(net), named_values("--dim", dims)
     for name, size in given.items():
         if name not in names or not size.isdecimal():
             known = ", ".join(sorted(names)) or "none"

@@ -60,10 +60,10 @@ class Function:
     """Its program's inputs are `arguments`, and then `stored`."""
 
     name: str
-    parameters: tuple[str, ...]  # the names of the arguments in Python, in order
+    positional: tuple[str, ...]  # the names of those parameters in Python
     arguments: tuple[Port, ...]
     integers: tuple[tuple[Route, Size], ...]  # the dynamic ones
-    constants: tuple[tuple[Route, str], ...]  # the repr of each plain value that is compiled in
+    constants: tuple[tuple[Route, str], ...]  # the repr of each that is compiled in, or of None
     stored: tuple[int | None, ...]  # None for an input that nothing reads
     results: tuple[Port, ...]
     returned: Any  # tuples, lists and dicts of `Result`, sizes and plain values

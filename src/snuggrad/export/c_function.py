@@ -30,7 +30,8 @@ class CBuffer:
 
 
 class CFunction:
-    def __init__(self, export: str, function: Function, layout: Layout) -> None:
+    def __init__(self, function: Function, layout: Layout) -> None:
+        export = layout.bundle.name
         self.function, self.name, self._layout = function, f"{export}_{function.name}", layout
         symbols = [x for x, _ in function.sizes]
         names = distinct(identifier("n", x.text) for x in symbols)
@@ -65,6 +66,8 @@ class CFunction:
         yield "snuggrad_status status = begin(instance, buffers);"
         yield "if (status.code) return status;"
         yield "Instance *self = instance;"
+        if function.program.state and self._layout.bundle.generation:
+            yield "self->common.known = 0;"
         refusal = f"fail(self, SNUGGRAD_BAD_INDEX, {literal(function.bad_index)});"
         if test := function.index_test:
             yield from self._run(test, "test_")

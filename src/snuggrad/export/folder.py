@@ -37,8 +37,12 @@ def name_of(folder: str | os.PathLike[str]) -> str:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    name = name_of(folder)
-    own = *_FIXED_NAMES, f"{name}.h", f"{name}.c", f"lib{name}.so", f"lib{name}.dylib"
+    """Those that an export would write, or an earlier one has, when the folder had another name."""
+    names = {name_of(folder)}
+    with contextlib.suppress(InputError, OSError):
+        names.add(identifier("", manifest.read_manifest(folder / manifest.FILE)[0].name)[1:])
+    patterns = "{}.h", "{}.c", "lib{}.so", "lib{}.dylib"
+    own = *_FIXED_NAMES, *(x.format(name) for name in names for x in patterns)
     return [folder / x for x in own if (folder / x).exists()]
 
 
@@ -55,8 +59,8 @@ def drafting(folder: str | os.PathLike[str]) -> Iterator[Path]:
             with tempfile.TemporaryDirectory(prefix=".", dir=folder) as draft:
                 yield Path(draft)
                 written = [x.replace(folder / x.name) for x in sorted(Path(draft).iterdir())]
-                for stale in set(_own_files(folder)) - set(written):
-                    stale.unlink()
+                for stale in set(taken) - set(written):
+                    stale.unlink(missing_ok=True)
         finally:
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
@@ -83,7 +87,7 @@ def write_bundle(bundle: Bundle, folder: Path) -> Layout:
         "NAME": bundle.name.upper(),
         "is_cpu": is_cpu,
         "layout": layout,
-        "functions": [CFunction(bundle.name, x, layout) for x in bundle.functions],
+        "functions": [CFunction(x, layout) for x in bundle.functions],
         "generation": bundle.generation,
         "needs": processors.needs(platform.processor) if isinstance(platform, Cpu) else {},
         "format": manifest.FORMAT,

@@ -75,6 +75,7 @@ class Layout:
             self.scratch_bytes = aligned(max((x.local_bytes for x in bundle.kernels), default=0))
         # A bound on the C struct and its tables, which a static assertion there checks.
         tables = 8 * len(self.blocks) + 16 * len(self.arguments) + 32 * len(self.steps)
+        tables += 4 * bundle.generation.context if bundle.generation else 0
         self.instance_bytes = aligned(2048 + tables + 8 * len(bundle.kernels) + 64 * self.threads)
 
     @property

@@ -25,7 +25,7 @@ from snuggrad.runtime.registry import full_name, get_device
 
 class LoadedExport:
     def __init__(self, folder: str | os.PathLike[str], device: str | None) -> None:
-        folder = Path(folder)
+        folder = Path(folder).expanduser()
         try:
             self.bundle, digest = manifest.read_manifest(folder / manifest.FILE)
             self.device = self._device(folder, device)

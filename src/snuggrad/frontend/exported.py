@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import os
-from collections.abc import Callable, Sequence
+import reprlib
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from snuggrad.frontend.base.handle import Handle, value_of, wrap
 from snuggrad.frontend.base.ownership import take_ownership
 from snuggrad.frontend.jit.foreign import copy_of, is_array
 from snuggrad.frontend.jit.trace import is_view
+from snuggrad.graph import build
 from snuggrad.graph.node import Data, Node
 from snuggrad.planning.plan import Home
 from snuggrad.runtime.buffer import Buffer
@@ -51,9 +53,8 @@ class Exported:
         self.device, self._generation = loaded.device.name, loaded.bundle.generation
         pairs = list(zip(loaded.bundle.stored, loaded.buffers, strict=True))
         stored = [_tensor(buffer, x.shape) for x, buffer in pairs]
-        self.state: dict[str, Tensor] = {
-            x.name: stored[n] for n, (x, _) in enumerate(pairs) if x.is_state
-        }
+        state = {x.name: stored[n] for n, (x, _) in enumerate(pairs) if x.is_state}
+        self.state: Mapping[str, Tensor] = types.MappingProxyType(state)
         unused = _tensor(Buffer(loaded.device, 0, uint8), (0,))
         self.functions: dict[str, Callable[..., Any]] = {
             x.function.name: _Caller(
@@ -71,7 +72,11 @@ class Exported:
         """Of a language model: the ids that follow greedily, up to a stop token."""
         if not (limits := self._generation):
             raise InputError("This export is no language model. Call it as a function.")
-        own, cached = [*map(operator.index, ids)], 0
+        if not all(isinstance(x, int | np.integer) for x in ids):
+            raise InputError(
+                "An export has no tokenizer, so the prompt must be a list of token ids."
+            )
+        own, cached = [*map(int, ids)], 0
         if not 0 < (start := len(own)) <= limits.context:
             raise InputError(f"The prompt must have 1 to {limits.context} tokens, not {start}.")
         while len(own) < start + max_tokens and len(own) <= limits.context:
@@ -133,6 +138,7 @@ class _Caller:
         is_own = isinstance(value, Handle) and not is_view(value)
         if self._function.writes(port) and not is_own:
             raise CaptureError(f"The function writes to {name}, so pass a tensor that is no view.")
+        value = np.asarray(value) if isinstance(value, np.generic) else value
         tensor = copy_of(value, name, device) if is_array(value) else value
         if not isinstance(tensor, Handle):
             raise DTypeError(f"{name} must be a tensor or an array, not {type(value).__name__}.")
@@ -151,9 +157,9 @@ class _Caller:
             if not isinstance(leaf, Result):
                 return evaluate(leaf, sizes) if isinstance(leaf, Expr) else leaf
             port = self._function.results[leaf.number]
-            if port.place.home is Home.INPUT:  # a later call may write to it
-                return wrap(value_of(tensors[port.place.at]))
             shape = tuple(evaluate(x, sizes) for x in port.shape)
+            if port.place.home is Home.INPUT:  # a later call may write to it
+                return wrap(build.reshape(value_of(tensors[port.place.at]), shape))
             return made.setdefault(port.place.at, _tensor(outputs[port.place.at], shape))
 
         leaves, structure = pytree.flatten(self._function.returned)
@@ -161,18 +167,17 @@ class _Caller:
 
 
 def _by_route(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Route, Any]:
-    names = function.parameters
-    known = f"The function's arguments are: {', '.join(names) or 'none'}."
+    names, constants = function.positional, dict(function.constants)
+    needed = [*(x.route for x in function.arguments), *dict(function.integers)]
+    known = f"The export takes: {', '.join(map(_label, needed)) or 'nothing'}."
     named = dict(zip(names, args, strict=False))
-    if len(args) > len(names) or kwargs.keys() - names or kwargs.keys() & named:
+    if len(args) > len(names) or kwargs.keys() & named:
         raise InputError(f"An argument is unknown, or given twice. {known}")
     given: dict[Route, Any] = {}
     for name, value in (named | kwargs).items():
         leaves, structure = pytree.flatten(value)
         for path, leaf in zip(pytree.paths(structure), leaves, strict=True):
             given[name, *(x if type(x) is int else str(x) for x in path)] = leaf
-    constants = dict(function.constants)
-    needed = [*(x.route for x in function.arguments), *dict(function.integers)]
     if absent := [_label(x) for x in needed if x not in given]:
         raise InputError(f"No value is given for {', '.join(absent)}. {known}")
     for route in given.keys() - needed:
@@ -180,8 +185,8 @@ def _by_route(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
             raise InputError(f"The export takes no {_label(route)}. Leave it out.")
         if repr(given[route]) != constants[route]:
             raise InputError(
-                f"{_label(route)} was compiled in as {constants[route]}, so it cannot be "
-                f"{given[route]!r}."
+                f"{_label(route)} is compiled in, so pass {constants[route]} in its place, not "
+                f"{reprlib.repr(given[route])}."
             )
     return given
 

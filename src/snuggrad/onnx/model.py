@@ -104,9 +104,10 @@ class Model:
             entry = self._entry(specs, form)
         leaves = [((name,), x) for name, (_, x) in zip(self.inputs, entry.leaves, strict=False)]
         returned = pytree.flatten(dict(zip(self.outputs, entry.returned[0], strict=True)))
-        return export(
-            folder, [dataclasses.replace(entry, leaves=leaves, returned=returned)], target
+        named = dataclasses.replace(
+            entry, positional=(*self.inputs,), leaves=leaves, returned=returned
         )
+        return export(folder, [named], target)
 
     def _entry(self, specs: list[sg.Spec], form: Form) -> Entry:
         return self._jitted._entry("run", specs, {})

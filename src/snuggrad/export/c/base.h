@@ -44,13 +44,20 @@ static const Block blocks[BLOCKS];
 static const Argument arguments[ARGUMENTS + 1];
 static const Step steps[STEPS + 1];
 
+/* The memory that the caller did not give. */
+typedef struct {
+  void *arena, *weights;
+  size_t weights_bytes;
+} Mappings;
+
 /* What every instance has. After an error, the rest of the call does nothing. */
 typedef struct {
   snuggrad_status status;
   atomic_bool is_busy;
-  void *own_arena;   /* unless the caller gave one */
-  void *own_weights; /* likewise */
-  size_t mapped_bytes;
+  Mappings own;
+  atomic_bool is_generating; /* the rest is for language models */
+  int64_t known;             /* how many ids the KV cache is known to hold */
+  int32_t known_ids[CONTEXT + 1];
 } Common;
 
 static const snuggrad_status success = {SNUGGRAD_OK, "No error."};

@@ -42,6 +42,7 @@ struct INSTANCE {
   Launch launches[STEPS + 1];
   Worker workers[THREADS]; /* the first is the caller */
   int threads, core;
+  pid_t process; /* after a fork, the child has none of the threads */
   pthread_mutex_t mutex;
   pthread_cond_t bell;
   uint64_t rings;
@@ -148,6 +149,7 @@ static void open_device(Instance *self, const snuggrad_options *options, const c
     self->launches[step - steps] =
         (Launch){kernel->code, self->arguments + step->first_argument, kernel->tasks};
   }
+  self->process = getpid();
   pthread_mutex_init(&self->mutex, NULL);
   pthread_cond_init(&self->bell, NULL);
   sigset_t all, before; /* the program's signals are for its own threads */
@@ -167,6 +169,7 @@ static void open_device(Instance *self, const snuggrad_options *options, const c
 }
 
 static void close_device(Instance *self) {
+  if (getpid() != self->process) return;
   ring(self, true);
   for (int n = 1; n < self->threads; n++) pthread_join(self->workers[n].thread, NULL);
   pthread_cond_destroy(&self->bell);
@@ -181,6 +184,7 @@ static void detach(MAYBE_UNUSED Instance *self, MAYBE_UNUSED const Buffer *buffe
 static void finish(MAYBE_UNUSED Instance *self) {}
 
 static void bind_steps(Instance *self, uint32_t first, uint32_t count, const int64_t *shifts) {
+  if (self->threads > 1 && getpid() != self->process) self->threads = 1;
   for (uint32_t n = steps[first].first_argument; n < steps[first + count].first_argument; n++) {
     const Argument *argument = &arguments[n];
     int64_t offset = argument->offset + shifts[argument->shift];

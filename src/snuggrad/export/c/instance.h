@@ -30,7 +30,7 @@ static snuggrad_status check_weights(const char *weights, size_t bytes) {
   return success;
 }
 
-static snuggrad_status map_weights(Common *common, const char *path) {
+static snuggrad_status map_weights(Mappings *own, const char *path) {
   struct stat about;
   int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not keep us waiting */
   if (file < 0) return failure(SNUGGRAD_BAD_WEIGHTS, "The weights file is missing, or may not be read.");
@@ -39,39 +39,38 @@ static snuggrad_status map_weights(Common *common, const char *path) {
   close(file);
   if (!is_whole) return wrong_length;
   if (mapped == MAP_FAILED) return failure(SNUGGRAD_NO_MEMORY, "The weights file cannot be mapped.");
-  common->own_weights = mapped;
-  common->mapped_bytes = WEIGHTS_BYTES;
+  own->weights = mapped;
+  own->weights_bytes = WEIGHTS_BYTES;
   return success;
 }
 
 /* What has been copied from the file, which is its end, need not stay in memory. */
-static void unmap_copied(Common *common) {
+static void unmap_copied(Mappings *own) {
   size_t page = (size_t)sysconf(_SC_PAGESIZE), kept = (READ_IN_PLACE_BYTES + page - 1) / page * page;
-  if (kept >= common->mapped_bytes) return;
-  munmap((char *)common->own_weights + kept, common->mapped_bytes - kept);
-  common->mapped_bytes = kept;
+  if (kept >= own->weights_bytes) return;
+  munmap((char *)own->weights + kept, own->weights_bytes - kept);
+  own->weights_bytes = kept;
 }
 
-static snuggrad_status map_arena(Common *common) {
+static snuggrad_status map_arena(Mappings *own) {
   void *mapped = mmap(NULL, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return failure(SNUGGRAD_NO_MEMORY, "The system cannot give the arena.");
 #ifdef MADV_HUGEPAGE
   madvise(mapped, ARENA_BYTES, MADV_HUGEPAGE);
 #endif
-  common->own_arena = mapped;
+  own->arena = mapped;
   return success;
 }
 
-static void unmap(const Common *common) {
-  void *arena = common->own_arena; /* in which `common` may lie */
-  if (common->mapped_bytes) munmap(common->own_weights, common->mapped_bytes);
-  if (arena) munmap(arena, ARENA_BYTES);
+static void unmap(Mappings own) {
+  if (own.weights_bytes) munmap(own.weights, own.weights_bytes);
+  if (own.arena) munmap(own.arena, ARENA_BYTES);
 }
 
 static void destroy(Instance *self) {
   if (!self) return;
   close_device(self);
-  unmap(&self->common);
+  unmap(self->common.own);
 }
 
 static snuggrad_status create(Instance **instance, const snuggrad_options *options) {
@@ -80,21 +79,22 @@ static snuggrad_status create(Instance **instance, const snuggrad_options *optio
     return failure(SNUGGRAD_BAD_ARGUMENT, "It takes a place for the instance, and either `weights_path` or `weights`.");
   if (options->arena && options->arena_bytes < ARENA_BYTES)
     return failure(SNUGGRAD_NO_MEMORY, "`arena_bytes` is less than the header's ARENA_BYTES.");
-  Common common = {.status = success};
+  Mappings own = {0};
   snuggrad_status status = check_machine(options);
-  if (!status.code && options->weights_path) status = map_weights(&common, options->weights_path);
-  const char *weights = options->weights ? options->weights : common.own_weights;
+  if (!status.code && options->weights_path) status = map_weights(&own, options->weights_path);
+  const char *weights = options->weights ? options->weights : own.weights;
   if (!status.code) status = check_weights(weights, options->weights ? options->weights_bytes : WEIGHTS_BYTES);
-  if (!status.code && !options->arena) status = map_arena(&common);
+  if (!status.code && !options->arena) status = map_arena(&own);
   if (status.code) {
-    unmap(&common);
+    unmap(own);
     return status;
   }
-  char *arena = options->arena ? options->arena : common.own_arena;
+  char *arena = options->arena ? options->arena : own.arena;
   Instance *self = memset(arena + -(uintptr_t)arena % ALIGNMENT, 0, sizeof *self);
-  self->common = common;
+  self->common.status = success;
+  self->common.own = own;
   open_device(self, options, weights);
-  unmap_copied(&self->common);
+  unmap_copied(&self->common.own);
   if ((status = self->common.status).code) destroy(self);
   else *instance = self;
   return status;
@@ -105,6 +105,9 @@ static bool overlap(const Buffer *a, const Buffer *b) {
   return a->bytes && b->bytes && x < y + b->bytes && y < x + a->bytes;
 }
 
+static const snuggrad_status busy = {
+    SNUGGRAD_BUSY, "Another thread is in a call of this instance. Give each its own."};
+
 /* If it succeeds, `end` must follow. */
 static snuggrad_status begin(Instance *self, const Buffer *buffers) {
   if (!self) return failure(SNUGGRAD_BAD_ARGUMENT, "The instance is NULL.");
@@ -114,8 +117,7 @@ static snuggrad_status begin(Instance *self, const Buffer *buffers) {
       if (a != b && overlap(a, b))
         return failure(SNUGGRAD_BAD_ARGUMENT, "A tensor that the call writes overlaps another.");
   }
-  if (atomic_exchange(&self->common.is_busy, true))
-    return failure(SNUGGRAD_BUSY, "Another thread is in a call of this instance. Give each its own.");
+  if (atomic_exchange(&self->common.is_busy, true)) return busy;
   if (self->common.status.code == SNUGGRAD_DEVICE_FAILED) {
     atomic_store(&self->common.is_busy, false);
     return failure(SNUGGRAD_DEVICE_FAILED, "The device failed in an earlier call. Destroy the instance.");
@@ -153,6 +155,7 @@ MAYBE_UNUSED static snuggrad_status move_state(Instance *self, char *data, bool 
   const Buffer none[] = {{NULL, 0, 0, END}};
   snuggrad_status status = data ? begin(self, none) : failure(SNUGGRAD_BAD_ARGUMENT, "`state` is NULL.");
   if (status.code) return status;
+  if (is_write) self->common.known = 0;
   for (uint32_t n = 0; n < BLOCKS; n++) {
     const Block *block = &blocks[n];
     if (block->kind != STATE) continue;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from snuggrad.core.errors import CaptureError, InputError
+from snuggrad.core.errors import CaptureError, InputError, OutOfMemoryError
 from snuggrad.core.index import Size, Var, high
 from snuggrad.engine.fallback import LoadedKernels
 from snuggrad.engine.faults import FaultMarker, index_test
@@ -29,6 +30,7 @@ from snuggrad.frontend.base.versions import Stateful
 from snuggrad.frontend.jit.arguments import Arguments
 from snuggrad.frontend.jit.budget import Budget, plan_trace
 from snuggrad.frontend.jit.guards import Guards
+from snuggrad.frontend.jit.snapshots import plain_key
 from snuggrad.frontend.jit.trace import Computed, Given, Trace
 from snuggrad.graph.node import Graph
 from snuggrad.planning.plan import Home, MemoryPlan, Place
@@ -42,6 +44,7 @@ class Entry:
     """One function of an export."""
 
     name: str
+    positional: tuple[str, ...]  # the names of its parameters
     trace: Trace
     arguments: Arguments
     budget: Budget
@@ -52,11 +55,17 @@ class Entry:
 
     @classmethod
     def of(
-        cls, name: str, trace: Trace, arguments: Arguments, budget: Budget, tune: float
+        cls,
+        name: str,
+        positional: tuple[str, ...],
+        trace: Trace,
+        arguments: Arguments,
+        budget: Budget,
+        tune: float,
     ) -> Entry:
         leaves = [(tuple(map(_key, route)), leaf) for route, leaf in arguments.leaves()]
         needs = [(size, str(error)) for size, error in trace.requirements.items()]
-        return cls(name, trace, arguments, budget, tune, leaves, trace.returned, needs)
+        return cls(name, positional, trace, arguments, budget, tune, leaves, trace.returned, needs)
 
     @property
     def tensors(self) -> list[Handle]:
@@ -69,12 +78,13 @@ def export(
     target: TargetArgument,
     generation: Generation | None = None,
 ) -> Layout:
+    folder = os.path.expanduser(folder)
     for entry in entries:
         _require_exportable(entry)
     destination = find_destination(target, entries[0].trace.parts[0].device)
     if not destination.is_present and any(x.tune for x in entries):
         warnings.warn("A target that is not this machine's cannot be tuned here.", stacklevel=3)
-    with drafting(folder) as draft:
+    with drafting(folder) as draft, _without_offloading():
         functions = [_function(x, destination) for x in entries]
         tensors = _Tensors(entries, functions)
         file, offsets = weights.write_weights(draft / weights.FILE, tensors.arrays())
@@ -85,6 +95,15 @@ def export(
         platform = destination.platform
         bundle = Bundle(name_of(folder), platform, tuple(functions), stored, file, generation)
         return write_bundle(bundle, draft)
+
+
+@contextlib.contextmanager
+def _without_offloading() -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemoryError as error:
+        error.args = (f"{error} An export, however, cannot offload.",)
+        raise
 
 
 def _require_exportable(entry: Entry) -> None:
@@ -105,6 +124,14 @@ def _require_exportable(entry: Entry) -> None:
             "Clear them before exporting, and end the function with the optimizer's step."
         )
     trace.refuse_aliases(entry.tensors, entry.arguments.tensors)
+    for value, name in entry.arguments.objects:
+        fields = pytree.flatten([value, getattr(value, "__dict__", ())], dataclass_too=True)[0]
+        if not isinstance(value, Stateful) and any(isinstance(x, Handle) for x in fields):
+            warnings.warn(
+                f"The tensors in {name}, a {type(value).__name__}, become weights of the export. "
+                "Pass inputs by themselves, or in tuples, lists and dicts.",
+                stacklevel=4,
+            )
 
 
 def _function(entry: Entry, destination: Destination) -> Function:
@@ -123,10 +150,14 @@ def _function(entry: Entry, destination: Destination) -> Function:
     results, returned = _results(entry)
     return Function(
         entry.name,
-        tuple(dict.fromkeys(str(route[0]) for route, _ in entry.leaves)),
+        entry.positional,
         tuple(Port(route, x.shape, x.dtype, Place(Home.INPUT, slot)) for route, x, slot in ports),
         tuple((route, x.size) for route, x in entry.leaves if isinstance(x, Dynamic)),
-        tuple((route, repr(x)) for route, x in entry.leaves if type(x) in _PLAIN),
+        tuple(
+            (route, repr(x if plain_key(x) else None))
+            for route, x in entry.leaves
+            if not isinstance(x, Handle | Dynamic)
+        ),
         (),
         results,
         returned,

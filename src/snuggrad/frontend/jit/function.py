@@ -185,8 +185,16 @@ class Jitted(Generic[P, R]):
     def _entry(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Entry:
         from snuggrad.frontend.jit.export import Entry
 
-        given = without_data(without_repeats((tuple(args), kwargs)), self._function)
-        return Entry.of(name, *self._trace(*given), self._options.memory, self._seconds)
+        positional = (*self._names, *(f"argument {n}" for n in range(len(self._names), len(args))))
+        in_order = {  # as the signature has them, with any dynamic one that has a default
+            x: kwargs.get(x, own.default)
+            for x, own in self._signature.parameters.items()
+            if x not in positional[: len(args)]
+            and (x in kwargs or (x in self._dynamic and own.default is not own.empty))
+        }
+        given = without_data(without_repeats((tuple(args), in_order | kwargs)), self._function)
+        trace, arguments = self._trace(*given)
+        return Entry.of(name, positional, trace, arguments, self._options.memory, self._seconds)
 
     @property
     def _seconds(self) -> float:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import snuggrad as sg
+from snuggrad.core.errors import InputError
 from snuggrad.core.units import parse_bytes
 from snuggrad.export.bundle import Generation
 from snuggrad.export.destination import TargetArgument
@@ -30,6 +31,8 @@ def export_model(
     memory: int | str | None,
     tune: float,
 ) -> Layout:
+    if context is not None and context < 2:
+        raise InputError(f"An export's context must be 2 tokens or more, not {context}.")
     limit = None if memory is None else parse_bytes(memory)
     if context is None and limit is None:
         context = min(model.context, sizing.USUAL_CONTEXT)
