@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from typing import Annotated
 
@@ -57,6 +58,7 @@ def _options(
 
 def main() -> None:
     prepare_streams()
+    gc.freeze()  # or each full collection would walk all the modules again
     try:
         app(prog_name="snuggrad", windows_expand_args=False)  # or `*` and `%x%` in a prompt expand
     except SnuggradError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.metadata
 import json
 import platform
 import sys
@@ -85,6 +84,8 @@ def _checked(name: str) -> list[Outcome]:
 
 
 def _versions() -> dict[str, str]:
+    import importlib.metadata  # which every other command would wait for
+
     ours = {"snuggrad": __version__, "Python": platform.python_version()}
     found = (x for name in PACKAGES for x in importlib.metadata.distributions(name=name))
     return ours | {x.name: x.version for x in found} | {"system": platform.platform()}

@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import glob
 import hashlib
 import io
+import os
 import pickle
 import sys
 import time
@@ -15,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from snuggrad.core.dtypes import DType
+from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.index import Expr
 
 _PACKAGE = Path(__file__).parents[1]
@@ -27,19 +29,22 @@ class _Describer(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
-        if isinstance(value, type | enum.Enum | DType | Expr | tuple) or _is_constructor(value):
+        if (fields := _frozen_fields(kind)) is not None and kind is not DType:
+            return kind, tuple([getattr(value, name) for name in fields])
+        if isinstance(value, Expr):
+            return Expr, (_digest_of(value),)
+        if isinstance(value, type | enum.Enum | DType | tuple) or value is as_dtype:
             return NotImplemented
-        if (fields := _frozen_fields(kind)) is None:
-            raise pickle.PicklingError(f"{kind} is not plain data")
-        return kind, tuple([getattr(value, name) for name in fields])
+        raise pickle.PicklingError(f"{kind} is not plain data")
 
 
-def _is_constructor(value: Any) -> bool:
-    """One of the functions by which `DType` and `Expr` say how they are rebuilt."""
-    return value is getattr or getattr(value, "__module__", "") in _REBUILT_IN
-
-
-_REBUILT_IN = (DType.__module__, Expr.__module__)
+@functools.lru_cache(1024)
+def _digest_of(size: Expr) -> bytes:
+    """A graph has the same few sizes in thousands of shapes."""
+    pickler = pickle.Pickler(text := io.BytesIO(), protocol=5)
+    pickler.fast = True
+    pickler.dump(size)
+    return hashlib.sha256(text.getbuffer()).digest()
 
 
 @functools.cache
@@ -47,6 +52,15 @@ def _frozen_fields(kind: Any) -> tuple[str, ...] | None:
     if not (dataclasses.is_dataclass(kind) and vars(kind).get("__setattr__")):
         return None
     return tuple(field.name for field in dataclasses.fields(kind))
+
+
+def spelled(record: Any) -> Any:
+    """A frozen dataclass as a tuple. `fingerprint` is slow to look a class up, for each of many."""
+    if (fields := _frozen_fields(kind := type(record))) is None:
+        return record
+    values = [getattr(record, name) for name in fields]
+    own = [x.value if isinstance(x, enum.StrEnum) else x for x in values]
+    return kind.__module__, kind.__qualname__, *own
 
 
 def fingerprint(*values: object) -> str | None:
@@ -69,11 +83,12 @@ def fingerprint(*values: object) -> str | None:
 def library_digest() -> str | None:
     """None if the source cannot be read, or has been edited since this process imported it."""
     digest = hashlib.sha256(f"{sys.version} {np.__version__}".encode())
-    paths = sorted(_PACKAGE.rglob("*.py"))
+    paths = sorted(glob.glob("**/*.py", root_dir=_PACKAGE, recursive=True))
     try:
         for path in paths:
-            digest.update(f"\0{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes())
-            status = path.stat()  # on Windows, `st_ctime` is when the file was made
+            with open(os.path.join(_PACKAGE, path), "rb", buffering=0) as file:
+                digest.update(f"\0{path}\0".encode() + file.read())
+                status = os.fstat(file.fileno())  # on Windows, `st_ctime` is when it was made
             if any(_IMPORTED_AT < x <= time.time() for x in (status.st_ctime, status.st_mtime)):
                 return None
     except OSError:

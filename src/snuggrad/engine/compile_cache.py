@@ -13,7 +13,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from snuggrad.core.fingerprint import fingerprint
+from snuggrad.core.fingerprint import fingerprint, spelled
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Kernel
@@ -81,7 +81,8 @@ def remembered_source(
 def _plan_key(
     graph: Graph, nodes: Sequence[Node], target: Target, offloading: Offloading | None
 ) -> str | None:
-    structure, origins = structure_of(nodes, graph.outputs), [x.origin for x in nodes]
+    structure = structure_of(nodes, graph.outputs, {x: spelled(x.op) for x in nodes})
+    origins = [x.origin for x in nodes]
     rest = dataclasses.replace(graph, outputs=())
     relevant = {name: x for name, x in vars(settings()).items() if name not in _IRRELEVANT}
     return fingerprint(structure, origins, rest, target, relevant, offloading)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from pathlib import Path
 from types import FrameType
@@ -13,12 +14,16 @@ _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 _AS_USERS = str(Path(_PACKAGE, "models")), str(Path(_PACKAGE, "cli"))
 
 
+@functools.lru_cache(1024)
+def _is_users(path: str) -> bool:
+    return not path.startswith(_PACKAGE) or path.startswith(_AS_USERS)
+
+
 def calling_line() -> str:
     """The innermost line on the stack that is not snuggrad's own, as `path:number`."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        path = frame.f_code.co_filename
-        if not path.startswith(_PACKAGE) or path.startswith(_AS_USERS):
+        if _is_users(path := frame.f_code.co_filename):
             return f"{path}:{frame.f_lineno}"
         frame = frame.f_back
     return ""

@@ -21,6 +21,7 @@ from snuggrad.core.activity import report_progress
 from snuggrad.core.background import in_background
 from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64
 from snuggrad.core.errors import InputError
+from snuggrad.core.system import move_at
 from snuggrad.core.tiers import Offload, is_worth_offloading
 from snuggrad.frontend.base.operands import ready_for
 from snuggrad.frontend.serialization import read_array
@@ -64,6 +65,7 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     start: int  # in the file
+    file: SourceFile  # shared, since each call to the system makes a reader wait for the GIL again
     parts: tuple[Stored, ...] = ()  # if its bytes are those of several places, one after another
 
     @property
@@ -108,11 +110,10 @@ class Stored:
         while len(piece):
             part, within = parts[offset // nbytes], offset % nbytes
             wanted = piece[: nbytes - within]
-            with _reading(part.path), open(part.path, "rb") as file:
-                file.seek(part.start + within)
-                if file.readinto(wanted.data) != len(wanted):
+            with _reading(part.path):
+                if not (count := move_at(part.file.file, part.start + within, wanted.data, False)):
                     raise InputError(f"{part.path} is truncated, in {part.key}.")
-            offset, piece = offset + len(wanted), piece[len(wanted) :]
+            offset, piece = offset + count, piece[count:]
 
 
 def receive_array(buffer: Buffer, array: NDArray[Any]) -> None:
@@ -146,9 +147,10 @@ def _contents(path: Path) -> Iterator[Stored]:
     with _opened(path), open(path, "rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)
+        source = SourceFile(path)
         for key, x in sorted(header.items()):
             start = file.tell() + x["data_offsets"][0]
-            yield Stored(path, key, tuple(x["shape"]), x["dtype"], start)
+            yield Stored(path, key, tuple(x["shape"]), x["dtype"], start, source)
 
 
 def find_weights(
