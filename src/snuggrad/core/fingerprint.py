@@ -56,7 +56,8 @@ def _frozen_fields(kind: Any) -> tuple[str, ...] | None:
 
 def spelled(record: Any) -> Any:
     """A frozen dataclass as a tuple. `fingerprint` is slow to look a class up, for each of many."""
-    if (fields := _frozen_fields(kind := type(record))) is None:
+    kind: Any = type(record)
+    if (fields := _frozen_fields(kind)) is None:
         return record
     values = [getattr(record, name) for name in fields]
     own = [x.value if isinstance(x, enum.StrEnum) else x for x in values]

@@ -377,7 +377,6 @@ def _is_operator(name: str, member: Any) -> bool:
     return callable(member) and name not in _NOT_OPERATORS and not is_of_dataclass
 
 
-@functools.lru_cache(256)
 def _has_own_attributes(kind: type) -> bool:
     return issubclass(kind, Stateful | UserDict | UserList | ChainMap) or any(
         _package(base) not in _NOT_WATCHED for base in kind.__mro__
