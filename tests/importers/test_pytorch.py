@@ -255,6 +255,8 @@ def test_generate_gives_the_tokens_of_transformers(torch, models):
             results.append(each.generate(ids, attention_mask=mask, max_new_tokens=8, **options))
         assert torch.equal(*results)
     assert model._graph_for._exports == 2
+    guided = {"guidance_scale": 3.0, "negative_prompt_ids": ids[:, :3].flip(1), "max_new_tokens": 8}
+    assert torch.equal(*(each.generate(ids, **guided) for each in (model, peer)))
 
 
 @pytest.mark.long

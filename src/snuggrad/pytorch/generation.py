@@ -35,11 +35,21 @@ def generate(model: Any, host: Any, steps: dict[Any, Any], args: Any, kwargs: An
     _refuse_unsupported(host, kwargs)
     leaves, structure = pytree.flatten((args, kwargs))
     args, kwargs = pytree.unflatten(structure, map(_for_torch, leaves))
-    decoder = _Decoder(model, host, steps, kwargs.get("max_new_tokens") or 0)
-    host.forward = functools.wraps(host.forward)(lambda **inputs: decoder.forward(inputs))
+    keyword, new_tokens = cache_keyword(host), kwargs.get("max_new_tokens") or 0
+    decoders: dict[int, tuple[Any, _Decoder]] = {}
+
+    def forward(input_ids: Any = None, **inputs: Any) -> Any:
+        """Guidance decodes a second sequence, which starts without a cache."""
+        if (ledger := inputs.pop(keyword, None)) is None:
+            ledger = cache_utils.DynamicCache()
+        if id(ledger) not in decoders:
+            decoders[id(ledger)] = ledger, _Decoder(model, host, steps, new_tokens)
+        return decoders[id(ledger)][1].forward(ledger, {"input_ids": input_ids, **inputs})
+
+    host.forward = functools.wraps(host.forward)(forward)
     # The stand-in cannot encode images ahead, so they go to `forward` with the prompt.
     host._prepare_multimodal_encoder_kwargs_for_generation = lambda model_kwargs: model_kwargs
-    kwargs |= {decoder.keyword: cache_utils.DynamicCache(), "cache_implementation": None}
+    kwargs |= {keyword: cache_utils.DynamicCache(), "cache_implementation": None}
     with no_grad():
         return host.generate(*args, **kwargs | {"use_cache": True})
 
@@ -72,9 +82,9 @@ class _Decoder:
         self._layers: list[Tensor] = []  # each layer's keys, and its values
         self._capacity = 0
 
-    def forward(self, inputs: dict[str, Any]) -> Any:
+    def forward(self, ledger: Any, inputs: dict[str, Any]) -> Any:
         """transformers' cache holds only each row's number, which shows how it was reordered."""
-        ledger, mask = inputs.pop(self.keyword), inputs.pop("attention_mask", None)
+        mask = inputs.pop("attention_mask", None)
         inputs = {key: x for key, x in inputs.items() if x is not None}
         batch, count = inputs["inputs_embeds" if "inputs_embeds" in inputs else "input_ids"].shape[
             :2
