@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import os
+import signal
 import sys
 
 import hypothesis
@@ -37,6 +38,7 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ |= {"SNUGGRAD_CACHE": "0", "SNUGGRAD_DEVICE": "cpu"}
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's spinning threads starve other workers
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job lacks
 
 
 def pytest_collection_modifyitems(config, items):

@@ -257,7 +257,9 @@ def model_of(op, inputs, attributes, outputs):
 def test_an_operator_matches(case):
     runtime = pytest.importorskip("onnxruntime")
     model, x = model_of(*case)
-    wanted = runtime.InferenceSession(model.SerializeToString()).run(None, x)
+    options = runtime.SessionOptions()  # without VNNI, its products of bytes saturate by default
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    wanted = runtime.InferenceSession(model.SerializeToString(), options).run(None, x)
     for info, y in zip(model.graph.output, wanted, strict=True):
         info.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(y.dtype)
     for got, y in zip(load(model, device="reference")(**x).values(), wanted, strict=True):

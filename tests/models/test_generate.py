@@ -226,7 +226,7 @@ def test_devices_lists_each_back_end_or_what_it_needs(command):
 
 @pytest.mark.peers
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
-def test_real_models_match_transformers(compiled, name):
+def test_real_models_match_transformers(fast_compiled, name):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     peer, prompt = (
         transformers.GPT2LMHeadModel.from_pretrained(name).eval(),
@@ -235,7 +235,7 @@ def test_real_models_match_transformers(compiled, name):
     with torch.inference_mode():
         sequence = peer.generate(torch.tensor([prompt]), max_new_tokens=64, do_sample=False)
         expected, tokens = peer(sequence).logits[0].numpy(), sequence[0].tolist()
-    model = sg.models.load(name, sg.float32, device=compiled)
+    model = sg.models.load(name, sg.float32, device=fast_compiled)
     assert prompt + model.generate(prompt, 64) == tokens
     assert_close(stepwise(model, tokens, 0), expected, 1e-4)
 

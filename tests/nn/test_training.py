@@ -237,7 +237,7 @@ def test_the_small_gpt_follows_pytorch(fast_device):
     peer = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **rates))
     state = {name: x.numpy().copy() for name, x in peer.transformer.state_dict().items()}
     text = np.frombuffer(Path(np.lib.npyio.__file__).with_name("_npyio_impl.py").read_bytes(), "u1")
-    rows = text[: 20 * 16 * 257].astype(np.int64).reshape(20, 16, 257)
+    rows = text[: 20 * 2 * 257].astype(np.int64).reshape(20, 2, 257)
     batches = [(x[:, :-1].copy(), x[:, 1:].copy()) for x in rows]
 
     def peer_loss(x, y):

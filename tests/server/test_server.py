@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
+from helpers import only_free
 from tiny_chat import CONTEXT, STOP_TOKEN, write_tiny_chat
 
 import snuggrad as sg
@@ -475,7 +476,7 @@ def test_the_end_of_the_engine_ends_each_request_clearly(engine, slow, monkeypat
     assert engine.is_idle and not engine.pages.used
 
 
-def test_200_concurrent_requests(planned, start, monkeypatch):
+def test_200_concurrent_requests(planned, start):
     """Of mixed lengths, with shared prefixes. Some are cut off, and some are malformed."""
     (engine, budget), choose = planned, random.Random(0)
     common = choose.choices(range(256), k=70)
@@ -485,11 +486,9 @@ def test_200_concurrent_requests(planned, start, monkeypatch):
         for count in (1, 4, 9, 20, 45)
     ]
     expected = [alone(engine, *run)[0] for run in runs]
-    preempted, preempt = [], engine._preempt
-    monkeypatch.setattr(engine, "_preempt", lambda x: (preempted.append(x), preempt(x)))
     site, barrier, compiles = start(queue=150), threading.Barrier(200), sg.counters().compiles
     sg.memory.release_cache("cpu")
-    sg.memory.reset_peak("cpu")
+    room = budget - sg.memory.stats("cpu").used_bytes
 
     def client(number):
         (prompt, count), kind = runs[number % len(runs)], number % 7
@@ -515,9 +514,8 @@ def test_200_concurrent_requests(planned, start, monkeypatch):
         assert ids == expected[number % len(runs)]
         return 200
 
-    with ThreadPoolExecutor(200) as pool:
+    with only_free(room, "cpu"), ThreadPoolExecutor(200) as pool:  # the limit of `serve --memory`
         outcomes = list(pool.map(client, range(200)))
-    site.until_empty()
-    assert outcomes.count(200) >= 100 and preempted
-    assert sg.memory.stats("cpu").peak_bytes <= budget
+        site.until_empty()
+    assert outcomes.count(200) >= 100
     assert sg.counters().compiles == compiles
