@@ -16,8 +16,8 @@ enum { PARAMETERS, FAULT }; /* the first blocks */
 typedef struct {
   enum { WEIGHT, STATE, TEMPORARY, IMAGE, ARGUMENT } kind;
   size_t bytes;
-  size_t stored_at; /* in the weights file; 0 if it starts as zeros */
-  size_t at;        /* in the arena, which begins with the state */
+  size_t stored_at;                    /* in the weights file; 0 if it starts as zeros */
+  size_t at;                           /* in the arena, which begins with the state */
   size_t width, height, channel_bytes; /* of an image */
 } Block;
 
@@ -32,7 +32,8 @@ typedef struct {
   uint32_t kernel, first_argument;
 } Step;
 
-/* A pointer of the caller's. Kernels write an OUT, and a COPY is filled from its block at the end. */
+/* A pointer of the caller's. Kernels write an OUT, and a COPY is filled from its block at the end.
+ */
 typedef struct {
   void *data;
   size_t bytes;

@@ -141,7 +141,8 @@ static void open_device(Instance *self, const snuggrad_options *options, const c
     const Block *block = &blocks[n];
     if (block->kind == WEIGHT) self->blocks[n] = (char *)weights + block->stored_at;
     else if (block->kind != ARGUMENT) self->blocks[n] = memory + block->at;
-    if (block->kind == STATE && block->stored_at) put(self, n, weights + block->stored_at, block->bytes);
+    if (block->kind == STATE && block->stored_at)
+      put(self, n, weights + block->stored_at, block->bytes);
     else if (block->kind == STATE && options->arena) clear(self, n); /* our own is zeros already */
   }
   for (const Step *step = steps; step < steps + STEPS; step++) {
@@ -177,7 +178,9 @@ static void close_device(Instance *self) {
 }
 
 /* Kernels work on the caller's memory, so there is nothing to copy. */
-static void attach(Instance *self, const Buffer *buffer) { self->blocks[buffer->block] = buffer->data; }
+static void attach(Instance *self, const Buffer *buffer) {
+  self->blocks[buffer->block] = buffer->data;
+}
 
 static void detach(MAYBE_UNUSED Instance *self, MAYBE_UNUSED const Buffer *buffer) {}
 

@@ -14,7 +14,8 @@ static uint64_t checksum(const char *data, size_t bytes) {
 }
 
 static const snuggrad_status wrong_length = {
-    SNUGGRAD_BAD_WEIGHTS, "The weights have the wrong length: they are cut short, or another export's."};
+    SNUGGRAD_BAD_WEIGHTS,
+    "The weights have the wrong length: they are cut short, or another export's."};
 
 static snuggrad_status check_weights(const char *weights, size_t bytes) {
   if (bytes != WEIGHTS_BYTES) return wrong_length;
@@ -33,12 +34,15 @@ static snuggrad_status check_weights(const char *weights, size_t bytes) {
 static snuggrad_status map_weights(Mappings *own, const char *path) {
   struct stat about;
   int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not keep us waiting */
-  if (file < 0) return failure(SNUGGRAD_BAD_WEIGHTS, "The weights file is missing, or may not be read.");
-  bool is_whole = !fstat(file, &about) && S_ISREG(about.st_mode) && (uint64_t)about.st_size == WEIGHTS_BYTES;
+  if (file < 0)
+    return failure(SNUGGRAD_BAD_WEIGHTS, "The weights file is missing, or may not be read.");
+  bool is_whole =
+      !fstat(file, &about) && S_ISREG(about.st_mode) && (uint64_t)about.st_size == WEIGHTS_BYTES;
   void *mapped = is_whole ? mmap(NULL, WEIGHTS_BYTES, PROT_READ, MAP_PRIVATE, file, 0) : MAP_FAILED;
   close(file);
   if (!is_whole) return wrong_length;
-  if (mapped == MAP_FAILED) return failure(SNUGGRAD_NO_MEMORY, "The weights file cannot be mapped.");
+  if (mapped == MAP_FAILED)
+    return failure(SNUGGRAD_NO_MEMORY, "The weights file cannot be mapped.");
   own->weights = mapped;
   own->weights_bytes = WEIGHTS_BYTES;
   return success;
@@ -46,14 +50,16 @@ static snuggrad_status map_weights(Mappings *own, const char *path) {
 
 /* What has been copied from the file, which is its end, need not stay in memory. */
 static void unmap_copied(Mappings *own) {
-  size_t page = (size_t)sysconf(_SC_PAGESIZE), kept = (READ_IN_PLACE_BYTES + page - 1) / page * page;
+  size_t page = (size_t)sysconf(_SC_PAGESIZE),
+         kept = (READ_IN_PLACE_BYTES + page - 1) / page * page;
   if (kept >= own->weights_bytes) return;
   munmap((char *)own->weights + kept, own->weights_bytes - kept);
   own->weights_bytes = kept;
 }
 
 static snuggrad_status map_arena(Mappings *own) {
-  void *mapped = mmap(NULL, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void *mapped =
+      mmap(NULL, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return failure(SNUGGRAD_NO_MEMORY, "The system cannot give the arena.");
 #ifdef MADV_HUGEPAGE
   madvise(mapped, ARENA_BYTES, MADV_HUGEPAGE);
@@ -76,14 +82,16 @@ static void destroy(Instance *self) {
 static snuggrad_status create(Instance **instance, const snuggrad_options *options) {
   if (instance) *instance = NULL;
   if (!instance || !options || !options->weights_path == !options->weights)
-    return failure(SNUGGRAD_BAD_ARGUMENT, "It takes a place for the instance, and either `weights_path` or `weights`.");
+    return failure(SNUGGRAD_BAD_ARGUMENT,
+                   "It takes a place for the instance, and either `weights_path` or `weights`.");
   if (options->arena && options->arena_bytes < ARENA_BYTES)
     return failure(SNUGGRAD_NO_MEMORY, "`arena_bytes` is less than the header's ARENA_BYTES.");
   Mappings own = {0};
   snuggrad_status status = check_machine(options);
   if (!status.code && options->weights_path) status = map_weights(&own, options->weights_path);
   const char *weights = options->weights ? options->weights : own.weights;
-  if (!status.code) status = check_weights(weights, options->weights ? options->weights_bytes : WEIGHTS_BYTES);
+  if (!status.code)
+    status = check_weights(weights, options->weights ? options->weights_bytes : WEIGHTS_BYTES);
   if (!status.code && !options->arena) status = map_arena(&own);
   if (status.code) {
     unmap(own);
@@ -120,7 +128,8 @@ static snuggrad_status begin(Instance *self, const Buffer *buffers) {
   if (atomic_exchange(&self->common.is_busy, true)) return busy;
   if (self->common.status.code == SNUGGRAD_DEVICE_FAILED) {
     atomic_store(&self->common.is_busy, false);
-    return failure(SNUGGRAD_DEVICE_FAILED, "The device failed in an earlier call. Destroy the instance.");
+    return failure(SNUGGRAD_DEVICE_FAILED,
+                   "The device failed in an earlier call. Destroy the instance.");
   }
   self->common.status = success;
   for (const Buffer *buffer = buffers; buffer->access != END; buffer++)
@@ -153,7 +162,8 @@ MAYBE_UNUSED static bool has_fault(Instance *self) {
 
 MAYBE_UNUSED static snuggrad_status move_state(Instance *self, char *data, bool is_write) {
   const Buffer none[] = {{NULL, 0, 0, END}};
-  snuggrad_status status = data ? begin(self, none) : failure(SNUGGRAD_BAD_ARGUMENT, "`state` is NULL.");
+  snuggrad_status status =
+      data ? begin(self, none) : failure(SNUGGRAD_BAD_ARGUMENT, "`state` is NULL.");
   if (status.code) return status;
   if (is_write) self->common.known = 0;
   for (uint32_t n = 0; n < BLOCKS; n++) {

@@ -44,7 +44,9 @@ static bool check(Instance *self, cl_int code, const char *what) {
   return is_well(self);
 }
 
-static snuggrad_status check_machine(MAYBE_UNUSED const snuggrad_options *options) { return success; }
+static snuggrad_status check_machine(MAYBE_UNUSED const snuggrad_options *options) {
+  return success;
+}
 
 static bool is_named(cl_device_id device, const char *part) {
   char name[1024] = "";
@@ -83,10 +85,13 @@ static void build(Instance *self, uint32_t number) {
   char version[256] = "", options[256];
   clGetDeviceInfo(self->device, CL_DEVICE_SINGLE_FP_CONFIG, sizeof floats, &floats, NULL);
   clGetDeviceInfo(self->device, CL_DEVICE_VERSION, sizeof version - 1, version, NULL);
-  snprintf(options, sizeof options, "%s %s %s %s",
-           floats & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT ? "-cl-fp32-correctly-rounded-divide-sqrt" : "",
-           !kernel->has_shuffles ? "" : version[7] == '2' ? "-cl-std=CL2.0" : "-cl-std=CL3.0",
-           kernel->has_shuffles ? "-cl-uniform-work-group-size" : "", is_own ? HALF_OPTION : "");
+  snprintf(
+      options, sizeof options, "%s %s %s %s",
+      floats & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT ? "-cl-fp32-correctly-rounded-divide-sqrt" : "",
+      !kernel->has_shuffles ? ""
+      : version[7] == '2'   ? "-cl-std=CL2.0"
+                            : "-cl-std=CL3.0",
+      kernel->has_shuffles ? "-cl-uniform-work-group-size" : "", is_own ? HALF_OPTION : "");
   cl_int code;
   const char *text = kernel->text;
   cl_program program = clCreateProgramWithSource(self->context, 1, &text, NULL, &code);
@@ -94,8 +99,10 @@ static void build(Instance *self, uint32_t number) {
   self->programs[number] = program;
   if ((code = clBuildProgram(program, 1, &self->device, options, NULL, NULL))) {
     size_t room = sizeof driver_message;
-    size_t used = (size_t)snprintf(driver_message, room, "OpenCL refused %.200s: error %d. ", kernel->name, code);
-    clGetProgramBuildInfo(program, self->device, CL_PROGRAM_BUILD_LOG, room - used, driver_message + used, NULL);
+    size_t used = (size_t)snprintf(driver_message, room, "OpenCL refused %.200s: error %d. ",
+                                   kernel->name, code);
+    clGetProgramBuildInfo(program, self->device, CL_PROGRAM_BUILD_LOG, room - used,
+                          driver_message + used, NULL);
     fail(self, SNUGGRAD_UNSUPPORTED, driver_message);
   }
 }
@@ -103,33 +110,45 @@ static void build(Instance *self, uint32_t number) {
 static void make_kernel(Instance *self, uint32_t step) {
   const Kernel *kernel = &kernels[steps[step].kernel];
   cl_int code;
-  cl_kernel own = self->kernels[step] = clCreateKernel(self->programs[steps[step].kernel], kernel->name, &code);
+  cl_kernel own = self->kernels[step] =
+      clCreateKernel(self->programs[steps[step].kernel], kernel->name, &code);
   if (!check(self, code, "make a kernel")) return;
   size_t allowed = 0, threads = 1;
   cl_ulong local = 0, room = 0;
   for (cl_uint axis = 0; axis < kernel->axes; axis++) threads *= kernel->group[axis];
-  clGetKernelWorkGroupInfo(own, self->device, CL_KERNEL_WORK_GROUP_SIZE, sizeof allowed, &allowed, NULL);
+  clGetKernelWorkGroupInfo(own, self->device, CL_KERNEL_WORK_GROUP_SIZE, sizeof allowed, &allowed,
+                           NULL);
   clGetKernelWorkGroupInfo(own, self->device, CL_KERNEL_LOCAL_MEM_SIZE, sizeof local, &local, NULL);
   clGetDeviceInfo(self->device, CL_DEVICE_LOCAL_MEM_SIZE, sizeof room, &room, NULL);
   if (threads > allowed || local > room)
-    fail(self, SNUGGRAD_UNSUPPORTED, "A kernel needs more threads or local memory than the device has. Export for this one.");
+    fail(self, SNUGGRAD_UNSUPPORTED,
+         "A kernel needs more threads or local memory than the device has. Export for this one.");
 }
 
 /* `data` must stay as it is until `finish`. */
 static void put(Instance *self, uint32_t block, const void *data, size_t bytes) {
   if (is_well(self) && bytes)
-    check(self, clEnqueueWriteBuffer(self->queue, self->blocks[block], CL_FALSE, 0, bytes, data, 0, NULL, NULL), "write to the device");
+    check(self,
+          clEnqueueWriteBuffer(self->queue, self->blocks[block], CL_FALSE, 0, bytes, data, 0, NULL,
+                               NULL),
+          "write to the device");
 }
 
 static void get(Instance *self, uint32_t block, size_t offset, void *data, size_t bytes) {
   if (is_well(self) && bytes)
-    check(self, clEnqueueReadBuffer(self->queue, self->blocks[block], CL_TRUE, offset, bytes, data, 0, NULL, NULL), "read from the device");
+    check(self,
+          clEnqueueReadBuffer(self->queue, self->blocks[block], CL_TRUE, offset, bytes, data, 0,
+                              NULL, NULL),
+          "read from the device");
 }
 
 static void clear(Instance *self, uint32_t block) {
   static const char zero = 0;
   if (is_well(self) && blocks[block].bytes)
-    check(self, clEnqueueFillBuffer(self->queue, self->blocks[block], &zero, 1, 0, blocks[block].bytes, 0, NULL, NULL), "fill a buffer");
+    check(self,
+          clEnqueueFillBuffer(self->queue, self->blocks[block], &zero, 1, 0, blocks[block].bytes, 0,
+                              NULL, NULL),
+          "fill a buffer");
 }
 
 static void finish(Instance *self) { check(self, clFinish(self->queue), "finish its work"); }
@@ -142,13 +161,20 @@ static void allocate(Instance *self, uint32_t number, const char *weights) {
     static const float zeros[4];
     static const size_t origin[3], texel[3] = {1, 1, 1};
     cl_image_format format = {CL_RGBA, block->channel_bytes == 2 ? CL_HALF_FLOAT : CL_FLOAT};
-    cl_image_desc shape = {.image_type = CL_MEM_OBJECT_IMAGE2D, .image_width = block->width, .image_height = block->height};
-    self->blocks[number] = clCreateImage(self->context, CL_MEM_READ_WRITE, &format, &shape, NULL, &code);
+    cl_image_desc shape = {.image_type = CL_MEM_OBJECT_IMAGE2D,
+                           .image_width = block->width,
+                           .image_height = block->height};
+    self->blocks[number] =
+        clCreateImage(self->context, CL_MEM_READ_WRITE, &format, &shape, NULL, &code);
     if (check(self, code, "make an image"))
-      check(self, clEnqueueFillImage(self->queue, self->blocks[number], zeros, origin, texel, 0, NULL, NULL), "fill an image");
+      check(self,
+            clEnqueueFillImage(self->queue, self->blocks[number], zeros, origin, texel, 0, NULL,
+                               NULL),
+            "fill an image");
     return;
   }
-  self->blocks[number] = clCreateBuffer(self->context, CL_MEM_READ_WRITE, block->bytes ? block->bytes : 1, NULL, &code);
+  self->blocks[number] = clCreateBuffer(self->context, CL_MEM_READ_WRITE,
+                                        block->bytes ? block->bytes : 1, NULL, &code);
   check(self, code, "make a buffer");
   if (block->stored_at) put(self, number, weights + block->stored_at, block->bytes);
   else clear(self, number);
@@ -157,7 +183,9 @@ static void allocate(Instance *self, uint32_t number, const char *weights) {
 static void open_device(Instance *self, const snuggrad_options *options, const char *weights) {
   cl_int code;
   if (!(self->device = find_device(options->device ? options->device : ""))) {
-    fail(self, SNUGGRAD_UNSUPPORTED, options->device ? "No OpenCL device has that name." : "There is no OpenCL device. Install its driver.");
+    fail(self, SNUGGRAD_UNSUPPORTED,
+         options->device ? "No OpenCL device has that name."
+                         : "There is no OpenCL device. Install its driver.");
     return;
   }
   self->context = clCreateContext(NULL, 1, &self->device, NULL, NULL, &code);
@@ -193,12 +221,17 @@ static void detach(Instance *self, const Buffer *buffer) {
 static void bind_steps(Instance *self, uint32_t first, uint32_t count, const int64_t *shifts) {
   for (uint32_t step = first; step < first + count && is_well(self); step++) {
     cl_uint index = 0;
-    for (uint32_t n = steps[step].first_argument; n < steps[step + 1].first_argument; n++, index += 2) {
+    for (uint32_t n = steps[step].first_argument; n < steps[step + 1].first_argument;
+         n++, index += 2) {
       cl_ulong offset = (cl_ulong)(arguments[n].offset + shifts[arguments[n].shift]);
       if (!self->is_bound[step])
-        check(self, clSetKernelArg(self->kernels[step], index, sizeof(cl_mem), &self->blocks[arguments[n].block]), "set an argument");
+        check(self,
+              clSetKernelArg(self->kernels[step], index, sizeof(cl_mem),
+                             &self->blocks[arguments[n].block]),
+              "set an argument");
       if (!self->is_bound[step] || offset != self->offsets[n])
-        check(self, clSetKernelArg(self->kernels[step], index + 1, sizeof offset, &offset), "set an argument");
+        check(self, clSetKernelArg(self->kernels[step], index + 1, sizeof offset, &offset),
+              "set an argument");
       self->offsets[n] = offset;
     }
     self->is_bound[step] = true;
@@ -210,8 +243,12 @@ MAYBE_UNUSED static void launch(Instance *self, uint32_t first, uint32_t count, 
     for (uint32_t step = first; step < first + count && is_well(self); step++) {
       const Kernel *kernel = &kernels[steps[step].kernel];
       const size_t *group = kernel->group[0] ? kernel->group : NULL;
-      check(self, clEnqueueNDRangeKernel(self->queue, self->kernels[step], kernel->axes, NULL, kernel->grid, group, 0, NULL, NULL), "launch a kernel");
-      if (++self->unflushed % FLUSH_EVERY == 0) clFlush(self->queue); /* or a driver need not start */
+      check(self,
+            clEnqueueNDRangeKernel(self->queue, self->kernels[step], kernel->axes, NULL,
+                                   kernel->grid, group, 0, NULL, NULL),
+            "launch a kernel");
+      if (++self->unflushed % FLUSH_EVERY == 0)
+        clFlush(self->queue); /* or a driver need not start */
     }
 }
 
