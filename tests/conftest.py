@@ -17,6 +17,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+DRIVER = "kernels", "runtime"  # the folders that are worth a slow OpenCL compiler on every run
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the broad sweeps on PoCL too")
@@ -45,8 +47,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("peers") and not config.getoption("--peers"):
             item.add_marker(pytest.mark.skip(reason="needs --peers"))
-        long = item.get_closest_marker("long")
-        if long and not config.getoption("--long") and all(x in item.name for x in long.args):
+        is_long = any(all(x in item.name for x in m.args) for m in item.iter_markers("long"))
+        if is_long and not config.getoption("--long"):
             item.add_marker(pytest.mark.skip(reason="needs --long"))
 
 
@@ -69,6 +71,17 @@ def without_earlier_garbage():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def with_small_slabs(request):
+    """A test of gigabytes would leave a large slab, which tests of kilobytes take for room."""
+    from snuggrad.runtime import slabs
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "runtime":
+            patch.setattr(slabs, "LARGEST_SLAB", slabs.SMALLEST_SLAB)
+        yield
+
+
 def _as_default(request):
     import snuggrad as sg
     from snuggrad.runtime.registry import get_device
@@ -81,6 +94,9 @@ def _as_default(request):
         pytest.skip(str(error))
     with sg.config(device=request.param), pytest.MonkeyPatch.context() as patch:
         device = get_device()
+        is_wanted = any(map(request.config.getoption, ("--long", "--slow", "--devices")))
+        if device.target.is_cpu_driver and not is_wanted and request.path.parent.name not in DRIVER:
+            pytest.skip("needs --long on a CPU's OpenCL driver")
         if device.target.is_cpu_driver and not request.config.getoption("--as-shipped"):
             gpu = dataclasses.replace(device.target, vector_bytes=16, vector_registers=0)
             patch.setattr(device, "_target", gpu)
@@ -136,6 +152,8 @@ def _unless_slow(device, request):
 def command(monkeypatch, capsys):
     """Runs the command in this process. Gives its exit status, output and error output."""
     from snuggrad import cli
+
+    monkeypatch.setattr(gc, "freeze", lambda: None)  # or an earlier run's garbage would stay
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["snuggrad", *map(str, arguments)])

@@ -39,6 +39,7 @@ def random_configs(kernel, target, count):
 
 @pytest.mark.parametrize("case", [*CASES, "scatter"])
 @pytest.mark.long("opencl", "matmul")
+@pytest.mark.long("opencl", "draw")
 def test_legal_configs_agree_with_the_default(compiled, case):
     """The default itself is held to NumPy by the conformance tests."""
     if case.startswith("half") and compiled != "cuda":
