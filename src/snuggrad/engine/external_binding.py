@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 from snuggrad.core.dtypes import DType, uint8
 from snuggrad.core.index import Var
 from snuggrad.engine.binding import Binding
-from snuggrad.engine.control import spliced
 from snuggrad.engine.faults import FaultMarker
-from snuggrad.engine.host_steps import without_host_steps
-from snuggrad.engine.pipeline import build_program
+from snuggrad.engine.pipeline import lowered
 from snuggrad.graph.node import Graph
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.allocator import Block
@@ -27,9 +25,7 @@ class ExternalBinding(Binding):
     def __init__(
         self, graph: Graph, plan: MemoryPlan, device: Device, tune: float, fault_address: int
     ) -> None:
-        plan, script = spliced(plan)
-        kernels, host_steps = without_host_steps(plan)
-        program = build_program(graph, kernels, script, device, tune)
+        program, host_steps, _ = lowered(graph, plan, device, tune)
         super().__init__(program, device, host_steps, None)
         self.is_fallible = FaultMarker(graph).is_fallible
         self._fault_word = Block(fault_address, 4)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,10 @@ from snuggrad.planning.plan import Place
 from snuggrad.runtime.cpu.compiler import Processor
 
 Route = tuple[str | int, ...]  # the name of an argument, and the keys that lead into it
+
+
+def route_of(keys: Iterable[Any]) -> Route:
+    return tuple(x if type(x) is int else str(x) for x in keys)
 
 
 @dataclass(frozen=True)

@@ -76,12 +76,12 @@ class Exported:
             raise InputError(
                 "An export has no tokenizer, so the prompt must be a list of token ids."
             )
-        own, cached = [*map(int, ids)], 0
+        own = [*map(int, ids)]
         if not 0 < (start := len(own)) <= limits.context:
             raise InputError(f"The prompt must have 1 to {limits.context} tokens, not {start}.")
         while len(own) < start + max_tokens and len(own) <= limits.context:
             last, page = len(own) - 1, limits.page
-            if not cached or last == limits.longrope_switch:
+            if len(own) == start or last == limits.longrope_switch:
                 for at in range(0, last, limits.chunk):
                     tokens = np.array(own[at : min(at + limits.chunk, last)], np.int64)
                     tokens = np.pad(tokens, (0, -len(tokens) % page)).reshape(-1, page)
@@ -90,7 +90,6 @@ class Exported:
             if chosen < 0:
                 raise InputError("The model's logits are not finite.")
             own.append(chosen)
-            cached = len(own) - 1
             if chosen in limits.stop_tokens:
                 break
         return own[start:]
@@ -167,6 +166,8 @@ class _Caller:
 
 
 def _by_route(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Route, Any]:
+    from snuggrad.export.bundle import route_of
+
     names, constants = function.positional, dict(function.constants)
     needed = [*(x.route for x in function.arguments), *dict(function.integers)]
     known = f"The export takes: {', '.join(map(_label, needed)) or 'nothing'}."
@@ -177,7 +178,7 @@ def _by_route(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
     for name, value in (named | kwargs).items():
         leaves, structure = pytree.flatten(value)
         for path, leaf in zip(pytree.paths(structure), leaves, strict=True):
-            given[name, *(x if type(x) is int else str(x) for x in path)] = leaf
+            given[route_of([name, *path])] = leaf
     if absent := [_label(x) for x in needed if x not in given]:
         raise InputError(f"No value is given for {', '.join(absent)}. {known}")
     for route in given.keys() - needed:

@@ -19,7 +19,17 @@ from snuggrad.engine.pipeline import lowered, plan_graph
 from snuggrad.engine.program import Program
 from snuggrad.engine.realize import buffer_of, with_buffer
 from snuggrad.export import weights
-from snuggrad.export.bundle import Bundle, Function, Generation, OpenCl, Port, Result, Route, Stored
+from snuggrad.export.bundle import (
+    Bundle,
+    Function,
+    Generation,
+    OpenCl,
+    Port,
+    Result,
+    Route,
+    Stored,
+    route_of,
+)
 from snuggrad.export.destination import Destination, TargetArgument, find_destination
 from snuggrad.export.folder import drafting, name_of, write_bundle
 from snuggrad.export.layout import Layout
@@ -63,7 +73,7 @@ class Entry:
         budget: Budget,
         tune: float,
     ) -> Entry:
-        leaves = [(tuple(map(_key, route)), leaf) for route, leaf in arguments.leaves()]
+        leaves = [(route_of(route), leaf) for route, leaf in arguments.leaves()]
         needs = [(size, str(error)) for size, error in trace.requirements.items()]
         return cls(name, positional, trace, arguments, budget, tune, leaves, trace.returned, needs)
 
@@ -191,7 +201,7 @@ def _results(entry: Entry) -> tuple[tuple[Port, ...], Any]:
             else:
                 node, place = trace.graph.outputs[leaf.output], Place(Home.OUTPUT, leaf.output)
             described.append(Result(len(ports)))
-            ports.append(Port(tuple(map(_key, route)), node.shape, node.dtype, place))
+            ports.append(Port(route_of(route), node.shape, node.dtype, place))
         elif isinstance(leaf, Dynamic) or type(leaf) in _PLAIN:
             described.append(leaf.size if isinstance(leaf, Dynamic) else leaf)
         else:
@@ -205,11 +215,7 @@ def _plain(structure: pytree.Structure) -> pytree.Structure:
         return None
     kind, keys, parts = structure
     kind = dict if keys is not None else list if kind is list else tuple
-    return kind, keys and tuple(map(_key, keys)), tuple(map(_plain, parts))
-
-
-def _key(key: Any) -> str | int:
-    return key if type(key) is int else str(key)
+    return kind, keys and route_of(keys), tuple(map(_plain, parts))
 
 
 class _Tensors:

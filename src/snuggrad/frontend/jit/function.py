@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import itertools
 import os
 import types
 import warnings
@@ -185,7 +184,7 @@ class Jitted(Generic[P, R]):
     def _entry(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Entry:
         from snuggrad.frontend.jit.export import Entry
 
-        positional = (*self._names, *(f"argument {n}" for n in range(len(self._names), len(args))))
+        positional = self._positional(len(args))
         in_order = {  # as the signature has them, with any dynamic one that has a default
             x: kwargs.get(x, own.default)
             for x, own in self._signature.parameters.items()
@@ -263,13 +262,14 @@ class Jitted(Generic[P, R]):
 
         while_locked(trace.devices, build)
 
+    def _positional(self, count: int) -> tuple[str, ...]:
+        """The names of at least so many positional arguments."""
+        return *self._names, *[f"argument {n}" for n in range(len(self._names), count)]
+
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], resized: Dim | None = None
     ) -> Arguments:
-        names = itertools.chain(
-            self._names, (f"argument {n}" for n in itertools.count(len(self._names)))
-        )
-        named = [*zip(names, args, strict=False), *kwargs.items()]
+        named = [*zip(self._positional(len(args)), args, strict=False), *kwargs.items()]
         return Arguments(named, self._dynamic, resized)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Arguments]:

@@ -92,7 +92,7 @@ class Guards:
 
     def tensors(self) -> Iterator[Handle]:
         """Those that it has come across."""
-        return (x.value for x in self._reach.seen.values() if isinstance(x.value, Handle))
+        return (x for x, _ in self.objects() if isinstance(x, Handle))
 
     def objects(self) -> Iterator[tuple[Any, str]]:
         """All that it has come across, nearest first, and what the function calls each."""

@@ -79,4 +79,4 @@ def export_model(
     ]
     stops, switch = tuple(model.stop_tokens), model.longrope_switch or 0
     limits = Generation(model.vocabulary, context, chunk, PAGE, stops, switch)
-    return export(folder, entries, target or device.replace("reference", "cpu"), limits)
+    return export(folder, entries, target, limits)
