@@ -1,4 +1,7 @@
-"""Six unmodified transformers models in training, through `from_torch`, beside PyTorch.
+"""Six unmodified transformers models in training, beside PyTorch.
+
+They go through `from_torch`, and with `--backend` also through our back end for `torch.compile`,
+which keeps PyTorch's optimizer.
 
 The peer is `torch.compile` with fused AdamW and channels-last images, and on a GPU with CUDA graphs
 and `cudnn.benchmark`. On a GPU, steps run under bfloat16 autocast. Each side has a process and
@@ -23,6 +26,7 @@ NAMES = "bert", "gpt2", "t5", "resnet", "qwen", "vit"
 CACHES = "SNUGGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 LOSS_TOLERANCE = 0.1  # relative, as the sides draw different masks
 RATE = 1e-4
+WAYS = "from_torch", "back end"
 
 
 def halved(batch):
@@ -31,14 +35,19 @@ def halved(batch):
     return {key: x.narrow(axis, 0, x.shape[axis] // 2).contiguous() for key, x in batch.items()}
 
 
-def peer_step(model, batch, options):
+def torch_step(model, batch, options, is_ours=False):
     import torch
 
     torch.backends.cudnn.benchmark = True
     device = options.device.replace("opencl", "cuda")
     batch = {key: x.to(device) for key, x in batch.items()}
     optimizer = torch.optim.AdamW(model.to(device).parameters(), RATE, fused=True)
-    if not options.eager:
+    if is_ours:
+        from snuggrad.pytorch.backend import compile_graph
+
+        given = {"strict": True, "tune": options.tune}
+        model = torch.compile(model, backend=compile_graph, options=given)
+    elif not options.eager:
         model = torch.compile(model, mode=None if device == "cpu" else "reduce-overhead")
 
     def step():
@@ -109,9 +118,9 @@ def step_time(count):
 def peak_bytes(library, device):
     if device == "cpu":
         return own_growth()
-    if library == "torch":
-        return sys.modules["torch"].cuda.max_memory_reserved()
-    return sys.modules["snuggrad"].memory.stats(device).peak_bytes
+    ours = sys.modules.get("snuggrad")
+    held = ours.memory.stats(device).peak_bytes if ours else 0
+    return held + (sys.modules["torch"].cuda.max_memory_reserved() if library == "torch" else 0)
 
 
 def race(sides, options):
@@ -125,7 +134,7 @@ def race(sides, options):
             processes.callback(contender.close)
             contender.begin(start, *work)
         losses, firsts = zip(*(contender.answer() for contender in field), strict=True)
-        if not abs(losses[0] - losses[1]) <= LOSS_TOLERANCE * losses[1]:
+        if not all(abs(x - losses[1]) <= LOSS_TOLERANCE * losses[1] for x in losses):
             sys.exit(f"The first losses differ: {losses}")
         count = 1 if options.device == "cpu" else 10
         times = in_turns(
@@ -136,12 +145,16 @@ def race(sides, options):
 
 
 def beside_the_peer(report, name, options):
-    sides = ("snuggrad", our_step, name, options), ("torch", peer_step, name, options)
-    (first, their_first), times, (peak, their_peak) = race(sides, options)
-    report.add_times(name, *times, "eager" if options.eager else "torch.compile")
-    report.add("  first step", f"{first:.1f} s", f"{their_first:.1f} s", their_first / first)
-    report.add("  memory", f"{peak / 1e6:.0f} MB", f"{their_peak / 1e6:.0f} MB", their_peak / peak)
-    return times[1] / times[0]
+    """Gives the ratio of each of our sides."""
+    sides = [("snuggrad", our_step, name, options), ("torch", torch_step, name, options)]
+    sides += [("torch", torch_step, name, options, True)] * options.backend
+    ours = list(zip(*race(sides, options), strict=True))
+    peer = ours.pop(1)
+    for way, (began, step, peak) in zip(WAYS, ours, strict=False):
+        report.add_times(f"{name}, {way}", step, peer[1], "eager" if options.eager else "Inductor")
+        report.add("  first step", f"{began:.1f} s", f"{peer[0]:.1f} s", peer[0] / began)
+        report.add("  memory", f"{peak / 1e6:.0f} MB", f"{peer[2] / 1e6:.0f} MB", peer[2] / peak)
+    return [peer[1] / step for _, step, _ in ours]
 
 
 def beside_fixed_sizes(report, name, options):
@@ -157,6 +170,7 @@ def main():
     parser.add_argument("--size", choices=("tiny", "cpu", "full"), help="by default, the device's")
     parser.add_argument("--batch", type=int, help="at most this many examples")
     parser.add_argument("--dynamic", action="store_true", help="dynamic sizes beside fixed ones")
+    parser.add_argument("--backend", action="store_true", help="our torch.compile back end too")
     parser.add_argument("--eager", action="store_true", help="the peer does not compile")
     parser.add_argument("--float32", action="store_true", help="without autocast on a GPU too")
     parser.add_argument("--tune", type=float, default=0, help="seconds of search for each step")
@@ -168,7 +182,8 @@ def main():
     compare = beside_fixed_sizes if options.dynamic else beside_the_peer
     ratios = [compare(report, name, options) for name in options.models]
     if not options.dynamic:
-        report.add("geometric mean", "", "", statistics.geometric_mean(ratios))
+        for way, found in zip(WAYS, zip(*ratios, strict=True), strict=False):
+            report.add(f"geometric mean, {way}", "", "", statistics.geometric_mean(found))
     report.print()
 
 
