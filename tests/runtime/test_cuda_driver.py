@@ -6,8 +6,11 @@ import re
 import numpy as np
 import pytest
 
+from snuggrad.core.dtypes import float16
 from snuggrad.core.errors import DeviceError
+from snuggrad.core.index import symbol
 from snuggrad.generators.source import Source
+from snuggrad.loops.ir import TensorMap
 from snuggrad.runtime.device import Launch, NoDevice, Region
 
 cu = pytest.importorskip("cuda.bindings.driver")
@@ -90,6 +93,19 @@ def work(device):
     device.hand_over(None)
     device.copy_out(block, data)
     device.free(device.allocate(8))
+
+
+def test_a_new_size_encodes_only_the_tensor_maps_that_have_it(driver):
+    encoded, device = [], backend.open_device(0)
+    driver.cuTensorMapEncodeTiled = lambda *x: encoded.append(int(x[3][1])) or cu.CUtensorMap()
+    rows, position = symbol("rows", 0, 99), symbol("position", 0, 99)
+    maps = tuple(TensorMap(0, float16, 0, (64, n), (64,), (64, 64)) for n in (rows, 7))
+    source = Source("k", "", 1, 32, 0, maps)
+    arguments = [Region(device.take(8), 0)]
+    replay = device.record([Launch(source, device.load(source, b""), arguments, sizes={rows: 5})])
+    for sizes in ((5, 1), (5, 2), (0, 2), (9, 2)):
+        replay.resize(dict(zip((rows, position), sizes, strict=True)))
+    assert encoded == [5, 7, 9]
 
 
 def test_the_threads_context_is_restored(driver, monkeypatch):

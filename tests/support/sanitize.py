@@ -24,7 +24,7 @@ from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.cuda.driver import checked
 from snuggrad.runtime.device import Launch, Region
 from snuggrad.runtime.registry import get_device
-from snuggrad.search.inputs import arguments_of, scratch_data
+from snuggrad.search.inputs import arguments_of, scratch_data, sizes_in
 
 KERNELS = 8  # of each family, each with its default and with a random config
 
@@ -60,7 +60,8 @@ def run(device, kernel, source, loaded):
         with device.queue:
             blocks.append(Block(int(checked(cu.cuMemAlloc(len(data)))), len(data)))
         device.copy_in(blocks[-1], data)
-    device.record([Launch(source, loaded, [Region(block, 0) for block in blocks])]).run()
+    regions, sizes = [Region(block, 0) for block in blocks], sizes_in(arguments_of(kernel))
+    device.record([Launch(source, loaded, regions, sizes=sizes)]).run()
     device.synchronize()
     with device.queue:
         for block in blocks:

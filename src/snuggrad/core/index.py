@@ -358,16 +358,20 @@ def _split_multiples(size: Size, divisor: Size) -> tuple[Size, Size]:
         terms = terms_of(size)
         whole = _from_terms(tuple((a, f // divisor) for a, f in terms if not a or f % divisor == 0))
         return whole, size - whole * divisor
-    # Terms that share their varying atoms have one polynomial of symbols as their coefficient.
+    whole = 0
+    for varying, coefficient in coefficients_of(size).items():
+        whole += (exact_quotient(coefficient, divisor) or 0) * _from_terms(((varying, 1),))
+    return whole, size - whole * divisor
+
+
+def coefficients_of(size: Size) -> dict[Monomial, Size]:
+    """Terms that share their varying atoms have one polynomial of symbols as their coefficient."""
     coefficients: dict[Monomial, Size] = {}
     for atoms, factor in terms_of(size):
         varying = tuple(atom for atom in atoms if not is_fixed(atom))
         fixed = _from_terms(((tuple(atom for atom in atoms if is_fixed(atom)), factor),))
         coefficients[varying] = coefficients.get(varying, 0) + fixed
-    whole = 0
-    for varying, coefficient in coefficients.items():
-        whole += (exact_quotient(coefficient, divisor) or 0) * _from_terms(((varying, 1),))
-    return whole, size - whole * divisor
+    return coefficients
 
 
 def exact_quotient(size: Size, divisor: Size) -> Size | None:

@@ -90,8 +90,11 @@ class Binding:
         self._may_overlap = True  # whether one of those inputs was another library's
         # For each block, the run, launch, argument and offset of each use.
         self._users: dict[int, list[tuple[range, int, int, Size]]] = {}
+        self._displaced: set[int] = set()  # the blocks with an offset that depends on sizes
         offsets = (x for step in program.steps for x in step.displacements.values())
         self._sizes = {symbol: -1 for x in offsets for symbol in variables(x)}  # as last bound
+        arrays = (x for step in program.steps for x in step.source.tensor_maps)
+        self._sizes |= {symbol: -1 for x in arrays for symbol in x.symbols}
         self._outputs = [
             (n, program.state.get(n), *output) for n, output in enumerate(program.outputs)
         ]
@@ -283,8 +286,10 @@ class Binding:
         before, self._blocks = self._blocks, []  # if this is interrupted, the next call starts over
         is_resized, self._sizes = sizes != self._sizes, sizes
         if before:
+            for replay in self._replays.values() if is_resized else ():
+                replay.resize(sizes)
             moved = itertools.compress(itertools.count(), map(operator.is_not, blocks, before))
-            for number in range(len(blocks)) if is_resized else moved:
+            for number in {*moved, *(self._displaced if is_resized else ())}:
                 if block := blocks[number]:
                     has_moved = block is not before[number]
                     for steps, launch, argument, offset in self._users.get(number, ()):
@@ -299,6 +304,8 @@ class Binding:
                     for argument, (number, offset) in enumerate(self._arguments(step)):
                         user = steps, launch, argument, offset
                         self._users.setdefault(number, []).append(user)
+                        if type(offset) is not int:
+                            self._displaced.add(number)
                 self._replays[steps] = self.device.record(self._launches(steps, blocks))
         self._blocks = blocks
 
@@ -323,6 +330,7 @@ class Binding:
             self._kernels.launch(
                 self.program.steps[step].source,
                 [Region(blocks[n], evaluate(at, self._sizes)) for n, at in self._arguments(step)],
+                self._sizes,
             )
             for step in segment
         ]

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from snuggrad.core.errors import CompileError
+from snuggrad.core.index import Var
 from snuggrad.core.target import Target
 from snuggrad.engine.program import LaunchStep
 from snuggrad.fusion.kernel import Kernel, UserSource
@@ -44,8 +45,11 @@ class LoadedKernels:
         except KernelRefused:
             self._built = {source: self._accepted(source, source) for source in sources}
 
-    def launch(self, source: Source, arguments: Sequence[Region]) -> Launch:
-        return Launch(*self._built[source], arguments, functools.partial(self._smaller, source))
+    def launch(
+        self, source: Source, arguments: Sequence[Region], sizes: Mapping[Var, int]
+    ) -> Launch:
+        smaller = functools.partial(self._smaller, source)
+        return Launch(*self._built[source], arguments, smaller, sizes)
 
     def _checked(self, sources: Sequence[Source]) -> list[_Built]:
         built = list(zip(sources, load_kernels(self._device, sources), strict=True))

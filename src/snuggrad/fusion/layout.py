@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.image import IN_IMAGES, image_for
 from snuggrad.core.index import (
-    Atom,
     Size,
     Var,
+    coefficients_of,
     counter,
     high,
+    is_fixed,
+    is_nonnegative,
     stride_along,
     substitute,
     terms_of,
-    variables,
 )
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import flatten, product
@@ -41,23 +43,36 @@ class Layout:
 
     start: int
     inner: Var  # the axis along a line
-    pitch: int  # from line to line: the leading dimension
-    batches: tuple[tuple[Atom, int], ...]  # parts of the batch's number, each with its stride
+    pitch: Size  # from line to line: the leading dimension
+    # Parts of the batch's number, each with its stride. A start that depends on symbols is one too,
+    # so that a new position or a loop's step needs no new tensor map.
+    batches: tuple[tuple[Size, Size], ...]
 
 
 def layout_of(offset: Size, first: Var, second: Var) -> Layout | None:
     """The layout that `offset` describes for the matrix axes `first` and `second`, if it is one."""
     strides = {axis: stride_along(offset, axis) for axis in (first, second)}
     inner, outer = (first, second) if strides[first] == 1 else (second, first)
-    pitch = strides[outer]
-    if strides[inner] != 1 or not isinstance(pitch, int) or pitch <= 0 or pitch % ALIGNED:
+    if strides[inner] != 1 or (pitch := strides[outer]) is None or not _is_stride(pitch):
         return None
-    rest = terms_of(offset - inner - outer * pitch)
-    batches = tuple((atoms[0], stride) for atoms, stride in rest if atoms)
-    is_plain = all(len(atoms) < 2 and stride > 0 and not stride % ALIGNED for atoms, stride in rest)
-    if not is_plain or len(batches) > 3 or any(var.is_symbol for var in variables(offset)):
+    parts = coefficients_of(offset - inner - outer * pitch)
+    fixed = parts.pop((), 0)
+    start = dict(terms_of(fixed)).get((), 0)
+    batches: list[tuple[Size, Size]] = [(atoms[0], stride) for atoms, stride in parts.items()]
+    if fixed != start:
+        unit = math.gcd(*(factor for _, factor in terms_of(fixed)))
+        start, batches = 0, [*batches, (fixed // unit, unit)]
+    is_plain = all(len(atoms) == 1 for atoms in parts) and all(
+        _is_stride(stride) and is_nonnegative(part) and high(part) < 2**31
+        for part, stride in batches
+    )
+    if not is_plain or len(batches) > 3 or start < 0 or start % ALIGNED:
         return None
-    return Layout(sum(stride for atoms, stride in rest if not atoms), inner, pitch, batches)
+    return Layout(start, inner, pitch, tuple(batches))
+
+
+def _is_stride(size: Size) -> bool:
+    return size != 0 and is_fixed(size) and is_nonnegative(size) and size % ALIGNED == 0
 
 
 def runs_along(offset: Size, axis: Var) -> bool:

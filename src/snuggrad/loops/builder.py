@@ -107,7 +107,7 @@ class Builder:
     def barrier(self) -> None:
         self._emit(ir.Barrier())
 
-    def tensor_map(self, memory: Memory, start: int, *axes: tuple[int, ...]) -> ir.TensorMap:
+    def tensor_map(self, memory: Memory, start: int, *axes: tuple[Any, ...]) -> ir.TensorMap:
         """`axes` are the sizes, the strides and the box."""
         self._maps.append(ir.TensorMap(self._parameters.index(memory), memory.dtype, start, *axes))
         return self._maps[-1]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from snuggrad.core.dtypes import DType
 from snuggrad.core.errors import CompileError
 from snuggrad.core.image import Image
-from snuggrad.core.index import Size, Var, counter
+from snuggrad.core.index import Size, Var, counter, variables
 from snuggrad.core.operators import Op
 
 Conditions = tuple[Size, ...]  # they hold where none is negative
@@ -59,17 +59,24 @@ class Memory:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor of an array. Axes come innermost first."""
+    """A TMA descriptor of an array. Axes come innermost first.
+
+    Sizes and strides may have a call's symbols, but not a loop's step, which only the device knows.
+    """
 
     parameter: int
     dtype: DType
     start: int  # in elements, like the strides
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]  # for all axes but the innermost
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]  # for all axes but the innermost
     box: tuple[int, ...]  # what one copy moves; with `steps`, channels and pixels
     steps: tuple[int, ...] = ()  # im2col mode: the strides of the windows along the spatial axes
     firsts: tuple[int, ...] = ()  # where the first window starts
     overhangs: tuple[int, ...] = ()  # how far beyond the last position the last one starts
+
+    @property
+    def symbols(self) -> frozenset[Var]:
+        return frozenset(var for size in (*self.sizes, *self.strides) for var in variables(size))
 
 
 class Intrinsic(enum.StrEnum):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import abc
 import functools
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from snuggrad.core.errors import CompileError, DeviceError, OutOfMemoryError
 from snuggrad.core.image import Image
+from snuggrad.core.index import Var
 from snuggrad.core.settings import bytes_variable
 from snuggrad.core.target import Target
 from snuggrad.core.units import format_bytes
@@ -55,6 +56,7 @@ class Launch:
     arguments: Sequence[Region]
     # Given a source that the driver would not launch, it gives another, or raises the refusal.
     smaller: Callable[[Source, KernelRefused], tuple[Source, Loaded]] | None = None
+    sizes: Mapping[Var, int] = field(default_factory=dict)  # of the symbols in its tensor maps
 
 
 class Replay(abc.ABC):
@@ -72,6 +74,9 @@ class Replay(abc.ABC):
     @abc.abstractmethod
     def rebind(self, launch: int, argument: int, region: Region) -> None:
         """Move one argument. Runs that are already in the queue keep the old one."""
+
+    def resize(self, sizes: Mapping[Var, int]) -> None:  # noqa: B027
+        """Change the launches' `sizes`. Runs that are already in the queue keep the old ones."""
 
     @abc.abstractmethod
     def time(self) -> float:

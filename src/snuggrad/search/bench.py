@@ -19,7 +19,7 @@ from snuggrad.generators.source import Source
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device, Launch, Loaded, Region, Replay
 from snuggrad.search.image_data import ImageBuffer
-from snuggrad.search.inputs import Argument, agree, same_bits, scratch_data
+from snuggrad.search.inputs import Argument, agree, same_bits, scratch_data, sizes_in
 from snuggrad.search.inputs import arguments_of as arguments_of
 from snuggrad.search.roofline import Probe, runs_on_host
 
@@ -173,7 +173,8 @@ class Bench:
         loaded, buffers = self._loaded[source], self._copies[turn % len(self._copies)]
         assert loaded is not None
         launched = dataclasses.replace(source, groups=groups or source.groups)
-        return Launch(launched, loaded, [Region(buffer.block, 0) for buffer in buffers])
+        regions = [Region(buffer.block, 0) for buffer in buffers]
+        return Launch(launched, loaded, regions, sizes=sizes_in(self.arguments))
 
     def _results(self, source: Source) -> dict[int, NDArray[Any]]:
         self._restore(range(len(self.arguments)), self._copies[:1])

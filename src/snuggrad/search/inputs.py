@@ -36,6 +36,11 @@ class Argument:
     cold_bytes: int = 0
     spread: float = 0.5  # for floats, the standard deviation
     image: Image | None = None
+    symbol: Var | None = None  # whose value it is
+
+
+def sizes_in(arguments: Sequence[Argument]) -> dict[Var, int]:
+    return {x.symbol: x.least for x in arguments if x.symbol is not None}
 
 
 def arguments_of(
@@ -90,7 +95,7 @@ def arguments_of(
         rows = evaluate(anchor.row.extent, sizes)  # a grouped matmul's tiles are mostly full
         for n in {x.operand for x in kernel.loads(length) if not kernel.lookups_in(x.offset)}:
             arguments[n] = replace(arguments[n], least=rows // 2, most=rows)
-    arguments += [Argument(int64, 1, least=value, most=value) for value in sizes.values()]
+    arguments += [Argument(int64, 1, least=n, most=n, symbol=x) for x, n in sizes.items()]
     if kernel.lookups:  # the flag for an index out of range
         arguments.append(Argument(int32, 1, is_written=True))
     return tuple(arguments)

@@ -187,7 +187,7 @@ def _program(graph: Graph, plan: MemoryPlan, destination: Destination, seconds: 
         if not (destination.is_present and isinstance(destination.platform, OpenCl)):
             return program
         kernels = LoadedKernels(program.steps, device)  # the driver may take only smaller ones
-    steps = (replace(x, source=kernels.launch(x.source, ()).source) for x in program.steps)
+    steps = (replace(x, source=kernels.launch(x.source, (), {}).source) for x in program.steps)
     return replace(program, steps=tuple(steps))
 
 

@@ -6,12 +6,11 @@ import abc
 from collections.abc import Callable, Mapping
 
 from snuggrad.core.dtypes import uint64
-from snuggrad.core.index import Size, Var, divide, substitute, within
+from snuggrad.core.index import Size, Var, divide, high, substitute, within
 from snuggrad.core.shapes import Shape, unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.im2col import RUN, Patches, patches_of
 from snuggrad.fusion.kernel import Contraction, Kernel, Load, Ref
-from snuggrad.generators.config import length_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import STAGING_BYTES, plain_layout
 from snuggrad.loops import intrinsics
@@ -101,9 +100,9 @@ class BoxTile(Tile):
             self.source,
             layout.start,
             (
-                length_of(self.inner),
-                length_of(self.outer),
-                *(x.high + 1 for x, _ in layout.batches),
+                self.inner.extent,
+                self.outer.extent,
+                *(high(x) + 1 for x, _ in layout.batches),
             ),
             (layout.pitch, *(stride for _, stride in layout.batches)),
             (*self.box, *[1] * len(layout.batches)),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from snuggrad.core.dtypes import float32
-from snuggrad.core.index import Size, Var, ceil_divide, divide, high, substitute, within
+from snuggrad.core.index import Size, Var, ceil_divide, divide, high, substitute, terms_of, within
 from snuggrad.core.shapes import unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel, Ref
@@ -161,7 +161,8 @@ def _streams(kernel: Kernel) -> int:
 def _spanned(kernel: Kernel, ref: Ref, axis: Var) -> float:
     """The cache lines that one row of a tile touches, on average."""
     layout = plain_layout(kernel, ref, axis, kernel.anchor_as(Contraction).k)
-    return 2 - math.gcd(layout.pitch, layout.start, BLOCK_K) / BLOCK_K if layout else 1
+    factors = [factor for _, factor in terms_of(layout.pitch)] if layout else []
+    return 2 - math.gcd(*factors, layout.start, BLOCK_K) / BLOCK_K if layout else 1
 
 
 class _Pipeline:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
+from snuggrad.core.index import Var
 from snuggrad.loops.ir import TensorMap
 from snuggrad.runtime.cuda.driver import bindings_major, checked, destroy_with, driver_version
+from snuggrad.runtime.cuda.tensor_maps import Encoder, encoder_of
 from snuggrad.runtime.device import Launch, Region, Replay
 
 
@@ -46,9 +47,8 @@ class _Node:
         self.pointers = self.addresses.ctypes.data + 8 * np.arange(
             len(self.addresses) + len(self.source.tensor_maps)
         )
+        self.addresses[:] = [*map(_address, launch.arguments)]
         self.maps: dict[int, Any] = {}
-        for argument, region in enumerate(launch.arguments):
-            self.move(argument, region)
         self.handle: Any = None
         groups, threads = zip(*(*self.source.grid, (1, 1), (1, 1))[:3], strict=True)
         self.shape = (*groups, *threads)
@@ -58,12 +58,10 @@ class _Node:
         settings.blockDimX, settings.blockDimY, settings.blockDimZ = threads
         settings.kernelParams = self.table = self.pointers.ctypes.data
 
-    def move(self, argument: int, region: Region) -> None:
-        self.addresses[argument] = _address(region)
-        for number, array in enumerate(self.source.tensor_maps, len(self.addresses)):
-            if array.parameter == argument:
-                self.maps[number] = _encoded(array, _address(region))
-                self.pointers[number] = self.maps[number].getPtr()
+    def encode(self, number: int, encoder: Encoder) -> None:
+        address = int(self.addresses[self.source.tensor_maps[number].parameter])
+        self.maps[number] = encoded = encoder(address)
+        self.pointers[len(self.addresses) + number] = encoded.getPtr()
 
     def launch(self, stream: Any) -> None:
         source = self.source
@@ -78,9 +76,20 @@ class GraphReplay(Replay):
     """A graph pays off only when there are several launches and they run again."""
 
     def __init__(self, queue: Queue, launches: Sequence[Launch]) -> None:
-        with queue:
-            self.queue, self.nodes = queue, [_Node(launch) for launch in launches]
+        self.queue, self.nodes = queue, [_Node(launch) for launch in launches]
         self.moved: set[_Node] = set()
+        self.users: dict[TensorMap, list[tuple[_Node, int]]] = {}
+        for node in self.nodes:
+            for number, array in enumerate(node.source.tensor_maps):
+                self.users.setdefault(array, []).append((node, number))
+        self.sizes = {
+            symbol: launch.sizes[symbol]
+            for launch in launches
+            for array in launch.source.tensor_maps
+            for symbol in array.symbols
+        }
+        self.encoders: dict[TensorMap, Encoder] = {}
+        self._encode(self.users)
         self.graph: Any = None
         self.has_run = False
 
@@ -95,9 +104,25 @@ class GraphReplay(Replay):
 
     def rebind(self, launch: int, argument: int, region: Region) -> None:
         node = self.nodes[launch]
-        with self.queue if node.maps else contextlib.nullcontext():  # only they need the driver
-            node.move(argument, region)
+        node.addresses[argument] = _address(region)
         self.moved.add(node)
+        for number, array in enumerate(node.source.tensor_maps):
+            if array.parameter == argument:
+                with self.queue:
+                    node.encode(number, self.encoders[array])
+
+    def resize(self, sizes: Mapping[Var, int]) -> None:
+        if changed := {x: sizes[x] for x, size in self.sizes.items() if sizes[x] != size}:
+            self.sizes |= changed
+            self._encode(x for x in self.users if not x.symbols.isdisjoint(changed))
+
+    def _encode(self, arrays: Iterable[TensorMap]) -> None:
+        with self.queue:
+            for array in arrays:
+                self.encoders[array] = encoder = encoder_of(array, self.sizes)
+                for node, number in self.users[array]:
+                    node.encode(number, encoder)
+                    self.moved.add(node)
 
     def time(self) -> float:
         with self.queue as stream:
@@ -141,29 +166,6 @@ def _add_edge(graph: Any, before: Any, after: Any, is_dependent_launch: bool) ->
         edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     add = cu.cuGraphAddDependencies_v2 if bindings_major() == 12 else cu.cuGraphAddDependencies
     checked(add(graph, [before], [after], [edge], 1))
-
-
-def _encoded(array: TensorMap, address: int) -> Any:
-    itemsize = array.dtype.itemsize
-    where = (
-        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        len(array.sizes),
-        address + array.start * itemsize,
-        [cu.cuuint64_t(size) for size in array.sizes],
-        [cu.cuuint64_t(stride * itemsize) for stride in array.strides],
-    )
-    steps = (1, *array.steps, 1) if array.steps else (1,) * len(array.sizes)
-    how = (
-        [cu.cuuint32_t(step) for step in steps],
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    if array.steps:
-        corners = list(array.firsts), list(array.overhangs)
-        return checked(cu.cuTensorMapEncodeIm2col(*where, *corners, *array.box, *how))
-    return checked(cu.cuTensorMapEncodeTiled(*where, [cu.cuuint32_t(n) for n in array.box], *how))
 
 
 def _address(region: Region) -> int:
