@@ -28,10 +28,12 @@ from snuggrad.fusion.weight_packing import bytes_behind
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.custom import Custom
-from snuggrad.graph.decompose import decompose_contract, decompose_fold
+from snuggrad.graph.decompose import decompose_contract, decompose_fold, decompose_scatter
 from snuggrad.graph.node import Node
 from snuggrad.graph.simplify import simplify
 from snuggrad.graph.walk import rewrite, unreshaped
+
+SMALL_TABLE, MANY_STEPS = 8192, 1024  # a scatter's elements, and its indices
 
 
 def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
@@ -65,6 +67,8 @@ def _decomposed(node: Node, target: Target) -> Node:
             return lower_attention(node, target)
         case ops.Fold():
             return decompose_fold(node)
+        case ops.Scatter(op) if op is not Op.COPY and _is_crowded(node, target):
+            return decompose_scatter(node)
         case ops.Scan():
             return split_scan(node)
         case ops.Sort():
@@ -74,6 +78,16 @@ def _decomposed(node: Node, target: Target) -> Node:
         case Custom():
             return with_real_operands(node)
     return node
+
+
+def _is_crowded(scatter: Node, target: Target) -> bool:
+    """Whether it has too few rows to keep a GPU busy, since each row is combined serially."""
+    return (
+        not target.capabilities.has_simd_registers
+        and (scatter.dtype.is_integer or (scatter.dtype.is_float and not scatter.dtype.is_half))
+        and 0 < high(scatter.size) <= SMALL_TABLE
+        and high(scatter.inputs[1].shape[0]) >= MANY_STEPS
+    )
 
 
 def _without_vector_products(node: Node, target: Target) -> Node:

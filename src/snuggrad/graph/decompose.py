@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from snuggrad.core.index import Size, minimum
-from snuggrad.core.operators import Op
-from snuggrad.core.shapes import with_size
+from snuggrad.core.operators import Op, identity
+from snuggrad.core.shapes import product, with_size
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.attention_scores import capped, without_hidden, without_unseen
@@ -35,6 +35,19 @@ def decompose_attention(node: Node) -> Node:
     softmax = Term(_softmax(scores, node.op.zeroes_masked_rows))
     weights = cast(dropped(softmax, node.op.dropout, seeds).node, node.dtype)
     return reshape(build.matmul(reshape(weights, (*rows, keys)), value), node.shape)
+
+
+def decompose_scatter(node: Node) -> Node:
+    """As a reduction over all steps for each row, which suits few rows and many steps."""
+    assert isinstance(node.op, ops.Scatter) and node.op.op is not Op.COPY
+    (base, values, *indices), op = node.inputs, node.op.op
+    table, steps = base.shape[: len(indices)], values.shape[0]
+    rows = build.arange(product(table), base.device)
+    chosen = build.gather(reshape(rows, table), indices)  # which tests their range
+    is_hit = elementwise(Op.EQUAL, reshape(chosen, (steps, 1, 1)), reshape(rows, (rows.size, 1)))
+    values = reshape(values, (steps, 1, product(values.shape[1:])))
+    spread = elementwise(Op.WHERE, is_hit, values, filled_like(values, identity(op, node.dtype)))
+    return elementwise(op, base, reshape(build.reduce(op, spread, [0]), base.shape))
 
 
 def _softmax(scores: Node, zeroes_masked_rows: bool) -> Node:
