@@ -17,16 +17,19 @@ pytestmark = pytest.mark.peers
 def libraries():
     """They take seconds to import, so a run without --peers does not."""
     global torch, F, assert_close, tree_leaves, checkpoint, Noisy, Reversal, twice
-    global compile_graph, launcher, options, part, Passes
+    global compile_graph, launcher, options, part, Passes, FakeTensorMode, Modes, Recorder
     torch = pytest.importorskip("torch")
     import torch.nn.functional as F
+    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.testing import assert_close
     from torch.utils._pytree import tree_leaves
     from torch.utils.checkpoint import checkpoint
     from torch_extensions import Noisy, Reversal, twice
 
     from snuggrad.pytorch.backend import compile_graph, launcher, options, part
+    from snuggrad.pytorch.backend.nodes import Modes
     from snuggrad.pytorch.backend.passes import Passes
+    from snuggrad.pytorch.backend.recorder import Recorder
 
 
 @pytest.fixture(autouse=True)
@@ -307,6 +310,27 @@ def test_dropout_follows_the_seed_and_both_passes_use_one_mask(place):
     assert_close(x.grad, first)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.cross_entropy(x, x.argmax(1)),
+        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda x: F.adaptive_avg_pool2d(x, 2),
+        lambda x: F.max_pool2d(x, 2),
+        lambda x: F.rms_norm(x, (8,)),
+        lambda x: F.logsigmoid(x),
+    ],
+)
+def test_cudas_autocast_reaches_into_composite_operators(function):
+    """Fake tensors need no GPU."""
+    with FakeTensorMode(), Modes(False, (("cuda", True, torch.bfloat16),)).applied():
+        x, recorder = torch.empty(1, 2, 4, 8, dtype=torch.bfloat16, device="cuda"), Recorder()
+        given = recorder.add_input(x, False)
+        with recorder.listening():
+            result = function(given)
+        assert result.dtype == function(x).dtype
+
+
 def test_autocast_gives_pytorchs_dtypes(place):
     def function(x, w, labels):
         with torch.autocast(place, torch.bfloat16):
@@ -540,12 +564,13 @@ def test_a_loop_with_padded_batches_and_evaluation_follows_pytorch(place):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["gpt2", "resnet", "qwen"])  # the benchmark runs all six
-def test_stock_steps_leave_nothing_to_pytorch(name, place):
+def test_stock_steps_leave_nothing_to_pytorch(name, place, monkeypatch):
     pytest.importorskip("transformers")
     from stock_models import MODELS
 
     model, batch = MODELS[name]("tiny")
     batch, peer = {k: x.to(place) for k, x in batch.items()}, copy.deepcopy(model.to(place))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # on by default
     loss, expected = (call.train()(**batch).loss for call in (ours(model, fullgraph=True), peer))
     (loss + expected).backward()
     found, wanted = ({k: x.grad for k, x in own.named_parameters()} for own in (model, peer))

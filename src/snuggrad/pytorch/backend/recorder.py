@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from snuggrad.pytorch.backend.aliases import Alias, ValueGraph
 from snuggrad.pytorch.backend.options import Unsupported
-from snuggrad.pytorch.backend.sizes import SYMBOLIC, are_equal, leaves_of
+from snuggrad.pytorch.backend.sizes import SYMBOLIC, are_equal, hint_of, leaves_of
 from snuggrad.pytorch.names import name_of
 from snuggrad.pytorch.rules import RULES
 
@@ -112,11 +112,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             raise Unsupported(f"{op} on a tensor from outside the graph")
         if op.overloadpacket in (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy):
             raise Unsupported(str(op))  # it depends on memory that the graph does not see
-        with self._casting(op, is_composite), enable_python_dispatcher():
-            is_cast, result = bool(self._autocast), op(*args, **kwargs)
+        with self._casting(op, is_composite):
+            with enable_python_dispatcher():
+                result = op(*args, **kwargs)
+            if is_cast := self._autocast and torch.is_tensor(result) and result.is_floating_point():
+                result = result.to(_dtype_under_autocast(op, args, kwargs))
         if any(torch.is_tensor(x) and x.layout != torch.strided for x in leaves_of(result)):
             raise Unsupported(f"{op} with a sparse result")
-        if is_cast and torch.is_tensor(result) and result.is_floating_point():
+        if is_cast:
             with self:  # autocast would have met the operators inside it
                 args = [_as_float(x, result.dtype) for x in args]
         node = values.add(op, args, kwargs, result, no_grad)
@@ -221,6 +224,22 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._autocast = before
             for device in devices:
                 torch.set_autocast_enabled(device, False)
+
+
+def _dtype_under_autocast(op: Any, args: Any, kwargs: Any) -> Any:
+    """Only autograd takes a composite operator apart above autocast, so it is asked.
+
+    It gets plain sizes, since it would fix symbolic ones.
+    """
+
+    def plain(x: Any) -> Any:
+        if torch.is_tensor(x):
+            return torch.empty([*map(plain, x.shape)], dtype=x.dtype, device=x.device)
+        return 2 if isinstance(x, SYMBOLIC) and hint_of(x) is None else hint_of(x)
+
+    args, kwargs = torch.fx.node.map_aggregate((args, kwargs), plain)
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+        return op(*args, **kwargs).dtype
 
 
 def _has_sparse_gradient(op: Any, args: Any, kwargs: Any) -> bool:
