@@ -1,6 +1,7 @@
 """ONNX's node tests: all on the reference device, and a sample where kernels are compiled."""
 
 import random
+import re
 
 import onnx
 import pytest
@@ -17,13 +18,22 @@ DIFFERENT = (
 )
 
 
-# Before onnx 1.24 these expect other values, from an output size that is not rounded.
-REVISED = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
+# Before onnx 1.24 these expect other values: from an output size that is not rounded, and from
+# floats that wrap around a narrow integer's range.
+REVISED = re.compile(
+    r"test_resize_downsample_scales_(linear|cubic)_align_corners$"
+    r"|test_cast(like)?_FLOAT(16)?_to_U?INT[24]"
+)
+
+
+def current(names):
+    is_old = Version(onnx.__version__) < Version("1.24")
+    return [name for name in names if not (is_old and REVISED.match(name))]
 
 
 @pytest.mark.long
 def test_every_case_passes_or_is_refused():
-    names = cases().keys() - (REVISED if Version(onnx.__version__) < Version("1.24") else set())
+    names = set(current(cases()))
     known = [name for name in LISTED if name in names]  # another release has other cases
     passed, failed = sweep(sorted(names), "reference")
     assert len(known) > 1000
@@ -32,7 +42,7 @@ def test_every_case_passes_or_is_refused():
 
 
 def test_a_sample_on_compiled_devices(compiled):
-    known = [name for name in LISTED if name in cases()]
+    known = [name for name in current(LISTED) if name in cases()]
     for name in random.Random(0).sample(known, 70)[: 4 if compiled == "opencl" else None]:
         try:
             check(cases()[name], compiled)

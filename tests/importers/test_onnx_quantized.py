@@ -12,6 +12,7 @@ import snuggrad as sg
 from snuggrad.fusion.kernel import Product
 from snuggrad.onnx import Backend, UnsupportedError, load
 from snuggrad.onnx.narrow import NARROW, NarrowFloat
+from snuggrad.runtime.registry import get_device
 
 BYTES = np.uint8, np.int8
 
@@ -137,7 +138,8 @@ def test_narrow_weights_stay_packed(fast_device, name, tmp_path):
     net, x = load(tmp_path / "model.onnx"), normal(3, 250)
     assert_matches(net, model, x=x)
     plan = net.plan(x)
-    assert plan.state_bytes < 250 * 129 * bits / 8 + 6000
+    small = 4 * 129 * 8 + 1024 + 4 * get_device().target.alignment  # scales, zeros and a table
+    assert plan.state_bytes < 250 * 129 * bits / 8 + small
     assert plan.arena_bytes == 0 or bits == 8
 
 

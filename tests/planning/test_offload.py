@@ -105,6 +105,7 @@ def test_training_changes_no_bit_and_keeps_its_budget(offload, monkeypatch):
 def test_updates_run_on_the_host_where_the_bus_is_slow(compiled, monkeypatch, clips, state_dtype):
     if compiled == "cpu":
         pytest.skip("it has no bus")
+    monkeypatch.setattr("snuggrad.core.tiers.MIN_OFFLOADED_BYTES", 1 << 11)  # the moments' scales
     slow = dataclasses.replace(nominal_rates(get_device().target), upload=1e8, download=1e8)
     monkeypatch.setattr("snuggrad.search.rates.rates_of", lambda *_: slow)
     plain = Trainer(clips, state_dtype, depth=2)

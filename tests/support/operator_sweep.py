@@ -55,7 +55,8 @@ class Sample:
         self.tensors = [x for x in self.leaves if torch.is_tensor(x)]
         before = torch.get_rng_state()
         self.results, self.gradients = self.expected(lambda x: x)
-        self.is_random = op.has_nondeterministic_output or not before.equal(torch.get_rng_state())
+        is_marked = getattr(op, "has_nondeterministic_output", False)  # older versions lack it
+        self.is_random = is_marked or not before.equal(torch.get_rng_state())
 
     def expected(self, convert):
         inputs = [convert(x.detach().clone()).requires_grad_(x.requires_grad) for x in self.tensors]
