@@ -88,7 +88,9 @@ def check_architecture(make, device):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architecture(models, name, fast_device):
+def test_architecture(torch, models, name, fast_device):
+    if name == "llava" and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch cannot decompose it")
     check_architecture(getattr(models, name), fast_device)
 
 

@@ -11,6 +11,8 @@ LAYERS = "ctc_loss embedding_bag max_pool3d adaptive_max_pool2d fractional_max_p
 COMPILED = """masked_scatter scatter_reduce.amax index_reduce.prod unfold var_mean cummax mode
 nanmedian repeat_interleave searchsorted unique histc lgamma erfinv"""
 COMPILED = COMPILED.split() + [f"nn.functional.{name}" for name in LAYERS.split()]
+if torch.__version__ < "2.13":  # it exports `unique` with wrong dtypes, which is refused
+    COMPILED.remove("unique")
 
 
 @pytest.fixture(scope="module")

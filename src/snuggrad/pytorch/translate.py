@@ -134,6 +134,9 @@ class Translation:
             source = name_of(node.args[0].target)
             if source in RESULTS and node.args[1] not in RESULTS[source]:
                 self.missing.append((f"result {node.args[1]} of aten.{source}", where))
+            if "unique" in source and node.args[1] and node.meta["val"].dtype != torch.int64:
+                what = f"aten.{source}'s inverse or counts, whose dtype this PyTorch gets wrong"
+                self.missing.append((what, where))
         args, kwargs = node.args, node.kwargs
         if hasattr(node.target, "_schema"):
             args, kwargs = self.fitted(node, rule)
