@@ -51,6 +51,20 @@ def test_a_term_of_a_sum_is_finished_by_its_own_product():
     assert len(plan.calls[-1].reads) == 3  # b, the weights and the first term, but not a
 
 
+def test_batch_norms_gradients_take_two_passes_over_the_image():
+    def gradients(x, g, scale, shift):
+        def loss(x, scale, shift):
+            return (F.batch_norm(x, None, None, scale, shift, training=True) * g).sum()
+
+        return sg.grad(loss, (0, 1, 2))(x, scale, shift)
+
+    images, vectors = sg.zeros((8, 16, 28, 28), dtype=sg.bfloat16), sg.zeros(16)
+    calls = plan_of(gradients, images, images, vectors, vectors, target=CUDA_TARGET).calls
+    size = 8 * 16 * 28 * 28
+    assert sum(call.kernel.points >= size for call in calls) == 4  # two are for the statistics
+    assert [x.dtype for call in calls for x in call.writes if x.size == size] == [sg.bfloat16]
+
+
 def test_a_gather_reads_only_its_rows():
     plan = plan_of(
         lambda table, ids: (table * 2)[ids], sg.zeros((10**6, 8)), sample(100, dtype=sg.int64)

@@ -91,6 +91,10 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         producer = max((writer[x] for x in own.reads if x in writer), default=-1)
         size = node.inputs[0].size if isinstance(node.op, ops.Reduce) else node.size
         siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size}
+        if producer >= 0 and isinstance(node.op, ops.Reduce) and high(node.size) <= SMALL:
+            # Sums that began in one kernel, as a norm's two gradients do, also end in one.
+            begun = drafts[producer].group.members
+            siblings |= {last_reader.get(x, -1) for x in begun if x.size == size}
         is_small = size == 1 or node in early
         siblings |= {last_of_size.get(size, -1)} if is_small else set()
         candidates = ([producer] if producer >= 0 else []) + [

@@ -62,17 +62,31 @@ def gelu(input: Node, is_exact: bool) -> Node:
 def standardized(input: Node, axes: Sequence[int], eps: Node, centres: bool) -> Node:
     """Layer norm without its weights or, unless it `centres`, RMS norm. `eps` is one number."""
 
-    def inverse_deviation(variance: Term) -> Term:
-        return 1 / apply(Op.SQRT, variance + Term(spread(eps, variance.node)))
-
     def rule(gradient: Node, result: Node, inputs: tuple[Node, ...]) -> list[Node]:
         g, y = Term(gradient), Term(result)
         rest = g - y * _mean(g * y, axes)
         rest = rest - _mean(g, axes) if centres else rest
-        return [(rest * inverse_deviation(moments(inputs[0], axes, centres)[1])).node]
+        return [(rest * _inverse_deviation(moments(inputs[0], axes, centres)[1], eps)).node]
 
     centred, variance = moments(detached(input), axes, centres)
-    return recorded((centred * inverse_deviation(variance)).node, rule, (input,))
+    return recorded((centred * _inverse_deviation(variance, eps)).node, rule, (input,))
+
+
+def batch_normalized(input: Node, scale: Node, shift: Node, axes: Sequence[int], eps: Node) -> Node:
+    """`scale` and `shift` have size one along `axes`.
+
+    So their gradients are the two sums that the input's needs, and one pass finds both.
+    """
+
+    def rule(gradient: Node, _: Node, inputs: tuple[Node, ...]) -> list[Node]:
+        g, y = Term(gradient), Term(standardized(inputs[0], axes, eps, True))
+        rest = g - _mean(g, axes) - y * _mean(g * y, axes)
+        factor = Term(inputs[1]) * _inverse_deviation(moments(inputs[0], axes, True)[1], eps)
+        return [x.node for x in (rest * factor, *(x.reduce(Op.ADD, *axes) for x in (g * y, g)))]
+
+    y = Term(standardized(detached(input), axes, eps, True))
+    value = y * Term(detached(scale)) + Term(detached(shift))
+    return recorded(value.node, rule, (input, scale, shift))
 
 
 def moments(input: Node, axes: Sequence[int], centres: bool) -> tuple[Term, Term]:
@@ -87,6 +101,10 @@ def spread(number: Node, like: Node) -> Node:
     if isinstance(number.op, Fill):
         number = Node(number.op, (), like.shape, number.dtype, number.device)
     return build.cast(number, like.dtype)
+
+
+def _inverse_deviation(variance: Term, eps: Node) -> Term:
+    return 1 / apply(Op.SQRT, variance + Term(spread(eps, variance.node)))
 
 
 def _mean(x: Term, axes: Sequence[int]) -> Term:

@@ -44,6 +44,8 @@ def _simpler(node: Node) -> Node:
             return build.permute(first.inputs[0], [inner[axis] for axis in outer])
         case ((ops.Elementwise() | ops.Cast() | ops.Bitcast()), ops.Constant()):
             return _folded(node)
+        case ops.Cast(), ops.Cast() if _is_round_trip(node):
+            return first.inputs[0]
         case ((ops.Update() | ops.Scatter()), _) if high(node.inputs[1].size) == 0:
             return first
         case ops.Contract(), _ if high(first.size) == 0:
@@ -55,6 +57,12 @@ def _simpler(node: Node) -> Node:
         case ops.Reduce(Op.ADD, axis), ops.Elementwise(Op.MULTIPLY):
             return _as_contraction(first, axis, node.shape) or node
     return node
+
+
+def _is_round_trip(cast: Node) -> bool:
+    """Whether it narrows a widened 16-bit float back, which changes no value."""
+    (wide,), dtype = cast.inputs, cast.dtype
+    return dtype.is_half and wide.dtype is dtype.computed_as and wide.inputs[0].dtype is dtype
 
 
 def _folded(node: Node) -> Node:

@@ -1,4 +1,4 @@
-"""The norms. All standardize over some axes, and share one gradient rule."""
+"""The norms. All standardize over some axes."""
 
 from __future__ import annotations
 
@@ -123,7 +123,14 @@ def batch_norm(
             if running is not None:
                 moved = running + momentum * (now.reshape(running.shape) - running)
                 write_later(running, value_of(moved.astype(running.dtype)))
-    return _affine(_standardized(x, axes, eps, True), scale, shift).astype(input.dtype)
+    vectors = (
+        xp.full((input.shape[1],), absent, dtype=x.dtype, device=x.device) if y is None else y
+        for y, absent in ((weight, 1), (bias, 0))
+    )
+    factor, term = (node_of(y.astype(x.dtype).reshape(1, -1, *[1] * (x.ndim - 2))) for y in vectors)
+    number = detached(promoted([x, eps])[1])
+    node = composites.batch_normalized(node_of(x), factor, term, axes, number)
+    return wrap(node).astype(input.dtype)
 
 
 def normalize(input: Tensor, p: float = 2.0, axis: int = 1, eps: float = 1e-12) -> Tensor:
