@@ -41,6 +41,13 @@ def test_against_reference(fast_device, name):
         assert_like_reference(with_gradients(case), inputs_of(case, dtype), dtype)
 
 
+def test_stored_scores_do_not_overflow_float16(fast_device):
+    query, value = np.full((1, 1, 9, 260), 20, np.float16), sample(1, 1, 9, 260, dtype=sg.float16)
+    result = F.scaled_dot_product_attention(*map(sg.asarray, (query, query, value)))
+    mean = value.astype(np.float32).mean(2, keepdims=True).astype(np.float16)
+    assert_close(result, np.broadcast_to(mean, value.shape), TOLERANCES[sg.float16])
+
+
 def test_the_portable_families_on_any_driver(compiled):
     case = Case(2, 2, 3, 21, 6, diagonal=-1, batch=1)
     assert_like_reference(with_gradients(case), inputs_of(case, sg.float32), sg.float32)

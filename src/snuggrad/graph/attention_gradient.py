@@ -28,7 +28,7 @@ def attention_gradients(
         return build.reshape(x, (batch, key_heads, heads // key_heads * queries, x.shape[3]))
 
     def pairs(a: Node, b: Node) -> Term:
-        return widened(build.reshape(build.matmul(rows(a), _transposed(b)), scores))
+        return Term(build.reshape(build.matmul(rows(a), _transposed(b), is_wide=True), scores))
 
     def masked(x: Term) -> Term:
         return where(Term(masks[0]), x, 0) if masks else x

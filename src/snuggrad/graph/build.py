@@ -224,8 +224,11 @@ def conv_weights(image: Node, result: Node, geometry: ops.Geometry, shape: Shape
     return derive(ops.ConvWeights(geometry), (image, result), shape, image.dtype)
 
 
-def matmul(a: Node, b: Node) -> Node:
-    """Multiply the matrices in the last two axes. The leading axes broadcast."""
+def matmul(a: Node, b: Node, is_wide: bool = False) -> Node:
+    """Multiply the matrices in the last two axes. The leading axes broadcast.
+
+    If it `is_wide`, a product of 16-bit floats stays in float32.
+    """
     (m, k), n = a.shape[-2:], b.shape[-1]
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if product(b.shape[:-2]) == 1:  # one matrix on the right: the batch is just more rows
@@ -233,7 +236,8 @@ def matmul(a: Node, b: Node) -> Node:
     else:
         left = reshape(broadcast(a, (*batch, m, k)), (product(batch), m, k))
         right = reshape(broadcast(b, (*batch, k, n)), (product(batch), k, n))
-    result = derive(ops.Contract(), (left, right), (*left.shape[:2], n), a.dtype)
+    dtype = a.dtype.computed_as if is_wide else a.dtype
+    result = derive(ops.Contract(), (left, right), (*left.shape[:2], n), dtype)
     return reshape(result, (*batch, m, n))
 
 

@@ -24,8 +24,9 @@ def decompose_attention(node: Node) -> Node:
     key_heads, keys = key.shape[1:3]
     # The heads that share their keys become more rows of one product.
     rows = (batch, key_heads, heads // key_heads * queries)
-    scores = build.matmul(reshape(query, (*rows, features)), build.permute(key, (0, 1, 3, 2)))
-    scores = cast(reshape(scores, (batch, heads, queries, keys)), node.dtype.computed_as)
+    factors = reshape(query, (*rows, features)), build.permute(key, (0, 1, 3, 2))
+    # Before they are scaled, the scores may overflow float16.
+    scores = reshape(build.matmul(*factors, is_wide=True), (batch, heads, queries, keys))
     scores = capped(node.op, Term(scores) * node.op.scale).node
     for mask in inputs[4:]:
         scores = elementwise(Op.WHERE, mask, scores, filled_like(scores, 0))

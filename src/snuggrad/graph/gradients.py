@@ -80,8 +80,8 @@ def _gradient(op: Operation, g: Node, result: Node, inputs: tuple[Node, ...], n:
         case ops.Scan(Op.MULTIPLY, axis):
             return _of_running_products(g, x, axis)
         case ops.Contract():
-            left, right = (build.permute(side, (0, 2, 1)) for side in inputs)
-            return build.matmul(left, g) if n else build.matmul(g, right)
+            left, right = (build.permute(build.cast(side, g.dtype), (0, 2, 1)) for side in inputs)
+            return build.cast(build.matmul(left, g) if n else build.matmul(g, right), x.dtype)
         case ops.Conv(geometry) if n == 0:
             return build.conv_image(g, inputs[1], geometry, x.shape)
         case ops.Conv(geometry):

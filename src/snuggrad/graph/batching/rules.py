@@ -61,8 +61,8 @@ def batched(
             return build.scatter(kind, whole[0], [examples, *whole[2:]], whole[1])
         case ops.Contract():  # beside a shared matrix, the batch is more rows or more columns
             axis = 0 if all(mapped) else 1 if mapped[0] else 2
-            sides = (_merged(x, axis) if m else x for x, m in zip(inputs, mapped, strict=True))
-            return _split(build.matmul(*sides), axis, size, like.shape)
+            a, b = (_merged(x, axis) if m else x for x, m in zip(inputs, mapped, strict=True))
+            return _split(build.matmul(a, b, like.dtype is not a.dtype), axis, size, like.shape)
         case ops.Conv() | ops.ConvImage() | ops.ConvWeights():
             return _convolution(op, like, inputs, mapped, size)
         case ops.Attention() | ops.AttentionGradient():
