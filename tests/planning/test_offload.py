@@ -105,12 +105,11 @@ def test_training_changes_no_bit_and_keeps_its_budget(offload, monkeypatch):
 def test_updates_run_on_the_host_where_the_bus_is_slow(compiled, monkeypatch, clips, state_dtype):
     if compiled == "cpu":
         pytest.skip("it has no bus")
-    monkeypatch.setattr("snuggrad.core.tiers.MIN_OFFLOADED_BYTES", 1 << 11)  # the moments' scales
     slow = dataclasses.replace(nominal_rates(get_device().target), upload=1e8, download=1e8)
     monkeypatch.setattr("snuggrad.search.rates.rates_of", lambda *_: slow)
     plain = Trainer(clips, state_dtype, depth=2)
     expected = [plain.step(batch(n)).item() for n in range(3)]
-    make_hostile(monkeypatch, 1 << 9)
+    make_hostile(monkeypatch, 1 << 10)  # a scalar's block may take half of that
     trainer = Trainer(clips, state_dtype, depth=2, memory="1.5MB", offload=True)
     assert trainer.step.plan(batch(0)).host_updates > 0
     assert_close(

@@ -75,19 +75,22 @@ def predicted(
     target: Target,
 ) -> Timing:
     """`stores` has the transfer of each temporary that the host's `updates` read."""
-    bus, delay = _Bus(rates, target), 0.0
+    bus, delay, traffic = _Bus(rates, target), 0.0, 0
     for step, is_wait, transfer in events(transfers):
         bus.advance(now := clock[step] + delay)
         if not is_wait:
             bus.queues[transfer.is_fetch][id(transfer)] = transfer, 1.0
+            traffic += transfer.nbytes
         is_beside = target.capabilities.overlaps_transfers or transfer.tier is Tier.DISK
         if is_wait or not is_beside:
             bus.finish(transfer)
             delay += bus.time - now
     end = busy = 0.0
+    # The host's cores share its memory's bandwidth with the transfers.
+    host = max(rates.host - traffic / max(clock[-1] + delay, 1e-9), rates.host / 2)
     for call, start in updates:
         operations, moved = work_of(call)
-        busy += (seconds := max(moved, operations / HOST_OPERATIONS_PER_BYTE) / rates.host)
+        busy += (seconds := max(moved, operations / HOST_OPERATIONS_PER_BYTE) / host)
         ready = (bus.ends[id(stores[x])] for x in call.reads if x in stores)
         end = max(end, clock[start], *ready) + seconds
     return Timing(max(clock[-1] + delay, end), clock[-1], bus.busy[True], bus.busy[False], busy)
