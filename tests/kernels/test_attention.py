@@ -11,6 +11,9 @@ from attention_cases import (
     assert_each_close,
     attention_kernels,
     inputs_of,
+    padded,
+    padded_dims,
+    padded_inputs,
     with_gradients,
 )
 from helpers import CUDA_TARGET, assert_close, plan_of, sample
@@ -68,6 +71,28 @@ def test_dynamic_sizes(fast_device, dtype):
         arrays = inputs_of(Case(4, 2, n, m, 32, batch=size), dtype)
         # With two queries a head has one row that is not zero, so the heads are taken together.
         assert_like_reference(function, arrays, dtype, jitted, head_axes=(1, 2, 3))
+
+
+def test_padding_with_dynamic_sizes(fast_device):
+    jitted, dtype = sg.jit(padded, dynamic=padded_dims()), sg.bfloat16
+    for sizes in (3, 70, 300), (2, 130, 211), (1, 5, 9):
+        arrays = padded_inputs(*sizes, dtype)
+        assert_like_reference(padded, arrays, dtype, jitted, head_axes=(1, 2, 3))
+
+
+def test_padding_and_dynamic_sizes_keep_the_fastest_kernels():
+    arrays = padded_inputs(2, 70, 90, sg.bfloat16)
+    for kernel in attention_kernels(padded, *arrays, target=CUDA_TARGET, dynamic=padded_dims()):
+        assert isinstance(default_configs(kernel, CUDA_TARGET)[0], attention.HopperAttention)
+        assert "row_max" not in dict(kernel.anchor.operands)
+
+
+@pytest.mark.parametrize("name", ["dropout", "padded with the lowest float"])
+def test_more_blocks_than_a_gpu_runs_at_once(fast_device, name):
+    if fast_device != "cuda":
+        pytest.skip("only its work-groups are persistent")
+    case = dataclasses.replace(CASES[name], heads=150, key_heads=75)
+    assert_like_reference(with_gradients(case), inputs_of(case, sg.bfloat16), sg.bfloat16)
 
 
 def with_dropout(attend):

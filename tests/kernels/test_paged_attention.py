@@ -1,6 +1,7 @@
 """Attention on a paged KV cache, and masks that are a range of keys for each query."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -26,6 +27,11 @@ def alone(query, pool, table, own, window):
     return result.astype(query.dtype)
 
 
+def tolerances_on(device):
+    """Only on CUDA do 16-bit floats have kernels of their own."""
+    return [(sg.float32, 1e-5), *[(sg.float16, 3e-3)] * (device == "cuda")]
+
+
 def compiled_for(most_queries, most_pages=40):
     batch, count = sg.Dim("batch", max=4), sg.Dim("count", max=most_queries)
     rows = {0: batch, 2: count} if most_queries > 1 else {0: batch}
@@ -37,10 +43,10 @@ def compiled_for(most_queries, most_pages=40):
 @pytest.mark.parametrize(("counts", "page"), [([1], 16), ([3, 1], 24), ([100, 2], 32)], ids=str)
 def test_a_row_reads_only_its_own_keys(fast_device, counts, page):
     step, _ = compiled_for(counts[0])
-    for count in counts:
-        for window in (1000, 45):
-            inputs = paged_inputs([400, count, 0, 131], count, page, window)
-            assert_close(step(*inputs), alone(*inputs), 1e-5)
+    for dtype, tolerance in tolerances_on(fast_device):
+        for count, window in itertools.product(counts, (1000, 45)):
+            inputs = paged_inputs([400, count, 0, 131], count, page, window, dtype=dtype)
+            assert_close(step(*inputs), alone(*inputs), tolerance)
 
 
 @pytest.mark.parametrize(("count", "page"), [(1, 16), (100, 32)])
@@ -68,14 +74,18 @@ def test_a_long_paged_cache_is_split(fast_device):
 @pytest.mark.parametrize("heads", [(6, 2), (2, 1)], ids=str)
 @pytest.mark.parametrize("count", [1, 64])
 def test_pages_are_never_copied(target, heads, count):
+    def layer(query, pool, table, own, window):
+        return paged(query, pool, table, own, window).swapaxes(1, 2)
+
     inputs = paged_inputs([500, 70], count, 16, 99, heads, features=64, dtype=sg.bfloat16)
     for dynamic in None, compiled_for(count)[1]:
-        plan = plan_of(paged, *inputs, target=target, dynamic=dynamic)
+        plan = plan_of(layer, *inputs, target=target, dynamic=dynamic)
         assert len(plan.calls) == 2  # the bounds, and attention
         assert plan.arena_bytes < 4096
-    if target:
-        config = default_configs(kernel := plan.calls[1].kernel, target)[0]
-        assert count == 1 or "cp.async.cg" in generate(kernel, config, target).text
+    if target and count > 1:
+        hopper, warp = default_configs(kernel := plan.calls[1].kernel, target)
+        assert "cp.async.bulk.tensor" in generate(kernel, hopper, target).text
+        assert "cp.async.cg" in generate(kernel, warp, target).text
 
 
 @pytest.mark.parametrize("count", [1, 64])
@@ -127,8 +137,44 @@ def test_masks_become_bounds_with_the_same_meaning(name):
         )
 
 
+def texts(positions, back=1):
+    """As transformers numbers the texts that are packed into one row."""
+    numbers = (sg.diff(positions, prepend=positions[:1] - back) != 1).cumsum(0)
+    return numbers[:, None] == numbers
+
+
+# For positions and a padding mask: the mask, and the axes of what is left of it.
+KNOWN = {
+    "gathered positions": (lambda k, x: k[None][k - k, k] <= k[k[:, None]], None),
+    "gathered backwards": (lambda k, x: k[8 - k] <= k[:, None], {"query", "key"}),
+    "always true": (lambda k, x: (k[:, None] >= 0) & x, {"key"}),
+    "partly true": (lambda k, x: (k[:, None] >= 1) & x, {"query", "key"}),
+    "one packed text": (lambda k, x: texts(k) & x, {"key"}),
+    "two packed texts": (lambda k, x: texts(k % 6) & x, {"query", "key"}),
+    "a late start": (lambda k, x: texts(k, 2) & x, {"query", "key"}),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_what_positions_alone_decide_is_left_out_of_a_mask(name):
+    make, expected = KNOWN[name]
+
+    def attend(x, is_token):
+        return F.scaled_dot_product_attention(x, x, x, make(sg.arange(9), is_token))
+
+    x, is_token = sample(2, 9, 4), np.arange(9) < 7
+    (kernel,) = attention_kernels(attend, x, is_token, target=CUDA_TARGET)
+    bias = dict(kernel.anchor.operands).get("bias")
+    assert expected == (bias and {axis.name for axis in kernel.varies_with[bias]})
+    with sg.config(device="reference"):
+        mask = sg.asarray(make(sg.arange(9), sg.asarray(is_token)).numpy())
+        plain = F.scaled_dot_product_attention(*[sg.asarray(x)] * 3, mask)
+        assert_close(sg.jit(attend)(x, is_token), plain, 1e-6)
+
+
 @pytest.mark.long("float64")
-@pytest.mark.parametrize("dtype", [sg.float32, sg.float64], ids=str)
+@pytest.mark.long("float16")
+@pytest.mark.parametrize("dtype", [sg.float32, sg.float64, sg.float16], ids=str)
 def test_gradients_ignore_what_lies_outside_the_bounds(fast_device, dtype):
     def gradients(g, q, k, v, own):
         def loss(*x):
@@ -146,4 +192,5 @@ def test_gradients_ignore_what_lies_outside_the_bounds(fast_device, dtype):
         expected = gradients(*map(sg.asarray, (*arrays, own)))
     for x in arrays[2:]:
         x[0, :, :181], x[0, :, 310:], x[1, :, 85:] = np.nan, np.inf, np.nan
-    assert_each_close(sg.jit(gradients)(*arrays, own), expected, 1e-5)
+    tolerance = 3e-3 if dtype.is_half else 1e-5
+    assert_each_close(sg.jit(gradients)(*arrays, own), expected, tolerance)

@@ -99,6 +99,30 @@ def inputs_of(case, dtype):
     return arrays
 
 
+def padded(g, q, k, v, is_token):
+    """The result and the gradients, under a boolean mask of the keys alone."""
+
+    def loss(*inputs):
+        y = F.scaled_dot_product_attention(*inputs, is_token, enable_gqa=True)
+        return (y * g).sum(), y
+
+    gradients, y = sg.grad(loss, (0, 1, 2), has_aux=True)(q, k, v)
+    return y, *gradients
+
+
+def padded_inputs(batch, queries, keys, dtype):
+    """The first text is padded on the right and the second on the left. A third is empty."""
+    places, is_token = np.arange(keys), np.zeros((batch, 1, 1, keys), bool)
+    is_token[:1], is_token[1:2] = places < keys // 3, (places >= keys // 2) & (places % 7 > 0)
+    return [*inputs_of(Case(2, 1, queries, keys, 64, batch=batch), dtype), is_token]
+
+
+def padded_dims():
+    batch, queries, keys = sg.Dim("batch", max=3), sg.Dim("n", max=300), sg.Dim("m", max=300)
+    dynamic = {x: {0: batch, 2: queries if x in "gq" else keys} for x in "gqkv"}
+    return dynamic | {"is_token": {0: batch, 3: keys}}
+
+
 def paged(query, pool, table, own, window):
     """A layer's attention on a pool of pages: (page, layer, key or value, head, place, feature)."""
     (batch, width), (heads, page, features) = table.shape, pool.shape[3:]

@@ -40,6 +40,10 @@ def programs(rng):
             yield function, [sample(*shape, dtype=dtype) for shape in shapes], dynamic
         for case in attention_cases.CASES.values():
             yield attention_cases.with_gradients(case), attention_cases.inputs_of(case, dtype), None
+        arrays = attention_cases.padded_inputs(3, 70, 300, dtype)
+        yield attention_cases.padded, arrays, attention_cases.padded_dims()
+        arrays = attention_cases.paged_inputs([400, 70], 70, 16, 45, dtype=dtype)
+        yield attention_cases.paged, arrays, None
 
 
 def launches(families, target):

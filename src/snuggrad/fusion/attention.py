@@ -14,15 +14,16 @@ The parts after the first row are the gradients of those inputs. `delta` is the 
 features of the result times its gradient. The statistics of the online softmax let the backward
 pass recompute each query's weights: `row_max` is its largest score, and `inverse_sum` is one over
 the softmax's denominator, or zero if every key is masked. Where tensor cores take 16-bit floats
-with no bias, there is only `logsumexp`, in base 2. The bounds `first` and `stop` may follow. With
-dropout, the inputs end in `query_seed` and `key_seed`, from which each kernel computes the mask.
+with no bias, there is only `logsumexp`, in base 2. So too with a bias of 0 and -inf, which they get
+as booleans. The bounds `first` and `stop` may follow. With dropout, the inputs end in `query_seed`
+and `key_seed`, from which each kernel computes the mask.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Hashable, Sequence
 
-from snuggrad.core.dtypes import DType, float32
+from snuggrad.core.dtypes import DType, bool_, float32
 from snuggrad.core.index import Size, counter, divide, high, low, stride_along
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, flatten
@@ -34,10 +35,10 @@ from snuggrad.fusion.lower import Body
 from snuggrad.fusion.paging import page_lookup
 from snuggrad.graph import build
 from snuggrad.graph.attention_gradient import attention_gradients
-from snuggrad.graph.attention_scores import without_unseen
 from snuggrad.graph.decompose import decompose_attention, slice_along
 from snuggrad.graph.formula import Term, apply, where, widened
 from snuggrad.graph.node import Attend, Attention, AttentionGradient, Fill, Node
+from snuggrad.graph.patterns.key_ranges import where_seen
 
 MAX_FEATURES = 256
 BOUNDS = "first", "stop"
@@ -69,8 +70,7 @@ def _gradient_inputs(node: Node, attention: Attention, target: Target) -> tuple[
         build.reshape(gradient, (*query.shape[:2], gradient.shape[3])), query.shape[2]
     )
     gradient = with_rows_contiguous(gradient) if _is_copied(given, target) else gradient
-    is_folded = target.has_mma and query.dtype.is_half and attention.scale > 0 and not bias
-    is_folded = is_folded and not has_few_queries(query.shape[1]) and not attention.softcap
+    is_folded = _can_fold(attention, given, target) and all(x.dtype is bool_ for x in bias[:1])
     names = ("logsumexp",) if is_folded else ("row_max", "inverse_sum")
     statistics = [_forward(attention, name, inputs, splits=1) for name in names]
     delta = build.reshape(delta, statistics[0].shape)
@@ -145,22 +145,9 @@ def _is_copied(inputs: Sequence[Node], target: Target) -> bool:
     return (
         target.has_mma
         and query.dtype.is_half
-        and all(isinstance(size, int) for size in (*query.shape, *key.shape))
+        and (target.has_wgmma or all(isinstance(size, int) for size in (*query.shape, *key.shape)))
         and max(high(key.shape[3]), high(value.shape[3])) % ALIGNED == 0
         and min(high(query.shape[2]), high(key.shape[2])) >= 16
-        and not (page_lookup(key) or page_lookup(value))
-    )
-
-
-def _may_use_tma(inputs: Sequence[Node], target: Target) -> bool:
-    """True wherever `HopperAttention` can apply."""
-    query, key, value = inputs[:3]
-    return (
-        target.has_wgmma
-        and query.dtype.is_half
-        and all(isinstance(size, int) for size in (*query.shape, *key.shape))
-        and min(high(query.shape[2]), high(key.shape[2])) >= 16
-        and not (page_lookup(key) or page_lookup(value))
     )
 
 
@@ -213,10 +200,18 @@ def _merged_splits(attention: Attention, inputs: Sequence[Node], splits: int) ->
     return build.reshape(result.node, inputs[0].shape)
 
 
+def _can_fold(attention: Attention, inputs: Sequence[Node], target: Target) -> bool:
+    """Whether the scale can be folded into the exponent, unless there is a bias of numbers."""
+    query = inputs[0]
+    is_plain = attention.scale > 0 and not attention.softcap and not has_few_queries(query.shape[2])
+    return target.has_mma and query.dtype.is_half and is_plain
+
+
 def _by_head(attention: Attention, inputs: Sequence[Node], target: Target) -> list[Node]:
-    if _may_use_tma(inputs, target):  # which fetches whole blocks, whatever the bounds
-        bounds = attention.unpacked(inputs)[1]
-        inputs = [inputs[0], *(without_unseen(x, bounds) for x in inputs[1:3]), *inputs[3:]]
+    has_bias_alone = len(attention.unpacked(inputs)[0]) == BIAS + 1
+    is_foldable = has_bias_alone and _can_fold(attention, inputs, target)
+    if is_foldable and attention.zeroes_masked_rows and (seen := where_seen(inputs[BIAS])):
+        inputs = [*inputs[:BIAS], seen, *inputs[BIAS + 1 :]]
     batch, heads = inputs[0].shape[:2]
     width = max(high(x.shape[3]) for x in inputs[:3])
 
@@ -229,7 +224,9 @@ def _by_head(attention: Attention, inputs: Sequence[Node], target: Target) -> li
 
     factors = [_padded(matrices(x), width) for x in inputs[:3]]
     if _is_copied(inputs, target):
-        factors = [with_rows_contiguous(x) for x in factors]
+        factors = [
+            x if n and page_lookup(x) else with_rows_contiguous(x) for n, x in enumerate(factors)
+        ]
     return [*factors, *map(matrices, inputs[3:])]
 
 
@@ -240,6 +237,10 @@ def _heads_side_by_side(inputs: Sequence[Node]) -> int:
     same, so a result in that layout saves a copy.
     """
     query, _, value = inputs[:3]
+    if page_lookup(value) and not has_few_queries(
+        query.shape[2]
+    ):  # a cache has a layout of its own
+        return high(query.shape[1])
     axes = [counter(f"axis{n}", size) for n, size in enumerate(value.shape)]
     _, offset = behind_views(value, flatten(axes, value.shape), casts_too=True)
     head, position = (stride_along(offset, axis) or 0 for axis in axes[1:3])
@@ -277,8 +278,9 @@ def _named_inputs(node: Node) -> dict[str, Node]:
     names: tuple[str, ...] = _MATRICES[:3]
     count = len(node.inputs) - (node.op.kernel == "gated")
     inputs, bounds, seeds = node.op.attention.unpacked(node.inputs[:count])
-    if node.op.kernel != "forward":  # with a bias there are never `logsumexp`, so the count tells
-        statistics = ("logsumexp",) if len(inputs) == 6 else ("row_max", "inverse_sum")
+    if node.op.kernel != "forward":  # `logsumexp` goes with no bias, or a boolean one
+        is_folded = len(inputs) == 6 or inputs[6].dtype is bool_
+        statistics = ("logsumexp",) if is_folded else ("row_max", "inverse_sum")
         names = (*_MATRICES, *statistics, "delta")
     named = dict(zip((*names, "bias", "mask"), inputs, strict=False))
     named |= dict(zip(BOUNDS, bounds, strict=False))

@@ -13,7 +13,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from snuggrad.core.dtypes import float32, int16
+from snuggrad.core.dtypes import bool_, float32, int16
 from snuggrad.core.index import Size, Var, ceil_divide, divide, high, minimum
 from snuggrad.core.operators import Op
 from snuggrad.fusion.attention import BOUNDS
@@ -79,27 +79,14 @@ class RowBlock(abc.ABC):
         (self.row, resident), (self.column, streamed) = sides[::-1] if self.is_key_block else sides
         self.resident_names = [name for name in resident if name in refs]
         self.streamed_names = [name for name in streamed if name in refs]
-        row_blocks = at_least(ceil_divide(self.row.extent, height), 1)  # or `top` could be negative
+        # With no block at all, `top` could be negative.
+        self.row_blocks = at_least(ceil_divide(self.row.extent, height), 1)
         # For the gradient of the bias, a work-group takes one block of scores of several heads.
         self.sums_heads = "bias" in self.parts.stores
-        owners = anchor.batch.extent
-        if self.sums_heads:
-            column_blocks = at_least(ceil_divide(self.column.extent, block), 1)
-            owners = anchor.split.extent * column_blocks
-        group = self.launch(high(owners * row_blocks))
-        self.room = owners * row_blocks - 1 - group  # negative where it has no work
-        self.batch, row_block = divide(group, row_blocks)
-        self.top = (
-            row_block if self.is_key_block else row_blocks - 1 - row_block
-        ) * height  # longest first
         self.pages, self._lefts = Pages(frame), dict[Size, Size]()
         self.open_blocks: OpenBlocks | None = None
         self.spans: Spans | None = None
-        if self.sums_heads:
-            (self.batch, self.first), self.blocks = divide(self.batch, column_blocks), 1
-        else:
-            self.spans = self._spans()
-            self.first, self.blocks = self._blocks_seen()
+        self.begin()
         # One FMA can scale a score, convert it to base 2 and subtract the row's maximum. That is
         # too inexact for float32, and overflows on a bias such as the lowest float.
         self.factor = LOG2_E * anchor.scale
@@ -108,8 +95,31 @@ class RowBlock(abc.ABC):
             and frame.kernel.values[refs["query"]].dtype.is_half
             and anchor.scale > 0
             and not anchor.softcap
-            and {*refs, *self.parts.stores}.isdisjoint(("bias", "row_max", "inverse_sum"))
+            and ("bias" not in refs or frame.kernel.values[refs["bias"]].dtype is bool_)
+            and {*refs, *self.parts.stores}.isdisjoint(("row_max", "inverse_sum"))
         )
+
+    def begin(self) -> None:
+        """Launch a work-group for each resident block."""
+        owners = self.anchor.batch.extent
+        if self.sums_heads:
+            owners = self.anchor.split.extent * self._column_blocks()
+        group = self.launch(high(owners * self.row_blocks))
+        self.room = owners * self.row_blocks - 1 - group  # negative where it has no work
+        self.take(*divide(group, self.row_blocks))
+
+    def take(self, batch: Size, number: Size) -> None:
+        """Turn to a resident block. Under a causal mask, the one that sees most is number 0."""
+        self.batch = batch
+        self.top = (number if self.is_key_block else self.row_blocks - 1 - number) * self.height
+        if self.sums_heads:
+            (self.batch, self.first), self.blocks = divide(batch, self._column_blocks()), 1
+        else:
+            self.spans = self._spans()
+            self.first, self.blocks = self._blocks_seen()
+
+    def _column_blocks(self) -> Size:
+        return at_least(ceil_divide(self.column.extent, self.block), 1)
 
     @abc.abstractmethod
     def launch(self, groups: int) -> Size:
@@ -220,7 +230,7 @@ class RowBlock(abc.ABC):
         row_max = code.register(-math.inf if self.is_folded else LOWEST, float32, rows)
         total = code.register(0, float32, rows)
         with self._steps() as step:
-            (scores,), _ = self._scores(step)
+            scores, _ = self._scores(self.products(step)[0], step)
             before = code.read(row_max)
             code.assign(
                 row_max, larger(code, before, self.over_row(self._by_row(scores, True), True))
@@ -273,7 +283,7 @@ class RowBlock(abc.ABC):
             self.start()
             of_scores = self._score_gradients(0)[1]
             if "gate" in self.parts.refs:
-                of_scores = zero_unless(code, self._elements("gate", 0, total.lanes), of_scores)
+                of_scores = zero_unless(code, self.elements("gate", 0, total.lanes), of_scores)
             exists = code.holds([self.anchor.batch.top - self.batch])
             code.assign(total, code.add(code.read(total), code.select(exists, of_scores, 0)))
             self.accumulate(0, [])
@@ -283,16 +293,21 @@ class RowBlock(abc.ABC):
 
     def _score_gradients(self, step: Size) -> tuple[Value, Value, Value | None]:
         """The weights, the gradient of their scores, and the derivative of any soft-capping."""
-        code = self.code
-        (scores, of_weights), slopes = self._scores(step)
+        code, products = self.code, self.products(step)
+        scores, slopes = self._scores(products[0], step)
         names = ("logsumexp", "delta") if self.is_folded else ("row_max", "inverse_sum", "delta")
-        *given, delta = (self._elements(name, step, scores.lanes) for name in names)
+        *given, delta = (self.elements(name, step, scores.lanes) for name in names)
         if self.is_folded:
             weights = self._weights(scores, code.apply(Op.NEGATIVE, given[0]))
         else:
             weights = code.multiply(self._weights(scores, given[0]), given[1])
-        of_weights = self._dropped(self.parts.rescaled(of_weights), step)
-        return weights, code.multiply(weights, code.subtract(of_weights, delta)), slopes
+        of_weights = code.read(products[1])
+        if p := self.anchor.dropout:
+            kept, minus_delta = self._dropped(of_weights, step), code.apply(Op.NEGATIVE, delta)
+            centred = code.multiply_add(kept, scale_of(p), minus_delta)
+        else:
+            centred = code.subtract(of_weights, delta)
+        return weights, code.multiply(weights, centred), slopes
 
     def _weights(self, scores: Value, shift: Value) -> Value:
         """`shift` is the row's maximum, or if `is_folded` what that adds to the base-2 exponent."""
@@ -308,7 +323,7 @@ class RowBlock(abc.ABC):
         column = self.left(step) + self.own_column(across * self.score_run + along)
         return (column, row) if self.is_key_block else (row, column)
 
-    def _elements(self, name: str, step: Size, lanes: int) -> Value:
+    def elements(self, name: str, step: Size, lanes: int) -> Value:
         """An operand at each of this thread's scores."""
         code, run = self.code, self.score_run
         places = (self._places(step, first + lane(run)) for first in range(0, lanes, run))
@@ -316,21 +331,20 @@ class RowBlock(abc.ABC):
         return code.shuffle(runs, range(lanes))
 
     def _masked(self, x: Value, step: Size) -> Value:
-        return zero_unless(self.code, self._elements("mask", step, x.lanes), x)
+        return zero_unless(self.code, self.elements("mask", step, x.lanes), x)
 
     def _dropped(self, x: Value, step: Size) -> Value:
         if not self.anchor.dropout:
             return x
-        is_kept = self.parts.is_kept(*(self._elements(name, step, x.lanes) for name in SEEDS))
+        is_kept = self.parts.is_kept(*(self.elements(name, step, x.lanes) for name in SEEDS))
         return self.code.select(is_kept, x, 0)
 
-    def _scores(self, step: Size) -> tuple[list[Value], Value | None]:
-        """The products, and the derivative of any soft-capping.
+    def _scores(self, scores: Register, step: Size) -> tuple[Value, Value | None]:
+        """The scores, and the derivative of any soft-capping.
 
-        The first products are masked, and unless `is_folded` also scaled, capped and biased.
+        The products are masked, and unless `is_folded` also scaled, capped and biased.
         """
-        code, scale, products = self.code, self.anchor.scale, self.products(step)
-        scores, slopes = products[0], None
+        code, scale, slopes = self.code, self.anchor.scale, None
         if "mask" in self.parts.refs:
             code.assign(scores, self._masked(code.read(scores), step))
         if self.anchor.softcap:
@@ -338,7 +352,8 @@ class RowBlock(abc.ABC):
             code.assign(scores, capped)
             slopes = self.parts.cap_slope(capped)
         if "bias" in self.parts.refs:
-            bias = self._elements("bias", step, scores.lanes)
+            bias = self.elements("bias", step, scores.lanes)
+            scale = 1 if self.is_folded else scale  # for 0 and -inf, the order does not matter
             code.assign(scores, code.multiply_add(code.read(scores), scale, bias))
         elif not self.is_folded:
             code.assign(scores, code.multiply(code.read(scores), scale))
@@ -354,7 +369,7 @@ class RowBlock(abc.ABC):
                 code.assign(scores, code.select(is_seen, code.read(scores), -math.inf))
         if self.spans:
             self._hide_outside_bounds(scores, step, self.spans.whole)
-        return [code.read(total) for total in products], slopes
+        return code.read(scores), slopes
 
     def _hide_outside_bounds(self, scores: Register, step: Size, whole: Range | None) -> None:
         code, left = self.code, self.left(step)
@@ -362,7 +377,7 @@ class RowBlock(abc.ABC):
             [-1 - minimum(left - whole.first, whole.stop - left - self.block)] if whole else []
         )
         with code.when(*crosses):
-            first, stop = (self._elements(name, step, scores.lanes) for name in BOUNDS)
+            first, stop = (self.elements(name, step, scores.lanes) for name in BOUNDS)
             _, key = self._places(step, lane(scores.lanes) + 0)
             is_seen = is_between(code, first, stop, key)
             code.assign(scores, code.select(is_seen, code.read(scores), -math.inf))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -52,6 +53,19 @@ def spans_of_key_block(parts: Parts, batch: Size, top: Size, height: int) -> Spa
         queries.total(reducer.combine, anchor.query.extent),
         whole=None,
     )
+
+
+def open_keys(parts: Parts, batch: Size, first: Size, count: Size) -> Range:
+    """Of these keys, the span that a padding mask leaves open. Each subgroup finds the same."""
+    code, axis, size = parts.code, parts.anchor.key, parts.code.target.subgroup
+    reducer, span = GroupReducer(code, size, 1), Span(code)
+    with code.loop(ceil_divide(count, size), unroll=8) as step:
+        key = first + step * size + reducer.own
+        is_open = code.apply(Op.NOT_EQUAL, parts.at_scores("bias", batch, 0, key), -math.inf)
+        is_open = code.select(code.holds([axis.top - key]), is_open, False)
+        own = code.convert(code.position(key), int32)
+        span.add(own, code.select(is_open, code.add(own, 1), 0))
+    return span.total(reducer.combine, axis.extent)
 
 
 class OpenBlocks:

@@ -9,7 +9,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-from snuggrad.core.dtypes import float32, int32
+from snuggrad.core.dtypes import bool_, float32, int32
 from snuggrad.core.index import Size, Var, ceil_divide, minimum, variables
 from snuggrad.core.operators import Op
 from snuggrad.fusion.attention import BOUNDS
@@ -92,6 +92,8 @@ class Parts:
         anchor = self.anchor
         point = self.frame.at({anchor.batch: batch, anchor.query: query, anchor.key: key})
         value = point.value(self.refs[name])
+        if name == "bias" and value.dtype is bool_:
+            return self.code.select(value, self.code.literal(0, float32), -math.inf)
         return value if name in (*SEEDS, *BOUNDS) else self.code.convert(value, float32)
 
     def is_kept(self, query_seed: Value, key_seed: Value) -> Value:

@@ -155,12 +155,14 @@ class Ring:
     a stage is free once all its work-groups have released it.
     """
 
-    def __init__(self, code: Builder, stages: int, consumers: int, cluster: int = 1) -> None:
+    def __init__(
+        self, code: Builder, stages: int, consumers: int, cluster: int = 1, producers: int = 1
+    ) -> None:
         self.code, self.stages, self.cluster = code, stages, cluster
         self._barriers = code.local(uint64, 2 * stages)
         with code.when(-code.thread):
             for stage in range(stages):
-                intrinsics.mbarrier_init(code, self._full(stage), 1)
+                intrinsics.mbarrier_init(code, self._full(stage), producers)
                 intrinsics.mbarrier_init(code, self._empty(stage), consumers * cluster)
             intrinsics.fence_async_proxy(code)
         if cluster == 1:
@@ -216,8 +218,9 @@ def specialize_warps(
     produce: Callable[[], None],
     consume: Callable[[Size], None],
     finish: Callable[[Size], None] | None = None,
+    producers: int = 1,
 ) -> None:
-    """Warp specialisation: one producer thread, consumer warpgroups, and perhaps epilogue warps.
+    """Warp specialisation: producer threads, consumer warpgroups, and perhaps epilogue warps.
 
     The other warps of the producer's warpgroups run `finish`, or else give their registers to the
     consumers. Each consumer, and each epilogue thread, is passed its number.
@@ -229,7 +232,7 @@ def specialize_warps(
     with code.when(role - consumers):
         if moves_registers:
             intrinsics.set_register_limit(code, least, is_raised=False)
-        with code.when(-own):
+        with code.when(producers - 1 - own):
             produce()
         if finish:
             with code.when(own - intrinsics.WARP):

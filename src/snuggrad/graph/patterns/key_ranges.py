@@ -11,13 +11,14 @@ import math
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import Kind, bool_, int32, int64
-from snuggrad.core.index import Size, counter, high, is_fixed, is_nonnegative, low
+from snuggrad.core.index import Size, high, is_fixed, low
 from snuggrad.core.operators import Op
-from snuggrad.core.shapes import Shape, flatten, unflatten
+from snuggrad.core.shapes import Shape
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.formula import Term, apply
 from snuggrad.graph.node import Node
+from snuggrad.graph.patterns.known_values import KnownValues, axes_of
 from snuggrad.graph.patterns.matching import definition, number_of
 
 _MAX_DEPTH = 16  # of the operations that make a mask
@@ -45,11 +46,13 @@ class Masking:
 def as_masking(mask: Node, queries: Size, keys: Size) -> Masking:
     """`mask` is boolean or additive. What is left of it broadcasts to the scores, as do bounds."""
     shape = (*mask.shape[:-2], queries, keys)
-    seen = mask if mask.dtype is bool_ else _where_seen(mask, _MAX_DEPTH)
-    found = _ranges(build.broadcast(seen, shape), _MAX_DEPTH) if seen else Ranges()
-    if not (found.firsts or found.stops):
+    seen = mask if mask.dtype is bool_ else where_seen(mask)
+    if not seen:
         return Masking(mask)
+    found = _ranges(build.broadcast(seen, shape), _MAX_DEPTH)
     rest = _unrepeated(_combined(Op.AND, found.others)) if found.others else None
+    if not (found.firsts or found.stops):
+        return Masking(rest if mask.dtype is bool_ else mask)
     if not found.firsts and len(found.stops) == 1:
         diagonal = _diagonal(found.stops[0])
         # Under a diagonal, kernels read keys that no query sees. So there must be none.
@@ -65,7 +68,7 @@ def as_masking(mask: Node, queries: Size, keys: Size) -> Masking:
     return Masking(rest, None, bounds)
 
 
-def _where_seen(bias: Node, depth: int) -> Node | None:
+def where_seen(bias: Node, depth: int = _MAX_DEPTH) -> Node | None:
     """The boolean mask, if `bias` is zero where that is true and -inf elsewhere."""
     match definition(bias) if depth else None:
         case ops.Elementwise(Op.WHERE), (condition, a, b):
@@ -73,8 +76,8 @@ def _where_seen(bias: Node, depth: int) -> Node | None:
                 return condition
             return build.elementwise(Op.NOT, condition) if fills == (-math.inf, 0) else None
         case ops.Cast(), (x,) if x.dtype.is_float:
-            return _where_seen(x, depth - 1)
-        case view, (x,) if isinstance(view, ops.View) and (seen := _where_seen(x, depth - 1)):
+            return where_seen(x, depth - 1)
+        case view, (x,) if isinstance(view, ops.View) and (seen := where_seen(x, depth - 1)):
             return build.derive(view, (seen,), bias.shape, bool_)
     return None
 
@@ -82,7 +85,7 @@ def _where_seen(bias: Node, depth: int) -> Node | None:
 def _ranges(mask: Node, depth: int) -> Ranges:
     found = None
     match definition(mask) if depth else None:
-        case _ if _is_always(mask, True):
+        case _ if _is_always(mask, True) or KnownValues().formula(mask) == 1:
             return Ranges()
         case ops.Elementwise(Op.AND), (a, b):
             found = _both(a, b, depth)
@@ -154,6 +157,9 @@ def _line(node: Node, depth: int) -> tuple[int, Node] | None:
             )
         case ops.Arange(start), _:
             return 1, build.arange(1, node.device, start)
+        case ops.Gather(), _ if (offset := _offset_along(node, -1)) is not None:
+            first = build.reshape(build.arange(1, node.device, offset), (1,) * len(node.shape))
+            return 1, build.broadcast(first, _column_shape(node))
         case ops.Broadcast(), (x,) if x.shape[-1] == 1:
             return 0, build.broadcast(build.cast(x, int64), _column_shape(node))
         case view, (x,) if _keeps_keys(view, x, node) and (line := _line(x, depth - 1)):
@@ -216,33 +222,11 @@ def _unrepeated(x: Node) -> Node:
 
 def _diagonal(stop: Node) -> Size | None:
     """The offset, if query `i` sees the keys up to `i + offset` whatever the data."""
-    position = tuple(counter(f"axis{n}", size) + 0 for n, size in enumerate(stop.shape))
-    value = _known_at(stop, position, 3 * _MAX_DEPTH)
-    return None if value is None or not is_fixed(offset := value - position[-2] - 1) else offset
+    found = _offset_along(stop, -2)
+    return None if found is None else found - 1
 
 
-def _known_at(node: Node, position: Shape, depth: int) -> Size | None:
-    """An element as an index expression, if it is made of `arange` and constants."""
-    if node.dtype is not int64 or not depth:
-        return None
-    match definition(node):
-        case ops.Constant(bits), _:
-            return int(int64.decode(bits))
-        case ops.Arange(start), _:
-            return start + position[0]
-        case ops.Reshape(), (x,):
-            return _known_at(x, unflatten(flatten(position, node.shape), x.shape), depth - 1)
-        case ops.Broadcast(), (x,):
-            moved = tuple(0 if n == 1 else i for n, i in zip(x.shape, position, strict=True))
-            return _known_at(x, moved, depth - 1)
-        case ops.Slice(starts, steps), (x,):
-            moved = tuple(a + b * i for a, b, i in zip(starts, steps, position, strict=True))
-            return _known_at(x, moved, depth - 1)
-        case ops.Elementwise(Op.ADD | Op.SUBTRACT | Op.MINIMUM | Op.MAXIMUM as op), (x, y):
-            a = _known_at(x, position, depth - 1)
-            if a is None or (b := _known_at(y, position, depth - 1)) is None:
-                return None
-            if op in (Op.ADD, Op.SUBTRACT):
-                return a + b if op is Op.ADD else a - b
-            return a if is_nonnegative(a - b if op is Op.MAXIMUM else b - a) else None
-    return None
+def _offset_along(node: Node, axis: int) -> Size | None:
+    """The offset, if each element is its position along `axis` plus that."""
+    value = KnownValues().formula(node)
+    return None if value is None or not is_fixed(offset := value - axes_of(node)[axis]) else offset
