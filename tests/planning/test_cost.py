@@ -6,7 +6,7 @@ import json
 import pytest
 
 from snuggrad.core.cards import CARDS, nearest_card
-from snuggrad.core.dtypes import bfloat16, float32, int64
+from snuggrad.core.dtypes import bfloat16, float16, float32, int64
 from snuggrad.core.index import symbol
 from snuggrad.core.named_targets import NAMED, find_target
 from snuggrad.core.operators import Op
@@ -81,6 +81,7 @@ def test_a_product_has_the_rate_of_the_kernel_that_will_run_it():
     t4, side = NAMED["t4"], 4096
     plain = seconds(product(side, side, side, float32), t4)
     assert seconds(product(side, side, side), t4) == pytest.approx(plain, 0.02)
+    assert seconds(product(side, side, side, float16), t4) < plain / 3
     rates, (call,) = nominal_rates(H100), fuse([product(side, side, side)], H100).calls
     strided = build.strided_slice(given(0, side, 2 * side), (0, 0), (1, 2), (side, side))
     (fused,) = fuse([build.matmul(strided, given(1, side, side))], t4).calls

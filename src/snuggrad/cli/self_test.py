@@ -106,6 +106,7 @@ CASES = QUICK | {
     "column sums": Case(lambda x: x.sum(0), [(75, 333)]),
     "matrix-vector product": Case(_layer, [(1, 300), (300, 1100), (1100,)], sg.bfloat16),
     "bfloat16 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], sg.bfloat16),
+    "float16 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], sg.float16),
     "TF32 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], settings={"tf32": True}),
     "matmul in images": Case(_layer, [(10, 32), (32, 24), (24,)], settings={"images": True}),
     "block-scaled matmul": Case(block_scaled_product, [(17, 3, 1), (48, 3, 1)]),
@@ -114,6 +115,7 @@ CASES = QUICK | {
         lambda x, w: F.conv2d(x, w, padding=1, groups=20), [(1, 20, 9, 11), (20, 1, 3, 3)]
     ),
     "attention": Case(attend, [(1, 1, 136, 64), *[(1, 1, 72, 64)] * 2], sg.bfloat16),
+    "float16 attention": Case(attend, [(1, 1, 40, 32), *[(1, 1, 72, 32)] * 2], sg.float16),
     "attention's gradients": Case(_attention_gradients, [(1, 2, 37, 24)] * 3),
     "attention with dropout": Case(
         _dropout_gradients, [(1, 1, 136, 64), *[(1, 1, 72, 64)] * 2], sg.bfloat16

@@ -42,7 +42,9 @@ class Capabilities:
 
     # Groups of the intrinsics in `loops/intrinsics.py`
     has_math_intrinsics: bool = False  # approximate exp2 and reciprocal, and fmax
-    has_mma: bool = False  # mma.sync, ldmatrix and cp.async
+    has_float16_mma: bool = False  # ldmatrix, and mma.sync of float16 with 8 elements along K
+    has_mma: bool = False  # also of bfloat16 and TF32, and with 16 elements
+    has_async_copy: bool = False  # cp.async
     has_wgmma: bool = False  # wgmma, TMA, mbarriers and thread block clusters
     has_dependent_launch: bool = False  # programmatic dependent launch
 
@@ -78,7 +80,9 @@ def _cuda(architecture: str) -> Capabilities:
         allows_idle_reads=True,
         has_large_register_file=True,
         has_math_intrinsics=True,
+        has_float16_mma=version >= 75,
         has_mma=version >= 80,
+        has_async_copy=version >= 80,
         has_wgmma=version == 90,
         has_dependent_launch=version >= 90,
         overlaps_transfers=True,

@@ -6,13 +6,14 @@ import functools
 from dataclasses import dataclass
 
 from snuggrad.core.cards import nearest_card
+from snuggrad.core.dtypes import float16
 from snuggrad.core.target import Target
 
 # The shares of a card's stated peaks that were measured on an H100, each with one large kernel or
 # copy. Other cards are taken to reach the same.
 MEMORY_SHARE, FLOAT32_SHARE, HALF_SHARE = 0.86, 0.68, 0.77
 UPLOAD_SHARE, DOWNLOAD_SHARE, DUPLEX_SHARE = 0.71, 0.78, 0.54
-MMA_PER_CYCLE = 925  # the operations that `WarpMatmul` can feed to the tensor cores of an SM
+MMA_PER_CYCLE = 1650  # the operations that `WarpMatmul` can feed to the tensor cores of an SM
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def nominal_rates(target: Target) -> Rates:
         launch_seconds=2.5e-6 if target.language == "cuda" else 7e-6,
         memory=MEMORY_SHARE * 1e9 * card.memory_gb_per_second * scale,
         float32=max(float32, mma / 2) if target.allows_tf32 and target.has_mma else float32,
-        half=half if target.has_wgmma else mma if target.has_mma else float32,
+        half=half if target.has_wgmma else mma if target.has_mma_for(float16) else float32,
         upload=UPLOAD_SHARE * bus,
         download=DOWNLOAD_SHARE * bus,
         duplex=DUPLEX_SHARE * bus,

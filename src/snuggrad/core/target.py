@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from snuggrad.core.capabilities import Capabilities, capabilities_of
+from snuggrad.core.dtypes import DType, bfloat16, float16
 
 Language = Literal["llvm", "cuda", "opencl"]
 LANGUAGES: tuple[str, ...] = get_args(Language)
@@ -72,9 +73,14 @@ class Target:
         """The bytes that generated code may take the address of an operand to be a multiple of."""
         return self.capabilities.operand_alignment
 
+    def has_mma_for(self, dtype: DType) -> bool:
+        """Whether warp-level tensor cores (`mma.sync`) multiply this 16-bit float."""
+        is_float16 = dtype is float16 and self.capabilities.has_float16_mma
+        return is_float16 or (dtype is bfloat16 and self.has_mma)
+
     @property
     def has_mma(self) -> bool:
-        """Warp-level tensor cores (`mma.sync`), and asynchronous copies (`cp.async`)."""
+        """Warp-level tensor cores for float16, bfloat16 and TF32 alike."""
         return self.capabilities.has_mma
 
     @property

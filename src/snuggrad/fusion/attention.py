@@ -143,8 +143,7 @@ def _is_copied(inputs: Sequence[Node], target: Target) -> bool:
     """Whether tensor cores will read the matrices, through copies that need contiguous rows."""
     query, key, value = inputs[:3]
     return (
-        target.has_mma
-        and query.dtype.is_half
+        target.has_mma_for(query.dtype)
         and (target.has_wgmma or all(isinstance(size, int) for size in (*query.shape, *key.shape)))
         and max(high(key.shape[3]), high(value.shape[3])) % ALIGNED == 0
         and min(high(query.shape[2]), high(key.shape[2])) >= 16
@@ -204,7 +203,7 @@ def _can_fold(attention: Attention, inputs: Sequence[Node], target: Target) -> b
     """Whether the scale can be folded into the exponent, unless there is a bias of numbers."""
     query = inputs[0]
     is_plain = attention.scale > 0 and not attention.softcap and not has_few_queries(query.shape[2])
-    return target.has_mma and query.dtype.is_half and is_plain
+    return target.has_mma_for(query.dtype) and is_plain
 
 
 def _by_head(attention: Attention, inputs: Sequence[Node], target: Target) -> list[Node]:

@@ -108,7 +108,7 @@ def _traced(matrices: Node) -> tuple[Node, Size, list[Var]]:
 
 
 def uses_tensor_cores(node: Node, target: Target) -> bool:
-    if not (isinstance(node.op, ops.Contract) and target.has_mma and node.inputs[0].dtype.is_half):
+    if not (isinstance(node.op, ops.Contract) and target.has_mma_for(node.inputs[0].dtype)):
         return False
     sizes = (*node.shape, node.inputs[0].shape[2])
     return all(isinstance(size, int) for size in sizes) and min(map(high, sizes[1:])) >= MIN_SIDE
@@ -120,8 +120,9 @@ def fetched_factors(order: Sequence[Node], target: Target) -> Iterator[Node]:
     Packed weights are dequantised into a temporary only for many rows, which repay that. If two
     products share them, as in training, the temporary would live from the one to the other.
     """
-    products = [x for x in order if isinstance(x.op, ops.Contract) and x.inputs[0].dtype.is_half]
-    packed = {x: dequantized_root(x.inputs[1]) for x in products if target.has_mma}
+    products = [x for x in order if isinstance(x.op, ops.Contract)]
+    products = [x for x in products if target.has_mma_for(x.inputs[0].dtype)]
+    packed = {x: dequantized_root(x.inputs[1]) for x in products}
     readers = Counter(packed.values())
     for node, weights in packed.items():
         if uses_tensor_cores(node, target):

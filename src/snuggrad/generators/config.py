@@ -35,6 +35,9 @@ class Config(abc.ABC):
     # Exports hold the names of families and knobs, so one that is renamed lists what it was called.
     FORMER_NAMES: ClassVar[tuple[str, ...]] = ()
     FORMER_KNOBS: ClassVar[Mapping[str, str]] = {}  # from each former name to the present one
+    # Small work-groups that start early crowd onto the first cores to fall idle. That ruins the
+    # families whose time is arithmetic.
+    ALLOWS_DEPENDENT_LAUNCH: ClassVar[bool] = True
 
     @classmethod
     @abc.abstractmethod

@@ -72,7 +72,7 @@ def build_function(kernel: Kernel, config: Config, target: Target) -> Function:
     code = Builder(target)
     config.build(Frame(kernel, code))
     function = replace(code.finish(kernel_name(kernel)), images=kernel.images)
-    if is_dependent_launch(kernel, target):
+    if config.ALLOWS_DEPENDENT_LAUNCH and is_dependent_launch(kernel, target):
         prefetched = prefetched_operands(kernel)
         function = replace(function, is_dependent_launch=True, prefetched_bytes=prefetched)
     verify_function(function)

@@ -36,7 +36,8 @@ class Builder:
         self._parameters: list[Memory] = []
         self._locals: list[Memory] = []
         self._maps: list[ir.TensorMap] = []
-        self._local_bytes, self._placement, self._subgroup = 0, (0, 1), 1
+        self._local_bytes, self._local_end = 0, 0
+        self._placement, self._subgroup = (0, 1), 1
         self._blocks: list[list[ir.Statement]] = [[]]
         self._known: ChainMap[Any, Value] = ChainMap()
         self._widths: dict[Var, int] = {}  # of the variables that are bound to vectors
@@ -71,10 +72,18 @@ class Builder:
         return memory
 
     def local(self, dtype: DType, size: int) -> Memory:
-        memory = Memory(self._name("s"), dtype, ir.Space.LOCAL, True, size, self._local_bytes)
+        memory = Memory(self._name("s"), dtype, ir.Space.LOCAL, True, size, self._local_end)
         self._locals.append(memory)
-        self._local_bytes += -(-size * dtype.itemsize // 64) * 64
+        self._local_end += -(-size * dtype.itemsize // 64) * 64
+        self._local_bytes = max(self._local_bytes, self._local_end)
         return memory
+
+    @contextlib.contextmanager
+    def overlaid(self) -> Iterator[None]:
+        """Later local memory may lie over what is made here. A barrier must part their uses."""
+        start = self._local_end
+        yield
+        self._local_end = start
 
     def load(
         self, memory: Memory, offset: Size, valid: Iterable[Size] = (), is_stable: bool = False

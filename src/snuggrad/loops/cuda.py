@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from snuggrad.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32
+from snuggrad.core.index import terms_of
 from snuggrad.loops import ir, ptx
 from snuggrad.loops.c import CPrinter, index_dtype
 
@@ -152,7 +153,9 @@ class _Printer(CPrinter):
             case ir.TensorMap():
                 return [f'"l"(&m{self.function.tensor_maps.index(operand)})']
             case ir.Address(memory, offset) if memory.space is ir.Space.GLOBAL:
-                return [f'"l"({memory.name} + {self.index(offset)})']
+                # Added to the pointer, the constant becomes the instruction's own offset.
+                constant = dict(terms_of(offset)).get((), 0)
+                return [f'"l"({memory.name} + {self.index(offset - constant)} + {constant})']
             case ir.Address(memory, offset):
                 start = self.index(memory.start + offset * memory.dtype.itemsize)
                 return [f'"r"((u32)__cvta_generic_to_shared(scratch) + {start})']

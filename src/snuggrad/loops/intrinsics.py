@@ -9,11 +9,12 @@ An accumulator fragment is 16 rows by 8 columns. Lane `i` of a warp holds four e
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from snuggrad.core.dtypes import DType, float32, int32, uint32
-from snuggrad.core.index import Size
+from snuggrad.core.dtypes import DType, float32, int32, uint16, uint32
+from snuggrad.core.index import Size, minimum
 from snuggrad.core.operators import Op
 from snuggrad.loops.builder import Builder
 from snuggrad.loops.ir import Address, Intrinsic, Register, TensorMap, Value
@@ -63,28 +64,19 @@ def fmax(code: Builder, a: Value, b: Value) -> Value:
     return code.lanewise(Intrinsic.FMAX, float32, a, b)
 
 
-# With `has_mma`
+# With `has_float16_mma`
 
 
 def pack_pairs(code: Builder, x: Value, dtype: DType) -> Value:
     """Round to 16-bit floats, two lanes to a word. This turns accumulators into MMA operands."""
     even, odd = (code.shuffle([x], range(first, x.lanes, 2)) for first in (0, 1))
-    return code.lanewise(Intrinsic.PACK_PAIR, uint32, odd, even, element=dtype)
-
-
-def copy_async(code: Builder, to: Address, source: Address, is_valid: Value | None) -> None:
-    """Start to copy 16 bytes into local memory, or zeros where the source is not valid."""
-    nbytes = code.select(is_valid, code.literal(16, int32), 0)
-    code.intrinsic(Intrinsic.COPY_ASYNC, to, source, nbytes)
-
-
-def commit_copies(code: Builder) -> None:
-    code.intrinsic(Intrinsic.COMMIT_COPIES)
-
-
-def wait_for_copies(code: Builder, pending: int) -> None:
-    """Wait until at most `pending` of this thread's committed groups of copies are in flight."""
-    code.intrinsic(Intrinsic.WAIT_FOR_COPIES, pending=pending)
+    if code.target.has_mma:
+        return code.lanewise(Intrinsic.PACK_PAIR, uint32, odd, even, element=dtype)
+    low, high = (
+        code.convert(code.reinterpret(code.convert(half, dtype), uint16), uint32)
+        for half in (even, odd)
+    )
+    return code.apply(Op.OR, low, code.apply(Op.SHIFT_LEFT, high, 16))
 
 
 def ldmatrix(code: Builder, row: Address, is_transposed: bool) -> Value:
@@ -94,9 +86,57 @@ def ldmatrix(code: Builder, row: Address, is_transposed: bool) -> Value:
     return code.read(pairs)
 
 
-def mma(code: Builder, sums: Register, left: Value, right: Value, dtype: DType) -> None:
-    """An m16n8k16 product, added to a fragment. The operands are packed pairs of 16-bit floats."""
-    code.intrinsic(Intrinsic.MMA, left, right, registers=[sums], element=dtype)
+def mma(
+    code: Builder,
+    sums: Sequence[Sequence[Register]],
+    lefts: Sequence[Value],
+    rights: Sequence[Value],
+    dtype: DType,
+) -> None:
+    """Add the product of each left square and each right one to rows of fragments.
+
+    A square is 16 x 16 elements from `ldmatrix`, so a right one is for two fragments. A product is
+    one m16n8k16 instruction, or without `has_mma` two of m16n8k8.
+    """
+    words = 2 if code.target.has_mma else 1  # of a right operand
+    for first, column in itertools.product(range(0, 2, words), range(2 * len(rights))):
+        start = column % 2 * 2 + first
+        right = code.shuffle([rights[column // 2]], range(start, start + words))
+        # Back and forth, so that each instruction reuses an operand of the one before it.
+        for row in range(len(lefts))[:: -1 if column % 2 else 1]:
+            left = code.shuffle([lefts[row]], range(2 * first, 2 * (first + words)))
+            total = [sums[row][column]]
+            code.intrinsic(Intrinsic.MMA, left, right, registers=total, element=dtype, k=8 * words)
+
+
+# With `has_async_copy`
+
+
+def copy_async(
+    code: Builder, to: Address, source: Address, is_valid: Value | None, count: Size
+) -> None:
+    """Start to copy 16 bytes into local memory: at most `count` valid elements, and then zeros."""
+    nbytes = minimum(count * source.memory.dtype.itemsize, 16)
+    if nbytes == 16 and is_valid:  # a size in a register would cost several instructions
+        code.intrinsic(Intrinsic.COPY_ASYNC_IF, to, source, code.convert(is_valid, int32))
+    else:
+        size = code.select(is_valid, code.convert(code.position(nbytes), int32), 0)
+        code.intrinsic(Intrinsic.COPY_ASYNC, to, source, size)
+
+
+def commit_copies(code: Builder) -> None:
+    """Without `has_async_copy` there are no copies, so this and the wait do nothing."""
+    if code.target.capabilities.has_async_copy:
+        code.intrinsic(Intrinsic.COMMIT_COPIES)
+
+
+def wait_for_copies(code: Builder, pending: int) -> None:
+    """Wait until at most `pending` of this thread's committed groups of copies are in flight."""
+    if code.target.capabilities.has_async_copy:
+        code.intrinsic(Intrinsic.WAIT_FOR_COPIES, pending=pending)
+
+
+# With `has_mma`
 
 
 def rounded_to_tf32(code: Builder, x: Value) -> Value:

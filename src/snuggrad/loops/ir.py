@@ -89,6 +89,7 @@ class Intrinsic(enum.StrEnum):
     ROUND_TO_TF32 = enum.auto()
     SYNC_WARP = enum.auto()
     COPY_ASYNC = enum.auto()
+    COPY_ASYNC_IF = enum.auto()
     COMMIT_COPIES = enum.auto()
     WAIT_FOR_COPIES = enum.auto()
     LDMATRIX = enum.auto()

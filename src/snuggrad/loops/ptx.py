@@ -34,9 +34,9 @@ def _ldmatrix(is_transposed: bool) -> str:
     return f"ldmatrix.sync.aligned.m8n8.{kind}.shared.b16 " + "{{{0}}}, [{1}];"
 
 
-def _mma(element: DType) -> str:
+def _mma(element: DType, k: int) -> str:
     kind = _type(element)
-    return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32" + _MMA_OPERANDS
+    return f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32" + _MMA_OPERANDS
 
 
 def _setmaxnreg(count: int, is_raised: bool) -> str:
@@ -87,6 +87,10 @@ _TEXTS: dict[Intrinsic, str | Callable[..., str]] = {
     Intrinsic.ROUND_TO_TF32: "cvt.rna.tf32.f32",
     Intrinsic.SYNC_WARP: "bar.warp.sync 0xffffffff;",
     Intrinsic.COPY_ASYNC: "cp.async.cg.shared.global [{0}], [{1}], 16, {2};",
+    Intrinsic.COPY_ASYNC_IF: (
+        "{{.reg .pred skip; setp.eq.u32 skip, {2}, 0;"
+        " cp.async.cg.shared.global [{0}], [{1}], 16, skip;}}"
+    ),
     Intrinsic.COMMIT_COPIES: "cp.async.commit_group;",
     Intrinsic.WAIT_FOR_COPIES: lambda pending: f"cp.async.wait_group {pending};",
     Intrinsic.LDMATRIX: _ldmatrix,

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from snuggrad.core.dtypes import float64
+from snuggrad.core.dtypes import float16, float64
 from snuggrad.core.index import Size, Var, evaluate, high, variables
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.rates import Rates
@@ -208,6 +208,8 @@ def _product_rate(kernel: Kernel, factor: Ref, rates: Rates) -> float:
     dtype = kernel.values[factor].dtype
     if not dtype.is_half:
         return rates.float32 / (2 if dtype is float64 or not dtype.is_float else 1)
+    if rates.target and rates.target.has_mma_for(float16) and not rates.target.has_mma_for(dtype):
+        return rates.float32  # bfloat16 on sm_75
     if rates.mma is None or rates.target is None:
         return rates.half
     # A warm start does without the generators.

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from snuggrad.core.dtypes import float32, int64
+from snuggrad.core.dtypes import float16, float32, int64
 from snuggrad.core.index import counter, symbol
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Contraction, Kernel, Literal, Map, Operand, Store
@@ -37,7 +37,7 @@ class Roofline:
     def floor(self, kernel: Kernel, workload: Workload, target: Target) -> float:
         """A lower bound on any config's time. Data that is in a cache counts as free."""
         rate = self.operations_per_second
-        if isinstance(kernel.anchor, Contraction | Attention) and target.has_mma:
+        if isinstance(kernel.anchor, Contraction | Attention) and target.has_mma_for(float16):
             is_narrow = any(x.dtype.itemsize < 4 for x in kernel.loads())
             rate *= TENSOR_CORES if is_narrow else TENSOR_CORES / 2 if target.allows_tf32 else 1
         moving = sum(workload.cold_bytes) / self.bytes_per_second

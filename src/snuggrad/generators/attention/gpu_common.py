@@ -91,8 +91,7 @@ class RowBlock(abc.ABC):
         # too inexact for float32, and overflows on a bias such as the lowest float.
         self.factor = LOG2_E * anchor.scale
         self.is_folded = (
-            frame.code.target.has_mma
-            and frame.kernel.values[refs["query"]].dtype.is_half
+            frame.code.target.has_mma_for(frame.kernel.values[refs["query"]].dtype)
             and anchor.scale > 0
             and not anchor.softcap
             and ("bias" not in refs or frame.kernel.values[refs["bias"]].dtype is bool_)

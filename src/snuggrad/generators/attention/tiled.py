@@ -29,6 +29,10 @@ from snuggrad.loops.ir import Memory, Register, Value, lane
 RUN = 4  # floats in one access, and the padding after each row against bank conflicts
 
 
+def _wastes_little(tile: int, length: int) -> bool:
+    return tile <= max(round_up_power(length), 16) and (tile <= 32 or -length % tile <= length / 4)
+
+
 @dataclass(frozen=True)
 class TiledAttention(Config):
     """Threads form a grid. Each has a few rows, and in those a few scores and a few features."""
@@ -38,6 +42,7 @@ class TiledAttention(Config):
     thread_rows: int
     thread_columns: int
 
+    ALLOWS_DEPENDENT_LAUNCH: ClassVar = False
     CHOICES: ClassVar = {
         "down": (4, 8, 16, 32),
         "across": (4, 8, 16, 32),
@@ -66,15 +71,22 @@ class TiledAttention(Config):
             # OpenCL tells only what one work-group may take, and not what a core has.
             resident = max(target.local_bytes, 96 << 10) // c.local_bytes(kernel, target)
             return (
-                height <= max(round_up_power(rows), 16)
-                and block <= max(round_up_power(columns), 16)
+                _wastes_little(height, rows)
+                and _wastes_little(block, columns)
                 and c.width(kernel) < length_of(anchor.feature) + 32
                 and (groups >= target.cores or height <= 16)
-                and resident * c.down * c.across >= min(256, target.max_threads)
+                and (resident >= 2 or resident * c.down * c.across >= min(256, target.max_threads))
             )
 
-        shapes = [(16, 8, 4, 8), (16, 16, 4, 4), (16, 8, 4, 4), (16, 16, 4, 2), (16, 8, 2, 4)]
-        shapes += [(16, 16, 2, 2), (8, 8, 4, 2), (8, 8, 2, 2), (8, 16, 2, 1), (4, 8, 2, 1)]
+        shapes = [(16, 8, 4, 8), (16, 16, 4, 4), (16, 8, 4, 4), (16, 16, 4, 2), (8, 8, 4, 4)]
+        shapes += [
+            (16, 8, 2, 4),
+            (16, 16, 2, 2),
+            (8, 8, 4, 2),
+            (8, 8, 2, 2),
+            (8, 16, 2, 1),
+            (4, 8, 2, 1),
+        ]
         fitting = [c for shape in shapes if (c := cls(*shape)).fits(kernel, target)]
         smallish = (c for c in fitting if c.down * c.thread_rows <= 16)
         return first_fitting(itertools.chain(filter(is_good, fitting), smallish), kernel, target)

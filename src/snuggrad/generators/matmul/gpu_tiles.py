@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from snuggrad.core.index import Size, ceil_divide, divide, high, minimum, within
 from snuggrad.core.shapes import product, unflatten
@@ -26,7 +26,10 @@ def waves(kernel: Kernel, target: Target, rows: int, columns: int) -> int:
 class BlockTile:
     """Launches a work-group for each block of the result, and says which is this one's."""
 
-    def __init__(self, frame: Frame, rows: int, columns: int, threads: int) -> None:
+    def __init__(
+        self, frame: Frame, rows: int, columns: int, threads: int, band: int = 1, resident: int = 0
+    ) -> None:
+        """Consecutive work-groups go down `band` blocks and then across, to share more in L2."""
         self.frame, self.code, self.sizes = frame, frame.code, (rows, columns)
         self.anchor = anchor = frame.kernel.anchor_as(Contraction)
         grid = (
@@ -34,13 +37,21 @@ class BlockTile:
             ceil_divide(anchor.row.extent, rows),
             ceil_divide(anchor.column.extent, columns),
         )
-        group, _ = self.code.launch(high(product(grid)), threads)
+        group, _ = self.code.launch(high(product(grid)), threads, resident)
         self._room = product(grid) - 1 - group
         self.batch, down, across = unflatten(group, grid)
+        if min(map(high, grid[1:])) > 1 and 1 < band < high(grid[2]):
+            down, across = self._in_bands(down, across, grid[1:], band)
         self.row, self.column = down * rows, across * columns
         needed = begin_matrix(frame, self.batch)
         # 0 for a block of padding, whose main loop is empty, and otherwise 1.
         self.is_needed = 1 if needed is None else minimum(-minimum(self.row - needed, 0), 1)
+
+    def _in_bands(self, down: Size, across: Size, grid: Sequence[Size], band: int) -> list[Size]:
+        top = down // band * band
+        across, down = divide(down % band * grid[1] + across, minimum(grid[0] - top, band))
+        places = zip((top + down, across), grid, strict=True)
+        return [self.code.bind(self.code.position(x), extent) + 0 for x, extent in places]
 
     def unless_idle(self) -> contextlib.AbstractContextManager[None]:
         return unless_idle(self.code, self._room)
@@ -63,7 +74,6 @@ class BlockTile:
         def stage(fetched: list[list[Value]], buffer: Size) -> None:
             for side, values in zip((left, right), fetched, strict=True):
                 side.stage(list(map(rounded, values)), buffer)
-            code.barrier()
 
         stage([side.fetch(self.batch, 0) for side in (left, right)], buffer=0)
         with code.loop(k_tiles * self.is_needed) as k_tile:
@@ -71,6 +81,7 @@ class BlockTile:
                 minimum(k_tile + 1, k_tiles - 1), k_tiles
             )  # so that it needs no mask
             fetched = [side.fetch(self.batch, following) for side in (left, right)]
+            code.barrier()
             accumulate(k_tile % left.buffers)
             if left.buffers == 1:
                 code.barrier()

@@ -14,7 +14,7 @@ from snuggrad.generators.config import Config, powers_of_two
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul.gpu_tiles import BlockTile, waves
 from snuggrad.generators.matmul.operands import sum_dtype
-from snuggrad.loops.ir import lane
+from snuggrad.loops.ir import Value, lane
 
 PADDING = 4  # elements after each staged row, against bank conflicts in transposing stores
 
@@ -31,6 +31,7 @@ class TiledMatmul(Config):
     buffers: int  # with double buffering, one barrier for each K tile is enough
     side_by_side: int  # neighbouring threads that share their rows
 
+    ALLOWS_DEPENDENT_LAUNCH: ClassVar = False
     FORMER_KNOBS: ClassVar = {"depth": "block_k"}
     CHOICES: ClassVar = {
         "block_rows": powers_of_two(4, 256),
@@ -48,18 +49,23 @@ class TiledMatmul(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        shapes = [(128, 128, 8, 8, 8), (128, 64, 8, 4, 16), (64, 64, 4, 4, 16), (32, 64, 4, 4, 16)]
+        is_large = target.capabilities.has_large_register_file
+        configs = [cls(128, 128, 16, 8, 16, 2, 8) if is_large else cls(128, 128, 8, 8, 8, 2, 16)]
+        shapes = [(128, 64, 8, 8, 16), (64, 64, 8, 4, 16), (64, 32, 8, 4, 16), (32, 32, 4, 4, 32)]
         shapes += [(32, 32, 2, 4, 32), (16, 32, 2, 2, 32), (16, 16, 2, 4, 8), (4, 4, 4, 4, 4)]
-        if target.capabilities.has_large_register_file:
-            shapes.append((128, 128, 8, 16, 16))
+        configs += [cls(*shape, 2, 8) for shape in shapes]
 
         def time(c: TiledMatmul) -> float:
-            """Blocks on the busiest core, each paying for its products and for its loads."""
-            blocks = waves(kernel, target, c.block_rows, c.block_columns)
-            step = c.thread_rows * c.thread_columns + 2 * (c.thread_rows + c.thread_columns)
-            return max(blocks * max(c.threads, 32), 256) * step
+            """Threads on the busiest core, each paying for its products, reads and loads."""
+            sums, reads = c.thread_rows * c.thread_columns, c.thread_rows + c.thread_columns
+            step = (
+                max(sums + 2 * reads, 4 * reads) + 8 * (c.block_rows + c.block_columns) / c.threads
+            )
+            threads = waves(kernel, target, c.block_rows, c.block_columns) * max(c.threads, 32)
+            together = 256 if sums > 64 else 128  # fewer take no less time
+            return -(-threads // together) * together * step
 
-        return min((c for s in shapes if (c := cls(*s, 2, 16)).fits(kernel, target)), key=time)
+        return min((c for c in configs if c.fits(kernel, target)), key=time)
 
     @property
     def threads(self) -> int:
@@ -87,18 +93,33 @@ class TiledMatmul(Config):
         columns = _owned(across * wide + within_row, threads[1], self.thread_columns)
         lanes = min(self.thread_rows, 4), min(self.thread_columns, 4)
 
+        def read(buffer: Size, k: Size) -> list[Value]:
+            lefts = [left.read(buffer, k, row + lane(lanes[0])) for row in rows]
+            return lefts + [right.read(buffer, k, column + lane(lanes[1])) for column in columns]
+
+        def multiply(vectors: list[Value]) -> None:
+            for (n, vector), total in sums.items():
+                factor = code.shuffle([vectors[n // lanes[0]]], [n % lanes[0]])
+                other = vectors[len(rows) + vector]
+                code.assign(total, code.multiply_add(factor, other, code.read(total)))
+
         def accumulate(buffer: Size) -> None:
-            with code.loop(self.block_k, unroll=min(self.block_k, 16)) as k:
-                lefts = [left.read(buffer, k, row + lane(lanes[0])) for row in rows]
-                rights = [right.read(buffer, k, column + lane(lanes[1])) for column in columns]
-                for (n, vector), total in sums.items():
-                    factor = code.shuffle([lefts[n // lanes[0]]], [n % lanes[0]])
-                    code.assign(total, code.multiply_add(factor, rights[vector], code.read(total)))
+            """Each step reads its factors, and multiplies those of the step before it."""
+            # In one long run of code, NVIDIA's compiler moves the next tile's loads to the end.
+            unroll = 8 if self.thread_rows * self.thread_columns >= 32 else 16
+            with code.loop(self.block_k, unroll=min(self.block_k, unroll)) as k:
+                vectors = read(buffer, k)
+                multiply([*map(code.read, carried)])
+                for register, vector in zip(carried, vectors, strict=True):
+                    code.assign(register, vector)
 
         with block.unless_idle():
             places = itertools.product(range(self.thread_rows), range(len(columns)))
             sums = {place: code.register(0, sum_dtype(frame.kernel), lanes[1]) for place in places}
+            widths = [lanes[0]] * len(rows) + [lanes[1]] * len(columns)
+            carried = [code.register(0, sum_dtype(frame.kernel), n) for n in widths]
             block.sweep(left, right, accumulate)
+            multiply([*map(code.read, carried)])
             for (n, vector), total in sums.items():
                 row = rows[n // lanes[0]] + n % lanes[0]
                 block.finish(row, columns[vector] + lane(lanes[1]), code.read(total))
