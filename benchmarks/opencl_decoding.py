@@ -18,9 +18,9 @@ NARROW = GPT2 | {"vocab_size": 256, "n_embd": 32, "n_head": 2}  # as many launch
 PROMPT, TOKENS = [46, 36, 28, 120, 31], 65
 
 
-def generator_on(device, config, tune):
+def model_on(device, config):
     sg.random.seed(0)
-    return greedy(sg.models.blank(config, sg.bfloat16, device=device), PROMPT, TOKENS, tune)
+    return sg.models.blank(config, sg.bfloat16, device=device)
 
 
 def for_each_token(generator, clock):
@@ -30,7 +30,7 @@ def for_each_token(generator, clock):
 
 
 def host(report, tune):
-    generator = generator_on("opencl", NARROW, tune)
+    generator = greedy(model_on("opencl", NARROW), PROMPT, TOKENS, tune)
     (seconds,) = in_turns([lambda: for_each_token(generator, time.thread_time)], 9)
     launches = for_each_token(generator, lambda: sg.counters().launches)
     report.add(
@@ -39,9 +39,10 @@ def host(report, tune):
 
 
 def beside_cuda(report, tune):
-    generators = [generator_on(device, GPT2, tune) for device in ("opencl", "cuda")]
-    logits = (x.model(x.on_device(PROMPT)).astype(sg.float32).numpy() for x in generators)
+    models = [model_on(device, GPT2) for device in ("opencl", "cuda")]
+    logits = (x(sg.asarray(PROMPT, device=x.device)).astype(sg.float32).numpy() for x in models)
     check("GPT-2 through OpenCL", *logits, 0.1)
+    generators = [greedy(model, PROMPT, TOKENS, tune) for model in models]
     timers = [functools.partial(for_each_token, x, time.perf_counter) for x in generators]
     ours, theirs = in_turns(timers, 7)
     speeds = f"{1 / ours:.0f} tokens/s", f"{1 / theirs:.0f} (cuda)"
