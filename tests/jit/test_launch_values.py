@@ -227,3 +227,17 @@ def test_an_error_that_the_function_catches_is_a_branch():
         return x * 0.0
 
     assert [divided(sg.ones(1), p).item() for p in (2.0, 0.0, 4.0)] == [0.5, 0, 0.25]
+
+
+def test_a_call_like_the_last_one_still_has_its_integers_checked():
+    x, size = sg.asarray(np.arange(8, dtype=np.float32)), sg.Dim("size", min=1, max=8)
+    free = sg.jit(lambda x, n: x[:n].sum(), dynamic={"n": size})
+    assert [free(x, n).item() for n in (2, 3, 8)] == [1, 3, 28]
+    with pytest.raises(sg.SnuggradError, match="goes from 1 to 8"):
+        free(x, 9)
+    tied = sg.jit(lambda x, n: x.sum() + n, dynamic={"x": {0: size}, "n": size})
+    assert [tied(x, 8).item() for _ in range(2)] == [36, 36]
+    with pytest.raises(sg.SnuggradError, match="is 8 elsewhere"):
+        tied(x, 7)
+    fixed = sg.jit(lambda x, n: x[:n].sum())
+    assert [fixed(x, n).item() for n in (2, 3)] == [1, 3]

@@ -42,9 +42,10 @@ def moved_out_and_back(weights, folder):
     return in_its_place
 
 
-@pytest.fixture
-def weights():
-    return [sg.asarray(np.full(SIZE, n, np.float32)) for n in range(MANY_TENSORS)]
+@pytest.fixture(params=[(SIZE,), (2, SIZE // 2)], ids=["plain", "reshaped"])
+def weights(request):
+    stored = (sg.asarray(np.full(request.param, n, np.float32)) for n in range(MANY_TENSORS))
+    return [x.reshape(SIZE) for x in stored]
 
 
 @pytest.mark.parametrize(

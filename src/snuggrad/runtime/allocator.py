@@ -18,6 +18,7 @@ from snuggrad.runtime.slabs import Block as Block
 
 P = ParamSpec("P")
 R = TypeVar("R")
+RECENT = 4  # of the blocks that came back last, which are reused without the lock
 SLACK = 256 << 20  # by default, used plus cached exceeds the peak of used by at most this
 
 Allocate = Callable[[int], Any]  # replaces the driver's `allocate`, for images
@@ -100,7 +101,11 @@ class Allocator:
             if newest.nbytes == nbytes:  # the usual case in a loop, and no count changes
                 return newest
             self._returned.append(newest)
-        except IndexError:
+            for age in range(2, RECENT + 1) if len(self._returned) <= 8 * RECENT else ():
+                if (block := self._returned[-age]).nbytes == nbytes:  # a loop with several results
+                    self._returned.remove(block)
+                    return block
+        except (IndexError, ValueError):  # there is none, or another thread has just taken it
             pass
         return self._find(nbytes)
 

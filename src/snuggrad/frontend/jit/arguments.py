@@ -18,7 +18,7 @@ from snuggrad.frontend.base import pytree
 from snuggrad.frontend.base.handle import Handle, value_of, wrap
 from snuggrad.frontend.base.sizes import Dim, as_axis, shown
 from snuggrad.frontend.base.spec import Spec
-from snuggrad.frontend.jit.dynamic import DynamicSpec, for_leaves
+from snuggrad.frontend.jit.dynamic import DynamicSpec, dims_in, for_leaves
 from snuggrad.frontend.jit.foreign import copy_of, dtype_of, is_array
 from snuggrad.frontend.jit.guards import Guards
 from snuggrad.frontend.jit.snapshots import plain_key
@@ -162,14 +162,46 @@ def _tuple_classes(structure: pytree.Structure) -> set[type]:
 
 
 def quick_key(values: tuple[Any, ...]) -> list[Any] | None:
-    """For the common call with only distinct tensors: all that `Arguments.key` would depend on."""
-    key = []
+    """For a call with only distinct tensors and integers: what it takes, but for those numbers."""
+    key: list[Any] = []
+    tensors = set()
     for value in values:
-        if not isinstance(value, Handle) or value._born is not None:
+        if type(value) is int:
+            key.append(int)
+        elif isinstance(value, Handle) and value._born is None and id(value) not in tensors:
+            node = value._node
+            key.append((node.shape, node.dtype, node.device))
+            tensors.add(id(value))
+        else:
             return None
-        node = value._node
-        key.append((node.shape, node.dtype, node.device))
-    return key if len(values) < 2 or len(set(map(id, values))) == len(values) else None
+    return key
+
+
+class Repeat:
+    """Sorts the arguments of a call that has the `quick_key` of the last one, in few steps."""
+
+    def __init__(self, sizes: Mapping[Var, int], dims: Mapping[int, Dim]) -> None:
+        """`dims` has the position of each integer."""
+        self._sizes, self._dims = sizes, [(n, dim, dim.symbol) for n, dim in dims.items()]
+
+    @classmethod
+    def of(cls, values: Sequence[Any], specs: Sequence[Any], arguments: Arguments) -> Repeat | None:
+        """None unless each integer is dynamic, and shares its `Dim` with no other argument."""
+        dims = {n: specs[n] for n, x in enumerate(values) if type(x) is int}
+        names = [dim.name for spec in specs if spec for dim in dims_in(spec)]
+        is_free = all(isinstance(x, Dim) and names.count(x.name) == 1 for x in dims.values())
+        return cls(arguments.sizes, dims) if is_free else None
+
+    def sorted(self, values: Sequence[Any]) -> tuple[list[Handle], Mapping[Var, int]] | None:
+        """The tensors and the dynamic sizes, or None if an integer is out of its range."""
+        if not self._dims:
+            return list(values), self._sizes
+        sizes = dict(self._sizes)
+        for n, dim, symbol in self._dims:
+            if not dim.min <= values[n] <= dim.max:
+                return None
+            sizes[symbol] = values[n]
+        return [x for x in values if type(x) is not int], sizes
 
 
 def with_tensors(values: Any) -> Any:

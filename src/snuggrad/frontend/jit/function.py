@@ -30,6 +30,7 @@ from snuggrad.frontend.base.handle import Handle, value_of
 from snuggrad.frontend.base.sizes import Dim
 from snuggrad.frontend.jit.arguments import (
     Arguments,
+    Repeat,
     quick_key,
     with_tensors,
     without_data,
@@ -94,7 +95,7 @@ class Jitted(Generic[P, R]):
         self._lock = fork_safe_lock()
         self._captures = 0
         self._last_key: Any = ()
-        self._recent: tuple[Any, Trace] | None = None  # the last call that had a `quick_key`
+        self._recent: tuple[Any, Trace, Repeat] | None = None  # the last with a `quick_key`
         self._dynamic = by_argument(options.dynamic, self._signature)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -107,16 +108,18 @@ class Jitted(Generic[P, R]):
             return self._function(*args, **kwargs)  # what is around it must see its operations
         key = None if kwargs else quick_key(args)
         if key is not None and (recent := self._recent) and recent[0] == (key, ambient()):
-            tensors: list[Any] = list(args)
-            if recent[1].holds(tensors):
-                result = self._run(recent[1], tensors, recent[1].numbers, {})
+            _, trace, repeat = recent
+            if (found := repeat.sorted(args)) and trace.holds(found[0]):
+                result = self._run(trace, found[0], trace.numbers, found[1])
                 return self(*args, **kwargs) if result is STALE else result
         trace, arguments = self._trace(args, kwargs)
         if self._options.check:
             if trace.executable and not trace.guards.consumed:  # which is never replayed
                 require_same(trace, self._capture(arguments, args, kwargs), arguments.tensors)
-        elif key is not None and not self._options.dynamic:
-            self._recent = (key, ambient()), trace
+        elif key is not None:
+            specs = [self._dynamic.get(name) for name in self._positional(len(args))[: len(args)]]
+            if again := Repeat.of(args, specs, arguments):
+                self._recent = (key, ambient()), trace, again
         result = self._run(trace, arguments.tensors, arguments.numbers, arguments.sizes)
         return self(*args, **kwargs) if result is STALE else result
 

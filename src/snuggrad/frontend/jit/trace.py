@@ -37,7 +37,7 @@ from snuggrad.frontend.jit.guards import Guards
 from snuggrad.frontend.weight_layout import Packing
 from snuggrad.graph.node import Data, Graph, Input, Node
 from snuggrad.graph.tape import Tracked
-from snuggrad.graph.walk import topological
+from snuggrad.graph.walk import topological, unreshaped
 from snuggrad.runtime.buffer import Buffer, Inputs
 from snuggrad.runtime.device import Device, while_locked
 from snuggrad.runtime.faults import bad_index
@@ -315,7 +315,10 @@ class Trace:
 
 
 def _buffers_of(tensors: Sequence[Handle]) -> list[Buffer]:
-    return [tensor._node.op.buffer for tensor in tensors]  # type: ignore[union-attr]
+    try:
+        return [tensor._node.op.buffer for tensor in tensors]  # type: ignore[union-attr]
+    except AttributeError:  # a computed tensor may also be a reshape of its data
+        return [unreshaped(tensor._node).op.buffer for tensor in tensors]  # type: ignore[union-attr]
 
 
 def _refuse_bad_indices(verdicts: Sequence[Buffer], checks: str) -> None:

@@ -136,7 +136,7 @@ class Engine:
 
     def settle(self) -> None:
         """Ends the cancelled requests. An idle pool that grows gives its memory up if need be."""
-        if not self._is_stepping:
+        if not self._is_stepping and (self._cancelled or self.is_idle):
             uninterrupted(self._settle)
 
     def _settle(self) -> None:
