@@ -9,7 +9,7 @@ from snuggrad.core.index import Size, ceil_divide, divide, high, minimum, within
 from snuggrad.core.shapes import product, unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel
-from snuggrad.generators.config import length_of, unless_idle
+from snuggrad.generators.config import length_of, round_down_power, unless_idle
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul.grouped import begin_matrix
 from snuggrad.generators.matmul.operands import Side, finish, sides_of, sum_dtype
@@ -101,7 +101,7 @@ class KTile:
         self.block_k, self.buffers, self.pitch = block_k, buffers, size + padding
         self.memory = self.code.local(sum_dtype(side.frame.kernel), buffers * block_k * self.pitch)
         threads = self.code.thread.high + 1
-        width = max(min(4, size * block_k // threads), 1)
+        width = min(4, round_down_power(size * block_k // threads))
         self.places: list[tuple[Size, Size]] = []  # the (outer, k) that this thread copies
         self.rooms: list[Size] = []  # negative where another thread copies the same
         for start in range(0, size * block_k, threads * width):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -34,10 +35,10 @@ class TiledMatmul(Config):
     ALLOWS_DEPENDENT_LAUNCH: ClassVar = False
     FORMER_KNOBS: ClassVar = {"depth": "block_k"}
     CHOICES: ClassVar = {
-        "block_rows": powers_of_two(4, 256),
-        "block_columns": powers_of_two(4, 256),
-        "thread_rows": powers_of_two(1, 16),
-        "thread_columns": powers_of_two(1, 16),
+        "block_rows": (4, 8, 16, 32, 64, 96, 128, 192, 256),
+        "block_columns": (4, 8, 16, 32, 64, 96, 128, 192, 256),
+        "thread_rows": (1, 2, 4, 6, 8, 12, 16),
+        "thread_columns": (1, 2, 4, 6, 8, 12, 16),
         "block_k": powers_of_two(4, 64),
         "buffers": (1, 2),
         "side_by_side": powers_of_two(2, 32),
@@ -53,6 +54,8 @@ class TiledMatmul(Config):
         configs = [cls(128, 128, 16, 8, 16, 2, 8) if is_large else cls(128, 128, 8, 8, 8, 2, 16)]
         shapes = [(128, 64, 8, 8, 16), (64, 64, 8, 4, 16), (64, 32, 8, 4, 16), (32, 32, 4, 4, 32)]
         shapes += [(32, 32, 2, 4, 32), (16, 32, 2, 2, 32), (16, 16, 2, 4, 8), (4, 4, 4, 4, 4)]
+        if is_large or target.max_threads >= 256:  # NEW
+            shapes += [(96, 192, 6, 12, 16), (96, 96, 6, 12, 16)] + [(192, 192, 12, 12, 16)] * is_large
         configs += [cls(*shape, 2, 8) for shape in shapes]
 
         def time(c: TiledMatmul) -> float:
@@ -62,7 +65,7 @@ class TiledMatmul(Config):
                 max(sums + 2 * reads, 4 * reads) + 8 * (c.block_rows + c.block_columns) / c.threads
             )
             threads = waves(kernel, target, c.block_rows, c.block_columns) * max(c.threads, 32)
-            together = 256 if sums > 64 else 128  # fewer take no less time
+            together = 256 if sums > 96 else 128  # fewer take no less time
             return -(-threads // together) * together * step
 
         return min((c for c in configs if c.fits(kernel, target)), key=time)
@@ -72,6 +75,8 @@ class TiledMatmul(Config):
         return self.block_rows // self.thread_rows * (self.block_columns // self.thread_columns)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
+        if self.block_rows % self.thread_rows or self.block_columns % self.thread_columns:
+            return False
         itemsize, edges = sum_dtype(kernel).itemsize, self.block_rows + self.block_columns
         staged = self.buffers * self.block_k * (edges + 2 * PADDING) * itemsize + 128
         if not 1 <= self.threads <= target.max_threads or staged > target.local_bytes:
@@ -87,11 +92,11 @@ class TiledMatmul(Config):
         )
         left, right = block.staged(self.block_k, self.buffers, PADDING)
         threads = self.block_rows // self.thread_rows, self.block_columns // self.thread_columns
-        wide = min(self.side_by_side, threads[1])
+        wide = math.gcd(self.side_by_side, threads[1])
         across, own_row, within_row = unflatten(code.thread, (threads[1] // wide, threads[0], wide))
         rows = _owned(own_row, threads[0], self.thread_rows)
         columns = _owned(across * wide + within_row, threads[1], self.thread_columns)
-        lanes = min(self.thread_rows, 4), min(self.thread_columns, 4)
+        lanes = math.gcd(self.thread_rows, 4), math.gcd(self.thread_columns, 4)
 
         def read(buffer: Size, k: Size) -> list[Value]:
             lefts = [left.read(buffer, k, row + lane(lanes[0])) for row in rows]
@@ -127,5 +132,5 @@ class TiledMatmul(Config):
 
 def _owned(thread: Size, threads: int, share: int) -> list[Size]:
     """Threads' vectors are interleaved, so that adjacent threads read adjacent ones."""
-    lanes = min(share, 4)
+    lanes = math.gcd(share, 4)
     return [(n * threads + thread) * lanes for n in range(share // lanes)]
