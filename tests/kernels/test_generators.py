@@ -11,6 +11,7 @@ import snuggrad as sg
 from snuggrad.fusion.kernel import Draw, Map
 from snuggrad.generators import attention
 from snuggrad.generators.families import FAMILIES, build_function, default_configs, generate
+from snuggrad.generators.matmul.tiled import TiledMatmul
 from snuggrad.loops.inspect import format_function
 from snuggrad.runtime.registry import get_device
 from snuggrad.search.bench import Bench, arguments_of
@@ -106,3 +107,14 @@ def test_loop_code_prints():
     )
     assert text.startswith("rows_21x301(p0: float32, p1: float32")
     assert "= exp v" in text
+
+
+@pytest.mark.parametrize("case", ["matmul", "matmul turned"])
+@pytest.mark.long("opencl", "turned")
+def test_tiles_that_are_not_powers_of_two(compiled, case):
+    device, kernel, config = get_device(), kernel_of(case), TiledMatmul(96, 96, 6, 12, 16, 2, 16)
+    if not config.is_legal(kernel, device.target):
+        pytest.skip(f"the config is not for {compiled}")
+    bench = Bench(device, arguments_of(kernel), is_cold=False)
+    for each in default_configs(kernel, device.target)[0], config:
+        assert bench.check(generate(kernel, each, device.target)), each
