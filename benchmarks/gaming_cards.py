@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import sys
 from pathlib import Path
-from unittest import mock
 
 from harness import Report, check, chosen_parts, in_turns
 from stock_steps import our_step, race
@@ -73,23 +72,14 @@ def sm_86(report, tune):
 
 
 def sm_75(report, tune):
-    """Beside plain arithmetic on the same inputs."""
+    """Beside the same work in bfloat16, for which that card has only plain arithmetic."""
     from older_cards import as_card
 
     for name, (function, shapes) in works().items():
-        inputs, exact, _ = prepared(function, shapes, "float16")
+        half, plain = (prepared(function, shapes, x)[:2] for x in ("float16", "bfloat16"))
         with as_card(SM_75):
-            ours = our_timer(name, function, inputs, exact, tune)
-        with as_card(SM_75), without_tensor_cores():
-            plain = our_timer(name, function, inputs, exact)
-        report.add_times(f"sm_75: {name} float16", *in_turns([ours, plain], 1), "plain")
-
-
-@contextlib.contextmanager
-def without_tensor_cores():
-    """And without the disk cache, which knows a target by its fields alone."""
-    with mock.patch.object(sg.Target, "has_mma_for", lambda *_: False), sg.config(cache=False):
-        yield
+            timers = [our_timer(name, function, *x, tune) for x in (half, plain)]
+            report.add_times(f"sm_75: {name} float16", *in_turns(timers, 3), "plain bf16")
 
 
 _disguise = contextlib.ExitStack()  # lasts as long as its process

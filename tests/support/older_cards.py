@@ -16,7 +16,7 @@ def like(target, card):
 
 @contextlib.contextmanager
 def as_card(card):
-    """For the programs that are built meanwhile. They can still be called afterwards."""
+    """Programs must be both built and called within it."""
     from snuggrad.runtime.cuda import compiler
     from snuggrad.runtime.cuda.driver import driver_version
 

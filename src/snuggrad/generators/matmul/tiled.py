@@ -50,12 +50,13 @@ class TiledMatmul(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        is_large = target.capabilities.has_large_register_file
-        configs = [cls(128, 128, 16, 8, 16, 2, 8) if is_large else cls(128, 128, 8, 8, 8, 2, 16)]
+        if target.capabilities.has_large_register_file:
+            configs = [cls(128, 128, 16, 8, 16, 2, 8), cls(192, 192, 12, 12, 16, 2, 8)]
+        else:
+            configs = [cls(128, 128, 8, 8, 8, 2, 16)]
         shapes = [(128, 64, 8, 8, 16), (64, 64, 8, 4, 16), (64, 32, 8, 4, 16), (32, 32, 4, 4, 32)]
         shapes += [(32, 32, 2, 4, 32), (16, 32, 2, 2, 32), (16, 16, 2, 4, 8), (4, 4, 4, 4, 4)]
-        if is_large or target.max_threads >= 256:  # NEW
-            shapes += [(96, 192, 6, 12, 16), (96, 96, 6, 12, 16)] + [(192, 192, 12, 12, 16)] * is_large
+        shapes += [(96, 192, 6, 12, 16), (96, 96, 6, 12, 16)]  # where these fill the last wave
         configs += [cls(*shape, 2, 8) for shape in shapes]
 
         def time(c: TiledMatmul) -> float:
