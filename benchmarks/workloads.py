@@ -168,7 +168,7 @@ def greedy(model, prompt, count, tune=0):
 
     def steps():
         engine.pages.forget()  # or the prompt would be read only once
-        request = engine.submit(prompt, count, Sampling())
+        request = engine.submit(prompt, count, Sampling(), has_text=False)
         while not request.is_done:
             engine.step()
             yield from (token.id for token in request.take())
