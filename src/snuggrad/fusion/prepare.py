@@ -164,7 +164,7 @@ def _chunk(x: Node, axis: int, target: Target) -> int | None:
             max(balanced, 4096) if length > 1 << (16 if outer < 2 * target.cores else 20) else None
         )
     if length > 1 << 16 or (
-        (length > 1 << 12 or (length >= 1 << 11 and length * inner >= 1 << 20))
+        length > 1 << 12
         and not target.capabilities.uses_thread_pool
         and outer * inner < 64 * target.cores
     ):
