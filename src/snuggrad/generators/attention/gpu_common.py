@@ -51,6 +51,11 @@ def is_key_block(kernel: Kernel) -> bool:
     return not stores_by_part(kernel).keys().isdisjoint(("key", "value"))
 
 
+def sums_heads(kernel: Kernel) -> bool:
+    """For the gradient of the bias, a work-group takes one block of scores of several heads."""
+    return "bias" in stores_by_part(kernel)
+
+
 def accumulator_count(kernel: Kernel) -> int:
     """How many matrices a work-group accumulates."""
     return max(len(stores_by_part(kernel).keys() & {"key", "value"}), 1)
@@ -81,8 +86,7 @@ class RowBlock(abc.ABC):
         self.streamed_names = [name for name in streamed if name in refs]
         # With no block at all, `top` could be negative.
         self.row_blocks = at_least(ceil_divide(self.row.extent, height), 1)
-        # For the gradient of the bias, a work-group takes one block of scores of several heads.
-        self.sums_heads = "bias" in self.parts.stores
+        self.sums_heads = sums_heads(frame.kernel)
         self.pages, self._lefts = Pages(frame), dict[Size, Size]()
         self.open_blocks: OpenBlocks | None = None
         self.spans: Spans | None = None
@@ -100,9 +104,7 @@ class RowBlock(abc.ABC):
 
     def begin(self) -> None:
         """Launch a work-group for each resident block."""
-        owners = self.anchor.batch.extent
-        if self.sums_heads:
-            owners = self.anchor.split.extent * self._column_blocks()
+        owners = self.owners()
         group = self.launch(high(owners * self.row_blocks))
         self.room = owners * self.row_blocks - 1 - group  # negative where it has no work
         self.take(*divide(group, self.row_blocks))
@@ -114,8 +116,18 @@ class RowBlock(abc.ABC):
         if self.sums_heads:
             (self.batch, self.first), self.blocks = divide(batch, self._column_blocks()), 1
         else:
-            self.spans = self._spans()
+            self.spans = self.find_spans()
             self.first, self.blocks = self._blocks_seen()
+
+    def owners(self) -> Size:
+        """The heads, or the blocks of keys of each matrix of the bias's gradient."""
+        anchor = self.anchor
+        return (
+            anchor.split.extent * self._column_blocks() if self.sums_heads else anchor.batch.extent
+        )
+
+    def heads_summed_in(self, owner: Size) -> contextlib.AbstractContextManager[Size]:
+        return self.parts.heads_summed_in(owner)
 
     def _column_blocks(self) -> Size:
         return at_least(ceil_divide(self.column.extent, self.block), 1)
@@ -151,8 +163,9 @@ class RowBlock(abc.ABC):
     @abc.abstractmethod
     def store(self, part: str, sums: Value) -> None: ...
 
-    def start(self) -> None:  # noqa: B027 (Hopper's producer does it)
-        """Load the resident block."""
+    @abc.abstractmethod
+    def start(self) -> None:
+        """Load the resident block, or wait for it."""
 
     def run(self) -> None:
         if self.sums_heads:
@@ -206,7 +219,7 @@ class RowBlock(abc.ABC):
     def combine(self, a: Value, b: Value, is_maximum: bool) -> Value:
         return larger(self.code, a, b) if is_maximum else self.code.add(a, b)
 
-    def _spans(self) -> Spans | None:
+    def find_spans(self) -> Spans | None:
         find = spans_of_key_block if self.is_key_block else spans_of_query_block
         return (
             find(self.parts, self.batch, self.top, self.height) if self.parts.is_bounded else None
@@ -277,8 +290,8 @@ class RowBlock(abc.ABC):
     def _bias_gradient(self) -> None:
         code, owner, run = self.code, self.batch, self.score_run
         total = code.register(0, float32, self.score_lanes)
-        with self.parts.heads_summed_in(owner) as self.batch:
-            self.spans = self._spans()
+        with self.heads_summed_in(owner) as self.batch:
+            self.spans = self.find_spans()
             self.start()
             of_scores = self._score_gradients(0)[1]
             if "gate" in self.parts.refs:

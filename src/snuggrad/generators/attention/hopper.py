@@ -7,8 +7,9 @@ for a bias that is a whole matrix, and for their results.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -21,6 +22,7 @@ from snuggrad.generators.attention.gpu_common import (
     Addition,
     accumulator_count,
     is_key_block,
+    sums_heads,
 )
 from snuggrad.generators.attention.gpu_fragments import FragmentRowBlock
 from snuggrad.generators.attention.gpu_skipping import open_keys
@@ -32,7 +34,7 @@ from snuggrad.generators.attention.hopper_loads import (
     vector_names,
 )
 from snuggrad.generators.attention.hopper_schedule import Schedule, axes_of, is_balanced, is_uneven
-from snuggrad.generators.attention.operands import at_least, is_backward, is_whole, stores_by_part
+from snuggrad.generators.attention.operands import at_least, is_backward, is_whole
 from snuggrad.generators.config import Config, first_fitting, length_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu import tma_pipeline
@@ -84,8 +86,7 @@ class HopperAttention(Config):
 
         matrices = [(name, ref) for name, ref in anchor.operands if name in rows]
         return (
-            _width(kernel) <= 128
-            and "bias" not in stores_by_part(kernel)
+            cls(2, 64, 2).fits(kernel, target)
             and min(length_of(anchor.query), length_of(anchor.key)) >= 16
             and all(kernel.values[x].dtype.is_half and can_fetch(name, x) for name, x in matrices)
         )
@@ -94,7 +95,9 @@ class HopperAttention(Config):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         row, column = axes_of(kernel)
         blocks: Sequence[int] = (64,) if is_key_block(kernel) else (128, 64)
-        if isinstance(length := column.extent, int) and length < 512 and not is_uneven(kernel):
+        if sums_heads(kernel):
+            blocks = (64,)
+        elif isinstance(length := column.extent, int) and length < 512 and not is_uneven(kernel):
             # The last block is padded, and each step costs about as much as eight more columns.
             sizes = (x for x in cls.CHOICES["block"] if x < 128 or x in blocks)
             blocks = sorted(sizes, key=lambda x: -(-length // x) * (x + 8))
@@ -118,7 +121,8 @@ class HopperAttention(Config):
         scores = (1 + is_backward(kernel)) * self.block // 2
         per_column = 4 if kernel.anchor_as(Attention).dropout else 8
         by_column = self.block // per_column if is_key_block(kernel) else 0  # statistics and seeds
-        registers = _width(kernel) // 2 * accumulator_count(kernel) + scores + by_column + 24
+        sums = self.block if sums_heads(kernel) else _width(kernel) // 2 * accumulator_count(kernel)
+        registers = sums + scores + by_column + 24
         return registers <= tma_pipeline.REGISTERS[self.consumers] and tma_pipeline.has_room(
             self.local_bytes(kernel), self.consumers, target
         )
@@ -136,14 +140,15 @@ class _HopperRowBlock(FragmentRowBlock):
     def __init__(self, knobs: HopperAttention, frame: Frame) -> None:
         self.knobs, self.width = knobs, _width(frame.kernel)
         super().__init__(frame, 64 * knobs.consumers, knobs.block)
-        code, copies, self.sum_lanes = self.code, 1 + knobs.is_persistent, self.width // 2
+        code, copies = self.code, 1 + knobs.is_persistent
+        self.score_lanes, self.sum_lanes = knobs.block // 2, self.width // 2
         self.resident = self._tiles(self.resident_names, self.row, self.height, copies)
         self.streamed = self._tiles(self.streamed_names, self.column, knobs.block, knobs.stages)
         self.row_vectors = Vectors(self.parts, self.row, self.height, copies)
         self.column_vectors = Vectors(self.parts, self.column, knobs.block, knobs.stages)
         # Under a padding mask, the producers find the blocks to visit and pass them on here.
         is_padded = "bias" in vector_names(frame.kernel)[self.anchor.key]
-        is_trimmed = is_padded and self.anchor.zeroes_masked_rows
+        is_trimmed = is_padded and self.anchor.zeroes_masked_rows and not self.sums_heads
         self.trimmed = code.local(int32, 2 * copies) if is_trimmed else None
         self.outer_ring = WarpRing(code, copies, knobs.consumers)
         self.ring = WarpRing(code, knobs.stages, knobs.consumers)
@@ -158,7 +163,7 @@ class _HopperRowBlock(FragmentRowBlock):
         return [kind(frame, ref, sizes, copies) for kind, ref in zip(kinds, refs, strict=True)]
 
     def begin(self) -> None:
-        self.schedule = Schedule(self.frame, self.row_blocks)
+        self.schedule = Schedule(self.frame, self.owners(), self.row_blocks)
         slots = self.code.target.cores * tma_pipeline.RESIDENT[self.knobs.consumers]
         tiles = high(self.schedule.tiles)
         self.launch(min(tiles, slots) if self.knobs.is_persistent else tiles)
@@ -199,9 +204,27 @@ class _HopperRowBlock(FragmentRowBlock):
     def _most_blocks(self) -> int:
         return -(-length_of(self.column) // self.block)
 
+    @contextlib.contextmanager
+    def heads_summed_in(self, owner: Size) -> Iterator[Size]:
+        """Only the heads that exist, since TMA must fetch no others."""
+        heads, owners = self.anchor.batch.extent, self.anchor.split.extent
+        has_keys = minimum(self.column.extent, 1)
+        with self.code.loop(ceil_divide(heads - owner, owners) * has_keys) as step:
+            yield self.code.bind(self.code.position(step * owners + owner), heads) + 0
+
     # The producers
 
     def _produce(self) -> None:
+        if not self.sums_heads:
+            self._produce_head()
+            return
+        owner = self.batch
+        with self.heads_summed_in(owner) as self.batch:
+            self.spans = self.find_spans()
+            self._produce_head()
+        self.batch = owner
+
+    def _produce_head(self) -> None:
         code = self.code
         first, blocks = self._blocks_open() if self.trimmed else (self.first, self.blocks)
         copy = self._fill(self.outer_ring, self.resident, self.row_vectors, self.top)
@@ -247,15 +270,17 @@ class _HopperRowBlock(FragmentRowBlock):
     # The consumers
 
     def _consume(self) -> None:
+        self.run()
+        if self.knobs.is_persistent and not self.sums_heads:
+            self.outer_ring.release(self.copy)
+
+    def start(self) -> None:
         code, self.copy = self.code, self.outer_ring.take()
         if self.trimmed:
             found = (code.load(self.trimmed, 2 * self.copy + n) for n in range(2))
             self.first, self.blocks = (code.bind(x, self._most_blocks() + 1) + 0 for x in found)
         rows, vectors = [self.own_row(n) for n in range(2)], self.row_vectors
         self.of_rows = {name: vectors.at(name, self.copy, rows) for name in vectors.memories}
-        self.run()
-        if self.knobs.is_persistent:
-            self.outer_ring.release(self.copy)
 
     def elements(self, name: str, step: Size, lanes: int) -> Value:
         if name in self.of_rows:
@@ -289,6 +314,10 @@ class _HopperRowBlock(FragmentRowBlock):
         return products
 
     def accumulate(self, step: Size, additions: Sequence[Addition]) -> None:
+        if self.sums_heads:
+            self.ring.release(self.stage)
+            self.outer_ring.release(self.copy)
+            return
         code, dtype = self.code, self.streamed[0].memory.dtype
         totals = [total for total, _, _ in additions]
         pairs = (intrinsics.pack_pairs(code, scores, dtype) for _, scores, _ in additions)

@@ -9,7 +9,7 @@ from snuggrad.core.index import Size, Var, ceil_divide, divide, high
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Attention, Kernel
 from snuggrad.fusion.paging import page_size
-from snuggrad.generators.attention.gpu_common import is_key_block
+from snuggrad.generators.attention.gpu_common import is_key_block, sums_heads
 from snuggrad.generators.attention.operands import at_least
 from snuggrad.generators.config import length_of
 from snuggrad.generators.frame import Frame
@@ -24,7 +24,8 @@ def axes_of(kernel: Kernel) -> tuple[Var, Var]:
 def is_uneven(kernel: Kernel) -> bool:
     """Whether some resident blocks see far more than others, as under a causal mask."""
     anchor = kernel.anchor_as(Attention)
-    return anchor.diagonal is not None or "stop" in dict(anchor.operands)
+    is_limited = anchor.diagonal is not None or "stop" in dict(anchor.operands)
+    return is_limited and not sums_heads(kernel)
 
 
 def is_balanced(kernel: Kernel, target: Target) -> bool:
@@ -35,7 +36,7 @@ def is_balanced(kernel: Kernel, target: Target) -> bool:
     refs, (row, column) = dict(kernel.anchor_as(Attention).operands), axes_of(kernel)
     has_matrix_bias = "bias" in refs and {row, column} <= kernel.varies_with[refs["bias"]]
     may_skip_much = "stop" in refs or (has_matrix_bias and length_of(column) >= 1024)
-    return not may_skip_much and _section_count(kernel, target) in (None, 1)
+    return sums_heads(kernel) or (not may_skip_much and _section_count(kernel, target) in (None, 1))
 
 
 def _section_count(kernel: Kernel, target: Target) -> int | None:
@@ -58,9 +59,8 @@ class Schedule:
     short ones. Even tiles go head by head.
     """
 
-    def __init__(self, frame: Frame, row_blocks: Size) -> None:
-        self.code, self.row_blocks = frame.code, row_blocks
-        self.heads = heads = frame.kernel.anchor_as(Attention).batch.extent
+    def __init__(self, frame: Frame, heads: Size, row_blocks: Size) -> None:
+        self.code, self.heads, self.row_blocks = frame.code, heads, row_blocks
         self.rows = axes_of(frame.kernel)[0].extent  # if there are none, nothing may be fetched
         sections = _section_count(frame.kernel, frame.code.target)
         self.section = at_least(ceil_divide(heads, sections), 1) if sections else None
