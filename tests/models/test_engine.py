@@ -276,13 +276,11 @@ def test_a_sequence_that_overflows_spoils_no_other(device):
             assert_greedy(request.prompt, reply)
 
 
-def test_chunks_of_fixed_sizes_as_for_tma(monkeypatch):
-    monkeypatch.setattr(programs, "_fixed_chunks", lambda model, chunk: (64, 32))
+def test_short_chunks_have_programs_of_their_own_as_on_hopper(monkeypatch):
+    monkeypatch.setattr(programs, "_chunk_bounds", lambda model, chunk: (32, chunk))
     model = new_model()
-    for length in (65, 110):
+    for length in (33, 110):
         assert_greedy(prompt := prompt_of(length, length), model.generate(prompt, 4))
-    chunk_for = model._generator._engine.programs.chunk_for
-    assert [chunk_for(n) for n in (1, 16, 17, 48, 49, 109)] == [16, 16, 32, 32, 64, 64]
 
 
 def test_the_plan_sizes_the_pool_and_the_budget_holds():

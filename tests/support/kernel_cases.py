@@ -22,6 +22,7 @@ CASES = {
     "matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 45, 150), (2, 150, 67), (67,)]),
     "half matmul": (lambda a, b, c: (a @ b + c).tanh(), [(2, 200, 152), (2, 152, 264), (200, 264)]),
     "half matmul turned": (lambda a, b: a.T @ b.T, [(328, 136), (75, 328)]),
+    "half skinny matmul": (lambda a, b, c: a @ b.T + c, [(21, 2120), (331, 2120), (21, 331)]),
     "half attention": (F.scaled_dot_product_attention, [(1, 2, 200, 64), *[(1, 2, 328, 64)] * 2]),
     "block-scaled matmul": (block_scaled_product, [(29, 5, 1), (80, 5, 1)]),
     "scan": (lambda x: wrap(build.scan(Op.ADD, node_of(x), 1)), [(5, 33, 9)]),

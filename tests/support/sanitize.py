@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import attention_cases
 import convolution_cases
 import kernel_cases
+import matmul_cases
 import numpy as np
 from cuda.bindings import driver as cu
 from helpers import plan_of, sample
@@ -36,6 +37,9 @@ def programs(rng):
             *shapes, options = convolution_cases.FETCHED[name]
             function = convolution_cases.with_gradients(convolution_cases.convolution(options))
             cases.append((function, shapes, None))
+        for function, *shapes in matmul_cases.PRODUCTS.values() if dtype.is_half else ():
+            halved = [matmul_cases.at_share(shape, 0.5) for shape in shapes]
+            cases.append((function, halved, matmul_cases.dynamic_of(shapes)))
         for function, shapes, dynamic in cases:
             yield function, [sample(*shape, dtype=dtype) for shape in shapes], dynamic
         for case in attention_cases.CASES.values():

@@ -107,6 +107,7 @@ CASES = QUICK | {
     "matrix-vector product": Case(_layer, [(1, 300), (300, 1100), (1100,)], sg.bfloat16),
     "bfloat16 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], sg.bfloat16),
     "float16 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], sg.float16),
+    "matmul of few rows": Case(_layer, [(5, 520), (520, 264), (264,)], sg.bfloat16),
     "TF32 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], settings={"tf32": True}),
     "matmul in images": Case(_layer, [(10, 32), (32, 24), (24,)], settings={"images": True}),
     "block-scaled matmul": Case(block_scaled_product, [(17, 3, 1), (48, 3, 1)]),

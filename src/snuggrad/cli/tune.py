@@ -133,7 +133,7 @@ def _language_work(
     )
     stepper = Stepper(net, length := min(GPU_CHUNK + 1, net.context))
     programs, arguments = stepper.programs, stepper.arguments(0, min(USUAL_LENGTH, length - 1))
-    sizes = [*programs.fixed_chunks, max(min(USUAL_LENGTH, length - 1), 1)]
+    sizes = [max(min(most, length - 1), 1) for most in programs.chunk_bounds]
     share = PREFILL_SHARE / len(sizes)
     return [
         *(Work(f"Reading {n} tokens", share, partial(stepper.prefill, [0] * n)) for n in sizes),

@@ -188,7 +188,9 @@ class _KAxis:
         outputs, *taps, channels = weights
         if geometry.groups > 1 or (product(taps) == 1 and set(geometry.steps) == {1}):
             return cls(geometry, tuple(taps), channels, False, channels)
-        uses_tma = target.has_wgmma and image.dtype.is_half and not variables(image.size)
+        uses_tma = (
+            target.has_wgmma and image.dtype.is_half and not any(map(variables, image.shape[1:]))
+        )
         uses_tma &= high(outputs) >= MIN_SIDE
         few = RUN // 2 if uses_tma else FEW_CHANNELS
         merges_last_tap = high(channels) <= few and geometry.dilations[-1] == 1

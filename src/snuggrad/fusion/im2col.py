@@ -11,8 +11,11 @@ from snuggrad.core.index import (
     Division,
     Size,
     Var,
+    coefficients_of,
     counter,
     high,
+    is_nonnegative,
+    minimum,
     stride_along,
     substitute,
     terms_of,
@@ -61,7 +64,7 @@ class Patches:
     pixel: Var
     k: Var
     start: int
-    images: int
+    images: Size
     image_stride: int
     slides: tuple[Slide, ...]  # the outermost first
     digits: tuple[Var, ...]  # of a position along K: its taps, and last its place in the run
@@ -77,15 +80,40 @@ def patches_of(load: Value, batch: Var, first: Var, second: Var) -> Patches | No
     used = {
         var for index in (*indices, batch.top, first.top, second.top) for var in variables(index)
     }
-    if not used <= {batch, first, second}:
+    if not {var for var in used if not var.is_symbol} <= {batch, first, second}:
         return None
     return _matched(indices, batch, first, second) or _matched(indices, batch, second, first)
+
+
+def end_of(condition: Size, axis: Var) -> tuple[Size, Size] | None:
+    """`size` and `shift`, if `condition` says `shift + axis < size` and TMA can see to that."""
+    if stride_along(condition, axis) != -1:
+        return None
+    size = coefficients_of(condition).get((), 0) + 1
+    shift = size - 1 - axis - condition
+    # A tensor map cannot be empty, and knows no symbols but sizes.
+    is_read = is_nonnegative(size - 1) or (
+        len(terms_of(size)) == 1
+        and is_nonnegative(size)
+        and all(isinstance(x, Var) for x in terms_of(size)[0][0])
+        and all(x.low or substitute(axis.extent, {x: 0}) == 0 for x in variables(size))
+    )
+    if not is_read or not variables(size) <= variables(axis.extent):
+        return None
+    if shift == 0:
+        return minimum(size, axis.extent), 0
+    return (size, shift) if is_nonnegative(shift) and axis.extent % RUN == 0 else None
 
 
 def _matched(indices: Iterable[Size], batch: Var, pixel: Var, k: Var) -> Patches | None:
     if batch.high and pixel.extent % RUN:
         return None  # a copy would run on into the next matrix
-    whole = counter("pixel", batch.extent * pixel.extent)
+    count, indices = batch.extent * pixel.extent, list(indices)
+    for condition in indices[1:] if batch.high else ():
+        if (end := end_of(condition, pixel)) and end[1] == batch * pixel.extent:
+            count = end[0]  # split-K's padding, which lies past the last image
+            indices.remove(condition)
+    whole = counter("pixel", count)
     indices = [substitute(index, {pixel: whole - batch * pixel.extent}) for index in indices]
     (pixels, digits), (offset, *conditions) = split_into_digits((whole, k), indices)
     *taps, run = digits
@@ -95,7 +123,8 @@ def _matched(indices: Iterable[Size], batch: Var, pixel: Var, k: Var) -> Patches
         for atoms, _ in terms_of(index)
         if atoms
     )
-    if not is_linear or stride_along(offset, run) != 1 or run.extent % RUN:
+    is_fixed = not any(variables(digit.top) for digit in (*pixels[1:], *digits))
+    if not (is_linear and is_fixed) or stride_along(offset, run) != 1 or run.extent % RUN:
         return None
     limits = [c for c in conditions if variables(c) == {run} and stride_along(c, run) == -1]
     conditions = [c for c in conditions if c not in limits]
@@ -109,8 +138,11 @@ def _matched(indices: Iterable[Size], batch: Var, pixel: Var, k: Var) -> Patches
             return None
         taps = [tap for tap in taps if tap is not slides[-1].tap]
     *inner, outer = found = [slide for slide in slides if slide]
+    images = pixels[0].extent, outer.stride
     if not inner or outer != Slide(outer.count, outer.stride, outer.count):
-        inner, outer = found, Slide(1, outer.size * outer.stride, 1)
+        if variables(pixels[0].top):
+            return None  # only the number of images may be dynamic
+        inner, images = found, (1, outer.size * outer.stride)
     start = _constant(offset) - sum(slide.first * slide.stride for slide in inner)
     bits = _CORNER_BITS.get(len(inner), 0)
     if taps or conditions or not bits or not all(slide.fits(bits) for slide in inner):
@@ -118,7 +150,6 @@ def _matched(indices: Iterable[Size], batch: Var, pixel: Var, k: Var) -> Patches
     if start % ALIGNED or any(x.stride <= 0 or x.stride % ALIGNED for x in found):
         return None
     channels = min([high(run.extent), *(_constant(limit) + 1 for limit in limits)])
-    images = outer.size, outer.stride
     return Patches(batch, pixel, k, start, *images, tuple(reversed(inner)), digits, channels)
 
 
@@ -170,7 +201,7 @@ def split_into_digits(
             for x in _divisions(indices)
             for number, digits in enumerate(numbers)
             for at, digit in enumerate(digits)
-            if x.numerator is digit and digit.extent % x.divisor == 0
+            if x.numerator is digit and isinstance(x.divisor, int) and digit.extent % x.divisor == 0
         )
         if (cut := next(cuts, None)) is None:
             return numbers, indices

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from snuggrad.core.image import IN_IMAGES, image_for
 from snuggrad.core.index import (
     Size,
     Var,
+    ceil_divide,
     coefficients_of,
     counter,
     high,
     is_fixed,
     is_nonnegative,
+    recombined,
     stride_along,
     substitute,
     terms_of,
+    variables,
 )
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import flatten, product
@@ -26,7 +30,8 @@ from snuggrad.core.target import Target
 from snuggrad.fusion.batch_gather import reads_in_place
 from snuggrad.fusion.block_scaled import dequantized_root
 from snuggrad.fusion.im2col import ALIGNED as ALIGNED
-from snuggrad.fusion.im2col import patches_of
+from snuggrad.fusion.im2col import RUN, end_of, patches_of
+from snuggrad.fusion.kernel import Conditions, Load
 from snuggrad.fusion.lower import Body, view_offset
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
@@ -34,6 +39,9 @@ from snuggrad.graph.decompose import slice_along
 from snuggrad.graph.node import Node
 
 MIN_SIDE = 32  # of a product that is worth tensor cores
+FEW_ROWS = 64  # so few that a product's time is that of reading its weights
+MIN_STREAMED = 256  # each side of such weights
+MAX_CLUSTER = 8  # work-groups
 MAX_FUSED_ROWS = 128  # one block of rows, so that a product dequantises each weight once
 
 
@@ -47,15 +55,26 @@ class Layout:
     # Parts of the batch's number, each with its stride. A start that depends on symbols is one too,
     # so that a new position or a loop's step needs no new tensor map.
     batches: tuple[tuple[Size, Size], ...]
+    spans: Mapping[Var, Span]  # of the two axes
 
 
-def layout_of(offset: Size, first: Var, second: Var) -> Layout | None:
+class Span(NamedTuple):
+    """Position `i` of an axis is `shift + i` of `size` stored ones. The rest is zero padding."""
+
+    size: Size
+    shift: Size = 0  # it depends on the batch, whose matrices then take consecutive ranges
+
+
+def layout_of(offset: Size, first: Var, second: Var, valid: Conditions = ()) -> Layout | None:
     """The layout that `offset` describes for the matrix axes `first` and `second`, if it is one."""
     strides = {axis: stride_along(offset, axis) for axis in (first, second)}
     inner, outer = (first, second) if strides[first] == 1 else (second, first)
     if strides[inner] != 1 or (pitch := strides[outer]) is None or not _is_stride(pitch):
         return None
-    parts = coefficients_of(offset - inner - outer * pitch)
+    if (spans := _spans(valid, first, second)) is None:
+        return None
+    offset -= inner + spans[inner].shift + (outer + spans[outer].shift) * pitch
+    parts = coefficients_of(offset)
     fixed = parts.pop((), 0)
     start = dict(terms_of(fixed)).get((), 0)
     batches: list[tuple[Size, Size]] = [(atoms[0], stride) for atoms, stride in parts.items()]
@@ -68,7 +87,18 @@ def layout_of(offset: Size, first: Var, second: Var) -> Layout | None:
     )
     if not is_plain or len(batches) > 3 or start < 0 or start % ALIGNED:
         return None
-    return Layout(start, inner, pitch, tuple(batches))
+    return Layout(start, inner, pitch, tuple(batches), spans)
+
+
+def _spans(valid: Conditions, first: Var, second: Var) -> dict[Var, Span] | None:
+    """None unless each of the conditions is the end of an axis."""
+    spans = {}
+    for condition in valid:
+        axis, other = (first, second) if first in variables(condition) else (second, first)
+        if axis in spans or other in variables(condition) or not (end := end_of(condition, axis)):
+            return None
+        spans[axis] = Span(*end)
+    return {axis: spans.get(axis, Span(axis.extent)) for axis in (first, second)}
 
 
 def _is_stride(size: Size) -> bool:
@@ -104,14 +134,33 @@ def contiguous_source(x: Node) -> Node:
 
 def _traced(matrices: Node) -> tuple[Node, Size, list[Var]]:
     axes = [counter(f"axis{n}", size) for n, size in enumerate(matrices.shape)]
-    return *behind_views(matrices, flatten(axes, matrices.shape)), axes
+    source, offset = behind_views(matrices, flatten(axes, matrices.shape))
+    return source, recombined(offset), axes
 
 
 def uses_tensor_cores(node: Node, target: Target) -> bool:
     if not (isinstance(node.op, ops.Contract) and target.has_mma_for(node.inputs[0].dtype)):
         return False
     sizes = (*node.shape, node.inputs[0].shape[2])
-    return all(isinstance(size, int) for size in sizes) and min(map(high, sizes[1:])) >= MIN_SIDE
+    if not (target.has_wgmma or all(isinstance(size, int) for size in sizes)):
+        return False
+    return min(map(high, sizes[1:])) >= MIN_SIDE or _streams_weights(node, target)
+
+
+def is_skinny(sizes: Sequence[Size]) -> bool:
+    """Whether a product has a few rows, and a large matrix of fixed size."""
+    batch, m, n, k = sizes
+    is_large = all(isinstance(size, int) and size >= MIN_STREAMED for size in (n, k))
+    return is_large and isinstance(batch, int) and 1 < high(m) <= FEW_ROWS
+
+
+def _streams_weights(node: Node, target: Target) -> bool:
+    """Whether it is skinny, and TMA can fetch its matrix as the caller holds it."""
+    left, right = node.inputs
+    if not (target.has_wgmma and left.dtype.is_half and is_skinny([*node.shape, left.shape[2]])):
+        return False
+    source = copied_source(right, target)
+    return bool(source and isinstance(source.op, ops.Input)) and is_contiguous_along(left, 2)
 
 
 def fetched_factors(order: Sequence[Node], target: Target) -> Iterator[Node]:
@@ -131,21 +180,26 @@ def fetched_factors(order: Sequence[Node], target: Target) -> Iterator[Node]:
             yield node.inputs[1]
 
 
-def copied_source(matrices: Node, target: Target) -> Node | None:
+def copied_source(matrices: Node, target: Target, may_mask: bool = True) -> Node | None:
     """The node to materialise so that cp.async or TMA can fetch `matrices`, if there is one.
 
     They must then have a `Layout`, or be `Patches`. Tensor cores take their operands only that way.
+    With `may_mask`, padding at the end of an axis is left to TMA.
     """
     if reads_in_place(matrices):
         return None
     source, offset, axes = _traced(matrices)
-    image = _behind_padding(source)
+    image, last = _behind_padding(source), (axes[-2], axes[-1])
     if target.has_wgmma and len(axes) == 3 and not isinstance(image.op, ops.Fill):
         body = Body(materialized={image})
         ref = body.element(matrices, flatten(axes, matrices.shape))
-        if patches_of(list(body.values)[ref], *axes):
+        load = list(body.values)[ref]
+        if patches_of(load, *axes):
             return image
-    is_plain = not isinstance(source.op, ops.Parameter) and layout_of(offset, *axes[-2:])
+        is_padded = may_mask and image is not source
+        if is_padded and isinstance(load, Load) and layout_of(load.offset, *last, load.valid):
+            return image
+    is_plain = not isinstance(source.op, ops.Parameter) and layout_of(offset, *last)
     return source if is_plain else None
 
 
@@ -194,35 +248,53 @@ def with_image_source(matrices: Node, target: Target) -> Node:
 
 def with_rows_contiguous(matrices: Node) -> Node:
     source, offset, axes = _traced(matrices)
-    layout = None if isinstance(source.op, ops.Fill) else layout_of(offset, *axes[1:])
+    layout = None if isinstance(source.op, ops.Fill) else layout_of(offset, axes[1], axes[2])
     return matrices if layout and layout.inner is axes[2] else _copied(matrices)
 
 
 def _copied(matrices: Node) -> Node:
     width = matrices.shape[2]
-    padded = build.elementwise(Op.COPY, build.pad(matrices, 2, 0, -width % ALIGNED, 0))
+    padding = ceil_divide(width, ALIGNED) * ALIGNED - width
+    padded = build.elementwise(Op.COPY, build.pad(matrices, 2, 0, padding, 0))
     return slice_along(padded, 2, 0, 1, width)
 
 
 def split_k(node: Node, target: Target) -> Node:
     """Split-K: make a GEMM with a small result and a long K into a batch, and sum that batch."""
+    (batch, m, n), k = node.shape, node.inputs[0].shape[2]
+    tiles = high(batch) * -(-high(m) // 128) * -(-high(n) // 128)
+    most = min(target.cores // tiles, high(k) // 1024)
+    if _streams_weights(node, target):
+        most //= MAX_CLUSTER  # its kernel splits K within a cluster
+    if most < 2:
+        return node
+    uses_copies = uses_tensor_cores(node, target)
+    fetched = [x for x in (0, 1) if uses_copies and copied_source(node.inputs[x], target)]
+    splits = [
+        (p, k // p) for unit in (RUN, ALIGNED) for p in range(most, 1, -1) if k % (p * unit) == 0
+    ]
+    if target.has_wgmma and len(fetched) == 2:  # TMA pads for nothing
+        splits.insert(0, (most, ceil_divide(k, most * RUN) * RUN))
+    for parts, each in splits[:2]:
+        sides = _in_parts(node, parts, each)
+        # Idle cores cost less than operands that cp.async and TMA cannot fetch.
+        if all(_is_fetched_alike(node.inputs[x], sides[x], target) for x in fetched):
+            partial = build.derive(
+                node.op, sides, (sides[0].shape[0], m, n), node.dtype.computed_as
+            )
+            total = build.reduce(Op.ADD, build.reshape(partial, (batch, parts, m, n)), [1])
+            return build.reshape(build.cast(total, node.dtype), node.shape)
+    return node
+
+
+def _in_parts(node: Node, parts: int, each: Size) -> tuple[Node, Node]:
     (left, right), (batch, m, n) = node.inputs, node.shape
-    k, tiles = left.shape[2], high(batch) * -(-high(m) // 128) * -(-high(n) // 128)
-    if not isinstance(k, int):
-        return node
-    if (most := min(target.cores // tiles, k // 1024)) < 2:
-        return node
-    counts = (p for unit in (64, ALIGNED) for p in range(most, 1, -1) if k % (p * unit) == 0)
-    if (parts := next(counts, None)) is None:
-        return node
-    shape, each = (product((batch, parts)), m, n), k // parts
+    padding, count = parts * each - left.shape[2], product((batch, parts))
+    left, right = build.pad(left, 2, 0, padding, 0), build.pad(right, 1, 0, padding, 0)
     left = build.permute(build.reshape(left, (batch, m, parts, each)), (0, 2, 1, 3))
-    sides = build.reshape(left, (*shape[:2], each)), build.reshape(right, (shape[0], each, n))
-    if uses_tensor_cores(node, target) and any(
-        copied_source(whole, target) and not copied_source(side, target)
-        for whole, side in zip(node.inputs, sides, strict=True)
-    ):
-        return node  # idle cores cost less than operands that cp.async and TMA cannot fetch
-    partial = build.derive(node.op, sides, shape, node.dtype.computed_as)
-    total = build.reduce(Op.ADD, build.reshape(partial, (batch, parts, m, n)), [1])
-    return build.reshape(build.cast(total, node.dtype), node.shape)
+    return build.reshape(left, (count, m, each)), build.reshape(right, (count, each, n))
+
+
+def _is_fetched_alike(whole: Node, parts: Node, target: Target) -> bool:
+    """Whether `parts` need no copy that `whole` does not."""
+    return copied_source(parts, target) is copied_source(whole, target)

@@ -90,12 +90,13 @@ def choose_materialized(
     materialized |= stored_for_gathers(order)
     passed = (x for node in order if isinstance(node.op, Custom) for x in operands_of(node))
     materialized |= {x for x in passed if not isinstance(x.op, ops.Parameter)}
-    factors = list(fetched_factors(order, target))
+    sources = [copied_source(x, target) for x in fetched_factors(order, target)]
     attending = [node for node in order if isinstance(node.op, ops.Attend)]
-    factors += [x for node in attending for x in factors_of(node)]
+    factors = [x for node in attending for x in factors_of(node)]
+    sources += [copied_source(x, target, may_mask=False) for x in factors]
     materialized.update(*map(stored_for, attending))
     paged = set[Node]().union(*map(inlined_in, attending))
-    materialized |= {source for x in factors if (source := copied_source(x, target))}
+    materialized.update(filter(None, sources))
     if target.image_channel_bytes:
         factors = [x for node in order if isinstance(node.op, ops.Contract) for x in node.inputs]
         materialized |= {source for x in factors if (source := image_source(x))}

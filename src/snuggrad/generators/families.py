@@ -22,6 +22,7 @@ from snuggrad.generators.matmul.cpu import PackedMatmul
 from snuggrad.generators.matmul.cpu_blocks import BlockScaledMatmul
 from snuggrad.generators.matmul.direct import DirectMatmul
 from snuggrad.generators.matmul.hopper import HopperMatmul
+from snuggrad.generators.matmul.skinny import SkinnyMatmul
 from snuggrad.generators.matmul.tf32 import Tf32Matmul
 from snuggrad.generators.matmul.tiled import TiledMatmul
 from snuggrad.generators.matmul.warp import WarpMatmul
@@ -47,6 +48,7 @@ FAMILIES: tuple[type[Config], ...] = (
     RowSweep,
     BlockScaledMatmul,
     PackedMatmul,
+    SkinnyMatmul,
     HopperMatmul,
     *attention.FAMILIES,
     WarpMatmul,

@@ -132,7 +132,8 @@ class Point:
                 return code.load(memory, offset, conditions, is_stable=True)
             case ir.Apply(dtype, op, arguments):
                 operands = [self.values[argument] for argument in arguments]
-                is_wide = code.target.capabilities.has_math_intrinsics and operands[0].lanes > 1
+                is_wide = any(x.lanes > 1 for x in operands)
+                is_wide &= code.target.capabilities.has_math_intrinsics
                 if op is Op.DIVIDE and dtype is float32 and is_wide:
                     return intrinsics.divide(code, *operands)
                 return compute(code, op, *operands)

@@ -45,7 +45,7 @@ def gelu(input: Node, is_exact: bool) -> Node:
     def rule(gradient: Node, _: Node, inputs: tuple[Node, ...]) -> list[Node]:
         g, x = widened(gradient), widened(build.optimization_barrier(inputs[0]))
         if is_exact:
-            density = apply(Op.EXP, _times(-0.5, x) * x) / math.sqrt(math.tau)
+            density = _times(math.tau**-0.5, apply(Op.EXP, _times(-0.5, x) * x))
             return _cast_like(inputs, g * (_times(0.5, _erf_gate(x)) + x * density))
         gate = Term(sigmoid((x * _plus(_LINEAR, _times(_CUBIC, x) * x)).node))
         slope = _plus(_LINEAR, _times(3 * _CUBIC, x) * x)

@@ -183,7 +183,7 @@ def mbarrier_arrive_remote(code: Builder, barrier: Address, member: Size) -> Non
     code.intrinsic(Intrinsic.MBARRIER_ARRIVE_REMOTE, barrier, member)
 
 
-def mbarrier_expect(code: Builder, barrier: Address, nbytes: int) -> None:
+def mbarrier_expect(code: Builder, barrier: Address, nbytes: Size) -> None:
     """Arrive, and make the phase also wait for TMA copies of `nbytes` in all."""
     code.intrinsic(Intrinsic.MBARRIER_EXPECT, barrier, nbytes)
 

@@ -61,7 +61,7 @@ class Memory:
 class TensorMap:
     """A TMA descriptor of an array. Axes come innermost first.
 
-    Sizes and strides may have a call's symbols, but not a loop's step, which only the device knows.
+    Its shape may have a call's symbols, but not a loop's step, which only the device knows.
     """
 
     parameter: int
@@ -69,14 +69,16 @@ class TensorMap:
     start: int  # in elements, like the strides
     sizes: tuple[Size, ...]
     strides: tuple[Size, ...]  # for all axes but the innermost
-    box: tuple[int, ...]  # what one copy moves; with `steps`, channels and pixels
+    box: tuple[Size, ...]  # what one copy moves; with `steps`, channels and pixels
     steps: tuple[int, ...] = ()  # im2col mode: the strides of the windows along the spatial axes
     firsts: tuple[int, ...] = ()  # where the first window starts
     overhangs: tuple[int, ...] = ()  # how far beyond the last position the last one starts
 
     @property
     def symbols(self) -> frozenset[Var]:
-        return frozenset(var for size in (*self.sizes, *self.strides) for var in variables(size))
+        return frozenset(
+            var for size in (*self.sizes, *self.strides, *self.box) for var in variables(size)
+        )
 
 
 class Intrinsic(enum.StrEnum):

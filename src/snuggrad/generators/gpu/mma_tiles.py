@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.dtypes import float32
-from snuggrad.core.index import Size, Var, divide
+from snuggrad.core.index import Size, Var, divide, stride_along
 from snuggrad.fusion.kernel import Kernel, Load, Product, Ref, Store
-from snuggrad.fusion.layout import Layout, layout_of
+from snuggrad.fusion.layout import ALIGNED, Layout, layout_of
 from snuggrad.generators.frame import Frame
 from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Value, lane
@@ -18,12 +18,14 @@ _STAGED_PITCH = STAGED_COLUMNS + 8
 STAGING_BYTES = 16 * _STAGED_PITCH * 4  # for each warp
 
 
-def plain_layout(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Layout | None:
+def plain_layout(
+    kernel: Kernel, ref: Ref, first: Var, second: Var, may_mask: bool = False
+) -> Layout | None:
     """The layout of a value that is a plain load, which cp.async or TMA can therefore fetch."""
     load = kernel.values[ref]
-    if not isinstance(load, Load) or load.valid or kernel.lookups_in(load.offset):
+    if not isinstance(load, Load) or (load.valid and not may_mask) or kernel.sources[ref]:
         return None
-    return layout_of(load.offset, first, second)
+    return layout_of(load.offset, first, second, load.valid)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ def streamed_loads(kernel: Kernel, stores: Sequence[Store], row: Var, column: Va
     ]
 
 
+def stores_in_vectors(stores: Sequence[Store], column: Var) -> bool:
+    """False if rows start at odd addresses. Threads then store single elements, side by side."""
+    return not any(
+        stride_along(x.offset, column) == 1 and (x.offset - column) % (ALIGNED // 2) != 0
+        for x in stores
+    )
+
+
 class Epilogue:
     """Rearranges fragments in local memory, so that each thread stores eight adjacent columns."""
 
@@ -61,15 +71,19 @@ class Epilogue:
         (line, quarter), start = divide(own, 4), warp * 16 * _STAGED_PITCH
         products = [ref for ref, value in enumerate(kernel.values) if isinstance(value, Product)]
         prefetched = streamed_loads(kernel, stores, self.row, self.column)
+        # A thread's two vectors lie along rows, or else down a column.
+        places = [(line + down, quarter * 8 + lane(8)) for down in (0, 8)]
+        if not stores_in_vectors(stores, self.column):
+            places = [(down + lane(8), own) for down in (0, 8)]
         steps = []
         # Rows are the inner loop, so that what is loaded for a column is live only briefly.
         for first in range(0, fragment_rows[0].sums.lanes // 4, step):
             for fragment_row in fragment_rows:
-                column = fragment_row.corner[self.column] + (first + quarter) * 8 + lane(8)
-                rows = (fragment_row.corner[self.row] + line + down for down in (0, 8))
+                corner = fragment_row.corner
+                top, left = corner[self.row], corner[self.column] + first * 8
                 points = [
-                    self.frame.at({**fragment_row.corner, self.row: row, self.column: column})
-                    for row in rows
+                    self.frame.at({**corner, self.row: top + row, self.column: left + column})
+                    for row, column in places
                 ]
                 lanes = (range(4 * n, 4 * n + 4) for n in range(first, first + step))
                 steps.append(
@@ -89,10 +103,8 @@ class Epilogue:
                         self.staging, offset, code.shuffle([fragment], (2 * half, 2 * half + 1))
                     )
             intrinsics.sync_warp(code)
-            for half, point in enumerate(points):
-                sums = code.load(
-                    self.staging, start + (line + 8 * half) * _STAGED_PITCH + 8 * quarter + lane(8)
-                )
+            for (row, column), point in zip(places, points, strict=True):
+                sums = code.load(self.staging, start + row * _STAGED_PITCH + column)
                 point.values |= dict.fromkeys(products, sums)
             intrinsics.sync_warp(code)
             for point in points:

@@ -6,11 +6,12 @@ import abc
 from collections.abc import Callable, Mapping
 
 from snuggrad.core.dtypes import uint64
-from snuggrad.core.index import Size, Var, divide, high, substitute, within
+from snuggrad.core.index import Size, Var, divide, high, minimum, substitute, within
 from snuggrad.core.shapes import Shape, unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.im2col import RUN, Patches, patches_of
 from snuggrad.fusion.kernel import Contraction, Kernel, Load, Ref
+from snuggrad.fusion.layout import Layout, Span
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.mma_tiles import STAGING_BYTES, plain_layout
 from snuggrad.loops import intrinsics
@@ -57,6 +58,7 @@ class Tile(abc.ABC):
         self.lines, self.width, self.multicast = sizes[self.outer], sizes[inner], multicast
         self.box = BOX, self.lines // multicast
         self.nbytes = self.lines * self.width * load.dtype.itemsize
+        self.fetched_bytes: Size = self.nbytes
         self.memory = self.code.local(load.dtype, copies * self.lines * self.width)
 
     @abc.abstractmethod
@@ -87,30 +89,46 @@ class Tile(abc.ABC):
 
 
 class BoxTile(Tile):
-    """A tile of a plain load."""
+    """A tile of a plain load.
+
+    TMA writes zeros for a line past the end, which takes four times as long as to copy one. So a
+    short matrix gets a smaller box, if its lines lie along an axis whose results are `masked`.
+    """
 
     def __init__(
-        self, frame: Frame, ref: Ref, sizes: Mapping[Var, int], copies: int, multicast: int = 1
+        self,
+        frame: Frame,
+        ref: Ref,
+        sizes: Mapping[Var, int],
+        copies: int,
+        multicast: int = 1,
+        masked: Var | None = None,
     ) -> None:
-        layout = plain_layout(frame.kernel, ref, *sizes)
+        layout = box_layout(frame.kernel, ref, *sizes)
         assert layout
         super().__init__(frame, ref, sizes, layout.inner, copies, multicast)
         self.layout = layout
+        box: Shape = self.box
+        if masked is self.outer and layout.spans[masked] == Span(masked.extent) and multicast == 1:
+            box = BOX, minimum(self.lines, masked.extent)
+            self.fetched_bytes = self.nbytes // self.lines * box[1]
         self.array = self.code.tensor_map(
             self.source,
             layout.start,
             (
-                self.inner.extent,
-                self.outer.extent,
+                layout.spans[self.inner].size,
+                layout.spans[self.outer].size,
                 *(high(x) + 1 for x, _ in layout.batches),
             ),
             (layout.pitch, *(stride for _, stride in layout.batches)),
-            (*self.box, *[1] * len(layout.batches)),
+            (*box, *[1] * len(layout.batches)),
         )
 
     def _locate(self, corner: Mapping[Var, Size]) -> tuple[TensorMap, Shape, Shape]:
         batches = [substitute(part, corner) for part, _ in self.layout.batches]
-        return self.array, (corner[self.inner], corner[self.outer], *batches), ()
+        axes, spans = (self.inner, self.outer), self.layout.spans
+        at = [substitute(axis + spans[axis].shift, corner) for axis in axes]
+        return self.array, (*at, *batches), ()
 
 
 class PatchTile(Tile):
@@ -143,6 +161,10 @@ class PatchTile(Tile):
         return self.image, (k[-1], *starts[::-1], image), taps[::-1]
 
 
+def box_layout(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Layout | None:
+    return plain_layout(kernel, ref, first, second, may_mask=True)
+
+
 def patches_in(kernel: Kernel, ref: Ref, first: Var, second: Var) -> Patches | None:
     return patches_of(kernel.values[ref], kernel.anchor_as(Contraction).batch, first, second)
 
@@ -170,7 +192,7 @@ class Ring:
         else:
             intrinsics.cluster_sync(code)
 
-    def fill(self, step: Size, nbytes: int) -> tuple[Size, Address]:
+    def fill(self, step: Size, nbytes: Size) -> tuple[Size, Address]:
         """Wait for the step's stage to be free. Returns it, and the mbarrier for its copies."""
         stage = self._wait_until_free(step)
         intrinsics.mbarrier_expect(self.code, self._full(stage), nbytes)
@@ -228,7 +250,7 @@ def specialize_warps(
     helpers = (code.thread.high + 1) // intrinsics.WARPGROUP - consumers
     role, own = code.thread // intrinsics.WARPGROUP, code.thread - consumers * intrinsics.WARPGROUP
     least, most = (96, 160) if finish else (40 if consumers < 3 else 32, REGISTERS[consumers])
-    moves_registers = not finish or helpers > 1  # three warpgroups have enough as they are
+    moves_registers = not finish or helpers == 2  # three or five warpgroups share them evenly
     with code.when(role - consumers):
         if moves_registers:
             intrinsics.set_register_limit(code, least, is_raised=False)

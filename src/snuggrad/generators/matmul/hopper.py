@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from snuggrad.core.dtypes import float32
-from snuggrad.core.index import Size, Var, ceil_divide, divide, high, substitute, terms_of, within
-from snuggrad.core.shapes import unflatten
+from snuggrad.core.index import (
+    Size,
+    Var,
+    ceil_divide,
+    divide,
+    evaluate,
+    high,
+    minimum,
+    substitute,
+    terms_of,
+    variables,
+    within,
+)
+from snuggrad.core.shapes import product, unflatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Kernel, Ref
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu import tma_pipeline
-from snuggrad.generators.gpu.mma_tiles import Epilogue, FragmentRow, plain_layout, streamed_loads
+from snuggrad.generators.gpu.mma_tiles import Epilogue, FragmentRow, streamed_loads
 from snuggrad.generators.matmul.hopper_epilogue import (
     EpilogueBuffer,
     epilogue_buffer_bytes,
@@ -63,7 +76,7 @@ class HopperMatmul(Config):
         "group_m": (1, 2, 4, 8, 16),
         "prefetch": (0, 1, 2, 4, 8),
         "cluster": (1, 2),
-        "epilogue_warps": (0, 3, 7),
+        "epilogue_warps": (0, 3, 7, 11),
     }
 
     @classmethod
@@ -73,10 +86,9 @@ class HopperMatmul(Config):
             target.has_wgmma
             and isinstance(anchor, Contraction)
             and kernel.values[anchor.left].dtype.is_half
-            and not kernel.symbols
             and max(map(length_of, kernel.axes)) < 2**31
             and all(
-                plain_layout(kernel, ref, axis, anchor.k)
+                tma_pipeline.box_layout(kernel, ref, axis, anchor.k)
                 or tma_pipeline.patches_in(kernel, ref, axis, anchor.k)
                 for ref, axis in ((anchor.left, anchor.row), (anchor.right, anchor.column))
             )
@@ -85,15 +97,24 @@ class HopperMatmul(Config):
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
         configs: list[Self] = []
-        for shape, cluster, epilogue_warps in itertools.product(_SHAPES, (1, 2), (0, 3, 7)):
-            prefetch = 4 if epilogue_warps == 3 or (epilogue_warps and _streams(kernel) == 1) else 2
+        # Eleven warps have few registers and need narrow tiles, which only a short K repays.
+        is_short = length_of(kernel.anchor_as(Contraction).k) <= 1024
+        warps = (0, 3, 7, 11) if is_short and 1 <= _streams(kernel) <= 2 else (0, 3, 7)
+        for shape, cluster, epilogue_warps in itertools.product(_SHAPES, (1, 2), warps):
+            prefetch = (
+                4 if epilogue_warps == 3 or (epilogue_warps == 7 and _streams(kernel) == 1) else 2
+            )
             deepest_first = (
                 cls(*shape, n, 8, prefetch, cluster, epilogue_warps) for n in (6, 5, 4, 3)
             )
             configs += itertools.islice((c for c in deepest_first if c.fits(kernel, target)), 1)
-        return min(configs, key=lambda config: config._time(kernel, target))
+        # Dynamic sizes count at their bounds, and with the largest of them at half.
+        bounds = {symbol: symbol.high for symbol in kernel.symbols}
+        halved = {x: (x.high + 1) // 2 for x in sorted(bounds, key=high)[-1:]}
+        cases = [bounds, bounds | halved] if bounds else [bounds]
+        return min(configs, key=lambda c: math.prod(c._time(kernel, target, x) for x in cases))
 
-    def _time(self, kernel: Kernel, target: Target) -> float:
+    def _time(self, kernel: Kernel, target: Target, sizes: Mapping[Var, int]) -> float:
         """Microseconds on the busiest core of an H100."""
         anchor, size = kernel.anchor_as(Contraction), self.rows * self.columns / 64**2
         lines = self.rows * _spanned(kernel, anchor.left, anchor.row)
@@ -101,11 +122,11 @@ class HopperMatmul(Config):
         k_tile = max(0.06 + 0.074 * size, 0.0014 * lines) * (1.06 if self.cluster > 1 else 1)
         if self.stages * self.consumers == 6:  # too few to hide the copies' latency
             k_tile *= 1.07 * 1.07 ** (self.row_tiles - 1)
-        products = k_tile * -(-length_of(anchor.k) // BLOCK_K)
+        products = k_tile * max(evaluate(ceil_divide(anchor.k.extent, BLOCK_K), sizes), 1)
         epilogue_size = len(kernel.needed_by(*(store.value for store in kernel.stores)))
         streams = _streams(kernel)
         epilogue = size * (0.3 + 0.01 * epilogue_size + 0.3 * streams * self.row_tiles**2)
-        count = -(-self.tiles(anchor) * self.cluster // target.cores)
+        count = -(-max(evaluate(self.tiles(anchor), sizes), 1) * self.cluster // target.cores)
         if self.consumers == 1:
             alone = 1.3 * products + 1.5 * epilogue  # one consumer cannot keep a core busy
             return count // 2 * max(2.2 * products + 1.3 * epilogue, alone) + count % 2 * alone
@@ -114,17 +135,21 @@ class HopperMatmul(Config):
         if self.epilogue_warps == 3:
             epilogue *= 1 + epilogue_size / 20
         elif streams:  # they have few registers to load into
-            epilogue *= 0.9 + (max(epilogue_size - 15, 0) / 12 if count > 1 else 0)
+            stalls = max(epilogue_size - 15, 0) / (12 if self.epilogue_warps == 7 else 36)
+            epilogue *= 0.9 + (stalls if count > 1 else 0)
         return (count - 1) * max(products + 0.05 * size, epilogue) + products + epilogue + 0.4
 
     @property
     def rows(self) -> int:
         return 64 * self.row_tiles * self.consumers
 
-    def tiles(self, anchor: Contraction) -> int:
-        """The number of tiles, counting as one those that a cluster takes together."""
-        down = -(-length_of(anchor.row) // (self.rows * self.cluster))
-        return length_of(anchor.batch) * down * -(-length_of(anchor.column) // self.columns)
+    def grid(self, anchor: Contraction) -> tuple[Size, Size, Size]:
+        """Matrices, and tiles down and across. Those that a cluster takes together count as one."""
+        down = ceil_divide(anchor.row.extent, self.rows * self.cluster)
+        return anchor.batch.extent, down, ceil_divide(anchor.column.extent, self.columns)
+
+    def tiles(self, anchor: Contraction) -> Size:
+        return product(self.grid(anchor))
 
     @property
     def helpers(self) -> int:
@@ -139,7 +164,8 @@ class HopperMatmul(Config):
         groups = tma_pipeline.RESIDENT[self.consumers] * (self.consumers + self.helpers)
         return (
             self.row_tiles * self.columns <= 256
-            and (self.columns < 256 or groups < 4)  # ptxas refuses more
+            and self.columns // 2 + 32 <= 512 // groups  # ptxas refuses more
+            and (self.helpers < 3 or self.row_tiles * self.columns <= 128)
             and tma_pipeline.has_room(
                 nbytes, self.consumers, target, is_staged=not self.epilogue_warps
             )
@@ -160,7 +186,7 @@ def _streams(kernel: Kernel) -> int:
 
 def _spanned(kernel: Kernel, ref: Ref, axis: Var) -> float:
     """The cache lines that one row of a tile touches, on average."""
-    layout = plain_layout(kernel, ref, axis, kernel.anchor_as(Contraction).k)
+    layout = tma_pipeline.box_layout(kernel, ref, axis, kernel.anchor_as(Contraction).k)
     factors = [factor for _, factor in terms_of(layout.pitch)] if layout else []
     return 2 - math.gcd(*factors, layout.start, BLOCK_K) / BLOCK_K if layout else 1
 
@@ -170,13 +196,13 @@ class _Pipeline:
         self.knobs, self.frame, self.code = knobs, frame, frame.code
         self.anchor = anchor = frame.kernel.anchor_as(Contraction)
         most = tma_pipeline.RESIDENT[knobs.consumers] * self.code.target.cores // knobs.cluster
-        self.clusters = min(knobs.tiles(anchor), most)
+        self.clusters = min(high(knobs.tiles(anchor)), most)
         group = tma_pipeline.launch(
             self.code, self.clusters * knobs.cluster, knobs.consumers, knobs.cluster, knobs.helpers
         )
         self.cluster, self.member = divide(group, knobs.cluster)
-        self.turns = ceil_divide(knobs.tiles(anchor) - self.cluster, self.clusters)
-        self.k_tiles = ceil_divide(anchor.k.extent, BLOCK_K)
+        self.turns = self.once(ceil_divide(knobs.tiles(anchor) - self.cluster, self.clusters))
+        self.k_tiles = self.once(ceil_divide(anchor.k.extent, BLOCK_K))
         self.left = self.tile(anchor.left, anchor.row, knobs.rows, multicast=1)
         self.right = self.tile(anchor.right, anchor.column, knobs.columns, knobs.cluster)
         threads = knobs.consumers * intrinsics.WARPGROUP, knobs.epilogue_warps * intrinsics.WARP
@@ -188,37 +214,49 @@ class _Pipeline:
         self.ring = tma_pipeline.Ring(self.code, knobs.stages, knobs.consumers, knobs.cluster)
 
     def tile(self, ref: Ref, axis: Var, size: int, multicast: int) -> tma_pipeline.Tile:
-        sizes = {axis: size, self.anchor.k: BLOCK_K}
-        kind = (
-            tma_pipeline.BoxTile
-            if plain_layout(self.frame.kernel, ref, *sizes)
-            else tma_pipeline.PatchTile
-        )
-        return kind(self.frame, ref, sizes, self.knobs.stages, multicast)
+        frame, sizes = self.frame, {axis: size, self.anchor.k: BLOCK_K}
+        if tma_pipeline.box_layout(frame.kernel, ref, *sizes):
+            return tma_pipeline.BoxTile(
+                frame, ref, sizes, self.knobs.stages, multicast, masked=axis
+            )
+        return tma_pipeline.PatchTile(frame, ref, sizes, self.knobs.stages, multicast)
+
+    def once(self, value: Size, bound: Size | None = None) -> Size:
+        """If `value` has dynamic sizes, work it out here. It is not negative, and below `bound`."""
+        if not any(var.is_symbol for var in variables(value)):
+            return value
+        return self.code.bind(self.code.position(value), high(bound or value + 1)) + 0
 
     def corner(self, turn: Size) -> dict[Var, Size]:
         """The tile scheduler: the batch, first row and first column of this work-group's tile."""
         knobs, anchor = self.knobs, self.anchor
-        down = high(ceil_divide(anchor.row.extent, knobs.rows * knobs.cluster))
-        group_m = next(n for n in range(knobs.group_m, 0, -1) if down % n == 0)
-        grid = (
-            anchor.batch.extent,
-            down // group_m,
-            ceil_divide(anchor.column.extent, knobs.columns),
-            group_m,
-        )
-        tile = within(turn * self.clusters + self.cluster, knobs.tiles(anchor))
-        batch, outer, across, inner = unflatten(tile, grid)
-        row = ((outer * group_m + inner) * knobs.cluster + self.member) * knobs.rows
-        return {anchor.batch: batch, anchor.row: row, anchor.column: across * knobs.columns}
+        count, down, across = knobs.grid(anchor)
+        tile = within(turn * self.clusters + self.cluster, high(knobs.tiles(anchor)))
+        if isinstance(down, int):
+            group_m = next(n for n in range(knobs.group_m, 0, -1) if down % n == 0)
+            grid = count, down // group_m, across, group_m
+            batch, outer, column, inner = unflatten(tile, grid)
+        else:  # the last group may be lower
+            group_m = knobs.group_m
+            batch, tile = (0, tile) if count == 1 else divide(tile, down * across)
+            outer, tile = divide(self.once(tile, down * across), group_m * across)
+            column, inner = divide(tile, self.once(minimum(down - outer * group_m, group_m)))
+        row = self.once(outer * group_m + inner, down) * knobs.cluster + self.member
+        return {
+            anchor.batch: self.once(batch, count),
+            anchor.row: row * knobs.rows,
+            anchor.column: self.once(column, across) * knobs.columns,
+        }
 
     def produce(self) -> None:
-        with self.code.loop(self.turns) as turn, self.code.loop(self.k_tiles) as k_tile:
-            stage, barrier = self.ring.fill(
-                turn * self.k_tiles + k_tile, self.left.nbytes + self.right.nbytes
-            )
-            for tile in (self.left, self.right):
-                tile.fetch(stage, self.corner(turn) | {self.anchor.k: k_tile * BLOCK_K}, barrier)
+        with self.code.loop(self.turns) as turn:
+            corner = self.corner(turn)
+            with self.code.loop(self.k_tiles) as k_tile:
+                stage, barrier = self.ring.fill(
+                    turn * self.k_tiles + k_tile, self.left.fetched_bytes + self.right.fetched_bytes
+                )
+                for tile in (self.left, self.right):
+                    tile.fetch(stage, corner | {self.anchor.k: k_tile * BLOCK_K}, barrier)
         self.ring.drain(self.turns * self.k_tiles)
 
     def consume(self, consumer: Size) -> None:
@@ -239,7 +277,8 @@ class _Pipeline:
                 with code.when(k_tile - 1):
                     self.ring.release(turn * self.k_tiles + k_tile - 1)
             intrinsics.wgmma_wait(code, pending=0, finished=sums)
-            self.ring.release((turn + 1) * self.k_tiles - 1)
+            with code.when(self.k_tiles - 1):  # an empty K leaves the sums zero
+                self.ring.release((turn + 1) * self.k_tiles - 1)
             own = code.thread % intrinsics.WARPGROUP // intrinsics.WARP * 16
             done = {
                 row_tile + own: code.read(total)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from snuggrad.core.dtypes import uint64
-from snuggrad.core.index import Size, Var, ceil_divide, divide, minimum
+from snuggrad.core.index import Size, Var, divide, minimum
 from snuggrad.fusion.kernel import Contraction, Convert, Kernel, Product, Ref
 from snuggrad.fusion.layout import ALIGNED
 from snuggrad.generators.frame import Frame
-from snuggrad.generators.gpu.mma_tiles import streamed_loads
+from snuggrad.generators.gpu.mma_tiles import stores_in_vectors, streamed_loads
 from snuggrad.loops import intrinsics
 from snuggrad.loops.ir import Address, Value, lane
 
@@ -69,13 +69,14 @@ class EpilogueBuffer:
         anchor, across = kernel.anchor_as(Contraction), self.columns // ALIGNED
         down, (top, vector) = self.readers // across, divide(reader, across)
         column = vector * ALIGNED + lane(ALIGNED)
+        if not stores_in_vectors(kernel.stores, anchor.column):
+            column = vector + lane(ALIGNED) * across
         prefetched = streamed_loads(kernel, kernel.stores, anchor.row, anchor.column)
-        intrinsics.mbarrier_wait(code, self.full, turn % 2)
-        steps = ceil_divide(self.rows, down * together)
-        with code.when(down - 1 - top), code.loop(steps) as step:
+
+        def finish_rows(first: Size, count: int) -> None:
             points = []
-            for n in range(together):
-                wanted = top + (step * together + n) * down
+            for n in range(count):
+                wanted = top + (first + n) * down
                 row = minimum(wanted, self.rows - 1)
                 sums = code.load(self.memory, row * self.pitch + column)
                 place = {anchor.row: corner[anchor.row] + row}
@@ -86,6 +87,15 @@ class EpilogueBuffer:
                     point.value(ref)
             for point, room in points:
                 point.store(kernel.stores, only_if=[room])
+
+        intrinsics.mbarrier_wait(code, self.full, turn % 2)
+        steps, rest = divmod(-(-self.rows // down), together)
+        with code.when(down - 1 - top):
+            with code.loop(steps) as step:
+                finish_rows(step * together, together)
+            if rest:
+                with code.when(self.rows - 1 - top - steps * together * down):
+                    finish_rows(steps * together, rest)
         intrinsics.mbarrier_arrive(code, self.empty)
 
     def _address(self, row: Size, column: Size) -> Address:

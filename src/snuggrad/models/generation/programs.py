@@ -14,6 +14,7 @@ import numpy as np
 import snuggrad as sg
 from snuggrad.frontend.base.context import promise_valid_indices
 from snuggrad.frontend.jit.function import Jitted, Stamp
+from snuggrad.fusion.layout import FEW_ROWS
 from snuggrad.models.kv_cache import PAGE, BatchCache, ChunkCache, TokenCache, pages_for
 from snuggrad.runtime.registry import get_device
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from snuggrad.models.decoder import Decoder
 
 PREFILL_SHARE = 0.25  # of the time for tuning; the rest goes to decoding
-LEAST_FIXED_CHUNK = 256  # tokens
+LEAST_MIDDLE_CHUNK = 256  # tokens
 
 Call = tuple[Jitted[..., Any], tuple[Any, ...]]
 
@@ -37,7 +38,7 @@ class Bounds:
 class Programs:
     def __init__(self, model: Decoder, bounds: Bounds, tune: float = 0) -> None:
         self.model, self.bounds = model, bounds
-        self.fixed_chunks = _fixed_chunks(model, bounds.chunk)
+        self.chunk_bounds = _chunk_bounds(model, bounds.chunk)
         widest, rows = pages_for(bounds.context), sg.Dim("rows", min=2, max=max(bounds.batch, 2))
         width = sg.Dim("width", min=1, max=widest)
         paged: dict[str, Any] = {
@@ -45,7 +46,6 @@ class Programs:
             "table": {1: width},
         }
         position = sg.Dim("position", max=bounds.context - 1)
-        chunk = sg.Dim("chunk", min=1, max=min(self.fixed_chunks, default=bounds.chunk) // PAGE)
 
         # The engine checks the prompt's ids and makes the tables, so no index can be bad.
         @sg.no_grad()
@@ -72,13 +72,15 @@ class Programs:
             hidden = model.hidden(tokens[:, None], BatchCache(pool, table, starts + steps))
             return model.logits(hidden[:, 0]).astype(sg.float32)
 
-        reading = tune * PREFILL_SHARE / (1 + len(self.fixed_chunks))
+        reading = tune * PREFILL_SHARE / len(self.chunk_bounds)
         decoding = tune * (1 - PREFILL_SHARE) / min(bounds.batch, 2)
         read = paged | {"last": position}
         alone = {"position": position, "page": sg.Dim("page", max=bounds.pages - 1)}
         together = {"tokens": {0: rows}, "starts": {0: rows}, "table": {0: rows, 1: width}}
-        self._prefill = sg.jit(prefill, tune=reading, dynamic=read | {"tokens": {0: chunk}})
-        self._prefill_fixed = sg.jit(prefill, tune=reading, dynamic=read)
+        self._prefills: dict[int, Jitted[..., None]] = {}
+        for most in self.chunk_bounds:
+            chunk = {"tokens": {0: sg.Dim("chunk", min=1, max=most // PAGE)}}
+            self._prefills[most] = sg.jit(prefill, tune=reading, dynamic=read | chunk)
         self.decode = sg.jit(decode, tune=decoding, dynamic=paged | alone)
         self.decode_batch = sg.jit(
             decode_batch, tune=decoding, dynamic=paged | together | {"steps": position}
@@ -86,9 +88,7 @@ class Programs:
 
     def chunk_for(self, tokens: int) -> int:
         """How many tokens the next call takes of so many, with padding to a whole page."""
-        padded = pages_for(tokens) * PAGE
-        fitting = (size for size in self.fixed_chunks if size <= padded)
-        return max(fitting, default=min(padded, self.bounds.chunk))
+        return min(pages_for(tokens) * PAGE, self.bounds.chunk)
 
     def prefill(self, ids: Sequence[int], pages: Sequence[int], pool: sg.Tensor, last: int) -> None:
         """`ids` go into the last of `pages`. Decoding overwrites their padding.
@@ -96,7 +96,7 @@ class Programs:
         `last` is the position of the whole sequence's last token.
         """
         tokens = np.pad(ids, (0, -len(ids) % PAGE)).reshape(-1, PAGE)
-        self._reader_of(tokens.size)(
+        self._prefills[self._bound_of(tokens.size)](
             self.upload(tokens), last, self.upload([pages], np.int32), pool
         )
 
@@ -115,14 +115,14 @@ class Programs:
         if self.bounds.batch > 1:
             table = ids(2, 1, dtype=sg.int32)
             calls.append((self.decode_batch, (ids(2), ids(2), 0, table, pool)))
-        sizes = {PAGE, *self.fixed_chunks} if prompt_length is None else set()
+        sizes = {*self.chunk_bounds} if prompt_length is None else set()
         left = (prompt_length or 0) - 1
         while left > 0:
             left -= (size := self.chunk_for(left))
-            sizes.add(size if size in self.fixed_chunks else PAGE)
+            sizes.add(self._bound_of(size))
         for size in sorted(sizes):
-            arguments = ids(size // PAGE, PAGE), 0, ids(1, size // PAGE, dtype=sg.int32), pool
-            calls.append((self._reader_of(size), arguments))
+            arguments = ids(1, PAGE), 0, ids(1, 1, dtype=sg.int32), pool
+            calls.append((self._prefills[size], arguments))
         return calls
 
     def plan(self) -> sg.Plan:
@@ -135,12 +135,14 @@ class Programs:
         function, arguments = self.calls(1)[0]
         return function._stamp(*arguments)
 
-    def _reader_of(self, size: int) -> Jitted[..., None]:
-        return self._prefill_fixed if size in self.fixed_chunks else self._prefill
+    def _bound_of(self, size: int) -> int:
+        return next(most for most in self.chunk_bounds if size <= most)
 
 
-def _fixed_chunks(model: Decoder, chunk: int) -> tuple[int, ...]:
-    """TMA's products need fixed sizes, so there the bulk of a prompt gets programs of its own."""
+def _chunk_bounds(model: Decoder, chunk: int) -> tuple[int, ...]:
+    """Hopper's tiles for a long prompt would leave most cores idle on a short one."""
     if not (model.dtype.is_half and get_device(model.device).target.has_wgmma):
-        return ()
-    return tuple(size for size in (chunk, chunk // 4 // PAGE * PAGE) if size >= LEAST_FIXED_CHUNK)
+        return (chunk,)
+    middle = chunk // 4 // PAGE * PAGE
+    shorter = (FEW_ROWS, middle) if middle >= LEAST_MIDDLE_CHUNK else (FEW_ROWS,)
+    return (*(size for size in shorter if size < chunk), chunk)

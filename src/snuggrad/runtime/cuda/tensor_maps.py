@@ -21,11 +21,12 @@ def encoder_of(array: TensorMap, symbols: Mapping[Var, int]) -> Encoder:
         return lambda address: cu.CUtensorMap()  # the driver refuses it, and no kernel reads it
     steps = (1, *array.steps, 1) if array.steps else (1,) * len(sizes)
     encode = cu.cuTensorMapEncodeIm2col if array.steps else cu.cuTensorMapEncodeTiled
+    box = [evaluate(size, symbols) for size in array.box]
     corners = list(array.firsts), list(array.overhangs)
     arguments = (
         [cu.cuuint64_t(size) for size in sizes],
         [cu.cuuint64_t(evaluate(stride, symbols) * itemsize) for stride in array.strides],
-        *((*corners, *array.box) if array.steps else ([cu.cuuint32_t(n) for n in array.box],)),
+        *((*corners, *box) if array.steps else ([cu.cuuint32_t(n) for n in box],)),
         [cu.cuuint32_t(step) for step in steps],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
