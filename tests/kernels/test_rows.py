@@ -93,3 +93,19 @@ def test_long_rows_can_stay_in_local_memory_on_a_gpu():
     config = RowSweep(False, 8, 1, 1, 256, 256, 1, cache_in_local=True)
     text = format_function(build_function(kernel, config, CUDA_TARGET))
     assert text.count("load p0") == 1
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_norm_and_two_products_of_its_vector_are_one_kernel_on_a_gpu(compiled, is_transposed):
+    def gated(x, gain, gate, up):
+        normed = F.layer_norm(x, (200,), gain)
+        left, right = (normed @ (w.T if is_transposed else w) for w in (gate, up))
+        return left * right + x[:, :72]
+
+    shapes = (1, 200), (200,), *[(72, 200) if is_transposed else (200, 72)] * 2
+    arrays = [np.random.default_rng(n).standard_normal(x, np.float32) for n, x in enumerate(shapes)]
+    tensors = [*map(sg.asarray, arrays)]
+    older = dataclasses.replace(CUDA_TARGET, architecture="sm_80")
+    assert len(plan_of(gated, *tensors, target=older).calls) == 1
+    expected = gated(*(sg.asarray(x, device="reference") for x in arrays)).numpy()
+    np.testing.assert_allclose(sg.jit(gated)(*tensors).numpy(), expected, rtol=1e-4, atol=1e-3)

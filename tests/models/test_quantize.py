@@ -170,7 +170,7 @@ def on_h100(kind, rows, function=integer_product):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_gpu_multiplies_on_tensor_cores_and_decodes_with_wide_loads(kind):
+def test_a_gpu_multiplies_on_tensor_cores(kind):
     def families(*arguments):
         return [type(config).__name__ for _, config in on_h100(kind, *arguments)]
 
@@ -178,8 +178,7 @@ def test_a_gpu_multiplies_on_tensor_cores_and_decodes_with_wide_loads(kind):
     assert families(32) == ["WarpMatmul"]
     training = sg.grad(lambda x, weight: (linear(x, weight) ** 2).sum())
     assert "HopperMatmul" not in families(2048, training)  # its temporary would be long-lived
-    ((_, config),) = on_h100(kind, 1)
-    assert (config.lanes, config.height) == (8 if kind in ("int8", "Q8_0") else 16, 2)
+    assert families(1) == ["WarpGemv"]
 
 
 @pytest.mark.parametrize("rows", [1, 32])
@@ -189,6 +188,18 @@ def test_the_widest_kind_compiles_for_cuda(rows):
 
     ((kernel, config),) = on_h100("Q5_K", rows)
     assert compile_cuda(generate(kernel, config, CUDA_TARGET).text, "sm_90").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", [sg.bfloat16, sg.float16], ids=str)
+@pytest.mark.parametrize("kinds", [*([kind] for kind in KINDS), ["Q4_K", "Q6_K"], ["int8", "int4"]])
+def test_one_row_of_16_bits_rounds_no_weight(compiled, kinds, dtype):
+    if compiled != "cuda":
+        pytest.skip("only tensor cores treat 16-bit floats differently")
+    weights, values = zip(*(packed(kind, (21, 4352)) for kind in kinds), strict=True)
+    x = activations(1, 4352).astype(dtype.numpy)
+    product = sg.jit(lambda x: [x.astype(sg.float32) @ own.dequantized().mT for own in weights])
+    for ours, matrix in zip(product(sg.asarray(x)), values, strict=True):
+        assert_product(ours.numpy(), x, matrix)
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("Q4_0", 1), ("Q5_K", 1), ("Q6_K", 3)])

@@ -1,7 +1,7 @@
 """A small program for each kind of kernel."""
 
 import snuggrad as sg
-from snuggrad.cli.self_test import block_scaled_product, draw_case
+from snuggrad.cli.self_test import block_scaled_product, draw_case, packed_vector_product
 from snuggrad.core.operators import Op
 from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.graph import build
@@ -24,6 +24,7 @@ CASES = {
     "half matmul turned": (lambda a, b: a.T @ b.T, [(328, 136), (75, 328)]),
     "half skinny matmul": (lambda a, b, c: a @ b.T + c, [(21, 2120), (331, 2120), (21, 331)]),
     "half attention": (F.scaled_dot_product_attention, [(1, 2, 200, 64), *[(1, 2, 328, 64)] * 2]),
+    "half packed vector": (packed_vector_product, [(1, 4160), *[(37, 130, 1)] * 2]),
     "block-scaled matmul": (block_scaled_product, [(29, 5, 1), (80, 5, 1)]),
     "scan": (lambda x: wrap(build.scan(Op.ADD, node_of(x), 1)), [(5, 33, 9)]),
     "sort": (lambda x: wrap(build.argsort(node_of(x), 1)).astype(sg.int32), [(5, 23)]),

@@ -24,6 +24,7 @@ from snuggrad.frontend.base.handle import node_of, wrap
 from snuggrad.generators.config import Config
 from snuggrad.generators.opencl_images import usable_defaults
 from snuggrad.graph import build
+from snuggrad.graph.block_scaled import unpacked
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 from snuggrad.runtime.vetting import Outcome
@@ -73,6 +74,14 @@ def block_scaled_product(left_scales: Tensor, right_scales: Tensor) -> Tensor:
     return left @ right[:-5].T
 
 
+def packed_vector_product(x: Tensor, scales: Tensor, minimums: Tensor) -> Tensor:
+    """Of a bfloat16 row and random 4-bit codes, with a scale and a minimum for each 32."""
+    packed = np.random.default_rng(0).integers(0, 256, (*scales.shape[:2], 16), np.uint8)
+    codes = wrap(unpacked(node_of(sg.asarray(packed, device=x.device)), 4).node)
+    weight = codes.astype(sg.float32) * scales.astype(sg.float32) + minimums.astype(sg.float32)
+    return x.astype(sg.bfloat16).astype(sg.float32) @ weight.reshape(len(scales), -1).T
+
+
 def _scatter(x: Tensor, rows: Tensor) -> Tensor:
     x = x + 1
     x[sg.arange(rows.shape[0]) * 7 % x.shape[0]] = rows
@@ -111,6 +120,9 @@ CASES = QUICK | {
     "TF32 matmul": Case(_layer, [(136, 72), (72, 136), (136,)], settings={"tf32": True}),
     "matmul in images": Case(_layer, [(10, 32), (32, 24), (24,)], settings={"images": True}),
     "block-scaled matmul": Case(block_scaled_product, [(17, 3, 1), (48, 3, 1)]),
+    "4-bit matrix-vector product": Case(
+        packed_vector_product, [(1, 576), *[(37, 18, 1)] * 2], sg.bfloat16
+    ),
     "convolution": Case(lambda x, w: F.conv2d(x, w, padding=1), [(2, 8, 7, 5), (12, 8, 3, 3)]),
     "depthwise convolution": Case(
         lambda x, w: F.conv2d(x, w, padding=1, groups=20), [(1, 20, 9, 11), (20, 1, 3, 3)]

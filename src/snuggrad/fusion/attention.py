@@ -168,12 +168,14 @@ def _splits(inputs: Sequence[Node], target: Target) -> int:
     (batch, heads, queries, _), (_, key_heads, keys, _) = (map(high, x.shape) for x in inputs[:2])
     nbytes = keys * sum(high(x.shape[3]) * x.dtype.itemsize for x in inputs[1:3])
     # Merging the splits takes another kernel, which only pays if each core has much to read.
-    if not has_few_queries(queries) or nbytes <= max_cluster_size(target) * (256 << 10):
+    cluster = max_cluster_size(target)
+    fills_cores = cluster > 1 and batch * heads * queries * cluster >= target.cores
+    if not has_few_queries(queries) or nbytes <= cluster * (512 if fills_cores else 256) << 10:
         return 1
     if target.capabilities.uses_thread_pool:
         return max(min(target.cores // (batch * heads), nbytes >> 16), 1)
     groups = batch * queries * max(key_heads, heads // 4)  # each takes up to four heads
-    if groups * max_cluster_size(target) >= 2 * target.cores:
+    if groups * cluster >= 2 * target.cores:
         return 1
     return max(min(2 * target.cores // groups, nbytes >> 16, 32), 1)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from snuggrad.core.index import Size, high
@@ -16,6 +16,7 @@ from snuggrad.fusion.kernel import Call
 from snuggrad.fusion.materialize import ANCHORED, choose_materialized
 from snuggrad.fusion.memo import Lowering
 from snuggrad.fusion.prepare import prepare
+from snuggrad.fusion.vector_norms import with_norms_in_products
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.custom import Custom
@@ -95,6 +96,8 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
             # Sums that began in one kernel, as a norm's two gradients do, also end in one.
             begun = drafts[producer].group.members
             siblings |= {last_reader.get(x, -1) for x in begun if x.size == size}
+        if isinstance(node.op, ops.Reduce) and not target.capabilities.uses_thread_pool:
+            siblings |= _sharing_vector(node, own, drafts, last_reader)
         is_small = size == 1 or node in early
         siblings |= {last_of_size.get(size, -1)} if is_small else set()
         candidates = ([producer] if producer >= 0 else []) + [
@@ -119,7 +122,19 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         else x.group.to_call(materialized, written)
         for x in drafts
     ]
+    calls = with_norms_in_products(calls, set(outputs), target)
     return Schedule(tuple(with_late_fetches(calls)), tuple(outputs))
+
+
+def _sharing_vector(
+    node: Node, own: _Draft, drafts: Sequence[_Draft], last_reader: Mapping[Node, int]
+) -> set[int]:
+    """The kernels that multiply other matrices by a GEMV's vector, as a gated MLP's two do."""
+    anchor = own.group.anchor
+    assert isinstance(anchor, ir.Rows)
+    vectors = (x for x in own.reads if x.size == anchor.column.extent and x in last_reader)
+    is_product = node.inputs[0].op == ops.Elementwise(Op.MULTIPLY)
+    return {n for x in vectors if is_product and drafts[n := last_reader[x]].group.anchor == anchor}
 
 
 def _sunk(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
-from snuggrad.fusion.attention import factors_of, inlined_in, stored_for
+from snuggrad.fusion.attention import factors_of, has_few_queries, inlined_in, stored_for
 from snuggrad.fusion.batch_gather import IN_PLACE, stored_for_gathers
 from snuggrad.fusion.block_scaled import inlined_and_materialized
 from snuggrad.fusion.custom import operands_of
@@ -168,8 +168,14 @@ def _uses(order: Sequence[Node], materialized: set[Node]) -> tuple[Counter[Node]
             node.op, ops.Broadcast | ops.Windows | ops.Contract | ops.Attend | ops.Merge | ops.Draw
         )
         if is_repeating or (is_transparent and node in repeated):
-            repeated.update(node.inputs)
+            repeated.update(node.inputs[1:] if _is_decoding(node) else node.inputs)
     return uses, repeated
+
+
+def _is_decoding(node: Node) -> bool:
+    """Such attention reads a query once, before its loop over the keys."""
+    is_forward = isinstance(node.op, ops.Attend) and node.op.kernel == "forward"
+    return is_forward and has_few_queries(node.inputs[0].shape[1])
 
 
 def _expression(node: Node, inputs: Sequence[Expression]) -> Expression:

@@ -13,11 +13,11 @@ from snuggrad.fusion.inspect import kernel_name, verify_kernel
 from snuggrad.fusion.kernel import Kernel, UserSource
 from snuggrad.generators import attention
 from snuggrad.generators.config import Config
+from snuggrad.generators.dependent_launch import with_dependent_launch
 from snuggrad.generators.draw import PivotDraw
 from snuggrad.generators.elementwise.cpu_transpose import CpuTranspose
 from snuggrad.generators.elementwise.map import CpuMap, GpuMap
 from snuggrad.generators.frame import Frame
-from snuggrad.generators.gpu.dependent_launch import is_dependent_launch, prefetched_operands
 from snuggrad.generators.matmul.cpu import PackedMatmul
 from snuggrad.generators.matmul.cpu_blocks import BlockScaledMatmul
 from snuggrad.generators.matmul.direct import DirectMatmul
@@ -29,6 +29,7 @@ from snuggrad.generators.matmul.warp import WarpMatmul
 from snuggrad.generators.reduce.cpu_columns import StreamedRows
 from snuggrad.generators.reduce.cpu_stencil import TiledStencil
 from snuggrad.generators.reduce.row_sweep import RowSweep
+from snuggrad.generators.reduce.warp_gemv import WarpGemv
 from snuggrad.generators.scan_sort import RankMerge, SerialScan
 from snuggrad.generators.scatter import OwnedScatter
 from snuggrad.generators.source import Source
@@ -45,6 +46,7 @@ FAMILIES: tuple[type[Config], ...] = (
     GpuMap,
     TiledStencil,
     StreamedRows,
+    WarpGemv,
     RowSweep,
     BlockScaledMatmul,
     PackedMatmul,
@@ -74,9 +76,8 @@ def build_function(kernel: Kernel, config: Config, target: Target) -> Function:
     code = Builder(target)
     config.build(Frame(kernel, code))
     function = replace(code.finish(kernel_name(kernel)), images=kernel.images)
-    if config.ALLOWS_DEPENDENT_LAUNCH and is_dependent_launch(kernel, target):
-        prefetched = prefetched_operands(kernel)
-        function = replace(function, is_dependent_launch=True, prefetched_bytes=prefetched)
+    if config.ALLOWS_DEPENDENT_LAUNCH:
+        function = with_dependent_launch(function, kernel, target)
     verify_function(function)
     return function
 

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from snuggrad.core import index
@@ -70,6 +71,13 @@ class Builder:
         memory = Memory(f"p{len(self._parameters)}", dtype, ir.Space.GLOBAL, is_written)
         self._parameters.append(memory)
         return memory
+
+    def retyped(self, parameter: Memory, dtype: DType) -> Memory:
+        """Declare that parameter with another type. No access may use the old one."""
+        number = [x.name for x in self._parameters].index(parameter.name)
+        if self._parameters[number].dtype is not dtype:
+            self._parameters[number] = replace(parameter, dtype=dtype)
+        return self._parameters[number]
 
     def local(self, dtype: DType, size: int) -> Memory:
         memory = Memory(self._name("s"), dtype, ir.Space.LOCAL, True, size, self._local_end)

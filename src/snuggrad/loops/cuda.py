@@ -69,13 +69,15 @@ class _Printer(CPrinter):
     def dependent_launch_prologue(self) -> Iterator[str]:
         if not self.function.is_dependent_launch:
             return
-        for number, nbytes in self.function.prefetched_bytes.items():
-            share = max(nbytes // (self.function.group.high + 1) // 128, 1) * 128
-            start = f"(const char*){self.function.parameters[number].name} + group * {share}"
-            yield f"  if (thread == 0 && group < {nbytes // share})"
-            yield f'    asm volatile("{ptx.PREFETCH} [%0], {share};" :: "l"({start}));'
+        for number, share in self.function.prefetched.items():
+            start = f"(const char*){self.function.parameters[number].name}"
+            start += f" + (i64)group * {share.stride}"
+            yield f"  if (thread == 0 && group < {share.groups})"
+            yield f'    asm volatile("{ptx.PREFETCH} [%0], {share.nbytes};" :: "l"({start}));'
+        steps = ptx.WAIT_FOR_PREVIOUS_KERNEL, ptx.START_NEXT_KERNEL
+        order = " ".join(steps[::-1] if self.function.triggers_early else steps)
         # Compilers move loads of constant data past any fence, but not past a branch.
-        wait = f"{ptx.WAIT_FOR_PREVIOUS_KERNEL} mov.u64 %0, %%clock64;"
+        wait = f"{order} mov.u64 %0, %%clock64;"
         yield f'  i64 now; asm volatile("{wait}" : "=l"(now) :: "memory");'
         yield "  if (now < 0) return;"
 
@@ -121,8 +123,9 @@ class _Printer(CPrinter):
         self.values[result] = self.declare(result.name, result.dtype, ["0"] * result.lanes)
         places = ", ".join(f"%{n}" for n in range(1 + len(call.arguments)))
         inputs = (self.operands(argument, "") for argument in call.arguments)
+        text = opcode.format(places) if "{}" in opcode else f"{opcode} {places}"
         for output, *others in zip(self.operands(result, "="), *inputs, strict=True):
-            self.line(f'asm("{opcode} {places};" : {output} : {", ".join(others)});')
+            self.line(f'asm("{text};" : {output} : {", ".join(others)});')
         return self.values[result]
 
     def rounded_in_pairs(self, lanes: Sequence[str], name: str) -> list[str]:

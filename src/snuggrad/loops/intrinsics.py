@@ -64,6 +64,12 @@ def fmax(code: Builder, a: Value, b: Value) -> Value:
     return code.lanewise(Intrinsic.FMAX, float32, a, b)
 
 
+def masked_xor(code: Builder, word: Value, mask: int, bits: int) -> Value:
+    """`word & mask ^ bits` in one instruction. With two constants, the compiler would use two."""
+    constants = (code.literal(x, uint32, word.lanes) for x in (mask, bits))
+    return code.lanewise(Intrinsic.MASKED_XOR, uint32, word, *constants)
+
+
 # With `has_float16_mma`
 
 
@@ -137,6 +143,17 @@ def wait_for_copies(code: Builder, pending: int) -> None:
 
 
 # With `has_mma`
+
+
+def mma_fragment(code: Builder, sums: Register, left: Value, right: Value, dtype: DType) -> None:
+    """One m16n8k16 product, added to a fragment. The operands are packed pairs."""
+    code.intrinsic(Intrinsic.MMA, left, right, registers=[sums], element=dtype, k=16)
+
+
+def add_pairs(code: Builder, a: Value, b: Value, dtype: DType) -> Value:
+    """The sums of 16-bit floats that lie two to a word. Before sm_90, bfloat16 only has an FMA."""
+    ones = code.literal(dtype.encode(1) * 0x10001, uint32, a.lanes)
+    return code.lanewise(Intrinsic.FMA_PAIR, uint32, a, ones, b, element=dtype)
 
 
 def rounded_to_tf32(code: Builder, x: Value) -> Value:

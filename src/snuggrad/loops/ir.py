@@ -87,7 +87,9 @@ class Intrinsic(enum.StrEnum):
     EXP2 = enum.auto()
     RECIPROCAL = enum.auto()
     FMAX = enum.auto()
+    MASKED_XOR = enum.auto()
     PACK_PAIR = enum.auto()
+    FMA_PAIR = enum.auto()
     ROUND_TO_TF32 = enum.auto()
     SYNC_WARP = enum.auto()
     COPY_ASYNC = enum.auto()
@@ -351,6 +353,15 @@ Statement = (
 
 
 @dataclass(frozen=True)
+class Share:
+    """The bytes of a parameter that each of the first `groups` work-groups prefetches."""
+
+    stride: int
+    nbytes: int
+    groups: int
+
+
+@dataclass(frozen=True)
 class Function:
     name: str
     parameters: tuple[Memory, ...]
@@ -364,9 +375,10 @@ class Function:
     cluster: int = 1  # work-groups in a thread block cluster, which can access each other's memory
     images: Mapping[int, Image] = field(default_factory=dict)  # the parameters that are images
     # With programmatic dependent launch, it starts while the previous kernel still runs. Until that
-    # one ends, it only prefetches so many bytes of these parameters.
+    # one ends, it only prefetches shares of these parameters.
     is_dependent_launch: bool = False
-    prefetched_bytes: Mapping[int, int] = field(default_factory=dict)
+    prefetched: Mapping[int, Share] = field(default_factory=dict)
+    triggers_early: bool = False  # the next kernel may start even before the previous one ends
     subgroup: int = 1  # the threads among which it exchanges registers
 
 

@@ -1,7 +1,8 @@
 """The PTX text of each intrinsic, which the CUDA printer puts in inline assembly.
 
 In the text of a statement, `{n}` is the nth of its registers and then its inputs, with all its
-lanes. A lanewise intrinsic is only an opcode. An entry that is a function takes the attributes.
+lanes. A lanewise intrinsic is an opcode, and has `{}` for its operands if more follows them. An
+entry that is a function takes the attributes.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from snuggrad.loops.ir import Attributes, Intrinsic
 
 # For programmatic dependent launch
 PREFETCH = "cp.async.bulk.prefetch.L2.global"
-WAIT_FOR_PREVIOUS_KERNEL = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+WAIT_FOR_PREVIOUS_KERNEL = "griddepcontrol.wait;"
+START_NEXT_KERNEL = "griddepcontrol.launch_dependents;"
 
 _Layout = tuple[bool, int]  # of a matrix descriptor: whether it is transposed, and a box's bytes
 _MMA_OPERANDS = " {{{0}}}, {{{1}}}, {{{2}}}, {{{0}}};"
@@ -83,7 +85,9 @@ _TEXTS: dict[Intrinsic, str | Callable[..., str]] = {
     Intrinsic.EXP2: "ex2.approx.ftz.f32",
     Intrinsic.RECIPROCAL: "rcp.approx.ftz.f32",
     Intrinsic.FMAX: "max.f32",
+    Intrinsic.MASKED_XOR: "lop3.b32 {}, 0x6a",
     Intrinsic.PACK_PAIR: lambda element: f"cvt.rn.{_type(element)}x2.f32",
+    Intrinsic.FMA_PAIR: lambda element: f"fma.rn.{_type(element)}x2",
     Intrinsic.ROUND_TO_TF32: "cvt.rna.tf32.f32",
     Intrinsic.SYNC_WARP: "bar.warp.sync 0xffffffff;",
     Intrinsic.COPY_ASYNC: "cp.async.cg.shared.global [{0}], [{1}], 16, {2};",

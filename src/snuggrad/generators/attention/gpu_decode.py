@@ -87,9 +87,12 @@ class GpuDecoding(Config):
             wanted = min(useful // threads, 2 * target.cores // groups)
             cluster = min(round_down_power(wanted), max_cluster_size(target))
             if threads <= useful and (heads == 1 or 8 * groups * cluster >= 7 * target.cores):
-                is_alone = threads == 256 and heads == 1 and groups * cluster <= target.cores
+                is_alone = threads == 256 and groups * cluster <= target.cores
                 if is_alone and useful > threads * cluster:  # it has a core, and several steps
-                    configs.append(cls(2 * threads, 2 if cluster > 1 else 4, heads, cluster))
+                    if heads == 1:
+                        configs.append(cls(2 * threads, 2 if cluster > 1 else 4, heads, cluster))
+                    elif heads == 2 and cluster > 1:
+                        configs.append(cls(threads, 8, heads, cluster))
                 configs.append(cls(threads, 4, heads, cluster))
         if target.capabilities.serializes_threads:  # each further thread only adds to the merge
             configs.sort(key=lambda config: config.threads)

@@ -10,7 +10,7 @@ from typing import Literal
 from snuggrad.core.index import high, variables
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.fusion.kernel import Apply, Kernel, Load, Reduction, Ref, Rows, Store
-from snuggrad.generators.reduce.common import rounds_of
+from snuggrad.generators.reduce.common import reads_across, rounds_of
 
 Keeps = Literal["nothing", "costly", "loads"]
 COSTLY = 8  # operations that take a CPU longer than a store and a load in its L1 cache
@@ -44,6 +44,16 @@ def sweeps_of(kernel: Kernel, keeps: Keeps) -> tuple[Sweep, ...]:
         if sweep is not passes[-1]:
             worth_keeping |= {ref for ref in computed if _is_kept(kernel, ref, keeps)}
     return tuple(sweeps)
+
+
+def is_gemv(kernel: Kernel) -> bool:
+    """Whether it is one pass along contiguous rows, which share a vector."""
+    return (
+        isinstance(anchor := kernel.anchor, Rows)
+        and any(variables(x.offset) == {anchor.column} for x in kernel.loads())
+        and not reads_across(kernel, anchor)
+        and len(sweeps_of(kernel, "nothing")) == 1
+    )
 
 
 def _is_kept(kernel: Kernel, ref: Ref, keeps: Keeps) -> bool:

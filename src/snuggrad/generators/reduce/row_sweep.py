@@ -23,7 +23,13 @@ from snuggrad.generators.frame import Frame
 from snuggrad.generators.gpu.group_reduce import GroupReducer
 from snuggrad.generators.reduce.common import reads_across
 from snuggrad.generators.reduce.dequantize import dequantization_of
-from snuggrad.generators.reduce.passes import Sweep, common_values, streamed_loads, sweeps_of
+from snuggrad.generators.reduce.passes import (
+    Sweep,
+    common_values,
+    is_gemv,
+    streamed_loads,
+    sweeps_of,
+)
 from snuggrad.generators.reduce.thread_rows import ThreadRows, stage
 
 MAX_UNROLLED = 4096  # lanes of values in one sweep's body, which bounds the time to compile
@@ -158,13 +164,12 @@ class RowSweep(Config):
         least = min(round_up_power(-(-steps // 4)), most)
         wanted = round_up_power(1024 * target.cores // rows)
         threads_per_row = min(max(wanted, least, 32), round_up_power(steps), limit)
-        threads, unroll = (
-            min(max(threads_per_row, 128), limit),
-            self._unroll_for(steps, threads_per_row, 8),
-        )
-        return replace(
-            self, lanes=lanes, unroll=unroll, threads_per_row=threads_per_row, threads=threads
-        )
+        threads = min(max(threads_per_row, 128), limit)
+        is_alone = lanes == 1 and rows < target.cores  # so only its own loads hide their latency
+        unroll = self._unroll_for(steps, threads_per_row, 16 if is_alone else 8)
+        is_large = steps >= 256 and length_of(anchor.row) >= 16 * target.cores
+        shape = replace(self, lanes=lanes, height=2 if is_large and is_gemv(kernel) else 1)
+        return replace(shape, unroll=unroll, threads_per_row=threads_per_row, threads=threads)
 
     def _down_columns(self, kernel: Kernel, target: Target) -> Self:
         """Few threads to a row, with many loads each, and about one work-group to a core."""
@@ -172,13 +177,16 @@ class RowSweep(Config):
         is_narrow = length_of(anchor.outer) * length_of(anchor.row) < 64 * target.cores
         is_long = steps >= 128
         lanes = min(self.lanes, 4) if is_narrow or is_long else self.lanes
+        # Several short sweeps, as where attention's splits are merged, wait on arithmetic.
+        is_serial = is_narrow and not is_long and len(self.sweeps(kernel, target)) > 1
+        lanes = 1 if is_serial else lanes
         vectors = length_of(anchor.outer) * -(-length_of(anchor.row) // lanes)
         # Coalesced reads must be wider where they come from memory, and not from the cache.
         least = 16 if _streamed_bytes(kernel) < target.cache_bytes // 4 else 32
         beside = max(min(round_up_power(vectors // target.cores), 16), least // lanes)
         beside, limit = min(beside, round_up_power(vectors)), round_down_power(target.max_threads)
         wanted = max(round_up_power(1024 * target.cores // vectors), 16 if is_long else 0)
-        fewest = round_up_power(-(-steps // 24))
+        fewest = round_up_power(-(-steps // (4 if is_serial else 24)))
         fewest *= 2 if is_long and fewest * beside < 256 else 1
         threads_per_row = min(wanted, fewest, max(min(512, limit) // beside, 1))
         threads = min(max(threads_per_row * beside, 128), limit)

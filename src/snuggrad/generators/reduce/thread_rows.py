@@ -116,6 +116,8 @@ class ThreadRows:
                 or code.target.capabilities.has_native_vectors
                 else 1
             )
+            if knobs.across and self.anchor.row not in self.kernel.varies_with[ref]:
+                lanes = 1
             count = 1 if ref in quantized else chains
             return [code.register(identity(r.op, r.dtype), r.dtype, lanes) for _ in range(count)]
 
