@@ -138,7 +138,7 @@ def test_a_scan_packs_no_weights_if_the_budget_has_no_room():
 
 
 def test_a_loop_compiles_for_hopper():
-    """The weights move with the step, so no tensor map may describe them."""
+    """The weights move with the step, which no tensor map may depend on."""
     pytest.importorskip("cuda.bindings.nvrtc")
     from snuggrad.runtime.cuda.compiler import compile_cuda
 
@@ -151,8 +151,17 @@ def test_a_loop_compiles_for_hopper():
     assert moving
     for kernel in moving:
         source = generate(kernel, default_configs(kernel, CUDA_TARGET)[0], CUDA_TARGET)
-        assert not source.tensor_maps
+        assert not any(x.symbols for x in source.tensor_maps)
         assert compile_cuda(source.text, "sm_90").startswith(b"\x7fELF")
+
+
+def test_each_step_multiplies_by_its_own_weights(fast_compiled):
+    def layer(h, w):
+        return h @ w / 16, h[0]
+
+    shapes = (256, 256), (3, 256, 256)
+    x, weights = (sg.asarray(sample(*shape, dtype=sg.bfloat16)) for shape in shapes)
+    assert_close(sg.scan(layer, x, weights)[0], python_scan(layer, x, weights)[0])
 
 
 def test_parameters_get_gradients_through_nested_regions(fast_device):
