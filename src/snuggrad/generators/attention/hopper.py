@@ -150,8 +150,10 @@ class _HopperRowBlock(FragmentRowBlock):
         is_padded = "bias" in vector_names(frame.kernel)[self.anchor.key]
         is_trimmed = is_padded and self.anchor.zeroes_masked_rows and not self.sums_heads
         self.trimmed = code.local(int32, 2 * copies) if is_trimmed else None
-        self.outer_ring = WarpRing(code, copies, knobs.consumers)
-        self.ring = WarpRing(code, knobs.stages, knobs.consumers)
+        has_stores = bool(self.row_vectors.memories or self.trimmed)
+        self.outer_ring = WarpRing(code, copies, knobs.consumers, has_stores)
+        has_stores = bool(self.column_vectors.memories)
+        self.ring = WarpRing(code, knobs.stages, knobs.consumers, has_stores)
         self.epilogue = Epilogue(frame, self.row, self.anchor.feature, 4 * knobs.consumers)
 
     def _tiles(

@@ -28,13 +28,18 @@ _LONGEST_RUN, _SHORTEST_RUN = 16, 8  # keys; the swizzle repeats after eight
 
 
 class WarpRing(tma_pipeline.Ring):
-    """A pipeline whose stages also hold ordinary stores, so every warp arrives for itself.
+    """A pipeline that a whole warpgroup fills, and at which each warp arrives for itself.
+
+    With `has_stores`, stages hold ordinary stores too, and each thread arrives: racecheck does not
+    see that one arrival also orders the accesses of the warp's other threads.
 
     Each thread counts its own steps, since a work-group may run several loops on one ring.
     """
 
-    def __init__(self, code: Builder, stages: int, consumers: int) -> None:
-        super().__init__(code, stages, consumers * _WARPS, producers=_WARPS)
+    def __init__(self, code: Builder, stages: int, consumers: int, has_stores: bool) -> None:
+        self._spacing = 1 if has_stores else WARP  # of the threads that arrive
+        arrivals = WARPGROUP // self._spacing
+        super().__init__(code, stages, consumers * arrivals, producers=arrivals)
         self._steps = code.register(0, int32)
 
     def acquire(self) -> tuple[Size, Address]:
@@ -45,8 +50,9 @@ class WarpRing(tma_pipeline.Ring):
     def commit(self, stage: Size, nbytes: int) -> None:
         """The stage is full once all producers are here, and `nbytes` of copies have landed."""
         intrinsics.sync_warp(self.code)
-        with self.code.when(-(self.code.thread % WARP)):
-            intrinsics.mbarrier_expect(self.code, self._full(stage), nbytes // _WARPS)
+        with self.code.when(-(self.code.thread % self._spacing)):
+            share = nbytes * self._spacing // WARPGROUP
+            intrinsics.mbarrier_expect(self.code, self._full(stage), share)
 
     def take(self) -> Size:
         """Wait for the next stage to be full."""
@@ -54,7 +60,7 @@ class WarpRing(tma_pipeline.Ring):
 
     def release(self, step: Size) -> None:
         intrinsics.sync_warp(self.code)
-        with self.code.when(-(self.code.thread % WARP)):
+        with self.code.when(-(self.code.thread % self._spacing)):
             intrinsics.mbarrier_arrive(self.code, self._empty(step % self.stages))
 
     def _next_step(self) -> Size:
