@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import sys
 from typing import Annotated
@@ -56,10 +57,21 @@ def _options(
 ) -> None: ...
 
 
+def _app_for(arguments: list[str]) -> typer.Typer:
+    """With only the command that they name, since typer takes long to prepare all of them."""
+    commands = app.registered_commands
+    if not (named := [x for x in commands if x.callback and x.callback.__name__ in arguments[:1]]):
+        return app
+    narrowed = copy.copy(app)
+    narrowed.registered_commands, narrowed.registered_groups = named, []
+    return narrowed
+
+
 def main() -> None:
     prepare_streams()
     gc.freeze()  # or each full collection would walk all the modules again
     try:
-        app(prog_name="snuggrad", windows_expand_args=False)  # or `*` and `%x%` in a prompt expand
+        # Without the last option, `*` and `%x%` in a prompt would expand.
+        _app_for(sys.argv[1:])(prog_name="snuggrad", windows_expand_args=False)
     except SnuggradError as error:
         sys.exit(f"snuggrad: {error}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import struct
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -104,6 +105,8 @@ class DType:
             if math.isnan(value):
                 return wide >> 16 & 0x8000 | 0x7FC0
             return (wide + 0x7FFF + (wide >> 16 & 1)) >> 16  # to the nearest, and ties to even
+        if self is float32 and type(value) is float and abs(value) <= 1e38:  # NumPy is slower
+            return int.from_bytes(struct.pack("<f", value), "little")
         with np.errstate(over="ignore"):
             return int(np.array(value, self.numpy).view(f"u{self.itemsize}"))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 import pickle
 from collections.abc import Callable, Sequence
@@ -81,7 +82,8 @@ def remembered_source(
 def _plan_key(
     graph: Graph, nodes: Sequence[Node], target: Target, offloading: Offloading | None
 ) -> str | None:
-    structure = structure_of(nodes, graph.outputs, {x: spelled(x.op) for x in nodes})
+    spell = functools.cache(spelled)  # layers repeat their operations
+    structure = structure_of(nodes, graph.outputs, {x: spell(x.op) for x in nodes})
     origins = [x.origin for x in nodes]
     rest = dataclasses.replace(graph, outputs=())
     relevant = {name: x for name, x in vars(settings()).items() if name not in _IRRELEVANT}

@@ -290,11 +290,14 @@ def _snapshot(x: Tensor) -> Tensor:
     return wrap(value_of(x)).to("cpu" if sharded(x) else None)
 
 
+_HOLDERS = list, tuple, dict
+
+
 def _inside(holder: Any, kind: type, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if isinstance(value, kind):
             yield str(key), value
-        elif isinstance(value, list | tuple | dict) and id(value) not in above:
+        elif isinstance(value, _HOLDERS) and value and id(value) not in above:
             inner = _inside(value, kind, (*above, id(value)))
             yield from ((f"{key}.{name}", x) for name, x in inner)
 
