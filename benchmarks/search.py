@@ -108,8 +108,9 @@ def sweep(report, device, options):
         for name in options.kernel or KERNELS:
             function, arguments = kernel_case(name, device)
             sg.realize(arguments)
-            with choice.collecting_plans() as plans:
+            with choice.collecting_programs() as programs:
                 sg.jit(function)(*arguments)
+            plans = [x.plan for x in programs]
             start = time.monotonic()
             with contextlib.closing(Testbed(device)) as fresh:  # worker start-up is timed too
                 (outcome,) = tune.tune(plans, fresh, options.seconds or BUDGET)

@@ -130,7 +130,7 @@ def test_an_export_that_names_a_kernel_with_its_offset_still_matches(disk_cache)
         default_configs(fused.kernel, device.target)[0].neighbours(fused.kernel, device.target)
     )
     pin([results.winner_of(fused.kernel, device.target, config)])
-    assert choose_configs(plan, device, 0) == {plan.calls[0].kernel: config}
+    assert choose_configs(plan, device, {}) == {plan.calls[0].kernel: config}
 
 
 ON_THE_TAPE = {

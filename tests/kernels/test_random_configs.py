@@ -35,8 +35,8 @@ def cases_for(family, target, rng):
 def test_random_configs_match_the_reference(compiled, family, monkeypatch, request):
     rng, used, choose = random.Random(family.__name__), [], pipeline.choose_configs
 
-    def choose_at_random(plan, device, seconds):
-        chosen = choose(plan, device, seconds)
+    def choose_at_random(plan, device, found):
+        chosen = choose(plan, device, found)
         for kernel in [x for x in chosen if family.applies(x, device.target)]:
             used.append(random_config(family, kernel, device.target, rng))
             chosen[kernel] = used[-1]

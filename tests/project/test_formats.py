@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from formats import exported, saved_model, tuned_programs
+from formats import decided_programs, exported, saved_model, tuned_programs
 from formats.write import OPTIMIZERS, Training, values
 from helpers import assert_close
 
@@ -79,3 +79,18 @@ def test_the_first_tuning_export_still_matches_every_kernel(disk_cache):
         for call in plan.calls:
             config = results.stored_config(call.kernel, target)
             assert config or results.pinned_with_offsets([call], target), call.kernel
+
+
+@pytest.mark.parametrize(
+    "file", sorted(FOLDERS[0].parent.glob("decisions-*")), ids=lambda x: x.name
+)
+def test_exported_decisions_still_match_their_sites(file, disk_cache):
+    winners, left_out = parse_export(file.read_bytes(), "a later one")
+    assert winners and not left_out
+    pin(winners)
+    met = {
+        results.decision_of(site, target, 1).key
+        for site, _, target in decided_programs.all_sites()
+        if site.key in results.stored_decisions(target)
+    }
+    assert met == {x.key for x in winners}

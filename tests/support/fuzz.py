@@ -5,6 +5,7 @@ python tests/support/fuzz.py --device cuda --programs 1000 --jobs 16 --seconds 2
 
 import argparse
 import collections
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -15,8 +16,9 @@ from multiprocessing.connection import wait
 
 
 def serve(connection, device):
-    """Answers each seed with a verdict and its details."""
+    """Answers each seed with a verdict and its details. Odd ones also take random decisions."""
     from float_programs import FloatProgram
+    from random_decisions import random_decisions
     from rounding import wrong_value
 
     faulthandler.enable()
@@ -24,7 +26,9 @@ def serve(connection, device):
         program = None
         try:
             program = FloatProgram(seed)
-            problem = wrong_value(program, program.run(device))
+            with random_decisions(seed) if seed % 2 else contextlib.nullcontext():
+                actual = program.run(device)
+            problem = wrong_value(program, actual)
             connection.send(("wrong" if problem else "right", f"{program}\n{problem}"))
         except Exception:
             connection.send(("crashed", f"{program}\n{traceback.format_exc(limit=-4).strip()}"))

@@ -28,7 +28,7 @@ from snuggrad.graph.block_scaled import unpacked
 from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 from snuggrad.runtime.vetting import Outcome
-from snuggrad.search.choice import collecting_plans, preferring
+from snuggrad.search.choice import collecting_programs, preferring
 
 # Of the largest value in a result, by the bytes of the narrowest float on the way to it.
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-11}
@@ -166,7 +166,7 @@ def _tried(
     case, status = CASES[test], "failed"
     with (
         sg.config(**case.settings),
-        collecting_plans() as plans,
+        collecting_programs() as programs,
         preferring(family),
         warnings.catch_warnings(record=True) as remarks,
     ):
@@ -178,7 +178,7 @@ def _tried(
         except sg.SnuggradError as error:
             detail = str(error)
         target = get_device(device).target
-    kernels = dict.fromkeys(call.kernel for plan in plans for call in plan.calls)
+    kernels = dict.fromkeys(call.kernel for x in programs for call in x.launches(x.plan).calls)
     offers = [[*map(type, usable_defaults(kernel, target))] for kernel in kernels]
     used = dict.fromkeys(family if family in own else own[0] for own in offers)
     others = dict.fromkeys(x for own in offers for x in own if x not in used)

@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,6 +19,7 @@ import snuggrad as sg
 from snuggrad.cli.model_options import Precision, Quantization, Revision
 from snuggrad.cli.onnx_file import Dims, is_onnx, load_onnx, random_inputs
 from snuggrad.cli.progress import progress_bars
+from snuggrad.core.decisions import KNOBS
 from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError
 from snuggrad.core.settings import settings
@@ -33,6 +34,7 @@ from snuggrad.runtime.registry import get_device
 
 if TYPE_CHECKING:  # other commands start sooner without the search
     from snuggrad.search import tune as search
+    from snuggrad.search.decisions import Change
     from snuggrad.search.testbed import Testbed
 
 COMPARING_SHARE = 0.04  # of the budget, for timing the whole model before and after
@@ -144,8 +146,9 @@ def _language_work(
 def _tuned(work: Work, testbed: Testbed, seconds: float, due: float) -> dict[str, Any]:
     """The default and the tuned program differ in a setting, so both stay compiled."""
 
-    from snuggrad.search import tune as search
-    from snuggrad.search.choice import collecting_plans
+    from snuggrad.search.autotune import autotune
+    from snuggrad.search.choice import collecting_programs
+    from snuggrad.search.results import stored_decisions
 
     def timed(use_tuned: bool, calls: int = 1) -> float:
         with sg.config(use_tuned=use_tuned):
@@ -155,18 +158,20 @@ def _tuned(work: Work, testbed: Testbed, seconds: float, due: float) -> dict[str
             sg.synchronize()
             return (time.perf_counter() - start) / calls
 
-    with collecting_plans() as plans:
+    with collecting_programs() as programs:
         building = timed(False)
     one = timed(False)
     calls = max(min(int(0.01 / one), 32), 1)  # a GPU's queue hides the time that Python takes
     rounds = max(min(int(COMPARING_SHARE * seconds / (2 * calls * one)), 25), 3)
     left = due - time.monotonic() - building / 2 - 2 * rounds * calls * one
-    outcomes = search.tune(plans, testbed, seconds, used=seconds - max(left, seconds / 2))
+    stored = stored_decisions(testbed.target)
+    programs = [replace(x, plan=(stored and x.replan(stored)) or x.plan) for x in programs]
+    tuned = autotune(programs, testbed, seconds, used=seconds - max(left, seconds / 2))
     timed(True)
     turns = [(timed(False, calls), timed(True, calls)) for _ in range(rounds)]
     before, after = map(statistics.median, zip(*turns, strict=True))
     low, gain, high = statistics.quantiles([a / b for a, b in turns], method="inclusive")
-    outcomes.sort(key=lambda x: -x.launches * x.history.default_seconds)
+    outcomes = sorted(tuned.outcomes, key=lambda x: -x.launches * x.history.default_seconds)
     return {
         "name": work.name,
         "before_seconds": before,
@@ -174,6 +179,18 @@ def _tuned(work: Work, testbed: Testbed, seconds: float, due: float) -> dict[str
         "gain": gain,
         "noise": (high - low) / 2,
         "kernels": [*map(_row, outcomes)],
+        "decisions": [*map(_change, tuned.changes)],
+    }
+
+
+def _change(change: Change) -> dict[str, Any]:
+    return {
+        "family": change.site.family,
+        "kind": change.site.kind,
+        "shape": change.site.shape,
+        "knobs": {KNOBS[change.site.family]: change.option},
+        "before_seconds": change.before_seconds,
+        "after_seconds": change.after_seconds,
     }
 
 
@@ -204,6 +221,10 @@ def _print_program(program: dict[str, Any]) -> None:
     width = max(len(row[0]) for row in rows)
     for name, *cells in rows:
         print(f"  {name:<{width}}", *(f"{cell:>10}" for cell in cells))
+    for x in program["decisions"]:
+        ((knob, option),), shape = x["knobs"].items(), "x".join(map(str, x["shape"]))
+        times = map(_time, (x["before_seconds"], x["after_seconds"]))
+        print(f"  {x['family']}({knob}={option}) for {shape} {x['kind']}:", " to ".join(times))
 
 
 def _time(seconds: float | None) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
 from snuggrad.core.capabilities import Capabilities, capabilities_of
+from snuggrad.core.decisions import Decisions
 from snuggrad.core.dtypes import DType, bfloat16, float16
 
 Language = Literal["llvm", "cuda", "opencl"]
@@ -58,6 +59,11 @@ class Target:
         return capabilities_of(self.backend, self.architecture)
 
     @property
+    def decisions(self) -> Decisions | None:
+        """What autotuning has chosen, if it is a `TunedTarget`."""
+        return None
+
+    @property
     def is_cpu(self) -> bool:
         return self.language == "llvm"
 
@@ -92,3 +98,18 @@ class Target:
     def has_dependent_launch(self) -> bool:
         """Programmatic dependent launch: a kernel may start while the previous one still runs."""
         return self.capabilities.has_dependent_launch
+
+
+@dataclass(frozen=True, kw_only=True)
+class TunedTarget(Target):
+    """A target for fusion and planning, whose passes ask it before they follow their formulas."""
+
+    tuned: Decisions
+
+    @classmethod
+    def of(cls, target: Target, decisions: Decisions) -> TunedTarget:
+        return cls(**{x.name: getattr(target, x.name) for x in fields(Target)}, tuned=decisions)
+
+    @property
+    def decisions(self) -> Decisions:
+        return self.tuned

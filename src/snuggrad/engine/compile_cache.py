@@ -2,6 +2,7 @@
 
 A key is a fingerprint of all that the entry was computed from. The choice of configs is not kept
 here but looked up afresh, so a search or an import takes effect in the next program that is built.
+Autotuning's decisions do shape a plan, and so are part of its key.
 """
 
 from __future__ import annotations
@@ -42,12 +43,13 @@ def remembered_plan(
     room: float,
     make: Callable[[], MemoryPlan],
     offloading: Offloading | None = None,
+    tuning: object = None,
 ) -> MemoryPlan:
     """What `make` gives for these arguments, from the disk if it has been made before."""
     if not settings().cache:
         return make()
     nodes = topological(graph.outputs)
-    if not (key := _plan_key(graph, nodes, target, offloading)):
+    if not (key := _plan_key(graph, nodes, target, (offloading, tuning))):
         return make()
     # The room changes with whatever else is on the device, but most plans are far from its edge.
     plan = None if offloading else _read_plan(key, nodes)
@@ -79,15 +81,13 @@ def remembered_source(
     return made
 
 
-def _plan_key(
-    graph: Graph, nodes: Sequence[Node], target: Target, offloading: Offloading | None
-) -> str | None:
+def _plan_key(graph: Graph, nodes: Sequence[Node], target: Target, request: object) -> str | None:
     spell = functools.cache(spelled)  # layers repeat their operations
     structure = structure_of(nodes, graph.outputs, {x: spell(x.op) for x in nodes})
     origins = [x.origin for x in nodes]
     rest = dataclasses.replace(graph, outputs=())
     relevant = {name: x for name, x in vars(settings()).items() if name not in _IRRELEVANT}
-    return fingerprint(structure, origins, rest, target, relevant, offloading)
+    return fingerprint(structure, origins, rest, target, relevant, request)
 
 
 def _ignores_room(plan: MemoryPlan, target: Target, room: float) -> bool:

@@ -10,10 +10,12 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from snuggrad.core.decisions import Decisions
 from snuggrad.core.garbage import without_collection
 from snuggrad.core.settings import settings
-from snuggrad.core.target import Target
+from snuggrad.core.target import Target, TunedTarget
 from snuggrad.engine.compile_cache import remembered_plan, remembered_source
 from snuggrad.engine.control import Script, spliced
 from snuggrad.engine.debug import show_program
@@ -21,6 +23,7 @@ from snuggrad.engine.host_steps import PlacedStep, without_host_steps
 from snuggrad.engine.program import LaunchStep, Program
 from snuggrad.fusion.displace import with_displacements
 from snuggrad.fusion.fuse import fuse
+from snuggrad.fusion.kernel import Kernel
 from snuggrad.graph.inspect import verify_graph
 from snuggrad.graph.node import Graph, Node
 from snuggrad.planning.budget import fit_to_budget
@@ -28,16 +31,57 @@ from snuggrad.planning.check import check_plan
 from snuggrad.planning.cost import work_of
 from snuggrad.planning.offload.request import Offloading
 from snuggrad.planning.offload.search import fit_by_offloading
-from snuggrad.planning.plan import Home, MemoryPlan, Place, plan_memory
+from snuggrad.planning.plan import Home, MemoryPlan, Place, Room, plan_memory
 from snuggrad.planning.regions import plan_with_regions
 from snuggrad.runtime.device import Device
-from snuggrad.search.choice import choose_configs
+from snuggrad.search.choice import choose_configs, searched
+from snuggrad.search.results import stored_decisions
+from snuggrad.search.workload import Tunable
+
+if TYPE_CHECKING:
+    from snuggrad.generators.config import Config
 
 
 @without_collection()
-def plan_graph(graph: Graph, target: Target, room: float = math.inf) -> MemoryPlan:
-    """All that can be done without a device. The arenas exceed `room` only if they must."""
+def plan_graph(
+    graph: Graph, target: Target, room: float = math.inf, is_budget: bool = False
+) -> MemoryPlan:
+    """All that can be done without a device. The arenas exceed `room` only if they must.
+
+    Autotuning's decisions make them no larger, unless `room` is left by the user's own budget.
+    """
+    allowed = Room(room, is_budget)
+    if target.image_channel_bytes or not (chosen := stored_decisions(target)):
+        plan = _default_plan(graph, target, room)
+    else:
+
+        def make() -> MemoryPlan:
+            return _decided(graph, target, allowed, chosen) or _default_plan(graph, target, room)
+
+        tuning = sorted(chosen.items()), room if is_budget else None
+        plan = remembered_plan(graph, target, room, make, tuning=tuning)
+    is_open = plan.slices == 1 and plan.arena_bytes <= room and not target.image_channel_bytes
+    return replace(plan, room=allowed) if is_open else plan
+
+
+def _default_plan(graph: Graph, target: Target, room: float) -> MemoryPlan:
     return remembered_plan(graph, target, room, lambda: _plan(graph, target, room))
+
+
+def _decided(
+    graph: Graph, target: Target, room: Room, chosen: Mapping[str, int]
+) -> MemoryPlan | None:
+    """The plan with these decisions, unless it needs more memory or repeats than it may have."""
+    plan = _plan(graph, TunedTarget.of(target, decisions := Decisions(chosen)), room.nbytes)
+    if not decisions.has_overruled:
+        return plan
+    default = _default_plan(graph, target, room.nbytes)
+    fits = (
+        default.arena_bytes <= room.nbytes
+        and plan.arena_bytes <= (room.nbytes if room.is_budget else default.arena_bytes)
+        and max(plan.arenas, default=0) <= target.max_buffer_bytes
+    )
+    return plan if fits and plan.slices == 1 and plan.repeats <= default.repeats else None
 
 
 def plan_resident(graph: Graph, target: Target, room: int) -> MemoryPlan | None:
@@ -103,10 +147,38 @@ def _fitted(
     return plan_memory(fuse(outputs, target), state, target, reuse=False)
 
 
+def _tunable(graph: Graph, plan: MemoryPlan, target: Target) -> Tunable:
+    @without_collection()
+    def draft(decisions: Decisions) -> MemoryPlan:
+        tuned = TunedTarget.of(target, decisions)
+
+        def part(outputs: Sequence[Node], state: Mapping[int, int], _: float = 0) -> MemoryPlan:
+            own = plan_memory(fuse(outputs, tuned), state, tuned, reuse=False)
+            return replace(own, calls=with_displacements(own.calls, target))
+
+        return plan_with_regions(
+            graph.outputs, tuned, lambda outputs: part(outputs, graph.state), part, lambda _: 0
+        )
+
+    @without_collection()
+    def replan(chosen: Mapping[str, int]) -> MemoryPlan | None:
+        """The caller knows the peak of `plan`, and only a budget allows more than that."""
+        if not (plan.room and (found := _decided(graph, target, plan.room, chosen))):
+            return None
+        fits = plan.room.is_budget or found.arena_bytes <= plan.arena_bytes
+        return replace(found, room=plan.room) if fits else None
+
+    return Tunable(plan, lambda x: without_host_steps(spliced(x)[0])[0], draft, replan)
+
+
 def lowered(
     graph: Graph, plan: MemoryPlan, device: Device, tune: float
 ) -> tuple[Program, list[PlacedStep], MemoryPlan]:
-    """The program of a plan's kernels, its host steps, and the plan in the order of both."""
+    """The program of a plan's kernels, its host steps, and the plan in the order of both.
+
+    It searches for up to `tune` seconds, and may find a faster plan in the same room.
+    """
+    plan, found = searched(_tunable(graph, plan, device.target), device, tune)
     copies = 0
     if device.target.image_channel_bytes:
         from snuggrad.planning.opencl_images import with_copies_first
@@ -114,16 +186,20 @@ def lowered(
         plan, copies = with_copies_first(plan, graph.state.values())
     plan, script = spliced(plan)
     kernels, host_steps = without_host_steps(plan)
-    program = build_program(graph, kernels, script, device, tune)
+    program = build_program(graph, kernels, script, device, found)
     return replace(program, copies=copies), host_steps, plan
 
 
 def build_program(
-    graph: Graph, plan: MemoryPlan, script: Script, device: Device, tune: float
+    graph: Graph,
+    plan: MemoryPlan,
+    script: Script,
+    device: Device,
+    found: Mapping[Kernel, Config | None],
 ) -> Program:
-    """Choose how each kernel of a plan is built, searching for up to `tune` seconds."""
+    """Generate each kernel, with the config that was `found`, its stored winner or its default."""
     kernels = [call.kernel for call in plan.calls]
-    chosen = choose_configs(plan, device, tune)
+    chosen = choose_configs(plan, device, found)
     built = {k: remembered_source(k, config, device.target) for k, config in chosen.items()}
     pairs = [built[kernel] for kernel in kernels]
     configs, sources = [config for config, _ in pairs], [source for _, source in pairs]

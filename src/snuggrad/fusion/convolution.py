@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from snuggrad.core.decisions import Site
 from snuggrad.core.index import Size, ceil_divide, high, variables
 from snuggrad.core.operators import Op
 from snuggrad.core.shapes import Shape, product, with_size
@@ -42,7 +43,9 @@ def convolve(image: Node, weights: Node, geometry: Geometry, target: Target) -> 
         patches = reshape(patches, (pixels, product(taps), groups, 1))
         patches, weights = (build.cast(x, dtype) for x in (patches, _contiguous_along(weights, 1)))
         return reshape(_summed_products(patches, weights, axis=1), shape)
-    if _has_narrow_groups(weights, groups, target):
+    if _has_narrow_groups(weights, groups, target) and _decided(
+        "DirectGroups", True, image, weights.shape, geometry, target
+    ):
         patches = reshape(patches, (pixels, k_axis.runs, groups, k_axis.run))
         patches = reshape(
             permute(patches, (0, 1, 3, 2)), (pixels, k_axis.runs * k_axis.run, groups)
@@ -64,19 +67,35 @@ def convolve(image: Node, weights: Node, geometry: Geometry, target: Target) -> 
 
 def stays_channels_first(image: Node, weights: Node, geometry: Geometry, target: Target) -> bool:
     """Whether a direct convolution of an NCHW image takes less time than two transpositions."""
-    outputs, channels, *_ = weights.shape
-    is_narrow = max(high(channels), high(outputs // geometry.groups)) <= NARROW_GROUP
-    step = geometry.steps[-1]
-    return (
-        target.capabilities.uses_thread_pool
-        and geometry.groups > 1
-        and is_narrow
+    (outputs, channels, *taps), step = weights.shape, geometry.steps[-1]
+    if not (
+        high(channels) <= NARROW_GROUP
         and image.dtype.is_float
         and step <= 2
-        and high(image.shape[-1]) >= step * target.vector_bytes * 3 // 16
         and not any(map(variables, image.shape[2:-1]))
         and is_contiguous_along(image, -1)
+    ):
+        return False
+    default = (
+        target.capabilities.uses_thread_pool
+        and geometry.groups > 1
+        and high(outputs // geometry.groups) <= NARROW_GROUP
+        and high(image.shape[-1]) >= step * target.vector_bytes * 3 // 16
     )
+    if not (target.capabilities.uses_thread_pool or geometry.groups > 1):
+        return False  # nothing beats a GPU's GEMM
+    return _decided("ChannelsFirst", default, image, (outputs, *taps, channels), geometry, target)
+
+
+def _decided(
+    family: str, default: bool, image: Node, weights: Shape, geometry: Geometry, target: Target
+) -> bool:
+    if not target.decisions:
+        return default
+    steps = f"steps {geometry.steps} dilations {geometry.dilations} groups {geometry.groups}"
+    sizes = tuple(max(high(x), 1) for x in (*image.shape, *weights))
+    site = Site(family, f"{image.dtype.name} {steps}", sizes)
+    return target.decisions.decide(site, default, 8 * image.nbytes)
 
 
 def convolve_channels_first(image: Node, weights: Node, geometry: Geometry) -> Node:
@@ -112,9 +131,10 @@ def weights_gradient(
     right = permute(reshape(patches, (pixels, k_axis.runs, groups, k_axis.run)), (2, 0, 1, 3))
     right = reshape(right, (groups, pixels, k_axis.runs * k_axis.run))
     left = permute(reshape(result, (pixels, groups, each)), (1, 2, 0))
-    if target.capabilities.has_indirect_gemm and (
+    is_transposed = target.capabilities.has_indirect_gemm and (
         high(pixels) >= MANY_PIXELS or high(shape[-1]) <= FEW_CHANNELS
-    ):
+    )
+    if _decided("TransposeGradient", is_transposed, image, shape, geometry, target):
         transposed = build.matmul(permute(right, (0, 2, 1)), permute(left, (0, 2, 1)))
         return k_axis.unpadded(permute(transposed, (0, 2, 1)), shape)
     return k_axis.unpadded(build.matmul(left, right), shape)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from snuggrad.core.decisions import Decisions, Site
 from snuggrad.core.index import Size, high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
@@ -14,7 +15,7 @@ from snuggrad.fusion.custom import CustomGroup, operands_of, with_late_fetches
 from snuggrad.fusion.group import Group, sibling_key
 from snuggrad.fusion.kernel import Call
 from snuggrad.fusion.materialize import ANCHORED, choose_materialized
-from snuggrad.fusion.memo import Lowering
+from snuggrad.fusion.memo import Inlined, Lowering
 from snuggrad.fusion.prepare import prepare
 from snuggrad.fusion.vector_norms import with_norms_in_products
 from snuggrad.graph import build
@@ -56,10 +57,30 @@ class _Draft:
             or self.nodes + inlined.nodes > MAX_NODES
         ):
             return False
-        if grown := lowering.with_member(self.group, node):
-            self.group, self.reads = grown, self.reads.union(inlined.reads)
-            self.nodes += inlined.nodes
-        return grown is not None
+        if not (grown := lowering.with_member(self.group, node)):
+            return False
+        if target.decisions and not _is_fused(node, self.group, inlined, target.decisions):
+            return False
+        self.group, self.reads = grown, self.reads.union(inlined.reads)
+        self.nodes += inlined.nodes
+        return True
+
+
+def _is_fused(node: Node, group: Group, inlined: Inlined, decisions: Decisions) -> bool:
+    """An epilogue saves a trip through memory, but it may slow its kernel by more than that."""
+    match group.anchor:
+        case ir.Contraction(batch, row, column, k) if not sibling_key(group.members[0]):
+            name, axes = "product", [batch, row, column, k]
+        case ir.Rows(outer, row, column):
+            name, axes = "columns" if group.is_strided else "rows", [outer, row, column]
+        case _:
+            return True
+    if high(node.size) <= SMALL or not (inlined.operations or len(inlined.reads) > 1):
+        return True
+    work = f"{node.dtype.name} {' '.join(inlined.operations)} of {len(inlined.reads)} operands"
+    kind = f"{work} after {name} of {len(group.members)}"
+    site = Site("Fuse", kind, tuple(max(x.high + 1, 1) for x in axes))
+    return decisions.decide(site, True, node.nbytes * len(inlined.operations) / 16)
 
 
 def fuse(outputs: Sequence[Node], target: Target) -> Schedule:

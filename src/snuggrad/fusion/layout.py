@@ -1,4 +1,4 @@
-"""Memory layouts of a GEMM's operands: strides, alignment for tensor cores, and split-K."""
+"""Memory layouts of a GEMM's operands: strides, and alignment for tensor cores."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from snuggrad.core.decisions import Site
 from snuggrad.core.image import IN_IMAGES, image_for
 from snuggrad.core.index import (
     Size,
@@ -25,12 +26,12 @@ from snuggrad.core.index import (
     variables,
 )
 from snuggrad.core.operators import Op
-from snuggrad.core.shapes import flatten, product
+from snuggrad.core.shapes import flatten
 from snuggrad.core.target import Target
 from snuggrad.fusion.batch_gather import reads_in_place
 from snuggrad.fusion.block_scaled import dequantized_root
 from snuggrad.fusion.im2col import ALIGNED as ALIGNED
-from snuggrad.fusion.im2col import RUN, end_of, patches_of
+from snuggrad.fusion.im2col import end_of, patches_of
 from snuggrad.fusion.kernel import Conditions, Load
 from snuggrad.fusion.lower import Body, view_offset
 from snuggrad.graph import build
@@ -41,6 +42,7 @@ from snuggrad.graph.node import Node
 MIN_SIDE = 32  # of a product that is worth tensor cores
 FEW_ROWS = 64  # so few that a product's time is that of reading its weights
 MIN_STREAMED = 256  # each side of such weights
+MIN_TRANSPOSED = 32  # the side of a product whose operands autotuning may copy
 MAX_CLUSTER = 8  # work-groups
 MAX_FUSED_ROWS = 128  # one block of rows, so that a product dequantises each weight once
 
@@ -144,7 +146,7 @@ def uses_tensor_cores(node: Node, target: Target) -> bool:
     sizes = (*node.shape, node.inputs[0].shape[2])
     if not (target.has_wgmma or all(isinstance(size, int) for size in sizes)):
         return False
-    return min(map(high, sizes[1:])) >= MIN_SIDE or _streams_weights(node, target)
+    return min(map(high, sizes[1:])) >= MIN_SIDE or streams_weights(node, target)
 
 
 def is_skinny(sizes: Sequence[Size]) -> bool:
@@ -154,7 +156,7 @@ def is_skinny(sizes: Sequence[Size]) -> bool:
     return is_large and isinstance(batch, int) and 1 < high(m) <= FEW_ROWS
 
 
-def _streams_weights(node: Node, target: Target) -> bool:
+def streams_weights(node: Node, target: Target) -> bool:
     """Whether it is skinny, and TMA can fetch its matrix as the caller holds it."""
     left, right = node.inputs
     if not (target.has_wgmma and left.dtype.is_half and is_skinny([*node.shape, left.shape[2]])):
@@ -222,6 +224,34 @@ def with_layout(matrices: Node, target: Target) -> Node:
     return build.permute(_copied(build.permute(matrices, order)), order)
 
 
+def product_site(family: str, node: Node, detail: str = "") -> Site:
+    """A decision about a product goes by its sizes, and by how its operands lie."""
+    orders = ("rows" if is_contiguous_along(x, 2) else "columns" for x in node.inputs)
+    kind = " ".join([node.inputs[0].dtype.name, *orders, *detail.split()])
+    return Site(family, kind, tuple(map(high, (*node.shape, node.inputs[0].shape[2]))))
+
+
+def product_time(node: Node, target: Target) -> float:
+    """In units of the time that memory takes to move one byte."""
+    operations = 2 * high(node.size) * high(node.inputs[0].shape[2])
+    return node.nbytes + operations / target.capabilities.operations_per_byte
+
+
+def with_transposed_operands(node: Node, target: Target) -> Node:
+    """Autotuning may copy an operand of a product in plain arithmetic into the other order."""
+    if not target.decisions or min(map(high, node.shape[1:])) < MIN_TRANSPOSED:
+        return node
+    sides = list(node.inputs)
+    for number, (name, x) in enumerate(zip(("left", "right"), node.inputs, strict=True)):
+        is_whole = high(_traced(x)[0].size) >= high(x.size)
+        if is_whole and x.dtype.is_float and not (reads_in_place(x) or dequantized_root(x)):
+            site = product_site("TransposeOperand", node, name)
+            if target.decisions.decide(site, False, product_time(node, target) / 16 - x.nbytes):
+                order = (0, 2, 1) if is_contiguous_along(x, 2) else (0, 1, 2)
+                sides[number] = build.permute(_copied(build.permute(x, order)), order)
+    return node.with_inputs(tuple(sides))
+
+
 def image_source(matrices: Node) -> Node | None:
     """The node behind a GEMM's operand that could be materialised in an OpenCL image."""
     source = _traced(matrices)[0]
@@ -257,44 +287,3 @@ def _copied(matrices: Node) -> Node:
     padding = ceil_divide(width, ALIGNED) * ALIGNED - width
     padded = build.elementwise(Op.COPY, build.pad(matrices, 2, 0, padding, 0))
     return slice_along(padded, 2, 0, 1, width)
-
-
-def split_k(node: Node, target: Target) -> Node:
-    """Split-K: make a GEMM with a small result and a long K into a batch, and sum that batch."""
-    (batch, m, n), k = node.shape, node.inputs[0].shape[2]
-    tiles = high(batch) * -(-high(m) // 128) * -(-high(n) // 128)
-    most = min(target.cores // tiles, high(k) // 1024)
-    if _streams_weights(node, target):
-        most //= MAX_CLUSTER  # its kernel splits K within a cluster
-    if most < 2:
-        return node
-    uses_copies = uses_tensor_cores(node, target)
-    fetched = [x for x in (0, 1) if uses_copies and copied_source(node.inputs[x], target)]
-    splits = [
-        (p, k // p) for unit in (RUN, ALIGNED) for p in range(most, 1, -1) if k % (p * unit) == 0
-    ]
-    if target.has_wgmma and len(fetched) == 2:  # TMA pads for nothing
-        splits.insert(0, (most, ceil_divide(k, most * RUN) * RUN))
-    for parts, each in splits[:2]:
-        sides = _in_parts(node, parts, each)
-        # Idle cores cost less than operands that cp.async and TMA cannot fetch.
-        if all(_is_fetched_alike(node.inputs[x], sides[x], target) for x in fetched):
-            partial = build.derive(
-                node.op, sides, (sides[0].shape[0], m, n), node.dtype.computed_as
-            )
-            total = build.reduce(Op.ADD, build.reshape(partial, (batch, parts, m, n)), [1])
-            return build.reshape(build.cast(total, node.dtype), node.shape)
-    return node
-
-
-def _in_parts(node: Node, parts: int, each: Size) -> tuple[Node, Node]:
-    (left, right), (batch, m, n) = node.inputs, node.shape
-    padding, count = parts * each - left.shape[2], product((batch, parts))
-    left, right = build.pad(left, 2, 0, padding, 0), build.pad(right, 1, 0, padding, 0)
-    left = build.permute(build.reshape(left, (batch, m, parts, each)), (0, 2, 1, 3))
-    return build.reshape(left, (count, m, each)), build.reshape(right, (count, each, n))
-
-
-def _is_fetched_alike(whole: Node, parts: Node, target: Target) -> bool:
-    """Whether `parts` need no copy that `whole` does not."""
-    return copied_source(parts, target) is copied_source(whole, target)

@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from snuggrad.core.decisions import Decisions, Site
+from snuggrad.core.index import high
 from snuggrad.core.operators import C_FUNCTIONS, Op
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import factors_of, has_few_queries, inlined_in, stored_for
@@ -129,11 +131,30 @@ def choose_materialized(
                 or (node in repeated and own.work > 0 and own.reads_results)
             )
         )
+        is_open = not (is_large or node in materialized or node in paged or node in dequantizing)
+        if target.decisions and is_open and _work(node) and (own.reads_tensors or own.draws):
+            readers = uses[node], node in repeated
+            is_wasteful = _decided(node, own, readers, bool(is_wasteful), target.decisions)
         is_stored = (is_large and not isinstance(node.op, ops.Reshape)) or is_wasteful
         if is_stored and node not in dequantizing:
             materialized.add(node)
         inlined[node] = Expression(loads=frozenset({node})) if node in materialized else own
     return materialized
+
+
+def _decided(
+    node: Node, own: Expression, readers: tuple[int, bool], default: bool, decisions: Decisions
+) -> bool:
+    """Whether to materialise a value that would otherwise be computed more than once."""
+    uses, is_repeated = readers
+    if (uses < 2 and not is_repeated) or own.work > (2 if not is_repeated else 0.5) * AFFORDABLE:
+        return default
+    operations = sorted(x.op.op.value for x in own.nodes if isinstance(x.op, ops.Elementwise))
+    loaded = sum(x.nbytes for x in own.loads)
+    kind = f"{node.dtype.name} {' '.join(operations)} of {loaded} bytes, {uses} uses"
+    site = Site("Materialize", kind + ", repeated" * is_repeated, (max(high(node.size), 1),))
+    saved = 2 if default else own.work * (8 if is_repeated else (uses - 1) / 8)
+    return decisions.decide(site, default, saved * node.nbytes)
 
 
 def _finished_early(

@@ -19,6 +19,7 @@ class Inlined(NamedTuple):
     structure: int  # equal for expressions that differ only in the nodes that they read
     reads: tuple[Node, ...]
     nodes: int
+    operations: tuple[str, ...]  # the elementwise ones, in alphabetical order
 
 
 class Lowering:
@@ -28,6 +29,7 @@ class Lowering:
         self._materialized = materialized
         self._inlined: dict[Node, Inlined] = {}
         self._structures: dict[Hashable, int] = {}
+        self._operations: list[tuple[str, ...]] = []  # of each structure
         self._grown: dict[Hashable, Group | None] = {}
         self._calls: dict[Hashable, tuple[ir.Kernel, list[int]]] = {}
         self._kernels: dict[ir.Kernel, ir.Kernel] = {}  # equal ones share their cached analyses
@@ -48,7 +50,12 @@ class Lowering:
                 sources = tuple(map(numbers.__getitem__, x.inputs))
                 entries.append((x.op, x.shape, x.dtype.name, sources))
             structure = self._structures.setdefault(tuple(entries), len(self._structures))
-            self._inlined[node] = Inlined(structure, tuple(reads), len(found) - len(reads))
+            if structure == len(self._operations):
+                own = (x.op for x in found if x not in reads)
+                names = (x.op.value for x in own if isinstance(x, ops.Elementwise))
+                self._operations.append(tuple(sorted(names)))
+            count, operations = len(found) - len(reads), self._operations[structure]
+            self._inlined[node] = Inlined(structure, tuple(reads), count, operations)
         return self._inlined[node]
 
     def with_member(self, group: Group, node: Node) -> Group | None:

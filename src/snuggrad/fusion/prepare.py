@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 
-from snuggrad.core.index import Size, ceil_divide, counter, high, stride_along
-from snuggrad.core.operators import Op, identity
-from snuggrad.core.shapes import product, strides_of, with_size
+from snuggrad.core.index import Size, counter, high, stride_along
+from snuggrad.core.operators import Op
+from snuggrad.core.shapes import strides_of
 from snuggrad.core.target import Target
 from snuggrad.fusion.attention import lower_attention
 from snuggrad.fusion.attention_bias import with_bias_gradients_summed
@@ -18,12 +18,13 @@ from snuggrad.fusion.custom import with_real_operands
 from snuggrad.fusion.draw import with_peaks
 from snuggrad.fusion.layout import (
     behind_views,
-    split_k,
     uses_tensor_cores,
     with_image_source,
     with_layout,
+    with_transposed_operands,
 )
 from snuggrad.fusion.scan_sort import merge_sort, split_scan
+from snuggrad.fusion.splits import split_k, split_reduction
 from snuggrad.fusion.weight_packing import bytes_behind
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
@@ -43,9 +44,9 @@ def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     outputs = _simplified_if_new(with_bias_gradients_summed(outputs, target), outputs)
     outputs = _rewritten(outputs, lambda node: _decomposed(node, target))
     outputs = _rewritten(outputs, lambda node: _without_vector_products(node, target))
-    if not target.capabilities.uses_thread_pool:
-        outputs = _rewritten(outputs, lambda node: _fitted_to_gpu(node, target))
-    outputs = rewrite(outputs, lambda node: _split_if_long(_with_real_base(node), target))
+    if target.decisions or not target.capabilities.uses_thread_pool:
+        outputs = _rewritten(outputs, lambda node: _fitted_product(node, target))
+    outputs = rewrite(outputs, lambda node: split_reduction(_with_real_base(node), target))
     distinct: dict[Node, None] = {}
     for node in map(unreshaped, outputs):
         is_taken = node in distinct or isinstance(node.op, ops.Input | ops.Parameter)
@@ -114,11 +115,13 @@ def _stride_in_memory(node: Node, axis: int) -> Size | None:
     return stride_along(offset, along)
 
 
-def _fitted_to_gpu(node: Node, target: Target) -> Node:
+def _fitted_product(node: Node, target: Target) -> Node:
     if not isinstance(node.op, ops.Contract):
         return node
     if uses_tensor_cores(node, target):
         node = node.with_inputs(tuple(with_layout(x, target) for x in node.inputs))
+    elif not target.capabilities.has_simd_registers:  # a CPU packs its operands anyway
+        node = with_transposed_operands(node, target)
     if target.image_channel_bytes:
         node = node.with_inputs(tuple(with_image_source(x, target) for x in node.inputs))
     return split_k(node, target)
@@ -136,42 +139,3 @@ def _with_real_base(node: Node) -> Node:
         if isinstance(base.op, ops.Constant):
             return node.with_inputs((copy.copy(base), *others))
     return node
-
-
-def _split_if_long(node: Node, target: Target) -> Node:
-    """Reduce in two steps where one would leave cores idle, or let rounding errors pile up."""
-    if not isinstance(node.op, ops.Reduce):
-        return node
-    (x,), op, axis = node.inputs, node.op.op, node.op.axis
-    length, chunk = x.shape[axis], _chunk(x, axis, target)
-    if chunk is None:
-        return node
-    chunks = ceil_divide(length, chunk)
-    padded = build.pad(x, axis, 0, chunks * chunk - length, identity(op, x.dtype))
-    parts = build.reshape(padded, with_size(x.shape, axis, chunks, chunk))
-    total = build.reduce(op, build.reduce(op, parts, [axis + 1]), [axis])
-    return build.reshape(total, node.shape)
-
-
-def _chunk(x: Node, axis: int, target: Target) -> int | None:
-    """How much of `axis` the first step should take, or None if one step is best."""
-    outer, length, inner = (
-        high(product(x.shape[a:b])) for a, b in ((0, axis), (axis, axis + 1), (axis + 1, None))
-    )
-    balanced = 1 << (length.bit_length() + 1) // 2
-    if inner == 1:
-        return (
-            max(balanced, 4096) if length > 1 << (16 if outer < 2 * target.cores else 20) else None
-        )
-    if length > 1 << 16 or (
-        length > 1 << 12
-        and not target.capabilities.uses_thread_pool
-        and outer * inner < 64 * target.cores
-    ):
-        return max(balanced, 256)
-    # A CPU reads one contiguous range far faster than strided ones, so its threads split the
-    # reduced axis and not the columns.
-    pieces = min(2 * target.cores // outer, length // 16, length * inner >> 16)
-    if not target.capabilities.has_private_cache or target.cores == 1 or pieces < 2:
-        return None
-    return -(-length // next((n for n in range(pieces, 2 * pieces) if length % n == 0), pieces))

@@ -67,6 +67,13 @@ class HostUpdate(NamedTuple):
     start: int  # it may start once the stores of its operands have, which is before this call
 
 
+class Room(NamedTuple):
+    """The bytes that a plan's arenas were allowed."""
+
+    nbytes: float
+    is_budget: bool = False  # the user gave it, so autotuning may use all of it
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     calls: tuple[Call, ...]
@@ -83,6 +90,7 @@ class MemoryPlan:
     # The inputs and outputs that are off the device. With no tier, the caller chooses it.
     offloaded: Mapping[Place, Tier | None] = field(default_factory=dict)
     spill_bytes: Mapping[Tier, int] = field(default_factory=dict)
+    room: Room | None = None  # if autotuning may plan it again, with other decisions
 
     @property
     def arena_bytes(self) -> int:

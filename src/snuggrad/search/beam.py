@@ -190,7 +190,7 @@ class Search:
                 own, *others = self.trials.time_interleaved(finalists, rounds, deadline)
             clear = []
             for config, times in zip(finalists, others, strict=True):
-                ratios[config] = _paired_ratio(times, own)
+                ratios[config] = paired_ratio(times, own)
                 still_leads = config == incumbent and ratios[config] < 1
                 if still_leads or clearly_beats(times, own):
                     clear.append(config)
@@ -218,7 +218,7 @@ class Search:
             self._checked.discard(config)
             self.history.ratios[config] = math.inf
             return False
-        return _paired_ratio(times[1], times[0]) * self.history.ratios[config] < 1
+        return paired_ratio(times[1], times[0]) * self.history.ratios[config] < 1
 
     def _fastest(self) -> list[Config]:
         ratios = self.history.ratios
@@ -232,10 +232,10 @@ def clearly_beats(times: Sequence[float], others: Sequence[float]) -> bool:
     """Whether it wins by more than `MIN_GAIN`, and in significantly many rounds (a sign test)."""
     wins, turns = sum(a < b for a, b in zip(times, others, strict=True)), len(times)
     is_steady = wins >= min(turns / 2 + math.sqrt(turns), turns)
-    return is_steady and _paired_ratio(times, others) < 1 - MIN_GAIN
+    return is_steady and paired_ratio(times, others) < 1 - MIN_GAIN
 
 
-def _paired_ratio(times: Sequence[float], others: Sequence[float]) -> float:
+def paired_ratio(times: Sequence[float], others: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(times, others, strict=True))
 
 

@@ -73,6 +73,10 @@ class Bench:
             self._loaded[source] = loaded
         return self._loaded[source] is not None
 
+    def fill(self) -> None:
+        """Give the arguments their data, for a kernel that is timed without a check."""
+        self._restore(range(len(self.arguments)), self._copies[:1])
+
     def measure(self, source: Source, cutoff: float) -> float | None:
         """Seconds for one launch, or None if it is wrong. Past `cutoff`, a rough figure will do."""
         if not self.check(source):
@@ -177,7 +181,7 @@ class Bench:
         return Launch(launched, loaded, regions, sizes=sizes_in(self.arguments))
 
     def _results(self, source: Source) -> dict[int, NDArray[Any]]:
-        self._restore(range(len(self.arguments)), self._copies[:1])
+        self.fill()
         once = self.device.record([self._launch(source, 0)])
         once.run()
         return {n: x.read() for n, x in enumerate(self._copies[0]) if self.arguments[n].is_written}

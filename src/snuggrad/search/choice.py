@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from snuggrad.core.settings import settings
@@ -17,32 +17,39 @@ from snuggrad.fusion.kernel import Call, Kernel, Map
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.runtime.device import Device
 from snuggrad.search import results
-from snuggrad.search.workload import is_searchable
+from snuggrad.search.workload import Tunable, is_searchable
 
 if TYPE_CHECKING:
     from snuggrad.generators.config import Config
     from snuggrad.generators.user_kernel import AsWritten
 
-_collected: contextvars.ContextVar[list[MemoryPlan] | None]
-_collected = contextvars.ContextVar("plans", default=None)
+_collected: contextvars.ContextVar[list[Tunable] | None]
+_collected = contextvars.ContextVar("programs", default=None)
 _preferred: contextvars.ContextVar[type[Config] | None]
 _preferred = contextvars.ContextVar("family", default=None)
 
 
-def choose_configs(
-    plan: MemoryPlan, device: Device, seconds: float
-) -> dict[Kernel, Config | AsWritten | None]:
-    """None stands for a kernel's default. Stored winners are used even with no `seconds`."""
-    if (plans := _collected.get()) is not None:
-        plans.append(plan)
-    found = {}
+def searched(
+    program: Tunable, device: Device, seconds: float
+) -> tuple[MemoryPlan, dict[Kernel, Config | None]]:
+    """The plan after a search of up to `seconds`, and the configs that the search chose."""
+    if (programs := _collected.get()) is not None:
+        programs.append(program)
     if seconds and not settings().deterministic:
+        from snuggrad.search.autotune import autotune, is_due
         from snuggrad.search.testbed import Testbed
-        from snuggrad.search.tune import is_due, tune
 
-        if is_due([plan], device, seconds):
+        if is_due(program, device, seconds):
             with contextlib.closing(Testbed(device)) as testbed:
-                found = {x.kernel: x.config for x in tune([plan], testbed, seconds)}
+                tuned = autotune([program], testbed, seconds)
+            return tuned.plans[0], {x.kernel: x.config for x in tuned.outcomes}
+    return program.plan, {}
+
+
+def choose_configs(
+    plan: MemoryPlan, device: Device, found: Mapping[Kernel, Config | None]
+) -> dict[Kernel, Config | AsWritten | None]:
+    """None stands for a kernel's default. Those that were not `found` get their stored winners."""
     calls: defaultdict[Kernel, list[Call]] = defaultdict(list)
     for call in plan.calls:
         calls[call.kernel].append(call)
@@ -50,11 +57,11 @@ def choose_configs(
 
 
 @contextlib.contextmanager
-def collecting_plans() -> Iterator[list[MemoryPlan]]:
-    """Collect the plans of the programs that this thread builds, to tune them together."""
-    token = _collected.set(plans := list[MemoryPlan]())
+def collecting_programs() -> Iterator[list[Tunable]]:
+    """Collect the programs that this thread builds, to tune them together."""
+    token = _collected.set(programs := list[Tunable]())
     try:
-        yield plans
+        yield programs
     finally:
         _collected.reset(token)
 

@@ -11,7 +11,7 @@ from typing import Any
 from snuggrad.core.errors import InputError
 from snuggrad.core.settings import settings
 from snuggrad.runtime.disk_cache import PINS, WINNERS, cache_root
-from snuggrad.search.results import Winner, winners_in
+from snuggrad.search.results import Winner, winners_in, write_winners
 
 FORMAT, VERSION = "snuggrad tuning", 1
 MAX_BYTES = 64 << 20
@@ -64,7 +64,7 @@ def parse_export(data: bytes, library: str) -> tuple[list[Winner], list[str]]:
                 raise InputError(f"in config {number}, `{name}` must be {expected}")
         winner = Winner(**{name: entry[name] for name in _FIELDS})
         try:
-            winner.config()
+            winner.option() if winner.is_decision else winner.config()
         except InputError as error:
             if document.get("snuggrad", library) == library:
                 raise InputError(f"in config {number}, {error}") from None
@@ -79,9 +79,8 @@ def pin(winners: Sequence[Winner]) -> None:
     """Make these the choices for their kernels, with `deterministic` and without."""
     _require_cache()
     try:
-        for winner in winners:
-            for cache in (PINS, WINNERS):
-                cache.write(winner.key, winner.encoded())
+        for cache in (PINS, WINNERS):
+            write_winners(cache, winners)
     except OSError as error:
         raise InputError(f"The cache {cache_root()} cannot be written: {error.strerror}.") from None
 

@@ -8,10 +8,12 @@ import json
 import math
 import os
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from snuggrad.core.decisions import KNOBS, Site, is_option
 from snuggrad.core.errors import InputError
 from snuggrad.core.fingerprint import fingerprint
 from snuggrad.core.settings import settings
@@ -27,11 +29,12 @@ if TYPE_CHECKING:
     from snuggrad.search.beam import History
 
 MAX_SEEDS = 3
+MAX_DECISIONS = 4096  # that searches keep for one device
 
 
 @dataclass(frozen=True)
 class Winner:
-    """One entry, as it is stored and as it is exported."""
+    """A kernel's config or a site's decision, as it is stored and as it is exported."""
 
     device: str
     kernel: str  # a digest of all that it computes
@@ -46,6 +49,18 @@ class Winner:
 
     def encoded(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode()
+
+    @property
+    def is_decision(self) -> bool:
+        return self.family in KNOBS
+
+    def option(self) -> int:
+        """Of a decision. Raises InputError if this version has no such option."""
+        knob = KNOBS[self.family]
+        if self.knobs.keys() != {knob} or not is_option(self.family, self.knobs[knob]):
+            raise InputError(f"{self.family} has one knob, {knob!r}, and cannot take {self.knobs}")
+        option: int = self.knobs[knob]
+        return option
 
     def config(self) -> Config:
         """Raises InputError if this version has no such config."""
@@ -74,7 +89,37 @@ def winner_of(kernel: Kernel, target: Target, config: Config) -> Winner:
 
 
 def winners_in(cache: DiskCache) -> list[Winner]:
-    return [winner for data in cache.values() if (winner := _decoded(data))]
+    return [winner for data in cache.values() for winner in _all_decoded(data)]
+
+
+def decision_of(site: Site, target: Target, option: int) -> Winner:
+    described = _device_key(target), site.key, site.kind, [max(n, 1) for n in site.shape]
+    return Winner(*described, site.family, {KNOBS[site.family]: option})
+
+
+def stored_decisions(target: Target) -> dict[str, int]:
+    """The options by the keys of their sites. Under `deterministic`, only pinned ones count."""
+    chosen = {}
+    if settings().cache and settings().use_tuned:
+        for cache in [PINS] if settings().deterministic else [PINS, WINNERS]:
+            for winner in _all_decoded(cache.get(_decisions_key(_device_key(target)))):
+                with contextlib.suppress(InputError, KeyError):  # another version wrote it
+                    chosen[winner.kernel] = winner.option()
+    return chosen
+
+
+def write_winners(cache: DiskCache, winners: Iterable[Winner]) -> None:
+    """Raises OSError. A device's decisions are one entry, since every plan needs them all."""
+    decisions: defaultdict[str, list[Winner]] = defaultdict(list)
+    for winner in winners:
+        if winner.is_decision:
+            decisions[_decisions_key(winner.device)].append(winner)
+        else:
+            cache.write(winner.key, winner.encoded())
+    for key, new in decisions.items():
+        merged = [*{x.key: x for x in (*_all_decoded(cache.get(key)), *new)}.values()]
+        kept = merged if cache.share is None else merged[-MAX_DECISIONS:]
+        cache.write(key, b"[" + b",".join(x.encoded() for x in kept) + b"]")
 
 
 def stored_config(kernel: Kernel, target: Target) -> Config | None:
@@ -99,7 +144,9 @@ def pinned_with_offsets(calls: Sequence[Call], target: Target) -> Config | None:
 
 
 def store_winner(winner: Winner) -> None:
-    WINNERS.put(winner.key, winner.encoded())
+    if settings().cache:
+        with contextlib.suppress(OSError):
+            write_winners(WINNERS, [winner])
 
 
 def seeds_for(kernel: Kernel, target: Target, winners: Iterable[Winner]) -> list[Config]:
@@ -128,15 +175,15 @@ def store_history(kernel: Kernel, device: Device, history: History) -> None:
         SEARCHES.put(key, pickle.dumps(history))
 
 
-def seconds_spent(launches: Mapping[Kernel, int], device: Device) -> float:
-    """The largest budget with which a search over just these kernels has finished."""
-    key = settings().use_tuned and _search_key((launches, settings().tune_width), device)
+def seconds_spent(program: object, device: Device) -> float:
+    """The largest budget with which a search has finished, for what `program` describes."""
+    key = settings().use_tuned and _search_key((program, settings().tune_width), device)
     return float(SEARCHES.get(key) or 0) if key else 0
 
 
-def store_seconds_spent(launches: Mapping[Kernel, int], device: Device, seconds: float) -> None:
-    if key := _search_key((launches, settings().tune_width), device):
-        SEARCHES.put(key, repr(float(max(seconds, seconds_spent(launches, device)))).encode())
+def store_seconds_spent(program: object, device: Device, seconds: float) -> None:
+    if key := _search_key((program, settings().tune_width), device):
+        SEARCHES.put(key, repr(float(max(seconds, seconds_spent(program, device)))).encode())
 
 
 def _search_key(subject: object, device: Device) -> str | None:
@@ -159,11 +206,20 @@ def _shape(kernel: Kernel) -> list[int]:
     return [max(axis.high + 1, 1) for axis in kernel.axes]
 
 
-def _decoded(data: bytes | None) -> Winner | None:
+def _decisions_key(device: str) -> str:
+    return f"{device} decisions"
+
+
+def _all_decoded(data: bytes | None) -> list[Winner]:
     try:
-        return Winner(**json.loads(data or b""))
-    except (ValueError, TypeError):  # a miss, or written by another version
-        return None
+        entry = json.loads(data) if data else []
+        return [Winner(**x) for x in (entry if isinstance(entry, list) else [entry])]
+    except (ValueError, TypeError):  # written by another version
+        return []
+
+
+def _decoded(data: bytes | None) -> Winner | None:
+    return next(iter(_all_decoded(data)), None)
 
 
 def _legal_config(winner: Winner | None, kernel: Kernel, target: Target) -> Config | None:

@@ -6,19 +6,28 @@ import contextlib
 import functools
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from snuggrad.core.errors import OutOfMemoryError
+from snuggrad.core.errors import CompileError, OutOfMemoryError
 from snuggrad.core.settings import set_defaults, settings
+from snuggrad.generators.source import Source
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.registry import get_device
 from snuggrad.search.bench import Bench
-from snuggrad.search.builders import Builders
+from snuggrad.search.builders import Builders, Built
 from snuggrad.search.inputs import Argument
 from snuggrad.search.roofline import Probe, Roofline, runs_on_host
 from snuggrad.search.worker import START_SECONDS, Worker, WorkerLost
 
 UNSET_ROOFLINE = Roofline(0, float("inf"), float("inf"))  # where the probe does not fit in memory
+MIN_ROUNDS = 5  # of a comparison
+
+
+class Contestant(NamedTuple):
+    """One of several kernels that are timed in turns."""
+
+    arguments: tuple[Argument, ...]
+    built: Built
 
 
 class Testbed:
@@ -54,6 +63,18 @@ class Testbed:
     def ask(self, seconds: float, deadline: float, method: str, *arguments: Any) -> Any:
         """Call a method of the bench, which is lost if that takes more than `seconds`."""
         return self._call(seconds, deadline, _on_bench, method, *arguments)
+
+    def compare(
+        self, contestants: Sequence[Contestant], rounds: int, patience: float, deadline: float
+    ) -> list[list[float]]:
+        """Each one's times, in up to `rounds` rounds, and in fewer if they outlast `patience`."""
+        self.start()
+        self.wait_until_open(deadline)
+        if self.owner is not contestants:
+            self._call(START_SECONDS, deadline, _prepare_each, self.device.name, contestants)
+            self.owner = contestants
+        sources = [x.built.source for x in contestants]
+        return list(self._call(START_SECONDS, deadline, _time_each, sources, rounds, patience))
 
     def roofline(self, deadline: float) -> Roofline:
         """Needs a bench, and idle builders."""
@@ -98,6 +119,24 @@ def _prepare(name: str, arguments: Sequence[Argument]) -> None:
     if not _benches:  # the kernel's own data matters more than a cold cache
         _probes.clear()
         _benches.append(make())
+
+
+def _prepare_each(name: str, contestants: Sequence[Contestant]) -> None:
+    _benches.clear()
+    for arguments, built in contestants:
+        _benches.append(bench := Bench(get_device(name), arguments, True, *_probes))
+        if not bench.load(built.source, built.binary):
+            raise CompileError(f"{built.source.name} cannot be built")
+        bench.fill()
+        bench.calibrate(built.source)
+
+
+def _time_each(sources: Sequence[Source], rounds: int, patience: float) -> list[list[float]]:
+    turns: list[list[float]] = []
+    pairs, end = [*zip(_benches, sources, strict=True)], time.monotonic() + patience
+    while len(turns) < MIN_ROUNDS or (len(turns) < rounds and time.monotonic() < end):
+        turns.append([bench.time_interleaved([x], 1, True)[0][0] for bench, x in pairs])
+    return [list(times) for times in zip(*turns, strict=True)]
 
 
 def _on_bench(method: str, *arguments: Any) -> Any:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from snuggrad.core.decisions import Decisions
 from snuggrad.core.index import Var, high
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import (
@@ -27,6 +28,16 @@ class Workload:
     launches: int
     operations: int  # of one launch
     cold_bytes: tuple[int, ...]  # for each operand, the bytes that miss the cache
+
+
+@dataclass(frozen=True)
+class Tunable:
+    """A planned program, and the ways in which a search may vary it."""
+
+    plan: MemoryPlan
+    launches: Callable[[MemoryPlan], MemoryPlan]  # without host steps, and with loops' bodies
+    draft: Callable[[Decisions], MemoryPlan]  # its kernels under these, whatever memory they take
+    replan: Callable[[Mapping[str, int]], MemoryPlan | None]  # None if there is no room for these
 
 
 def is_searchable(kernel: Kernel) -> bool:

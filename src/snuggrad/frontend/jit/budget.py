@@ -158,7 +158,7 @@ def _plan_part(
             graph, target, room + sum(movable.values()), Offloading(site.rates(), rooms, movable)
         )
     else:
-        memory = plan_graph(graph, target, room)
+        memory = plan_graph(graph, target, room, is_budget=budget is not None)
     plan = described(memory, sizes, arguments, site, budget)
     if budget is not None and plan.peak_bytes > budget:
         where = f" on {site.name}" if len(trace.parts) > 1 else ""
