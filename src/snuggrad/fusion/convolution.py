@@ -95,7 +95,8 @@ def _decided(
     steps = f"steps {geometry.steps} dilations {geometry.dilations} groups {geometry.groups}"
     sizes = tuple(max(high(x), 1) for x in (*image.shape, *weights))
     site = Site(family, f"{image.dtype.name} {steps}", sizes)
-    return target.decisions.decide(site, default, 8 * image.nbytes)
+    passes = 8 if target.capabilities.uses_thread_pool else 1  # a GPU's defaults are seldom beaten
+    return target.decisions.decide(site, default, passes * image.nbytes)
 
 
 def convolve_channels_first(image: Node, weights: Node, geometry: Geometry) -> Node:

@@ -38,7 +38,8 @@ def split_k(node: Node, target: Target) -> Node:
     if target.decisions and (most > 1 or longest > 2) and _has_plain_factors(node):
         most = max(most, 1)
         options = (x for x in (2 * most, most // 2, 1, 4 * most) if x <= longest)
-        site, stake = product_site("SplitK", node), product_time(node, target) / 4
+        idle = -(tiles * most) % target.cores / (tiles * most)  # in the last wave
+        site, stake = product_site("SplitK", node), product_time(node, target) * (0.1 + idle / 2)
         most = min(target.decisions.decide(site, most, stake, options), max(most, longest))
     return node if most < 2 else _in_at_most(most, node, target)
 
