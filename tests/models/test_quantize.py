@@ -6,7 +6,7 @@ import gguf
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from helpers import CUDA_TARGET, plan_of
+from helpers import CUDA_TARGET, assert_close, plan_of
 
 import snuggrad as sg
 from snuggrad.fusion.kernel import Contraction
@@ -22,6 +22,7 @@ FLOATS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
 
 
 integer_product = sg.no_grad()(linear)
+input_gradient = sg.grad(lambda x, weight: (linear(x, weight) ** 2).sum())
 
 
 def packed(kind, shape, device=None):
@@ -176,9 +177,20 @@ def test_a_gpu_multiplies_on_tensor_cores(kind):
 
     assert families(2048) == ["GpuMap", "HopperMatmul"]
     assert families(32) == ["WarpMatmul"]
-    training = sg.grad(lambda x, weight: (linear(x, weight) ** 2).sum())
-    assert "HopperMatmul" not in families(2048, training)  # its temporary would be long-lived
     assert families(1) == ["WarpGemv"]
+    in_training = families(2048, input_gradient)  # no temporary lives until the backward pass
+    assert in_training == ["GpuMap", "HopperMatmul"] * 2
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "Q4_K"])
+def test_a_gradient_of_many_rows_passes_through_packed_weights(compiled, kind):
+    if compiled != "cuda":
+        pytest.skip("only tensor cores take a dequantised temporary")
+    weight, values = packed(kind, (320, 256))
+    x = activations(200, 256).astype(sg.bfloat16.numpy)
+    expected = 2 * (x.astype(np.float32) @ values.T) @ values
+    actual = sg.jit(lambda x: input_gradient(x, weight))(x)
+    assert_close(actual, expected.astype(sg.bfloat16.numpy))
 
 
 @pytest.mark.parametrize("rows", [1, 32])

@@ -11,6 +11,7 @@ from snuggrad.core.index import Size, high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
 from snuggrad.fusion import kernel as ir
+from snuggrad.fusion.block_scaled import dequantizing
 from snuggrad.fusion.custom import CustomGroup, operands_of, with_late_fetches
 from snuggrad.fusion.group import Group, sibling_key
 from snuggrad.fusion.kernel import Call
@@ -113,6 +114,8 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         producer = max((writer[x] for x in own.reads if x in writer), default=-1)
         size = node.inputs[0].size if isinstance(node.op, ops.Reduce) else node.size
         siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size}
+        if siblings and dequantizing(node):
+            siblings = set()  # it is made just before its own product
         if producer >= 0 and isinstance(node.op, ops.Reduce) and high(node.size) <= SMALL:
             # Sums that began in one kernel, as a norm's two gradients do, also end in one.
             begun = drafts[producer].group.members

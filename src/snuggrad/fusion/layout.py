@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,6 +39,7 @@ from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.decompose import slice_along
 from snuggrad.graph.node import Node
+from snuggrad.graph.walk import rewrite, topological
 
 MIN_SIDE = 32  # of a product that is worth tensor cores
 FEW_ROWS = 64  # so few that a product's time is that of reading its weights
@@ -45,6 +47,7 @@ MIN_STREAMED = 256  # each side of such weights
 MIN_TRANSPOSED = 32  # the side of a product whose operands autotuning may copy
 MAX_CLUSTER = 8  # work-groups
 MAX_FUSED_ROWS = 128  # one block of rows, so that a product dequantises each weight once
+MAX_DEQUANTIZED = 1 << 28  # bytes. A vocabulary's matrix would raise a step's least budget.
 
 
 @dataclass(frozen=True)
@@ -169,7 +172,7 @@ def fetched_factors(order: Sequence[Node], target: Target) -> Iterator[Node]:
     """The operands that tensor cores should fetch from memory, with cp.async or TMA.
 
     Packed weights are dequantised into a temporary only for many rows, which repay that. If two
-    products share them, as in training, the temporary would live from the one to the other.
+    products still shared them, the temporary would live from the one to the other.
     """
     products = [x for x in order if isinstance(x.op, ops.Contract)]
     products = [x for x in products if target.has_mma_for(x.inputs[0].dtype)]
@@ -180,6 +183,31 @@ def fetched_factors(order: Sequence[Node], target: Target) -> Iterator[Node]:
             yield from node.inputs[: 1 if weights else 2]
         if weights and readers[weights] == 1 and high(node.shape[1]) > MAX_FUSED_ROWS:
             yield node.inputs[1]
+
+
+def with_own_dequantization(outputs: list[Node], target: Target) -> list[Node]:
+    """Products that share packed weights, as in training, each get a temporary of their own.
+
+    It must be the last rewrite, since simplifying would join them again.
+    """
+    if not target.capabilities.has_float16_mma:
+        return outputs
+
+    def weights_of(node: Node) -> Node | None:
+        is_large = uses_tensor_cores(node, target) and high(node.shape[1]) > MAX_FUSED_ROWS
+        return dequantized_root(node.inputs[1]) if is_large else None
+
+    def cloned(x: Node) -> Node:
+        return x.with_inputs((cloned(x.inputs[0]),)) if isinstance(x.op, ops.View) else copy.copy(x)
+
+    def rule(node: Node) -> Node:
+        if weights_of(node) not in shared:
+            return node
+        return node.with_inputs((node.inputs[0], cloned(node.inputs[1])))
+
+    readers = Counter(filter(None, map(weights_of, topological(outputs))))
+    shared = {x for x, count in readers.items() if count > 1 and x.nbytes <= MAX_DEQUANTIZED}
+    return rewrite(outputs, rule) if shared else outputs
 
 
 def copied_source(matrices: Node, target: Target, may_mask: bool = True) -> Node | None:

@@ -21,6 +21,7 @@ from snuggrad.fusion.layout import (
     uses_tensor_cores,
     with_image_source,
     with_layout,
+    with_own_dequantization,
     with_transposed_operands,
 )
 from snuggrad.fusion.scan_sort import merge_sort, split_scan
@@ -47,6 +48,7 @@ def prepare(outputs: Sequence[Node], target: Target) -> list[Node]:
     if target.decisions or not target.capabilities.uses_thread_pool:
         outputs = _rewritten(outputs, lambda node: _fitted_product(node, target))
     outputs = rewrite(outputs, lambda node: split_reduction(_with_real_base(node), target))
+    outputs = with_own_dequantization(outputs, target)
     distinct: dict[Node, None] = {}
     for node in map(unreshaped, outputs):
         is_taken = node in distinct or isinstance(node.op, ops.Input | ops.Parameter)
