@@ -564,15 +564,15 @@ def test_a_loop_with_padded_batches_and_evaluation_follows_pytorch(place):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["gpt2", "resnet", "qwen"])  # the benchmark runs all six
-def test_stock_steps_leave_nothing_to_pytorch(name, place, monkeypatch):
+def test_stock_steps_leave_nothing_to_pytorch(name, place):
     pytest.importorskip("transformers")
     from stock_models import MODELS
 
     model, batch = MODELS[name]("tiny")
     batch, peer = {k: x.to(place) for k, x in batch.items()}, copy.deepcopy(model.to(place))
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # on by default
-    loss, expected = (call.train()(**batch).loss for call in (ours(model, fullgraph=True), peer))
-    (loss + expected).backward()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # which is on by default
+        loss, expected = (x.train()(**batch).loss for x in (ours(model, fullgraph=True), peer))
+        (loss + expected).backward()
     found, wanted = ({k: x.grad for k, x in own.named_parameters()} for own in (model, peer))
     if name == "gpt2":  # it has dropout, whose masks differ
         assert_close(loss, expected, atol=0, rtol=0.2)

@@ -374,9 +374,9 @@ def test_whatever_a_step_can_read_is_watched():
             return x * options["share"]
 
     closed = Closed()
+    functions = loss.compute, functools.partial(print, options), lambda x=options: x
 
     def look():
-        functions = loss.compute, functools.partial(print, options), lambda x=options: x
         return [*map(described, functions), *map(of_module, (model, hooked, closed))]
 
     before = look()
@@ -386,6 +386,7 @@ def test_whatever_a_step_can_read_is_watched():
     before = of_module(model)
     model.head.weight.register_hook(torch.neg)
     assert before != of_module(model)
+    assert described(lambda x: x + 1) != described(lambda x: x - 1), "which may have one address"
 
 
 def test_a_write_through_data_to_a_tensor_of_the_loss_is_seen(tmp_path):

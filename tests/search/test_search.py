@@ -103,14 +103,13 @@ def search_with(fault, testbed, monkeypatch):
     assert winner != victim
     assert ratios[victim] == math.inf or not search.trials.is_right(victim, deadline)
     assert sum(x < math.inf for x in ratios.values()) > 2
+    assert not testbed.target.is_cpu or any(x < 1 for y, x in ratios.items() if y != victim)
     assert search.trials.is_right(winner, deadline)
-    return winner, search.default
 
 
 @pytest.mark.parametrize("fault", search_faults.FAULTS)
 def test_a_bad_candidate_costs_only_itself(testbeds, short, monkeypatch, fault):
-    winner, default = search_with(fault, testbeds(get_device("cpu")), monkeypatch)
-    assert winner != default
+    search_with(fault, testbeds(get_device("cpu")), monkeypatch)
 
 
 def test_a_coarse_clock_does_not_end_a_search(testbeds, monkeypatch):

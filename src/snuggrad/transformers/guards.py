@@ -81,7 +81,8 @@ def described(x: Any, depth: int = DEPTH) -> Any:
         return id(x), x  # holding it keeps its id from being used again
     parts = itertools.islice(_parts(x), MAX_ITEMS)
     size = len(x) if isinstance(x, list | tuple | set | dict) else id(x)
-    return size, *(described(part, depth - 1) for part in parts)
+    kind = x.__code__ if isinstance(x, types.FunctionType) else type(x)  # an id may be used again
+    return size, kind, *(described(part, depth - 1) for part in parts)
 
 
 def _parts(x: Any) -> Iterator[Any]:
