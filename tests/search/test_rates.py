@@ -1,6 +1,7 @@
 """Measuring a machine's rates. No test here depends on how fast it is."""
 
 import dataclasses
+import os
 
 import pytest
 
@@ -45,7 +46,8 @@ def test_a_device_is_measured_once_within_its_limit(disk_cache, tmp_path, taken,
     monkeypatch.setattr(rates, "nominal_rates", lambda target: odd)
     (folder := tmp_path / "scratch").mkdir()
     found = rates_of(device, folder / "not yet made")
-    assert all(getattr(found, name) > 1e6 for name in (KERNELS | BUS | DISK) - {"launch_seconds"})
+    unmeasured = {"launch_seconds"} | (set() if hasattr(os, "posix_fadvise") else {"disk_read"})
+    assert all(getattr(found, name) > 1e6 for name in (KERNELS | BUS | DISK) - unmeasured)
     assert 0 < found.launch_seconds < 1
     assert found.target == device.target
     assert 0 < max(taken) <= 10e6
@@ -55,7 +57,7 @@ def test_a_device_is_measured_once_within_its_limit(disk_cache, tmp_path, taken,
     rates._known.clear()
     assert rates_of(device, folder) == found, "the next process reads the disk cache"
     assert not taken
-    assert rates_of(device).disk_read == 1
+    assert rates_of(device).disk_write == 1
 
 
 def test_a_new_process_measures_again_if_it_can_do_better(disk_cache, monkeypatch):
