@@ -193,6 +193,34 @@ def test_squares_are_transposed_in_registers(dtype):
     check(moved, sample(3, 70, 83, dtype=dtype), sample(3, 83, 70, dtype=sg.bool))
 
 
+@pytest.mark.parametrize("dtype", [sg.float32, sg.float64, sg.uint8], ids=str)
+@pytest.mark.parametrize("colours", [2, 3, 4])
+def test_few_columns_are_interleaved(colours, dtype):
+    def moved(xp, x, y):
+        image = xp.pad(xp.permute_dims(x, (0, 2, 3, 1)), [(0, 0), (1, 0), (2, 1), (0, 0)])
+        return image + y, image * 2
+
+    check(moved, sample(2, colours, 5, 19, dtype=dtype), sample(colours, dtype=dtype))
+
+
+def test_few_columns_take_dynamic_rows():
+    turn = sg.jit(lambda x: x.T + 1, dynamic={"x": {1: sg.Dim("rows", max=90)}})
+    for rows in (2, 17, 90):
+        assert_close(turn(sample(3, rows)), sample(3, rows).T + 1)
+
+
+def test_a_tile_on_avx2_spans_several_narrow_panels():
+    target = dataclasses.replace(get_device().target, vector_bytes=32, vector_registers=16)
+    target = dataclasses.replace(target, has_fma=True)
+    arrays = sample(50, 70), sample(3, 70, 8)
+    (call,) = plan_of(lambda a, b: a @ from_panels(sg, b, 24), *arrays, target=target).calls
+    config = default_configs(call.kernel, target)[0]
+    assert (config.rows, config.vectors, config.packs_right) == (4, 3, False)
+    expected = arrays[0] @ from_panels(np, arrays[1], 24)
+    source = generate(call.kernel, config, target)
+    assert_close(run(source, [x.ravel() for x in arrays], expected), expected)
+
+
 def test_a_transposing_map_takes_dynamic_sizes():
     sizes = {0: sg.Dim("rows", max=90), 1: sg.Dim("columns", max=90)}
     turn = sg.jit(lambda x: x.T + 1, dynamic={"x": sizes})

@@ -14,6 +14,8 @@ from snuggrad.loops.llvm_text import (
     vector_of,
 )
 
+_ZEROS = 256  # bytes
+
 
 class MemoryPrinter(Body):
     def __init__(self, group: Var) -> None:
@@ -95,18 +97,33 @@ class MemoryPrinter(Body):
         holds = self.holds(conditions, lanes)
         return f"<{lanes} x i1>", self.splat("i1", holds, 1) if lanes == 1 else holds
 
+    def unless_padding(self, pointer: str, conditions: ir.Conditions) -> str:
+        """Where all lanes are padding, a load reads zeros from elsewhere.
+
+        A mask costs more, and on x86 a hundred times more if its address is in no page.
+        """
+        if not conditions:
+            return pointer
+        zeros = f"@zeros = private unnamed_addr constant [{_ZEROS} x i8] zeroinitializer, align 64"
+        self.declarations[zeros] = None
+        return self.let(f"select i1 {self.holds(conditions, 1)}, ptr {pointer}, ptr @zeros")
+
     def load(self, load: ir.Load, lanes: int) -> str:
         element, align = stored_element_of(load.memory.dtype), load.memory.dtype.itemsize
         kind, (pointer_kind, pointer) = (
             vector_of(element, lanes),
             self.locate(load.memory, load.offset, lanes),
         )
-        if pointer_kind == "ptr" and not load.valid:
+        valid = load.valid
+        if pointer_kind == "ptr" and lanes > 1 and lanes * align <= _ZEROS:
+            pointer = self.unless_padding(pointer, tuple(x for x in valid if not self.varies(x)))
+            valid = tuple(filter(self.varies, valid))
+        if pointer_kind == "ptr" and not valid:
             result = self.let(f"load {kind}, ptr {pointer}, align {align}")
         else:
             vector, suffix = f"<{lanes} x {element}>", suffix_of(element, lanes)
             name = f"load.{suffix}.p0" if pointer_kind == "ptr" else f"gather.{suffix}.v{lanes}p0"
-            rest = ("i32", str(align)), self.mask(load.valid, lanes), (vector, "zeroinitializer")
+            rest = ("i32", str(align)), self.mask(valid, lanes), (vector, "zeroinitializer")
             result = self.call(vector, f"llvm.masked.{name}", (pointer_kind, pointer), *rest)
             result = self.let(f"extractelement {vector} {result}, i32 0") if lanes == 1 else result
         if load.memory.dtype is bool_:

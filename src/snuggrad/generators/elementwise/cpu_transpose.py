@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -23,7 +24,8 @@ from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.cpu.register_tile import transposed
 from snuggrad.generators.cpu.strides import runs_of, step_within
 from snuggrad.generators.frame import Frame
-from snuggrad.loops.ir import lane
+from snuggrad.loops.builder import Builder
+from snuggrad.loops.ir import Value, lane
 
 # The least number of rows in a run, and of elements between columns. Below it, shuffled
 # loads are faster.
@@ -56,7 +58,8 @@ class CpuTranspose(Config):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        return cls(4, 4, config.natural_tasks(kernel.points, target))
+        side = 4 if target.vector_bytes == 64 else 8  # a tile of 64 by 64 floats is fastest
+        return cls(side, side, config.natural_tasks(kernel.points, target))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         return True
@@ -67,6 +70,9 @@ class CpuTranspose(Config):
         lanes = code.target.vector_bytes // max(4, *(x.dtype.itemsize for x in loads.values()))
         rows, columns, own = anchor.row.extent, anchor.column.extent, lane(lanes)
         height, width = self.height * lanes, self.width * lanes
+        if _is_narrow(kernel, lanes):
+            self._interleave(frame, lanes)
+            return
         staged = {ref: code.local(load.dtype, height * width) for ref, load in loads.items()}
         runs = 1 if run == rows else rows // run
         grid = runs, ceil_divide(run, height), ceil_divide(columns, width)
@@ -76,16 +82,11 @@ class CpuTranspose(Config):
             vectors = minimum(self.width, ceil_divide(columns, lanes) - tile_column * self.width)
 
             def transpose(ref: Ref, down: Size, across: Size) -> None:
-                load, step = loads[ref], counter("step", run)
-                at = {anchor.row: number * run + step}
-                indices = [recombined(substitute(x, at)) for x in (load.offset, *load.valid)]
-                steps, square = tile_row * height + down + own, []
-                for n in range(lanes):
-                    column = tile_column * width + across + n
-                    at = {step: steps, anchor.column: column}
-                    offset, *valid = (substitute(index, at) for index in indices)
-                    valid += [run - 1 - steps, columns - 1 - column]
-                    square.append(code.load(frame.operands[load.operand], offset, valid))
+                steps, first = tile_row * height + down + own, tile_column * width + across
+                square = [
+                    _loaded(frame, loads[ref], (number, run, steps), first + n)
+                    for n in range(lanes)
+                ]
                 for n, value in enumerate(transposed(code, square)):
                     code.store(staged[ref], (down + n) * width + across + own, value)
 
@@ -99,6 +100,59 @@ class CpuTranspose(Config):
                 column = tile_column * width + place
                 column = within(column, columns) if columns % lanes == 0 else column
                 frame.at({anchor.row: row, anchor.column: column}, known).store(kernel.stores)
+
+    def _interleave(self, frame: Frame, lanes: int) -> None:
+        """Few columns, such as an image's colours, are computed along the rows and then zipped."""
+        code, kernel = frame.code, frame.kernel
+        anchor, (run, loads) = kernel.anchor_as(Map), _transposed_loads(kernel)
+        rows, columns, own = anchor.row.extent, high(anchor.column.extent), lane(lanes)
+        runs, vectors = 1 if run == rows else rows // run, ceil_divide(run, lanes)
+        with config.spread(code, runs * vectors, self.tasks) as item:
+            number, vector = unflatten(item, (runs, vectors))
+            first, points = number * run + vector * lanes, []
+            for column in range(columns):
+                known = {
+                    ref: _loaded(frame, load, (number, run, vector * lanes + own), column)
+                    for ref, load in loads.items()
+                }
+                points.append(frame.at({anchor.row: first + own, anchor.column: column}, known))
+            values = [[x.value(store.value) for x in points] for store in kernel.stores]
+            for store, each in zip(kernel.stores, values, strict=True):
+                for n, value in enumerate(_zipped(code, [code.splat(x, lanes) for x in each])):
+                    left = (run - vector * lanes) * columns - 1 - n * lanes - own
+                    at = first * columns + n * lanes + own
+                    code.store(frame.operands[store.operand], at, value, [left])
+
+
+def _loaded(frame: Frame, load: Load, rows: tuple[Size, Size, Size], column: Size) -> Value:
+    """A vector down one column. `rows` are the number of a run, its length, and steps in it."""
+    anchor, (number, run, steps) = frame.kernel.anchor_as(Map), rows
+    step = counter("step", run)
+    at = {anchor.row: number * run + step}
+    indices = [recombined(substitute(x, at)) for x in (load.offset, *load.valid)]
+    offset, *valid = (substitute(x, {step: steps, anchor.column: column}) for x in indices)
+    valid += [run - 1 - steps, anchor.column.extent - 1 - column]
+    return frame.code.load(frame.operands[load.operand], offset, valid)
+
+
+def _zipped(code: Builder, vectors: list[Value]) -> Iterator[Value]:
+    """The first lane of each, then the second of each, and so on, as vectors of the same width."""
+    count, lanes = len(vectors), vectors[0].lanes
+    for start in range(0, count * lanes, lanes):
+        places = [divmod(n, count) for n in range(start, start + lanes)]
+        result = code.shuffle(vectors[:1], (row for row, _ in places))
+        for n, vector in enumerate(vectors[1:], 1):
+            picks = (lanes + row if column == n else at for at, (row, column) in enumerate(places))
+            result = code.shuffle([result, vector], picks)
+        yield result
+
+
+def _is_narrow(kernel: Kernel, lanes: int) -> bool:
+    """Whether it has at most half a vector of columns, and writes its rows one after another."""
+    anchor = kernel.anchor_as(Map)
+    columns = anchor.column.extent
+    is_dense = all(x.offset == anchor.row * columns + anchor.column for x in kernel.stores)
+    return isinstance(columns, int) and 2 * columns <= lanes and is_dense and not kernel.lookups
 
 
 def _transposed_loads(kernel: Kernel) -> tuple[Size, dict[Ref, Load]]:

@@ -88,6 +88,11 @@ class PackedMatmul(Config):
         elif packs_right and m <= 6 * rows and _is_right_streamed(kernel, width):
             # So few row panels cannot repay packing. Memory is read fastest as a few long streams.
             block_k, packs_right = 16, False
+        is_plain = target.capabilities.uses_thread_pool and not word_factors(kernel, target)
+        if is_plain and vectors == 1 and n > lanes and target.vector_bytes == 32:
+            # A tile of one vector loads for each multiply-add, so it spans several such panels.
+            vectors = min((2, 3), key=lambda x: (-n % (x * lanes), x))
+            rows, width = tile_rows(vectors, target), vectors * lanes
         is_large = length_of(anchor.batch) * m * n * dtype.itemsize > target.core_cache_bytes // 4
         first = cls(
             rows,

@@ -135,8 +135,20 @@ class TiledStencil(Config):
             start = at[along] = at[along] * self.height
             if isinstance(along.extent, int):  # the last tile overlaps the one before it
                 at[along] = minimum(start, along.extent - self.height)
-            with code.loop(start=cut * blocks // cuts, stop=(cut + 1) * blocks // cuts) as block:
-                self._tile(frame, at, bound(block, blocks), overlap=start - at[along])
+
+            def tiles(at: dict[Var, Size]) -> None:
+                first, stop = cut * blocks // cuts, (cut + 1) * blocks // cuts
+                with code.loop(start=first, stop=stop) as block:
+                    self._tile(frame, at, bound(block, blocks), overlap=start - at[along])
+
+            # Most tiles meet no padding across them, and bounds then drop those tests.
+            inner = {x: span for x in digits.outer if x is not along and (span := digits.inner(x))}
+            ends = ((at[x] - span[0], span[-1] - at[x]) for x, span in inner.items())
+            with code.when(*itertools.chain(*ends)):
+                tiles(at | {x: bound(at[x] - y[0], len(y)) + y[0] for x, y in inner.items()})
+            if inner:
+                with code.otherwise():
+                    tiles(at)
 
     def _tile(self, frame: Frame, at: dict[Var, Size], block: Size, overlap: Size) -> None:
         code, kernel, digits = frame.code, frame.kernel, _digits(frame.kernel)

@@ -18,6 +18,7 @@ from snuggrad.core.index import (
     counter,
     exact_quotient,
     high,
+    is_nonnegative,
     reach,
     recombined,
     stride_along,
@@ -32,6 +33,7 @@ from snuggrad.generators.reduce.common import rounds_of
 from snuggrad.loops.ir import lane
 
 MAX_COLUMNS = 4096
+MAX_MARGIN = 32  # positions at an end of an axis that are searched for the end of the padding
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,21 @@ class Digits:
     def tested(self) -> frozenset[Var]:
         """What padding depends on."""
         return frozenset(x for load in self.loads for test in load.valid for x in variables(test))
+
+    def inner(self, digit: Var) -> range | None:
+        """The positions on `digit` whose windows meet no padding, if those are most but not all."""
+        tests = [x for load in self.loads for x in load.valid if digit in variables(x)]
+        if not (tests and isinstance(digit.extent, int)):
+            return None
+
+        def is_inner(position: int) -> bool:
+            return all(is_nonnegative(substitute(x, {digit: position})) for x in tests)
+
+        ends = range(min(digit.extent // 4, MAX_MARGIN) + 1)
+        first = next((n for n in ends if is_inner(n)), None)
+        last = next((digit.extent - n for n in ends if is_inner(digit.extent - 1 - n)), None)
+        is_useful = first is not None and last and last - first < digit.extent
+        return range(first or 0, last or 0) if is_useful else None
 
     def slides(self, along: Var, height: int) -> tuple[Var, int] | None:
         """A tap at which neighbours in a tile read the same elements, and how many they read."""
