@@ -26,7 +26,7 @@ from snuggrad.search.worker import WorkerLost
 from snuggrad.search.workload import Workload, workloads_of
 
 MIN_STAKE = 0.002  # of the program's estimated time; a site with less to gain is left alone
-MAX_KERNELS = 12  # that one comparison may hold at once
+MAX_KERNELS = 24  # that one comparison may hold at once
 ROUNDS, PATIENCE_SECONDS = 21, 0.5  # a comparison ends with whichever comes first
 
 
