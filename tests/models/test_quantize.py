@@ -182,6 +182,14 @@ def test_a_gpu_multiplies_on_tensor_cores(kind):
     assert in_training == ["GpuMap", "HopperMatmul"] * 2
 
 
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_budget_without_room_for_a_temporary_dequantises_in_the_product(offload):
+    weight = Quantized("int4", sg.zeros((8192, 4096), device="meta"))
+    x = sg.zeros((256, 4096), dtype=sg.bfloat16, device="meta")
+    step = sg.jit(lambda x: input_gradient(x, weight), memory=8192 * 4096 * 2, offload=offload)
+    assert step.plan(x, target="h100").fits
+
+
 @pytest.mark.parametrize("kind", ["int4", "int8", "Q4_K"])
 def test_a_gradient_of_many_rows_passes_through_packed_weights(compiled, kind):
     if compiled != "cuda":

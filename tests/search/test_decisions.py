@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from float_programs import FloatProgram
@@ -16,6 +17,7 @@ from snuggrad.core.target import TunedTarget
 from snuggrad.engine import pipeline
 from snuggrad.fusion import materialize
 from snuggrad.generators.families import default_configs, generate
+from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 from snuggrad.search import results, tune
 from snuggrad.search.export import format_export
@@ -65,7 +67,7 @@ def test_other_options_have_code_for_hopper(name):
     function, arrays = arrays_of(name, sg.bfloat16)
     decisions = Decisions(others(sites(function, arrays, CUDA_TARGET), 0))
     plan = plan_of(function, *arrays, target=TunedTarget.of(CUDA_TARGET, decisions))
-    assert decisions.has_overruled
+    assert decisions.overruled
     for call in pipeline.spliced(plan)[0].calls:
         config = default_configs(call.kernel, CUDA_TARGET)[0]
         assert generate(call.kernel, config, CUDA_TARGET).text
@@ -92,6 +94,60 @@ def test_decisions_raise_the_peak_only_within_a_budget(disk_cache):
         assert sg.jit(function, memory=budget).plan(*arrays).peak_bytes == expected.peak_bytes
     with sg.config(use_tuned=False):
         assert sg.jit(function, memory="1GB").plan(*arrays).peak_bytes == default.peak_bytes
+
+
+def two_sites(x, w, a, b):
+    return F.conv2d(x, w, padding=1), a @ b
+
+
+@pytest.fixture
+def stored_options(disk_cache):
+    """The convolution's option needs no arena, and the product's a larger one than the defaults."""
+    arrays = sample(1, 3, 32, 32), sample(4, 3, 3, 3), sample(128, 2048), sample(2048, 120)
+    target, options = get_device().target, {"ChannelsFirst": True, "SplitK": 4}
+    asked = sites(two_sites, arrays, target)
+
+    def stored(family):
+        store({x.key: options[family] for x in asked if x.family == family}, asked, target)
+
+    return arrays, stored
+
+
+def test_a_smaller_peak_holds_as_a_budget_and_beside_an_option_without_room(stored_options):
+    arrays, stored = stored_options
+    default = sg.jit(two_sites).plan(*arrays)
+    stored("ChannelsFirst")
+    lean = sg.jit(two_sites).plan(*arrays)
+    assert lean.peak_bytes < default.peak_bytes
+    stored("SplitK")
+    assert sg.jit(two_sites, memory="1GB").plan(*arrays).peak_bytes > default.peak_bytes
+    for budget in None, lean.peak_bytes:
+        assert sg.jit(two_sites, memory=budget).plan(*arrays).kernels == lean.kernels
+
+
+def test_a_decision_elsewhere_leaves_a_plan_in_the_cache(stored_options, monkeypatch):
+    arrays, stored = stored_options
+    stored("SplitK")
+
+    def kernels():
+        return sg.jit(lambda a, b: a @ b, memory="1000GB").plan(*arrays[2:]).kernels
+
+    before = kernels()
+    stored("ChannelsFirst")
+    held = sg.asarray(sample(1 << 20))
+    sg.realize(held)
+    monkeypatch.delattr(pipeline, "_plan")
+    assert kernels() == before
+
+
+def test_threads_that_store_at_once_lose_no_decision(disk_cache):
+    def store_one(n):
+        with sg.config(cache=True, cache_dir=disk_cache):
+            results.store_winner(results.decision_of(Site("SplitK", "", (n,)), CUDA_TARGET, 2))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(store_one, range(1, 41)))
+    assert len(results.stored_decisions(CUDA_TARGET)) == 40
 
 
 def wasteful(v, m):

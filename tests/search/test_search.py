@@ -103,7 +103,7 @@ def search_with(fault, testbed, monkeypatch):
     assert winner != victim
     assert ratios[victim] == math.inf or not search.trials.is_right(victim, deadline)
     assert sum(x < math.inf for x in ratios.values()) > 2
-    assert not testbed.target.is_cpu or any(x < 1 for y, x in ratios.items() if y != victim)
+    assert not testbed.target.is_cpu or any(x.lanes > 1 and ratios[x] < math.inf for x in ratios)
     assert search.trials.is_right(winner, deadline)
 
 

@@ -165,7 +165,7 @@ def _tuned(work: Work, testbed: Testbed, seconds: float, due: float) -> dict[str
     rounds = max(min(int(COMPARING_SHARE * seconds / (2 * calls * one)), 25), 3)
     left = due - time.monotonic() - building / 2 - 2 * rounds * calls * one
     stored = stored_decisions(testbed.target)
-    programs = [replace(x, plan=(stored and x.replan(stored)) or x.plan) for x in programs]
+    programs = [replace(x, plan=(stored and x.replan(stored, False)) or x.plan) for x in programs]
     tuned = autotune(programs, testbed, seconds, used=seconds - max(left, seconds / 2))
     timed(True)
     turns = [(timed(False, calls), timed(True, calls)) for _ in range(rounds)]

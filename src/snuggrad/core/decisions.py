@@ -63,7 +63,9 @@ class Decisions:
 
     chosen: Mapping[str, int]
     asked: dict[Site, Question] = field(default_factory=dict)
-    has_overruled: bool = False
+    met: set[tuple[str, int]] = field(default_factory=set)  # each site's key, with its default
+    overruled: dict[str, int] = field(default_factory=dict)  # the options that are not defaults
+    saves_memory: bool = False  # no plan has fitted, so passes give up speed for it
 
     def decide(
         self, site: Site, default: Option, stake: float, options: Iterable[int] = (False, True)
@@ -72,6 +74,7 @@ class Decisions:
             others = (x for x in options if x != default and is_option(site.family, x))
             self.asked[site] = Question(default, tuple(dict.fromkeys(others)))
         self.asked[site].stake += stake
-        option = type(default)(self.chosen.get(site.key, default))
-        self.has_overruled |= option != default
+        self.met.add((key := site.key, default))
+        if (option := type(default)(self.chosen.get(key, default))) != default:
+            self.overruled[key] = option
         return option

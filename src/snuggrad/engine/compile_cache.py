@@ -2,7 +2,7 @@
 
 A key is a fingerprint of all that the entry was computed from. The choice of configs is not kept
 here but looked up afresh, so a search or an import takes effect in the next program that is built.
-Autotuning's decisions do shape a plan, and so are part of its key.
+Autotuning's decisions do shape a plan, which is made again if they change at one of its sites.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ import dataclasses
 import functools
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from snuggrad.core.fingerprint import fingerprint, spelled
 from snuggrad.core.settings import settings
 from snuggrad.core.target import Target
+from snuggrad.engine.decided import is_current
 from snuggrad.fusion.kernel import Kernel
 from snuggrad.generators.source import Source
 from snuggrad.graph.node import Graph, Node
@@ -43,19 +44,27 @@ def remembered_plan(
     room: float,
     make: Callable[[], MemoryPlan],
     offloading: Offloading | None = None,
-    tuning: object = None,
+    tuning: tuple[bool, Mapping[str, int]] | None = None,
 ) -> MemoryPlan:
-    """What `make` gives for these arguments, from the disk if it has been made before."""
+    """What `make` gives for these arguments, from the disk if it has been made before.
+
+    `tuning` says whether the room is a budget, and has the stored decisions.
+    """
     if not settings().cache:
         return make()
     nodes = topological(graph.outputs)
-    if not (key := _plan_key(graph, nodes, target, (offloading, tuning))):
+    if not (key := _plan_key(graph, nodes, target, (offloading, tuning and tuning[0]))):
         return make()
+
+    def read(key: str) -> MemoryPlan | None:
+        plan = _read_plan(key, nodes)
+        return plan if plan and (not tuning or is_current(plan, tuning[1])) else None
+
     # The room changes with whatever else is on the device, but most plans are far from its edge.
-    plan = None if offloading else _read_plan(key, nodes)
+    plan = None if offloading else read(key)
     if plan and _ignores_room(plan, target, room):
         return plan
-    if plan := _read_plan(tight_key := f"{key} {float(room)}", nodes):
+    if plan := read(tight_key := f"{key} {float(room)}"):
         return plan
     plan = make()
     is_general = not offloading and _ignores_room(plan, target, room)
@@ -93,6 +102,7 @@ def _plan_key(graph: Graph, nodes: Sequence[Node], target: Target, request: obje
 def _ignores_room(plan: MemoryPlan, target: Target, room: float) -> bool:
     """Whether any order would have fitted, so that the planner took the first that it tried."""
     is_plain = not plan.repeats and plan.slices == 1 and not target.image_channel_bytes
+    is_plain &= not (plan.rejected and plan.room and plan.room.is_budget)
     return is_plain and max(plan.unshared_bytes, plan.arena_bytes) <= room
 
 

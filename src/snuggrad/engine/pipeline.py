@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -19,13 +19,16 @@ from snuggrad.core.target import Target, TunedTarget
 from snuggrad.engine.compile_cache import remembered_plan, remembered_source
 from snuggrad.engine.control import Script, spliced
 from snuggrad.engine.debug import show_program
+from snuggrad.engine.decided import Decider
 from snuggrad.engine.host_steps import PlacedStep, without_host_steps
 from snuggrad.engine.program import LaunchStep, Program
 from snuggrad.fusion.displace import with_displacements
 from snuggrad.fusion.fuse import fuse
 from snuggrad.fusion.kernel import Kernel
+from snuggrad.fusion.layout import shared_packed_weights
 from snuggrad.graph.inspect import verify_graph
 from snuggrad.graph.node import Graph, Node
+from snuggrad.graph.simplify import simplify
 from snuggrad.planning.budget import fit_to_budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.cost import work_of
@@ -54,34 +57,19 @@ def plan_graph(
     if target.image_channel_bytes or not (chosen := stored_decisions(target)):
         plan = _default_plan(graph, target, room)
     else:
-
-        def make() -> MemoryPlan:
-            return _decided(graph, target, allowed, chosen) or _default_plan(graph, target, room)
-
-        tuning = sorted(chosen.items()), room if is_budget else None
-        plan = remembered_plan(graph, target, room, make, tuning=tuning)
+        make = functools.partial(_decider(graph, target, allowed).with_most, chosen)
+        plan = remembered_plan(graph, target, room, make, tuning=(is_budget, chosen))
     is_open = plan.slices == 1 and plan.arena_bytes <= room and not target.image_channel_bytes
-    return replace(plan, room=allowed) if is_open else plan
+    return replace(plan, room=allowed if is_open else None)
 
 
 def _default_plan(graph: Graph, target: Target, room: float) -> MemoryPlan:
     return remembered_plan(graph, target, room, lambda: _plan(graph, target, room))
 
 
-def _decided(
-    graph: Graph, target: Target, room: Room, chosen: Mapping[str, int]
-) -> MemoryPlan | None:
-    """The plan with these decisions, unless it needs more memory or repeats than it may have."""
-    plan = _plan(graph, TunedTarget.of(target, decisions := Decisions(chosen)), room.nbytes)
-    if not decisions.has_overruled:
-        return plan
-    default = _default_plan(graph, target, room.nbytes)
-    fits = (
-        default.arena_bytes <= room.nbytes
-        and plan.arena_bytes <= (room.nbytes if room.is_budget else default.arena_bytes)
-        and max(plan.arenas, default=0) <= target.max_buffer_bytes
-    )
-    return plan if fits and plan.slices == 1 and plan.repeats <= default.repeats else None
+def _decider(graph: Graph, target: Target, room: Room) -> Decider:
+    default = functools.partial(_default_plan, graph, target, room.nbytes)
+    return Decider(lambda tuned: _plan(graph, tuned, room.nbytes), default, target, room)
 
 
 def plan_resident(graph: Graph, target: Target, room: int) -> MemoryPlan | None:
@@ -95,18 +83,21 @@ def plan_resident(graph: Graph, target: Target, room: int) -> MemoryPlan | None:
 def plan_offloaded(graph: Graph, target: Target, room: int, offloading: Offloading) -> MemoryPlan:
     """Like `plan_graph`, but `room` also holds those of `offloading.movable` that stay resident."""
 
+    def excess(plan: MemoryPlan) -> int:
+        kept = (nbytes for x, nbytes in offloading.movable.items() if x not in plan.offloaded)
+        return plan.arena_bytes - room + sum(kept)
+
+    def fit(outputs: Sequence[Node], target: Target) -> MemoryPlan:
+        return fit_by_offloading(outputs, graph.state, target, room, offloading)
+
     def make() -> MemoryPlan:
         verify_graph(graph.outputs)
         plan = plan_with_regions(
             graph.outputs,
             target,
-            lambda outputs: fit_by_offloading(outputs, graph.state, target, room, offloading),
+            lambda outputs: _leanest(fit, outputs, target, excess),
             functools.partial(_plan_part, target=target),
-            lambda plan: (
-                plan.arena_bytes
-                - room
-                + sum(nbytes for x, nbytes in offloading.movable.items() if x not in plan.offloaded)
-            ),
+            excess,
         )
         check_plan(plan, graph.state.values())
         return replace(plan, calls=with_displacements(plan.calls, target))
@@ -143,8 +134,29 @@ def _fitted(
     outputs: Sequence[Node], state: Mapping[int, int], target: Target, room: float
 ) -> MemoryPlan:
     if settings().plan_memory:
-        return fit_to_budget(outputs, state, target, room)
+        return _leanest(
+            lambda outputs, target: fit_to_budget(outputs, state, target, room),
+            outputs,
+            target,
+            lambda plan: plan.arena_bytes - room,
+        )
     return plan_memory(fuse(outputs, target), state, target, reuse=False)
+
+
+def _leanest(
+    fit: Callable[[Sequence[Node], Target], MemoryPlan],
+    outputs: Sequence[Node],
+    target: Target,
+    excess: Callable[[MemoryPlan], float],
+) -> MemoryPlan:
+    """If dequantised temporaries do not fit, products dequantise as they read."""
+    plan = fit(outputs, target)
+    if excess(plan) <= 0 or not target.capabilities.has_float16_mma:
+        return plan
+    if not shared_packed_weights(simplify(outputs), target):
+        return plan
+    frugal = replace(target.decisions or Decisions({}), saves_memory=True)
+    return min(plan, fit(outputs, TunedTarget.of(target, frugal)), key=excess)
 
 
 def _tunable(graph: Graph, plan: MemoryPlan, target: Target) -> Tunable:
@@ -161,12 +173,15 @@ def _tunable(graph: Graph, plan: MemoryPlan, target: Target) -> Tunable:
         )
 
     @without_collection()
-    def replan(chosen: Mapping[str, int]) -> MemoryPlan | None:
+    def replan(chosen: Mapping[str, int], needs_all: bool) -> MemoryPlan | None:
         """The caller knows the peak of `plan`, and only a budget allows more than that."""
-        if not (plan.room and (found := _decided(graph, target, plan.room, chosen))):
+        if not (room := plan.room):
             return None
-        fits = plan.room.is_budget or found.arena_bytes <= plan.arena_bytes
-        return replace(found, room=plan.room) if fits else None
+        decider = _decider(graph, target, room)
+        found = decider.with_all(Decisions(chosen)) if needs_all else decider.with_most(chosen)
+        if not found or not (room.is_budget or found.arena_bytes <= plan.arena_bytes):
+            return None
+        return replace(found, room=room)
 
     return Tunable(plan, lambda x: without_host_steps(spliced(x)[0])[0], draft, replan)
 

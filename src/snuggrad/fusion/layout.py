@@ -190,24 +190,30 @@ def with_own_dequantization(outputs: list[Node], target: Target) -> list[Node]:
 
     It must be the last rewrite, since simplifying would join them again.
     """
-    if not target.capabilities.has_float16_mma:
+    is_frugal = target.decisions and target.decisions.saves_memory
+    if is_frugal or not target.capabilities.has_float16_mma:
         return outputs
-
-    def weights_of(node: Node) -> Node | None:
-        is_large = uses_tensor_cores(node, target) and high(node.shape[1]) > MAX_FUSED_ROWS
-        return dequantized_root(node.inputs[1]) if is_large else None
 
     def cloned(x: Node) -> Node:
         return x.with_inputs((cloned(x.inputs[0]),)) if isinstance(x.op, ops.View) else copy.copy(x)
 
     def rule(node: Node) -> Node:
-        if weights_of(node) not in shared:
+        if _packed_for_many_rows(node, target) not in shared:
             return node
         return node.with_inputs((node.inputs[0], cloned(node.inputs[1])))
 
-    readers = Counter(filter(None, map(weights_of, topological(outputs))))
-    shared = {x for x, count in readers.items() if count > 1 and x.nbytes <= MAX_DEQUANTIZED}
+    shared = shared_packed_weights(outputs, target)
     return rewrite(outputs, rule) if shared else outputs
+
+
+def shared_packed_weights(outputs: Sequence[Node], target: Target) -> set[Node]:
+    readers = Counter(_packed_for_many_rows(x, target) for x in topological(outputs))
+    return {x for x, count in readers.items() if x and count > 1 and x.nbytes <= MAX_DEQUANTIZED}
+
+
+def _packed_for_many_rows(node: Node, target: Target) -> Node | None:
+    is_large = uses_tensor_cores(node, target) and high(node.shape[1]) > MAX_FUSED_ROWS
+    return dequantized_root(node.inputs[1]) if is_large else None
 
 
 def copied_source(matrices: Node, target: Target, may_mask: bool = True) -> Node | None:

@@ -91,6 +91,9 @@ class MemoryPlan:
     offloaded: Mapping[Place, Tier | None] = field(default_factory=dict)
     spill_bytes: Mapping[Tier, int] = field(default_factory=dict)
     room: Room | None = None  # if autotuning may plan it again, with other decisions
+    # For each site that it met, the key, the default and what the stored decisions said.
+    answers: frozenset[tuple[str, int, int]] = frozenset()
+    rejected: frozenset[str] = frozenset()  # the sites whose stored options it had no room for
 
     @property
     def arena_bytes(self) -> int:

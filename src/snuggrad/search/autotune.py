@@ -53,11 +53,12 @@ def _decided(
 ) -> tuple[MemoryPlan, list[Change]]:
     def fits(chosen: Mapping[str, int]) -> bool:
         nonlocal plan
-        found = program.replan(chosen)
+        found = program.replan(chosen, True)
         plan = found or plan
         return found is not None
 
     search = DecisionSearch(lambda x: program.launches(program.draft(x)), fits, testbed)
+    search.leave_out(plan.rejected)
     search.run(until, deadline, DECISIONS_SHARE)
     return plan, search.changes
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 from snuggrad.core.activity import report_progress, totals
@@ -54,8 +54,13 @@ class DecisionSearch:
     ) -> None:
         self._draft, self._fits, self._testbed = draft, fits, testbed
         self.chosen = results.stored_decisions(testbed.target)
+        self._settled = set(self.chosen)
         self.changes: list[Change] = []
         self._built: dict[Kernel, Built | None] = {}
+
+    def leave_out(self, keys: Container[str]) -> None:
+        """The stored decisions that this program has no room for."""
+        self.chosen = {key: x for key, x in self.chosen.items() if key not in keys}
 
     def run(self, until: float, deadline: float, share: float) -> None:
         """It begins nothing that would end after `until`. Its progress goes up to `share`."""
@@ -67,7 +72,7 @@ class DecisionSearch:
         while waiting := [
             site
             for site, question in decisions.asked.items()
-            if question.stake >= least and site not in tried and site.key not in self.chosen
+            if question.stake >= least and site not in tried and site.key not in self._settled
         ]:
             site = max(waiting, key=lambda x: decisions.asked[x].stake)
             question, is_settled = decisions.asked[site], True

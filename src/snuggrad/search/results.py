@@ -117,9 +117,13 @@ def write_winners(cache: DiskCache, winners: Iterable[Winner]) -> None:
         else:
             cache.write(winner.key, winner.encoded())
     for key, new in decisions.items():
-        merged = [*{x.key: x for x in (*_all_decoded(cache.get(key)), *new)}.values()]
-        kept = merged if cache.share is None else merged[-MAX_DECISIONS:]
-        cache.write(key, b"[" + b",".join(x.encoded() for x in kept) + b"]")
+        from filelock import FileLock  # which a warm start does without
+
+        cache.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache.folder / "lock", timeout=10):
+            merged = [*{x.key: x for x in (*_all_decoded(cache.get(key)), *new)}.values()]
+            kept = merged if cache.share is None else merged[-MAX_DECISIONS:]
+            cache.write(key, b"[" + b",".join(x.encoded() for x in kept) + b"]")
 
 
 def stored_config(kernel: Kernel, target: Target) -> Config | None:

@@ -37,7 +37,8 @@ class Tunable:
     plan: MemoryPlan
     launches: Callable[[MemoryPlan], MemoryPlan]  # without host steps, and with loops' bodies
     draft: Callable[[Decisions], MemoryPlan]  # its kernels under these, whatever memory they take
-    replan: Callable[[Mapping[str, int]], MemoryPlan | None]  # None if there is no room for these
+    # Its plan with all of these or else None, or if not all are needed, with those that have room.
+    replan: Callable[[Mapping[str, int], bool], MemoryPlan | None]
 
 
 def is_searchable(kernel: Kernel) -> bool:
