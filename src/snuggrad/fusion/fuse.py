@@ -70,7 +70,7 @@ class _Draft:
 def _is_fused(node: Node, group: Group, inlined: Inlined, decisions: Decisions) -> bool:
     """An epilogue saves a trip through memory, but it may slow its kernel by more than that."""
     match group.anchor:
-        case ir.Contraction(batch, row, column, k) if not sibling_key(group.members[0]):
+        case ir.Contraction(batch, row, column, k):
             name, axes = "product", [batch, row, column, k]
         case ir.Rows(outer, row, column):
             name, axes = "columns" if group.is_strided else "rows", [outer, row, column]

@@ -258,6 +258,11 @@ def with_layout(matrices: Node, target: Target) -> Node:
     return build.permute(_copied(build.permute(matrices, order)), order)
 
 
+def is_plain_factor(matrices: Node) -> bool:
+    """Quantised and gathered matrices have families of their own, which read them as they lie."""
+    return matrices.dtype.is_float and not (reads_in_place(matrices) or dequantized_root(matrices))
+
+
 def product_site(family: str, node: Node, detail: str = "") -> Site:
     """A decision about a product goes by its sizes, and by how its operands lie."""
     orders = ("rows" if is_contiguous_along(x, 2) else "columns" for x in node.inputs)
@@ -278,7 +283,7 @@ def with_transposed_operands(node: Node, target: Target) -> Node:
     sides = list(node.inputs)
     for number, (name, x) in enumerate(zip(("left", "right"), node.inputs, strict=True)):
         is_whole = high(_traced(x)[0].size) >= high(x.size)
-        if is_whole and x.dtype.is_float and not (reads_in_place(x) or dequantized_root(x)):
+        if is_whole and is_plain_factor(x):
             site = product_site("TransposeOperand", node, name)
             if target.decisions.decide(site, False, product_time(node, target) / 16 - x.nbytes):
                 order = (0, 2, 1) if is_contiguous_along(x, 2) else (0, 1, 2)

@@ -7,12 +7,11 @@ from snuggrad.core.index import Size, ceil_divide, high
 from snuggrad.core.operators import Op, identity
 from snuggrad.core.shapes import product, with_size
 from snuggrad.core.target import Target
-from snuggrad.fusion.batch_gather import reads_in_place
-from snuggrad.fusion.block_scaled import dequantized_root
 from snuggrad.fusion.im2col import ALIGNED, RUN
 from snuggrad.fusion.layout import (
     MAX_CLUSTER,
     copied_source,
+    is_plain_factor,
     product_site,
     product_time,
     streams_weights,
@@ -35,19 +34,13 @@ def split_k(node: Node, target: Target) -> Node:
     if streams_weights(node, target):
         most //= MAX_CLUSTER  # its kernel splits K within a cluster
     longest = min(high(k) // SHORTEST_PART, 8 * target.cores // tiles)
-    if target.decisions and (most > 1 or longest > 2) and _has_plain_factors(node):
+    if target.decisions and (most > 1 or longest > 2) and all(map(is_plain_factor, node.inputs)):
         most = max(most, 1)
         options = (x for x in (2 * most, most // 2, 1, 4 * most) if x <= longest)
         idle = -(tiles * most) % target.cores / (tiles * most)  # in the last wave
         site, stake = product_site("SplitK", node), product_time(node, target) * (0.1 + idle / 2)
         most = min(target.decisions.decide(site, most, stake, options), max(most, longest))
     return node if most < 2 else _in_at_most(most, node, target)
-
-
-def _has_plain_factors(node: Node) -> bool:
-    """The families for quantised and for gathered matrices take K whole."""
-    is_special = any(dequantized_root(x) or reads_in_place(x) for x in node.inputs)
-    return node.dtype.is_float and not is_special
 
 
 def _in_at_most(most: int, node: Node, target: Target) -> Node:

@@ -100,7 +100,7 @@ class MemoryPrinter(Body):
     def unless_padding(self, pointer: str, conditions: ir.Conditions) -> str:
         """Where all lanes are padding, a load reads zeros from elsewhere.
 
-        A mask costs more, and on x86 a hundred times more if its address is in no page.
+        A mask costs more, and on x86 far more if its address is in no page.
         """
         if not conditions:
             return pointer

@@ -57,8 +57,9 @@ def _decided(
         plan = found or plan
         return found is not None
 
-    search = DecisionSearch(lambda x: program.launches(program.draft(x)), fits, testbed)
-    search.leave_out(plan.rejected)
+    search = DecisionSearch(
+        lambda x: program.launches(program.draft(x)), fits, plan.rejected, testbed
+    )
     search.run(until, deadline, DECISIONS_SHARE)
     return plan, search.changes
 

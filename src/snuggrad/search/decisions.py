@@ -17,7 +17,7 @@ from snuggrad.generators.families import default_configs
 from snuggrad.planning.cost import time_of
 from snuggrad.planning.plan import MemoryPlan
 from snuggrad.search import results
-from snuggrad.search.beam import MIN_GAIN, clearly_beats, paired_ratio
+from snuggrad.search.beam import clearly_beats, paired_ratio
 from snuggrad.search.builders import Built, Job
 from snuggrad.search.inputs import arguments_of
 from snuggrad.search.testbed import Contestant, Testbed
@@ -44,23 +44,22 @@ class DecisionSearch:
     """Coordinate descent, from the site with the most at stake.
 
     `draft` gives the program's kernels under some decisions, and `fits` says if its plan has room.
+    `rejected` are the sites whose stored options it has no room for.
     """
 
     def __init__(
         self,
         draft: Callable[[Decisions], MemoryPlan],
         fits: Callable[[Mapping[str, int]], bool],
+        rejected: Container[str],
         testbed: Testbed,
     ) -> None:
         self._draft, self._fits, self._testbed = draft, fits, testbed
-        self.chosen = results.stored_decisions(testbed.target)
-        self._settled = set(self.chosen)
+        stored = results.stored_decisions(testbed.target)
+        self.chosen = {key: x for key, x in stored.items() if key not in rejected}
+        self._tried = set(stored)
         self.changes: list[Change] = []
         self._built: dict[Kernel, Built | None] = {}
-
-    def leave_out(self, keys: Container[str]) -> None:
-        """The stored decisions that this program has no room for."""
-        self.chosen = {key: x for key, x in self.chosen.items() if key not in keys}
 
     def run(self, until: float, deadline: float, share: float) -> None:
         """It begins nothing that would end after `until`. Its progress goes up to `share`."""
@@ -68,15 +67,15 @@ class DecisionSearch:
         plan = self._draft(decisions := Decisions(self.chosen))
         cost = time.monotonic() - start
         least = MIN_STAKE * sum(time_of(call, target) for call in plan.calls)
-        current, tried = workloads_of([plan], target), set[Site]()
+        current = workloads_of([plan], target)
         while waiting := [
             site
             for site, question in decisions.asked.items()
-            if question.stake >= least and site not in tried and site.key not in self._settled
+            if question.stake >= least and site.key not in self._tried
         ]:
             site = max(waiting, key=lambda x: decisions.asked[x].stake)
             question, is_settled = decisions.asked[site], True
-            tried.add(site)
+            self._tried.add(site.key)
             for option in question.options:
                 if (now := time.monotonic()) + cost > until:
                     return
@@ -125,7 +124,7 @@ class DecisionSearch:
             if not clearly_beats(fast, slow):
                 return None
             ratio = max(ratio, paired_ratio(fast, slow))
-        return (min(slow), ratio * min(slow)) if ratio < 1 - MIN_GAIN else None
+        return (min(slow), ratio * min(slow))
 
     def _contestants(
         self, workloads: Mapping[Kernel, Workload], deadline: float

@@ -83,10 +83,7 @@ class CpuTranspose(Config):
 
             def transpose(ref: Ref, down: Size, across: Size) -> None:
                 steps, first = tile_row * height + down + own, tile_column * width + across
-                square = [
-                    _loaded(frame, loads[ref], (number, run, steps), first + n)
-                    for n in range(lanes)
-                ]
+                square = _columns(frame, loads[ref], (number, run, steps), first, lanes)
                 for n, value in enumerate(transposed(code, square)):
                     code.store(staged[ref], (down + n) * width + across + own, value)
 
@@ -109,12 +106,13 @@ class CpuTranspose(Config):
         runs, vectors = 1 if run == rows else rows // run, ceil_divide(run, lanes)
         with config.spread(code, runs * vectors, self.tasks) as item:
             number, vector = unflatten(item, (runs, vectors))
-            first, points = number * run + vector * lanes, []
+            first, steps, points = number * run + vector * lanes, vector * lanes + own, []
+            loaded = {
+                ref: _columns(frame, load, (number, run, steps), 0, columns)
+                for ref, load in loads.items()
+            }
             for column in range(columns):
-                known = {
-                    ref: _loaded(frame, load, (number, run, vector * lanes + own), column)
-                    for ref, load in loads.items()
-                }
+                known = {ref: each[column] for ref, each in loaded.items()}
                 points.append(frame.at({anchor.row: first + own, anchor.column: column}, known))
             values = [[x.value(store.value) for x in points] for store in kernel.stores]
             for store, each in zip(kernel.stores, values, strict=True):
@@ -124,15 +122,20 @@ class CpuTranspose(Config):
                     code.store(frame.operands[store.operand], at, value, [left])
 
 
-def _loaded(frame: Frame, load: Load, rows: tuple[Size, Size, Size], column: Size) -> Value:
-    """A vector down one column. `rows` are the number of a run, its length, and steps in it."""
+def _columns(
+    frame: Frame, load: Load, rows: tuple[Size, Size, Size], first: Size, count: int
+) -> list[Value]:
+    """A vector down each column. `rows` are the number of a run, its length, and steps in it."""
     anchor, (number, run, steps) = frame.kernel.anchor_as(Map), rows
     step = counter("step", run)
     at = {anchor.row: number * run + step}
     indices = [recombined(substitute(x, at)) for x in (load.offset, *load.valid)]
-    offset, *valid = (substitute(x, {step: steps, anchor.column: column}) for x in indices)
-    valid += [run - 1 - steps, anchor.column.extent - 1 - column]
-    return frame.code.load(frame.operands[load.operand], offset, valid)
+    vectors = []
+    for column in (first + n for n in range(count)):
+        offset, *valid = (substitute(x, {step: steps, anchor.column: column}) for x in indices)
+        valid += [run - 1 - steps, anchor.column.extent - 1 - column]
+        vectors.append(frame.code.load(frame.operands[load.operand], offset, valid))
+    return vectors
 
 
 def _zipped(code: Builder, vectors: list[Value]) -> Iterator[Value]:

@@ -61,8 +61,9 @@ class Digits:
         ends = range(min(digit.extent // 4, MAX_MARGIN) + 1)
         first = next((n for n in ends if is_inner(n)), None)
         last = next((digit.extent - n for n in ends if is_inner(digit.extent - 1 - n)), None)
-        is_useful = first is not None and last and last - first < digit.extent
-        return range(first or 0, last or 0) if is_useful else None
+        if first is None or last is None or last - first == digit.extent:
+            return None
+        return range(first, last)
 
     def slides(self, along: Var, height: int) -> tuple[Var, int] | None:
         """A tap at which neighbours in a tile read the same elements, and how many they read."""
