@@ -51,7 +51,7 @@ def follow(
     """`launch` is told how many times to run its launches. `is_set` waits for a flag."""
     for item in script:
         match item:
-            case range():
+            case _ if type(item) is range:  # every replay comes here, and a class pattern is slower
                 launch(item, 1)
             case Repeat(count, _, _, (range() as launches,)):
                 launch(launches, evaluate(count, sizes))

@@ -215,7 +215,7 @@ class Tracer:
 
 
 def _holds(value: Any, kind: type) -> bool:
-    return any(isinstance(x, kind) for x in pytree.flatten(value)[0])
+    return any(isinstance(x, kind) for x in pytree.leaves_of(value))
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -99,7 +99,7 @@ def _merged(keyed: list[tuple[Hashable, Size]]) -> dict[Size, Size]:
 
 def _sizes_by_axis(value: Any) -> Iterator[tuple[int, Size]]:
     """Axes count from the end, as in broadcasting."""
-    for leaf in pytree.flatten(value)[0]:
+    for leaf in pytree.leaves_of(value):
         if isinstance(leaf, sg.Tensor):
             yield from enumerate(reversed(node_of(leaf).shape))
         elif is_symbolic(leaf):

@@ -168,7 +168,7 @@ class Exporter:
 
 def _as_tensor(x: Any) -> Any:
     """A number, or lists of them, in the place of a tensor."""
-    is_numbers = all(isinstance(y, int | float | np.generic) for y in pytree.flatten(x)[0])
+    is_numbers = all(isinstance(y, int | float | np.generic) for y in pytree.leaves_of(x))
     return xp.asarray(x) if is_numbers and not isinstance(x, dict) else x
 
 

@@ -48,7 +48,7 @@ class Imported(WeightHolder):
                     f"{graph.state[value]} was exported as {value.dtype}, and is now "
                     f"{x.dtype}. Convert the PyTorch model before importing it, or use autocast."
                 )
-        tensors = [*state.values(), *pytree.flatten((args, kwargs))[0]]
+        tensors = [*state.values(), *pytree.leaves_of(args, kwargs)]
         device = next((x.device for x in tensors if isinstance(x, Tensor)), None)
         with config(**({"device": device} if device else {})):  # for what the graph creates
             values = graph.bind(args, kwargs)

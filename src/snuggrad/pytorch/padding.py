@@ -115,14 +115,14 @@ class _Call:
         if self.name in ("scalar_tensor", "full") and isinstance(args[-1], Tensor | Length):
             number = _as_number(args[-1]).astype(kwargs["dtype"])
             return xp.broadcast_to(number, args[0] if self.name == "full" else ())
-        unfinished = [x for x in pytree.flatten(args)[0] if isinstance(x, Unfinished)]
+        unfinished = [x for x in pytree.leaves_of(args) if isinstance(x, Unfinished)]
         if not unfinished:
             return self.rule(*args, **kwargs)
         if self.name.startswith("python."):
             return self._arithmetic(*args)
         if self.name not in _SIZED:
             args = tuple(map(_as_number, args))
-        if not (padded := [x for x in pytree.flatten(args)[0] if isinstance(x, Unfinished)]):
+        if not (padded := [x for x in pytree.leaves_of(args) if isinstance(x, Unfinished)]):
             return self.rule(*args, **kwargs)
         result = self._reading(*args, **kwargs)
         if result is None and self.axis is not None:

@@ -142,7 +142,7 @@ def _checked(result: Any, is_valid: Tensor | None) -> Any:
 
 
 def values_in(nest: Any) -> list[Value]:
-    return [x for x in pytree.flatten(nest)[0] if type(x) is Value]
+    return [x for x in pytree.leaves_of(nest) if type(x) is Value]
 
 
 def by_name(

@@ -15,6 +15,13 @@ def flatten(value: Any, dataclass_too: bool = False) -> tuple[list[Any], Structu
     return leaves, _take_apart(value, leaves, dataclass_too)
 
 
+def leaves_of(*values: Any) -> list[Any]:
+    leaves: list[Any] = []
+    for value in values:
+        _take_apart(value, leaves, False)
+    return leaves
+
+
 def _take_apart(value: Any, leaves: list[Any], dataclass_too: bool) -> Structure:
     kind = type(value)
     keys: tuple[Any, ...] | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -292,11 +292,8 @@ def to(x: Any, device: str) -> Tensor:
 def realize(*tensors: Any) -> None:
     """Compute these tensors, or containers of them, in one program. Under `jit` it does nothing."""
     if not active.capture:
-        engine.realize([node_of(shard_of(x)) for x in _tensors_in(tensors)])
-
-
-def _tensors_in(values: Any) -> Iterator[Handle]:
-    return (leaf for leaf in pytree.flatten(values)[0] if isinstance(leaf, Handle))
+        leaves = pytree.leaves_of(*tensors)
+        engine.realize([node_of(shard_of(x)) for x in leaves if isinstance(x, Handle)])
 
 
 def synchronize(device: str | None = None) -> None:

@@ -36,7 +36,7 @@ def note_checkpointed(block: Any, operands: Any, results: Any) -> None:
 
 
 def _nodes(nest: Any) -> list[Node]:
-    return [value_of(x) for x in pytree.flatten(nest)[0] if isinstance(x, Handle)]
+    return [value_of(x) for x in pytree.leaves_of(nest) if isinstance(x, Handle)]
 
 
 def recomputing(gradients: Sequence[Node], results: Sequence[Node], blocks: Blocks) -> list[Node]:
