@@ -8,6 +8,8 @@ import pytest
 from helpers import assert_close, run_python, sample
 
 import snuggrad as sg
+from snuggrad.runtime.cpu.compiler import Compiler
+from snuggrad.runtime.registry import get_device
 
 needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="not Linux")
 
@@ -52,6 +54,27 @@ def test_far_more_threads_than_cores_give_the_same():
         results = [chain(a, b).numpy() for _ in range(20)]
     assert_close(results[0], np.tanh(a @ b) @ b.T, 1e-4)
     assert all(np.array_equal(x, results[0]) for x in results)
+
+
+COUNTING = """
+define void @count(ptr %counts, i64 %task, ptr %scratch) {
+  %at = getelementptr i64, ptr %counts, i64 %task
+  atomicrmw add ptr %at, i64 1 monotonic
+  ret void
+}
+"""
+
+
+def test_each_task_runs_once_however_it_is_shared():
+    device, compiler = get_device("cpu"), Compiler()
+    linked, sizes = compiler.link(compiler.compile(COUNTING), "count"), [1, 2, 3, 7, 64, 1001]
+    counts = np.zeros((len(sizes), 1024), np.int64)
+    rows = zip(counts, sizes, strict=True)
+    table = np.array([(linked.addresses[0], x.ctypes.data, n) for x, n in rows], np.int64)
+    with device.lock:
+        for threads in (9, 1, 2, 5):  # from many to few, so that idle workers are still awake
+            device.pool.run(table.ctypes.data, len(sizes), threads, times=500)
+    np.testing.assert_array_equal(counts, 2000 * (np.arange(1024) < np.c_[sizes]))
 
 
 @needs_affinity

@@ -92,6 +92,7 @@ def write_bundle(bundle: Bundle, folder: Path) -> Layout:
         "needs": processors.needs(platform.processor) if isinstance(platform, Cpu) else {},
         "format": manifest.FORMAT,
         "patience": pool.PATIENCE,
+        "board_bytes": pool.board_bytes(layout.threads),
         "native_half": NATIVE_HALF,
     }
     sources = {

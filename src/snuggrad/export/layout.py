@@ -13,6 +13,7 @@ from snuggrad.engine.program import Program
 from snuggrad.export.bundle import Bundle, Cpu, Function
 from snuggrad.export.weights import ALIGNMENT, aligned
 from snuggrad.planning.plan import Home, Place
+from snuggrad.runtime.cpu.pool import board_bytes
 
 PARAMETERS, FAULT = 0, 1  # the first blocks
 
@@ -76,7 +77,8 @@ class Layout:
         # A bound on the C struct and its tables, which a static assertion there checks.
         tables = 8 * len(self.blocks) + 16 * len(self.arguments) + 32 * len(self.steps)
         tables += 4 * bundle.generation.context if bundle.generation else 0
-        self.instance_bytes = aligned(2048 + tables + 8 * len(bundle.kernels) + 64 * self.threads)
+        tables += 8 * len(bundle.kernels) + 64 * self.threads + board_bytes(self.threads)
+        self.instance_bytes = aligned(2048 + tables)
 
     @property
     def arena_bytes(self) -> int:

@@ -36,7 +36,7 @@ typedef struct {
 
 struct INSTANCE {
   Common common;
-  _Alignas(ALIGNMENT) char board[3 * 128];
+  _Alignas(ALIGNMENT) char board[BOARD_BYTES];
   char *blocks[BLOCKS];
   void *arguments[ARGUMENTS + 1];
   Launch launches[STEPS + 1];
@@ -52,8 +52,9 @@ struct INSTANCE {
 static const Kernel kernels[KERNELS + 1];
 static const Need needs[NEEDS + 1];
 
-void POOL_RUN(void *board, void *scratch, const Launch *launches, int64_t count, int64_t times);
-void POOL_WORK(void *board, void *scratch, int64_t patience);
+void POOL_RUN(void *board, void *scratch, const Launch *launches, int64_t count, int64_t times,
+              int64_t threads);
+void POOL_WORK(void *board, void *scratch, int64_t thread, int64_t patience);
 
 static bool has(const Need *need) {
 #if defined(__x86_64__)
@@ -98,7 +99,7 @@ static void *serve(void *given) {
     bool is_closed = self->is_closed;
     pthread_mutex_unlock(&self->mutex);
     if (is_closed) return NULL;
-    POOL_WORK(self->board, worker->scratch, PATIENCE);
+    POOL_WORK(self->board, worker->scratch, worker - self->workers, PATIENCE);
   }
 }
 
@@ -204,5 +205,5 @@ MAYBE_UNUSED static void launch(Instance *self, uint32_t first, uint32_t count, 
     keep_apart(self);
     ring(self, false);
   }
-  POOL_RUN(self->board, self->workers[0].scratch, launches, count, times);
+  POOL_RUN(self->board, self->workers[0].scratch, launches, count, times, self->threads);
 }

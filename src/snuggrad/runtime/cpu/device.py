@@ -85,7 +85,8 @@ class _Table(Replay):
 
     def __init__(self, device: CpuDevice, launches: Sequence[Launch]) -> None:
         self.device, self.code = device, [launch.loaded for launch in launches]
-        self.threads = min(device.target.cores, max(launch.source.groups for launch in launches))
+        tasks = max(launch.source.groups for launch in launches)
+        self.threads = min(device.target.cores, tasks, pool.MAX_THREADS)
         self.starts = [0, *itertools.accumulate(len(launch.arguments) for launch in launches)]
         self.buffers = np.array([_address(r) for x in launches for r in x.arguments], np.int64)
         rows = [
