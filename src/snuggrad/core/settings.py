@@ -140,7 +140,9 @@ def set_defaults(**values: Any) -> None:
 @contextlib.contextmanager
 def config(**values: Any) -> Iterator[None]:
     """Change settings for this thread until the block ends."""
-    token = _block.set(dataclasses.replace(settings(), **_parsed(values)))
+    current, parsed = settings(), _parsed(values)
+    is_same = parsed.items() <= vars(current).items()  # as at each call of an ONNX model
+    token = _block.set(current if is_same else dataclasses.replace(current, **parsed))
     try:
         yield
     finally:
