@@ -113,6 +113,35 @@ def test_only_what_lies_badly_is_packed(case, packs):
     assert (config.packs_left, config.packs_right) == packs
 
 
+@pytest.mark.parametrize("registers", REGISTERS)
+def test_a_short_product_is_finished_in_registers(registers):
+    """With remainder rows and a residual. Each vector of a tile then has a store of its own."""
+    target, arrays = target_with(registers), [sample(2, 1003, 16), sample(16, 192), sample(192)]
+    arrays.append(sample(2006, 192))
+    (call,) = plan_of(
+        lambda a, b, bias, x: sg.maximum(a.reshape(-1, 16) @ b + bias, 0) + x,
+        *arrays,
+        target=target,
+    ).calls
+    config = dataclasses.replace(
+        PackedMatmul.default(call.kernel, target), rows=4, prefetches=False
+    )
+    source = generate(call.kernel, config, target)
+    assert source.text.count("getelementptr float, ptr %p4,") == (4 + 2) * config.vectors
+    expected = np.maximum(arrays[0].reshape(-1, 16) @ arrays[1] + arrays[2], 0) + arrays[3]
+    operands = [arrays[x.op.slot] for x in call.reads]
+    assert_close(run(source, operands, expected), expected)
+
+
+def test_a_vector_streams_prepacked_weights_panel_by_panel():
+    target, arrays = target_with("avx512"), (sample(1, 90), sample(7, 90, 48))
+    (call,) = plan_of(lambda a, b: a @ from_panels(sg, b, 330), *arrays, target=target).calls
+    config = default_configs(call.kernel, target)[0]
+    assert config.is_legal(call.kernel, target) and config.strip * config.lanes == 48
+    expected = arrays[0] @ from_panels(np, arrays[1], 330)
+    assert_close(run(generate(call.kernel, config, target), arrays, expected), expected)
+
+
 def test_padding_is_zero_whatever_lies_beside_it():
     image, weights = np.ones((1, 4, 4, 16), np.float32), np.ones((144, 16), np.float32)
     image[0, 1, 3] = np.inf  # in memory, the left neighbour of pixel (2, 0)
@@ -221,8 +250,9 @@ def test_a_tile_on_avx2_spans_several_narrow_panels():
     assert_close(run(source, [x.ravel() for x in arrays], expected), expected)
 
 
-def test_a_transposing_map_takes_dynamic_sizes():
-    sizes = {0: sg.Dim("rows", max=90), 1: sg.Dim("columns", max=90)}
+@pytest.mark.parametrize("bound", [90, 1 << 14], ids=["small", "large enough to prefetch"])
+def test_a_transposing_map_takes_dynamic_sizes(bound):
+    sizes = {0: sg.Dim("rows", max=bound), 1: sg.Dim("columns", max=bound // 8 + 90)}
     turn = sg.jit(lambda x: x.T + 1, dynamic={"x": sizes})
     for shape in [(2, 3), (65, 17), (90, 90)]:
         assert_close(turn(sample(*shape)), sample(*shape).T + 1)

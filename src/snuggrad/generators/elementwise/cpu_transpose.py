@@ -18,7 +18,7 @@ from snuggrad.core.index import (
 )
 from snuggrad.core.shapes import unflatten
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Kernel, Load, Map, Ref
+from snuggrad.fusion.kernel import Kernel, Load, Map, Ref, Store
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of
 from snuggrad.generators.cpu.register_tile import transposed
@@ -44,9 +44,15 @@ class CpuTranspose(Config):
     height: int
     width: int
     tasks: int
+    prefetches: bool = False  # the next tile, which has too many streams for the hardware to follow
 
     FORMER_NAMES: ClassVar = ("TurningMap",)
-    CHOICES: ClassVar = {"height": (1, 2, 4, 8), "width": (1, 2, 4, 8, 16), "tasks": config.TASKS}
+    CHOICES: ClassVar = {
+        "height": (1, 2, 4, 8),
+        "width": (1, 2, 4, 8, 16),
+        "tasks": config.TASKS,
+        "prefetches": (False, True),
+    }
 
     @classmethod
     def applies(cls, kernel: Kernel, target: Target) -> bool:
@@ -59,7 +65,8 @@ class CpuTranspose(Config):
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
         side = 4 if target.vector_bytes == 64 else 8  # a tile of 64 by 64 floats is fastest
-        return cls(side, side, config.natural_tasks(kernel.points, target))
+        is_large = 4 * kernel.points > target.cores * target.core_cache_bytes
+        return cls(side, side, config.natural_tasks(kernel.points, target), is_large)
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         return True
@@ -80,8 +87,17 @@ class CpuTranspose(Config):
             number, tile_row, tile_column = unflatten(item, grid)
             count = minimum(height, run - tile_row * height)
             vectors = minimum(self.width, ceil_divide(columns, lanes) - tile_column * self.width)
+            ahead = unflatten(minimum(item + 1, grid[0] * grid[1] * grid[2] - 1), grid)
+            starts = ahead[0] * run + ahead[1] * height, ahead[2] * width
+
+            def prefetch(access: Load | Store, down: Size, across: Size) -> None:
+                if self.prefetches and not kernel.lookups_in(access.offset):
+                    at = {anchor.row: starts[0] + down, anchor.column: starts[1] + across}
+                    code.prefetch(frame.operands[access.operand], substitute(access.offset, at))
 
             def transpose(ref: Ref, down: Size, across: Size) -> None:
+                for n in range(lanes):
+                    prefetch(loads[ref], down, across + n)
                 steps, first = tile_row * height + down + own, tile_column * width + across
                 square = _columns(frame, loads[ref], (number, run, steps), first, lanes)
                 for n, value in enumerate(transposed(code, square)):
@@ -97,6 +113,8 @@ class CpuTranspose(Config):
                 column = tile_column * width + place
                 column = within(column, columns) if columns % lanes == 0 else column
                 frame.at({anchor.row: row, anchor.column: column}, known).store(kernel.stores)
+                for store in kernel.stores:
+                    prefetch(store, down, across * lanes)
 
     def _interleave(self, frame: Frame, lanes: int) -> None:
         """Few columns, such as an image's colours, are computed along the rows and then zipped."""

@@ -4,32 +4,27 @@ from __future__ import annotations
 
 import itertools
 import math
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from snuggrad.core.index import Size, ceil_divide, high, minimum, substitute, variables, within
-from snuggrad.core.shapes import unflatten
+from snuggrad.core.index import Size, ceil_divide, high, minimum
 from snuggrad.core.target import Target
 from snuggrad.fusion.kernel import Contraction, Convert, Kernel
 from snuggrad.fusion.weight_packing import is_sse, panel_width, sum_lanes, tile_rows
-from snuggrad.generators import config
 from snuggrad.generators.config import Config, is_contiguous, length_of, powers_of_two
-from snuggrad.generators.cpu.register_tile import add_products, registers_for
+from snuggrad.generators.cpu.register_tile import registers_for
 from snuggrad.generators.cpu.strides import plain_load, runs_of, step_within
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul import cpu_packing as operands
-from snuggrad.generators.matmul.cpu_packing import KTile, Reader, Sizes
+from snuggrad.generators.matmul.cpu_loops import Blocks, kept_tiles
+from snuggrad.generators.matmul.cpu_packing import Reader, Sizes
 from snuggrad.generators.matmul.cpu_words import (
     PrepackedWords,
     is_prepacked,
-    sides_in_space,
     space_of,
     word_factors,
 )
-from snuggrad.generators.matmul.grouped import begin_matrix
-from snuggrad.generators.matmul.operands import finish, sum_dtype
-from snuggrad.loops.ir import lane
+from snuggrad.generators.matmul.operands import sum_dtype
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _FEW_ROWS = 32  # a dynamic number of rows should suit this as well as its bound
@@ -145,7 +140,7 @@ class PackedMatmul(Config):
             return False
         sizes = self.sizes(kernel, target)
         local = [reader.elements(sizes) for reader in self.readers(kernel, target, sizes)]
-        local.append(_kept_tiles(anchor, sizes) * self.rows * sizes.width)
+        local.append(kept_tiles(anchor, sizes) * self.rows * sizes.width)
         return (
             registers_for(self.rows, self.vectors) <= target.vector_registers
             and self.row_blocks <= -(-length_of(anchor.row) // self.rows)
@@ -179,11 +174,14 @@ class PackedMatmul(Config):
             )
         if self.packs_right:
             return left, operands.RightPanels
-        has_words = is_prepacked(kernel, target, sizes.width)
-        return left, PrepackedWords if has_words else operands.RightInPlace
+        if is_prepacked(kernel, target, sizes.width):
+            return left, PrepackedWords
+        if target.capabilities.uses_thread_pool and _is_in_panels(kernel, sizes.width):
+            return left, operands.RightPrepacked
+        return left, operands.RightInPlace
 
     def build(self, frame: Frame) -> None:
-        _Blocks(self, frame).run()
+        Blocks(self, frame).run()
 
 
 def _is_left_plain(kernel: Kernel) -> bool:
@@ -221,141 +219,3 @@ def _is_right_streamed(kernel: Kernel, width: int) -> bool:
     value = kernel.values[anchor.right]
     load = plain_load(kernel, value.argument if isinstance(value, Convert) else anchor.right)
     return bool(load and not load.valid and step_within(load.offset, anchor.column, width) == 1)
-
-
-def _kept_tiles(anchor: Contraction, sizes: Sizes) -> int:
-    """The tiles whose accumulators wait in local memory for a later K tile, or else just one."""
-    return sizes.row_panels * sizes.panels if length_of(anchor.k) > sizes.block_k else 1
-
-
-class _Blocks:
-    def __init__(self, knobs: PackedMatmul, frame: Frame) -> None:
-        kernel, code = frame.kernel, frame.code
-        self.knobs, self.frame, self.code = knobs, frame, code
-        self.anchor, self.dtype = space_of(kernel, code.target), sum_dtype(kernel)
-        self.sizes = sizes = knobs.sizes(kernel, code.target)
-        self.lane, self.tile = lane(sizes.lanes), sizes.rows * sizes.width
-        self.left, self.right = (
-            reader(side, sizes)
-            for reader, side in zip(
-                knobs.readers(kernel, code.target, sizes), sides_in_space(frame), strict=True
-            )
-        )
-        self.in_words = bool(word_factors(kernel, code.target))
-        self.sums = code.local(self.dtype, _kept_tiles(self.anchor, sizes) * self.tile)
-
-    def run(self) -> None:
-        code, knobs, anchor, sizes = self.code, self.knobs, self.anchor, self.sizes
-        all_row_panels = ceil_divide(anchor.row.extent, sizes.rows)
-        all_panels = ceil_divide(anchor.column.extent, sizes.width)
-        cuts = knobs.cuts(all_row_panels, sizes)
-        grid = anchor.batch.extent, cuts, ceil_divide(all_panels, sizes.panels)
-        k_tiles = -minimum(-ceil_divide(anchor.k.extent, sizes.block_k), -1)
-        tasks = min(self.frame.kernel.points >> 16, 32 * code.target.cores)
-        with config.spread(code, grid[0] * grid[1] * grid[2], tasks) as block:
-            batch, down, across = unflatten(block, grid)
-            batch = within(batch, anchor.batch.extent)
-            first_row_panel = down * all_row_panels // cuts
-            row_panels = (down + 1) * all_row_panels // cuts - first_row_panel
-            panels = minimum(sizes.panels, all_panels - across * sizes.panels)
-            first_column = across * sizes.panels * sizes.width
-            needed = begin_matrix(self.frame, batch)
-
-            def unless_padding(row: Size) -> AbstractContextManager[None]:
-                return code.when(0 if needed is None else needed - 1 - row)
-
-            with code.loop(k_tiles) as number:
-                start = number * sizes.block_k
-                k_tile = KTile(batch, start, minimum(sizes.block_k, anchor.k.extent - start))
-                self.left.begin_k_tile(
-                    k_tile, first_row_panel * sizes.rows, row_panels * sizes.rows
-                )
-                with unless_padding(first_row_panel * sizes.rows):
-                    self.right.begin_k_tile(k_tile, first_column, panels)
-                with code.loop(row_panels) as row_panel:
-                    row = (first_row_panel + row_panel) * sizes.rows
-                    with unless_padding(row):
-                        self.left.begin_row_panel(row)
-                    with code.loop(panels) as panel:
-                        kept = 0 if k_tiles == 1 else (row_panel * sizes.panels + panel) * self.tile
-                        column = first_column + panel * sizes.width
-                        if knobs.prefetches:
-                            with code.when(number - (k_tiles - 1)):
-                                self.prefetch_epilogue(batch, row, column)
-                        with unless_padding(row):
-                            self.multiply_row_panel(k_tile, row, panel, kept)
-                        with code.when(number - (k_tiles - 1)):
-                            self.store(batch, row, column, kept)
-
-    def multiply_row_panel(self, k_tile: KTile, row: Size, panel: Size, kept: Size) -> None:
-        """The remainder rows at the end have a shorter tile of their own."""
-        code, rows, extent = self.code, self.sizes.rows, self.anchor.row.extent
-        if not isinstance(extent, int) or extent % rows == 0 or extent < rows:
-            self.multiply(min(rows, high(extent)), k_tile, row, panel, kept)
-            return
-        with code.when(extent - rows - row):
-            self.multiply(rows, k_tile, row, panel, kept)
-        with code.when(row + rows - 1 - extent):
-            self.multiply(extent % rows, k_tile, extent - extent % rows, panel, kept)
-
-    def multiply(self, rows: int, k_tile: KTile, row: Size, panel: Size, kept: Size) -> None:
-        code, sizes = self.code, self.sizes
-        tile = list(itertools.product(range(rows), range(sizes.vectors)))
-        sums = {place: code.register(0, self.dtype, sizes.lanes) for place in tile}
-        is_whole = sizes.piece == sizes.block_k
-        with code.loop(1 if is_whole else k_tile.k_size // sizes.piece) as piece:
-            lefts = self.left.factors(row, piece * sizes.piece)
-            rights = self.right.factors(panel, piece * sizes.piece)
-            k_size = k_tile.k_size if is_whole else sizes.piece
-            add_products(code, sums, lefts, rights, k_size, self.knobs.unroll, self.in_words)
-        with code.when(k_tile.start - 1):
-            for place, total in sums.items():
-                earlier = code.load(self.sums, self.sum_offset(kept, *place))
-                code.assign(total, code.add(code.read(total), earlier))
-        for place, total in sums.items():
-            code.store(self.sums, self.sum_offset(kept, *place), code.read(total))
-
-    def sum_offset(self, kept: Size, row: Size, vector: Size) -> Size:
-        return kept + row * self.sizes.width + vector * self.sizes.lanes + self.lane
-
-    def prefetch_epilogue(self, batch: Size, row: Size, column: Size) -> None:
-        kernel, anchor, code = self.frame.kernel, self.anchor, self.code
-        touched = [(x.operand, x.offset) for x in kernel.loads(*(x.value for x in kernel.stores))]
-        touched += [(x.operand, x.offset) for x in kernel.stores]
-        with code.loop(self.sizes.rows) as down:
-            for operand, offset in touched:
-                if {anchor.row, anchor.column} - variables(offset) or kernel.lookups_in(offset):
-                    continue
-                memory, at = self.frame.operands[operand], {anchor.batch: batch}
-                for across in range(0, self.sizes.width, 64 // memory.dtype.itemsize):
-                    at |= {anchor.row: row + down, anchor.column: column + across}
-                    code.prefetch(memory, substitute(offset, at))
-
-    def store(self, batch: Size, row: Size, column: Size, kept: Size) -> None:
-        """The epilogue takes several vectors as one, so that their dependency chains overlap."""
-        code, sizes, kernel = self.code, self.sizes, self.frame.kernel
-        rows, columns = self.anchor.row.extent, self.anchor.column.extent
-        span = sizes.lanes * math.gcd(
-            sizes.vectors, 4 if code.target.capabilities.has_native_vectors else 1
-        )
-        loads = kernel.loads(*(store.value for store in kernel.stores))
-        if kernel.lookups or any(
-            step_within(x.offset, self.anchor.column, span) not in (0, 1) for x in loads
-        ):
-            span = sizes.lanes
-
-        def finish_tile(is_whole: bool) -> None:
-            height = minimum(sizes.rows, rows - row)
-            with code.loop(height) as down, code.loop(sizes.width // span) as part:
-                across = part * span + lane(span)
-                sums = code.load(self.sums, kept + down * sizes.width + across)
-                at = within(column + across, columns) if is_whole else column + across
-                finish(self.frame, batch, within(row + down, rows), at, sums)
-
-        if columns % sizes.width == 0 or high(columns) < sizes.width:
-            finish_tile(columns % sizes.width == 0)
-            return
-        with code.when(columns - sizes.width - column):  # masks are slow, above all with AVX2
-            finish_tile(True)
-        with code.when(column + sizes.width - 1 - columns):
-            finish_tile(False)

@@ -13,6 +13,7 @@ from snuggrad.core.index import (
     ceil_divide,
     counter,
     divide,
+    high,
     is_nonnegative,
     minimum,
     recombined,
@@ -23,7 +24,7 @@ from snuggrad.fusion.kernel import Contraction
 from snuggrad.fusion.layout import runs_along
 from snuggrad.generators.cpu.register_tile import Factors, transposed
 from snuggrad.generators.cpu.strides import plain_load, runs_of
-from snuggrad.generators.matmul.operands import Side, sum_dtype
+from snuggrad.generators.matmul.operands import CACHE_LINE, Side, sum_dtype
 from snuggrad.loops.ir import Value, lane
 
 _PREFETCH_DISTANCE = 16  # elements along K; the hardware's prefetcher stops at each page
@@ -68,8 +69,8 @@ class Reader:
         """The block has `count` rows or panels, from row or column `first` on."""
         self.k_tile, self.first = k_tile, first
 
-    def begin_row_panel(self, row: Size) -> None:
-        pass
+    def begin_row_panel(self, row: Size, number: Size) -> None:
+        """`number` counts the row panels of the block."""
 
     def factors(self, outer: Size, start: Size) -> Factors:
         """For the row panel at row `outer`, or the column panel `outer`, from `start` along K."""
@@ -115,7 +116,7 @@ class LeftRowPanel(Reader):
     def elements(sizes: Sizes) -> int:
         return sizes.rows * _pitch(sizes)
 
-    def begin_row_panel(self, row: Size) -> None:
+    def begin_row_panel(self, row: Size, number: Size) -> None:
         code, k_tile, lanes = self.code, self.k_tile, self.sizes.lanes
         with code.loop(self.sizes.rows) as down, code.loop(ceil_divide(k_tile.k_size, lanes)) as n:
             k = n * lanes + self.lane
@@ -178,6 +179,32 @@ class RightInPlace(Reader):
         offset = substitute(load.offset, {columns: whole})
         room = kernel.operands[load.operand].size - 1 - offset
         return is_nonnegative(offset) and is_nonnegative(room)
+
+
+class RightPrepacked(RightInPlace):
+    """Weights that lie in panels. Each step prefetches a line of the K tile that comes next.
+
+    Otherwise the first row panel would wait for memory, which would be idle during the others.
+    """
+
+    def begin_row_panel(self, row: Size, number: Size) -> None:
+        lines_a_step = ceil_divide(self.sizes.width * self.memory.dtype.itemsize, CACHE_LINE)
+        self.first_line = minimum(number, lines_a_step - 1) * self.sizes.block_k
+
+    def factors(self, outer: Size, start: Size) -> Factors:
+        sizes, k_tile, factors = self.sizes, self.k_tile, super().factors(outer, start)
+        column, first_k = self.first + outer * sizes.width, k_tile.start
+        if high(self.side.anchor.k.extent) > sizes.block_k:
+            first_k += sizes.block_k
+        else:
+            column += sizes.panels * sizes.width
+
+        def factor(vector: int, k: Size) -> Value:
+            if vector == 0:
+                self.side.prefetch(k_tile.batch, column, first_k, self.first_line + start + k)
+            return factors(vector, k)
+
+        return factor
 
 
 class RightPanels(Reader):

@@ -123,8 +123,8 @@ class WordSide(Side):
     def is_k_contiguous(self) -> bool:
         return self._elements.is_k_contiguous
 
-    def prefetch(self, batch: Size, outer: Size, k: Size) -> None:
-        self._elements.prefetch(batch, outer, k * self.word)
+    def prefetch(self, batch: Size, outer: Size, k: Size, lines: Size = 0) -> None:
+        self._elements.prefetch(batch, outer, k * self.word, lines)
 
     def load(self, batch: Size, outer: Size, k: Size) -> Value:
         code, dtype = self.frame.code, sum_dtype(self.frame.kernel)

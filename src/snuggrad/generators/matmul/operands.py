@@ -11,6 +11,8 @@ from snuggrad.generators.config import is_contiguous
 from snuggrad.generators.frame import Frame
 from snuggrad.loops.ir import Value
 
+CACHE_LINE = 64  # bytes
+
 
 def sum_dtype(kernel: Kernel) -> DType:
     return next(value.dtype for value in kernel.values if isinstance(value, Product))
@@ -37,8 +39,8 @@ class Side:
         value = code.convert(point.value(self.ref), sum_dtype(self.frame.kernel))
         return code.select(point.is_inside(anchor.k), value, 0)
 
-    def prefetch(self, batch: Size, outer: Size, k: Size) -> None:
-        """Prefetch one element's cache line, in each of the largest buffers that are read."""
+    def prefetch(self, batch: Size, outer: Size, k: Size, lines: Size = 0) -> None:
+        """Prefetch an element's cache line, or one `lines` further, in the largest buffers read."""
         kernel, anchor = self.frame.kernel, self.anchor
         at = {anchor.batch: batch, self.outer: outer, anchor.k: k}
         loads = [x for x in kernel.loads(self.ref) if not kernel.lookups_in(x.offset)]
@@ -46,7 +48,8 @@ class Side:
         for load in loads:
             if high(kernel.operands[load.operand].size) == largest:
                 memory = self.frame.operands[load.operand]
-                self.frame.code.prefetch(memory, substitute(load.offset, at))
+                ahead = lines * (CACHE_LINE // memory.dtype.itemsize)
+                self.frame.code.prefetch(memory, substitute(load.offset, at) + ahead)
 
 
 def sides_of(frame: Frame) -> tuple[Side, Side]:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from snuggrad.core.index import Size, ceil_divide, divide, minimum, variables, within
+from snuggrad.core.index import Size, ceil_divide, divide, minimum, stride_along, variables, within
 from snuggrad.core.operators import identity
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Kernel, Rows
+from snuggrad.fusion.kernel import Kernel, Load, Rows
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of, powers_of_two
+from snuggrad.generators.cpu.strides import step_within
 from snuggrad.generators.frame import Frame, Point
 from snuggrad.generators.reduce.common import reads_across, reduced, rounds_of
 from snuggrad.loops.ir import lane
@@ -29,7 +30,7 @@ class StreamedRows(Config):
 
     CHOICES: ClassVar = {
         "lanes": powers_of_two(2, 32),
-        "strip": powers_of_two(32, 4096),
+        "strip": (1, 2, 3, 4, *powers_of_two(32, 4096)),
         "unroll": (1, 2, 4, 8),
         "tasks": config.TASKS,
     }
@@ -50,7 +51,8 @@ class StreamedRows(Config):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         anchor = kernel.anchor_as(Rows)
         lanes = config.natural_lanes(kernel, target, anchor.row)
-        return cls(lanes, 256, 4, config.natural_tasks(kernel.points, target))
+        strip = _panel_vectors(kernel, lanes) or 256
+        return cls(lanes, strip, 4, config.natural_tasks(kernel.points, target))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
         return len(rounds_of(kernel)[0]) * self.strip * self.lanes * 8 <= target.local_bytes
@@ -93,3 +95,14 @@ class StreamedRows(Config):
             with each_vector() as (point, place):
                 point.values |= {ref: code.load(memory, place) for ref, memory in totals.items()}
                 point.store(frame.kernel.stores)
+
+
+def _panel_vectors(kernel: Kernel, lanes: int) -> int | None:
+    """The width of a pre-packed matrix's panels, each of which is one range of memory."""
+    anchor = kernel.anchor_as(Rows)
+    for load in (x for x in kernel.values if isinstance(x, Load)):
+        step = stride_along(load.offset, anchor.column)
+        for vectors in range(1, 5):
+            if step == vectors * lanes and step_within(load.offset, anchor.row, step) == 1:
+                return vectors
+    return None
