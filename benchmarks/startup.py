@@ -18,6 +18,7 @@ def first_token(checkout, cache=None):
     """With no `cache`, the kernel cache is empty. The model is on the disk either way."""
     with tempfile.TemporaryDirectory() as empty:
         settings = {"PYTHONPATH": str(checkout / "src"), "SNUGGRAD_CACHE_DIR": cache or empty}
+        settings["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has its bytecode
         start = time.perf_counter()
         with subprocess.Popen(
             [*COMMAND, "--max-tokens", "2", "--temperature", "0"],
