@@ -22,7 +22,10 @@ from snuggrad.cli.run import run
 from snuggrad.cli.serve import serve
 from snuggrad.cli.tune import tune
 from snuggrad.core.errors import SnuggradError
+from snuggrad.core.garbage import promote_all
 from snuggrad.core.system import prepare_streams
+
+GC_THRESHOLD = 20_000  # new objects between collections; Python's 700 slow each import
 
 app = typer.Typer(
     help="A lazy tensor compiler that plans its memory and tunes its own kernels.",
@@ -69,9 +72,12 @@ def _app_for(arguments: list[str]) -> typer.Typer:
 
 def main() -> None:
     prepare_streams()
-    gc.freeze()  # or each full collection would walk all the modules again
+    promote_all()
+    gc.set_threshold(GC_THRESHOLD)
     try:
         # Without the last option, `*` and `%x%` in a prompt would expand.
         _app_for(sys.argv[1:])(prog_name="snuggrad", windows_expand_args=False)
     except SnuggradError as error:
         sys.exit(f"snuggrad: {error}")
+    finally:
+        gc.freeze()  # or the interpreter would walk all the modules as it exits

@@ -22,7 +22,7 @@ from snuggrad.cli.options import OffloadFolder, UsesHost, offload_from, offloadi
 from snuggrad.cli.progress import progress_bars
 from snuggrad.core.dtypes import as_dtype
 from snuggrad.core.errors import InputError
-from snuggrad.core.garbage import without_collection
+from snuggrad.core.garbage import promote_all, without_collection
 from snuggrad.core.settings import settings
 from snuggrad.core.tiers import Offload
 from snuggrad.models import hub
@@ -124,6 +124,7 @@ class ModelOptions:
         with sg.config(tune=0), tiers, contextlib.ExitStack() as phase:  # only the engine tunes
             if not seconds:
                 phase.enter_context(without_collection())
+                phase.callback(promote_all)
             phase.enter_context(progress_bars(f"Starting {self.model}"))
             device, checkpoint = get_device(self.device).name, Checkpoint(self.model, self.revision)
             if self.memory is not None:

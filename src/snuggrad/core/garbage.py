@@ -17,3 +17,9 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def promote_all() -> None:
+    """Move every object to the oldest generation, so that no collection walks them soon."""
+    gc.freeze()
+    gc.unfreeze()

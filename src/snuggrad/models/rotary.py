@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,14 @@ import snuggrad as sg
 from snuggrad.core.errors import InputError
 from snuggrad.models.configs import checked, given_fields
 
-RotaryTables = tuple[sg.Tensor, sg.Tensor]  # cosines and sines of (..., position, pair of features)
+
+class RotaryTables(NamedTuple):
+    """Each broadcasts to (..., head, position, half of the features, feature in that half)."""
+
+    cosines: sg.Tensor
+    sines: sg.Tensor
+    signs: sg.Tensor
+
 
 # `dynamic` only scales positions beyond the model's context, which no run reaches.
 _NEEDS = {
@@ -120,9 +127,12 @@ class Rotary:
         else:
             frequencies = sg.asarray(plain.astype(np.float32), device=device)
         angles = positions.astype(sg.float32)[..., None] * frequencies
-        if (length := self._length()) == 1:
-            return angles.cos(), angles.sin()
-        return angles.cos() * length, angles.sin() * length
+        parts = angles.cos(), angles.sin()
+        if (length := self._length()) != 1:
+            parts = parts[0] * length, parts[1] * length
+        cosines, sines = (part[..., None, :, None, :] for part in parts)
+        signs = (sg.arange(2, device=device) * 2 - 1).astype(sg.float32)[:, None]
+        return RotaryTables(cosines, sines, signs)
 
     def _length(self) -> float:
         """What queries and keys are scaled by, to keep attention sharp over a longer context."""
@@ -171,10 +181,8 @@ def rotated(x: sg.Tensor, tables: RotaryTables) -> sg.Tensor:
 
     Features beyond those of the tables stay as they are.
     """
-    if (turned := 2 * tables[0].shape[-1]) < x.shape[-1]:
+    if (turned := 2 * tables.cosines.shape[-1]) < x.shape[-1]:
         return sg.concat([rotated(x[..., :turned], tables), x[..., turned:]], axis=-1)
     halves = x.astype(sg.float32).reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
-    signs = (sg.arange(2, device=x.device) * 2 - 1).astype(sg.float32)[:, None]
-    cosines, sines = (part[..., None, :, None, :] for part in tables)
-    result = halves * cosines + sg.flip(halves, axis=-2) * signs * sines
+    result = halves * tables.cosines + sg.flip(halves, axis=-2) * tables.signs * tables.sines
     return result.reshape(x.shape).astype(x.dtype)
