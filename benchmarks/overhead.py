@@ -1,6 +1,12 @@
 """The cost of Python around the kernels, and how it grows with the size of a graph."""
 
+import argparse
+import functools
+import os
+import subprocess
+import sys
 import timeit
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +17,11 @@ from snuggrad import optim
 from snuggrad.models import GPT2, GPT2Config
 
 CALLS = 500
+FASTEST_CALL = """
+import sys, timeit, numpy as np, snuggrad as sg
+x, jitted = sg.asarray(np.ones(4, np.float32), device="cpu"), sg.jit(lambda x: x + x)
+print(min(timeit.repeat(sys.argv[1], number=100, repeat=1000, globals=globals())) / 100)
+"""
 
 
 def per_call(report):
@@ -26,6 +37,20 @@ def per_call(report):
         timers = [lambda f=f: timeit.timeit(f, number=CALLS) for f in (work, lambda: peer + peer)]
         ours, theirs = (total / CALLS * 1e6 for total in in_turns(timers, rounds=40))
         report.add(name, f"{ours:.1f} µs", f"{theirs:.1f} µs (PyTorch)", theirs / ours)
+
+
+def fastest_call(checkout, statement):
+    environment = os.environ | {"PYTHONPATH": str(checkout / "src")}
+    command = [sys.executable, "-c", FASTEST_CALL, statement]
+    return float(subprocess.check_output(command, env=environment))
+
+
+def beside_checkout(report, other):
+    for statement in ("sg.realize(x + x)", "jitted(x)"):
+        checkouts = Path(__file__).parents[1], other
+        timers = [functools.partial(fastest_call, x, statement) for x in checkouts]
+        ours, theirs = (x * 1e6 for x in in_turns(timers, rounds=7))
+        report.add(statement, f"{ours:.1f} µs", f"{theirs:.1f} µs ({other})", theirs / ours)
 
 
 def first_step(layers):
@@ -59,8 +84,13 @@ def growth(report):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--other", type=Path, help="the root of a checkout to compare with")
+    other = parser.parse_args().other
     sg.set_defaults(device="cpu")
     report = Report("Overhead on the CPU")
     per_call(report)
+    if other:
+        beside_checkout(report, other)
     growth(report)
     report.print()
