@@ -40,6 +40,7 @@ def short(monkeypatch):
     monkeypatch.setattr(beam, "ROUND", 1)
     monkeypatch.setattr(tune, "is_at_roofline", lambda history: False)
     monkeypatch.setattr(beam, "MIN_GAIN", 0.3)
+    monkeypatch.setattr(tune, "MIN_PART", 0)  # one stalled timing could dwarf that kernel's
     monkeypatch.setattr(tune._Tuner, "_gain", first_only(tune._Tuner._gain))
 
 
