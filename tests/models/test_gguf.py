@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 
 import gguf
 import numpy as np
@@ -23,6 +24,7 @@ from tiny_gguf import (
 
 import snuggrad as sg
 from snuggrad.core.errors import DeviceError
+from snuggrad.core.garbage import without_collection
 from snuggrad.models.checkpoint import Checkpoint
 from snuggrad.models.gguf.header import read_header
 from snuggrad.models.hub import Repository
@@ -243,13 +245,36 @@ def test_a_split_model_opens_from_any_part(tmp_path):
         Checkpoint(str(parts[0].rename(folder / "renamed.gguf")))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
-def test_a_model_larger_than_the_device_is_offloaded(tmp_path, kind):
+def larger_file(folder, kind):
     config = LLAMA | {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6}
     metadata, tensors = converted("llama", config, random_weights(config))
     tensors |= {name: (blocks_of(x, kind), kind) for name, x in tensors.items() if x.ndim > 1}
-    path = write_gguf(tmp_path / "x.gguf", metadata, tensors)
+    return write_gguf(folder / "x.gguf", metadata, tensors)
+
+
+def test_a_refused_load_leaves_nothing_for_the_cycle_collector(tmp_path):
+    path = larger_file(tmp_path, "Q8_0")
+    with sg.config(device="cpu"), only_free(path.stat().st_size // 2), without_collection():
+        before, threads = sg.memory.stats().used_bytes, set(threading.enumerate())
+        with pytest.raises(sg.OutOfMemoryError):
+            sg.models.load(path, sg.float32)
+        for reader in set(threading.enumerate()) - threads:
+            if reader.name != "snuggrad":  # which computes, and stays
+                reader.join()
+        assert sg.memory.stats().used_bytes <= before
+
+
+def test_a_model_that_was_let_go_makes_room_for_the_next(tmp_path):
+    path = larger_file(tmp_path, "F32")
+    with sg.config(device="cpu"), only_free(path.stat().st_size * 3 // 2), without_collection():
+        first, second = (sg.models.load(path).generate([1, 2, 3], 2) for _ in range(2))
+    assert first == second
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
+def test_a_model_larger_than_the_device_is_offloaded(tmp_path, kind):
+    path = larger_file(tmp_path, kind)
     with sg.config(device="cpu"):
         expected = sg.models.load(path, sg.float32).generate([1, 2, 3], 4)
         with only_free(path.stat().st_size * 2 // 3):

@@ -8,6 +8,7 @@ import pytest
 from helpers import assert_close, run_python, sample
 
 import snuggrad as sg
+from snuggrad.core.garbage import without_collection
 from snuggrad.runtime.registry import get_device
 
 MB = 10**6
@@ -182,6 +183,36 @@ def test_replays_leave_memory_flat(base):
             early = sg.memory.stats()
     assert sg.memory.stats() == early
     assert_close(x, np.full(100, 2, np.float32))
+
+
+def test_a_trained_model_is_freed_without_the_cycle_collector(base):
+    def train():
+        model = sg.nn.Repeated([sg.nn.Linear(256, 256) for _ in range(2)])
+        optimizer = sg.optim.AdamW(model.parameters())
+
+        @sg.jit
+        def step(x):
+            model(x).sum().backward()
+            optimizer.step()
+
+        step(sg.ones((4, 256)))
+
+    with without_collection():
+        train()
+        sg.memory.release_cache()
+        assert held() - base < 256 * 256 * 4
+
+
+def test_an_onnx_model_that_was_let_go_makes_room_for_the_next(base):
+    onnx = pytest.importorskip("onnx")
+    text = '<ir_version: 8, opset_import: ["" : 17]> g (float[1,1024] x) => (float[1,1024] y) '
+    model = onnx.parser.parse_model(text + "{ y = MatMul(x, w) }")
+    x, weights = sample(1, 1024), sample(1024, 1024)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    sg.memory.set_limit(base + 7 * MB)
+    with without_collection():
+        for _ in range(2):
+            assert_close(sg.onnx.load(model)(x=x)["y"], x @ weights, 1e-4)
 
 
 def test_many_shapes_through_one_function_leave_little_behind():

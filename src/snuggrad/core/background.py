@@ -44,3 +44,4 @@ def _settle(future: Future[T], work: Callable[[], T]) -> None:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
+            del future  # or it would make a cycle with the traceback, which may hold tensors

@@ -12,7 +12,7 @@ from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import DTypeError, InputError
 from snuggrad.core.settings import offload_or_setting, settings
 from snuggrad.core.tiers import OffloadArgument, Tier
-from snuggrad.frontend.base.handle import point_at
+from snuggrad.frontend.base.handle import point_at, value_of
 from snuggrad.frontend.base.operands import allocated
 from snuggrad.graph.node import Data, Node
 from snuggrad.models import hub
@@ -27,7 +27,7 @@ from snuggrad.models.saved import SavedSource, is_saved
 from snuggrad.models.source import Layout, Source
 from snuggrad.models.tokenizer import Tokenizer
 from snuggrad.models.weights import for_each, largest_first, left_in_files
-from snuggrad.runtime.offloaded import tiers_of
+from snuggrad.runtime.offloaded import collect_if_crowded, tiers_of
 from snuggrad.runtime.registry import get_device
 
 MAX_PACKING_THREADS = 8  # each holds a tensor twice
@@ -92,6 +92,7 @@ class Checkpoint:
         model.offloads = bool(offload := settings().offload)
         model.tokenizer, model.stop_tokens = self.tokenizer, self.stop_tokens
         parameters, layout = dict(model.named_parameters()), layout_of(model)
+        collect_if_crowded(get_device(device), sum(value_of(x).nbytes for x in parameters.values()))
         # If they are here, a config that does not fit the weights fails early.
         weights = source.weights(layout) if source.is_local else None
         kept, quantized = pack_layers(model, source.values, source.kinds(layout), quantize)

@@ -228,8 +228,8 @@ def for_each(
                 running.popleft().result()
     finally:
         wait(running)  # so that none takes memory after an error
-    for future in running:
-        future.result()
+    while running:  # a future that stayed in this frame would make a cycle with its error
+        running.popleft().result()
 
 
 def largest_first(weights: Mapping[str, Weight]) -> Iterator[tuple[str, Weight]]:

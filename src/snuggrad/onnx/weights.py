@@ -23,6 +23,8 @@ from snuggrad.onnx.interpreter import PRODUCTS
 from snuggrad.onnx.quantized_graph import is_convolution, weight_of
 from snuggrad.onnx.table import MICROSOFT
 from snuggrad.onnx.values import MAX_ON_HOST
+from snuggrad.runtime.offloaded import collect_if_crowded
+from snuggrad.runtime.registry import get_device
 
 # Their second input is the right operand of a product of floats.
 _FUSED = ("Attention", "FusedConv", "FusedGemm", "FusedMatMul", "GemmFastGelu")
@@ -41,6 +43,8 @@ def place(graph: OnnxGraph, half: DType | None, target: Target) -> OnnxGraph:
             readers[name].append(node)
     identities = {name: id(x) for name, x in constants.items()}  # one may have several names
     placed: dict[tuple[int, WeightLayout | None, DType], sg.Tensor] = {}
+    nbytes = sum(x.size * as_dtype(x.dtype).itemsize for x in constants.values())
+    collect_if_crowded(get_device(), nbytes)
     # The largest go first, so that their copies on the host do not add to the peak.
     for name in sorted(constants, key=lambda name: -constants[name].size):
         x = constants[name]

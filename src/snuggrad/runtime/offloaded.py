@@ -6,6 +6,7 @@ A buffer moves in place, by changing its class, so every tensor and program that
 from __future__ import annotations
 
 import functools
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -147,6 +148,12 @@ def is_crowded(device: Device, nbytes: int) -> bool:
     """Whether this many more bytes should go to a lower tier."""
     stats = device.allocator.stats()
     return stats.used_bytes + nbytes > RESIDENT_SHARE * stats.limit_bytes
+
+
+def collect_if_crowded(device: Device, nbytes: int) -> None:
+    """Before a model loads. One that holds its own programs is in a cycle, and may be garbage."""
+    if is_crowded(device, nbytes):
+        gc.collect()
 
 
 def may_offload(device: Device, nbytes: int, offload: Offload) -> bool:

@@ -73,6 +73,10 @@ class Capture:
             self.slots[id(tensor)] = Slot(tensor, node, node)
         return self.slots[id(tensor)]
 
+    def close(self) -> None:
+        """Its tensors name it, and such a cycle would hold a model past its last use."""
+        self.slots, self.gradients, self.watch = {}, {}, lambda *_: None
+
 
 class _Active(threading.local):
     capture: Capture | None = None

@@ -25,7 +25,7 @@ class Scope(Capture):
 
     def __init__(self, name: str, device: str) -> None:
         around = active.capture
-        super().__init__(around.watch if around else lambda *_: None, is_region=True)
+        super().__init__(lambda *used: around.watch(*used) if around else None, is_region=True)
         self.around, self._name, self._device = around, name, device
         self.requirements = around.requirements if around else {}
         self._is_recording = active.is_recording

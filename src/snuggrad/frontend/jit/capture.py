@@ -64,9 +64,11 @@ def capture(
         }
         returned = _describe_returned([*leaves, *changed.values()], recording, outputs)
         left = dict(zip(changed, returned[len(leaves) :], strict=True))
+        slots, gradients = [*recording.slots.values()], _describe_gradients(recording, left)
     finally:
         active.capture = None
-    slots, state = list(recording.slots.values()), {}
+        recording.close()
+    state = {}
     for number, slot in enumerate(slots):
         if detached(slot.current) is not detached(slot.initial):
             if slot.current.device != slot.initial.device:
@@ -79,7 +81,6 @@ def capture(
             outputs.append(detached(slot.current))
     inputs = [detached(slot.initial) for slot in slots]
     captured = [slot.tensor for slot in slots[len(arguments) :]]
-    gradients = _describe_gradients(recording, left)
     for number in gradients.inputs:  # a replay looks them up, so they need not be kept alive
         captured[number - len(arguments)] = wrap(inputs[number])
 
