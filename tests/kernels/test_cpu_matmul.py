@@ -250,9 +250,9 @@ def test_a_tile_on_avx2_spans_several_narrow_panels():
     assert_close(run(source, [x.ravel() for x in arrays], expected), expected)
 
 
-@pytest.mark.parametrize("bound", [90, 1 << 14], ids=["small", "large enough to prefetch"])
+@pytest.mark.parametrize("bound", [90, 1 << 12], ids=["small", "large enough to prefetch"])
 def test_a_transposing_map_takes_dynamic_sizes(bound):
-    sizes = {0: sg.Dim("rows", max=bound), 1: sg.Dim("columns", max=bound // 8 + 90)}
+    sizes = {0: sg.Dim("rows", max=bound), 1: sg.Dim("columns", max=bound)}
     turn = sg.jit(lambda x: x.T + 1, dynamic={"x": sizes})
     for shape in [(2, 3), (65, 17), (90, 90)]:
         assert_close(turn(sample(*shape)), sample(*shape).T + 1)

@@ -25,6 +25,7 @@ def powers_of_two(least: int, most: int) -> tuple[int, ...]:
 
 C = TypeVar("C", bound="Config")
 TASKS = powers_of_two(1, 1024)
+CACHE_LINE = 64  # bytes
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from snuggrad.core.operators import C_FUNCTIONS
 from snuggrad.core.shapes import unflatten
 from snuggrad.fusion.kernel import Apply, Contraction
 from snuggrad.generators import config
-from snuggrad.generators.config import length_of
+from snuggrad.generators.config import CACHE_LINE, length_of
 from snuggrad.generators.cpu.register_tile import add_products
 from snuggrad.generators.cpu.strides import step_within
 from snuggrad.generators.frame import Frame
 from snuggrad.generators.matmul.cpu_packing import KTile, Sizes
 from snuggrad.generators.matmul.cpu_words import sides_in_space, space_of, word_factors
 from snuggrad.generators.matmul.grouped import begin_matrix
-from snuggrad.generators.matmul.operands import CACHE_LINE, finish, sum_dtype
+from snuggrad.generators.matmul.operands import finish, sum_dtype
 from snuggrad.loops.ir import Register, lane
 
 if TYPE_CHECKING:

@@ -22,9 +22,10 @@ from snuggrad.core.index import (
 )
 from snuggrad.fusion.kernel import Contraction
 from snuggrad.fusion.layout import runs_along
+from snuggrad.generators.config import CACHE_LINE
 from snuggrad.generators.cpu.register_tile import Factors, transposed
 from snuggrad.generators.cpu.strides import plain_load, runs_of
-from snuggrad.generators.matmul.operands import CACHE_LINE, Side, sum_dtype
+from snuggrad.generators.matmul.operands import Side, sum_dtype
 from snuggrad.loops.ir import Value, lane
 
 _PREFETCH_DISTANCE = 16  # elements along K; the hardware's prefetcher stops at each page

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, Var, high, substitute
 from snuggrad.fusion.kernel import Contraction, Kernel, Product, Ref
-from snuggrad.generators.config import is_contiguous
+from snuggrad.generators.config import CACHE_LINE, is_contiguous
 from snuggrad.generators.frame import Frame
 from snuggrad.loops.ir import Value
-
-CACHE_LINE = 64  # bytes
 
 
 def sum_dtype(kernel: Kernel) -> DType:

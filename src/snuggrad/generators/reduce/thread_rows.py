@@ -9,7 +9,7 @@ from snuggrad.core.dtypes import DType
 from snuggrad.core.index import Size, ceil_divide, divide, minimum, substitute, within
 from snuggrad.core.operators import Op, identity
 from snuggrad.fusion.kernel import Reduction, Ref, Rows
-from snuggrad.generators.config import powers_of_two
+from snuggrad.generators.config import CACHE_LINE, powers_of_two
 from snuggrad.generators.frame import Frame, Point, across_lanes
 from snuggrad.generators.gpu.group_reduce import GroupReducer
 from snuggrad.generators.reduce.common import reduced
@@ -21,8 +21,6 @@ from snuggrad.loops.ir import Memory, Register, Value, lane
 
 if TYPE_CHECKING:
     from snuggrad.generators.reduce.row_sweep import RowSweep
-
-CACHE_LINE = 64
 
 
 def stage(knobs: RowSweep, frame: Frame) -> dict[Ref, Memory]:
