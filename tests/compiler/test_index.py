@@ -19,7 +19,8 @@ POINTS = [
 ]
 
 # Each is an expression beside its values at all the points, worked out with plain integers.
-LEAVES = strategies.sampled_from([N, ROW, COLUMN]) | strategies.integers(-9, 12)
+FLAT = ROW * (N + 1) + COLUMN
+LEAVES = strategies.sampled_from([N, ROW, COLUMN, FLAT]) | strategies.integers(-9, 12)
 DIVISORS = strategies.sampled_from([2, 3, 4, 6, 12, N, N + 1, 2 * N + 2])
 
 
@@ -51,6 +52,7 @@ def test_simplifying_keeps_values_and_bounds(pair):
 
 
 def test_a_flat_offset_comes_apart_again():
-    assert index.divide(ROW * (N + 1) + COLUMN, N + 1) == (ROW, COLUMN)
+    assert index.divide(FLAT, N + 1) == (ROW, COLUMN)
+    assert index.divide(FLAT, 3 * (N + 1)) == (ROW // 3, ROW % 3 * (N + 1) + COLUMN)
     assert (ROW * 8 + COLUMN) % 16 == ROW % 2 * 8 + COLUMN
     assert recombined(ROW // 4 * 8 + ROW % 4 * 2) == ROW * 2

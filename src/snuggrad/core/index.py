@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from snuggrad.core.forks import fork_safe_lock
@@ -338,11 +338,11 @@ def _divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
     if isinstance(divisor, int) and (same := low(rest) // divisor) == high(rest) // divisor:
         return whole + same, rest - same * divisor
     # Low digits that cannot carry stay out of the division: (4a + b) // 8 is a // 2 for b < 4.
-    common = math.gcd(*(factor for _, factor in terms_of(divisor)))
-    for unit in sorted({math.gcd(f, common) for _, f in terms_of(rest)} - {1}, reverse=True):
+    for unit, units in _common_factors(rest, divisor):
         coarse, fine = _split_multiples(rest, unit)
-        if low(fine) >= 0 and high(fine) < unit:
-            quotient, remainder = divide(coarse, divisor // unit)
+        is_digit = high(fine) < unit if isinstance(unit, int) else is_nonnegative(unit - 1 - fine)
+        if low(fine) >= 0 and is_digit:
+            quotient, remainder = divide(coarse, units)
             return whole + quotient, remainder * unit + fine
     quotient, remainder = Quotient.of(rest, divisor), Remainder.of(rest, divisor)
     if isinstance(rest, Quotient):
@@ -350,6 +350,17 @@ def _divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
     if isinstance(rest, Remainder) and _split_multiples(rest.divisor, divisor)[1] == 0:
         remainder = rest.numerator % divisor
     return whole + quotient, remainder + 0
+
+
+def _common_factors(size: Size, divisor: Size) -> Iterator[tuple[Size, Size]]:
+    """Factors that `divisor` shares with a term of `size`, each with the other factor."""
+    common = math.gcd(*(factor for _, factor in terms_of(divisor)))
+    for unit in sorted({math.gcd(f, common) for _, f in terms_of(size)} - {1}, reverse=True):
+        yield unit, divisor // unit
+    for varying, stride in coefficients_of(size).items() if isinstance(divisor, Expr) else ():
+        is_dynamic = varying and isinstance(stride, Expr) and stride.low >= 0
+        if is_dynamic and (units := exact_quotient(divisor, stride)) and low(units) >= 0:
+            yield stride, units
 
 
 def _split_multiples(size: Size, divisor: Size) -> tuple[Size, Size]:
