@@ -9,7 +9,9 @@ from helpers import CUDA_TARGET, assert_close, plan_of, sample
 import snuggrad as sg
 from snuggrad.core.errors import IndexingError
 from snuggrad.fusion.kernel import Scatter
+from snuggrad.generators import scatter
 from snuggrad.generators.scatter import OwnedScatter
+from snuggrad.nn import functional as F
 from snuggrad.runtime.registry import get_device
 
 
@@ -20,6 +22,21 @@ def table_gradient(table, ids, rows):
 def padded_ids(rows, steps):
     ids = np.random.default_rng(0).integers(0, rows, steps)
     return np.where(np.arange(steps) % 100 < 60, ids, 0)
+
+
+def test_padding_is_skipped_but_other_ids_are_checked(compiled):
+    @sg.jit
+    def gradient(table, ids, rows):
+        return sg.grad(lambda x: (F.embedding(ids, x, 0) * rows).sum())(table)
+
+    table, ids, rows = sample(500, 21), padded_ids(500, 333), sample(333, 21)
+    expected, rows[ids == 0] = np.zeros_like(table), np.nan
+    np.add.at(expected, ids[ids > 0], rows[ids > 0])
+    np.testing.assert_array_equal(gradient(table, ids, rows), expected)
+    (call,) = plan_of(gradient.__wrapped__, table, ids, rows).calls[-1:]
+    assert scatter._adds_zero(call.kernel) is not None
+    with pytest.raises(IndexingError):
+        gradient(table, np.where(ids == ids[3], 500, ids), rows).numpy()
 
 
 @pytest.mark.parametrize(("ballot", "unroll"), [(False, 1), (False, 4), (True, 1), (True, 8)])

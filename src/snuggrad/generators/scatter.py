@@ -10,7 +10,7 @@ from snuggrad.core.dtypes import bool_, int64, uint32
 from snuggrad.core.index import Size, ceil_divide, divide, high
 from snuggrad.core.operators import Op
 from snuggrad.core.target import Target
-from snuggrad.fusion.kernel import Kernel, Scatter
+from snuggrad.fusion.kernel import Apply, Kernel, Literal, Ref, Scatter
 from snuggrad.generators import config
 from snuggrad.generators.config import Config, length_of, powers_of_two, round_down_power
 from snuggrad.generators.frame import Frame, Point
@@ -87,7 +87,7 @@ class OwnedScatter(Config):
     def _by_vectors(self, frame: Frame) -> None:
         """An owner has a thread for each vector of a row.
 
-        A row that many steps hit, such as a padding token's, is a serial chain. So its values are
+        A row that many steps hit, such as a common token's, is a serial chain. So its values are
         loaded a batch at a time, and its total stays in registers.
         """
         code, anchor = frame.code, frame.kernel.anchor_as(Scatter)
@@ -115,7 +115,10 @@ class OwnedScatter(Config):
         """Rows are hashed, since those of one call often differ by a multiple of a power of two."""
         mixed = _row(point) % (1 << 31) * GOLDEN % (1 << 32) // ((1 << 32) // self.owners)
         is_own = point.code.holds((mixed - owner, owner - mixed, *point.guards.values()))
-        return is_own or point.code.literal(True, bool_)
+        is_own = is_own or point.code.literal(True, bool_)
+        if (adds_zero := _adds_zero(point.kernel)) is None:
+            return is_own
+        return point.code.select(point.value(adds_zero), False, is_own)
 
     def _serially(self, frame: Frame, owner: Size) -> Iterator[Batch]:
         kernel, anchor = frame.kernel, frame.kernel.anchor_as(Scatter)
@@ -162,11 +165,24 @@ def _row(point: Point) -> Size:
     return point.index(point.kernel.stores[0].offset - column) // column.extent
 
 
+def _adds_zero(kernel: Kernel) -> Ref | None:
+    """A condition under which a whole step adds zero, as a padding token's gradient does."""
+    anchor = kernel.anchor_as(Scatter)
+    match kernel.values[kernel.unchecked(kernel.stores[0].value)]:
+        case Apply(op=Op.WHERE, arguments=(condition, chosen, _)) if anchor.op is Op.ADD:
+            is_zero = isinstance(value := kernel.values[chosen], Literal) and value.bits == 0
+            tested = condition, *kernel.lookups.values()  # a skipped step still has its checks
+            if is_zero and all(anchor.column not in kernel.varies_with[x] for x in tested):
+                return condition
+    return None
+
+
 def _look_up_together(kernel: Kernel, points: list[Point]) -> None:
     """Most steps belong to another owner, so the time goes into the latency of their indices."""
     column = kernel.anchor_as(Scatter).column
     checked = [x for x in kernel.lookups.values() if column not in kernel.varies_with[x]]
-    for ref in (*(source for x in checked for source in kernel.sources[x]), *checked):
+    skips = [] if (adds_zero := _adds_zero(kernel)) is None else [adds_zero]
+    for ref in (*(source for x in checked for source in kernel.sources[x]), *skips, *checked):
         for point in points:
             point.value(ref)
 
