@@ -109,9 +109,14 @@ class Adam(Optimizer):
         state["exp_avg_sq"] = square
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"] = xp.maximum(state["max_exp_avg_sq"], square)
-        spread = square.sqrt() * rounded(1 / (1 - beta2**step).sqrt()) + rounded(eps)
-        result: Tensor = value - rounded(lr / (1 - beta1**step)) * mean / spread
+        spread = square.sqrt() * rounded(1 / _bias_correction(beta2, step).sqrt()) + rounded(eps)
+        result: Tensor = value - rounded(lr / _bias_correction(beta1, step)) * mean / spread
         return result
+
+
+def _bias_correction(beta: Tensor, step: Tensor) -> Tensor:
+    """`1 - beta**step`. Every parameter has a step of its own, and they share the logarithm."""
+    return -xp.expm1(xp.log(beta) * step)
 
 
 class AdamW(Adam):
