@@ -51,6 +51,31 @@ def test_a_term_of_a_sum_is_finished_by_its_own_product():
     assert len(plan.calls[-1].reads) == 3  # b, the weights and the first term, but not a
 
 
+@pytest.mark.parametrize("rows", [4096, 8200])
+def test_two_long_sums_of_one_matrix_read_it_once(rows):
+    x = sg.zeros((rows, 64), device="meta")
+    plan = plan_of(lambda x, y: (x.sum(0), (x * y).sum(0)), x, x + 1, target=CUDA_TARGET)
+    assert [len(call.writes) for call in plan.calls] == [2, 2]
+
+
+def test_a_small_product_without_tensor_cores_is_split_along_k(compiled):
+    a, b = sample(40, 768), sample(768, 48)
+    product, _ = plan_of(sg.matmul, a, b, target=CUDA_TARGET).calls
+    assert product.kernel.anchor.k.extent == 128
+    with_tf32 = dataclasses.replace(CUDA_TARGET, allows_tf32=True)
+    assert len(plan_of(sg.matmul, a, b, target=with_tf32).calls) == 1
+    assert_close(sg.jit(sg.matmul)(a, b), (a.astype(np.float64) @ b).astype(np.float32))
+
+
+def test_a_bias_that_the_batch_shares_is_stored_once():
+    def attend(q, learned, seen):
+        bias = sg.where(sg.broadcast_to(seen, (16, 1, 64, 64)), learned.exp().tanh(), -1e9)
+        return F.scaled_dot_product_attention(q, q, q, bias)
+
+    arguments = sg.zeros((16, 2, 64, 8)), sg.zeros((2, 64, 64)), sg.zeros((64, 64)) > 0
+    assert plan_of(attend, *arguments).arena_bytes <= 2 * 64 * 64 * 4
+
+
 def test_batch_norms_gradients_take_two_passes_over_the_image():
     def gradients(x, g, scale, shift):
         def loss(x, scale, shift):

@@ -84,7 +84,17 @@ def test_padding_and_dynamic_sizes_keep_the_fastest_kernels():
     arrays = padded_inputs(2, 70, 90, sg.bfloat16)
     for kernel in attention_kernels(padded, *arrays, target=CUDA_TARGET, dynamic=padded_dims()):
         assert isinstance(default_configs(kernel, CUDA_TARGET)[0], attention.HopperAttention)
-        assert "row_max" not in dict(kernel.anchor.operands)
+        operands = dict(kernel.anchor.operands)
+        assert "row_max" not in operands
+        assert kernel.anchor.query not in kernel.varies_with[operands["bias"]]
+
+
+def test_few_heads_in_float32_take_wide_blocks_of_keys(fast_device):
+    arrays = [sample(1, 1, 16, 64), sample(1, 1, 128, 64), sample(1, 1, 128, 64)]
+    (kernel,) = attention_kernels(F.scaled_dot_product_attention, *arrays, target=CUDA_TARGET)
+    config = default_configs(kernel, CUDA_TARGET)[0]
+    assert config.across * config.thread_columns == 128
+    assert_like_reference(lambda *x: [F.scaled_dot_product_attention(*x)], arrays, sg.float32)
 
 
 @pytest.mark.parametrize("name", ["dropout", "padded with the lowest float"])

@@ -39,6 +39,7 @@ from snuggrad.graph.decompose import decompose_attention, slice_along
 from snuggrad.graph.formula import Term, apply, where, widened
 from snuggrad.graph.node import Attend, Attention, AttentionGradient, Fill, Node
 from snuggrad.graph.patterns.key_ranges import where_seen
+from snuggrad.graph.simplify import unbroadcast
 
 MAX_FEATURES = 256
 BOUNDS = "first", "stop"
@@ -213,6 +214,8 @@ def _by_head(attention: Attention, inputs: Sequence[Node], target: Target) -> li
     is_foldable = has_bias_alone and _can_fold(attention, inputs, target)
     if is_foldable and attention.zeroes_masked_rows and (seen := where_seen(inputs[BIAS])):
         inputs = [*inputs[:BIAS], seen, *inputs[BIAS + 1 :]]
+    # A bias that is the same for the whole batch is then stored once, and stays in the cache.
+    inputs = [*inputs[:BIAS], *(build.broadcast(unbroadcast(x), x.shape) for x in inputs[BIAS:])]
     batch, heads = inputs[0].shape[:2]
     width = max(high(x.shape[3]) for x in inputs[:3])
 

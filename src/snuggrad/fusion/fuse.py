@@ -23,7 +23,7 @@ from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.custom import Custom
 from snuggrad.graph.node import Node
-from snuggrad.graph.walk import topological
+from snuggrad.graph.walk import topological, unreshaped
 
 MAX_NODES = 512  # in one kernel
 SMALL = 8192  # elements
@@ -113,7 +113,8 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
         own = _Draft.of(node, lowering)
         producer = max((writer[x] for x in own.reads if x in writer), default=-1)
         size = node.inputs[0].size if isinstance(node.op, ops.Reduce) else node.size
-        siblings = {last_reader.get(x, -1) for x in own.reads if x.size == size}
+        unpadded = _unpadded_size(node) if isinstance(node.op, ops.Reduce) else size
+        siblings = {last_reader.get(x, -1) for x in own.reads if x.size in (size, unpadded)}
         if siblings and dequantizing(node):
             siblings = set()  # it is made just before its own product
         if producer >= 0 and isinstance(node.op, ops.Reduce) and high(node.size) <= SMALL:
@@ -148,6 +149,13 @@ def fuse(outputs: Sequence[Node], target: Target) -> Schedule:
     ]
     calls = with_norms_in_products(calls, set(outputs), target)
     return Schedule(tuple(with_late_fetches(calls)), tuple(outputs))
+
+
+def _unpadded_size(reduction: Node) -> Size:
+    """What it reads, without the padding by which a long sum is cut into even parts."""
+    source = unreshaped(reduction.inputs[0])
+    is_padded = isinstance(source.op, ops.Concat) and isinstance(source.inputs[-1].op, ops.Fill)
+    return (source.inputs[0] if is_padded else source).size
 
 
 def _sharing_vector(

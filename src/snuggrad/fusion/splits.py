@@ -30,7 +30,7 @@ def split_k(node: Node, target: Target) -> Node:
     (batch, m, n), k = node.shape, node.inputs[0].shape[2]
     tiles = high(batch) * -(-high(m) // 128) * -(-high(n) // 128)
     most = 0 if target.capabilities.uses_thread_pool else target.cores // tiles
-    most = min(most, high(k) // 1024)
+    most = min(most, high(k) // _shortest_part(node, target))
     if streams_weights(node, target):
         most //= MAX_CLUSTER  # its kernel splits K within a cluster
     longest = min(high(k) // SHORTEST_PART, 8 * target.cores // tiles)
@@ -41,6 +41,15 @@ def split_k(node: Node, target: Target) -> Node:
         site, stake = product_site("SplitK", node), product_time(node, target) * (0.1 + idle / 2)
         most = min(target.decisions.decide(site, most, stake, options), max(most, longest))
     return node if most < 2 else _in_at_most(most, node, target)
+
+
+def _shortest_part(node: Node, target: Target) -> int:
+    """Without tensor cores, even short parts repay the kernel that sums them."""
+    left = node.inputs[0]
+    has_tensor_cores = target.has_mma_for(left.dtype) or (target.allows_tf32 and target.has_mma)
+    is_plain = not (has_tensor_cores or target.capabilities.has_simd_registers)
+    is_worth_it = high(left.shape[2]) >= 512 and all(map(is_plain_factor, node.inputs))
+    return 128 if is_plain and is_worth_it else 1024
 
 
 def _in_at_most(most: int, node: Node, target: Target) -> Node:
@@ -116,10 +125,9 @@ def _default_chunk(outer: int, length: int, inner: int, target: Target) -> int |
         return (
             max(balanced, 4096) if length > 1 << (16 if outer < 2 * target.cores else 20) else None
         )
+    few = (64 if length > 1 << 12 else 8 if length >= 1 << 11 else 0) * target.cores  # columns
     if length > LONGEST_COLUMN or (
-        length > 1 << 12
-        and not target.capabilities.uses_thread_pool
-        and outer * inner < 64 * target.cores
+        outer * inner < few and not target.capabilities.uses_thread_pool
     ):
         return max(balanced, 256)
     # A CPU reads one contiguous range far faster than strided ones, so its threads split the

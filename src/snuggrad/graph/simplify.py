@@ -9,7 +9,7 @@ import numpy as np
 
 from snuggrad.core.index import high
 from snuggrad.core.operators import Op, identity
-from snuggrad.core.shapes import Shape, product
+from snuggrad.core.shapes import Shape, broadcast_shapes, product
 from snuggrad.graph import build
 from snuggrad.graph import node as ops
 from snuggrad.graph.evaluate import evaluate_node
@@ -25,6 +25,21 @@ def simplify(outputs: Sequence[Node]) -> list[Node]:
         return known.setdefault((node.op, node.inputs, node.shape, node.dtype), node)
 
     return rewrite(outputs, simplest)
+
+
+def unbroadcast(node: Node, depth: int = 6) -> Node:
+    """A node that broadcasts to `node`, in which elementwise work comes before its broadcasts."""
+    match node.op if depth else None:
+        case ops.Broadcast():
+            return unbroadcast(node.inputs[0], depth)
+        case ops.Constant():
+            return Node(node.op, (), (1,) * len(node.shape), node.dtype, node.device)
+        case ops.Elementwise() | ops.Cast():
+            parts = [unbroadcast(x, depth - 1) for x in node.inputs]
+            if (shape := broadcast_shapes(*(x.shape for x in parts))) != node.shape:
+                inputs = tuple(build.broadcast(x, shape) for x in parts)
+                return build.derive(node.op, inputs, shape, node.dtype)
+    return node
 
 
 def _simpler(node: Node) -> Node:

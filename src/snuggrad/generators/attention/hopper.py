@@ -56,6 +56,13 @@ def _goes_by_runs(kernel: Kernel, name: str) -> bool:
     return name in ("key", "value") and (is_gathered or "stop" in refs)
 
 
+def _has_bias_matrix(kernel: Kernel) -> bool:
+    """The consumers load it themselves, which takes a register for each score."""
+    anchor = kernel.anchor_as(Attention)
+    bias = dict(anchor.operands).get("bias")
+    return bias is not None and kernel.varies_with[bias] >= {anchor.query, anchor.key}
+
+
 @dataclass(frozen=True)
 class HopperAttention(Config):
     consumers: int  # warpgroups, each with 64 resident rows
@@ -95,7 +102,7 @@ class HopperAttention(Config):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         row, column = axes_of(kernel)
         blocks: Sequence[int] = (64,) if is_key_block(kernel) else (128, 64)
-        if sums_heads(kernel):
+        if sums_heads(kernel) or (is_backward(kernel) and _has_bias_matrix(kernel)):
             blocks = (64,)
         elif isinstance(length := column.extent, int) and length < 512 and not is_uneven(kernel):
             # The last block is padded, and each step costs about as much as eight more columns.

@@ -79,14 +79,10 @@ class TiledAttention(Config):
             )
 
         shapes = [(16, 8, 4, 8), (16, 16, 4, 4), (16, 8, 4, 4), (16, 16, 4, 2), (8, 8, 4, 4)]
-        shapes += [
-            (16, 8, 2, 4),
-            (16, 16, 2, 2),
-            (8, 8, 4, 2),
-            (8, 8, 2, 2),
-            (8, 16, 2, 1),
-            (4, 8, 2, 1),
-        ]
+        shapes += [(16, 8, 2, 4), (16, 16, 2, 2), (8, 8, 4, 2)]
+        if length_of(anchor.batch) * -(-rows // 16) <= target.cores and not is_backward(kernel):
+            shapes += [(8, 16, 2, 8), (8, 16, 2, 4)]  # a work-group has a core to itself
+        shapes += [(8, 8, 2, 2), (8, 16, 2, 1), (4, 8, 2, 1)]
         fitting = [c for shape in shapes if (c := cls(*shape)).fits(kernel, target)]
         smallish = (c for c in fitting if c.down * c.thread_rows <= 16)
         return first_fitting(itertools.chain(filter(is_good, fitting), smallish), kernel, target)

@@ -104,6 +104,8 @@ class GpuMap(Config):
         ):  # a loop over threads would only get in the way of the vectors
             is_tiled = height > 1 and len(kernel.values) <= 8
             return cls(lanes, 16, 8, 2) if is_tiled else cls(lanes, height, 1, 1)
+        if height > 1 and len(kernel.stores) > 2:  # an update: only its gradient is transposed
+            height = 4
         return cls(lanes, height, 1, min(256, config.round_down_power(target.max_threads)))
 
     def fits(self, kernel: Kernel, target: Target) -> bool:
