@@ -46,6 +46,9 @@ _VECTOR_DIVISION = 28  # or a root, on a CPU, whose divider takes a few lanes at
 _SOFTMAX, _SOFTMAX_GRADIENT = 8, 13  # for each score, on a GPU with its own instruction for exp2
 _TILES = (128, 128), (64, 128), (64, 64), (32, 64), (16, 32)  # of a GPU's products
 _INTEGER_GAIN = 3  # over float32: four products an instruction, less the scaling of each block
+_STAGING = (
+    28  # what tensor cores wait for an element that passes through registers, and not cp.async
+)
 _REFERENCE = 4096  # the side of the product whose rate is a GPU's
 
 
@@ -245,7 +248,7 @@ def _product_seconds(kernel: Kernel, rates: Rates, sizes: Sizes) -> float:
     if _is_cpu(rates):  # each operand is computed and packed about once
         others += _instructions_in(kernel, {*left, *right}, rates, sizes)
         return 2 * batch * rows * columns * depth / rate + others / _instruction_rate(rates)
-    cores = rates.target.cores if rates.target else 1
+    cores, uses_mma = rates.target.cores if rates.target else 1, rate > rates.float32
 
     def tiled(batch: int, rows: int, columns: int, tile: tuple[int, int]) -> int:
         """The busiest core's work for each element along K: a tile's products and its loads."""
@@ -256,7 +259,9 @@ def _product_seconds(kernel: Kernel, rates: Rates, sizes: Sizes) -> float:
     share = work / tiled(1, _REFERENCE, _REFERENCE, _TILES[0])
     # An operand that is not a plain load is computed again for each tile that takes it.
     for refs, tiles in ((left, -(-columns // tile[1])), (right, -(-rows // tile[0]))):
-        others += tiles * _instructions_in(kernel, refs, rates, sizes) if len(refs) > 1 else 0
+        if len(refs) > 1:
+            staged = points_of(kernel.varies_with[refs[-1]], sizes) * _STAGING * uses_mma
+            others += tiles * (_instructions_in(kernel, refs, rates, sizes) + staged)
     return 2 * _REFERENCE**2 * share * depth / rate + others / _instruction_rate(rates)
 
 
