@@ -162,7 +162,8 @@ def test_a_model_larger_than_the_device_is_made_stepped_saved_and_resumed(tmp_pa
     assert (tmp_path / "plain").read_bytes() == (tmp_path / "offloaded").read_bytes()
 
 
-def test_a_lookup_moves_only_its_rows_and_still_finds_a_bad_index(offload):
+def test_a_lookup_moves_only_its_rows_and_still_finds_a_bad_index(offload, monkeypatch):
+    monkeypatch.setattr("snuggrad.runtime.offloaded.ROWS_BYTES", 3 * 4 * WIDTH)
     table = sg.asarray(values := sample(VOCABULARY, WIDTH))
     dynamic = {"ids": {0: sg.Dim("count", max=TOKENS)}}
     look_up = sg.jit(lambda ids: table[ids] * 2, memory="200kB", offload=offload, dynamic=dynamic)

@@ -14,12 +14,14 @@ from programs import random_inputs, random_program
 
 import snuggrad as sg
 from snuggrad.core.errors import VerificationError
+from snuggrad.core.rates import nominal_rates
 from snuggrad.core.tiers import Tier
 from snuggrad.frontend.jit.parameters import Families, VaryingFloats
 from snuggrad.planning import budget
 from snuggrad.planning.check import check_plan
 from snuggrad.planning.offload import search
 from snuggrad.planning.plan import Home
+from snuggrad.planning.timeline import timing_of
 
 FIRST = int(os.environ.get("OFFLOAD_FIRST_SEED", 0))
 TRIALS = int(os.environ.get("OFFLOAD_TRIALS", 0))
@@ -143,3 +145,27 @@ def test_several_transfers_are_in_flight_both_ways_beside_the_kernels(monkeypatc
     assert any(each.count(True) > 1 and each.count(False) > 1 for each in flying)
     timing = plan._timing()
     assert plan.seconds < 1.2 * max(timing.fetches, timing.stores)
+
+
+def test_host_updates_read_in_order_and_get_their_scalars_as_they_start(monkeypatch):
+    monkeypatch.setattr(search, "HOST_SHARES", (0, 1))
+    with sg.config(device="meta"):
+        model = sg.nn.Sequential(*(sg.nn.Linear(2048, 2048, bias=False) for _ in range(16)))
+        optimizer = sg.optim.AdamW(model.parameters())
+
+        @sg.jit(offload=True)
+        def step(x):
+            with sg.autocast(sg.bfloat16):
+                model(x).square().mean().backward()
+            optimizer.step()
+
+        trace, arguments = step._trace((sg.zeros((256, 2048)),), {})
+        (part,) = step._planned(trace, arguments.tensors, 150_000_000, CUDA_TARGET)
+    plan, rates = part.memory, nominal_rates(CUDA_TARGET)
+    starts = {x.start for x in plan.host_updates}
+    assert len(starts) > 8
+    for kernel in (x.call.kernel for x in plan.host_updates):
+        assert {x.offset for x in kernel.loads()} == {0, kernel.stores[0].offset}
+    assert {x.start for x in plan.swaps if x.nbytes == 4} == starts
+    alone = timing_of(dataclasses.replace(plan, swaps=()), rates, CUDA_TARGET).host_updates
+    assert timing_of(plan, rates, CUDA_TARGET).host_updates > alone, "transfers share its memory"

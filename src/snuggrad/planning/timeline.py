@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -18,6 +19,8 @@ from snuggrad.planning.plan import HostUpdate, MemoryPlan
 
 TRANSFER_SECONDS = 30e-6  # for handing one to its thread
 HOST_OPERATIONS_PER_BYTE = 4
+HOST_HEADROOM = 1.25  # what the host's memory gives its cores and the bus, over its cores alone
+_UPDATES = 2  # their queue. A transfer's is `is_fetch`.
 
 
 class Timed(Protocol):
@@ -75,25 +78,28 @@ def predicted(
     target: Target,
 ) -> Timing:
     """`stores` has the transfer of each temporary that the host's `updates` read."""
-    bus, delay, traffic = _Bus(rates, target), 0.0, 0
+    bus, delay = _Bus(rates, target), 0.0
+    waiting = deque(updates)
+
+    def start_updates(step: float) -> None:
+        while waiting and waiting[0].start < step:
+            call, start = waiting.popleft()
+            bus.advance(clock[start] + delay)
+            bus.add_update(call, [stores[x] for x in call.reads if x in stores])
+
     for step, is_wait, transfer in events(transfers):
+        start_updates(step)
         bus.advance(now := clock[step] + delay)
         if not is_wait:
-            bus.queues[transfer.is_fetch][id(transfer)] = transfer, 1.0
-            traffic += transfer.nbytes
+            bus.add(transfer)
         is_beside = target.capabilities.overlaps_transfers or transfer.tier is Tier.DISK
         if is_wait or not is_beside:
             bus.finish(transfer)
             delay += bus.time - now
-    end = busy = 0.0
-    # The host's cores share its memory's bandwidth with the transfers.
-    host = max(rates.host - traffic / max(clock[-1] + delay, 1e-9), rates.host / 2)
-    for call, start in updates:
-        operations, moved = work_of(call)
-        busy += (seconds := max(moved, operations / HOST_OPERATIONS_PER_BYTE) / host)
-        ready = (bus.ends[id(stores[x])] for x in call.reads if x in stores)
-        end = max(end, clock[start], *ready) + seconds
-    return Timing(max(clock[-1] + delay, end), clock[-1], bus.busy[True], bus.busy[False], busy)
+    start_updates(math.inf)
+    bus.drain()
+    stored, fetched, updated = bus.busy
+    return Timing(max(clock[-1] + delay, bus.time), clock[-1], fetched, stored, updated)
 
 
 def timing_of(plan: MemoryPlan, rates: Rates, target: Target) -> Timing:
@@ -102,43 +108,69 @@ def timing_of(plan: MemoryPlan, rates: Rates, target: Target) -> Timing:
     return predicted(clock, plan.swaps, plan.host_updates, stores, rates, target)
 
 
+@dataclass(slots=True)
+class _Job:
+    nbytes: float  # that it moves in the host's memory
+    transfer: Timed | None = None  # None for an update
+    needs: Sequence[Timed] = ()  # the stores that an update waits for
+    left: float = 1  # as a share of the whole
+
+
 class _Bus:
-    """Transfers in one direction follow one another, and are slower while the other is in use."""
+    """Stores, fetches and the host's updates, each in a queue of their own.
+
+    A transfer is slower while the other direction is in use, and all three share the host's memory.
+    """
 
     def __init__(self, rates: Rates, target: Target) -> None:
         self._rates, self._target, self.time = rates, target, 0.0
-        # By `is_fetch`: the transfers with the share of each that is left, and the time in use.
-        self.queues: list[dict[int, tuple[Timed, float]]] = [{}, {}]
-        self.busy = [0.0, 0.0]
-        self.ends: dict[int, float] = {}
+        self._queues: list[dict[int, _Job]] = [{}, {}, {}]
+        self.busy = [0.0, 0.0, 0.0]
+
+    def add(self, transfer: Timed) -> None:
+        self._queues[transfer.is_fetch][id(transfer)] = _Job(transfer.nbytes, transfer)
+
+    def add_update(self, call: Call, needs: Sequence[Timed]) -> None:
+        operations, moved = work_of(call)
+        nbytes = max(moved, operations / HOST_OPERATIONS_PER_BYTE)
+        self._queues[_UPDATES][id(call)] = _Job(nbytes, needs=needs)
 
     def advance(self, time: float) -> None:
-        while self.time < time and any(self.queues):
+        while self.time < time and any(self._queues):
             self._step(time - self.time)
         self.time = max(self.time, time)
 
     def finish(self, transfer: Timed) -> None:
-        while id(transfer) in self.queues[transfer.is_fetch]:
+        while id(transfer) in self._queues[transfer.is_fetch]:
+            self._step(math.inf)
+
+    def drain(self) -> None:
+        while any(self._queues):
             self._step(math.inf)
 
     def _step(self, most: float) -> None:
-        """Go on until a transfer ends, or for `most` seconds."""
-        firsts = [next(iter(queue.values())) for queue in self.queues if queue]
-        wholes = [self._seconds(x, is_shared=len(firsts) == 2) for x, _ in firsts]
-        seconds = min(
-            most, *(left * whole for (_, left), whole in zip(firsts, wholes, strict=True))
-        )
-        for (x, left), whole in zip(firsts, wholes, strict=True):
-            self.busy[x.is_fetch] += seconds
-            if left * whole <= seconds:
-                del self.queues[x.is_fetch][id(x)]
-                self.ends[id(x)] = self.time + seconds
-            else:
-                self.queues[x.is_fetch][id(x)] = x, left - seconds / whole
+        """Go on until a job ends, or for `most` seconds."""
+        stores, fetches, _ = self._queues
+        firsts = [(n, *next(iter(queue.items()))) for n, queue in enumerate(self._queues) if queue]
+        firsts = [x for x in firsts if not any(id(store) in stores for store in x[2].needs)]
+        wholes = [self._seconds(job, is_shared=bool(stores and fetches)) for _, _, job in firsts]
+        if firsts[-1][0] == _UPDATES:
+            wanted = sum(x[2].nbytes / whole for x, whole in zip(firsts, wholes, strict=True))
+            slowdown = max(wanted / (HOST_HEADROOM * self._rates.host), 1)
+            wholes = [whole * slowdown for whole in wholes]
+        lefts = [x[2].left * whole for x, whole in zip(firsts, wholes, strict=True)]
+        seconds = min(most, *lefts)
+        for (queue, key, job), whole, left in zip(firsts, wholes, lefts, strict=True):
+            self.busy[queue] += seconds
+            job.left -= seconds / whole
+            if left <= seconds:
+                del self._queues[queue][key]
         self.time = math.nextafter(self.time + seconds, math.inf)
 
-    def _seconds(self, transfer: Timed, is_shared: bool) -> float:
+    def _seconds(self, job: _Job, is_shared: bool) -> float:
         rates = self._rates
+        if not (transfer := job.transfer):
+            return TRANSFER_SECONDS + job.nbytes / rates.host
         rate = rates.upload if transfer.is_fetch else rates.download
         rate = min(rate, rates.duplex) if is_shared else rate
         if transfer.tier is Tier.DISK:

@@ -28,6 +28,7 @@ from snuggrad.runtime.extents import Extent, Part, PinnedExtent, ScratchExtent
 from snuggrad.runtime.registry import get_device
 
 RESIDENT_SHARE = 0.5  # of a tier's limit that new buffers may fill. The rest is left to programs.
+ROWS_BYTES = 1 << 20  # gathered at a time, so that they are still in the cache when they are sent
 
 
 class Offloaded(Buffer):
@@ -68,10 +69,15 @@ class Offloaded(Buffer):
         view.faults = self.faults
         return view
 
-    def read_rows(self, rows: NDArray[np.int64], width: int) -> NDArray[Any]:
-        """Those runs of `width` elements. One that is out of range gives the nearest."""
-        rows = rows.clip(0, self.size // width - 1)
-        return self.extent.read_rows(rows, width * self.dtype.itemsize).view(self.dtype.numpy)
+    def fetch_rows(self, rows: NDArray[np.int64], result: Buffer) -> None:
+        """Fill `result` with those rows. One that is out of range gives the nearest."""
+        width, device = result.nbytes // len(rows), result.device
+        rows, count = rows.clip(0, self.nbytes // width - 1), -(-ROWS_BYTES // width)
+        with device.lock:
+            for first in range(0, len(rows), count):
+                data = self.extent.read_rows(rows[first : first + count], width).reshape(-1)
+                start = device.within(result.block.handle, first * width)
+                device.copy_in(Block(start, len(data)), data)
 
     def overlaps(self, other: Buffer) -> bool:
         return other is self

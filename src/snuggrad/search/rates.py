@@ -22,10 +22,11 @@ from snuggrad.runtime.registry import get_device
 from snuggrad.search.sampling import MIB
 from snuggrad.search.transfer_probes import measure_bus, measure_disk
 
-VERSION = 1  # of the probes, and of the cost model by which their times are read
+VERSION = 2  # of the probes, and of the cost model by which their times are read
 LEAST_BYTES = 4 * MIB
 MOST_BYTES = 128 * MIB  # on a CPU. A GPU's cache can be nearly as large, so it gets twice that
-BUS_BYTES = DISK_BYTES = 32 * MIB
+DISK_BYTES = 32 * MIB
+BUS_BYTES = 256 * MIB  # so that a copy takes far longer than waking its thread
 
 Measured = dict[str, float]  # fields of `Rates`
 _known: dict[str, Measured] = {}  # a process keeps its rates, so that its plans repeat
@@ -79,7 +80,8 @@ def _of_bus(device: Device, room: float) -> Measured:
         with device.lock:
             return measure_bus(device, nbytes)
 
-    nbytes = _affordable(device, BUS_BYTES, room)
+    has_bus = not (device.target.is_cpu or device.target.is_cpu_driver)
+    nbytes = _affordable(device, BUS_BYTES if has_bus else DISK_BYTES, room)
     nbytes = _affordable(get_device("cpu"), nbytes)  # the pinned side takes as much again
     return _remembered(f"bus {_identity(device)}", measure, nbytes)
 
@@ -93,7 +95,7 @@ def _of_host() -> Measured:
         return {"host": found["memory"]}
 
     host = get_device("cpu")
-    wanted = min(max(4 * host.target.cache_bytes, 32 * MIB), 4 * MOST_BYTES)
+    wanted = min(max(4 * host.target.cache_bytes, 32 * MIB), 8 * MOST_BYTES)
     return _remembered(f"host {_identity(host)}", measure, _affordable(host, wanted))
 
 

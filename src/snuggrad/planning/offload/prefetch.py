@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from snuggrad.core.tiers import Tier
+from snuggrad.core.tiers import Tier, is_worth_offloading
 from snuggrad.planning.offload.residency import Residency
 from snuggrad.planning.offload.uses import Use, Value
 
@@ -76,8 +76,10 @@ def _stays(value: Value, residency: Residency) -> list[Stay]:
         fetch = Move(value, True, first, first) if uses[0].read else None
         writes = [use.step for use in uses if use.written]
         is_stored = writes and (is_needed or value.is_sent)
-        if writes and value.is_sent:  # the host may need it long before the device is done with it
-            end = writes[-1] + 1
+        if writes and value.sent_by is not None:
+            # The host may need it long before the device is done with it. An optimizer's many
+            # scalars go with their updates, since all at once they would hold up the first fetches.
+            end = writes[-1] + 1 if is_worth_offloading(value.nbytes) else value.sent_by
         stays.append(Stay(value, uses, fetch, Move(value, False, end, end) if is_stored else None))
     return stays
 

@@ -32,7 +32,7 @@ class FetchRows(HostStep):
     def start(self, operands: Sequence[Any], result: Any) -> Callable[[], object]:
         table, indices = operands
         if indices.size:
-            result.write(table.read_rows(indices.read(), result.size // indices.size))
+            table.fetch_rows(indices.read(), result)
         return lambda: None
 
 

@@ -39,7 +39,7 @@ USUAL_SLICED = 1
 SPLIT = 0.5  # the graph is split if one call's temporaries take more
 FRAGMENTATION = 0.02  # what a first draft leaves for the gaps of its packing
 
-HOST_SHARES = (0, 0.25, 0.5, 0.75, 1)  # of the updates
+HOST_SHARES = (0, 0.2, 0.4, 0.55, 0.7, 0.85, 1)  # of the updates
 WORTHWHILE = 0.995  # of the time so far, which a step of the search must beat
 REPACKS = 4
 
@@ -75,14 +75,18 @@ def fit_by_offloading(
     return _Search(outputs, state, target, 0, offloading).smallest()
 
 
+def _beats(option: _Option, other: _Option) -> bool:
+    overflows, seconds = other.draft.rank
+    return option.draft.rank < (overflows, WORTHWHILE * seconds)
+
+
 def _climbed(count: int, start: int, option_at: Callable[[int], _Option | None]) -> _Option | None:
     """The best of `count` choices, by steps each way from `start` for as long as they gain."""
     best = option_at(start)
     for numbers in (range(start + 1, count), range(start - 1, -1, -1)):
         before = best
         for option in filter(None, map(option_at, numbers)):
-            overflows, seconds = best.draft.rank if best else (True, math.inf)
-            if option.draft.rank >= (overflows, WORTHWHILE * seconds):
+            if best and not _beats(option, best):
                 break
             best = option
         if before and best is not before:
@@ -144,17 +148,20 @@ class _Search:
         if not (best := _climbed(len(caps) + 1, min(USUAL_CAP, len(caps)), recomputing)):
             return None
         best = self._varied(best, "limit", [x * self.room for x in SLICED])
-        if Tier.HOST in self.offloading.rooms:
-            best = self._varied(best, "host_share", HOST_SHARES)
+        if Tier.HOST in self.offloading.rooms:  # small shares may gain too little to lead the way
+            shared = self._varied(best, "host_share", HOST_SHARES, len(HOST_SHARES) // 2)
+            best = shared if _beats(shared, best) else best
         return self._varied(best, "reserve", [x * self.room for x in RESERVES])
 
-    def _varied(self, option: _Option, choice: str, values: Sequence[float]) -> _Option:
+    def _varied(
+        self, option: _Option, choice: str, values: Sequence[float], start: int | None = None
+    ) -> _Option:
         """The best that differs from `option` in this one choice, of its draft or its problem."""
         draft = option.draft
-        start = values.index(getattr(draft if choice == "reserve" else draft.problem, choice))
+        own = values.index(getattr(draft if choice == "reserve" else draft.problem, choice))
 
         def option_at(number: int) -> _Option | None:
-            if number == start:
+            if number == own:
                 return option
             problem, reserve = draft.problem, values[number]
             if choice != "reserve":
@@ -166,7 +173,7 @@ class _Search:
             varied = Draft(problem, draft.capacity, reserve)
             return replace(option, draft=varied) if varied.is_possible else None
 
-        return _climbed(len(values), start, option_at) or option
+        return _climbed(len(values), own if start is None else start, option_at) or option
 
     def packed_to_fit(self, option: _Option) -> MemoryPlan | None:
         """Each miss lowers the capacity by more than it missed."""

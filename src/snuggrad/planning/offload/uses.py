@@ -35,8 +35,12 @@ class Value:
     home: Place | None  # None for a temporary
     window: tuple[int, int] | None = None  # of a part: its first element, and its size
     may_reside: bool = False  # whether its home may be on the device
-    is_sent: bool = False  # whether it is a temporary that an update on the host reads
+    sent_by: int | None = None  # the step at which the first host update that reads it starts
     uses: list[Use] = field(default_factory=list)
+
+    @property
+    def is_sent(self) -> bool:
+        return self.sent_by is not None
 
 
 def values_of(
@@ -92,11 +96,12 @@ def values_of(
                 found.read = node
         if isinstance(anchor := call.kernel.anchor, OnHost):
             in_flight = set() if anchor.is_wait else set(own)
-    for node in (x for call, _ in updates for x in (*call.reads, *call.writes)):
-        if node in places:
-            used_at_home[places[node]].append(len(steps))
-        else:
-            values[roots[node]].is_sent = True
+    for call, start in reversed(updates):
+        for node in (*call.reads, *call.writes):
+            if node in places:
+                used_at_home[places[node]].append(len(steps))
+            else:
+                values[roots[node]].sent_by = start
     for home, nbytes in offloading.movable.items():
         value = values.setdefault(home, Value(nbytes, home))
         value.may_reside = home not in used_at_home

@@ -195,21 +195,24 @@ class CudaDevice(DriverDevice):
                 checked(cu.cuEventSynchronize(event))
 
         with self.queue as stream:
-            destroy_with(wait, cu.cuEventDestroy, event := new_event(), self.queue.context)
+            event = new_event(is_blocking=True)
+            destroy_with(wait, cu.cuEventDestroy, event, self.queue.context)
             checked(cu.cuEventRecord(event, stream))
         return wait
 
     def copy_aside(self, block: Block, data: Bytes, is_upload: bool) -> None:
-        """Each thread has a stream of its own."""
+        """Each thread has a stream of its own. Spinning would slow the updates on the host."""
         with self.queue:
             if (stream := getattr(self._aside, "stream", None)) is None:
                 flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+                self._aside.done = new_event(is_blocking=True)
                 stream = self._aside.stream = checked(cu.cuStreamCreate(flags))
             if is_upload:
                 checked(cu.cuMemcpyHtoDAsync(block.handle, data.ctypes.data, len(data), stream))
             else:
                 checked(cu.cuMemcpyDtoHAsync(data.ctypes.data, block.handle, len(data), stream))
-            checked(cu.cuStreamSynchronize(stream))
+            checked(cu.cuEventRecord(self._aside.done, stream))
+            checked(cu.cuEventSynchronize(self._aside.done))
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
         with self.queue:

@@ -100,5 +100,8 @@ def pinned(nbytes: int, context: Any) -> Bytes:
     return memory
 
 
-def new_event() -> Any:
-    return checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+def new_event(is_blocking: bool = False) -> Any:
+    """A thread that waits for a blocking one sleeps. It wakes later, but leaves its core free."""
+    flags = cu.CUevent_flags
+    blocking = flags.CU_EVENT_BLOCKING_SYNC.value if is_blocking else 0
+    return checked(cu.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING.value | blocking))
