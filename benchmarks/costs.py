@@ -1,7 +1,6 @@
 """A plan's predicted time, beside the real one. The ratio is the prediction over the real time.
 
-`here` runs on the default device. `h100` needs no GPU: it sets the nominal rates beside the times
-that docs/performance.md gives.
+It runs on the default device. `small` suits a CPU, and `large` a GPU.
 """
 
 import numpy as np
@@ -46,50 +45,36 @@ def decoding(config, dtype=sg.bfloat16, quantize=None):
     return stepper.programs.decode, stepper.arguments(1, SHORT - 1)
 
 
-def add(report, work, predicted, real):
-    report.add(
-        work, f"{predicted * 1e3:.2f} ms predicted", f"{real * 1e3:.2f} ms", predicted / real
-    )
-
-
-def here(report):
+def compare(report, work, function, arguments, calls):
     """The least of several calls, as the rates are the best of several samples."""
-    for work, make, calls in [
-        ("GPT-2 step, 2 x 256", lambda: training(GPT2, 2, 256), 4),
-        ("Small GPT step, 16 x 256", lambda: training(SMALL_GPT, 16, 256), 6),
-        ("GPT-2 decoding, float32", lambda: decoding(GPT2, sg.float32), 60),
-        ("SmolLM2 decoding, bfloat16", lambda: decoding(SMOL), 60),
-        ("SmolLM2 decoding, int8", lambda: decoding(SMOL, quantize="int8"), 60),
-        ("SmolLM2 decoding, int4", lambda: decoding(SMOL, quantize="int4"), 60),
-    ]:
-        function, arguments = make()
 
-        def call(function=function, arguments=arguments):
-            function(*arguments)
-            sg.synchronize()
+    def call():
+        function(*arguments)
+        sg.synchronize()
 
-        real = min(seconds(call) for _ in range(calls))
-        add(report, work, function.plan(*arguments).seconds, real)
+    real, predicted = min(seconds(call) for _ in range(calls)), function.plan(*arguments).seconds
+    times = f"{predicted * 1e3:.2f} ms predicted", f"{real * 1e3:.2f} ms"
+    report.add(work, *times, predicted / real)
 
 
-def h100(report):
-    for work, make, real in [
-        ("GPT-2 step", lambda: training(GPT2, 8, 1024, True), 19.2e-3),
-        ("The same in 3 GB", lambda: training(GPT2, 8, 1024, True, "3GB"), 22.0e-3),
-        ("GPT-2 decoding", lambda: decoding(GPT2), 1 / 3186),
-        ("1B decoding", lambda: decoding(LLAMA_1B), 1 / 788),
-        ("1B decoding, int8", lambda: decoding(LLAMA_1B, quantize="int8"), 1 / 1044),
-        ("8B decoding", lambda: decoding(LLAMA_8B), 1 / 160),
-        ("8B decoding, int4", lambda: decoding(LLAMA_8B, quantize="int4"), 1 / 255),
-    ]:
-        with sg.config(device="meta"):
-            function, arguments = make()
-            add(report, f"H100: {work}", function.plan(*arguments, target="h100").seconds, real)
+def small(report):
+    compare(report, "GPT-2 step, 2 x 256", *training(GPT2, 2, 256), 4)
+    compare(report, "Small GPT step, 16 x 256", *training(SMALL_GPT, 16, 256), 6)
+    compare(report, "GPT-2 decoding, float32", *decoding(GPT2, sg.float32), 60)
+    for kind in None, "int8", "int4":
+        work = f"SmolLM2 decoding, {kind or 'bfloat16'}"
+        compare(report, work, *decoding(SMOL, quantize=kind), 60)
+
+
+def large(report):
+    compare(report, "GPT-2 step, 8 x 1024", *training(GPT2, 8, 1024, True), 10)
+    compare(report, "The same in 3 GB", *training(GPT2, 8, 1024, True, "3GB"), 10)
+    compare(report, "1B decoding", *decoding(LLAMA_1B), 60)
 
 
 def main():
     report = Report("Predicted and real times")
-    for part in chosen_parts(__doc__, [here, h100])[0]:
+    for part in chosen_parts(__doc__, [small, large])[0]:
         part(report)
     report.print()
 

@@ -26,7 +26,6 @@ NAMES = "bert", "gpt2", "t5", "resnet", "qwen", "vit"
 CACHES = "SNUGGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 LOSS_TOLERANCE = 0.1  # relative, as the sides draw different masks
 RATE = 1e-4
-WAYS = "from_torch", "back end"
 
 
 def halved(batch):
@@ -50,12 +49,14 @@ def torch_step(model, batch, options, is_ours=False):
     elif not options.eager:
         model = torch.compile(model, mode=None if device == "cpu" else "reduce-overhead")
 
+    @torch.set_grad_enabled(options.trains)
     def step():
         with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=options.is_mixed):
             loss = model(**batch).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        if options.trains:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
         return loss
 
     return step
@@ -77,8 +78,9 @@ def our_step(original, whole, options, is_dynamic=False, is_halved=False):
     def step(**batch):
         with sg.autocast(sg.bfloat16, enabled=options.is_mixed):
             loss = model(**batch).loss
-        loss.backward()
-        optimizer.step()
+        if options.trains:
+            loss.backward()
+            optimizer.step()
         return loss
 
     return functools.partial(step, **{key: sg.asarray(x.numpy()) for key, x in batch.items()})
@@ -101,10 +103,11 @@ def start(make, name, options, *arguments):
 
     torch.manual_seed(0)
     model, batch = MODELS[name](options.size)
-    batch = {key: x[: options.batch].clone() for key, x in batch.items()}
+    cut = {key: x[:, : options.length] if x.ndim == 2 else x for key, x in batch.items()}
+    batch = {key: x[: options.batch].clone() for key, x in cut.items()}
     own_growth(restart=True)
     began = time.perf_counter()
-    _steps.append(make(model.train(), batch, options, *arguments))
+    _steps.append(make(model.train(options.trains), batch, options, *arguments))
     loss, took = _steps[0]().item(), time.perf_counter() - began
     for _ in range(2):  # CUDA graphs are recorded after the first step
         _steps[0]().item()
@@ -134,7 +137,7 @@ def race(sides, options):
             processes.callback(contender.close)
             contender.begin(start, *work)
         losses, firsts = zip(*(contender.answer() for contender in field), strict=True)
-        if not all(abs(x - losses[1]) <= LOSS_TOLERANCE * losses[1] for x in losses):
+        if not all(abs(x - losses[0]) <= LOSS_TOLERANCE * losses[0] for x in losses):
             sys.exit(f"The first losses differ: {losses}")
         count = 1 if options.device == "cpu" else 10
         times = in_turns(
@@ -145,16 +148,21 @@ def race(sides, options):
 
 
 def beside_the_peer(report, name, options):
-    """Gives the ratio of each of our sides."""
-    sides = [("snuggrad", our_step, name, options), ("torch", torch_step, name, options)]
-    sides += [("torch", torch_step, name, options, True)] * options.backend
-    ours = list(zip(*race(sides, options), strict=True))
-    peer = ours.pop(1)
-    for way, (began, step, peak) in zip(WAYS, ours, strict=False):
+    """Gives the ratio of each of our sides, by its name."""
+    untuned = argparse.Namespace(**vars(options) | {"tune": 0})
+    sides = {"peer": ("torch", torch_step, name, options)}
+    sides["from_torch"] = "snuggrad", our_step, name, untuned
+    if options.tune:
+        sides["tuned"] = "snuggrad", our_step, name, options
+    if options.backend:
+        sides["back end"] = "torch", torch_step, name, options, True
+    ours = dict(zip(sides, zip(*race([*sides.values()], options), strict=True), strict=True))
+    peer = ours.pop("peer")
+    for way, (began, step, peak) in ours.items():
         report.add_times(f"{name}, {way}", step, peer[1], "eager" if options.eager else "Inductor")
         report.add("  first step", f"{began:.1f} s", f"{peer[0]:.1f} s", peer[0] / began)
         report.add("  memory", f"{peak / 1e6:.0f} MB", f"{peer[2] / 1e6:.0f} MB", peer[2] / peak)
-    return [peer[1] / step for _, step, _ in ours]
+    return {way: peer[1] / step for way, (_, step, _) in ours.items()}
 
 
 def beside_fixed_sizes(report, name, options):
@@ -169,21 +177,25 @@ def main():
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--size", choices=("tiny", "cpu", "full"), help="by default, the device's")
     parser.add_argument("--batch", type=int, help="at most this many examples")
+    parser.add_argument("--length", type=int, help="at most this many tokens in each")
+    parser.add_argument("--forward", dest="trains", action="store_false", help="only the loss")
     parser.add_argument("--dynamic", action="store_true", help="dynamic sizes beside fixed ones")
     parser.add_argument("--backend", action="store_true", help="our torch.compile back end too")
     parser.add_argument("--eager", action="store_true", help="the peer does not compile")
     parser.add_argument("--float32", action="store_true", help="without autocast on a GPU too")
-    parser.add_argument("--tune", type=float, default=0, help="seconds of search for each step")
+    parser.add_argument("--tune", type=float, default=0, help="add a side with this much search")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     options.size = options.size or ("cpu" if options.device == "cpu" else "full")
     options.is_mixed = options.device != "cpu" and not options.float32
-    report = Report(f"Stock training steps on {options.device} ({options.size})")
+    work = "training steps" if options.trains else "forward passes"
+    report = Report(f"Stock {work} on {options.device} ({options.size})")
     compare = beside_fixed_sizes if options.dynamic else beside_the_peer
     ratios = [compare(report, name, options) for name in options.models]
     if not options.dynamic:
-        for way, found in zip(WAYS, zip(*ratios, strict=True), strict=False):
-            report.add(f"geometric mean, {way}", "", "", statistics.geometric_mean(found))
+        for way in ratios[0]:
+            mean = statistics.geometric_mean(x[way] for x in ratios)
+            report.add(f"geometric mean, {way}", "", "", mean)
     report.print()
 
 
