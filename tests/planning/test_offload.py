@@ -100,13 +100,40 @@ def test_training_changes_no_bit_and_keeps_its_budget(offload, monkeypatch):
     assert is_offloaded(trainer.table.weight) and trainer.table.weight.device == get_device().name
 
 
-@pytest.mark.parametrize(("clips", "state_dtype"), [(True, None), (False, "int8")])
-@pytest.mark.long("int8")
-def test_updates_run_on_the_host_where_the_bus_is_slow(compiled, monkeypatch, clips, state_dtype):
+@pytest.fixture
+def slow_bus(compiled, monkeypatch):
     if compiled == "cpu":
         pytest.skip("it has no bus")
     slow = dataclasses.replace(nominal_rates(get_device().target), upload=1e8, download=1e8)
     monkeypatch.setattr("snuggrad.search.rates.rates_of", lambda *_: slow)
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_the_host_takes_transposed_gradients(slow_bus, monkeypatch, state_dtype):
+    def trained(**options):
+        sg.random.seed(0)
+        sizes = [(256, 512), (512, 256)] * 4
+        model = nn.Sequential(*(nn.Linear(*x, bias=False) for x in sizes))
+        optimizer = optim.AdamW(model.parameters(), state_dtype=state_dtype)
+
+        @sg.jit(**options)
+        def step(x):
+            with sg.autocast(sg.bfloat16):
+                model(x).square().mean().backward()
+            optimizer.step()
+
+        step(x := sg.random.normal((32, 256)))
+        return step.plan(x).host_updates, sg.concat([x.reshape(-1) for x in model.parameters()])
+
+    make_hostile(monkeypatch, 1 << 10)  # so that the blocks' offsets leave the device too
+    host_updates, weights = trained(memory="3MB", offload=True)
+    assert host_updates > 2
+    assert_close(weights.numpy(), trained()[1].numpy())
+
+
+@pytest.mark.parametrize(("clips", "state_dtype"), [(True, None), (False, "int8")])
+@pytest.mark.long("int8")
+def test_updates_run_on_the_host_where_the_bus_is_slow(slow_bus, monkeypatch, clips, state_dtype):
     plain = Trainer(clips, state_dtype, depth=2)
     expected = [plain.step(batch(n)).item() for n in range(3)]
     make_hostile(monkeypatch, 1 << 10)  # a scalar's block may take half of that

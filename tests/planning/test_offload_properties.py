@@ -14,6 +14,7 @@ from programs import random_inputs, random_program
 
 import snuggrad as sg
 from snuggrad.core.errors import VerificationError
+from snuggrad.core.index import stride_along
 from snuggrad.core.rates import nominal_rates
 from snuggrad.core.tiers import Tier
 from snuggrad.frontend.jit.parameters import Families, VaryingFloats
@@ -147,11 +148,12 @@ def test_several_transfers_are_in_flight_both_ways_beside_the_kernels(monkeypatc
     assert plan.seconds < 1.2 * max(timing.fetches, timing.stores)
 
 
-def test_host_updates_read_in_order_and_get_their_scalars_as_they_start(monkeypatch):
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+def test_host_updates_read_in_order_and_get_their_scalars_as_they_start(monkeypatch, state_dtype):
     monkeypatch.setattr(search, "HOST_SHARES", (0, 1))
     with sg.config(device="meta"):
         model = sg.nn.Sequential(*(sg.nn.Linear(2048, 2048, bias=False) for _ in range(16)))
-        optimizer = sg.optim.AdamW(model.parameters())
+        optimizer = sg.optim.AdamW(model.parameters(), state_dtype=state_dtype)
 
         @sg.jit(offload=True)
         def step(x):
@@ -165,7 +167,7 @@ def test_host_updates_read_in_order_and_get_their_scalars_as_they_start(monkeypa
     starts = {x.start for x in plan.host_updates}
     assert len(starts) > 8
     for kernel in (x.call.kernel for x in plan.host_updates):
-        assert {x.offset for x in kernel.loads()} == {0, kernel.stores[0].offset}
+        assert {stride_along(x.offset, kernel.axes[-1]) for x in kernel.loads()} == {0, 1}
     assert {x.start for x in plan.swaps if x.nbytes == 4} == starts
     alone = timing_of(dataclasses.replace(plan, swaps=()), rates, CUDA_TARGET).host_updates
     assert timing_of(plan, rates, CUDA_TARGET).host_updates > alone, "transfers share its memory"

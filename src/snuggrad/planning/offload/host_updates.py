@@ -7,7 +7,8 @@ gradient. The bus and the host's cores work at once, so the fastest plan often g
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from snuggrad.core.index import stride_along
@@ -43,45 +44,47 @@ def with_host_updates(
             calls.append(call)
             continue
         others = [x for x in call.reads if not (is_sent_as_is(x) or is_at_home(x, call))]
+        is_tied_down = any(is_worth_offloading(x.nbytes) for x in others)
+        streaming = None if is_tied_down else _streaming(call, is_sent_as_is)
         nbytes = sum(x.nbytes for x in call.writes)
-        if any(is_worth_offloading(x.nbytes) for x in others) or (
-            (owed := owed + share * nbytes) < nbytes * step / len(ordered.calls)
-        ):
+        if not streaming or (owed := owed + share * nbytes) < nbytes * step / len(ordered.calls):
             calls.append(call)
             continue
         owed -= nbytes
+        *transpositions, update = streaming
+        calls += transpositions
         for node in (x for x in others if x not in copies):  # only temporaries are sent
             calls.append(copy_call(node))
             copies[node] = calls[-1].writes[0]
-        update = replace(call, reads=tuple(copies.get(x, x) for x in call.reads))
-        for node in filter(is_sent_as_is, call.reads):
-            if found := _transposed_first(update, node):
-                transposition, update = found
-                calls.append(transposition)
-        updates.append((update, len(calls)))
+        reads = tuple(copies.get(x, x) for x in update.reads)
+        updates.append((replace(update, reads=reads), len(calls)))
     return calls, updates
 
 
-def _transposed_first(update: Call, node: Node) -> tuple[Call, Call] | None:
-    """If the update reads `node` transposed: a call that transposes it, and the update after that.
+def _streaming(update: Call, is_sent: Callable[[Node], bool]) -> list[Call] | None:
+    """Transpositions for the device, and then the update, which reads everything in order.
 
-    A linear layer's gradient lies so. The device turns it cheaply, and the host then streams.
+    A linear layer's gradient lies transposed, which would slow the host up to tenfold. None if an
+    operand cannot be put in order.
     """
-    kernel, operand = update.kernel, update.reads.index(node)
-    loads = [x for x in kernel.loads() if x.operand == operand]
-    if not isinstance(anchor := kernel.anchor, Map) or len(loads) != 1:
-        return None
-    load, own = loads[0], kernel.operands[operand]
-    if own.size != kernel.points or stride_along(load.offset, anchor.column) in (0, 1):
-        return None
-    in_order = anchor.row * anchor.column.extent + anchor.column
-    gather = Kernel(anchor, (own, own), (replace(load, operand=0),), (Store(1, in_order, 0),))
-    turned, streamed = copy.copy(node), Load(load.dtype, operand, in_order, ())
-    return Call(gather, (node,), (turned,)), replace(
-        update,
-        kernel=replace(kernel, values=tuple(streamed if x is load else x for x in kernel.values)),
-        reads=tuple(turned if x is node else x for x in update.reads),
-    )
+    kernel, reads, calls = update.kernel, [*update.reads], []
+    (*outer, row, column), values = kernel.axes, [*kernel.values]
+    in_order, loads = row * column.extent + column, Counter(x.operand for x in kernel.loads())
+    for ref, load in enumerate(kernel.values):
+        if not isinstance(load, Load) or stride_along(load.offset, column) in (0, 1):
+            continue
+        node, own = reads[load.operand], kernel.operands[load.operand]
+        if not is_worth_offloading(node.nbytes):
+            continue
+        is_whole = own.size == kernel.points and all(x.extent == 1 for x in outer)
+        if not (is_whole and is_sent(node) and loads[load.operand] == 1):
+            return None
+        stores = (Store(1, in_order, 0),)
+        gather = Kernel(Map(row, column), (own, own), (replace(load, operand=0),), stores)
+        reads[load.operand] = copy.copy(node)
+        values[ref] = Load(load.dtype, load.operand, in_order, ())
+        calls.append(Call(gather, (node,), (reads[load.operand],)))
+    return [*calls, replace(update, kernel=replace(kernel, values=(*values,)), reads=(*reads,))]
 
 
 def _is_last_update(call: Call, step: int, ordered: Ordered, movable: Mapping[Place, int]) -> bool:
