@@ -93,9 +93,8 @@ def step_as_sm_86(*arguments):
 
 
 def training_step(report, name, tune):
-    options = argparse.Namespace(
-        device="cuda", size="full", batch=None, is_mixed=True, tune=tune, rounds=ROUNDS
-    )
+    whole = {"size": "full", "batch": None, "length": None, "trains": True}
+    options = argparse.Namespace(device="cuda", is_mixed=True, tune=tune, rounds=ROUNDS, **whole)
     sides = [("snuggrad", make, name, options) for make in (step_as_sm_86, our_step)]
     report.add_times(f"sm_86: the stock {name} step", *race(sides, options)[1], "with Hopper")
 

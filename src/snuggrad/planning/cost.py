@@ -46,9 +46,7 @@ _VECTOR_DIVISION = 28  # or a root, on a CPU, whose divider takes a few lanes at
 _SOFTMAX, _SOFTMAX_GRADIENT = 8, 13  # for each score, on a GPU with its own instruction for exp2
 _TILES = (128, 128), (64, 128), (64, 64), (32, 64), (16, 32)  # of a GPU's products
 _INTEGER_GAIN = 3  # over float32: four products an instruction, less the scaling of each block
-_STAGING = (
-    28  # what tensor cores wait for an element that passes through registers, and not cp.async
-)
+_STAGING = 28  # instructions that tensor cores wait for an element that is staged in registers
 _REFERENCE = 4096  # the side of the product whose rate is a GPU's
 
 
