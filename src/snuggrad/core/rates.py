@@ -56,7 +56,7 @@ def nominal_rates(target: Target) -> Rates:
     return Rates(
         launch_seconds=2.5e-6 if target.language == "cuda" else 7e-6,
         memory=MEMORY_SHARE * 1e9 * card.memory_gb_per_second * scale,
-        float32=max(float32, mma / 2) if target.allows_tf32 and target.has_mma else float32,
+        float32=max(float32, mma / 2) if target.uses_tf32 else float32,
         half=half if target.has_wgmma else mma if target.has_mma_for(float16) else float32,
         upload=UPLOAD_SHARE * bus,
         download=DOWNLOAD_SHARE * bus,

@@ -90,6 +90,10 @@ class Target:
         return self.capabilities.has_mma
 
     @property
+    def uses_tf32(self) -> bool:
+        return self.allows_tf32 and self.has_mma
+
+    @property
     def has_wgmma(self) -> bool:
         """Hopper's warpgroup-level tensor cores (`wgmma`), with TMA and clusters."""
         return self.capabilities.has_wgmma

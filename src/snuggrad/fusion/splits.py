@@ -46,7 +46,7 @@ def split_k(node: Node, target: Target) -> Node:
 def _shortest_part(node: Node, target: Target) -> int:
     """Without tensor cores, even short parts repay the kernel that sums them."""
     left = node.inputs[0]
-    has_tensor_cores = target.has_mma_for(left.dtype) or (target.allows_tf32 and target.has_mma)
+    has_tensor_cores = target.has_mma_for(left.dtype) or target.uses_tf32
     is_plain = not (has_tensor_cores or target.capabilities.has_simd_registers)
     is_worth_it = high(left.shape[2]) >= 512 and all(map(is_plain_factor, node.inputs))
     return 128 if is_plain and is_worth_it else 1024

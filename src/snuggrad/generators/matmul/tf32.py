@@ -47,8 +47,7 @@ class Tf32Matmul(Config):
     def applies(cls, kernel: Kernel, target: Target) -> bool:
         anchor = kernel.anchor
         return (
-            target.allows_tf32
-            and target.has_mma
+            target.uses_tf32
             and isinstance(anchor, Contraction)
             and kernel.values[anchor.left].dtype is float32
         )
