@@ -76,8 +76,7 @@ class Offloaded(Buffer):
         with device.lock:
             for first in range(0, len(rows), count):
                 data = self.extent.read_rows(rows[first : first + count], width).reshape(-1)
-                start = device.within(result.block.handle, first * width)
-                device.copy_in(Block(start, len(data)), data)
+                device.copy_in(result._part(first * width, len(data)), data)
 
     def overlaps(self, other: Buffer) -> bool:
         return other is self
