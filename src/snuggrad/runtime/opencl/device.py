@@ -24,6 +24,7 @@ from snuggrad.runtime.device import Bytes, Device, DriverDevice, Launch, Loaded,
 from snuggrad.runtime.host import allocate_host
 from snuggrad.runtime.opencl.compiler import Compiler
 from snuggrad.runtime.opencl.discovery import all_devices, describe, is_gpu, obstacle
+from snuggrad.runtime.opencl.host_buffers import host_buffer
 from snuggrad.runtime.opencl.replay import BoundKernels
 
 STAGED_BYTES = 16 << 20  # uploads are copied on the host and need not wait, up to this much
@@ -142,7 +143,7 @@ class OpenClDevice(DriverDevice):
             yield
         except cl.Error as error:
             if error.code in NO_MEMORY:
-                raise MemoryError from error
+                raise MemoryError("Its driver is out of memory.") from error
             raise DeviceError(f"{self.name} could not allocate: {error}") from None
 
     def free(self, handle: Memory) -> None:
@@ -198,7 +199,7 @@ class OpenClDevice(DriverDevice):
         if not is_gpu(self.device) or nbytes > self._target.max_buffer_bytes:
             return allocate_host(nbytes)
         with self._allocating():
-            buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+            buffer = host_buffer(self.context, self.device, nbytes)
             access = cl.map_flags.READ | cl.map_flags.WRITE
             memory: Bytes = cl.enqueue_map_buffer(self.queue, buffer, access, 0, nbytes, "u1")[0]
         return memory
