@@ -1,10 +1,12 @@
 """Llama 3's shapes with random weights, in a fraction of their memory, on an H100.
 
-Each row runs under `sg.memory.set_limit`. `--predict` only plans, and needs no GPU. `--tiny`
-shrinks the models and the limits, to try the script on any device.
+Each row runs under `sg.memory.set_limit`. With `--crowded` it sets none, and the rest of the card's
+memory is really taken. `--predict` only plans, and needs no GPU. `--tiny` shrinks the models and
+the limits, to try the script on any device.
 """
 
 import argparse
+import contextlib
 import gc
 import sys
 import time
@@ -86,21 +88,36 @@ def report_plan(report, name, plan, planning):
 
 
 def driver_bytes(device):
-    if not device.startswith("cuda"):
+    """CUDA also counts what NVIDIA's OpenCL takes."""
+    if "NVIDIA" not in get_device(device).target.name:
         return 0
     from cuda.bindings import driver
 
-    with get_device(device).queue:
+    with get_device(device.replace("opencl", "cuda")).queue:
         _, free, total = driver.cuMemGetInfo()
     return total - free
 
 
-def measure(report, name, job, device, length):
-    """Gives the time of a call."""
+@contextlib.contextmanager
+def only_free(nbytes, device, is_crowded):
     gc.collect()
     sg.memory.release_cache(device)
     sg.memory.reset_peak(device)
-    sg.memory.set_limit(job.limit, device)
+    sg.memory.set_limit(None if is_crowded else nbytes, device)
+    if not (is_crowded and nbytes):
+        yield
+        return
+    import torch
+
+    driver_bytes(device)  # so that every context exists
+    rest = torch.empty(torch.cuda.mem_get_info()[0] - int(nbytes), dtype=torch.uint8, device="cuda")
+    yield
+    del rest
+    torch.cuda.empty_cache()
+
+
+def measure(report, name, job, device, length):
+    """Gives the time of a call."""
     before = driver_bytes(device)
     with sg.config(device=device, offload=bool(job.limit) and not job.is_qlora):
         function, arguments = (training if job.batch else decoding)(job, length)
@@ -172,6 +189,7 @@ def main():
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of: {', '.join(JOBS)}")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--predict", action="store_true")
+    parser.add_argument("--crowded", action="store_true")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--peer", action="store_true", help="run FSDP2 beside 3b")
     options = parser.parse_args()
@@ -184,7 +202,8 @@ def main():
                 length = TINY_LENGTH
             if options.predict:
                 predict(report, name, job)
-            else:
+                continue
+            with only_free(job.limit, options.device, options.crowded):
                 times[name] = measure(report, name, job, options.device, length)
         compare(report, times, options.peer)
     finally:

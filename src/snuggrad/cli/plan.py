@@ -27,6 +27,7 @@ from snuggrad.core.tiers import tiers_below
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.frontend.jit.largest import largest_fitting
 from snuggrad.frontend.jit.plan import Plan
+from snuggrad.runtime.capacity import usable_bytes
 from snuggrad.runtime.registry import get_device
 
 MAX_BATCH = 1 << 20
@@ -143,7 +144,7 @@ class _Place:
             limit = target.memory_bytes
             return _Place(target.name, target.is_cpu, limit, limit if budget is None else budget)
         device = next(x for x in map(get_device, (None, "cpu")) if x.name != "meta")
-        return _Place(device.name, device.target.is_cpu, device.allocator.limit, budget)
+        return _Place(device.name, device.target.is_cpu, usable_bytes(device), budget)
 
     @property
     def advice(self) -> str:

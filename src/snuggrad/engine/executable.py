@@ -97,7 +97,8 @@ def make_offloading(
     from snuggrad.engine.pipeline import plan_offloaded
 
     kept = (x for n, x in enumerate(graph.outputs) if Place(Home.OUTPUT, n) not in away)
-    room = max(free_bytes(device, was_refused=True) - sum(x.nbytes for x in kept), 0)
+    free = free_bytes(device, was_refused=True, is_offloading=True)
+    room = max(free - sum(x.nbytes for x in kept), 0)
     plan = plan_offloaded(graph, device.target, room, in_place(device, offload, away))
     return make_executable(graph, device, tune, plan, offload=offload)
 

@@ -89,7 +89,9 @@ def _compute(wanted: list[Node], device: Device) -> None:
         nonlocal executable
         graph = _without_data(order, outputs, masks)
         if tighter := (
-            make_offloading(graph, device, options.tune, offload, away)
+            make_offloading(
+                graph, device, options.tune, offload, off_device(buffers, outputs, device, offload)
+            )
             if tiers_of(device, offload)
             else make_tighter(graph, device, options.tune)
         ):

@@ -8,6 +8,7 @@ from typing import TypeVar, TypeVarTuple
 
 from snuggrad.core.errors import OutOfMemoryError
 from snuggrad.core.signals import uninterrupted
+from snuggrad.runtime.capacity import usable_bytes
 from snuggrad.runtime.device import Device
 
 T = TypeVar("T")
@@ -16,14 +17,18 @@ Ts = TypeVarTuple("Ts")
 RETRIES = 3
 
 
-def free_bytes(device: Device, was_refused: bool = False) -> int:
-    """What no tensor holds. The arenas count as free, since all programs share them.
+def taken_bytes(device: Device, was_refused: bool = False) -> int:
+    """What tensors hold. The arenas count as free, since all programs share them.
 
-    After a refusal it empties the cache, and leaves out what is stranded between live blocks.
+    After a refusal it empties the cache, and adds what is stranded between live blocks.
     """
     stranded = device.allocator.unusable_bytes() if was_refused else 0
-    stats = device.allocator.stats()
-    return stats.limit_bytes - stats.used_bytes + device.arena_bytes - stranded
+    return device.allocator.stats().used_bytes - device.arena_bytes + stranded
+
+
+def free_bytes(device: Device, was_refused: bool = False, is_offloading: bool = False) -> int:
+    taken = taken_bytes(device, was_refused)
+    return usable_bytes(device, is_offloading) - taken
 
 
 def with_retries(run: Callable[[*Ts], T], plan_again: Callable[[*Ts], bool], *arguments: *Ts) -> T:

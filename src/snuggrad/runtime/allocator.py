@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -80,6 +81,7 @@ class Allocator:
     def __init__(self, name: str, driver: Driver, limit: int, alignment: int) -> None:
         self.name, self.limit = name, limit
         self.cache_limit: int | None = None  # None leaves it to SLACK
+        self.refused_total = math.inf  # what would be held, if the driver's last answer was no
         self.lock = threading.Lock()
         self._driver, self._alignment = driver, alignment
         self._slabs = Slabs(driver.within)
@@ -274,6 +276,7 @@ class Allocator:
         usual = most_used + SLACK + self._stranded
         ceiling = min(self.limit, usual) if self.cache_limit is None else self.limit
         self._shrink_to(ceiling - nbytes)
+        self.refused_total = math.inf
         if self._held + nbytes > self.limit:
             raise self._refusal(nbytes, f"{format_bytes(self.limit - self._held)} is available")
         try:
@@ -283,6 +286,7 @@ class Allocator:
             try:
                 handle = allocate(nbytes)
             except MemoryError:
+                self.refused_total = self._held + nbytes
                 raise self._refusal(nbytes, "its driver has less available") from None
         self._count(nbytes)
         self._most_used, self._peak = most_used, max(self._peak, self._held)

@@ -125,6 +125,10 @@ class Device(abc.ABC):
     def free(self, handle: Any) -> None:
         """Release memory, once the queue is done with it. Needs no lock."""
 
+    def available_bytes(self) -> int | None:
+        """What the driver has left for all programs together, if it says. Needs no lock."""
+        return None
+
     def stranded_bytes(self) -> int:
         """Freed bytes on pages that the driver must keep for other allocations."""
         return 0

@@ -23,11 +23,12 @@ from snuggrad.core.signals import uninterrupted
 from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below, widest
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Buffer, relayed
+from snuggrad.runtime.capacity import usable_bytes
 from snuggrad.runtime.device import Bytes, Device
 from snuggrad.runtime.extents import Extent, Part, PinnedExtent, ScratchExtent
 from snuggrad.runtime.registry import get_device
 
-RESIDENT_SHARE = 0.5  # of a tier's limit that new buffers may fill. The rest is left to programs.
+RESIDENT_SHARE = 0.5  # of a tier that new buffers may fill. The rest is left to programs.
 ROWS_BYTES = 1 << 20  # gathered at a time, so that they are still in the cache when they are sent
 
 
@@ -151,8 +152,8 @@ def release_spills() -> None:
 
 def is_crowded(device: Device, nbytes: int) -> bool:
     """Whether this many more bytes should go to a lower tier."""
-    stats = device.allocator.stats()
-    return stats.used_bytes + nbytes > RESIDENT_SHARE * stats.limit_bytes
+    usable = usable_bytes(device, is_offloading=True)
+    return device.allocator.stats().used_bytes + nbytes > RESIDENT_SHARE * usable
 
 
 def collect_if_crowded(device: Device, nbytes: int) -> None:
@@ -170,11 +171,16 @@ def new_buffer(device: Device, size: int, dtype: DType, offload: Offload = False
     if not (offload or settings().offload):
         return Buffer(device, size, dtype)
     nbytes, offload = size * dtype.itemsize, widest(offload, settings().offload)
-    if may_offload(device, nbytes, offload) and is_crowded(device, nbytes - device.arena_bytes):
-        return Offloaded(device, size, dtype, new_extent(device, nbytes, offload), offload)
-    buffer = Buffer(device, size, dtype)
-    buffer.offload = offload  # type: ignore[attr-defined]
-    return buffer
+    is_movable = may_offload(device, nbytes, offload)
+    if not (is_movable and is_crowded(device, nbytes - device.arena_bytes)):
+        try:
+            buffer = Buffer(device, size, dtype)
+            buffer.offload = offload  # type: ignore[attr-defined]
+            return buffer
+        except OutOfMemoryError:  # other programs have taken more than was known
+            if not is_movable:
+                raise
+    return Offloaded(device, size, dtype, new_extent(device, nbytes, offload), offload)
 
 
 def copy_of(source: Buffer, device: Device) -> Buffer:

@@ -16,6 +16,7 @@ from snuggrad.core.activity import report_progress
 from snuggrad.core.errors import CompileError
 from snuggrad.core.rates import Rates, nominal_rates
 from snuggrad.core.settings import config, settings
+from snuggrad.runtime.capacity import unheld_bytes
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.disk_cache import RATES
 from snuggrad.runtime.registry import get_device
@@ -112,8 +113,7 @@ def _identity(device: Device) -> str:
 
 
 def _affordable(device: Device, wanted: int, room: float = math.inf) -> int:
-    stats = device.allocator.stats()
-    free = min(stats.limit_bytes - stats.used_bytes - stats.cached_bytes, room)
+    free = min(unheld_bytes(device), room)
     return int(min(wanted, free / 2, device.target.max_buffer_bytes)) // MIB * MIB
 
 

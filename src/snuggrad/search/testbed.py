@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from snuggrad.core.errors import CompileError, OutOfMemoryError
 from snuggrad.core.settings import set_defaults, settings
 from snuggrad.generators.source import Source
+from snuggrad.runtime.capacity import unheld_bytes
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.registry import get_device
 from snuggrad.search.bench import Bench
@@ -43,8 +44,7 @@ class Testbed:
         """Start the workers without waiting. The bench may use the device's free memory."""
         self.builders.start()
         if not self._worker.is_running:
-            stats = self.device.allocator.stats()
-            room = max(stats.limit_bytes - stats.used_bytes - stats.cached_bytes, 0)
+            room = unheld_bytes(self.device)
             self._worker.send(START_SECONDS, _open, self.device.name, settings().threads, room)
             self._opened_at = time.monotonic()
 

@@ -15,9 +15,9 @@ from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below,
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.engine.offloading import rates_for, tier_rooms
 from snuggrad.engine.partition import Part
-from snuggrad.engine.room import free_bytes
+from snuggrad.engine.room import taken_bytes
 from snuggrad.frontend.base.handle import Handle, value_of
-from snuggrad.frontend.jit.plan import Plan, Site, described
+from snuggrad.frontend.jit.plan import Plan, Site, described, withheld_note
 from snuggrad.frontend.jit.trace import Trace
 from snuggrad.graph.node import Data
 from snuggrad.graph.walk import unreshaped
@@ -25,6 +25,7 @@ from snuggrad.planning.offload.request import Offloading
 from snuggrad.planning.plan import Home, MemoryPlan, Place
 from snuggrad.runtime.allocator import block_bytes
 from snuggrad.runtime.buffer import Buffer
+from snuggrad.runtime.capacity import usable_bytes
 from snuggrad.runtime.offloaded import Offloaded
 from snuggrad.runtime.registry import full_name, get_device
 
@@ -34,6 +35,8 @@ Budget = int | Mapping[str, int] | None  # for every device, or for each that is
 TIER_NAMES = {Tier.HOST: "cpu", Tier.DISK: "disk"}  # in a budget
 UNLIMITED = 1 << 60
 BATCH_SHARE = 1 / 256  # of a function's tensors, up to which its arguments are never offloaded
+PINNED_PER_MOVABLE = 2  # a guess before there is a plan, which pins temporaries too
+PINNED_PER_TABLE_BYTE = 512  # a GPU keeps page tables for pinned memory in its own
 
 
 def as_budget(memory: Memory) -> Budget:
@@ -50,6 +53,12 @@ class Planned:
     plan: Plan
     site: Site
 
+    @property
+    def may_fit(self) -> bool:
+        """It lacks only withheld memory. Some of that is headroom, and some drivers can page."""
+        excess = self.plan.peak_bytes + self.plan.other_bytes - self.plan.limit_bytes
+        return 0 < excess <= self.site.withheld_bytes
+
     def require_fit(self) -> None:
         plan, site = self.plan, self.site
         if plan.fits:
@@ -57,7 +66,8 @@ class Planned:
         if plan.peak_bytes + plan.other_bytes > plan.limit_bytes:
             limit, other = format_bytes(plan.limit_bytes), format_bytes(plan.other_bytes)
             what = f"{site.name} (limit {limit}, other tensors {other})"
-            raise _refusal(plan, site, what, plan.limit_bytes - plan.other_bytes)
+            note = withheld_note(site.withheld_bytes)
+            raise _refusal(plan, site, what, plan.limit_bytes - plan.other_bytes, note)
         _require_tiers(plan, site.rooms, "has left")
         largest = format_bytes(site.target.max_buffer_bytes)
         raise OutOfMemoryError(
@@ -126,11 +136,13 @@ def _site_of(
     own = {x for x in buffers.values() if x.device is device}
     written = {buffers[slot] for slot in trace.graph.state.values() if slot in buffers}
     resident = sum(x.block.nbytes for x in own if not isinstance(x, Offloaded))
-    limit, nbytes = device.allocator.limit, sum(x.nbytes for x in trace.inputs)
+    nbytes = sum(x.nbytes for x in trace.inputs)
     rates = functools.partial(rates_for, device, offload, budget, nbytes)
-    other = max(limit - free_bytes(device, was_refused) - resident, 0)
+    other = taken_bytes(device, was_refused) - resident  # below 0 if other libraries lend inputs
     rooms = tier_rooms(device, offload, own, written)
-    return Site(device.name, device.target, limit, other, rates, rooms)
+    limit = min(device.allocator.limit, usable_bytes(device, bool(rooms)) + max(-other, 0))
+    withheld = device.allocator.limit - limit
+    return Site(device.name, device.target, limit, max(other, 0), rates, rooms, withheld)
 
 
 def _plan_part(
@@ -149,13 +161,17 @@ def _plan_part(
     nodes |= {Place(Home.OUTPUT, n): x for n, x in enumerate(graph.outputs) if n not in graph.state}
     sizes = {place: block_bytes(x.nbytes, target.alignment) for place, x in nodes.items()}
     free = site.limit_bytes - site.other_bytes
-    room = int(min(free, math.inf if budget is None else budget)) - sum(sizes.values())
+    most = int(min(free, math.inf if budget is None else budget))
+    room = most - sum(sizes.values())
     if site.rooms:
         fixed = fixed | _small_arguments(sizes, arguments)
         movable = {x: n for x, n in sizes.items() if is_worth_offloading(n) and x not in fixed}
         rooms = {x: min(site.rooms[x], tier_budgets[x]) for x in site.rooms}
+        pinned = min(PINNED_PER_MOVABLE * sum(movable.values()), rooms.get(Tier.HOST, 0))
+        tables = max(most + pinned // PINNED_PER_TABLE_BYTE - free, 0)  # beyond what is spare
+        shared = room + sum(movable.values()) - tables
         memory = plan_resident(graph, target, room) or plan_offloaded(
-            graph, target, room + sum(movable.values()), Offloading(site.rates(), rooms, movable)
+            graph, target, shared, Offloading(site.rates(), rooms, movable)
         )
     else:
         memory = plan_graph(graph, target, room, is_budget=budget is not None)
@@ -188,7 +204,7 @@ def _require_tiers(plan: Plan, rooms: Mapping[Tier, int], having: str) -> None:
         )
 
 
-def _refusal(plan: Plan, site: Site, what: str, allowed: int) -> OutOfMemoryError:
+def _refusal(plan: Plan, site: Site, what: str, allowed: int, note: str = "") -> OutOfMemoryError:
     remedies = ["Allow that much"]
     if not site.rooms and site.name != "reference":
         switch = "a folder as `offload=`" if site.target.is_cpu else "`offload=True`"
@@ -196,7 +212,7 @@ def _refusal(plan: Plan, site: Site, what: str, allowed: int) -> OutOfMemoryErro
     is_state_too_large = plan.state_bytes > allowed and not site.rooms
     remedies.append("use a smaller dtype" if is_state_too_large else "use a smaller batch or dtype")
     error = OutOfMemoryError(
-        f"The function does not fit in {what}. The least that was found is "
+        f"The function does not fit in {what}.{note} The least that was found is "
         f"{format_bytes(plan.peak_bytes)} (memory={plan.peak_bytes}), of which "
         f"{format_bytes(plan.resident_bytes)} are inputs, state and outputs. "
         f"{', '.join(remedies[:-1])}, or {remedies[-1]}."

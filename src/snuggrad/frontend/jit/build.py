@@ -32,7 +32,8 @@ def compile_trace(
     if budget is not None or any(x.device not in ("reference", "meta") for x in trace.parts):
         planned = plan_trace(trace, arguments, budget, offload, was_refused=was_refused)
         for part, own in zip(trace.parts, planned, strict=True):
-            own.require_fit()
+            if was_refused or offload or not own.may_fit:
+                own.require_fit()
             plans[part.device] = own.memory
     executable = _joined(trace.parts, plans, seconds, trace.has_effects, offload)
     away = {x: tier for plan in plans.values() for x, tier in plan.offloaded.items()}

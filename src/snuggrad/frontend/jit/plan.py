@@ -39,6 +39,7 @@ class Site:
     other_bytes: int
     rates: Callable[[], Rates]
     rooms: Mapping[Tier, int]  # what is left in each tier that it may offload to
+    withheld_bytes: int = 0  # by which the driver and other programs have lowered the limit
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Plan:
     lower_bound_bytes: int  # the least arena for this order of kernels
     unshared_bytes: int  # what the temporaries would take with no reuse
     other_bytes: int  # what else is live on the device
-    limit_bytes: int  # of the device
+    limit_bytes: int  # of the device, or what its driver and other programs leave, if that is less
     budget_bytes: int | None
     fits: bool  # the peak and the other bytes are within the limit, and no buffer is too large
     recomputed: int  # kernels that are run again, to meet a budget
@@ -71,6 +72,7 @@ class Plan:
     fetched_bytes: int = 0  # moved to the device in each call
     stored_bytes: int = 0  # and moved off it
     host_updates: int = 0  # kernels that update offloaded state on the host's cores
+    _withheld_bytes: int = field(default=0, repr=False)
     _transfers: tuple[Transfer, ...] = field(default=(), repr=False)
     _prediction: Callable[[], Timing] | None = field(default=None, repr=False, compare=False)
 
@@ -151,7 +153,7 @@ class Plan:
             *self._costs(),
             f"It {'fits' if self.fits else 'does not fit'}: {budget}the device's limit is "
             f"{format_bytes(self.limit_bytes)}, and other tensors take "
-            f"{format_bytes(self.other_bytes)}.",
+            f"{format_bytes(self.other_bytes)}.{withheld_note(self._withheld_bytes)}",
         ]
 
     def _timing(self) -> Timing:
@@ -266,7 +268,13 @@ def described(
             for x in memory.swaps
         ),
         _prediction=timing,
+        _withheld_bytes=site.withheld_bytes,
     )
+
+
+def withheld_note(nbytes: int) -> str:
+    note = f" The limit leaves out {format_bytes(nbytes)} for the driver and other programs."
+    return note if nbytes else ""
 
 
 def _duration(seconds: float) -> str:

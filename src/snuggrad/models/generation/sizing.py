@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.settings import settings
 from snuggrad.core.units import format_bytes
-from snuggrad.engine.room import free_bytes
+from snuggrad.engine.room import taken_bytes
 from snuggrad.models.generation.pool import page_bytes
 from snuggrad.models.generation.programs import Bounds, Programs
 from snuggrad.models.kv_cache import PAGE, pages_for
+from snuggrad.runtime.capacity import usable_bytes
 from snuggrad.runtime.registry import get_device
 
 if TYPE_CHECKING:
@@ -50,8 +51,8 @@ def _spare_bytes(model: Decoder, limit: int | None) -> int:
     """About what the weights leave, also before they are loaded."""
     device = get_device(model.device)
     weights = sum(x.size * x.dtype.itemsize for x in (*model.parameters(), *model.buffers()))
-    used = max(device.allocator.limit - free_bytes(device), weights)
-    return min(device.allocator.limit, limit or device.allocator.limit) - used
+    usable = usable_bytes(device)
+    return min(usable, limit or usable) - max(taken_bytes(device), weights)
 
 
 def _largest_chunk(model: Decoder, context: int) -> int:

@@ -14,6 +14,7 @@ from cuda.bindings import driver as cu
 
 from snuggrad.core.errors import CompileError, DeviceError
 from snuggrad.core.settings import settings
+from snuggrad.core.system import available_bytes
 from snuggrad.core.target import Target
 from snuggrad.generators.source import Source
 from snuggrad.runtime.allocator import Block
@@ -109,7 +110,7 @@ class CudaDevice(DriverDevice):
         self.queue, target = Queue(index), _describe(index)
         identity = f"NVRTC {compiler.version()} {target.architecture} {compiler.OPTIONS}"
         super().__init__(f"cuda:{index}", target, identity)
-        self.dlpack = 2, index
+        self.dlpack, self._is_integrated = (2, index), _attribute("INTEGRATED", index)
         self._heap: DriverHeap | PagedHeap = DriverHeap()
         if _attribute("VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED", index):
             with self.queue, contextlib.suppress(MemoryError):
@@ -157,6 +158,12 @@ class CudaDevice(DriverDevice):
         self.synchronize()
         with self.queue:
             self._heap.free(handle)
+
+    def available_bytes(self) -> int | None:
+        if self._is_integrated:  # its driver would count the host's page cache as taken
+            return int(min(available_bytes(), self._target.memory_bytes))
+        with self.queue:
+            return int(checked(cu.cuMemGetInfo()))
 
     def stranded_bytes(self) -> int:
         return self._heap.stranded_bytes
