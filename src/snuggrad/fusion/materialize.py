@@ -116,7 +116,7 @@ def choose_materialized(
         for x in _finished_early(node, inlined, positions):
             materialized.add(x)
             inlined[x] = Expression(loads=frozenset({x}))
-        own = _expression(node, [inlined[x] for x in node.inputs])
+        own = _expression(node, [inlined[x] for x in _inputs_if_resident(node)])
         is_large = (
             len(own.nodes) > MAX_INLINED or len(own.loads) > most_loads or own.shifts > MAX_SHIFTS
         )
@@ -140,6 +140,18 @@ def choose_materialized(
             materialized.add(node)
         inlined[node] = Expression(loads=frozenset({node})) if node in materialized else own
     return materialized
+
+
+def _inputs_if_resident(node: Node) -> Sequence[Node]:
+    """A lookup in fetched rows is judged as the one in their table that it replaces.
+
+    What is inlined then stays the same, and with it the products that sums take by FMA.
+    """
+    source = node.inputs[0] if isinstance(node.op, ops.Gather) else node
+    if source is node or not (step := ops.host_step_of(source)) or not step.fetches_rows:
+        return node.inputs
+    _, table, stored = source.inputs
+    return table, *(unreshaped(stored).inputs or [stored])
 
 
 def _decided(

@@ -15,6 +15,8 @@ class HostStep(abc.ABC):
 
     in_place: ClassVar[bool] = False  # whether the result may be given the first operand's memory
     is_blocking: ClassVar[bool] = False  # whether `start` does all the work, so nothing overlaps it
+    # Whether it gives some rows of its first operand, for a lookup by its second to read instead.
+    fetches_rows: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod

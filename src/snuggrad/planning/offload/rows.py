@@ -27,7 +27,7 @@ class FetchRows(HostStep):
     """Its operands are the table, which stays off the device, and the indices."""
 
     name = "fetch rows"
-    is_blocking = True
+    is_blocking = fetches_rows = True
 
     def start(self, operands: Sequence[Any], result: Any) -> Callable[[], object]:
         table, indices = operands
@@ -38,7 +38,7 @@ class FetchRows(HostStep):
 
 def fetches_rows(call: Call) -> bool:
     anchor = call.kernel.anchor
-    return isinstance(anchor, OnHost) and isinstance(anchor.step, FetchRows)
+    return isinstance(anchor, OnHost) and anchor.step.fetches_rows
 
 
 def with_row_fetches(
@@ -59,8 +59,9 @@ def with_row_fetches(
             return False
         if (place := Place(Home.INPUT, table.op.slot)) not in offloading.movable:
             return place in offloading.away
+        must_leave = excess >= table.nbytes or table.nbytes > room
         is_only_looked_up = all(map(_is_sparse_lookup, readers[table]))
-        return table.nbytes >= MIN_SHARE * room and (is_only_looked_up or excess >= table.nbytes)
+        return table.nbytes >= MIN_SHARE * room and (is_only_looked_up or must_leave)
 
     def rule(node: Node) -> Node:
         is_fetched = _is_sparse_lookup(node) and leaves_device(unreshaped(node.inputs[0]))
@@ -81,7 +82,8 @@ def _from_fetched_rows(lookup: Node) -> Node:
     table, indices = lookup.inputs
     flat, device = build.reshape(indices, (indices.size,)), lookup.device
     shape = (indices.size, *table.shape[1:])
-    rows = build.host_step(FetchRows(), (table, flat), shape, table.dtype, device)
+    stored = build.optimization_barrier(flat) if unreshaped(flat).inputs else flat
+    rows = build.host_step(FetchRows(), (table, stored), shape, table.dtype, device)
     length = build.cast(build.arange(1, device, start=table.shape[0]), uint64)
     is_valid = build.elementwise(Op.LESS, build.cast(flat, uint64), length)
     positions = build.arange(indices.size, device)
