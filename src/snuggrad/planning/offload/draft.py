@@ -105,8 +105,8 @@ class Draft:
         )
 
     @property
-    def rank(self) -> tuple[bool, float]:
-        return self.overflow > 0, self.timing.seconds
+    def rank(self) -> tuple[float, float]:
+        return self.overflow, self.timing.seconds
 
     @property
     def is_possible(self) -> bool:

@@ -24,6 +24,7 @@ from snuggrad.planning.liveness import Liveness
 from snuggrad.planning.offload.draft import Draft, Problem
 from snuggrad.planning.offload.request import Offloading
 from snuggrad.planning.offload.rows import with_row_fetches
+from snuggrad.planning.offload.writes import with_streamed_writes
 from snuggrad.planning.plan import MemoryPlan, in_order
 from snuggrad.planning.recompute import unrolled, within
 from snuggrad.planning.schedule import low_peak_order
@@ -37,6 +38,7 @@ USUAL_RESERVE = 2
 SLICED = (1 / 32, 1 / 8, math.inf)  # a call whose offloadable operands take more is sliced
 USUAL_SLICED = 1
 SPLIT = 0.5  # the graph is split if one call's temporaries take more
+STREAMED = 0.25  # if nothing else fits, writes to tensors that take more are made as maps
 FRAGMENTATION = 0.02  # what a first draft leaves for the gaps of its packing
 
 HOST_SHARES = (0, 0.2, 0.4, 0.55, 0.7, 0.85, 1)  # of the updates
@@ -63,21 +65,26 @@ def fit_by_offloading(
 ) -> MemoryPlan:
     """A plan that fits in `room` bytes of the device, or else the smallest that was found."""
     search = _Search(outputs, state, target, room, offloading)
-    options = sorted(search.options(), key=lambda option: option.draft.rank)
-    plans = [next(filter(None, map(search.packed_to_fit, options)), None)]
+    plans = [search.fastest()]
     if not offloading.away and (spare := room - sum(offloading.movable.values())) >= 0:
         plans.append(
             plain if search.fits(plain := fit_to_budget(outputs, state, target, spare)) else None
         )
     if found := [*filter(None, plans[::-1])]:
         return min(found, key=search.rank)
+    streamed = with_streamed_writes(outputs, STREAMED * room)
+    is_new = list(streamed) != list(outputs)
+    if is_new and (plan := _Search(streamed, state, target, room, offloading).fastest()):
+        return plan
     # This must not depend on the room, so that a budget of the smallest plan's size is met.
-    return _Search(outputs, state, target, 0, offloading).smallest()
+    graphs = dict.fromkeys(map(tuple, (outputs, with_streamed_writes(outputs, 0))))
+    smallest = (_Search(x, state, target, 0, offloading).smallest() for x in graphs)
+    return min(smallest, key=search.device_bytes)
 
 
 def _beats(option: _Option, other: _Option) -> bool:
-    overflows, seconds = other.draft.rank
-    return option.draft.rank < (overflows, WORTHWHILE * seconds)
+    overflow, seconds = other.draft.rank
+    return option.draft.rank < (overflow, WORTHWHILE * seconds)
 
 
 def _climbed(count: int, start: int, option_at: Callable[[int], _Option | None]) -> _Option | None:
@@ -106,7 +113,11 @@ class _Search:
         self.outputs = with_row_fetches(outputs, offloading, room)
         self.state, self.target, self.room, self.offloading = state, target, room, offloading
 
-    def options(self) -> Iterator[_Option]:
+    def fastest(self) -> MemoryPlan | None:
+        options = sorted(self._options(), key=lambda option: option.draft.rank)
+        return next(filter(None, map(self._packed_to_fit, options)), None)
+
+    def _options(self) -> Iterator[_Option]:
         for liveness, slices in self._fusions():
             if liveness.min_peak() <= self.room and (option := self._best(liveness, slices)):
                 yield option
@@ -175,12 +186,12 @@ class _Search:
 
         return _climbed(len(values), own if start is None else start, option_at) or option
 
-    def packed_to_fit(self, option: _Option) -> MemoryPlan | None:
+    def _packed_to_fit(self, option: _Option) -> MemoryPlan | None:
         """Each miss lowers the capacity by more than it missed."""
         for _ in range(REPACKS):
             if self.fits(plan := option.packed()):
                 return plan
-            draft, excess = option.draft, max(self._device_bytes(plan) - self.room, 0)
+            draft, excess = option.draft, max(self.device_bytes(plan) - self.room, 0)
             capacity = draft.capacity - 1.25 * excess - 0.01 * self.room
             if not (lower := Draft(draft.problem, capacity, draft.reserve)).is_possible:
                 lower = Draft(replace(draft.problem, host_share=0), capacity, draft.reserve)
@@ -189,17 +200,17 @@ class _Search:
 
     def fits(self, plan: MemoryPlan) -> bool:
         is_possible = max(plan.arenas, default=0) <= self.target.max_buffer_bytes
-        return is_possible and self._device_bytes(plan) <= self.room
+        return is_possible and self.device_bytes(plan) <= self.room
 
-    def _device_bytes(self, plan: MemoryPlan) -> int:
+    def device_bytes(self, plan: MemoryPlan) -> int:
         movable = self.offloading.movable.items()
         return plan.arena_bytes + sum(size for x, size in movable if x not in plan.offloaded)
 
-    def rank(self, plan: MemoryPlan) -> tuple[bool, float]:
+    def rank(self, plan: MemoryPlan) -> tuple[float, float]:
         movable, rooms = self.offloading.movable, self.offloading.rooms
         taken = sum(movable.get(x, 0) for x in plan.offloaded) + sum(plan.spill_bytes.values())
         timing = timing_of(plan, self.offloading.rates, self.target)
-        return taken > sum(rooms.values()), timing.seconds
+        return max(taken - sum(rooms.values()), 0), timing.seconds
 
     def smallest(self) -> MemoryPlan:
         """Nothing stays that need not, and no transfer is hidden."""
