@@ -466,7 +466,7 @@ def test_a_folder_that_cannot_be_used_is_named(tmp_path):
     _, step, x = products(memory="300kB", offload=tmp_path / "file")
     with pytest.raises(InputError, match=r"Cannot offload to .*file"):
         step(x)
-    with pytest.raises(InputError, match="true, false or a folder"):
+    with pytest.raises(InputError, match="true for the host, a folder's path"):
         sg.jit(offload=3.5)
 
 

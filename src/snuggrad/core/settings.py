@@ -49,7 +49,7 @@ def _flag(value: Any) -> bool:
 def _flag_or_folder(value: Any) -> Offload:
     if not isinstance(value, os.PathLike) and str(value).lower() in _FLAGS:
         return _flag(value)
-    if not value:
+    if not value or value in ("cpu", "host", "disk", "nvme", "auto"):  # as other tools spell it
         raise ValueError(value)
     return Path(value).expanduser().absolute()
 
@@ -76,7 +76,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "tf32": (_flag, "true or false (1 or 0)"),
     "plan_memory": (_flag, "true or false (1 or 0)"),
     "images": (lambda x: "half" if x == "half" else _flag(x), "true, false or half"),
-    "offload": (_flag_or_folder, "true, false or a folder"),
+    "offload": (_flag_or_folder, "true for the host, a folder's path for a disk too, or false"),
     "debug": (_amount(int), "a whole number, 0 or more"),
 }
 

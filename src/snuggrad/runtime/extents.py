@@ -255,7 +255,9 @@ def _scratch_in(folder: Path) -> _Scratch:
 def free_disk_bytes(folder: Offload) -> int:
     assert isinstance(folder, Path)
     with _lock:
-        return uninterrupted(_scratch_in(folder).spare_bytes) + shutil.disk_usage(folder).free
+        spare = uninterrupted(_scratch_in(folder).spare_bytes)
+    # The folder looks empty, so it may have been removed while its nameless file is in use.
+    return spare + shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents)))).free
 
 
 class FileExtent(Extent):
