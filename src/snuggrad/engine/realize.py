@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from snuggrad.core.dtypes import DType
-from snuggrad.core.errors import CaptureError
+from snuggrad.core.errors import CaptureError, OutOfMemoryError
 from snuggrad.core.index import evaluate
 from snuggrad.core.lru import Lru
 from snuggrad.core.settings import settings
 from snuggrad.core.shapes import flatten, strides_of
+from snuggrad.core.tiers import Offload
 from snuggrad.engine.executable import Executable, make_executable, make_offloading, make_tighter
 from snuggrad.engine.offloading import off_device
 from snuggrad.engine.room import with_retries
@@ -20,6 +21,7 @@ from snuggrad.graph.structure import structure_of
 from snuggrad.graph.walk import topological, unreshaped
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device
+from snuggrad.runtime.idle import allow_offloading, evict_idle
 from snuggrad.runtime.offloaded import offload_of, tiers_of
 from snuggrad.runtime.registry import get_device
 
@@ -53,6 +55,12 @@ def with_buffer(node: Node, use: Callable[[Buffer], T]) -> T:
         return use(buffer_of(node))
 
 
+def offload_behind(nodes: Sequence[Node], allowed: Offload = False) -> Offload:
+    """What `allowed` and the data that these come from permit, without computing them."""
+    data = (x.op.buffer for x in topological(nodes) if isinstance(x.op, ops.Data))
+    return offload_of(data, allowed)
+
+
 def _compute(wanted: list[Node], device: Device) -> None:
     order = topological(wanted)
     kept = _worth_keeping(order, wanted)
@@ -74,10 +82,14 @@ def _compute(wanted: list[Node], device: Device) -> None:
             raise CaptureError("This value depends on the arguments of a function under jit.")
     options = settings()
     offload = offload_of(buffers, options.offload)
-    away = off_device(buffers, outputs, device, offload) if offload else ()
-    key = device, options, structure_of(order, outputs, masks), offload, away
-    if (executable := _executables.get(key)) is None:
-        graph = _without_data(order, outputs, masks)
+    structure = structure_of(order, outputs, masks)
+
+    def key_now() -> tuple[Any, ...]:
+        away = off_device(buffers, outputs, device, offload) if offload else ()
+        return device, options, structure, offload, away
+
+    if (executable := _executables.get(key := key_now())) is None:
+        graph, away = _without_data(order, outputs, masks), key[-1]
         executable = _executables.put(
             key,
             make_offloading(graph, device, options.tune, offload, away)
@@ -86,19 +98,31 @@ def _compute(wanted: list[Node], device: Device) -> None:
         )
 
     def plan_again() -> bool:
+        """Idle tensors leave first. If there are none, its own inputs do."""
         nonlocal executable
+        has_room = evict_idle(device, buffers)
         graph = _without_data(order, outputs, masks)
-        if tighter := (
-            make_offloading(
-                graph, device, options.tune, offload, off_device(buffers, outputs, device, offload)
-            )
-            if tiers_of(device, offload)
-            else make_tighter(graph, device, options.tune)
-        ):
+        if tiers_of(device, offload):
+            if not has_room:
+                allow_offloading(buffers, offload)
+                evict_idle(device, [x for x in buffers if x.is_fixed])
+            key = key_now()
+            tighter = make_offloading(graph, device, options.tune, offload, key[-1])
             executable = _executables.put(key, tighter)
-        return tighter is not None
+            return True
+        if not has_room and (smaller := make_tighter(graph, device, options.tune)):
+            executable = _executables.put(key_now(), smaller)
+            return True
+        return has_room
 
-    results = with_retries(lambda: executable.run(buffers, scalars, {}), plan_again)
+    try:
+        results = with_retries(lambda: executable.run(buffers, scalars, {}), plan_again)
+    except OutOfMemoryError as error:
+        if tiers_of(device, offload):
+            error.args = (f"{error} Offloading is on, and no plan of this work needs less.",)
+        raise
+    if offload:
+        allow_offloading([*(x for x in buffers if x.offload), *results], offload)
     for node, buffer in zip(outputs, results, strict=True):
         node.replace_with_data(buffer)
 

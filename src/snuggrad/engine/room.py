@@ -14,7 +14,7 @@ from snuggrad.runtime.device import Device
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 # A new plan may fall short too: a small tensor that it offloads leaves only a hole in its slab.
-RETRIES = 3
+RETRIES = 4
 
 
 def taken_bytes(device: Device, was_refused: bool = False) -> int:

@@ -32,6 +32,7 @@ from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.device import Device
 from snuggrad.runtime.extents import Extent, reserve_relays
+from snuggrad.runtime.idle import allow_offloading
 from snuggrad.runtime.offloaded import Offloaded, move_out, new_extent, spill_area
 
 THREADS = 2  # each way, so that one transfer is queued while the other runs
@@ -108,6 +109,7 @@ class SwappingBinding(Binding):
         outputs, stages = super().commit(inputs, numbers, sizes)
         for place in self._offloaded.keys() - extents.keys():
             extents[place] = _extent_of(outputs[place.at])
+        allow_offloading(outputs, self._offload)
         state = [inputs[slot] for slot in self.program.state.values()]
         return outputs, self._guarded(stages, extents, spills, sizes, state)
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from snuggrad.core.dtypes import DType, as_dtype
 from snuggrad.core.errors import CaptureError, DTypeError, InputError
+from snuggrad.core.settings import config, settings
+from snuggrad.engine.realize import offload_behind
 from snuggrad.frontend.base.context import active
 from snuggrad.frontend.base.handle import initialise, point_at, shard_of, sharded, value_of, wrap
 from snuggrad.frontend.base.transaction import atomic
@@ -273,7 +275,10 @@ def keeping_tensors(module: Module) -> Iterator[None]:
 @atomic
 def overwrite(pairs: Iterable[tuple[Tensor, Any]]) -> None:
     """Give each tensor a value of its shape. It keeps its dtype, its device and its captures."""
-    values = [(shard_of(x), _fitted(x, value)) for x, value in pairs]
+    pairs = list(pairs)
+    allowed = offload_behind([value_of(shard_of(x)) for x, _ in pairs], settings().offload)
+    with config(offload=allowed):
+        values = [(shard_of(x), _fitted(x, value)) for x, value in pairs]
     for x, value in values:
         point_at(x, value_of(value))
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from snuggrad.core.dtypes import DType, uint8
 from snuggrad.core.signals import uninterrupted
+from snuggrad.core.tiers import Offload
 from snuggrad.runtime.allocator import Block
 from snuggrad.runtime.device import Bytes, Device
 from snuggrad.runtime.faults import Fault, error_of
@@ -23,7 +24,7 @@ RELAY_BYTES = 32 << 20  # between two drivers, the host holds this much at a tim
 
 
 class Buffer:
-    # `extent` and `offload` are for the time that it is offloaded. See `offloaded.py`.
+    # `extent` is for the time that it is offloaded. See `offloaded.py`.
     __slots__ = (
         "__del__",
         "__weakref__",
@@ -41,6 +42,7 @@ class Buffer:
         self.device, self.size, self.dtype = device, size, dtype
         self.faults: tuple[Fault, ...] = ()  # of the runs that its values depend on
         self.is_fixed = False  # something holds its address, so it cannot be offloaded
+        self.offload: Offload = False  # the tiers that it and what is computed from it may use
         self.block: Block = block or device.take(size * dtype.itemsize)
         # Python swallows a Ctrl-C raised inside a finaliser, so this one runs no Python code.
         self.__del__ = partial(methodcaller("give_back", self.block), device.allocator)
@@ -148,6 +150,7 @@ class Borrowed(Buffer):
         self.device, self.size, self.dtype, self.owner = device, size, dtype, owner
         self.block, self.is_fixed = Block(handle, size * dtype.itemsize), True
         self.faults = owner.faults if isinstance(owner, Buffer) else ()
+        self.offload = owner.offload if isinstance(owner, Buffer) else False
 
 
 class Inputs(list[Buffer]):
@@ -171,6 +174,7 @@ class Parked:
 
     def _take_over(self, buffer: Buffer) -> None:
         allocator = buffer.device.allocator
+        buffer.is_fixed = True
         allocator.park(buffer.block)
         del buffer.__del__
         self.__del__ = partial(allocator.abandon, buffer.block)

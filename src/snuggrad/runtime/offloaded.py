@@ -37,7 +37,6 @@ class Offloaded(Buffer):
 
     __slots__ = ()
     extent: Extent
-    offload: Offload  # the tiers that it and what is computed from it may use
 
     def __init__(
         self, device: Device, size: int, dtype: DType, extent: Extent, offload: Offload
@@ -96,9 +95,9 @@ def tiers_of(device: Device, offload: Offload) -> list[Tier]:
 
 
 def offload_of(buffers: Iterable[Buffer], allowed: Offload = False) -> Offload:
-    """What reads an offloaded buffer may offload as that one did, whatever the setting says."""
+    """What reads a buffer may offload as that one may, whatever the setting says."""
     for buffer in buffers:
-        if type(buffer) is Offloaded:
+        if buffer.offload:
             allowed = widest(allowed, buffer.offload)
     return allowed
 
@@ -175,7 +174,7 @@ def new_buffer(device: Device, size: int, dtype: DType, offload: Offload = False
     if not (is_movable and is_crowded(device, nbytes - device.arena_bytes)):
         try:
             buffer = Buffer(device, size, dtype)
-            buffer.offload = offload  # type: ignore[attr-defined]
+            buffer.offload = offload
             return buffer
         except OutOfMemoryError:  # other programs have taken more than was known
             if not is_movable:
@@ -185,8 +184,8 @@ def new_buffer(device: Device, size: int, dtype: DType, offload: Offload = False
 
 def copy_of(source: Buffer, device: Device) -> Buffer:
     """A copy for a tensor, placed as `new_buffer` does it. Needs the lock of each device."""
-    twin = new_buffer(device, source.size, source.dtype, offload := offload_of([source]))
-    if not offload and not isinstance(twin, Offloaded):
+    twin = new_buffer(device, source.size, source.dtype, source.offload)
+    if not isinstance(source, Offloaded) and not isinstance(twin, Offloaded):
         twin.fill_from(source)
         return twin
     return _filled(twin, source)

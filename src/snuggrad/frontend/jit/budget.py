@@ -6,15 +6,16 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snuggrad.core.errors import InputError, OutOfMemoryError
 from snuggrad.core.rates import nominal_rates
 from snuggrad.core.target import Target
-from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below, widest
+from snuggrad.core.tiers import Offload, Tier, is_worth_offloading, tiers_below
 from snuggrad.core.units import format_bytes, parse_bytes
 from snuggrad.engine.offloading import rates_for, tier_rooms
 from snuggrad.engine.partition import Part
+from snuggrad.engine.realize import offload_behind
 from snuggrad.engine.room import taken_bytes
 from snuggrad.frontend.base.handle import Handle, value_of
 from snuggrad.frontend.jit.plan import Plan, Site, described, withheld_note
@@ -26,6 +27,7 @@ from snuggrad.planning.plan import Home, MemoryPlan, Place
 from snuggrad.runtime.allocator import block_bytes
 from snuggrad.runtime.buffer import Buffer
 from snuggrad.runtime.capacity import usable_bytes
+from snuggrad.runtime.idle import evict_idle, idle_buffers
 from snuggrad.runtime.offloaded import Offloaded
 from snuggrad.runtime.registry import full_name, get_device
 
@@ -41,6 +43,8 @@ PINNED_PER_TABLE_BYTE = 512  # a GPU keeps page tables for pinned memory in its 
 
 def as_budget(memory: Memory) -> Budget:
     if isinstance(memory, Mapping):
+        if "host" in memory:
+            raise InputError('In `memory`, the host is named "cpu".')
         return {x if x == "disk" else full_name(x): parse_bytes(size) for x, size in memory.items()}
     return None if memory is None else parse_bytes(memory)
 
@@ -68,7 +72,7 @@ class Planned:
             what = f"{site.name} (limit {limit}, other tensors {other})"
             note = withheld_note(site.withheld_bytes)
             raise _refusal(plan, site, what, plan.limit_bytes - plan.other_bytes, note)
-        _require_tiers(plan, site.rooms, "has left")
+        _require_tiers(plan, site.rooms, "has left", "choose a folder on a larger one")
         largest = format_bytes(site.target.max_buffer_bytes)
         raise OutOfMemoryError(
             f"The function has a tensor that is larger than the largest buffer of {site.name}, "
@@ -78,8 +82,13 @@ class Planned:
 
 def allowed_offload(trace: Trace, arguments: list[Handle], offload: Offload) -> Offload:
     """A function may also offload as any of its tensors was allowed to when it was made."""
-    buffers = _buffers(trace, arguments).values()
-    return widest(offload, *(getattr(x, "offload", False) for x in buffers))
+    return offload_behind([value_of(x) for x in trace.tensors_of(arguments)], offload)
+
+
+def evict_for(trace: Trace, arguments: list[Handle]) -> bool:
+    """Move out the tensors that may leave and that it does not use. Says if there were any."""
+    own = buffers_of(trace, arguments).values()
+    return sum(evict_idle(device, own) for device in trace.devices) > 0
 
 
 def plan_trace(
@@ -94,9 +103,11 @@ def plan_trace(
 
     `target` stands for `meta` if the function uses that, and otherwise for every device.
     """
-    used, buffers = [part.device for part in trace.parts], _buffers(trace, arguments)
+    used, buffers = [part.device for part in trace.parts], buffers_of(trace, arguments)
     named = budget if isinstance(budget, Mapping) else {}
     tiers = [TIER_NAMES[x] for x in tiers_below(offload, is_host=False)]
+    if "disk" in named and "disk" not in tiers:
+        raise InputError("`memory` names disk, which is used only if `offload` is a folder.")
     if unused := named.keys() - {*used, *tiers}:
         raise InputError(
             f"`memory` names {', '.join(sorted(unused))}, but the function runs on "
@@ -113,11 +124,17 @@ def plan_trace(
         else:
             site = _site_of(part.device, trace, buffers, offload, own, was_refused)
         allowed = {x: named.get(TIER_NAMES[x], UNLIMITED) for x in site.rooms}
-        planned.append(_plan_part(trace, part, len(arguments), fixed, site, own, allowed))
+        found = _plan_part(trace, part, len(arguments), fixed, site, own, allowed)
+        if not found.plan.fits and site.other_bytes and not was_refused:
+            idle = idle_buffers(get_device(site.name), buffers.values())
+            if nbytes := sum(x.block.nbytes for x in idle):  # the call's refusal will evict them
+                site = replace(site, other_bytes=max(site.other_bytes - nbytes, 0))
+                found = _plan_part(trace, part, len(arguments), fixed, site, own, allowed)
+        planned.append(found)
     return planned
 
 
-def _buffers(trace: Trace, arguments: list[Handle]) -> dict[int, Buffer]:
+def buffers_of(trace: Trace, arguments: list[Handle]) -> dict[int, Buffer]:
     """Of the inputs that have been computed, by slot."""
     values = (unreshaped(value_of(x)).op for x in trace.tensors_of(arguments))
     return {slot: x.buffer for slot, x in enumerate(values) if isinstance(x, Data)}
@@ -179,7 +196,7 @@ def _plan_part(
     if budget is not None and plan.peak_bytes > budget:
         where = f" on {site.name}" if len(trace.parts) > 1 else ""
         raise _refusal(plan, site, f"a budget of {format_bytes(budget)}{where}", budget)
-    _require_tiers(plan, tier_budgets, "has a budget of")
+    _require_tiers(plan, tier_budgets, "has a budget of", "give the device or the host more")
     return Planned(memory, plan, site)
 
 
@@ -192,12 +209,12 @@ def _small_arguments(sizes: Mapping[Place, int], arguments: int) -> set[Place]:
     return {x for x, total in zip(own, totals, strict=True) if total <= most}
 
 
-def _require_tiers(plan: Plan, rooms: Mapping[Tier, int], having: str) -> None:
+def _require_tiers(plan: Plan, rooms: Mapping[Tier, int], having: str, disk_remedy: str) -> None:
     needs = {Tier.HOST: plan.host_bytes, Tier.DISK: plan.disk_bytes}
     for tier in (x for x in rooms if needs[x] > rooms[x]):
         place, remedy = "the host", "give `offload` a folder, so that it can use disk too"
         if tier is Tier.DISK:
-            place, remedy = "the disk", "choose a folder on a larger one"
+            place, remedy = "the disk", disk_remedy
         raise OutOfMemoryError(
             f"The function offloads {format_bytes(needs[tier])} to {place}, which {having} "
             f"{format_bytes(rooms[tier])}. Allow that much, or {remedy}."

@@ -11,11 +11,12 @@ from snuggrad.engine.multi_device import MultiDevice
 from snuggrad.engine.offloading import in_place
 from snuggrad.engine.partition import Part, parts_of
 from snuggrad.frontend.base.handle import Handle
-from snuggrad.frontend.jit.budget import Budget, plan_trace
+from snuggrad.frontend.jit.budget import Budget, buffers_of, plan_trace
 from snuggrad.frontend.jit.trace import Trace
 from snuggrad.graph.node import Input
 from snuggrad.graph.walk import topological
 from snuggrad.planning.plan import Home, MemoryPlan, Place
+from snuggrad.runtime.idle import allow_offloading
 from snuggrad.runtime.registry import get_device
 
 
@@ -46,6 +47,9 @@ def compile_trace(
             if x.device in plans and x.device != "reference"
         }
         trace.index_test = _joined(parts, plans, 0, True, offload)
+    if offload:
+        state = buffers_of(trace, arguments).items()
+        allow_offloading((x for slot, x in state if slot >= len(arguments) and x.offload), offload)
     trace.offload = offload
     trace.offloaded = {x.at: tier for x, tier in away.items() if x.home is Home.INPUT}
     trace.executable = executable

@@ -42,6 +42,7 @@ from snuggrad.frontend.jit.budget import (
     Planned,
     allowed_offload,
     as_budget,
+    evict_for,
     plan_trace,
 )
 from snuggrad.frontend.jit.build import compile_trace
@@ -254,7 +255,8 @@ class Jitted(Generic[P, R]):
         return plan_trace(trace, tensors, budget, self._offload(trace, tensors), target)
 
     def _plan_again(self, trace: Trace, tensors: list[Handle], *_: object) -> bool:
-        self._compile(trace, tensors, was_refused=True)  # which raises if no plan fits
+        if not while_locked(trace.devices, lambda: evict_for(trace, tensors)):
+            self._compile(trace, tensors, was_refused=True)  # which raises if no plan fits
         return True
 
     def _compile(self, trace: Trace, tensors: list[Handle], was_refused: bool = False) -> None:
