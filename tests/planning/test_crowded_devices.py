@@ -21,7 +21,7 @@ def held_bytes(device):
 
 
 @contextlib.contextmanager
-def leaving(nbytes, is_told=True):
+def leaving(nbytes, is_told=True, headroom=None):
     """The driver has this much more to give. Gives the sizes that it has refused."""
     gc.collect()
     sg.memory.release_cache()
@@ -35,7 +35,7 @@ def leaving(nbytes, is_told=True):
         return allocate(nbytes)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(capacity, "HEADROOM", nbytes // 16)
+        patch.setattr(capacity, "HEADROOM", headroom or nbytes // 16)
         patch.setattr(capacity, "GRAIN", 4096)
         patch.setattr(device, "allocate", scarce)
         told = (lambda: most - held_bytes(device)) if is_told else (lambda: None)
@@ -117,7 +117,7 @@ def test_the_refusal_names_the_other_programs(compiled):
 def test_a_call_that_needs_the_headroom_still_runs(compiled):
     square = sg.jit(lambda x: x[:, None] * x)
     x = sg.asarray(np.ones(2000, np.float32))
-    with leaving(int(16.5 * MB)):
+    with leaving(17 * MB, headroom=8 * MB):  # more than the holes in slabs, which count as free
         assert not square.plan(x).fits
         result = square(x)
     assert result.sum().item() == 2000**2
