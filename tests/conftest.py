@@ -116,6 +116,15 @@ def compiled(request):
 
 
 @pytest.fixture
+def offload(compiled, tmp_path):
+    """The nearest tier below each such device, with plans that repeat."""
+    import snuggrad as sg
+
+    with sg.config(deterministic=True):
+        yield tmp_path / "scratch" if compiled == "cpu" else True
+
+
+@pytest.fixture
 def disk_cache(tmp_path, monkeypatch):
     """An empty cache folder, for this process and those that it starts."""
     import snuggrad as sg

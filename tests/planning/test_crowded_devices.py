@@ -64,6 +64,7 @@ def losses(step, x):
 
 @pytest.fixture
 def offload(compiled, tmp_path):
+    """Not `deterministic`, so that measuring the rates must keep to what is left too."""
     return tmp_path if compiled == "cpu" else True
 
 

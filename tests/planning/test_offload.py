@@ -38,12 +38,6 @@ WIDTH, VOCABULARY, TOKENS = 128, 2048, 32
 BUDGET = 2_600_000  # state takes 4.7 MB, and the embedding's update alone would take 4.2
 
 
-@pytest.fixture
-def offload(compiled, tmp_path):
-    with sg.config(deterministic=True):
-        yield tmp_path / "scratch" if compiled == "cpu" else True
-
-
 class Trainer:
     def __init__(self, clips=False, state_dtype=None, depth=8, **options):
         sg.random.seed(0)

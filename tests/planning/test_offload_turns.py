@@ -14,12 +14,6 @@ from snuggrad.planning.offload import search
 WIDTH, DEPTH, LIMIT = 128, 16, 700_000  # the weights take 1 MB
 
 
-@pytest.fixture
-def offload(compiled, tmp_path):
-    with sg.config(deterministic=True):
-        yield tmp_path / "scratch" if compiled == "cpu" else True
-
-
 def network(offload=False, seed=0):
     """Only its creation is told of `offload`, as with a loader's argument."""
     with sg.config(offload=offload):
